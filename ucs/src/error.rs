@@ -124,3 +124,9 @@ impl From<Error> for SetupError {
         Self::new(kind, kind)
     }
 }
+
+impl From<ucrux_config::ConfigError> for SetupError {
+    fn from(error: ucrux_config::ConfigError) -> Self {
+        Self::new(Error::InvalidArgument, error)
+    }
+}

@@ -1,5 +1,14 @@
 //! Services under ucrux that know nothing of transports.
 
+pub mod arbiter;
+mod copy;
+mod counters;
+mod defer;
 mod error;
+pub mod racy;
+pub mod sys;
 
+pub use copy::copy_short;
+pub use counters::Counters;
+pub use defer::{Deferred, defer};
 pub use error::{Error, Result, SetupError};

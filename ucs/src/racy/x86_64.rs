@@ -1,0 +1,67 @@
+//! x86-64, where every load acquires and every store releases.
+
+use std::arch::asm;
+
+use super::Word;
+
+pub(super) const TOLERATES_MISALIGNMENT: bool = true;
+
+/// The C library's tuned copy, called where the compiler cannot see it.
+#[inline]
+pub(super) unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
+    let function: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
+    // SAFETY: an ordinary C call; without `nostack` the stack is aligned for one.
+    unsafe {
+        asm!("call {}", in(reg) function, in("rdi") to, in("rsi") from, in("rdx") len,
+            clobber_abi("C"));
+    }
+}
+
+macro_rules! word {
+    ($type:ty, $value:literal) => {
+        impl Word for $type {
+            #[inline]
+            unsafe fn load(at: *const Self) -> Self {
+                let value;
+                // SAFETY: the caller vouches for `at`.
+                unsafe {
+                    asm!(concat!("mov ", $value, ", [{at}]"), at = in(reg) at,
+                        value = lateout(reg) value, options(nostack, preserves_flags));
+                }
+                value
+            }
+
+            #[inline]
+            unsafe fn store(at: *mut Self, value: Self) {
+                // SAFETY: the caller vouches for `at`.
+                unsafe {
+                    asm!(concat!("mov [{at}], ", $value), at = in(reg) at, value = in(reg) value,
+                        options(nostack, preserves_flags));
+                }
+            }
+
+            #[inline]
+            unsafe fn fetch_add(at: *mut Self, mut value: Self) -> Self {
+                // SAFETY: the caller vouches for `at`.
+                unsafe {
+                    asm!(concat!("lock xadd [{at}], ", $value), at = in(reg) at,
+                        value = inout(reg) value, options(nostack));
+                }
+                value
+            }
+
+            #[inline]
+            unsafe fn compare_swap(at: *mut Self, mut expected: Self, new: Self) -> Self {
+                // SAFETY: the caller vouches for `at`.
+                unsafe {
+                    asm!(concat!("lock cmpxchg [{at}], ", $value), at = in(reg) at,
+                        value = in(reg) new, inout("rax") expected, options(nostack));
+                }
+                expected
+            }
+        }
+    };
+}
+
+word!(u32, "{value:e}");
+word!(u64, "{value:r}");
