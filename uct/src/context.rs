@@ -1,0 +1,174 @@
+//! The settings and transports of a program.
+
+use std::{fmt, sync::Arc};
+
+use ucrux_config::{Config, Group, Settings};
+
+use crate::{
+    Device, Error, Md, SetupError,
+    transport::{Setup, Transport, envelope::Format},
+};
+
+ucrux_config::settings! {
+    /// Every transport.
+    struct CoreSettings in [""] {
+        /// Fail instead of taking a slower path.
+        strict: bool = "n";
+    }
+}
+
+/// The settings and the transports. It opens nothing by itself, and clones are cheap.
+#[derive(Clone)]
+pub struct Context(Arc<Contents>);
+
+struct Contents {
+    config: Config,
+    transports: Vec<Box<dyn Transport>>,
+    groups: Vec<&'static Group>,
+}
+
+/// Collects what a [`Context`] is made of.
+#[derive(Default)]
+#[must_use]
+pub struct ContextBuilder {
+    config: Option<Config>,
+    transports: Vec<Box<dyn Transport>>,
+    groups: Vec<&'static Group>,
+}
+
+impl ContextBuilder {
+    /// Uses `config` instead of reading the environment.
+    pub fn config(mut self, config: Config) -> Self {
+        self.config = Some(config);
+        self
+    }
+
+    /// Adds a transport, in place of an earlier one of the same name.
+    pub fn transport(mut self, transport: impl Transport) -> Self {
+        self.transports.retain(|old| old.name() != transport.name());
+        self.transports.push(Box::new(transport));
+        self
+    }
+
+    /// Makes a higher layer's settings known, so that they are checked and listed with the rest.
+    pub fn settings(mut self, group: &'static Group) -> Self {
+        self.groups.push(group);
+        self
+    }
+
+    /// Checks every setting and builds the context. Unknown names are logged as warnings.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument`, naming the variable, if a value or the configuration file is bad.
+    pub fn build(self) -> Result<Context, SetupError> {
+        let config = self.config.map_or_else(Config::from_env, Ok)?;
+        let mut groups = vec![CoreSettings::GROUP];
+        groups.extend(self.groups);
+        for transport in &self.transports {
+            groups.extend(transport.settings());
+        }
+        for warning in config.check(&groups)? {
+            tracing::warn!("{warning}");
+        }
+        Ok(Context(Arc::new(Contents {
+            config,
+            transports: self.transports,
+            groups,
+        })))
+    }
+}
+
+/// What one transport finds on this host.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Discovery {
+    /// The transport's name.
+    pub transport: &'static str,
+    /// Its devices, best first; or why it has none, and what would fix that.
+    pub devices: Result<Vec<Device>, SetupError>,
+}
+
+impl Context {
+    /// A builder with no transports. The `ucrux` crate offers one that has them all.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// The settings' values.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The declarations of every setting that this context knows.
+    pub fn settings(&self) -> &[&'static Group] {
+        &self.0.groups
+    }
+
+    /// Asks each transport for its devices.
+    pub fn discover(&self) -> Vec<Discovery> {
+        let discover = |transport: &dyn Transport| Discovery {
+            transport: transport.name(),
+            devices: transport.devices(self.config()),
+        };
+        self.transports().map(discover).collect()
+    }
+
+    /// Opens a transport, by its name or an alias, on one of its devices.
+    ///
+    /// # Errors
+    ///
+    /// `NoDevice`, listing what there is, if either name is unknown.
+    pub fn open_md(&self, transport: &str, device: &str) -> Result<Md, SetupError> {
+        let is_wanted =
+            |t: &&dyn Transport| t.name() == transport || t.aliases().contains(&transport);
+        let Some(transport) = self.transports().find(is_wanted) else {
+            let known = self.transports().map(Transport::name);
+            return Err(unknown(
+                format_args!("there is no transport {transport:?}"),
+                known,
+            ));
+        };
+        let format = Format {
+            transport: transport.name(),
+            version: transport.format_version(),
+        };
+        let devices = transport.devices(self.config())?;
+        let Some(device) = devices.iter().find(|known| known.name == device) else {
+            let known = devices.iter().map(|known| known.name.as_str());
+            let name = format.transport;
+            return Err(unknown(
+                format_args!("{name} has no device {device:?}"),
+                known,
+            ));
+        };
+        let strict = self.config().read::<CoreSettings>()?.strict;
+        let setup = Setup::new(self.config().clone(), strict);
+        let driver = transport.open(device, &setup)?;
+        tracing::debug!(transport = format.transport, device = ?device.name, "opened");
+        Ok(Md::new(driver, format, device.clone(), setup))
+    }
+
+    fn transports(&self) -> impl Iterator<Item = &dyn Transport> {
+        self.0.transports.iter().map(Box::as_ref)
+    }
+}
+
+fn unknown<'a>(problem: fmt::Arguments<'_>, known: impl Iterator<Item = &'a str>) -> SetupError {
+    let known = known.collect::<Vec<_>>().join(", ");
+    let message = format!("{problem}; choose from: {known}");
+    SetupError::new(Error::NoDevice, message)
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names: Vec<_> = self.transports().map(Transport::name).collect();
+        f.debug_tuple("Context").field(&names).finish()
+    }
+}
+
+impl fmt::Debug for ContextBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ContextBuilder").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,146 @@
+//! One interface's share of a progress call, and of going to sleep.
+
+use std::{rc::Rc, time::Instant};
+
+use super::{IfaceCore, state::Event};
+use crate::{
+    AmId, EndpointState, Error, Result,
+    transport::{EndpointId, Inbox},
+};
+
+impl IfaceCore {
+    /// Messages come first, so that what a peer sent is delivered before its failure. Pending
+    /// requests come last, so that they find the resources that completions freed.
+    #[inline]
+    pub(crate) fn progress(self: &Rc<Self>) -> usize {
+        let inbox = &mut *self.inbox.borrow_mut();
+        let mut work = 0;
+        // A handler that panicked may have left messages behind.
+        if inbox.next_id().is_none() {
+            inbox.clear();
+            work += self.driver().map_or(0, |mut driver| driver.poll(inbox));
+        }
+        if inbox.next_id().is_some() {
+            work += self.deliver(inbox);
+        }
+        if !self.events.borrow().is_empty() {
+            work += self.run_events();
+        }
+        if !self.arbiter.is_idle() {
+            work += self.dispatch();
+        }
+        if work + self.news.get() > 0 {
+            if let Ok(mut driver) = self.driver() {
+                driver.finish_poll();
+            }
+            work += self.news.take();
+        }
+        work
+    }
+
+    fn deliver(&self, inbox: &mut Inbox) -> usize {
+        while let Some(id) = inbox.next_id() {
+            let slot = self.am_handler(id);
+            let handled = slot.with(|handler| {
+                while let Some(message) = inbox.take_for(id) {
+                    handler(message);
+                    if slot.was_replaced() {
+                        break;
+                    }
+                }
+            });
+            if handled.is_none() {
+                self.drop_unhandled(inbox, id);
+            }
+        }
+        let delivered = inbox.clear();
+        self.tallies.am_received.add(delivered);
+        delivered
+    }
+
+    #[cold]
+    fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) {
+        inbox.take_for(id);
+        // Logging at powers of two keeps a flood of such messages from flooding the log.
+        self.tallies.am_unhandled.add(1);
+        let count = self.tallies.am_unhandled.get();
+        if count.is_power_of_two() && !self.is_closed() {
+            tracing::warn!(
+                id = id.get(),
+                count,
+                "dropped an active message that has no handler"
+            );
+        }
+    }
+
+    /// Events that the callbacks cause wait for the next call, so that this one ends.
+    fn run_events(self: &Rc<Self>) -> usize {
+        let count = self.events.borrow().len();
+        for _ in 0..count {
+            let event = self.events.borrow_mut().pop_front();
+            match event.expect("only this loop removes events") {
+                Event::Completed(key, result) => self.finish_operation(key, result),
+                Event::Ended(id) => self.announce_end(id),
+                Event::Drained(id, done) => done.finish(&self.view(id), Ok(())),
+                Event::Disconnect(id) => self.disconnect(id),
+                Event::PendingDrained(id) => self.report_if_drained(id),
+            }
+        }
+        count
+    }
+
+    /// An endpoint that its owner has closed meanwhile is of no interest any more.
+    #[cold]
+    fn announce_end(self: &Rc<Self>, id: EndpointId) {
+        let endpoint = self.view(id);
+        match self.state_of(id) {
+            EndpointState::Failed(cause) => {
+                self.tallies.endpoints_failed.add(1);
+                let handled = self.on_error.with(|handler| handler(&endpoint, cause));
+                if handled.is_none() {
+                    tracing::warn!(
+                        transport = self.md.transport(),
+                        "an endpoint failed: {cause}"
+                    );
+                }
+            }
+            EndpointState::PeerClosed => {
+                self.on_peer_closed.with(|handler| handler(&endpoint));
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn tick(&self, now: Instant) -> usize {
+        // The driver may move or free what it lent, so undelivered messages put the tick off.
+        if self.inbox.borrow().next_id().is_some() {
+            return 0;
+        }
+        self.driver().map_or(0, |mut driver| driver.tick(now))
+    }
+
+    pub(crate) fn arm(&self) -> Result<Option<Instant>> {
+        let has_work = || {
+            self.news.get() > 0
+                || !self.events.borrow().is_empty()
+                || self.inbox.borrow().next_id().is_some()
+                || self.has_runnable_request()
+        };
+        if has_work() {
+            return Err(Error::Busy);
+        }
+        let mut driver = self.driver()?;
+        // Joining two epoll sets slows every event, so a worker that never sleeps is spared it.
+        if let (false, Some(descriptor)) = (self.watched.get(), driver.descriptor()) {
+            self.worker.alarm.watch(descriptor)?;
+            self.watched.set(true);
+        }
+        let deadline = driver.arm()?;
+        drop(driver);
+        if has_work() {
+            Err(Error::Busy)
+        } else {
+            Ok(deadline)
+        }
+    }
+}

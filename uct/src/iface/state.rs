@@ -1,0 +1,208 @@
+//! What an interface's handle, endpoints, driver and worker share.
+
+use std::{
+    cell::{Cell, RefCell, RefMut},
+    collections::VecDeque,
+    rc::Rc,
+};
+
+use ucrux_ucs::arbiter::Arbiter;
+
+use super::{endpoints::Endpoints, operations::Operations};
+use crate::{
+    AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Message, Result,
+    callback::Callback,
+    pending::Queued,
+    transport::{EndpointId, IfaceDriver, Inbox},
+    worker::WorkerCore,
+};
+
+type OnMessage = dyn FnMut(Message<'_>);
+type OnError = dyn FnMut(&EndpointRef, Error);
+type OnPeerClosed = dyn FnMut(&EndpointRef);
+
+/// Something for the next progress call to do.
+pub(super) enum Event {
+    /// An operation is over.
+    Completed(u32, Result<()>),
+    /// The peer failed or closed, which a handler must hear.
+    Ended(EndpointId),
+    /// Somebody waited for an endpoint's last operation.
+    Drained(EndpointId, Completion),
+    /// Driver calls that were due while the driver was in use.
+    Disconnect(EndpointId),
+    PendingDrained(EndpointId),
+}
+
+/// A count that is only ever raised.
+#[derive(Default)]
+pub(crate) struct Tally(Cell<u64>);
+
+impl Tally {
+    #[inline]
+    pub(crate) fn add(&self, amount: usize) {
+        self.0.set(self.get().wrapping_add(amount as u64));
+    }
+
+    #[inline]
+    pub(super) fn get(&self) -> u64 {
+        self.0.get()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tallies {
+    pub(crate) am_sent: Tally,
+    pub(crate) am_received: Tally,
+    pub(crate) am_unhandled: Tally,
+    pub(crate) puts: Tally,
+    pub(crate) gets: Tally,
+    pub(crate) atomics: Tally,
+    pub(crate) no_resource: Tally,
+    pub(crate) pending_added: Tally,
+    pub(crate) endpoints_failed: Tally,
+}
+
+/// Only the driver and the inbox stay borrowed while user code runs: the driver during packing,
+/// and the inbox during progress, which does not nest.
+pub(crate) struct IfaceCore {
+    /// `None` once torn down.
+    driver: RefCell<Option<Box<dyn IfaceDriver>>>,
+    pub(super) endpoints: RefCell<Endpoints>,
+    /// Set while queued requests wait for something that all endpoints need.
+    pub(super) stalled: Cell<bool>,
+    /// The endpoint whose pending request is running.
+    pub(super) running: Cell<Option<EndpointId>>,
+    closed: Cell<bool>,
+    /// Whether the worker's descriptor includes the driver's.
+    pub(super) watched: Cell<bool>,
+    /// Copied from the attributes, to spare sends a pointer chase.
+    pub(crate) am_limits: Limits,
+    pub(crate) tallies: Tallies,
+    pub(super) arbiter: Arbiter<Queued>,
+    pub(super) operations: RefCell<Operations>,
+    pub(super) events: RefCell<VecDeque<Event>>,
+    /// Reports that need no callback but count as progress, such as resources returning.
+    pub(super) news: Cell<usize>,
+    pub(super) inbox: RefCell<Inbox>,
+    on_message: [Callback<OnMessage>; AmId::COUNT as usize],
+    pub(super) on_error: Callback<OnError>,
+    pub(super) on_peer_closed: Callback<OnPeerClosed>,
+    pub(crate) md: Md,
+    pub(crate) worker: Rc<WorkerCore>,
+}
+
+impl IfaceCore {
+    pub(super) fn new(worker: &Rc<WorkerCore>, md: &Md) -> Self {
+        Self {
+            driver: RefCell::default(),
+            endpoints: RefCell::default(),
+            stalled: Cell::new(false),
+            running: Cell::new(None),
+            closed: Cell::new(false),
+            watched: Cell::new(false),
+            am_limits: md.attributes().am,
+            tallies: Tallies::default(),
+            arbiter: Arbiter::default(),
+            operations: RefCell::default(),
+            events: RefCell::new(VecDeque::with_capacity(64)),
+            news: Cell::new(0),
+            inbox: RefCell::new(Inbox::new()),
+            on_message: Default::default(),
+            on_error: Callback::default(),
+            on_peer_closed: Callback::default(),
+            md: md.clone(),
+            worker: Rc::clone(worker),
+        }
+    }
+
+    pub(super) fn install(&self, driver: Box<dyn IfaceDriver>) {
+        self.driver.replace(Some(driver));
+    }
+
+    /// The driver: `NoResource` inside a packing callback, `Closed` after teardown.
+    #[inline]
+    pub(crate) fn driver(&self) -> Result<RefMut<'_, dyn IfaceDriver>> {
+        let driver = self.driver.try_borrow_mut();
+        let driver = driver.map_err(|_| Error::NoResource)?;
+        RefMut::filter_map(driver, Option::as_deref_mut).map_err(|_| Error::Closed)
+    }
+
+    #[inline]
+    pub(super) fn am_handler(&self, id: AmId) -> &Callback<OnMessage> {
+        &self.on_message[usize::from(id.get() % AmId::COUNT)]
+    }
+
+    /// A closed interface keeps no handler, since one may hold the interface and so form a cycle.
+    pub(super) fn set_handler<F: ?Sized>(&self, slot: &Callback<F>, handler: Box<F>) {
+        slot.set((!self.is_closed()).then_some(handler));
+    }
+
+    pub(super) fn post(&self, event: Event) {
+        self.events.borrow_mut().push_back(event);
+    }
+
+    /// Why an operation outside the attributes' limits is refused.
+    #[cold]
+    pub(crate) fn beyond_limits(&self, operation: Capabilities) -> Error {
+        if self.md.attributes().capabilities.contains(operation) {
+            Error::TooLong
+        } else {
+            Error::Unsupported
+        }
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        let tallies = &self.tallies;
+        let mut counters = Counters::default();
+        for (name, tally) in [
+            ("am_sent", &tallies.am_sent),
+            ("am_received", &tallies.am_received),
+            ("am_unhandled", &tallies.am_unhandled),
+            ("puts", &tallies.puts),
+            ("gets", &tallies.gets),
+            ("atomics", &tallies.atomics),
+            ("no_resource", &tallies.no_resource),
+            ("pending_added", &tallies.pending_added),
+            ("endpoints_failed", &tallies.endpoints_failed),
+        ] {
+            counters.push(name, tally.get());
+        }
+        counters.push("fallbacks", self.md.setup().fallbacks_taken());
+        counters
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.get()
+    }
+
+    /// Refuses all further work at once. The driver goes when no message or packer is using it.
+    pub(crate) fn close(&self) {
+        if self.closed.replace(true) {
+            return;
+        }
+        let _section = self.worker.enter();
+        self.close_endpoints();
+        self.worker.iface_closed();
+        self.on_message.iter().for_each(|handler| handler.set(None));
+        self.on_error.set(None);
+        self.on_peer_closed.set(None);
+    }
+
+    pub(crate) fn drop_driver(&self) {
+        let Some(driver) = self.driver.take() else {
+            return;
+        };
+        self.inbox.borrow_mut().clear();
+        if let Some(descriptor) = driver.descriptor() {
+            self.worker.alarm.unwatch(descriptor);
+        }
+        drop(driver);
+        self.cancel_operations();
+    }
+
+    /// Whether it is torn down and owes no callback.
+    pub(crate) fn is_finished(&self) -> bool {
+        self.driver.borrow().is_none() && self.events.borrow().is_empty() && self.arbiter.is_idle()
+    }
+}

@@ -1,0 +1,130 @@
+//! Memory domains.
+
+use std::{fmt, sync::Arc};
+
+use ucrux_ucs::sys::Origin;
+
+use crate::{
+    Access, Attributes, Device, Error, Memory, Region, RemoteKey, SetupError,
+    transport::{MdDriver, Setup, envelope::Format},
+};
+
+/// One transport opened on one device: it registers memory, and interfaces are opened on it.
+///
+/// Clones refer to the same domain, which any number of workers and threads may share.
+#[derive(Clone)]
+pub struct Md(Arc<Domain>);
+
+struct Domain {
+    /// `None` only while being dropped.
+    driver: Option<Box<dyn MdDriver>>,
+    attributes: Attributes,
+    format: Format,
+    device: Device,
+    setup: Setup,
+    origin: Origin,
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            std::mem::forget(self.driver.take());
+        }
+    }
+}
+
+impl Md {
+    pub(crate) fn new(
+        driver: Box<dyn MdDriver>,
+        format: Format,
+        device: Device,
+        setup: Setup,
+    ) -> Self {
+        Self(Arc::new(Domain {
+            attributes: driver.attributes(),
+            driver: Some(driver),
+            format,
+            device,
+            setup,
+            origin: Origin::current(),
+        }))
+    }
+
+    /// The transport's name.
+    pub fn transport(&self) -> &'static str {
+        self.0.format.transport
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// What its interfaces can do.
+    #[inline]
+    pub fn attributes(&self) -> &Attributes {
+        &self.0.attributes
+    }
+
+    /// Why the transport takes a slower path than it might, one reason per path; usually none.
+    /// With the setting `STRICT=y`, each is an error instead.
+    pub fn fallbacks(&self) -> Vec<String> {
+        self.0.setup.reasons()
+    }
+
+    /// Allocates and registers `len` zeroed bytes of host memory, of the kind on which every
+    /// operation of this transport works.
+    pub fn allocate(&self, len: usize, access: Access) -> Result<Region, SetupError> {
+        let registered = self.driver().allocate(len, access)?;
+        Ok(Region::new(self, registered, access, true))
+    }
+
+    /// Registers `memory`, which may be registered with other domains too. Peers can use it for
+    /// the operations in [`Attributes::on_registered_memory`].
+    pub fn register(&self, memory: Memory, access: Access) -> Result<Region, SetupError> {
+        let memory_type = memory.memory_type();
+        if !self.attributes().memory_types.contains(&memory_type) {
+            let message = format!("{} cannot use {memory_type:?} memory", self.transport());
+            return Err(SetupError::new(Error::Unsupported, message));
+        }
+        let registration = self.driver().register(&memory, access)?;
+        Ok(Region::new(self, (memory, registration), access, false))
+    }
+
+    /// Reads what a peer's [`Region::pack_key`] gave.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidKey` if the bytes are malformed or of another transport, and `VersionMismatch` if
+    /// they come from a newer format. A stale key may unpack, and fail when it is used.
+    pub fn unpack_key(&self, bytes: &[u8]) -> Result<RemoteKey, SetupError> {
+        RemoteKey::unpack(self, bytes)
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.origin.is_inherited()
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        self.0.format
+    }
+
+    pub(crate) fn setup(&self) -> &Setup {
+        &self.0.setup
+    }
+
+    pub(crate) fn driver(&self) -> &dyn MdDriver {
+        self.0.driver.as_deref().expect("present until dropped")
+    }
+}
+
+impl fmt::Debug for Md {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Md({}/{})", self.transport(), self.device().name)
+    }
+}

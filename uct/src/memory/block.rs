@@ -1,0 +1,198 @@
+//! Shared ownership of bytes that others may touch.
+#![allow(unsafe_code)]
+
+use std::{any::Any, fmt, ops::RangeBounds, ptr::NonNull, sync::Arc};
+
+use ucrux_ucs::sys::Mapping;
+
+use crate::{AtomicOp, AtomicWord, Result, SetupError, Span};
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryType {
+    /// The host's ordinary memory.
+    #[default]
+    Host,
+}
+
+/// Owns the bytes behind a [`Memory`].
+///
+/// # Safety
+///
+/// [`bytes`](Self::bytes) must always return the same initialized, readable and writable range,
+/// which stays valid until the value is dropped. While [`is_exposed`](Self::is_exposed) is false,
+/// nothing may touch the range except through the `Memory`.
+pub unsafe trait Allocation: Any + Send + Sync {
+    /// The range.
+    fn bytes(&self) -> NonNull<[u8]>;
+
+    /// Whether another process or a device may reach the bytes by its own means.
+    fn is_exposed(&self) -> bool {
+        false
+    }
+}
+
+// SAFETY: a mapping owns its range. A shared one reports itself as exposed.
+unsafe impl Allocation for Mapping {
+    fn bytes(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.start(), self.size())
+    }
+
+    fn is_exposed(&self) -> bool {
+        self.is_shared()
+    }
+}
+
+/// A vector whose contents are reached only through the pointer.
+struct Heap {
+    owner: Vec<u8>,
+    bytes: Foreign,
+}
+
+// SAFETY: the vector is neither used nor resized until it is taken back out.
+unsafe impl Allocation for Heap {
+    fn bytes(&self) -> NonNull<[u8]> {
+        self.bytes.0
+    }
+}
+
+/// Bytes that somebody else owns.
+#[derive(Clone, Copy)]
+struct Foreign(NonNull<[u8]>);
+
+// SAFETY: the pointer is only used for accesses that tolerate races, or under exclusive ownership.
+unsafe impl Send for Foreign {}
+// SAFETY: as above.
+unsafe impl Sync for Foreign {}
+
+// SAFETY: `Memory::from_raw` passes the duty on to its caller.
+unsafe impl Allocation for Foreign {
+    fn bytes(&self) -> NonNull<[u8]> {
+        self.0
+    }
+
+    fn is_exposed(&self) -> bool {
+        true
+    }
+}
+
+/// Bytes that peers, devices and other threads may touch at any moment.
+///
+/// For that reason it lends no slice while anything else can reach it; copy in and out with
+/// [`read`](Self::read) and [`write`](Self::write). A race gives unspecified bytes, never undefined
+/// behaviour. Clones share the bytes, and every operation in flight holds one, so no order of drops
+/// frees memory under a transfer.
+#[derive(Clone)]
+pub struct Memory {
+    bytes: Foreign,
+    owner: Arc<dyn Allocation>,
+}
+
+impl Memory {
+    /// `len` zeroed, page-aligned bytes of host memory.
+    pub fn new(len: usize) -> Result<Self, SetupError> {
+        if len == 0 {
+            return Ok(Vec::new().into());
+        }
+        Mapping::anonymous(len)
+            .map(Self::from_allocation)
+            .map_err(|error| SetupError::os(format_args!("allocate {len} bytes"), error))
+    }
+
+    /// Memory owned by `allocation`, which is dropped with the last clone.
+    pub fn from_allocation(allocation: impl Allocation) -> Self {
+        let owner = Arc::new(allocation);
+        let bytes = Foreign(owner.bytes());
+        Self { bytes, owner }
+    }
+
+    /// Host memory that the caller owns.
+    ///
+    /// # Safety
+    ///
+    /// `bytes` must stay valid for each access made through the result and its clones, operations
+    /// in flight and peers with a key included, and no Rust reference may alias bytes being written.
+    pub unsafe fn from_raw(bytes: NonNull<[u8]>) -> Self {
+        Self::from_allocation(Foreign(bytes))
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.0.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The first byte's address.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.bytes.0.as_ptr().cast()
+    }
+
+    /// Where the bytes live.
+    pub fn memory_type(&self) -> MemoryType {
+        MemoryType::Host
+    }
+
+    /// The bytes in `range`; `OutOfRange` if it is not inside.
+    #[inline]
+    pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
+        // SAFETY: the bytes are valid while `self` is borrowed, and no slice is lent meanwhile.
+        unsafe { Span::from_raw(self.as_ptr(), self.len()) }.slice(range)
+    }
+
+    /// Fills `into` from `offset`; `OutOfRange` if that runs past the end.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.span(offset..)?.read(into)
+    }
+
+    /// Copies `bytes` to `offset`; `OutOfRange` if that runs past the end.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.span(offset..)?.write(bytes)
+    }
+
+    /// Applies `op` to the aligned word at `offset`, and returns its old value.
+    #[inline]
+    pub fn atomic<T: AtomicWord>(&self, offset: usize, op: AtomicOp<T>) -> Result<T> {
+        self.span(offset..)?.atomic(op.into()).map(T::narrow)
+    }
+
+    /// The bytes as a slice, if nothing else can reach them: no clone, no registration, no
+    /// operation in flight.
+    pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        Arc::get_mut(&mut self.owner).filter(|owner| !owner.is_exposed())?;
+        // SAFETY: this is the only handle, it is borrowed mutably, and the bytes are not exposed.
+        Some(unsafe { self.bytes.0.as_mut() })
+    }
+
+    /// The vector that this memory was made from, if nothing else can reach it.
+    pub fn into_vec(mut self) -> Result<Vec<u8>, Self> {
+        let owner = Arc::get_mut(&mut self.owner).map(|owner| owner as &mut dyn Any);
+        match owner.and_then(|owner| owner.downcast_mut::<Heap>()) {
+            Some(heap) => Ok(std::mem::take(&mut heap.owner)),
+            None => Err(self),
+        }
+    }
+}
+
+/// Takes the vector over without copying it.
+impl From<Vec<u8>> for Memory {
+    fn from(mut owner: Vec<u8>) -> Self {
+        let start = NonNull::new(owner.as_mut_ptr()).expect("a vector's pointer is never null");
+        let bytes = Foreign(NonNull::slice_from_raw_parts(start, owner.len()));
+        Self::from_allocation(Heap { owner, bytes })
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Memory").field(&self.bytes.0).finish()
+    }
+}

@@ -1,0 +1,12 @@
+//! Memory that transfers use: plain, registered, and remote.
+
+mod block;
+mod key;
+mod region;
+mod span;
+
+pub use block::{Allocation, Memory, MemoryType};
+pub use key::{Access, Remote, RemoteKey};
+pub(crate) use region::Registered;
+pub use region::{Iov, Region};
+pub use span::Span;

@@ -1,0 +1,54 @@
+//! The traits through which a transport is added, and the parts that transports share.
+//!
+//! A [`Transport`] finds devices and opens an [`MdDriver`], which opens an [`IfaceDriver`]. The
+//! core does the rest once, for all of them: it checks arguments against the attributes, queues
+//! pending requests, counts completions, and runs every callback. A driver moves bytes, and tells
+//! its [`Host`] what happened. It never runs user code, except through a [`Packer`], so it needs no
+//! care about re-entry.
+//!
+//! The traits grow only by methods that have defaults.
+
+mod domain;
+mod driver;
+mod endpoint_map;
+pub(crate) mod envelope;
+mod host;
+mod inbox;
+mod key_table;
+mod packer;
+mod setup;
+mod ticket;
+
+use std::any::Any;
+
+pub use domain::{KeyHandle, MdDriver, Registration, Transport};
+pub use driver::{IfaceDriver, MappedMemory, Readiness};
+pub use endpoint_map::{EndpointId, EndpointMap};
+pub use envelope::Reader;
+pub use host::Host;
+pub use inbox::Inbox;
+pub use key_table::{Grant, KeyTable};
+pub use packer::{Packer, gather};
+pub use setup::Setup;
+pub(crate) use ticket::Holds;
+pub use ticket::{Operation, Ticket};
+
+use crate::{EndpointRef, Iface};
+pub use crate::{atomic::Atomic, memory::Allocation};
+
+/// Lends an interface's driver to `inspect`, if it is a `D`: the way to a transport's own
+/// extensions and test hooks. Gives `None` while the driver is in use or closed.
+pub fn with_driver<D: IfaceDriver, R>(
+    iface: &Iface,
+    inspect: impl FnOnce(&mut D) -> R,
+) -> Option<R> {
+    let _section = iface.core().worker.enter();
+    let mut driver = iface.core().driver().ok()?;
+    let driver: &mut dyn Any = &mut *driver;
+    driver.downcast_mut().map(inspect)
+}
+
+/// The id by which its driver knows `endpoint`.
+pub fn endpoint_id(endpoint: &EndpointRef) -> EndpointId {
+    endpoint.id
+}

@@ -1,0 +1,237 @@
+//! The progress engine.
+
+mod alarm;
+
+use std::{
+    cell::{Cell, RefCell},
+    fmt,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use alarm::Alarm;
+pub use alarm::WakeHandle;
+use ucrux_ucs::{
+    defer,
+    sys::{Origin, scheduler_tick},
+};
+
+use crate::{Context, Error, Iface, Md, Result, SetupError, iface::IfaceCore};
+
+/// No scheduler tick has this value, so storing it forces the slow work to run.
+const TICK_NOW: u64 = u64::MAX;
+
+/// One thread's progress engine: it drives its interfaces and runs their callbacks.
+///
+/// Nothing happens between calls to [`progress`](Self::progress), and no thread is started.
+/// Dropping the worker closes its interfaces, and runs the last callbacks of unfinished work.
+///
+/// To sleep, call [`wait`](Self::wait); or [`arm`](Self::arm) it and give its descriptor to an
+/// event loop.
+pub struct Worker(Rc<WorkerCore>);
+
+pub(crate) struct WorkerCore {
+    /// Closed interfaces stay until their last callbacks have run.
+    ifaces: RefCell<Vec<Rc<IfaceCore>>>,
+    /// Set while user code runs on our behalf, when no driver may be polled or dropped.
+    busy: Cell<bool>,
+    /// Set when an interface was closed and is still in the list.
+    untidy: Cell<bool>,
+    closed: Cell<bool>,
+    last_tick: Cell<u64>,
+    was_idle: Cell<bool>,
+    pub(crate) alarm: Alarm,
+    pub(crate) origin: Origin,
+}
+
+impl Worker {
+    /// A worker with no interfaces.
+    pub fn new(_context: &Context) -> Result<Self, SetupError> {
+        Ok(Self(Rc::new(WorkerCore {
+            ifaces: RefCell::default(),
+            busy: Cell::new(false),
+            untidy: Cell::new(false),
+            closed: Cell::new(false),
+            last_tick: Cell::new(TICK_NOW),
+            was_idle: Cell::new(false),
+            alarm: Alarm::new()?,
+            origin: Origin::current(),
+        })))
+    }
+
+    /// Opens an interface on `md`.
+    pub fn open_iface(&self, md: &Md) -> Result<Iface, SetupError> {
+        let iface = Iface::open(&self.0, md)?;
+        self.0.ifaces.borrow_mut().push(Rc::clone(iface.core()));
+        Ok(iface)
+    }
+
+    /// Receives, completes, runs pending requests and notices dead peers. Returns how many things
+    /// happened; inside a callback it does nothing and returns zero.
+    ///
+    /// If a callback panics, the panic passes through and the worker stays usable.
+    #[inline]
+    pub fn progress(&self) -> usize {
+        self.0.progress()
+    }
+
+    /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,
+    /// and call [`progress`](Self::progress) after waking. A wake-up may find nothing to do.
+    ///
+    /// # Errors
+    ///
+    /// `Busy` if there is work or a wake-up already, or inside a callback: do not sleep.
+    pub fn arm(&self) -> Result<()> {
+        let core = &*self.0;
+        if core.busy.get() || core.untidy.get() || core.alarm.take_wake() {
+            return Err(Error::Busy);
+        }
+        core.last_tick.set(TICK_NOW);
+        core.was_idle.set(false);
+        let mut deadline = None;
+        for iface in core.each_iface() {
+            deadline = deadline.into_iter().chain(iface.arm()?).min();
+        }
+        core.alarm.set_deadline(deadline)
+    }
+
+    /// Sleeps until there may be work, a [`WakeHandle`] is used, or `timeout` passes. It runs no
+    /// callbacks, so call [`progress`](Self::progress) next.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
+        match self.arm() {
+            Ok(()) => self.0.alarm.sleep(timeout),
+            Err(Error::Busy) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A handle with which any thread can wake this worker.
+    pub fn wake_handle(&self) -> WakeHandle {
+        self.0.alarm.wake_handle()
+    }
+}
+
+impl WorkerCore {
+    fn progress(&self) -> usize {
+        if self.busy.get() {
+            return 0;
+        }
+        let _section = self.enter();
+        // Reading the clock would delay the reply to a message that ends an idle spell, so that one
+        // call leaves it to the next.
+        let was_idle = self.was_idle.get();
+        let mut work = if was_idle { 0 } else { self.tick_if_due() };
+        work += self.poll();
+        if was_idle && work == 0 {
+            work = self.tick_if_due();
+        }
+        self.was_idle.set(work == 0);
+        work
+    }
+
+    #[inline]
+    fn poll(&self) -> usize {
+        self.each_iface().map(|iface| iface.progress()).sum()
+    }
+
+    #[inline]
+    fn tick_if_due(&self) -> usize {
+        let tick = scheduler_tick();
+        if self.last_tick.replace(tick) == tick {
+            return 0;
+        }
+        self.tick()
+    }
+
+    /// Polls afterwards, so that whatever the slow work finds is reported by the same call.
+    #[cold]
+    fn tick(&self) -> usize {
+        let now = Instant::now();
+        let work: usize = self.each_iface().map(|iface| iface.tick(now)).sum();
+        work + self.poll()
+    }
+
+    /// Holds no borrow between items, since callbacks may open interfaces.
+    #[inline]
+    fn each_iface(&self) -> impl Iterator<Item = Rc<IfaceCore>> {
+        (0..).map_while(|index| self.ifaces.borrow().get(index).cloned())
+    }
+
+    /// Marks a stretch in which user code runs. Interfaces closed inside are torn down at its end.
+    #[inline]
+    pub(crate) fn enter(&self) -> impl Drop {
+        let nested = self.busy.replace(true);
+        defer(move || {
+            if !nested {
+                self.busy.set(false);
+                if self.untidy.get() {
+                    self.tidy();
+                }
+            }
+        })
+    }
+
+    /// Notes that an interface was closed, and tears it down as soon as that is safe.
+    pub(crate) fn iface_closed(&self) {
+        self.untidy.set(true);
+        drop(self.enter());
+    }
+
+    #[cold]
+    fn tidy(&self) {
+        self.busy.set(true);
+        let _leave = defer(|| self.busy.set(false));
+        // The last callbacks may close more interfaces, or queue more last callbacks.
+        loop {
+            let closed = self.each_iface().filter(|iface| iface.is_closed());
+            closed.for_each(|iface| iface.drop_driver());
+            let (finished, left) = self
+                .ifaces
+                .take()
+                .into_iter()
+                .partition(|i| i.is_finished());
+            self.ifaces.replace(left);
+            drop::<Vec<_>>(finished);
+            let untidy = self.each_iface().any(|iface| iface.is_closed());
+            self.untidy.set(untidy);
+            // No progress call is coming for a dropped worker. A second panic would abort.
+            if !untidy || !self.closed.get() || std::thread::panicking() {
+                return;
+            }
+            self.poll();
+        }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        let core = &self.0;
+        if core.origin.is_inherited() {
+            return std::mem::forget(Rc::clone(core));
+        }
+        let _section = core.enter();
+        core.closed.set(true);
+        core.each_iface().for_each(|iface| iface.close());
+    }
+}
+
+/// The descriptor that [`Worker::arm`] prepares. Only poll it for reading.
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.alarm.as_fd()
+    }
+}
+
+impl AsRawFd for Worker {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ifaces = self.0.ifaces.borrow().len();
+        f.debug_struct("Worker").field("ifaces", &ifaces).finish()
+    }
+}
