@@ -1,0 +1,43 @@
+//! One API for active messages, remote memory access and atomics, over every transport that joins
+//! two processes.
+//!
+//! ```
+//! use std::{cell::Cell, rc::Rc};
+//! use ucrux::uct::{AmId, Worker};
+//!
+//! const GREETING: AmId = AmId::new(0);
+//!
+//! let context = ucrux::builder().build()?;
+//! let worker = Worker::new(&context)?;
+//! let iface = worker.open_iface(&context.open_md("self", "memory")?)?;
+//!
+//! let greeted = Rc::new(Cell::new(false));
+//! let flag = Rc::clone(&greeted);
+//! iface.set_am_handler(GREETING, move |message| {
+//!     flag.set(message.split_header() == Some((7, b"hello")));
+//! });
+//!
+//! // A peer would get these bytes from you, and connect with `Address::from_bytes`.
+//! let endpoint = iface.connect(iface.address())?;
+//! endpoint.am_short(GREETING, 7, b"hello")?;
+//! while !greeted.get() {
+//!     worker.progress();
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Start with [`uct`], the transport layer. [`config`] holds the settings, and [`transports`] the
+//! transports that [`builder`] includes.
+
+pub use ucrux_config as config;
+pub use ucrux_uct as uct;
+
+/// The built-in transports, for a context that should have only some of them.
+pub mod transports {
+    pub use ucrux_loopback::Loopback;
+}
+
+/// A builder of a context with every built-in transport, and the environment's settings.
+pub fn builder() -> uct::ContextBuilder {
+    uct::Context::builder().transport(transports::Loopback::new())
+}
