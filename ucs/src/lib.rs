@@ -1,6 +1,7 @@
 //! Services under ucrux that know nothing of transports.
 
 pub mod arbiter;
+pub mod block_pool;
 mod copy;
 mod counters;
 mod defer;
