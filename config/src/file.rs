@@ -53,9 +53,13 @@ pub(crate) fn read(path: &Path) -> Result<Contents, ConfigError> {
                 )));
             }
             Ok(Line::Assignment { variable, value }) if !skipping => {
+                // An escape may spell the replacement character; only decoding leaves a raw one.
+                let lossy = [text, &value]
+                    .iter()
+                    .all(|s| s.contains(char::REPLACEMENT_CHARACTER));
                 let strength = Strength::File(Namespace::split(&variable).0);
                 contents.assignments.push(Assignment {
-                    is_unicode: !value.contains(char::REPLACEMENT_CHARACTER),
+                    is_unicode: !lossy,
                     ..Assignment::new(variable, value, strength, source)
                 });
             }

@@ -57,7 +57,7 @@ impl Group {
         }
     }
 
-    fn lineage(&self) -> impl Iterator<Item = &Group> {
+    pub(crate) fn lineage(&self) -> impl Iterator<Item = &Group> {
         std::iter::successors(Some(self), |group| group.parent)
     }
 

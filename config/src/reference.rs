@@ -38,7 +38,10 @@ fn introduce(out: &mut String, root: &Group, heirs: &[&Group]) {
         let _ = writeln!(out, "{paragraph}\n");
     }
     let mut others: Vec<String> = Vec::new();
-    let inherited = heirs.iter().flat_map(|heir| heir.own_prefixes);
+    let descendants = heirs.iter().flat_map(|heir| heir.lineage());
+    let inherited = descendants
+        .filter(|group| group.parent.is_some())
+        .flat_map(|group| group.own_prefixes);
     for prefix in root.own_prefixes[1..].iter().chain(inherited) {
         if !others.contains(&code(prefix)) {
             others.push(code(prefix));

@@ -1,9 +1,9 @@
 //! Printing a user's text so that it stays text.
 
-/// Whether `c` would move the cursor, reorder the line or go unseen.
+/// Whether `c` would move the cursor, reorder the line or go unseen, or marks undecodable bytes.
 fn is_hidden(c: char) -> bool {
     c.is_control()
-        || matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}')
+        || matches!(c, '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}' | '\u{fffd}')
 }
 
 /// `text` with its hidden characters spelled as escapes.
