@@ -1,13 +1,10 @@
 //! One mapped and registered range, cut into blocks of one class.
 
-#![allow(unsafe_code)]
-
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
-
 use super::SizeClass;
+use crate::sys::Mapping;
 use crate::{Error, Result};
 
 pub(super) type Register<K> = dyn FnMut(NonNull<u8>, usize) -> Result<K> + Send;
@@ -15,7 +12,7 @@ pub(super) type Register<K> = dyn FnMut(NonNull<u8>, usize) -> Result<K> + Send;
 pub(super) struct Region<K> {
     /// Declared before `pages`, so that it deregisters them while they are still mapped.
     pub(super) key: K,
-    pages: Pages,
+    pages: Mapping,
     pub(super) class: SizeClass,
     pub(super) blocks: u32,
     /// Blocks from this index on have never been handed out, and are on no free list.
@@ -26,9 +23,10 @@ impl<K> Region<K> {
     /// Maps and registers the whole blocks that fit in `size` bytes.
     pub(super) fn new(class: SizeClass, size: usize, register: &mut Register<K>) -> Result<Self> {
         let blocks = u32::try_from(size / class.size()).map_err(|_| Error::InvalidArgument)?;
-        let pages = Pages::map(blocks as usize * class.size())?;
+        let pages = Mapping::anonymous(blocks as usize * class.size());
+        let pages = pages.map_err(|_| Error::OutOfMemory)?;
         Ok(Self {
-            key: register(pages.start, pages.len)?,
+            key: register(pages.start(), pages.size())?,
             pages,
             class,
             blocks,
@@ -51,42 +49,11 @@ impl<K> Region<K> {
     pub(super) fn block(&self, index: u32) -> *mut u8 {
         debug_assert!(index < self.blocks);
         let offset = index as usize * self.class.size();
-        self.pages.start.as_ptr().wrapping_add(offset)
+        self.pages.start().as_ptr().wrapping_add(offset)
     }
 
     #[inline]
     pub(super) fn contains(&self, address: *const u8) -> bool {
-        address.addr().wrapping_sub(self.pages.start.addr().get()) < self.pages.len
-    }
-}
-
-/// Private, zeroed memory that becomes resident as it is touched.
-struct Pages {
-    start: NonNull<u8>,
-    len: usize,
-}
-
-// SAFETY: this type only maps and unmaps, which any thread may do.
-unsafe impl Send for Pages {}
-// SAFETY: nothing reads or writes the memory through a reference to this type.
-unsafe impl Sync for Pages {}
-
-impl Pages {
-    fn map(len: usize) -> Result<Self> {
-        let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
-        let start =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) };
-        let start = start.ok().and_then(|start| NonNull::new(start.cast()));
-        start
-            .map(|start| Self { start, len })
-            .ok_or(Error::OutOfMemory)
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the range is this value's own, and a region outlives all of its blocks.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        address.addr().wrapping_sub(self.pages.start().addr().get()) < self.pages.size()
     }
 }
