@@ -1,0 +1,26 @@
+//! The fixture of ucrux's tests.
+//!
+//! A *case* is a function of a [`Target`]: one transport on one device, with settings. From the
+//! target it gets an [`Entity`], a connected [`Pair`], or a peer in another [`Process`] or
+//! [`Thread`]. [`Progress`] has the bounded waits, [`Stream`] and [`payload`] the checkable data,
+//! and [`cases!`] turns cases into named tests. Everything here panics instead of returning errors.
+
+mod allocator;
+mod data;
+mod entity;
+mod link;
+mod peer;
+mod progress;
+mod run;
+mod stream;
+mod target;
+
+pub use allocator::allocations;
+pub use data::{Log, contents, payload, sizes};
+pub use entity::{Connection, Entity, Pair, Window};
+pub use link::Link;
+pub use peer::{Process, Role, Thread, peer_main};
+pub use progress::{Progress, Sleeping, deadline};
+pub use run::{run, skip, skip_absent};
+pub use stream::Stream;
+pub use target::Target;

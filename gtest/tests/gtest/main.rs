@@ -1,0 +1,15 @@
+//! Every test that spans transports, in one binary. See `docs/testing.md`.
+
+#[macro_use]
+mod suite;
+
+use ucrux_gtest::Target;
+
+ucrux_gtest::peer_entry!();
+
+// The conformance suite, once for each line.
+conformance!(loopback: Target::new("self", "memory"));
+conformance!(loopback_small: Target::new("self", "memory").with("SELF_SEG_SIZE", 100));
+
+// Tests of one transport or layer, a module each.
+mod fixture;
