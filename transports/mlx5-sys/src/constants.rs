@@ -1,0 +1,97 @@
+//! Enumerations and flags, typed as the fields that hold them.
+
+ucrux_rdma_core_sys::c_constants! {
+    u64 {
+        MLX5DV_CONTEXT_FLAGS_CQE_V1 = 1 << 0,
+        MLX5DV_CONTEXT_MASK_DCI_STREAMS = 1 << 11,
+    }
+    u64 {
+        MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE = 1 << 0,
+        MLX5DV_CQ_INIT_ATTR_MASK_FLAGS = 1 << 1,
+        MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE = 1 << 2,
+    }
+    u64 {
+        MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS = 1 << 0,
+        MLX5DV_QP_INIT_ATTR_MASK_DC = 1 << 1,
+        MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS = 1 << 2,
+        MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS = 1 << 3,
+    }
+    u32 {
+        MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE = 1 << 3,
+        MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE = 1 << 4,
+    }
+    u32 {
+        MLX5DV_DCTYPE_DCT = 1,
+        MLX5DV_DCTYPE_DCI = 2,
+    }
+    u64 {
+        MLX5DV_OBJ_QP = 1 << 0,
+        MLX5DV_OBJ_CQ = 1 << 1,
+        MLX5DV_OBJ_SRQ = 1 << 2,
+        MLX5DV_OBJ_RWQ = 1 << 3,
+        MLX5DV_OBJ_DM = 1 << 4,
+        MLX5DV_OBJ_AH = 1 << 5,
+        MLX5DV_OBJ_PD = 1 << 6,
+        MLX5DV_SRQ_MASK_SRQN = 1 << 0,
+    }
+    usize {
+        MLX5_RCV_DBR = 0,
+        MLX5_SND_DBR = 1,
+        MLX5_CQ_DOORBELL = 0x20,
+        MLX5_SEND_WQE_BB = 64,
+        MLX5_SEND_WQE_SHIFT = 6,
+    }
+    u8 {
+        MLX5_OPCODE_NOP = 0x00,
+        MLX5_OPCODE_RDMA_WRITE = 0x08,
+        MLX5_OPCODE_RDMA_WRITE_IMM = 0x09,
+        MLX5_OPCODE_SEND = 0x0a,
+        MLX5_OPCODE_SEND_IMM = 0x0b,
+        MLX5_OPCODE_RDMA_READ = 0x10,
+        MLX5_OPCODE_ATOMIC_CS = 0x11,
+        MLX5_OPCODE_ATOMIC_FA = 0x12,
+        MLX5_OPCODE_ATOMIC_MASKED_CS = 0x14,
+        MLX5_OPCODE_ATOMIC_MASKED_FA = 0x15,
+    }
+    u8 {
+        MLX5_WQE_CTRL_SOLICITED = 0x02,
+        MLX5_WQE_CTRL_CQ_UPDATE = 0x08,
+        MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE = 0x20,
+        MLX5_WQE_CTRL_FENCE = 0x80,
+    }
+    u32 {
+        MLX5_INVALID_LKEY = 0x100,
+        MLX5_EXTENDED_UD_AV = 1 << 31,
+        MLX5_INLINE_SEG = 1 << 31,
+        MLX5_CQ_DB_REQ_NOT = 0,
+        MLX5_CQ_DB_REQ_NOT_SOL = 1 << 24,
+    }
+    u8 {
+        MLX5_CQE_OWNER_MASK = 1,
+        MLX5_INLINE_SCATTER_32 = 0x4,
+        MLX5_INLINE_SCATTER_64 = 0x8,
+        MLX5_CQE_REQ = 0,
+        MLX5_CQE_RESP_WR_IMM = 1,
+        MLX5_CQE_RESP_SEND = 2,
+        MLX5_CQE_RESP_SEND_IMM = 3,
+        MLX5_CQE_REQ_ERR = 13,
+        MLX5_CQE_RESP_ERR = 14,
+        MLX5_CQE_INVALID = 15,
+    }
+    u8 {
+        MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR = 0x01,
+        MLX5_CQE_SYNDROME_LOCAL_QP_OP_ERR = 0x02,
+        MLX5_CQE_SYNDROME_LOCAL_PROT_ERR = 0x04,
+        MLX5_CQE_SYNDROME_WR_FLUSH_ERR = 0x05,
+        MLX5_CQE_SYNDROME_MW_BIND_ERR = 0x06,
+        MLX5_CQE_SYNDROME_BAD_RESP_ERR = 0x10,
+        MLX5_CQE_SYNDROME_LOCAL_ACCESS_ERR = 0x11,
+        MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR = 0x12,
+        MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR = 0x13,
+        MLX5_CQE_SYNDROME_REMOTE_OP_ERR = 0x14,
+        MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR = 0x15,
+        MLX5_CQE_SYNDROME_RNR_RETRY_EXC_ERR = 0x16,
+        MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR = 0x22,
+        MLX5_CQE_VENDOR_SYNDROME_ODP_PFAULT = 0x93,
+    }
+}
