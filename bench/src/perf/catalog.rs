@@ -1,0 +1,88 @@
+//! The table of tests.
+
+use super::{
+    Observer, Params,
+    session::Session,
+    uct::{self, Kind},
+};
+use crate::{Failure, Result};
+
+/// One test, named as in `ucx_perftest`.
+#[derive(Debug)]
+pub struct Test {
+    /// What `-t` takes.
+    pub name: &'static str,
+    /// What it measures.
+    pub summary: &'static str,
+    /// Whether an iteration is a round trip, which counts as two messages.
+    pub(super) ping_pong: bool,
+    /// The default of `-O`.
+    pub(super) outstanding: usize,
+    api: Api,
+}
+
+/// The layer that a test drives, and what it does there.
+#[derive(Clone, Copy, Debug)]
+enum Api {
+    Uct(Kind),
+}
+
+/// Every test.
+#[rustfmt::skip]
+pub const TESTS: &[Test] = &[
+    ping_pong("am_lat", "active message latency", Api::Uct(Kind::Message)),
+    ping_pong("put_lat", "put latency", Api::Uct(Kind::Put)),
+    ping_pong("add_lat", "atomic add latency", Api::Uct(Kind::Add)),
+    stream("get", "get latency", 1, Api::Uct(Kind::Get)),
+    stream("fadd", "atomic fetch-and-add latency", 1, Api::Uct(Kind::FetchAdd)),
+    stream("swap", "atomic swap latency", 1, Api::Uct(Kind::Swap)),
+    stream("cswap", "atomic compare-and-swap latency", 1, Api::Uct(Kind::CompareSwap)),
+    stream("am_bw", "active message bandwidth and rate", 1, Api::Uct(Kind::Message)),
+    stream("put_bw", "put bandwidth and rate", 32, Api::Uct(Kind::Put)),
+    stream("get_bw", "get bandwidth and rate", 32, Api::Uct(Kind::Get)),
+    stream("add_mr", "atomic add rate", 1, Api::Uct(Kind::Add)),
+];
+
+const fn stream(name: &'static str, summary: &'static str, outstanding: usize, api: Api) -> Test {
+    Test {
+        name,
+        summary,
+        ping_pong: false,
+        outstanding,
+        api,
+    }
+}
+
+const fn ping_pong(name: &'static str, summary: &'static str, api: Api) -> Test {
+    Test {
+        ping_pong: true,
+        ..stream(name, summary, 1, api)
+    }
+}
+
+impl Test {
+    /// Refuses the parameters that this test cannot use on any machine.
+    pub(super) fn validate(&self, params: &Params) -> Result<()> {
+        match self.api {
+            Api::Uct(kind) => uct::validate(kind, params),
+        }
+    }
+
+    /// Runs this side of the test.
+    pub(super) fn run(&self, session: &Session<'_>, observer: Observer<'_>) -> Result<()> {
+        match self.api {
+            Api::Uct(kind) => uct::run(kind, session, observer),
+        }
+    }
+
+    /// The test called `name`.
+    pub fn named(name: &str) -> Result<&'static Self> {
+        TESTS.iter().find(|test| test.name == name).ok_or_else(|| {
+            let names: Vec<_> = TESTS.iter().map(|test| test.name).collect();
+            let names = names.join(", ");
+            Failure::usage(format_args!(
+                "there is no test {name:?}; choose from: {names}"
+            ))
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! The server's wait for a client, among whoever else connects.
+
+use std::{
+    collections::VecDeque,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+    net::{self, AddressFamily, SocketFlags, SocketType, sockopt},
+};
+use ucrux::uct::Context;
+
+use super::{
+    Params,
+    control::{Channel, Frame},
+    session::{Role, Session},
+};
+use crate::{Failure, Result};
+
+/// How many connections may be silent at once. One more pushes the oldest out.
+const MAX_CALLERS: usize = 32;
+
+/// The side that is told which test to run.
+#[derive(Debug)]
+pub struct Server(TcpListener);
+
+impl Server {
+    /// Listens on `port`, or on a free one for zero; at `address`, or at all of this host's.
+    pub fn listen(address: Option<IpAddr>, port: u16) -> Result<Self> {
+        let listener = match address {
+            Some(address) => bind(address, port),
+            None => bind(Ipv6Addr::UNSPECIFIED.into(), port)
+                .or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into(), port)),
+        };
+        listener.map(Self).map_err(|error| {
+            Failure::new(format_args!(
+                "cannot listen on port {port}: {error}; check -p and --listen"
+            ))
+        })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> Result<SocketAddr> {
+        let address = self.0.local_addr();
+        address.map_err(|error| Failure::os("read the listening address", error))
+    }
+
+    /// Waits for a client, passes its request to `announce`, and runs that one test.
+    pub fn serve(
+        self,
+        context: &Context,
+        announce: impl FnOnce(&Params) -> Result<()>,
+    ) -> Result<()> {
+        let (channel, params) = self.accept()?;
+        drop(self);
+        announce(&params)?;
+        Session::new(context, &params, Role::Server, Some(channel))?.run(&mut |_| Ok(()))
+    }
+
+    fn accept(&self) -> Result<(Channel, Params)> {
+        let mut callers = VecDeque::<Channel>::new();
+        loop {
+            let mut watched = vec![PollFd::new(&self.0, PollFlags::IN)];
+            watched.extend(callers.iter().map(|c| PollFd::new(c, PollFlags::IN)));
+            if let Err(error) = poll(&mut watched, None)
+                && error != Errno::INTR
+            {
+                return Err(Failure::os("wait for a client", error));
+            }
+            for caller in std::mem::take(&mut callers) {
+                match request_of(&caller) {
+                    Ok(Some(params)) => return Ok((caller, params)),
+                    Ok(None) => callers.push_back(caller),
+                    Err(reason) => {
+                        tracing::info!("turned a connection away: {reason}");
+                        let _ = caller.send(&Frame::Failed(reason.to_string()));
+                    }
+                }
+            }
+            match self.0.accept() {
+                Ok((stream, _)) => callers.extend(Channel::new(stream)),
+                // Out of descriptors, the listener stays readable: make room, or give up.
+                Err(error) if is_exhaustion(&error) && callers.pop_front().is_none() => {
+                    return Err(Failure::os("accept a client", error));
+                }
+                Err(_) => {}
+            }
+            if callers.len() > MAX_CALLERS {
+                callers.pop_front();
+            }
+        }
+    }
+}
+
+fn request_of(caller: &Channel) -> Result<Option<Params>> {
+    match caller.try_receive()? {
+        Some(Frame::Hello(params)) => params.validate().map(|_| Some(params)),
+        Some(_) => Err(Failure::new("the first control message must name a test")),
+        None => Ok(None),
+    }
+}
+
+fn is_exhaustion(error: &io::Error) -> bool {
+    let exhausted = [Errno::MFILE, Errno::NFILE, Errno::NOBUFS, Errno::NOMEM];
+    Errno::from_io_error(error).is_some_and(|errno| exhausted.contains(&errno))
+}
+
+/// Unlike the standard library's, an IPv6 listener takes IPv4 too, whatever the system's default.
+fn bind(address: IpAddr, port: u16) -> io::Result<TcpListener> {
+    let family = match address {
+        IpAddr::V4(_) => AddressFamily::INET,
+        IpAddr::V6(_) => AddressFamily::INET6,
+    };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    net::bind(&socket, &SocketAddr::new(address, port))?;
+    net::listen(&socket, 128)?;
+    Ok(socket.into())
+}

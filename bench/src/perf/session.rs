@@ -1,0 +1,307 @@
+//! What every test shares: the exchange of addresses, waiting, the warm-up and the phases.
+
+use std::{
+    cell::{Cell, RefCell},
+    ops::Range,
+    thread,
+    time::{Duration, Instant},
+};
+
+use ucrux::uct::Context;
+
+use super::{
+    Observer, Params, Test,
+    control::{Channel, Frame},
+    recorder::{Pace, Recorder},
+};
+use crate::{Failure, Result};
+
+/// How long the peer may take over one step of the set-up.
+const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long the transport has to report a dead peer after the control connection has.
+const TRANSPORT_GRACE: Duration = Duration::from_millis(50);
+/// How long to wait for the explanation of a peer that has left.
+const LAST_WORDS: Duration = Duration::from_millis(20);
+/// As in `ucx_perftest`, the warm-up ends early once it has taken this long.
+const MAX_WARMUP: Duration = Duration::from_millis(100);
+/// A lap is about this many seconds, so that reading the clock takes under 1% of it.
+const LAP_SECONDS: f64 = 2e-6;
+/// More iterations than any run reaches, with room above for the sums of sequence numbers.
+const ENDLESS: u64 = 1 << 62;
+
+/// The bounds of how many idle progress calls go before a yield.
+const MIN_PATIENCE: u32 = 32;
+const MAX_PATIENCE: u32 = 4096;
+/// A yield that takes longer than this has let another thread run.
+const CONTENDED_YIELD: Duration = Duration::from_micros(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Client,
+    Server,
+    Loopback,
+}
+
+/// The layer under test, as far as waiting goes.
+pub(super) trait Engine {
+    /// Makes progress, and returns how much happened.
+    fn progress(&self) -> usize;
+
+    /// Fails if the error handler has run.
+    fn check(&self) -> Result<()>;
+
+    /// Asks the transport to find out now whether the peer is alive.
+    fn probe(&self);
+}
+
+/// One side's part in a test.
+pub(super) trait Workload {
+    /// Runs the recorder's iterations, and flushes.
+    fn run(&mut self, recorder: &mut Recorder<'_>) -> Result<()>;
+
+    /// Checks what the iterations up to `last` left behind. The client has flushed them.
+    fn confirm(&mut self, last: u64) -> Result<()>;
+}
+
+pub(super) struct Session<'a> {
+    pub(super) context: &'a Context,
+    pub(super) params: &'a Params,
+    pub(super) test: &'static Test,
+    pub(super) role: Role,
+    /// Absent in loopback.
+    channel: Option<Channel>,
+    /// A frame that arrived during a wait.
+    mail: RefCell<Option<Frame>>,
+    disconnected_at: Cell<Option<Instant>>,
+    patience: Cell<u32>,
+}
+
+impl<'a> Session<'a> {
+    pub(super) fn new(
+        context: &'a Context,
+        params: &'a Params,
+        role: Role,
+        channel: Option<Channel>,
+    ) -> Result<Self> {
+        Ok(Self {
+            context,
+            params,
+            test: params.validate()?,
+            role,
+            channel,
+            mail: RefCell::new(None),
+            disconnected_at: Cell::new(None),
+            patience: Cell::new(MAX_PATIENCE),
+        })
+    }
+
+    /// Runs the test. If either side fails, both give the reason.
+    pub(super) fn run(&self, observer: Observer<'_>) -> Result<()> {
+        let outcome = self.test.run(self, observer);
+        let (Err(failure), Some(channel)) = (&outcome, &self.channel) else {
+            return outcome;
+        };
+        if !failure.is_lost_peer() {
+            let _ = channel.send(&Frame::Failed(failure.to_string()));
+            return outcome;
+        }
+        match channel.receive(LAST_WORDS) {
+            Err(reason) if !reason.is_lost_peer() => Err(reason),
+            _ => outcome,
+        }
+    }
+
+    /// The value of `-O`.
+    pub(super) fn max_outstanding(&self) -> usize {
+        match self.params.outstanding {
+            0 => self.test.outstanding,
+            chosen => chosen,
+        }
+    }
+
+    /// Trades an address or a key for the peer's. In loopback that is the same one.
+    pub(super) fn exchange(&self, ours: &[u8]) -> Result<Vec<u8>> {
+        let Some(channel) = &self.channel else {
+            return Ok(ours.into());
+        };
+        channel.send(&Frame::Bytes(ours.into()))?;
+        match channel.receive(SETUP_TIMEOUT)? {
+            Frame::Bytes(theirs) => Ok(theirs),
+            _ => Err(out_of_step()),
+        }
+    }
+
+    /// Makes progress, at least once, until `is_done`.
+    #[inline(always)]
+    pub(super) fn wait(
+        &self,
+        engine: &impl Engine,
+        mut is_done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let mut idle = 0;
+        loop {
+            let work = engine.progress();
+            if is_done() {
+                return Ok(());
+            }
+            self.count_idle(engine, work, &mut idle)?;
+        }
+    }
+
+    /// Notes a progress call of a wait. Whatever can go wrong ends in a spell of idle ones, so only
+    /// those look for failures.
+    #[inline(always)]
+    pub(super) fn count_idle(
+        &self,
+        engine: &impl Engine,
+        work: usize,
+        idle: &mut u32,
+    ) -> Result<()> {
+        *idle += u32::from(work == 0);
+        if *idle < self.patience.get() {
+            return Ok(());
+        }
+        *idle = 0;
+        self.rest(engine)
+    }
+
+    /// Yields, and does so sooner next time if another thread wanted this processor.
+    #[cold]
+    fn rest(&self, engine: &dyn Engine) -> Result<()> {
+        engine.check()?;
+        self.collect_mail(engine)?;
+        let before = Instant::now();
+        thread::yield_now();
+        let patience = match before.elapsed() > CONTENDED_YIELD {
+            true => self.patience.get() / 2,
+            false => self.patience.get() * 2,
+        };
+        self.patience
+            .set(patience.clamp(MIN_PATIENCE, MAX_PATIENCE));
+        Ok(())
+    }
+
+    fn collect_mail(&self, engine: &dyn Engine) -> Result<()> {
+        let mail = &mut *self.mail.borrow_mut();
+        let (None, Some(channel)) = (&mail, &self.channel) else {
+            return Ok(());
+        };
+        match (channel.try_receive(), self.disconnected_at.get()) {
+            (Ok(frame), _) => *mail = frame,
+            (Err(failure), None) if failure.is_lost_peer() => {
+                self.disconnected_at.set(Some(Instant::now()));
+                engine.probe();
+            }
+            (Err(_), Some(since)) if since.elapsed() < TRANSPORT_GRACE => {}
+            (Err(failure), _) => return Err(failure),
+        }
+        Ok(())
+    }
+
+    /// The next frame. The peer may need this side's progress before it can send it.
+    fn receive(&self, engine: &impl Engine) -> Result<Frame> {
+        self.wait(engine, || self.mail.borrow().is_some())?;
+        self.mail.take().ok_or_else(out_of_step)
+    }
+
+    fn send(&self, frame: &Frame) -> Result<()> {
+        let channel = self.channel.as_ref();
+        channel.map_or(Ok(()), |channel| channel.send(frame))
+    }
+
+    /// Warms up and measures, or follows a client that does.
+    pub(super) fn measure(
+        &self,
+        engine: &impl Engine,
+        workload: &mut dyn Workload,
+        observer: Observer<'_>,
+    ) -> Result<()> {
+        if self.role == Role::Server {
+            return self.follow(engine, workload);
+        }
+        let (mut next, mut latency) = (1, LAP_SECONDS / 64.0);
+        let started = Instant::now();
+        // Phases double in length, so that a slow transport's warm-up can be cut short.
+        while next <= self.params.warmup && started.elapsed() < MAX_WARMUP {
+            let end = next + next.min(self.params.warmup - (next - 1));
+            self.lead(engine, workload, next..end, latency, &mut |report| {
+                latency = report.overall.latency;
+                Ok(())
+            })?;
+            next = end;
+        }
+        let count = match self.params.iterations {
+            0 => ENDLESS,
+            count => count.min(ENDLESS),
+        };
+        self.lead(engine, workload, next..next + count, latency, observer)?;
+        self.send(&Frame::Finished)?;
+        // The server is still watching the transport, and must not see this side close first.
+        if let Some(channel) = &self.channel {
+            let _ = channel.receive(SETUP_TIMEOUT);
+        }
+        Ok(())
+    }
+
+    /// One phase of the side that keeps the time. It expects a message to take `latency` seconds.
+    fn lead(
+        &self,
+        engine: &impl Engine,
+        workload: &mut dyn Workload,
+        sequence: Range<u64>,
+        latency: f64,
+        observer: Observer<'_>,
+    ) -> Result<()> {
+        let agree_on = |frame: Frame| {
+            self.send(&frame)?;
+            match self.role == Role::Loopback || matches!(self.receive(engine)?, Frame::Agreed) {
+                true => Ok(()),
+                false => Err(out_of_step()),
+            }
+        };
+        let (count, last) = (sequence.end - sequence.start, sequence.end - 1);
+        let pace = self.pace(((LAP_SECONDS / latency) as u64).clamp(1, count));
+        agree_on(Frame::Start(count))?;
+        let mut recorder = Recorder::start(sequence, pace, observer);
+        workload.run(&mut recorder)?;
+        recorder.finish(|| {
+            agree_on(Frame::Stop)?;
+            workload.confirm(last)
+        })
+    }
+
+    fn follow(&self, engine: &impl Engine, workload: &mut dyn Workload) -> Result<()> {
+        let mut next = 1;
+        loop {
+            let end = match self.receive(engine)? {
+                Frame::Start(count @ 1..=ENDLESS) if next < ENDLESS => next + count,
+                Frame::Finished => return Ok(()),
+                _ => return Err(out_of_step()),
+            };
+            self.send(&Frame::Agreed)?;
+            workload.run(&mut Recorder::start(next..end, self.pace(1), &mut |_| {
+                Ok(())
+            }))?;
+            let Frame::Stop = self.receive(engine)? else {
+                return Err(out_of_step());
+            };
+            workload.confirm(end - 1)?;
+            self.send(&Frame::Agreed)?;
+            next = end;
+        }
+    }
+
+    /// A ping-pong reads the clock while a message is under way, so each round trip is a lap.
+    fn pace(&self, stream_lap: u64) -> Pace {
+        let time_each = self.test.ping_pong || self.params.time_each;
+        Pace {
+            messages: if self.test.ping_pong { 2 } else { 1 },
+            size: self.params.size(),
+            lap: if time_each { 1 } else { stream_lap },
+        }
+    }
+}
+
+fn out_of_step() -> Failure {
+    Failure::new("the peer sent a control message out of turn")
+}

@@ -1,0 +1,59 @@
+//! The `ucrux` command. A subcommand is a module with its `Args` and their `run`.
+
+mod output;
+mod perf;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::Parser;
+use ucrux::uct::Context;
+use ucrux_bench::Result;
+
+use output::print;
+
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+/// Measures and inspects the transports of ucrux.
+#[derive(Parser)]
+#[command(name = "ucrux", version)]
+enum Command {
+    /// Run one test between a server and a client, with ucx_perftest's flags
+    Perf(perf::Args),
+}
+
+impl Command {
+    fn run(self) -> Result<()> {
+        match self {
+            Self::Perf(args) => args.run(),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::try_parse() {
+        Ok(command) => command.run(),
+        Err(help) if !help.use_stderr() => print(help),
+        Err(error) => {
+            let _ = error.print();
+            return BAD_USAGE.into();
+        }
+    };
+    let Err(failure) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    let _ = writeln!(io::stderr(), "error: {failure}");
+    ExitCode::from(if failure.is_usage() {
+        BAD_USAGE
+    } else {
+        FAILED
+    })
+}
+
+/// Every transport, with the environment's settings.
+fn context() -> Result<Context> {
+    Ok(ucrux::builder().build()?)
+}
