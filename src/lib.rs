@@ -35,9 +35,12 @@ pub use ucrux_uct as uct;
 /// The built-in transports, for a context that should have only some of them.
 pub mod transports {
     pub use ucrux_loopback::Loopback;
+    pub use ucrux_shm::Shm;
 }
 
 /// A builder of a context with every built-in transport, and the environment's settings.
 pub fn builder() -> uct::ContextBuilder {
-    uct::Context::builder().transport(transports::Loopback::new())
+    uct::Context::builder()
+        .transport(transports::Loopback::new())
+        .transport(transports::Shm::new())
 }

@@ -13,9 +13,6 @@ use rustix::event::{
 
 use crate::SetupError;
 
-/// How many descriptors one call to [`Poller::ready`] reports at most.
-const BATCH: usize = 64;
-
 /// What to watch a descriptor for. Errors and hang-ups are always reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -55,6 +52,9 @@ pub struct Ready {
 pub struct Poller(OwnedFd);
 
 impl Poller {
+    /// How many descriptors one call to [`ready`](Self::ready) reports at most.
+    pub const BATCH: usize = 64;
+
     /// An empty set.
     pub fn new() -> Result<Self, SetupError> {
         epoll::create(epoll::CreateFlags::CLOEXEC)
@@ -83,8 +83,8 @@ impl Poller {
     /// Some of the descriptors that are ready now; the others come with later calls. It neither
     /// blocks nor allocates.
     pub fn ready(&self) -> impl ExactSizeIterator<Item = Ready> + use<> {
-        let mut space = [MaybeUninit::uninit(); BATCH];
-        let mut ready = [Ready::default(); BATCH];
+        let mut space = [MaybeUninit::uninit(); Self::BATCH];
+        let mut ready = [Ready::default(); Self::BATCH];
         let mut count = 0;
         if let Ok((events, _)) = epoll::wait(&self.0, &mut space, Some(&Timespec::default())) {
             count = events.len();

@@ -1,0 +1,405 @@
+//! The interface's driver: the data path, and the slow work of its sockets and timers.
+#![allow(unsafe_code)]
+
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd},
+    rc::Rc,
+    sync::atomic::{Ordering, fence},
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use ucrux_ucs::sys::Poller;
+use ucrux_uct::{
+    Access, AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
+    transport::{
+        EndpointId, EndpointMap, Host, IfaceDriver, Inbox, MappedMemory, Packer, Reader, Readiness,
+        Ticket, gather,
+    },
+};
+
+use crate::{
+    domain::Domain,
+    inbound::{Inbound, Sleep},
+    outbound::{End, Outbound},
+    rendezvous::{Hello, IfaceAddress, Listener, Token},
+    ring::Duty,
+};
+
+/// How often silent lanes stop being polled. Each time may interrupt every processor that runs a
+/// peer, so it is rare.
+const LANE_SWEEP: Duration = Duration::from_millis(100);
+/// How often empty rings give their pages back. Using one again costs a fault per page.
+const RING_SWEEP: Duration = Duration::from_secs(1);
+/// The longest sleep while something must be retried that no descriptor announces.
+const RETRY: Duration = Duration::from_millis(5);
+/// Batches of socket events per tick.
+const MAX_EVENT_BATCHES: usize = 64;
+
+pub(crate) struct Driver {
+    endpoints: EndpointMap<Outbound>,
+    /// Endpoints that were found busy, and must be told when they no longer are.
+    waiting: Vec<EndpointId>,
+    /// Endpoints that must call again, or whose end has yet to be reported.
+    unsettled: Vec<EndpointId>,
+    listener: Listener,
+    inbound: Inbound,
+    next_lane_sweep: Instant,
+    next_ring_sweep: Instant,
+    /// Whether a ring may have grown since the last sweep.
+    rings_need_sweep: bool,
+    address: IfaceAddress,
+    poller: Rc<Poller>,
+    domain: Domain,
+    host: Host,
+}
+
+impl Driver {
+    pub(crate) fn open(domain: Domain, host: Host) -> Result<Self, SetupError> {
+        let poller = Rc::new(Poller::new()?);
+        let address = IfaceAddress::generate(&domain.locale)?;
+        Ok(Self {
+            endpoints: EndpointMap::default(),
+            waiting: Vec::new(),
+            unsettled: Vec::new(),
+            inbound: Inbound::new(&domain, Rc::clone(&poller))?,
+            listener: Listener::open(&domain.locale, &address, &poller)?,
+            next_lane_sweep: Instant::now(),
+            next_ring_sweep: Instant::now(),
+            rings_need_sweep: false,
+            address,
+            poller,
+            domain,
+            host,
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn am_short_unprepared(
+        &mut self,
+        id: EndpointId,
+        am: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<()> {
+        if !self.endpoints[id].prepare_for(size_of::<u64>() + payload.len()) {
+            return Err(self.busy(id));
+        }
+        self.am_short(id, am, header, payload)
+    }
+
+    /// # Safety
+    ///
+    /// `write` must return how many bytes it initialized.
+    #[inline]
+    unsafe fn send_with(
+        &mut self,
+        id: EndpointId,
+        am: AmId,
+        room: usize,
+        write: impl FnOnce(&mut [MaybeUninit<u8>]) -> Result<usize>,
+    ) -> Result<usize> {
+        // SAFETY: the caller vouches for `write`.
+        match unsafe { self.endpoints[id].send_with(am, room, write) } {
+            Ok((len, duty)) => self.discharge(id, duty).map(|()| len),
+            Err(Error::NoResource) => Err(self.busy(id)),
+            Err(error) => Err(error),
+        }
+    }
+
+    #[inline(always)]
+    fn discharge(&mut self, id: EndpointId, duty: Duty) -> Result<()> {
+        match duty {
+            Duty::None => Ok(()),
+            Duty::Attend => self.attend(id),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn attend(&mut self, id: EndpointId) -> Result<()> {
+        self.step(id, Outbound::attend);
+        Ok(())
+    }
+
+    #[cold]
+    fn busy(&mut self, id: EndpointId) -> Error {
+        if !std::mem::replace(&mut self.endpoints[id].waiting, true) {
+            self.waiting.push(id);
+        }
+        Error::NoResource
+    }
+
+    /// Runs something that may move a connection along, and passes on what came of it.
+    fn step(&mut self, id: EndpointId, action: impl FnOnce(&mut Outbound)) {
+        let Some(outbound) = self.endpoints.get_mut(id) else {
+            return;
+        };
+        let (was_welcomed, had_ended) = (outbound.is_welcomed(), outbound.end.is_some());
+        action(outbound);
+        if outbound.is_welcomed() && !was_welcomed {
+            self.host.connected(id);
+        }
+        if outbound.end.is_some() && !had_ended {
+            self.unsettled.push(id);
+        }
+    }
+
+    #[inline(never)]
+    fn wake_waiting(&mut self) {
+        self.waiting.retain(|&id| {
+            let outbound = &mut self.endpoints[id];
+            outbound.waiting = !outbound.is_ready();
+            if !outbound.waiting {
+                self.host.writable(id);
+            }
+            outbound.waiting
+        });
+    }
+
+    /// Handles whatever the sockets have to say, and returns how many did.
+    fn serve_sockets(&mut self, now: Instant) -> usize {
+        let mut served = 0;
+        for _ in 0..MAX_EVENT_BATCHES {
+            let batch = self.poller.ready();
+            let exhausted = batch.len() < Poller::BATCH;
+            served += batch.len();
+            batch.for_each(|ready| self.serve_socket(Token::from_bits(ready.token), now));
+            if exhausted {
+                break;
+            }
+        }
+        served
+    }
+
+    fn serve_socket(&mut self, token: Token, now: Instant) {
+        let admit = &mut |caller| self.inbound.admit(&self.domain, caller);
+        let (index, action): (_, fn(&mut Outbound)) = match token {
+            Token::Listener => return self.listener.accept(&self.poller, now, admit),
+            Token::Stranger(serial) => return self.listener.hear(serial, &self.poller, now, admit),
+            Token::Lane(key) => return self.inbound.socket_ready(key as usize),
+            Token::Endpoint(index) => (index, Outbound::socket_ready),
+            Token::PeerProcess(index) => (index, Outbound::peer_gone),
+        };
+        if let Some(id) = self.endpoints.id_at(index) {
+            self.step(id, action);
+        }
+    }
+
+    /// Repeats calls, and reports each end once the peer's last messages have been delivered.
+    fn settle(&mut self) {
+        for id in std::mem::take(&mut self.unsettled) {
+            let Some(outbound) = self.endpoints.get_mut(id) else {
+                continue;
+            };
+            if outbound.is_calling() {
+                outbound.retry_call();
+            }
+            match outbound.end {
+                None if outbound.is_calling() => self.unsettled.push(id),
+                None => {}
+                Some(End::Refused(cause)) => self.host.failed(id, cause),
+                Some(_) if self.inbound.has_mail_from(outbound.peer_name) => {
+                    self.unsettled.push(id)
+                }
+                Some(End::PeerClosed) => self.host.peer_closed(id),
+                Some(End::PeerDied) => self.host.failed(id, Error::ConnectionReset),
+            }
+        }
+    }
+
+    fn sweep(&mut self, now: Instant) {
+        if now >= self.next_lane_sweep {
+            self.next_lane_sweep = now + LANE_SWEEP;
+            self.inbound.sweep();
+        }
+        if now >= self.next_ring_sweep {
+            self.next_ring_sweep = now + RING_SWEEP;
+            self.rings_need_sweep = false;
+            for (_, outbound) in self.endpoints.iter_mut() {
+                outbound.sweep();
+                self.rings_need_sweep |= outbound.needs_sweep();
+            }
+        } else {
+            // Sends do not keep track, so assume that there were some.
+            self.rings_need_sweep = true;
+        }
+    }
+}
+
+// SAFETY: every operation finishes inside its call.
+unsafe impl IfaceDriver for Driver {
+    fn pack_address(&self, address: &mut Vec<u8>) {
+        self.address.pack(address);
+    }
+
+    fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
+        let peer = IfaceAddress::unpack(peer)?;
+        self.domain.locale.route_to(&peer).map(drop)
+    }
+
+    fn connect(&mut self, id: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
+        let peer = IfaceAddress::unpack(peer)?;
+        let route = self.domain.locale.route_to(&peer)?;
+        let hello = Hello {
+            secret: peer.secret,
+            sender: self.address.name,
+            geometry: self.domain.geometry,
+            obeys_barrier: self.domain.barrier.is_some(),
+        };
+        let outbound = Outbound::open(id.index(), &self.poller, (route, peer.name), hello)?;
+        if outbound.is_calling() {
+            self.unsettled.push(id);
+        }
+        self.endpoints.insert(id, outbound);
+        self.waiting.reserve(id.index() as usize + 1);
+        Ok(Poll::Pending)
+    }
+
+    fn disconnect(&mut self, id: EndpointId) {
+        if self
+            .endpoints
+            .remove(id)
+            .is_some_and(|outbound| outbound.waiting)
+        {
+            self.waiting.retain(|&waiting| waiting != id);
+        }
+    }
+
+    fn am_short(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> Result<()> {
+        match self.endpoints[id].try_send_short(am, header, payload) {
+            Some(duty) => self.discharge(id, duty),
+            None => self.am_short_unprepared(id, am, header, payload),
+        }
+    }
+
+    fn am_bcopy(&mut self, id: EndpointId, am: AmId, packer: Packer<'_>) -> Result<usize> {
+        // SAFETY: a packer returns how many bytes it initialized.
+        unsafe { self.send_with(id, am, packer.limit(), |to| packer.pack_uninit(to)) }
+    }
+
+    fn am_zcopy(
+        &mut self,
+        id: EndpointId,
+        am: AmId,
+        header: &[u8],
+        pieces: &[Iov<'_>],
+        _: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let len = header.len() + pieces.iter().map(|piece| piece.span().len()).sum::<usize>();
+        // SAFETY: `gather` returns how many bytes it initialized.
+        unsafe { self.send_with(id, am, len, |to| gather(header, pieces, to)) }?;
+        Ok(Poll::Ready(()))
+    }
+
+    fn mapped_memory(&mut self) -> Option<&mut dyn MappedMemory> {
+        Some(self)
+    }
+
+    fn flush(&mut self, _: EndpointId, _: Ticket<'_>) -> Result<Poll<()>> {
+        self.flush_iface()
+    }
+
+    fn flush_iface(&mut self) -> Result<Poll<()>> {
+        // Puts may still be in this processor's store buffer.
+        fence(Ordering::SeqCst);
+        Ok(Poll::Ready(()))
+    }
+
+    fn check(&mut self, _: EndpointId) -> Result<()> {
+        self.serve_sockets(Instant::now());
+        self.settle();
+        Ok(())
+    }
+
+    fn readiness(&mut self, id: EndpointId) -> Readiness {
+        if self.endpoints[id].is_ready() {
+            return Readiness::Ready;
+        }
+        self.busy(id);
+        Readiness::EndpointBusy
+    }
+
+    fn poll(&mut self, inbox: &mut Inbox) -> usize {
+        if !self.waiting.is_empty() {
+            self.wake_waiting();
+        }
+        self.inbound.poll(inbox);
+        0
+    }
+
+    fn finish_poll(&mut self) {
+        self.inbound.finish_poll();
+    }
+
+    fn tick(&mut self, now: Instant) -> usize {
+        self.inbound.wake_up();
+        let served = self.serve_sockets(now);
+        self.listener.run_timers(&self.poller, now);
+        self.settle();
+        self.sweep(now);
+        served
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn arm(&mut self) -> Result<Option<Instant>> {
+        if !self.waiting.iter().all(|&id| self.endpoints[id].arm()) {
+            return Err(Error::Busy);
+        }
+        let must_retry = match self.inbound.arm() {
+            Sleep::No => return Err(Error::Busy),
+            Sleep::Briefly => true,
+            Sleep::Soundly => !self.unsettled.is_empty(),
+        };
+        let deadlines = [
+            must_retry.then(|| Instant::now() + RETRY),
+            self.inbound.needs_sweep().then_some(self.next_lane_sweep),
+            self.rings_need_sweep.then_some(self.next_ring_sweep),
+            self.listener.deadline(),
+        ];
+        Ok(deadlines.into_iter().flatten().min())
+    }
+
+    fn counters(&self, endpoint: Option<EndpointId>, counters: &mut Counters) {
+        if endpoint.is_none() {
+            self.inbound.counters(counters);
+            self.listener.counters(counters);
+        }
+    }
+}
+
+impl MappedMemory for Driver {
+    #[inline]
+    fn access(
+        &mut self,
+        id: EndpointId,
+        remote: Remote<'_>,
+        right: Access,
+        action: &mut dyn FnMut(Span<'_>) -> Result<()>,
+    ) -> Result<()> {
+        if !self.endpoints[id].is_welcomed() {
+            self.step(id, Outbound::fetch_welcome);
+        }
+        match self.endpoints[id].windows() {
+            Some(windows) => action(
+                windows
+                    .open(remote.key_words(), right)?
+                    .slice(remote.offset()..)?,
+            ),
+            None => Err(self.busy(id)),
+        }
+    }
+}
+
+impl Drop for Driver {
+    /// Takes the calls that still wait, so that those peers too learn that this is no failure.
+    fn drop(&mut self) {
+        self.listener.stop();
+        self.serve_socket(Token::Listener, Instant::now());
+    }
+}

@@ -1,0 +1,363 @@
+//! The receiving ends of an interface: a lane for each endpoint that sends to it.
+#![allow(unsafe_code)]
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    rc::Rc,
+    sync::atomic::AtomicU64,
+};
+
+use slab::Slab;
+use ucrux_ucs::sys::{Interest, Poller};
+use ucrux_uct::{Counters, SetupError, transport::Inbox};
+
+use crate::{
+    barrier::HeavyBarrier,
+    domain::Domain,
+    memory::{BellMemory, RingMemory},
+    rendezvous::{Answer, Caller, Socket, Token, Welcome},
+    ring::{Bell, Consumer, Record},
+};
+
+const BELL_GROUPS: usize = Bell::<AtomicU64>::GROUPS;
+/// A lane that carries this many messages between two sleeps is worth polling, and so worth the
+/// heavy barrier that ends polling.
+const BUSY_STREAK: usize = 16;
+
+struct Lane {
+    ring: Consumer<RingMemory>,
+    polled: bool,
+    /// Whether it is in the list of lanes to visit.
+    listed: bool,
+    /// Whether the last visit found nothing.
+    was_empty: bool,
+    /// Whether it may be polled: both sides must take part in heavy barriers.
+    pollable: bool,
+    /// The sender is gone, so the lane goes once it is empty.
+    ending: bool,
+    /// Messages since it became signalled, and the sleep that they follow.
+    streak: (usize, u64),
+    /// The ring's position at the last sweep.
+    swept_at: u64,
+    sender: u64,
+    socket: Socket,
+}
+
+impl Lane {
+    fn release(&mut self) {
+        if self.ring.release() {
+            self.socket.wake_peer();
+        }
+    }
+}
+
+pub(crate) struct Inbound {
+    bell: BellMemory,
+    /// Polled lanes, and signalled ones until they are found empty. The first has the next turn.
+    to_visit: Vec<usize>,
+    lanes: Slab<Lane>,
+    max_poll: usize,
+    credit_is_due: bool,
+    /// Whether a lane has carried anything since the last sweep.
+    needs_sweep: bool,
+    sleeps: u64,
+    barrier: Option<HeavyBarrier>,
+    bell_file: OwnedFd,
+    poller: Rc<Poller>,
+    barriers_issued: u64,
+    corrupt_lanes: u64,
+}
+
+impl Inbound {
+    pub(crate) fn new(domain: &Domain, poller: Rc<Poller>) -> Result<Self, SetupError> {
+        let (bell, bell_file) = BellMemory::create()?;
+        Ok(Self {
+            bell,
+            to_visit: Vec::new(),
+            lanes: Slab::new(),
+            max_poll: domain.max_poll,
+            credit_is_due: false,
+            needs_sweep: false,
+            sleeps: 0,
+            barrier: domain.barrier,
+            bell_file,
+            poller,
+            barriers_issued: 0,
+            corrupt_lanes: 0,
+        })
+    }
+
+    /// Opens a lane for a caller.
+    pub(crate) fn admit(
+        &mut self,
+        domain: &Domain,
+        caller: Caller,
+    ) -> Result<(), (Socket, SetupError)> {
+        let Caller {
+            socket,
+            hello,
+            ring,
+        } = caller;
+        let key = self.lanes.vacant_key();
+        let welcome = || {
+            let ring = RingMemory::map(ring.as_fd(), hello.geometry)?;
+            let watched =
+                (self.poller).add(&socket, Token::Lane(key as u32).to_bits(), Interest::Read);
+            watched.map_err(|error| SetupError::os("watch a socket", error))?;
+            let answer = Answer::welcome(Welcome {
+                bell_group: (key % BELL_GROUPS) as u8,
+                arena_stamp: domain.arena.stamp(),
+            });
+            match socket.send(&answer, &[self.bell_file.as_fd(), domain.arena.file()]) {
+                // A caller that has left already still has messages to deliver.
+                Ok(()) | Err(rustix::io::Errno::PIPE | rustix::io::Errno::CONNRESET) => Ok(ring),
+                Err(error) => {
+                    self.poller.remove(&socket);
+                    Err(SetupError::os("pass memory files to a peer", error))
+                }
+            }
+        };
+        let ring = match welcome() {
+            Ok(ring) => Consumer::new(ring),
+            Err(reason) => return Err((socket, reason)),
+        };
+        ring.claim();
+        self.lanes.insert(Lane {
+            ring,
+            polled: false,
+            listed: false,
+            was_empty: false,
+            pollable: hello.obeys_barrier && self.barrier.is_some(),
+            ending: false,
+            streak: (0, 0),
+            swept_at: 0,
+            sender: hello.sender,
+            socket,
+        });
+        self.to_visit.reserve(self.lanes.len());
+        self.enlist(key);
+        Ok(())
+    }
+
+    fn enlist(&mut self, key: usize) {
+        if !std::mem::replace(&mut self.lanes[key].listed, true) {
+            self.to_visit.push(key);
+        }
+    }
+
+    /// Handles a wake-up or a hang-up on a lane's socket.
+    pub(crate) fn socket_ready(&mut self, key: usize) {
+        let Some(lane) = self.lanes.get_mut(key) else {
+            return;
+        };
+        if !lane.socket.take_wake_ups() {
+            self.poller.remove(&lane.socket);
+            (lane.ending, lane.polled, lane.pollable) = (true, false, false);
+        }
+        self.enlist(key);
+    }
+
+    /// Lends arrived messages to `inbox`, a fair share from each lane.
+    #[inline]
+    pub(crate) fn poll(&mut self, inbox: &mut Inbox) {
+        if self.bell.is_rung() {
+            self.answer_bell();
+        }
+        let mut turn = 0;
+        while let Some(&key) = self.to_visit.get(turn) {
+            let lane = &mut self.lanes[key];
+            if lane.ring.has_record() {
+                if !self.serve(key, inbox) {
+                    self.retire(turn);
+                    continue;
+                }
+                if inbox.room() == 0 {
+                    return self.to_visit.rotate_left(turn + 1);
+                }
+            } else if !lane.polled {
+                self.retire(turn);
+                continue;
+            } else {
+                lane.was_empty = true;
+            }
+            turn += 1;
+        }
+    }
+
+    fn answer_bell(&mut self) {
+        for group in self.bell.answer() {
+            for key in (group..self.lanes.capacity()).step_by(BELL_GROUPS) {
+                if self
+                    .lanes
+                    .get(key)
+                    .is_some_and(|lane| lane.ring.has_record())
+                {
+                    self.enlist(key);
+                }
+            }
+        }
+    }
+
+    /// Takes messages from a lane that has a record. False if that record is corrupt.
+    #[inline]
+    fn serve(&mut self, key: usize, inbox: &mut Inbox) -> bool {
+        let lane = &mut self.lanes[key];
+        // A message that ends a silence is usually alone. Looking for another would fetch a cache
+        // line from the sender, and delay the reply by that much.
+        let most = match std::mem::take(&mut lane.was_empty) {
+            true => 1,
+            false => self.max_poll.min(inbox.room()),
+        };
+        let taken = lane.ring.take(most, |ring, Record { id, position, len }| {
+            // SAFETY: the length was checked. The sender leaves the bytes alone until they are
+            // released, in `finish_poll` or a later tick; a lane is dropped only by a poll that
+            // takes nothing from it.
+            unsafe { inbox.push(id, ring.payload(position, len)) }
+        });
+        self.credit_is_due |= lane.ring.credit_is_due();
+        self.needs_sweep = true;
+        if !lane.polled && lane.pollable {
+            let earlier = if lane.streak.1 == self.sleeps {
+                lane.streak.0
+            } else {
+                0
+            };
+            lane.streak = (earlier + taken, self.sleeps);
+            if lane.streak.0 >= BUSY_STREAK {
+                lane.ring.waive_signals();
+                lane.polled = true;
+            }
+        }
+        taken > 0
+    }
+
+    /// Stops visiting a lane that gave nothing, and drops it if nothing more can come.
+    fn retire(&mut self, turn: usize) {
+        let key = self.to_visit[turn];
+        let lane = &mut self.lanes[key];
+        let corrupt = lane.ring.is_corrupt();
+        self.to_visit.remove(turn);
+        lane.listed = false;
+        if corrupt {
+            self.corrupt_lanes += 1;
+            tracing::warn!("dropped an shm connection whose message is longer than it promised");
+        }
+        if corrupt || lane.ending {
+            self.poller.remove(self.lanes.remove(key).socket);
+        }
+    }
+
+    /// Returns credit for the messages that were lent.
+    #[inline]
+    pub(crate) fn finish_poll(&mut self) {
+        if std::mem::take(&mut self.credit_is_due) {
+            for &key in &self.to_visit {
+                let lane = &mut self.lanes[key];
+                if lane.ring.credit_is_due() {
+                    lane.release();
+                }
+            }
+        }
+    }
+
+    /// Whether messages from the interface named `sender` have yet to be delivered.
+    pub(crate) fn has_mail_from(&self, sender: u64) -> bool {
+        let mut lanes = self.lanes.iter();
+        lanes.any(|(_, lane)| lane.sender == sender && lane.ring.has_record())
+    }
+
+    pub(crate) fn needs_sweep(&self) -> bool {
+        self.needs_sweep
+    }
+
+    /// Returns all credit, so that senders can free quiet rings, and stops polling lanes that were
+    /// silent since the last sweep. One is kept if no other is in use: a lone peer costs no more
+    /// than the bell does.
+    pub(crate) fn sweep(&mut self) {
+        if !std::mem::take(&mut self.needs_sweep) {
+            return;
+        }
+        let is_silent = |lane: &Lane| lane.swept_at == lane.ring.position();
+        let polled = || self.lanes.iter().filter(|(_, lane)| lane.polled);
+        let kept = polled()
+            .all(|(_, lane)| is_silent(lane))
+            .then(|| polled().next());
+        let kept = kept.flatten().map(|(key, _)| key);
+        self.stop_polling(|key, lane| is_silent(lane) && Some(key) != kept);
+        for (_, lane) in self.lanes.iter_mut().filter(|(_, lane)| !is_silent(lane)) {
+            lane.swept_at = lane.ring.position();
+            lane.release();
+            self.needs_sweep = true;
+        }
+    }
+
+    /// Makes the chosen polled lanes signalled. They stay listed, which gives them their last look.
+    fn stop_polling(&mut self, chosen: impl Fn(usize, &Lane) -> bool) -> bool {
+        let is_chosen = |key, lane: &Lane| lane.polled && chosen(key, lane);
+        let mut any = false;
+        for &key in &self.to_visit {
+            if is_chosen(key, &self.lanes[key]) {
+                self.lanes[key].ring.ask_for_signals();
+                any = true;
+            }
+        }
+        if !any {
+            return true;
+        }
+        self.barriers_issued += 1;
+        let settled = self.barrier.is_some_and(HeavyBarrier::issue);
+        for &key in self.to_visit.iter().filter(|_| settled) {
+            let lane = &mut self.lanes[key];
+            if is_chosen(key, lane) {
+                (lane.polled, lane.streak.0) = (false, 0);
+            }
+        }
+        settled
+    }
+
+    /// Makes every sender wake this side, and tells whether it is safe to sleep.
+    pub(crate) fn arm(&mut self) -> Sleep {
+        let has_mail = |this: &Self| {
+            let mut listed = this.to_visit.iter().map(|&key| &this.lanes[key]);
+            listed.any(|lane| lane.ending || lane.ring.has_record())
+        };
+        if has_mail(self) {
+            return Sleep::No;
+        }
+        let settled = self.stop_polling(|_, _| true);
+        self.sleeps += 1;
+        if !self.bell.fall_asleep(self.sleeps) || has_mail(self) {
+            Sleep::No
+        } else if settled {
+            Sleep::Soundly
+        } else {
+            Sleep::Briefly
+        }
+    }
+
+    pub(crate) fn wake_up(&self) {
+        self.bell.wake_up();
+    }
+
+    pub(crate) fn counters(&self, counters: &mut Counters) {
+        let polled = self.lanes.iter().filter(|(_, lane)| lane.polled).count();
+        counters.push("lanes", self.lanes.len() as u64);
+        counters.push("lanes_polled", polled as u64);
+        counters.push("lanes_corrupt", self.corrupt_lanes);
+        counters.push("heavy_barriers", self.barriers_issued);
+    }
+}
+
+/// How a receiver may sleep.
+pub(crate) enum Sleep {
+    No,
+    /// The heavy barrier failed, so a message in the making may wake nobody.
+    Briefly,
+    Soundly,
+}
+
+impl Drop for Inbound {
+    fn drop(&mut self) {
+        self.lanes.iter().for_each(|(_, lane)| lane.ring.close());
+    }
+}

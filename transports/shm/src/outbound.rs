@@ -1,0 +1,305 @@
+//! The sending end of one connection.
+#![allow(unsafe_code)]
+
+use std::{
+    mem::MaybeUninit,
+    os::fd::{AsFd, OwnedFd},
+    rc::Rc,
+};
+
+use rustix::{io::Errno, net::SocketAddrUnix};
+use ucrux_ucs::{
+    copy_short,
+    sys::{Interest, Poller, page_size},
+};
+use ucrux_uct::{AmId, Error, Result, SetupError};
+
+use crate::{
+    memory::{BellMemory, RingMemory, Windows},
+    rendezvous::{Answer, Hello, Incoming, Socket, Token, watch_peer_process},
+    ring::{Duty, Medium, Producer},
+};
+
+/// How a connection ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum End {
+    PeerClosed,
+    PeerDied,
+    /// The handshake failed, and the peer may well live on.
+    Refused(Error),
+}
+
+/// A call that the peer's backlog has had no room for yet.
+struct Call {
+    route: SocketAddrUnix,
+    hello: Hello,
+    ring: OwnedFd,
+}
+
+/// What the peer's welcome gave.
+struct Peer {
+    bell: BellMemory,
+    bell_group: u8,
+    last_sleep: u64,
+    windows: Windows,
+}
+
+pub(crate) struct Outbound {
+    ring: Producer<RingMemory>,
+    /// One more than the longest message, or zero until the peer is sure to get the ring.
+    too_long: usize,
+    peer: Option<Peer>,
+    call: Option<Box<Call>>,
+    /// Set once; the driver reports it.
+    pub(crate) end: Option<End>,
+    /// Whether the driver has it among those that wait.
+    pub(crate) waiting: bool,
+    /// The name of the peer's interface.
+    pub(crate) peer_name: u64,
+    /// The ring's positions at the last sweep, and when its pages were last freed.
+    swept_at: u64,
+    freed_at: u64,
+    index: u32,
+    socket: Socket,
+    process: Option<OwnedFd>,
+    poller: Rc<Poller>,
+}
+
+impl Outbound {
+    pub(crate) fn open(
+        index: u32,
+        poller: &Rc<Poller>,
+        (route, peer_name): (SocketAddrUnix, u64),
+        hello: Hello,
+    ) -> Result<Self, SetupError> {
+        let (memory, ring) = RingMemory::create(hello.geometry)?;
+        let mut outbound = Self {
+            ring: Producer::new(memory),
+            too_long: 0,
+            peer: None,
+            call: Some(Box::new(Call { route, hello, ring })),
+            end: None,
+            waiting: false,
+            peer_name,
+            swept_at: 0,
+            freed_at: 0,
+            index,
+            socket: Socket::new()?,
+            process: None,
+            poller: Rc::clone(poller),
+        };
+        outbound.try_call()?;
+        Ok(outbound)
+    }
+
+    pub(crate) fn is_calling(&self) -> bool {
+        self.call.is_some() && self.end.is_none()
+    }
+
+    /// Hands the ring to the peer's socket. It waits there with its messages even if this process
+    /// exits before the peer has looked.
+    fn try_call(&mut self) -> Result<(), SetupError> {
+        let Some(call) = &self.call else {
+            return Ok(());
+        };
+        let failed = |error: std::io::Error| match Errno::from_io_error(&error) {
+            Some(
+                Errno::CONNREFUSED | Errno::NOENT | Errno::PIPE | Errno::CONNRESET | Errno::SRCH,
+            ) => {
+                let message = "nothing listens at this shm address; the peer has closed or exited, \
+                               or does not share this SHM_SOCKET_DIR; get its current address";
+                SetupError::new(Error::Unreachable, message)
+            }
+            _ => SetupError::os("connect over shm", error),
+        };
+        match rustix::net::connect(&self.socket, &call.route) {
+            Ok(()) => {}
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+            Err(error) => return Err(failed(error.into())),
+        }
+        self.process = watch_peer_process(&self.socket).map_err(failed)?;
+        let watch = |fd, token: Token| self.poller.add(fd, token.to_bits(), Interest::Read);
+        watch(self.socket.as_fd(), Token::Endpoint(self.index)).map_err(failed)?;
+        if let Some(process) = &self.process {
+            watch(process.as_fd(), Token::PeerProcess(self.index)).map_err(failed)?;
+        }
+        match self.socket.send(&call.hello.encode(), &[call.ring.as_fd()]) {
+            // A peer that has hung up already may have said why, which the next read finds.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            Err(error) => return Err(failed(error.into())),
+        }
+        self.too_long = call.hello.geometry.max_message() + 1;
+        self.call = None;
+        Ok(())
+    }
+
+    pub(crate) fn retry_call(&mut self) {
+        if let Err(reason) = self.try_call() {
+            self.refused(&reason);
+        }
+    }
+
+    /// The fast path of a short send. `None` means that it did nothing: use
+    /// [`prepare_for`](Self::prepare_for) and try again.
+    #[inline(always)]
+    pub(crate) fn try_send_short(&mut self, id: AmId, header: u64, payload: &[u8]) -> Option<Duty> {
+        let len = size_of::<u64>() + payload.len();
+        if len >= self.too_long || !self.ring.is_prepared_for(len) {
+            return None;
+        }
+        let to = self.ring.medium().payload(self.ring.position(), len);
+        // SAFETY: the length is within the ring's limit, the room is ours until it is published,
+        // and a payload is aligned to eight bytes.
+        unsafe {
+            to.cast::<u64>().write(header.to_le());
+            copy_short(payload, to.cast::<u64>().add(1).cast());
+        }
+        Some(self.ring.publish(id, len))
+    }
+
+    pub(crate) fn prepare_for(&mut self, len: usize) -> bool {
+        len < self.too_long && self.ring.prepare_for(len)
+    }
+
+    /// Sends what `write` puts in `room` bytes of the ring, and returns its length.
+    ///
+    /// # Safety
+    ///
+    /// `write` must return how many bytes it initialized.
+    #[inline]
+    pub(crate) unsafe fn send_with(
+        &mut self,
+        id: AmId,
+        room: usize,
+        write: impl FnOnce(&mut [MaybeUninit<u8>]) -> Result<usize>,
+    ) -> Result<(usize, Duty)> {
+        if room >= self.too_long || !self.ring.has_room_for(room) {
+            return Err(Error::NoResource);
+        }
+        self.ring.publish_with(id, |ring, position| {
+            // SAFETY: the length is within the ring's limit, and the room is ours until published.
+            write(unsafe { &mut *(ring.payload(position, room) as *mut [MaybeUninit<u8>]) })
+        })
+    }
+
+    /// Tells a receiver that is not polling the ring that it has a message.
+    pub(crate) fn attend(&mut self) {
+        if !self.ring.must_ring() {
+            return;
+        }
+        self.fetch_welcome();
+        if let Some(peer) = &mut self.peer
+            && peer.bell.ring(peer.bell_group, &mut peer.last_sleep)
+        {
+            self.socket.wake_peer();
+        }
+    }
+
+    pub(crate) fn is_welcomed(&self) -> bool {
+        self.peer.is_some()
+    }
+
+    /// Reads the welcome now if it is known to be there, rather than at the next tick.
+    pub(crate) fn fetch_welcome(&mut self) {
+        if self.peer.is_none() && self.ring.is_claimed() {
+            self.socket_ready();
+        }
+    }
+
+    /// Handles the peer's answer, a wake-up or a hang-up.
+    pub(crate) fn socket_ready(&mut self) {
+        if self.end.is_some() || self.call.is_some() {
+            return;
+        }
+        if self.peer.is_some() {
+            if !self.socket.take_wake_ups() {
+                self.peer_gone();
+            }
+            return;
+        }
+        let mut answer = match self.socket.receive() {
+            Incoming::Nothing => return,
+            Incoming::HungUp => return self.peer_gone(),
+            Incoming::Packet(answer) => answer,
+        };
+        let peer = Answer::decode(answer.bytes()).and_then(|welcome| {
+            Ok(Peer {
+                bell: BellMemory::map(answer.take_file()?.as_fd())?,
+                bell_group: welcome.bell_group,
+                last_sleep: 0,
+                windows: Windows::new(answer.take_file()?, welcome.arena_stamp),
+            })
+        });
+        match peer {
+            Ok(peer) => self.peer = Some(peer),
+            Err(reason) => self.refused(&reason),
+        }
+    }
+
+    pub(crate) fn peer_gone(&mut self) {
+        let closed = self.ring.consumer_closed();
+        self.finish(if closed {
+            End::PeerClosed
+        } else {
+            End::PeerDied
+        });
+    }
+
+    fn refused(&mut self, reason: &SetupError) {
+        tracing::warn!("{reason}");
+        self.finish(End::Refused(reason.kind()));
+    }
+
+    /// Hanging up makes a peer that lives on deliver what the ring holds, and drop it.
+    fn finish(&mut self, end: End) {
+        self.end.get_or_insert(end);
+        self.unwatch();
+        self.socket.hang_up();
+    }
+
+    fn unwatch(&self) {
+        self.poller.remove(&self.socket);
+        self.process.iter().for_each(|fd| self.poller.remove(fd));
+    }
+
+    /// The peer's regions, once it has welcomed this side.
+    #[inline]
+    pub(crate) fn windows(&mut self) -> Option<&mut Windows> {
+        self.peer.as_mut().map(|peer| &mut peer.windows)
+    }
+
+    /// Whether any operation would be accepted.
+    #[inline]
+    pub(crate) fn is_ready(&mut self) -> bool {
+        let longest = self.ring.medium().geometry().max_message();
+        self.peer.is_some() && self.ring.has_room_for(longest)
+    }
+
+    /// Asks to be woken when the ring has room, and tells whether to sleep until then.
+    pub(crate) fn arm(&mut self) -> bool {
+        self.ring.ask_for_room();
+        !self.is_ready()
+    }
+
+    /// Whether the ring may hold more than its first page or two.
+    pub(crate) fn needs_sweep(&self) -> bool {
+        self.ring.position() - self.freed_at > page_size() as u64 && self.end.is_none()
+    }
+
+    /// Frees the pages of a ring that has been empty since the last sweep.
+    pub(crate) fn sweep(&mut self) {
+        let position = self.ring.position();
+        let silent = std::mem::replace(&mut self.swept_at, position) == position;
+        if silent && self.needs_sweep() && self.ring.is_drained() {
+            // SAFETY: the consumer has released every record.
+            unsafe { self.ring.medium().discard_records() };
+            self.freed_at = position;
+        }
+    }
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        self.unwatch();
+    }
+}

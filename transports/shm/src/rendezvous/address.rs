@@ -1,0 +1,128 @@
+//! Where an interface listens, and who can get there.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use rustix::net::SocketAddrUnix;
+use ucrux_ucs::sys::random_secret;
+use ucrux_uct::{Error, SetupError, transport::Reader};
+
+/// Stands for a host or namespace that `/proc` does not reveal. Connecting then decides.
+const UNKNOWN: u64 = 0;
+
+pub(super) const SOCKET_PREFIX: &str = "ucrux-shm-";
+
+/// What decides which sockets this process can reach.
+#[derive(Clone, Debug)]
+pub(crate) struct Locale {
+    boot: u64,
+    network_namespace: u64,
+    socket_dir: Option<PathBuf>,
+}
+
+impl Locale {
+    pub(crate) fn here(socket_dir: &str) -> Result<Self, SetupError> {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+        let boot = boot.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
+        let namespace = fs::metadata("/proc/thread-self/ns/net");
+        // An absolute path keeps working after the program changes directory.
+        let socket_dir = (!socket_dir.is_empty()).then(|| std::path::absolute(socket_dir));
+        let unresolved = |error| SetupError::os("resolve SHM_SOCKET_DIR", error);
+        Ok(Self {
+            boot: boot.map_or(UNKNOWN, |id| (id >> 64) as u64 ^ id as u64),
+            network_namespace: namespace.map_or(UNKNOWN, |namespace| namespace.ino()),
+            socket_dir: socket_dir.transpose().map_err(unresolved)?,
+        })
+    }
+
+    pub(super) fn socket_dir(&self) -> Option<&Path> {
+        self.socket_dir.as_deref()
+    }
+
+    pub(super) fn socket_file(&self, name: u64) -> Option<PathBuf> {
+        Some(self.socket_dir()?.join(socket_name(name)))
+    }
+
+    /// The socket of the interface at `peer`, or why it is out of reach.
+    pub(crate) fn route_to(&self, peer: &IfaceAddress) -> Result<SocketAddrUnix, SetupError> {
+        let differ = |ours, theirs| ours != theirs && ours != UNKNOWN && theirs != UNKNOWN;
+        let unreachable = |reason| Err(SetupError::new(Error::Unreachable, reason));
+        if differ(self.boot, peer.boot) {
+            return unreachable("shm cannot reach a peer on another host; use a network transport");
+        }
+        if peer.in_directory {
+            let Some(file) = self.socket_file(peer.name) else {
+                return unreachable(
+                    "the peer's shm socket is in a directory; set SHM_SOCKET_DIR to it here too",
+                );
+            };
+            return file_address(&file);
+        }
+        if differ(self.network_namespace, peer.network_namespace) {
+            return unreachable(
+                "the peer is in another network namespace; \
+                 set SHM_SOCKET_DIR on both sides to a directory that they share",
+            );
+        }
+        let address = SocketAddrUnix::new_abstract_name(socket_name(peer.name).as_bytes());
+        Ok(address.expect("the name is short"))
+    }
+}
+
+fn socket_name(name: u64) -> String {
+    format!("{SOCKET_PREFIX}{name:016x}")
+}
+
+pub(super) fn file_address(file: &Path) -> Result<SocketAddrUnix, SetupError> {
+    SocketAddrUnix::new(file).map_err(|_| {
+        let message = format!("{file:?} is too long for a socket; choose a shorter SHM_SOCKET_DIR");
+        SetupError::new(Error::InvalidArgument, message)
+    })
+}
+
+/// The transport's part of an interface address.
+#[derive(Clone, Copy)]
+pub(crate) struct IfaceAddress {
+    boot: u64,
+    network_namespace: u64,
+    /// Names the socket, so anybody on the host can see it.
+    pub(crate) name: u64,
+    /// Proves that a caller was given the address.
+    pub(crate) secret: u64,
+    in_directory: bool,
+}
+
+impl IfaceAddress {
+    pub(crate) fn generate(locale: &Locale) -> Result<Self, SetupError> {
+        Ok(Self {
+            boot: locale.boot,
+            network_namespace: locale.network_namespace,
+            name: random_secret()?,
+            secret: random_secret()?,
+            in_directory: locale.socket_dir.is_some(),
+        })
+    }
+
+    pub(crate) fn pack(&self, out: &mut Vec<u8>) {
+        let words = [self.boot, self.network_namespace, self.name, self.secret];
+        out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
+        out.push(self.in_directory.into());
+    }
+
+    pub(crate) fn unpack(mut bytes: Reader<'_>) -> Result<Self, SetupError> {
+        let address = Self {
+            boot: bytes.u64()?,
+            network_namespace: bytes.u64()?,
+            name: bytes.u64()?,
+            secret: bytes.u64()?,
+            in_directory: match bytes.u8()? {
+                flag @ (0 | 1) => flag == 1,
+                _ => return Err(bytes.invalid("names an unknown kind of socket")),
+            },
+        };
+        bytes.finish().map(|()| address)
+    }
+}
