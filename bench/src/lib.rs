@@ -1,10 +1,13 @@
 //! Measures ucrux through its public API, for the `ucrux` command.
 //!
-//! [`perf`] runs one test between a server and a client.
+//! [`perf`] runs one test between a server and a client. [`suite`] runs many, by starting
+//! `ucrux perf` or `ucx_perftest` as pairs of processes. [`plot`] draws the results.
 
 mod affinity;
 mod failure;
 pub mod perf;
+pub mod plot;
+pub mod suite;
 
 pub use affinity::pin;
 pub use failure::{Failure, Result};

@@ -1,5 +1,8 @@
 //! The `ucrux` command. A subcommand is a module with its `Args` and their `run`.
 
+mod bench;
+mod config;
+mod info;
 mod output;
 mod perf;
 
@@ -9,7 +12,7 @@ use std::{
 };
 
 use clap::Parser;
-use ucrux::uct::Context;
+use ucrux::{config::Config, uct::Context};
 use ucrux_bench::Result;
 
 use output::print;
@@ -21,14 +24,23 @@ const BAD_USAGE: u8 = 2;
 #[derive(Parser)]
 #[command(name = "ucrux", version)]
 enum Command {
+    /// Measure every transport that works here, or compare with UCX
+    Bench(bench::Args),
     /// Run one test between a server and a client, with ucx_perftest's flags
     Perf(perf::Args),
+    /// List transports, devices and limits, and why any is missing
+    Info(info::Args),
+    /// List every setting, its value and where that came from
+    Config(config::Args),
 }
 
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Bench(args) => args.run(),
             Self::Perf(args) => args.run(),
+            Self::Info(args) => args.run(),
+            Self::Config(args) => args.run(),
         }
     }
 }
@@ -53,7 +65,9 @@ fn main() -> ExitCode {
     })
 }
 
-/// Every transport, with the environment's settings.
+/// Starts the log, and gives every transport with the environment's settings.
 fn context() -> Result<Context> {
-    Ok(ucrux::builder().build()?)
+    let config = Config::from_env()?;
+    ucrux_ucs::logging::init(&config)?;
+    Ok(ucrux::builder().config(config).build()?)
 }

@@ -6,6 +6,7 @@ mod copy;
 mod counters;
 mod defer;
 mod error;
+pub mod logging;
 pub mod racy;
 pub mod sys;
 

@@ -3,6 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use ucrux_config::{Config, Group, Settings};
+use ucrux_ucs::logging::LogSettings;
 
 use crate::{
     Device, Error, Md, SetupError,
@@ -63,7 +64,7 @@ impl ContextBuilder {
     /// `InvalidArgument`, naming the variable, if a value or the configuration file is bad.
     pub fn build(self) -> Result<Context, SetupError> {
         let config = self.config.map_or_else(Config::from_env, Ok)?;
-        let mut groups = vec![CoreSettings::GROUP];
+        let mut groups = vec![CoreSettings::GROUP, LogSettings::GROUP];
         groups.extend(self.groups);
         for transport in &self.transports {
             groups.extend(transport.settings());

@@ -1,0 +1,110 @@
+//! Many tests in a row, each between processes that are started for it.
+//!
+//! Where the two processors sit can change from one moment to the next, so every figure is the
+//! median of several short runs, and a comparison alternates between the two programs.
+
+mod child;
+mod program;
+mod rows;
+mod statistics;
+
+use std::time::{Duration, Instant};
+
+pub use program::Program;
+pub use rows::{Metric, Route, Row, Target, comparison_rows, routes, survey_rows};
+pub use statistics::Quartiles;
+
+use crate::{Result, perf::Speed, plot::Chart};
+
+/// How many runs a figure is the median of, when time allows.
+const RUNS: usize = 7;
+const RUN_TIME: Duration = Duration::from_millis(100);
+const COMPARED_RUN_TIME: Duration = Duration::from_millis(150);
+const SWEEP_RUN_TIME: Duration = Duration::from_millis(30);
+
+/// The median speed of `row`, from as many runs as fit in `budget`.
+pub fn measure(program: &Program, row: &Row, budget: Duration) -> Result<Speed> {
+    let started = Instant::now();
+    let iterations = program.iterations_for(row, RUN_TIME)?;
+    let mut rates = Vec::new();
+    while rates.is_empty() || (rates.len() < RUNS && started.elapsed() < budget) {
+        rates.push(program.run(row, iterations)?);
+    }
+    Ok(Speed::new(Quartiles::of(rates).median, row.size))
+}
+
+/// How ucrux and a peer did on one row.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The median speed of ucrux.
+    pub ours: Speed,
+    /// The median speed of the peer.
+    pub theirs: Speed,
+    /// Our rate over the peer's, in each pair of runs. Above one, ucrux is faster.
+    pub ratio: Quartiles,
+}
+
+/// Runs `row` with both programs, `pairs` times each, and calls `on_pair` before each pair.
+pub fn compare(
+    programs: [&Program; 2],
+    row: &Row,
+    pairs: usize,
+    mut on_pair: impl FnMut(usize),
+) -> Result<Comparison> {
+    let [ours, theirs] = programs.map(|program| program.iterations_for(row, COMPARED_RUN_TIME));
+    let iterations = [ours?, theirs?];
+    let mut rates = [Vec::new(), Vec::new()];
+    for pair in 0..pairs {
+        on_pair(pair);
+        // They take turns to go first, in case a run leaves the machine better or worse for the next.
+        for side in [pair % 2, 1 - pair % 2] {
+            rates[side].push(programs[side].run(row, iterations[side])?);
+        }
+    }
+    let ratios = rates[0]
+        .iter()
+        .zip(&rates[1])
+        .map(|(ours, theirs)| ours / theirs);
+    let ratio = Quartiles::of(ratios.collect());
+    let [ours, theirs] = rates.map(|rates| Speed::new(Quartiles::of(rates).median, row.size));
+    Ok(Comparison {
+        ours,
+        theirs,
+        ratio,
+    })
+}
+
+/// Charts of latency and bandwidth against size, with a line for each route. It calls `on_row`
+/// before each point.
+pub fn sweep(
+    program: &Program,
+    routes: &[Route],
+    mut on_row: impl FnMut(&Row),
+) -> Result<[Chart; 2]> {
+    let mut chart = |title: &str, metric: Metric, value: fn(Speed) -> f64| -> Result<Chart> {
+        let mut chart = Chart::new(title, "message size (bytes)");
+        for route in routes {
+            let mut points = Vec::new();
+            for row in route.sweep_rows(metric) {
+                on_row(&row);
+                let iterations = program.iterations_for(&row, SWEEP_RUN_TIME)?;
+                let rates = (0..3).map(|_| program.run(&row, iterations));
+                let rate = Quartiles::of(rates.collect::<Result<_>>()?).median;
+                points.push((row.size as f64, value(Speed::new(rate, row.size))));
+            }
+            chart.lines.push((route.to_string(), points));
+        }
+        Ok(chart)
+    };
+    Ok([
+        chart("Active message latency (µs)", Metric::Latency, |speed| {
+            speed.latency * 1e6
+        })?,
+        chart(
+            "Active message bandwidth (GB/s)",
+            Metric::Bandwidth,
+            |speed| speed.bandwidth / 1e9,
+        )?,
+    ])
+}

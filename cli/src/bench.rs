@@ -1,0 +1,300 @@
+//! `ucrux bench`.
+
+use std::{fs::File, io::Write, num::NonZeroUsize, path::PathBuf, time::Duration};
+
+use serde_json::{Value, json};
+use ucrux::uct::Context;
+use ucrux_bench::{
+    Failure, Result,
+    perf::Speed,
+    plot,
+    suite::{self, Comparison, Metric, Program, Route, Row},
+};
+
+use crate::output::{Status, print_json, print_line, print_table, quantity};
+
+/// The survey shares this time among its rows, which leaves room for each to overrun.
+const SURVEY_TIME: Duration = Duration::from_secs(18);
+const JSON_VERSION: u32 = 1;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Run only the rows whose names contain one of these, such as shm, rate or shm_lat
+    #[arg(value_name = "ROW")]
+    filters: Vec<String>,
+    /// Compare with another library
+    #[arg(long, value_name = "PEER")]
+    vs: Option<Peer>,
+    /// The ucx_perftest to compare with [default: the one on PATH]
+    #[arg(long, value_name = "PATH", requires = "vs")]
+    ucx_perftest: Option<PathBuf>,
+    /// Pairs of runs in each row of a comparison
+    #[arg(long, default_value = "21", requires = "vs")]
+    pairs: NonZeroUsize,
+    /// Read the clock after every operation of a stream, as ucx_perftest does
+    #[arg(long)]
+    time_each: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Also draw latency and bandwidth against message size
+    #[arg(long, value_name = "FILE.svg", conflicts_with = "vs")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Peer {
+    Ucx,
+}
+
+/// A row and how it went.
+type Outcome<T> = (Row, Result<T>);
+
+impl Args {
+    pub(crate) fn run(self) -> Result<()> {
+        let context = crate::context()?;
+        let ucrux = Program::ucrux(self.time_each)?;
+        match self.vs {
+            None => self.survey(&context, &ucrux),
+            Some(Peer::Ucx) => self.compare(&context, &ucrux),
+        }
+    }
+
+    fn survey(&self, context: &Context, ucrux: &Program) -> Result<()> {
+        let mut routes = suite::routes(context);
+        let rows = self.choose(suite::survey_rows(&routes))?;
+        let budget = SURVEY_TIME / rows.len() as u32;
+        let outcomes = each_row(rows, |row, _| suite::measure(ucrux, row, budget));
+        if self.json {
+            let rows = json_rows(&outcomes, |speed| json!({ "ucrux": json_speed(*speed) }));
+            print_json(&self.json_document(ucrux, rows))?;
+        } else {
+            print_line(format_args!("{}\n", title(ucrux)))?;
+            let mut table = vec![words(["row", "size", "result", "", "ucrux perf flags"])];
+            table.extend(outcomes.iter().map(|(row, speed)| {
+                let result = speed.as_ref().map_or("failed".into(), |s| figure(row, *s));
+                let note = if row.emulated { "emulated" } else { "" };
+                words([
+                    &row.name,
+                    &format!("{} B", row.size),
+                    &result,
+                    note,
+                    &row.command_line(),
+                ])
+            }));
+            print_table(&table, 1..3)?;
+            if outcomes.iter().any(|(row, _)| row.emulated) {
+                print_line(
+                    "\nAn emulated device is software. Its figures say nothing about hardware.",
+                )?;
+            }
+        }
+        first_failure(&outcomes)?;
+        routes.retain(|route| {
+            let rows = suite::survey_rows(std::slice::from_ref(route));
+            rows.iter()
+                .any(|row| row.name.starts_with(route.transport) && self.wants(row))
+        });
+        self.plot(ucrux, &routes)
+    }
+
+    fn plot(&self, ucrux: &Program, routes: &[Route]) -> Result<()> {
+        let Some(path) = &self.plot else {
+            return Ok(());
+        };
+        let status = Status;
+        let charts = suite::sweep(ucrux, routes, |row| {
+            status.show(format_args!("plotting {} at {} bytes", row.name, row.size));
+        })?;
+        File::create(path)
+            .and_then(|mut file| file.write_all(plot::svg(&charts).as_bytes()))
+            .map_err(|error| Failure::os(format_args!("write {}", path.display()), error))
+    }
+
+    fn compare(&self, context: &Context, ucrux: &Program) -> Result<()> {
+        let rows = self.choose(suite::comparison_rows())?;
+        let ucx = Program::ucx(self.ucx_perftest.as_deref())?;
+        let (version, pairs) = (ucx.ucx_version(), self.pairs.get());
+        let outcomes = each_row(rows, |row, show| match row.obstacle(context) {
+            Some(obstacle) => Err(Failure::new(obstacle)),
+            None => suite::compare([ucrux, &ucx], row, pairs, |pair| {
+                show(&format!(", pair {} of {pairs}", pair + 1));
+            }),
+        });
+        if self.json {
+            let mut document = self.json_document(ucrux, json_rows(&outcomes, json_comparison));
+            document["pairs"] = pairs.into();
+            document["ucx"] = json!({ "version": version, "path": ucx.path().to_string_lossy() });
+            print_json(&document)?;
+            return first_failure(&outcomes);
+        }
+        print_line(format_args!(
+            "{}\nagainst UCX {} ({}), {pairs} alternating pairs of runs\n",
+            title(ucrux),
+            version.as_deref().unwrap_or("of unknown version"),
+            ucx.path().display(),
+        ))?;
+        let heading = [
+            "row",
+            "ucrux",
+            "UCX",
+            "ratio",
+            "quartiles",
+            "must",
+            "goal",
+            "reached",
+        ];
+        let mut table = vec![words(heading)];
+        table.extend(outcomes.iter().map(comparison_cells));
+        print_table(&table, 1..7)?;
+        print_line("\nThe ratio is the median of the pairs' ratios. Above 1, ucrux is faster.")?;
+        print_line(match self.time_each {
+            true => "Both programs read the clock after every send.",
+            false => {
+                "In a stream UCX reads the clock after every send, and ucrux does not, which \
+                      favours\nucrux where a send takes nanoseconds. --time-each makes them equal."
+            }
+        })?;
+        first_failure(&outcomes)
+    }
+
+    fn wants(&self, row: &Row) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|part| row.name.contains(part))
+    }
+
+    fn choose(&self, mut rows: Vec<Row>) -> Result<Vec<Row>> {
+        let names: Vec<_> = rows.iter().map(|row| row.name.as_str()).collect();
+        let matches_nothing = |part: &&String| !names.iter().any(|name| name.contains(*part));
+        if let Some(part) = self.filters.iter().find(matches_nothing) {
+            let names = names.join(", ");
+            return Err(Failure::usage(format_args!(
+                "no row matches {part:?}; choose from: {names}"
+            )));
+        }
+        rows.retain(|row| self.wants(row));
+        match rows.is_empty() {
+            true => Err(Failure::new(
+                "no transport works here; `ucrux info` says why",
+            )),
+            false => Ok(rows),
+        }
+    }
+
+    fn json_document(&self, ucrux: &Program, rows: Vec<Value>) -> Value {
+        json!({
+            "format": JSON_VERSION,
+            "version": env!("CARGO_PKG_VERSION"),
+            "cpus": ucrux.cpus(),
+            "time_each": self.time_each,
+            "rows": rows,
+        })
+    }
+}
+
+/// Measures every row, even after one fails. `measure` may add a detail to the status line.
+fn each_row<T>(
+    rows: Vec<Row>,
+    mut measure: impl FnMut(&Row, &dyn Fn(&str)) -> Result<T>,
+) -> Vec<Outcome<T>> {
+    let (status, count) = (Status, rows.len());
+    let outcomes = (1..).zip(rows).map(|(number, row)| {
+        let show =
+            |detail: &str| status.show(format_args!("[{number}/{count}] {}{detail}", row.name));
+        show("");
+        let outcome = measure(&row, &show);
+        (row, outcome)
+    });
+    outcomes.collect()
+}
+
+fn first_failure<T>(outcomes: &[Outcome<T>]) -> Result<()> {
+    outcomes
+        .iter()
+        .try_for_each(|(row, outcome)| match outcome {
+            Ok(_) => Ok(()),
+            Err(failure) => Err(Failure::new(format_args!("{}: {failure}", row.name))),
+        })
+}
+
+fn title(ucrux: &Program) -> String {
+    let ([server, client], version) = (ucrux.cpus(), env!("CARGO_PKG_VERSION"));
+    let build = if cfg!(debug_assertions) {
+        " (a debug build, so slow: use --release)"
+    } else {
+        ""
+    };
+    format!("ucrux {version}{build}, server on CPU {server} and client on CPU {client}")
+}
+
+fn words<const N: usize>(cells: [&str; N]) -> Vec<String> {
+    cells.map(String::from).into()
+}
+
+fn figure(row: &Row, speed: Speed) -> String {
+    match row.metric {
+        Metric::Latency => quantity(speed.latency, "s"),
+        Metric::Rate => quantity(speed.rate, "/s"),
+        Metric::Bandwidth => quantity(speed.bandwidth, "B/s"),
+    }
+}
+
+fn comparison_cells((row, outcome): &Outcome<Comparison>) -> Vec<String> {
+    let Ok(Comparison {
+        ours,
+        theirs,
+        ratio,
+        ..
+    }) = *outcome
+    else {
+        return words([&row.name, "failed"]);
+    };
+    let mut cells = vec![
+        row.name.clone(),
+        figure(row, ours),
+        figure(row, theirs),
+        format!("{:.2}", ratio.median),
+        format!("{:.2}-{:.2}", ratio.lower, ratio.upper),
+    ];
+    if let Some(target) = row.target {
+        cells.extend([target.must, target.goal].map(|ratio| format!("{ratio:.2}")));
+        let levels = [(target.goal, "goal"), (target.must, "must")];
+        let reached = levels.into_iter().find(|(level, _)| ratio.median >= *level);
+        cells.push(reached.map_or("neither", |(_, name)| name).into());
+    }
+    cells
+}
+
+fn json_rows<T>(outcomes: &[Outcome<T>], figures: impl Fn(&T) -> Value) -> Vec<Value> {
+    let json_row = |(row, outcome): &Outcome<T>| {
+        let mut value = match outcome {
+            Ok(outcome) => figures(outcome),
+            Err(failure) => json!({ "error": failure.to_string() }),
+        };
+        value["name"] = row.name.as_str().into();
+        value["flags"] = row.command_line().into();
+        value["size"] = row.size.into();
+        value["emulated"] = row.emulated.into();
+        if let Some(target) = row.target {
+            value["target"] = json!({ "must": target.must, "goal": target.goal });
+        }
+        value
+    };
+    outcomes.iter().map(json_row).collect()
+}
+
+fn json_speed(speed: Speed) -> Value {
+    json!({
+        "seconds_per_message": speed.latency,
+        "messages_per_second": speed.rate,
+        "bytes_per_second": speed.bandwidth,
+    })
+}
+
+fn json_comparison(comparison: &Comparison) -> Value {
+    let ratio = comparison.ratio;
+    json!({
+        "ucrux": json_speed(comparison.ours),
+        "ucx": json_speed(comparison.theirs),
+        "ratio": { "lower": ratio.lower, "median": ratio.median, "upper": ratio.upper },
+    })
+}
