@@ -112,14 +112,15 @@ impl Args {
     }
 
     fn compare(&self, context: &Context, ucrux: &Program) -> Result<()> {
-        let rows = self.choose(suite::comparison_rows())?;
+        let mut rows = suite::comparison_rows();
+        rows.retain(|row| row.is_available(context));
+        let rows = self.choose(rows)?;
         let ucx = Program::ucx(self.ucx_perftest.as_deref())?;
         let (version, pairs) = (ucx.ucx_version(), self.pairs.get());
-        let outcomes = each_row(rows, |row, show| match row.obstacle(context) {
-            Some(obstacle) => Err(Failure::new(obstacle)),
-            None => suite::compare([ucrux, &ucx], row, pairs, |pair| {
+        let outcomes = each_row(rows, |row, show| {
+            suite::compare([ucrux, &ucx], row, pairs, |pair| {
                 show(&format!(", pair {} of {pairs}", pair + 1));
-            }),
+            })
         });
         if self.json {
             let mut document = self.json_document(ucrux, json_rows(&outcomes, json_comparison));

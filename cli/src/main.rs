@@ -57,7 +57,7 @@ fn main() -> ExitCode {
     let Err(failure) = outcome else {
         return ExitCode::SUCCESS;
     };
-    let _ = writeln!(io::stderr(), "error: {failure}");
+    let _ = io::stderr().write_all(format!("error: {failure}\n").as_bytes());
     ExitCode::from(if failure.is_usage() {
         BAD_USAGE
     } else {

@@ -107,9 +107,7 @@ impl Program {
     pub(super) fn run(&self, row: &Row, iterations: u64) -> Result<f64> {
         let [server_cpu, client_cpu] = self.cpus;
         let mut client = self.command(row, client_cpu);
-        client
-            .args(row.flags())
-            .args(["-n", &iterations.to_string(), "-f", "-v"]);
+        client.args(["-n", &iterations.to_string(), "-f", "-v"]);
         if row.is_loopback() {
             return self.parse(&Child::spawn(client)?.finish()?);
         }
@@ -121,14 +119,24 @@ impl Program {
         let mut server = Child::spawn(server)?;
         server.wait_until(|| is_listening(port))?;
         client.args(["-p", &port.to_string(), HOST]);
-        let output = Child::spawn(client)?.finish()?;
+        let output = Child::spawn(client)?.finish().map_err(|failure| {
+            // A client that has lost its server may not know why.
+            match server.wait_until(|| true) {
+                Ok(()) => failure,
+                Err(cause) => Failure::new(format_args!("client: {failure}; server: {cause}")),
+            }
+        })?;
         server.finish()?;
         self.parse(&output)
     }
 
     fn command(&self, row: &Row, cpu: usize) -> Command {
         let mut command = Command::new(&self.path);
-        command.args(&self.prefix).envs(row.settings());
+        // The server gets the flags too: that of UCX 1.22 wants its own `-x` and `-d`.
+        command
+            .args(&self.prefix)
+            .args(row.flags())
+            .envs(row.settings());
         // An emulated device's thread would be pinned with its process, and fight it for the CPU.
         if !row.emulated {
             command.args(["-c", &cpu.to_string()]);

@@ -87,10 +87,10 @@ impl Row {
         self.words.join(" ")
     }
 
-    /// Why `context` cannot run it, if its transport or device is missing.
-    pub fn obstacle(&self, context: &Context) -> Option<String> {
-        let opened = context.open_md(self.value_of("-x")?, self.value_of("-d")?);
-        opened.err().map(|error| error.to_string())
+    /// Whether its transport and device, if it names any, open here.
+    pub fn is_available(&self, context: &Context) -> bool {
+        let named = self.value_of("-x").zip(self.value_of("-d"));
+        named.is_none_or(|(transport, device)| context.open_md(transport, device).is_ok())
     }
 
     pub(super) fn settings(&self) -> impl Iterator<Item = (&str, &str)> {
