@@ -29,6 +29,9 @@ bitflags::bitflags! {
         const GET_BCOPY = 1 << 7;
         /// [`get_zcopy`](crate::EndpointRef::get_zcopy).
         const GET_ZCOPY = 1 << 8;
+        /// [`put_list`](crate::EndpointRef::put_list) and
+        /// [`get_list`](crate::EndpointRef::get_list), wherever zero-copy puts and gets work.
+        const LISTS = 1 << 9;
         /// 32-bit atomic add.
         const ADD32 = 1 << 16;
         /// 32-bit atomic and.
@@ -131,6 +134,8 @@ pub struct Attributes {
     pub put: Limits,
     /// Limits of gets.
     pub get: Limits,
+    /// How many pieces one list may have.
+    pub max_list: usize,
     /// An estimate of a short message's one-way time, for choosing among transports.
     pub latency: Duration,
     /// An estimate of the processor time that one send takes.
@@ -148,6 +153,9 @@ pub struct Device {
     /// Whether it is a software model of hardware. Such a device is for use only when a user names
     /// it, and its speed says nothing about the real one.
     pub emulated: bool,
+    /// The memory that it exists for. Opening one that is not for `Host` starts a GPU's driver, so
+    /// do that only for a user who asked for such memory.
+    pub memory_type: MemoryType,
 }
 
 impl Device {
@@ -156,6 +164,7 @@ impl Device {
         Self {
             name: name.into(),
             emulated: false,
+            memory_type: MemoryType::Host,
         }
     }
 }

@@ -51,7 +51,7 @@ pub use context::{Context, ContextBuilder, Discovery};
 pub use endpoint::{Endpoint, EndpointRef, EndpointState};
 pub use iface::Iface;
 pub use md::Md;
-pub use memory::{Access, Iov, Memory, MemoryType, Region, Remote, RemoteKey, Span};
+pub use memory::{Access, Iov, Memory, MemoryType, Piece, Region, Remote, RemoteKey, Span};
 pub use message::{AmId, Message, OwnedMessage, Writer};
 pub use pending::{Pending, Step};
 pub use ucrux_ucs::{Counters, Error, Result, SetupError};

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use ucrux_ucs::sys::Origin;
 
 use crate::{
-    Access, Attributes, Device, Error, Memory, Region, RemoteKey, SetupError,
+    Access, Attributes, Device, Error, Memory, MemoryType, Region, RemoteKey, SetupError,
     transport::{MdDriver, Setup, envelope::Format},
 };
 
@@ -72,21 +72,38 @@ impl Md {
         self.0.setup.reasons()
     }
 
-    /// Allocates and registers `len` zeroed bytes of host memory, of the kind on which every
-    /// operation of this transport works.
+    /// Allocates and registers `len` zeroed bytes, of the kind on which every operation of this
+    /// transport works. That is host memory, unless the [`Device::memory_type`] says otherwise.
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region, SetupError> {
         let registered = self.driver().allocate(len, access)?;
         Ok(Region::new(self, registered, access, true))
     }
 
+    /// Like [`allocate`](Self::allocate), for any of the [`Attributes::memory_types`].
+    pub fn allocate_as(
+        &self,
+        memory_type: MemoryType,
+        len: usize,
+        access: Access,
+    ) -> Result<Region, SetupError> {
+        self.require(memory_type)?;
+        match memory_type {
+            _ if memory_type == self.device().memory_type => self.allocate(len, access),
+            MemoryType::Host => self.register(Memory::new(len)?, access),
+            _ => {
+                let message = format!(
+                    "{} does not allocate {memory_type} memory; register it instead",
+                    self.transport()
+                );
+                Err(SetupError::new(Error::Unsupported, message))
+            }
+        }
+    }
+
     /// Registers `memory`, which may be registered with other domains too. Peers can use it for
     /// the operations in [`Attributes::on_registered_memory`].
     pub fn register(&self, memory: Memory, access: Access) -> Result<Region, SetupError> {
-        let memory_type = memory.memory_type();
-        if !self.attributes().memory_types.contains(&memory_type) {
-            let message = format!("{} cannot use {memory_type:?} memory", self.transport());
-            return Err(SetupError::new(Error::Unsupported, message));
-        }
+        self.require(memory.memory_type())?;
         let registration = self.driver().register(&memory, access)?;
         Ok(Region::new(self, (memory, registration), access, false))
     }
@@ -99,6 +116,14 @@ impl Md {
     /// they come from a newer format. A stale key may unpack, and fail when it is used.
     pub fn unpack_key(&self, bytes: &[u8]) -> Result<RemoteKey, SetupError> {
         RemoteKey::unpack(self, bytes)
+    }
+
+    fn require(&self, memory_type: MemoryType) -> Result<(), SetupError> {
+        if self.attributes().memory_types.contains(&memory_type) {
+            return Ok(());
+        }
+        let message = format!("{} cannot use {memory_type} memory", self.transport());
+        Err(SetupError::new(Error::Unsupported, message))
     }
 
     #[inline]

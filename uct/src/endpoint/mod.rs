@@ -281,7 +281,7 @@ impl EndpointRef {
         if !pieces.iter().all(|piece| piece.belongs_to(md)) {
             return Err(Error::InvalidArgument);
         }
-        let lengths = pieces.iter().map(|piece| piece.span().len());
+        let lengths = pieces.iter().map(Iov::len);
         let len = lengths.fold(extra, usize::saturating_add);
         if len > limits.max_zcopy || pieces.len() > limits.max_iov {
             return Err(self.iface.beyond_limits(operation));

@@ -3,8 +3,8 @@
 use std::{ops::RangeBounds, task::Poll};
 
 use crate::{
-    AtomicOp, AtomicWord, Capabilities, Completion, EndpointRef, Error, Iov, MAX_GET_SHORT, Memory,
-    Remote, Result, Writer,
+    Access, AtomicOp, AtomicWord, Capabilities, Completion, EndpointRef, Error, Iov, MAX_GET_SHORT,
+    Memory, Piece, Remote, Result, Writer,
     transport::{Atomic, Holds},
 };
 
@@ -98,6 +98,63 @@ impl EndpointRef {
         let ticket = self.ticket(done, Holds::Regions(pieces));
         self.submit(&self.iface.tallies.gets, |driver| {
             driver.get_zcopy(self.id, pieces, from, ticket)
+        })
+    }
+
+    /// Writes pieces that are scattered on both sides, as one operation. They are copied in no
+    /// particular order. Needs [`Capabilities::LISTS`].
+    pub fn put_list(
+        &self,
+        from: Iov<'_>,
+        to: Remote<'_>,
+        pieces: &[Piece],
+        done: Option<&Completion>,
+    ) -> Result<Poll<()>> {
+        self.copy_list(Access::WRITE, from, to, pieces, done)
+    }
+
+    /// Like [`put_list`](Self::put_list), the other way.
+    pub fn get_list(
+        &self,
+        into: Iov<'_>,
+        from: Remote<'_>,
+        pieces: &[Piece],
+        done: Option<&Completion>,
+    ) -> Result<Poll<()>> {
+        self.copy_list(Access::READ, into, from, pieces, done)
+    }
+
+    fn copy_list(
+        &self,
+        right: Access,
+        local: Iov<'_>,
+        remote: Remote<'_>,
+        pieces: &[Piece],
+        done: Option<&Completion>,
+    ) -> Result<Poll<()>> {
+        let (md, tallies) = (&self.iface.md, &self.iface.tallies);
+        let (operation, tally) = match right {
+            Access::WRITE => (Capabilities::PUT_ZCOPY, &tallies.puts),
+            _ => (Capabilities::GET_ZCOPY, &tallies.gets),
+        };
+        if pieces.len().max(1) > md.attributes().max_list {
+            return Err(self.iface.beyond_limits(Capabilities::LISTS));
+        }
+        if !local.belongs_to(md) {
+            return Err(Error::InvalidArgument);
+        }
+        let (local_extent, extent) = pieces.iter().fold((0, 0), |(near, far), piece| {
+            let end = |offset: usize| offset.saturating_add(piece.len);
+            (end(piece.local).max(near), end(piece.remote).max(far))
+        });
+        if local_extent > local.len() {
+            return Err(Error::OutOfRange);
+        }
+        remote.check(md, operation, extent)?;
+        let held = [local];
+        let ticket = self.ticket(done, Holds::Regions(&held));
+        self.submit(tally, |driver| {
+            driver.copy_list(self.id, right, local, remote, pieces, extent, ticket)
         })
     }
 

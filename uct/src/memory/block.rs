@@ -5,7 +5,7 @@ use std::{any::Any, fmt, ops::RangeBounds, ptr::NonNull, sync::Arc};
 
 use ucrux_ucs::sys::Mapping;
 
-use crate::{AtomicOp, AtomicWord, Result, SetupError, Span};
+use crate::{AtomicOp, AtomicWord, Error, Result, SetupError, Span};
 
 /// Where memory lives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -14,6 +14,17 @@ pub enum MemoryType {
     /// The host's ordinary memory.
     #[default]
     Host,
+    /// An NVIDIA GPU's memory, which the processor cannot touch.
+    Cuda,
+}
+
+impl fmt::Display for MemoryType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Host => "host",
+            Self::Cuda => "cuda",
+        })
+    }
 }
 
 /// Owns the bytes behind a [`Memory`].
@@ -22,7 +33,9 @@ pub enum MemoryType {
 ///
 /// [`bytes`](Self::bytes) must always return the same initialized, readable and writable range,
 /// which stays valid until the value is dropped. While [`is_exposed`](Self::is_exposed) is false,
-/// nothing may touch the range except through the `Memory`.
+/// nothing may touch the range except through the `Memory`. Unless the
+/// [`memory_type`](Self::memory_type) is `Host`, the range is a device's, and is never dereferenced.
+#[allow(unused_variables)]
 pub unsafe trait Allocation: Any + Send + Sync {
     /// The range.
     fn bytes(&self) -> NonNull<[u8]>;
@@ -30,6 +43,21 @@ pub unsafe trait Allocation: Any + Send + Sync {
     /// Whether another process or a device may reach the bytes by its own means.
     fn is_exposed(&self) -> bool {
         false
+    }
+
+    /// Where the range lives. It never changes.
+    fn memory_type(&self) -> MemoryType {
+        MemoryType::Host
+    }
+
+    /// For device memory: fills `into` from `offset` and waits for that, or gives `OutOfRange`.
+    fn read_device(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// For device memory: copies `bytes` to `offset` and waits for that, or gives `OutOfRange`.
+    fn write_device(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        Err(Error::Unsupported)
     }
 }
 
@@ -83,9 +111,13 @@ unsafe impl Allocation for Foreign {
 /// [`read`](Self::read) and [`write`](Self::write). A race gives unspecified bytes, never undefined
 /// behaviour. Clones share the bytes, and every operation in flight holds one, so no order of drops
 /// frees memory under a transfer.
+///
+/// Device memory has no [`span`](Self::span), slice or [`atomic`](Self::atomic). Its `read` and
+/// `write` go through the device's driver, and block for some microseconds.
 #[derive(Clone)]
 pub struct Memory {
     bytes: Foreign,
+    memory_type: MemoryType,
     owner: Arc<dyn Allocation>,
 }
 
@@ -103,8 +135,11 @@ impl Memory {
     /// Memory owned by `allocation`, which is dropped with the last clone.
     pub fn from_allocation(allocation: impl Allocation) -> Self {
         let owner = Arc::new(allocation);
-        let bytes = Foreign(owner.bytes());
-        Self { bytes, owner }
+        Self {
+            bytes: Foreign(owner.bytes()),
+            memory_type: owner.memory_type(),
+            owner,
+        }
     }
 
     /// Host memory that the caller owns.
@@ -135,13 +170,17 @@ impl Memory {
     }
 
     /// Where the bytes live.
+    #[inline]
     pub fn memory_type(&self) -> MemoryType {
-        MemoryType::Host
+        self.memory_type
     }
 
-    /// The bytes in `range`; `OutOfRange` if it is not inside.
+    /// The bytes in `range`; `OutOfRange` if it is not inside, and `Unsupported` on a device.
     #[inline]
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_>> {
+        if self.memory_type != MemoryType::Host {
+            return Err(Error::Unsupported);
+        }
         // SAFETY: the bytes are valid while `self` is borrowed, and no slice is lent meanwhile.
         unsafe { Span::from_raw(self.as_ptr(), self.len()) }.slice(range)
     }
@@ -149,13 +188,19 @@ impl Memory {
     /// Fills `into` from `offset`; `OutOfRange` if that runs past the end.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.span(offset..)?.read(into)
+        match self.memory_type {
+            MemoryType::Host => self.span(offset..)?.read(into),
+            _ => self.owner.read_device(offset, into),
+        }
     }
 
     /// Copies `bytes` to `offset`; `OutOfRange` if that runs past the end.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.span(offset..)?.write(bytes)
+        match self.memory_type {
+            MemoryType::Host => self.span(offset..)?.write(bytes),
+            _ => self.owner.write_device(offset, bytes),
+        }
     }
 
     /// Applies `op` to the aligned word at `offset`, and returns its old value.
@@ -167,7 +212,8 @@ impl Memory {
     /// The bytes as a slice, if nothing else can reach them: no clone, no registration, no
     /// operation in flight.
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
-        Arc::get_mut(&mut self.owner).filter(|owner| !owner.is_exposed())?;
+        let on_host = self.memory_type == MemoryType::Host;
+        Arc::get_mut(&mut self.owner).filter(|owner| on_host && !owner.is_exposed())?;
         // SAFETY: this is the only handle, it is borrowed mutably, and the bytes are not exposed.
         Some(unsafe { self.bytes.0.as_mut() })
     }

@@ -10,7 +10,8 @@ use crate::{
     transport::{KeyHandle, Registration, envelope::Kind},
 };
 
-const HOST_MEMORY: u8 = 0;
+/// A key holds the index of its memory type.
+const MEMORY_TYPES: [MemoryType; 2] = [MemoryType::Host, MemoryType::Cuda];
 const ALLOCATED: u8 = 1;
 
 bitflags::bitflags! {
@@ -49,7 +50,7 @@ pub(super) fn pack(
     body.extend((region.as_ptr().addr() as u64).to_le_bytes());
     body.extend((region.len() as u64).to_le_bytes());
     let flags = if allocated { ALLOCATED } else { 0 };
-    body.extend([region.access().bits(), HOST_MEMORY, flags]);
+    body.extend([region.access().bits(), region.memory_type() as u8, flags]);
     registration.pack_key(&mut body);
     md.format().seal(Kind::Key, &body)
 }
@@ -60,6 +61,7 @@ pub struct RemoteKey {
     address: u64,
     len: usize,
     access: Access,
+    memory_type: MemoryType,
     /// What the transport can do on this kind of region.
     supported: Capabilities,
     /// The part of that which the access rights allow.
@@ -73,9 +75,11 @@ impl RemoteKey {
         let mut body = md.format().unseal(Kind::Key, bytes)?;
         let (address, len) = (body.u64()?, body.u64()?);
         let [access, memory_type, flags] = body.array()?;
-        let (Some(access), HOST_MEMORY, 0 | ALLOCATED, Some(_)) = (
+        let attributes = md.attributes();
+        let memory_type = MEMORY_TYPES.get(usize::from(memory_type));
+        let (Some(access), Some(&memory_type), 0 | ALLOCATED, Some(_)) = (
             Access::from_bits(access),
-            memory_type,
+            memory_type.filter(|known| attributes.memory_types.contains(known)),
             flags,
             address.checked_add(len),
         ) else {
@@ -83,7 +87,6 @@ impl RemoteKey {
         };
         let handle = md.driver().unpack_key(&mut body)?;
         body.finish()?;
-        let attributes = md.attributes();
         let mut supported = attributes.capabilities & Capabilities::REMOTE_MEMORY;
         if flags != ALLOCATED {
             supported &= attributes.on_registered_memory;
@@ -92,6 +95,7 @@ impl RemoteKey {
             address,
             len: len as usize,
             access,
+            memory_type,
             supported,
             allowed: supported & access.operations(),
             handle,
@@ -127,7 +131,7 @@ impl RemoteKey {
 
     /// Where the region lives.
     pub fn memory_type(&self) -> MemoryType {
-        MemoryType::Host
+        self.memory_type
     }
 
     /// The operations that both the transport and the region's owner allow on it.

@@ -8,5 +8,5 @@ mod span;
 pub use block::{Allocation, Memory, MemoryType};
 pub use key::{Access, Remote, RemoteKey};
 pub(crate) use region::Registered;
-pub use region::{Iov, Region};
+pub use region::{Iov, Piece, Region};
 pub use span::Span;

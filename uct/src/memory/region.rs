@@ -7,7 +7,11 @@ use std::{
     sync::Arc,
 };
 
-use crate::{Access, Md, Memory, Result, Span, memory::key, transport::Registration};
+use crate::{
+    Access, Md, Memory, MemoryType, Result, Span,
+    memory::{key, span},
+    transport::Registration,
+};
 
 /// [`Memory`] registered with an [`Md`]: a source or destination of zero-copy operations and, with
 /// its key, a target for peers. It dereferences to the memory.
@@ -84,8 +88,13 @@ impl Region {
     /// The bytes in `range`, for a zero-copy operation; `OutOfRange` if it is not inside.
     #[inline]
     pub fn iov(&self, range: impl RangeBounds<usize>) -> Result<Iov<'_>> {
-        let span = self.span(range)?;
-        Ok(Iov { region: self, span })
+        let (from, to) = span::resolve(range, self.len())?;
+        let span = match self.memory_type() {
+            MemoryType::Host => self.span(from..to)?,
+            _ => Span::empty_at(self.as_ptr().wrapping_add(from)),
+        };
+        let (region, len) = (self, to - from);
+        Ok(Iov { region, span, len })
     }
 
     /// The bytes as a slice, if nothing else can reach them: no remote access, no operation in
@@ -137,13 +146,37 @@ impl fmt::Debug for Region {
 pub struct Iov<'a> {
     pub(crate) region: &'a Region,
     span: Span<'a>,
+    len: usize,
 }
 
 impl<'a> Iov<'a> {
-    /// The bytes.
+    /// The bytes that the processor can reach: all of host memory, and none of a device's.
     #[inline]
     pub fn span(&self) -> Span<'a> {
         self.span
+    }
+
+    /// The first byte's address, which may be a device's.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.span.as_ptr()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the bytes live.
+    #[inline]
+    pub fn memory_type(&self) -> MemoryType {
+        self.region.memory_type()
     }
 
     /// What the transport's [`Registration::local_key`] returned for the region.
@@ -156,4 +189,15 @@ impl<'a> Iov<'a> {
     pub(crate) fn belongs_to(&self, md: &Md) -> bool {
         self.region.0.md.is(md)
     }
+}
+
+/// One copy of a list: see [`put_list`](crate::EndpointRef::put_list).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Piece {
+    /// Its offset in the local bytes.
+    pub local: usize,
+    /// Its offset from the remote place.
+    pub remote: usize,
+    /// Its length in bytes.
+    pub len: usize,
 }

@@ -32,6 +32,13 @@ impl<'a> Span<'a> {
         Self { start, len, memory }
     }
 
+    /// No bytes, at an address that may be a device's.
+    #[inline]
+    pub(super) fn empty_at(start: *mut u8) -> Self {
+        // SAFETY: there is nothing to read or write.
+        unsafe { Self::from_raw(start, 0) }
+    }
+
     /// The length in bytes.
     #[inline]
     pub fn len(self) -> usize {
@@ -53,19 +60,7 @@ impl<'a> Span<'a> {
     /// The part in `range`.
     #[inline]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let from = match range.start_bound() {
-            Bound::Included(&from) => from,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let to = match range.end_bound() {
-            Bound::Included(&last) => last.saturating_add(1),
-            Bound::Excluded(&to) => to,
-            Bound::Unbounded => self.len,
-        };
-        if from > to || to > self.len {
-            return Err(Error::OutOfRange);
-        }
+        let (from, to) = resolve(range, self.len)?;
         // SAFETY: the part lies inside this span.
         Ok(unsafe { Self::from_raw(self.start.add(from), to - from) })
     }
@@ -108,4 +103,23 @@ impl<'a> Span<'a> {
         // SAFETY: the word is inside the span, and aligned.
         Ok(unsafe { atomic.apply(word.start) })
     }
+}
+
+/// The start and end of `range`, if it lies within `len` bytes.
+#[inline]
+pub(super) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<(usize, usize)> {
+    let from = match range.start_bound() {
+        Bound::Included(&from) => from,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let to = match range.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&to) => to,
+        Bound::Unbounded => len,
+    };
+    if from > to || to > len {
+        return Err(Error::OutOfRange);
+    }
+    Ok((from, to))
 }

@@ -4,7 +4,7 @@
 use std::{any::Any, os::fd::BorrowedFd, task::Poll, time::Instant};
 
 use super::{Atomic, EndpointId, Inbox, Packer, Reader, Ticket};
-use crate::{Access, AmId, Counters, Error, Iov, Remote, Result, SetupError, Span};
+use crate::{Access, AmId, Counters, Error, Iov, Piece, Remote, Result, SetupError, Span};
 
 /// Whether an endpoint's pending requests can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -172,6 +172,22 @@ pub unsafe trait IfaceDriver: Any {
         let mut read = |source: Span<'_>| pair_up(pieces, source, |near, far| near.copy_from(far));
         mapped(self)?.access(endpoint, from, Access::READ, &mut read)?;
         Ok(Poll::Ready(()))
+    }
+
+    /// Copies each piece from `local` to `remote` if `right` is `WRITE`, and the other way if it is
+    /// `READ`. The pieces lie within `local`, and within `extent` bytes from `remote`.
+    #[allow(clippy::too_many_arguments)]
+    fn copy_list(
+        &mut self,
+        endpoint: EndpointId,
+        right: Access,
+        local: Iov<'_>,
+        remote: Remote<'_>,
+        pieces: &[Piece],
+        extent: usize,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        Err(Error::Unsupported)
     }
 
     /// Applies `atomic`. If the target refuses later, the endpoint fails.
