@@ -36,6 +36,7 @@ pub use ucrux_uct as uct;
 pub mod transports {
     pub use ucrux_loopback::Loopback;
     pub use ucrux_shm::Shm;
+    pub use ucrux_tcp::Tcp;
 }
 
 /// A builder of a context with every built-in transport, and the environment's settings.
@@ -43,4 +44,5 @@ pub fn builder() -> uct::ContextBuilder {
     uct::Context::builder()
         .transport(transports::Loopback::new())
         .transport(transports::Shm::new())
+        .transport(transports::Tcp::new())
 }

@@ -1,0 +1,334 @@
+//! The interface as the core sees it.
+#![allow(unsafe_code)]
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    task::Poll,
+    time::Instant,
+};
+
+use ucrux_uct::{
+    AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
+    transport::{Atomic, EndpointId, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
+};
+
+use super::Driver;
+use crate::{
+    session::{Destination, total_len, until_complete},
+    wire::{
+        address::IfaceAddress,
+        frame::{Frame, Place},
+    },
+};
+
+#[inline]
+fn place(endpoint: EndpointId, remote: Remote<'_>, size: usize) -> Place {
+    Place {
+        endpoint: endpoint.to_bits(),
+        key: remote.key_words(),
+        offset: remote.offset(),
+        size,
+    }
+}
+
+#[inline]
+fn copy_of(bytes: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<usize> {
+    |room| {
+        room.copy_from_slice(bytes);
+        Ok(bytes.len())
+    }
+}
+
+#[inline]
+fn atomic_frame(endpoint: EndpointId, atomic: Atomic, at: Remote<'_>, fetch: bool) -> Frame<'_> {
+    let place = place(endpoint, at, atomic.width());
+    Frame::Atomic {
+        place,
+        atomic,
+        fetch,
+    }
+}
+
+impl Driver {
+    /// Sends a request that is answered with `size` bytes.
+    fn read_remote<T>(
+        &mut self,
+        endpoint: EndpointId,
+        request: Frame<'_>,
+        size: usize,
+        into: Destination,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<T>> {
+        self.submit(endpoint, |session, shared| {
+            session.request(request, shared);
+            session.expect(endpoint, size, into, Some(ticket.accept()));
+            Ok(Poll::Pending)
+        })
+    }
+
+    /// The spans must be those that `ticket` holds.
+    fn get_into<'a>(
+        &mut self,
+        endpoint: EndpointId,
+        spans: impl Iterator<Item = Span<'a>> + Clone,
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let size = spans.clone().map(Span::len).sum();
+        // SAFETY: a read gives up its destination when it completes its operation.
+        let into = Destination::Pieces(spans.map(|it| unsafe { until_complete(it) }).collect());
+        let request = Frame::Get(place(endpoint, from, size));
+        self.read_remote(endpoint, request, size, into, ticket)
+    }
+
+    /// The connection may have ended, and another may have its key; that one ignores this.
+    fn detach(&mut self, key: usize, endpoint: EndpointId, cause: Option<Error>) {
+        if let Some(connection) = self.connections.get_mut(key) {
+            connection.session.detach(endpoint, cause, &self.shared);
+            self.transmit(key);
+        }
+    }
+
+    fn flush_connection(
+        &mut self,
+        key: usize,
+        waiter: Option<(EndpointId, Ticket<'_>)>,
+    ) -> Poll<()> {
+        let flushed = (self.connections[key].session).flush(waiter, &mut self.shared);
+        self.needs_sweep |= flushed.is_pending();
+        self.transmit(key);
+        flushed
+    }
+}
+
+// SAFETY: only sessions touch an operation's memory, inside this driver's calls, and they drop or
+// replace their spans before the next such call once they have completed the operation.
+unsafe impl IfaceDriver for Driver {
+    fn pack_address(&self, address: &mut Vec<u8>) {
+        self.address.encode(address);
+    }
+
+    fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
+        let peer = IfaceAddress::decode(peer)?;
+        if !self.peers.contains_key(&peer.identity) {
+            self.domain.network.routes_to(&peer)?;
+        }
+        Ok(())
+    }
+
+    fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
+        self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?)
+    }
+
+    fn disconnect(&mut self, endpoint: EndpointId) {
+        if let Some(key) = self.endpoints.remove(endpoint) {
+            self.detach(key, endpoint, None);
+        }
+    }
+
+    fn am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<()> {
+        self.submit(endpoint, |session, shared| {
+            session.message_short(id, header, payload, shared)
+        })
+    }
+
+    fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
+        self.submit(endpoint, |session, shared| {
+            session.message(id, packer.limit(), 0, |room| packer.pack(room), shared)
+        })
+    }
+
+    fn am_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: &[u8],
+        pieces: &[Iov<'_>],
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        self.submit(endpoint, |session, shared| {
+            session.message(id, header.len(), total_len(pieces), copy_of(header), shared)?;
+            session.payload(endpoint, pieces, ticket, shared)
+        })
+    }
+
+    fn put_short(&mut self, endpoint: EndpointId, bytes: &[u8], to: Remote<'_>) -> Result<()> {
+        self.submit(endpoint, |session, shared| {
+            let put = session.put(place(endpoint, to, 0), bytes.len(), copy_of(bytes), shared);
+            put.map(drop)
+        })
+    }
+
+    fn put_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        packer: Packer<'_>,
+        to: Remote<'_>,
+    ) -> Result<usize> {
+        self.submit(endpoint, |session, shared| {
+            let place = place(endpoint, to, 0);
+            session.put(place, packer.limit(), |room| packer.pack(room), shared)
+        })
+    }
+
+    fn put_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        pieces: &[Iov<'_>],
+        to: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        self.submit(endpoint, |session, shared| {
+            session.put(place(endpoint, to, total_len(pieces)), 0, |_| Ok(0), shared)?;
+            session.payload(endpoint, pieces, ticket, shared)
+        })
+    }
+
+    fn get_short(
+        &mut self,
+        endpoint: EndpointId,
+        into: &mut [u8],
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let request = Frame::Get(place(endpoint, from, into.len()));
+        self.read_remote(endpoint, request, into.len(), Destination::Bytes, ticket)
+    }
+
+    fn get_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        into: Span<'_>,
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        self.get_into(endpoint, [into].into_iter(), from, ticket)
+    }
+
+    fn get_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        pieces: &[Iov<'_>],
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        self.get_into(endpoint, pieces.iter().map(Iov::span), from, ticket)
+    }
+
+    fn atomic(&mut self, endpoint: EndpointId, atomic: Atomic, at: Remote<'_>) -> Result<()> {
+        self.submit(endpoint, |session, shared| {
+            session.request(atomic_frame(endpoint, atomic, at, false), shared);
+            Ok(())
+        })
+    }
+
+    fn atomic_fetch(
+        &mut self,
+        endpoint: EndpointId,
+        atomic: Atomic,
+        at: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<u64>> {
+        let (request, size) = (atomic_frame(endpoint, atomic, at, true), atomic.width());
+        self.read_remote(endpoint, request, size, Destination::Number, ticket)
+    }
+
+    fn flush(&mut self, endpoint: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>> {
+        Ok(self.flush_connection(self.endpoints[endpoint], Some((endpoint, ticket))))
+    }
+
+    fn flush_iface(&mut self) -> Result<Poll<()>> {
+        let mut flushed = Poll::Ready(());
+        for key in 0..self.connections.capacity() {
+            if self.connections.contains(key) && self.flush_connection(key, None).is_pending() {
+                flushed = Poll::Pending;
+            }
+        }
+        Ok(flushed)
+    }
+
+    fn cancel(&mut self, endpoint: EndpointId, _: Ticket<'_>) -> Result<()> {
+        self.detach(self.endpoints[endpoint], endpoint, Some(Error::Canceled));
+        Ok(())
+    }
+
+    fn fence(&mut self, endpoint: Option<EndpointId>) -> Result<()> {
+        match endpoint {
+            Some(endpoint) => self.connections[self.endpoints[endpoint]].session.fence(),
+            None => (self.connections.iter_mut()).for_each(|(_, it)| it.session.fence()),
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, endpoint: EndpointId) -> Result<()> {
+        self.probe(self.endpoints[endpoint]);
+        Ok(())
+    }
+
+    fn readiness(&mut self, endpoint: EndpointId) -> Readiness {
+        match self.connections[self.endpoints[endpoint]].session.admits() {
+            true => Readiness::Ready,
+            false => Readiness::EndpointBusy,
+        }
+    }
+
+    fn poll(&mut self, inbox: &mut Inbox) -> usize {
+        self.finish_poll();
+        let work = self.poll_sockets(inbox);
+        self.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
+        work
+    }
+
+    #[inline]
+    fn finish_poll(&mut self) {
+        self.transmit_due();
+        self.shared.buffers.recycle();
+        self.is_deferring = false;
+    }
+
+    fn tick(&mut self, now: Instant) -> usize {
+        self.pace.tick();
+        self.sweep_if_due(now);
+        0
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn arm(&mut self) -> Result<Option<Instant>> {
+        self.transmit_due();
+        if !self.backlog.is_empty() {
+            return Err(Error::Busy);
+        }
+        self.pace.break_streak();
+        self.set_hot(None);
+        Ok(self.next_sweep())
+    }
+
+    fn counters(&self, endpoint: Option<EndpointId>, counters: &mut Counters) {
+        if endpoint.is_some() {
+            return;
+        }
+        let (tallies, buffers) = (&self.tallies, &self.shared.buffers);
+        for (name, value) in [
+            ("connections", self.connections.len() as u64),
+            ("handshakes", self.handshakes.len() as u64),
+            ("buffers_in_use", buffers.in_use),
+            ("buffers_unpooled", buffers.unpooled),
+            ("writes", tallies.writes),
+            ("accesses_refused", self.shared.refusals),
+            ("strangers_dropped", tallies.strangers_dropped),
+            ("version_mismatches", tallies.version_mismatches),
+            ("accept_failures", tallies.accept_failures),
+        ] {
+            counters.push(name, value);
+        }
+    }
+}

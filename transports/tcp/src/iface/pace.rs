@@ -1,0 +1,79 @@
+//! Which system call a poll makes, if any.
+//!
+//! Asking epoll and then reading takes two calls. So a connection that alone has had traffic for a
+//! while is *hot*: it leaves the epoll set and is read directly. An interface without traffic skips
+//! most polls, so that it does not slow the worker's other transports.
+
+/// This many reads in a row make a connection hot.
+const STREAK: u32 = 16;
+/// After this many ticks without traffic, an interface rests.
+const RESTFUL_TICKS: u32 = 3;
+
+#[derive(Default)]
+pub(super) struct Pace {
+    pub(super) hot: Option<usize>,
+    last_read: usize,
+    streak: u32,
+    quiet_ticks: u32,
+    polls_to_skip: u32,
+    polls_to_epoll: u32,
+}
+
+impl Pace {
+    /// Whether this poll should do nothing.
+    #[inline]
+    pub(super) fn skips(&mut self, sockets: usize) -> bool {
+        if self.polls_to_skip > 0 {
+            self.polls_to_skip -= 1;
+            return true;
+        }
+        if self.quiet_ticks >= RESTFUL_TICKS {
+            self.polls_to_skip = if sockets == 0 { 255 } else { 31 };
+        }
+        false
+    }
+
+    /// Whether this poll should ask epoll.
+    #[inline]
+    pub(super) fn asks_epoll(&mut self, sockets: usize) -> bool {
+        if self.hot.is_some() && self.polls_to_epoll > 0 {
+            self.polls_to_epoll -= 1;
+            return false;
+        }
+        // Beside a lone hot connection there is only the listener.
+        self.polls_to_epoll = if sockets == 1 { 255 } else { 7 };
+        true
+    }
+
+    #[inline]
+    pub(super) fn note_traffic(&mut self) {
+        (self.quiet_ticks, self.polls_to_skip) = (0, 0);
+    }
+
+    /// Notes that a connection had input, and returns the one that should now be hot.
+    #[inline]
+    pub(super) fn note_read(&mut self, key: usize) -> Option<usize> {
+        let streak = if key == self.last_read {
+            self.streak
+        } else {
+            0
+        };
+        (self.last_read, self.streak) = (key, streak.saturating_add(1));
+        (self.streak >= STREAK).then_some(key)
+    }
+
+    /// The next poll looks at everything.
+    pub(super) fn tick(&mut self) {
+        self.quiet_ticks = self.quiet_ticks.saturating_add(1);
+        (self.polls_to_skip, self.polls_to_epoll) = (0, 0);
+    }
+
+    pub(super) fn break_streak(&mut self) {
+        self.streak = 0;
+    }
+
+    pub(super) fn forget(&mut self, key: usize) {
+        self.hot.take_if(|hot| *hot == key);
+        self.break_streak();
+    }
+}

@@ -1,0 +1,85 @@
+//! The slow work: next routes, flushes that the kernel can settle, and silent links.
+//!
+//! The kernel's keep-alive watches an idle connection. Its timeout for a busy one would also end a
+//! connection to a peer that is merely paused, so that case is judged here, by whether the peer's
+//! kernel still answers.
+
+use std::time::{Duration, Instant};
+
+use ucrux_uct::Error;
+
+use super::Driver;
+use crate::net::Health;
+
+const SWEEP_PERIOD: Duration = Duration::from_millis(50);
+
+/// The watch over one connection's written bytes, until they are acknowledged.
+#[derive(Default)]
+pub(super) struct Watch {
+    is_on: bool,
+    /// The last look found an answer overdue.
+    is_suspect: bool,
+    next_look: Option<Instant>,
+}
+
+impl Watch {
+    #[inline]
+    pub(super) fn note_write(&mut self) {
+        self.is_on = true;
+    }
+
+    /// Whether the peer's host is lost. It takes two looks, since the first may come just after a
+    /// probe that ends a long, healthy silence.
+    fn finds_lost(&mut self, health: Health, now: Instant, timeout: Duration) -> bool {
+        let is_overdue = matches!(health, Health::Awaited(silence) if silence >= timeout * 3 / 4);
+        self.is_on = health != Health::Settled;
+        self.next_look = self.is_on.then(|| now + timeout / 20);
+        std::mem::replace(&mut self.is_suspect, is_overdue) && is_overdue
+    }
+}
+
+impl Driver {
+    pub(super) fn next_sweep(&self) -> Option<Instant> {
+        self.needs_sweep.then(|| self.last_sweep + SWEEP_PERIOD)
+    }
+
+    pub(super) fn sweep_if_due(&mut self, now: Instant) {
+        if self.next_sweep().is_none_or(|due| now < due) {
+            return;
+        }
+        (self.last_sweep, self.needs_sweep) = (now, false);
+        let mut again = self.sweep_listener(now);
+        for key in 0..self.connections.capacity() {
+            again |= self.sweep_connection(key, now);
+        }
+        self.needs_sweep |= again;
+    }
+
+    /// Tells whether a later sweep is needed.
+    fn sweep_connection(&mut self, key: usize, now: Instant) -> bool {
+        let Some(connection) = self.connections.get_mut(key) else {
+            return false;
+        };
+        let Some(socket) = &connection.socket else {
+            if (connection.dial.as_ref()).is_some_and(|dial| now >= dial.next_attempt) {
+                self.continue_dial(key);
+            }
+            return true;
+        };
+        let (session, watch) = (&mut connection.session, &mut connection.watch);
+        if session.awaits_only_delivery() && socket.unacknowledged() == 0 {
+            session.on_delivered(&self.shared);
+            (session.endpoints().iter()).for_each(|&it| self.shared.host.writable(it));
+        }
+        if watch.is_on && watch.next_look.is_none_or(|due| now >= due) {
+            if watch.finds_lost(socket.health(), now, self.domain.settings.peer_timeout) {
+                // What arrived before is read first, and the end of that ends the connection.
+                connection.broken.get_or_insert(Error::TimedOut);
+                socket.shut_down();
+            } else if !watch.is_on {
+                session.trim();
+            }
+        }
+        watch.is_on || session.awaits_only_delivery()
+    }
+}

@@ -1,0 +1,95 @@
+//! Descriptors that a forked child does not keep.
+//!
+//! A child's copy of a socket would keep the connection open after its parent died, and peers
+//! would take the parent for paused. Linux has no close-on-fork flag, so a fork handler stands in.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::UnsafeCell,
+    collections::BTreeSet,
+    mem::ManuallyDrop,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    sync::{Mutex, MutexGuard, Once, PoisonError},
+};
+
+use rustix::io::Result;
+
+type Guard = MutexGuard<'static, BTreeSet<RawFd>>;
+
+/// Held while a descriptor is opened or closed and across a fork, so that a child finds it exact.
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static ACROSS_FORK: Parked = Parked(UnsafeCell::new(None));
+
+struct Parked(UnsafeCell<Option<Guard>>);
+
+// SAFETY: only the thread that has locked `OPEN` touches it.
+unsafe impl Sync for Parked {}
+
+fn lock() -> Guard {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    let guard = lock();
+    // SAFETY: this thread has the lock.
+    unsafe { *ACROSS_FORK.0.get() = Some(guard) };
+}
+
+extern "C" fn in_parent() {
+    // SAFETY: this thread has had the lock since `before_fork`.
+    drop(unsafe { (*ACROSS_FORK.0.get()).take() });
+}
+
+/// Puts something inert in each socket's place, since the inherited objects still own the numbers.
+extern "C" fn in_child() {
+    // SAFETY: this thread has had the lock since `before_fork`.
+    let open = unsafe { (*ACROSS_FORK.0.get()).take() };
+    let mut descriptors = open.iter().flat_map(|open| open.iter().copied());
+    let Some(first) = descriptors.next() else {
+        return;
+    };
+    // SAFETY: these calls are safe after a fork, and touch only descriptors of this module.
+    // Closing the first makes room even at the descriptor limit.
+    unsafe {
+        libc::close(first);
+        let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
+        for descriptor in descriptors.chain([first]) {
+            libc::dup3(inert, descriptor, libc::O_CLOEXEC);
+        }
+        if inert != first {
+            libc::close(inert);
+        }
+    }
+}
+
+pub(super) struct Descriptor(ManuallyDrop<OwnedFd>);
+
+impl Descriptor {
+    pub(super) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
+        static HANDLERS: Once = Once::new();
+        HANDLERS.call_once(|| {
+            // SAFETY: the handlers neither allocate nor unwind.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        });
+        let mut listed = lock();
+        let descriptor = open()?;
+        listed.insert(descriptor.as_raw_fd());
+        Ok(Self(ManuallyDrop::new(descriptor)))
+    }
+}
+
+impl AsFd for Descriptor {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        let mut listed = lock();
+        listed.remove(&self.0.as_raw_fd());
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}

@@ -1,0 +1,123 @@
+//! Knowing how much the peer has taken in. Both sides count the operations in the stream.
+
+use std::{collections::VecDeque, task::Poll};
+
+use ucrux_uct::{
+    Error, Result,
+    transport::{EndpointId, Operation, Ticket},
+};
+
+use super::{MAX_ASKS, Session, Shared};
+use crate::wire::frame::Frame;
+
+struct Waiter {
+    /// It finishes when this many operations are settled.
+    count: u64,
+    endpoint: EndpointId,
+    operation: Option<Operation>,
+}
+
+#[derive(Default)]
+pub(super) struct Flushes {
+    sent: u64,
+    /// The counts at the last put, get or atomic; at the last flush; and at the last flush frame.
+    last_access: u64,
+    wanted: u64,
+    asked: u64,
+    settled: u64,
+    open_asks: usize,
+    waiters: VecDeque<Waiter>,
+}
+
+impl Flushes {
+    #[inline]
+    pub(super) fn count_message(&mut self) {
+        self.sent += 1;
+    }
+
+    #[inline]
+    pub(super) fn count_access(&mut self) {
+        self.sent += 1;
+        self.last_access = self.sent;
+    }
+
+    /// The peer says that it has taken in `count` operations.
+    pub(super) fn settle(&mut self, count: u64, shared: &Shared) -> Result<()> {
+        if count > self.sent {
+            return Err(Error::Protocol);
+        }
+        self.settled = self.settled.max(count);
+        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.count <= count) {
+            shared.complete(waiter.operation, Ok(()));
+        }
+        Ok(())
+    }
+
+    /// Fails the flushes of one endpoint, or of all.
+    pub(super) fn fail(&mut self, endpoint: Option<EndpointId>, cause: Error, shared: &Shared) {
+        for waiter in &mut self.waiters {
+            if endpoint.is_none_or(|endpoint| endpoint == waiter.endpoint) {
+                shared.complete(waiter.operation.take(), Err(cause));
+            }
+        }
+        self.waiters.retain(|waiter| waiter.operation.is_some());
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.waiters.shrink_to_fit();
+    }
+}
+
+impl Session {
+    /// Ready if everything sent is settled. Otherwise it asks the peer, for `waiter` if given.
+    pub(crate) fn flush(
+        &mut self,
+        waiter: Option<(EndpointId, Ticket<'_>)>,
+        shared: &mut Shared,
+    ) -> Poll<()> {
+        let flushes = &mut self.flushes;
+        if flushes.settled == flushes.sent {
+            return Poll::Ready(());
+        }
+        flushes.wanted = flushes.sent;
+        if let Some((endpoint, ticket)) = waiter.filter(|(_, ticket)| ticket.is_watched()) {
+            flushes.waiters.push_back(Waiter {
+                count: flushes.sent,
+                endpoint,
+                operation: Some(ticket.accept()),
+            });
+        }
+        self.ask_if_wanted(shared);
+        Poll::Pending
+    }
+
+    fn ask_if_wanted(&mut self, shared: &mut Shared) {
+        let flushes = &mut self.flushes;
+        if flushes.wanted > flushes.asked && flushes.open_asks < MAX_ASKS {
+            flushes.asked = flushes.sent;
+            flushes.open_asks += 1;
+            self.output.push(&mut shared.buffers, Frame::Flush);
+        }
+    }
+
+    pub(super) fn on_ack(&mut self, count: u64, shared: &mut Shared) -> Result<()> {
+        let flushes = &mut self.flushes;
+        flushes.open_asks = flushes.open_asks.checked_sub(1).ok_or(Error::Protocol)?;
+        flushes.settle(count, shared)?;
+        self.ask_if_wanted(shared);
+        Ok(())
+    }
+
+    /// Whether a flush waits only for written messages. For those it is enough that the peer's
+    /// kernel has them, so the flush need not depend on the peer calling progress.
+    pub(crate) fn awaits_only_delivery(&self) -> bool {
+        let flushes = &self.flushes;
+        (flushes.last_access..flushes.wanted).contains(&flushes.settled) && !self.has_output()
+    }
+
+    /// The peer's kernel has all that was written. Call it only if
+    /// [`awaits_only_delivery`](Self::awaits_only_delivery).
+    pub(crate) fn on_delivered(&mut self, shared: &Shared) {
+        let _ = self.flushes.settle(self.flushes.sent, shared);
+    }
+}
