@@ -10,6 +10,7 @@ ucrux_gtest::peer_entry!();
 // The conformance suite, once for each line.
 conformance!(loopback: Target::new("self", "memory"));
 conformance!(loopback_small: Target::new("self", "memory").with("SELF_SEG_SIZE", 100));
+conformance!(tcp_lo: Target::new("tcp", "lo"));
 
 // Tests of one transport or layer, a module each.
 mod fixture;
