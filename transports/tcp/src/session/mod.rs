@@ -18,6 +18,8 @@ use ucrux_uct::{
     transport::{EndpointId, Host, KeyTable, Operation},
 };
 
+#[cfg(any(test, feature = "testing"))]
+pub(crate) use self::input::Mailbox;
 use self::{flush::Flushes, input::Input, output::Output, reads::Read, target::Target};
 pub(crate) use self::{reads::Destination, send::total_len};
 use crate::{
