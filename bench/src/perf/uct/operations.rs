@@ -23,7 +23,7 @@ impl Side<'_> {
             Layout::Short => self.repeat_message(
                 observer,
                 #[inline(always)]
-                |bytes, number| {
+                move |bytes, number| {
                     let payload = &bytes[SEQUENCE_LEN..];
                     endpoint
                         .am_short(TEST_MESSAGE, number, payload)
@@ -33,7 +33,7 @@ impl Side<'_> {
             Layout::Bcopy => self.repeat_message(
                 observer,
                 #[inline(always)]
-                |bytes, number| {
+                move |bytes, number| {
                     bytes[..SEQUENCE_LEN].copy_from_slice(&number.to_le_bytes());
                     endpoint
                         .am_bcopy(TEST_MESSAGE, |to| to.put(bytes))
@@ -46,7 +46,7 @@ impl Side<'_> {
                 self.repeat_message(
                     observer,
                     #[inline(always)]
-                    |bytes, number| {
+                    move |bytes, number| {
                         bytes[..SEQUENCE_LEN].copy_from_slice(&number.to_le_bytes());
                         if header < SEQUENCE_LEN {
                             self.local.write(0, &number.to_le_bytes())?;
@@ -102,7 +102,7 @@ impl Side<'_> {
                 last,
                 observer,
                 #[inline(always)]
-                |bytes, number| {
+                move |bytes, number| {
                     if ping_pong {
                         bytes[last] = number as u8;
                     }
@@ -114,7 +114,7 @@ impl Side<'_> {
                 last,
                 observer,
                 #[inline(always)]
-                |bytes, number| {
+                move |bytes, number| {
                     if ping_pong {
                         bytes[last] = number as u8;
                     }
@@ -130,7 +130,7 @@ impl Side<'_> {
                     last,
                     observer,
                     #[inline(always)]
-                    |_, number| {
+                    move |_, number| {
                         if ping_pong {
                             self.local.write(last, &[number as u8])?;
                         }
@@ -174,19 +174,19 @@ impl Side<'_> {
             Layout::Short => self.repeat_read(
                 observer,
                 #[inline(always)]
-                |bytes, _| endpoint.get_short(bytes, from, done),
+                move |bytes, _| endpoint.get_short(bytes, from, done),
             ),
             Layout::Bcopy => self.repeat_read(
                 observer,
                 #[inline(always)]
-                |_, _| endpoint.get_bcopy(&self.local, .., from, Some(done)),
+                move |_, _| endpoint.get_bcopy(&self.local, .., from, Some(done)),
             ),
             Layout::Zcopy => {
                 let pieces = self.pieces(0)?;
                 self.repeat_read(
                     observer,
                     #[inline(always)]
-                    |_, _| endpoint.get_zcopy(&pieces, from, Some(done)),
+                    move |_, _| endpoint.get_zcopy(&pieces, from, Some(done)),
                 )
             }
         }
@@ -211,13 +211,13 @@ impl Side<'_> {
                 0,
                 observer,
                 #[inline(always)]
-                |_, _| endpoint.atomic(AtomicOp::Add(word(1)), at).map(Poll::Ready),
+                move |_, _| endpoint.atomic(AtomicOp::Add(word(1)), at).map(Poll::Ready),
             );
         }
         self.measure(
             OneSided,
             #[inline(always)]
-            |bytes: &mut [u8], number| {
+            move |bytes: &mut [u8], number| {
                 let (expected, new) = (word(number - 1), word(number));
                 let old = match kind {
                     Kind::Swap => endpoint.atomic_fetch(AtomicOp::Swap(new), at, done),

@@ -32,24 +32,29 @@ pub(super) struct Sender<'a, O> {
 impl<O: Operation> Sender<'_, O> {
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<()> {
-        let (link, mut idle) = (self.link, 0);
-        loop {
-            match (self.operation)(self.bytes, number) {
-                Ok(Poll::Ready(())) => {
-                    if number.is_multiple_of(SENDS_PER_PROGRESS) {
-                        link.progress();
-                    }
-                    return Ok(());
+        match (self.operation)(self.bytes, number) {
+            Ok(Poll::Ready(())) => {
+                if number.is_multiple_of(SENDS_PER_PROGRESS) {
+                    self.link.progress();
                 }
-                Ok(Poll::Pending) => {
-                    let limit = self.max_outstanding;
-                    return link.wait(|| link.done.outstanding() < limit);
-                }
-                Err(Error::NoResource) => {
-                    link.session.count_idle(link, link.progress(), &mut idle)?;
-                }
-                Err(error) => return Err(link.explain(error)),
+                Ok(())
             }
+            unfinished => self.see_through(number, unfinished),
+        }
+    }
+
+    /// Out of line, so that the loops keep their state in registers.
+    #[inline(never)]
+    fn see_through(&mut self, number: u64, mut outcome: Result<Poll<()>, Error>) -> Result<()> {
+        let (link, mut idle) = (self.link, 0);
+        while outcome == Err(Error::NoResource) {
+            link.session.count_idle(link, link.progress(), &mut idle)?;
+            outcome = (self.operation)(self.bytes, number);
+        }
+        match outcome {
+            Ok(Poll::Ready(())) => Ok(()),
+            Ok(Poll::Pending) => link.wait(|| link.done.outstanding() < self.max_outstanding),
+            Err(error) => Err(link.explain(error)),
         }
     }
 }
@@ -143,18 +148,29 @@ fn stream(
     acknowledged: &Cell<u64>,
 ) -> Result<()> {
     let link = sender.link;
+    // The last number that the window was known to allow.
+    let mut allowed = 0;
     recorder.repeat(
         #[inline(always)]
         |number| {
-            let fits = || number <= acknowledged.get().wrapping_add(window);
-            if !fits() {
-                link.wait(fits)?;
+            if number > allowed {
+                allowed = wait_for(link, acknowledged, number.saturating_sub(window))?
+                    .saturating_add(window);
             }
             sender.send(number)
         },
     )?;
     let last = recorder.sequence.end - 1;
-    link.wait(|| acknowledged.get() >= last)
+    wait_for(link, acknowledged, last).map(drop)
+}
+
+/// Waits until `counter` is at least `wanted`, and gives its value.
+#[inline(never)]
+fn wait_for(link: &Link<'_>, counter: &Cell<u64>, wanted: u64) -> Result<u64> {
+    if counter.get() < wanted {
+        link.wait(|| counter.get() >= wanted)?;
+    }
+    Ok(counter.get())
 }
 
 impl Windowed<'_> {
@@ -169,8 +185,7 @@ impl Windowed<'_> {
         let (mut acknowledged, last) = (recorder.sequence.start - 1, recorder.sequence.end - 1);
         while acknowledged < last {
             let due = last.min(acknowledged + window / 2 + 1);
-            sender.link.wait(|| self.0.count.get() >= due)?;
-            acknowledged = self.0.count.get();
+            acknowledged = wait_for(sender.link, &self.0.count, due)?;
             sender.send(acknowledged)?;
         }
         Ok(())

@@ -1,0 +1,8 @@
+//! Runs the `ucrux` command as its users do. Nothing here connects beyond the loopback address.
+
+mod bench;
+mod control;
+mod inspect;
+mod perf;
+mod process;
+mod usage;

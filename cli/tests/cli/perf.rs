@@ -1,0 +1,177 @@
+//! `ucrux perf`, on every transport that `ucrux bench` would measure.
+
+use ucrux::{config::Config, uct::Capabilities};
+use ucrux_bench::suite::routes;
+
+use crate::process::{HOST, Running, UCRUX, command, run, skip, ucrux};
+
+const SHM: &str = "-x shm -d memory";
+
+/// Flags, and what they need of a transport.
+const CASES: &[(&str, Capabilities)] = &[
+    ("-t am_lat", Capabilities::AM_SHORT),
+    ("-t am_lat -D bcopy -s 1001", Capabilities::AM_BCOPY),
+    ("-t am_lat -D zcopy -s 100,900 -H 3", Capabilities::AM_ZCOPY),
+    ("-t am_bw -s 21 -n 300", Capabilities::AM_SHORT),
+    ("-t am_bw -D bcopy -s 4000 -W 1", Capabilities::AM_BCOPY),
+    (
+        "-t am_bw -D zcopy -s 500:2 -H 16 -W 5 -O 4",
+        Capabilities::AM_ZCOPY,
+    ),
+    ("-t put_lat -s 1", Capabilities::PUT_SHORT),
+    ("-t put_lat -D bcopy -s 1001", Capabilities::PUT_BCOPY),
+    ("-t put_lat -D zcopy -s 3000,7", Capabilities::PUT_ZCOPY),
+    ("-t put_bw -s 13", Capabilities::PUT_SHORT),
+    ("-t put_bw -D zcopy -s 20000", Capabilities::PUT_ZCOPY),
+    ("-t get -s 13", Capabilities::GET_SHORT),
+    ("-t get -D bcopy -s 1001", Capabilities::GET_BCOPY),
+    ("-t get_bw -D zcopy -s 9000,7", Capabilities::GET_ZCOPY),
+    ("-t add_lat", Capabilities::ADD64),
+    ("-t add_mr -s 4", Capabilities::ADD32),
+    ("-t fadd", Capabilities::ADD64),
+    ("-t swap -s 4", Capabilities::SWAP32),
+    ("-t cswap", Capabilities::CSWAP64),
+];
+
+/// Each case with each transport that has what it needs, and also `extra`.
+fn runs(extra: Capabilities) -> Vec<String> {
+    let context = ucrux::builder().config(Config::default()).build().unwrap();
+    let mut runs = Vec::new();
+    for route in routes(&context) {
+        let (transport, device) = (route.transport, &route.device.name);
+        let can = context
+            .open_md(transport, device)
+            .unwrap()
+            .attributes()
+            .capabilities;
+        let possible = CASES
+            .iter()
+            .filter(|(_, needed)| can.contains(*needed | extra));
+        runs.extend(
+            possible.map(|(flags, _)| format!("-x {transport} -d {device} -n 20 -w 2 {flags}")),
+        );
+    }
+    assert!(runs.len() >= CASES.len());
+    runs
+}
+
+/// The figures of the one line of CSV.
+fn figures(csv: &str) -> [f64; 8] {
+    let [_, line] = csv.lines().collect::<Vec<_>>()[..] else {
+        panic!("not a heading and a line: {csv}");
+    };
+    let cells: Vec<f64> = line.split(',').map(|cell| cell.parse().unwrap()).collect();
+    cells.try_into().unwrap()
+}
+
+fn between_processes(launcher: &str, server_flags: &str, client_flags: &str) {
+    let start = |flags: &str| match launcher.split_once(' ') {
+        Some((program, args)) => {
+            let mut command = command(program, args);
+            command
+                .arg(UCRUX)
+                .arg("perf")
+                .args(flags.split_whitespace());
+            command
+        }
+        None => ucrux(&format!("perf {flags}")),
+    };
+    let (server, port) = Running::server(&mut start(server_flags));
+    let csv = run(&mut start(&format!(
+        "{HOST} -p {port} -f -v {client_flags}"
+    )))
+    .succeeded();
+    assert!(figures(&csv)[7] > 0.0, "{client_flags}");
+    server.finish().succeeded();
+}
+
+#[test]
+fn every_test_runs_in_loopback_with_and_without_verification() {
+    for flags in runs(Capabilities::empty()) {
+        for verify in ["--verify", ""] {
+            let csv = run(&mut ucrux(&format!("perf -l -f -v {verify} {flags}"))).succeeded();
+            assert!(figures(&csv)[7] > 0.0, "{flags}");
+        }
+    }
+}
+
+#[test]
+fn every_test_verifies_between_processes() {
+    for flags in runs(Capabilities::INTER_PROCESS) {
+        between_processes("", "", &format!("--verify {flags}"));
+    }
+}
+
+#[test]
+fn two_sides_can_share_a_cpu() {
+    let cpu = format!("-c {}", rustix::thread::sched_getcpu());
+    between_processes("", &cpu, &format!("{cpu} {SHM} -t am_lat -n 300"));
+}
+
+#[test]
+fn each_side_can_have_its_own_namespaces() {
+    let launcher = "unshare -Urpif --kill-child";
+    let allowed = command("unshare", "-Urpif true").status();
+    if !allowed.is_ok_and(|status| status.success()) {
+        return skip("`unshare -Urpif`");
+    }
+    for test in ["am_bw", "put_lat"] {
+        between_processes(launcher, "", &format!("{SHM} -t {test} -n 100 --verify"));
+    }
+}
+
+#[test]
+fn the_csv_has_the_columns_and_units_of_ucx_perftest() {
+    let flags = "perf -l -x self -d memory -t am_lat -D bcopy -s 4096 -n 500 -R 99.5 -f -v";
+    let csv = run(&mut ucrux(flags)).succeeded();
+    let heading =
+        "iterations,99.5_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr";
+    assert_eq!(csv.lines().next(), Some(heading));
+    let [
+        iterations,
+        percentile,
+        _,
+        microseconds,
+        _,
+        mebibytes,
+        _,
+        rate,
+    ] = figures(&csv);
+    assert_eq!(iterations, 500.0);
+    assert!(percentile > 0.0);
+    assert!((microseconds * rate / 1e6 - 1.0).abs() < 0.05, "{csv}");
+    assert!((mebibytes * 256.0 / rate - 1.0).abs() < 0.05, "{csv}");
+}
+
+/// The pairs are started together, because each takes a second to report that it is under way.
+#[test]
+fn killing_either_side_ends_the_other_through_the_transport() {
+    let tests = ["am_lat", "am_bw", "put_lat", "put_bw", "fadd"];
+    for kill_server in [true, false] {
+        let pairs = tests.map(|test| {
+            let (server, port) = Running::server(&mut ucrux("perf"));
+            let flags = format!("perf {HOST} -p {port} {SHM} -t {test} -n 0 -w 0 -v");
+            (server, Running::start(&mut ucrux(&flags)))
+        });
+        for (server, mut client) in pairs {
+            assert!(client.line().starts_with("iterations,"));
+            let (victim, survivor) = if kill_server {
+                (server, client)
+            } else {
+                (client, server)
+            };
+            drop(victim);
+            let ended = survivor.finish();
+            ended.failed(1, "lost the peer: shm reports that the peer died");
+            assert_eq!(ended.stderr.lines().count(), 1, "{}", ended.stderr);
+        }
+    }
+}
+
+#[test]
+fn the_client_hears_why_the_server_cannot_run_the_test() {
+    let (server, port) = Running::server(ucrux("perf").env("UCX_MM_SEG_SIZE", "4k"));
+    let flags = format!("perf {HOST} -p {port} {SHM} -t am_bw -D bcopy -s 5000");
+    run(&mut ucrux(&flags)).failed(1, "the peer failed: shm takes at most 4096 bytes");
+    server.finish().failed(1, "shm takes at most 4096 bytes");
+}
