@@ -1,6 +1,12 @@
 //! `ucrux bench`.
 
-use std::{fs::File, io::Write, num::NonZeroUsize, path::PathBuf, time::Duration};
+use std::{
+    fs::{self, File},
+    io,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use serde_json::{Value, json};
 use ucrux::uct::Context;
@@ -63,6 +69,14 @@ impl Args {
     fn survey(&self, context: &Context, ucrux: &Program) -> Result<()> {
         let mut routes = suite::routes(context);
         let rows = self.choose(suite::survey_rows(&routes))?;
+        // A bad path should show before the measuring, and an old plot survive until there is a new one.
+        self.write_plot(|path| {
+            File::options()
+                .create(true)
+                .append(true)
+                .open(path)
+                .map(drop)
+        })?;
         let budget = SURVEY_TIME / rows.len() as u32;
         let outcomes = each_row(rows, |row, _| suite::measure(ucrux, row, budget));
         if self.json {
@@ -99,16 +113,21 @@ impl Args {
     }
 
     fn plot(&self, ucrux: &Program, routes: &[Route]) -> Result<()> {
-        let Some(path) = &self.plot else {
+        if self.plot.is_none() {
             return Ok(());
-        };
+        }
         let status = Status;
         let charts = suite::sweep(ucrux, routes, |row| {
             status.show(format_args!("plotting {} at {} bytes", row.name, row.size));
         })?;
-        File::create(path)
-            .and_then(|mut file| file.write_all(plot::svg(&charts).as_bytes()))
-            .map_err(|error| Failure::os(format_args!("write {}", path.display()), error))
+        self.write_plot(|path| fs::write(path, plot::svg(&charts)))
+    }
+
+    fn write_plot(&self, write: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
+        self.plot.iter().try_for_each(|path| {
+            write(path)
+                .map_err(|error| Failure::os(format_args!("write {}", path.display()), error))
+        })
     }
 
     fn compare(&self, context: &Context, ucrux: &Program) -> Result<()> {

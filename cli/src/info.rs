@@ -34,10 +34,17 @@ impl Args {
     }
 }
 
-/// Opens an interface too, since some limits and fallbacks show only then.
+/// Some failures and fallbacks show only when an interface opens. One that other hosts could reach
+/// is left closed, so that looking exposes nothing.
 fn open(context: &Context, transport: &str, device: &Device) -> Result<Md, SetupError> {
     let md = context.open_md(transport, &device.name)?;
-    Worker::new(context)?.open_iface(&md)?;
+    if !md
+        .attributes()
+        .capabilities
+        .contains(Capabilities::INTER_HOST)
+    {
+        Worker::new(context)?.open_iface(&md)?;
+    }
     Ok(md)
 }
 

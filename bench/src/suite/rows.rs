@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ucrux::uct::{Attributes, Capabilities, Context, Device};
+use ucrux::uct::{Attributes, Capabilities, Context, Device, MemoryType};
 
 use Metric::{Bandwidth, Latency, Rate};
 
@@ -142,12 +142,13 @@ pub struct Route {
     attributes: Attributes,
 }
 
-/// For each transport, its best real device and its best emulated one. Both ends run on this host,
-/// so a loopback interface counts as best.
+/// For each transport of host memory, its best real device and its best emulated one. Both ends
+/// run on this host, so a loopback interface counts as best.
 pub fn routes(context: &Context) -> Vec<Route> {
     let mut routes = Vec::new();
     for found in context.discover() {
         let mut devices = found.devices.unwrap_or_default();
+        devices.retain(|device| device.memory_type == MemoryType::Host);
         devices.sort_by_key(|device| device.name != "lo");
         for emulated in [false, true] {
             let mut candidates = devices.iter().filter(|device| device.emulated == emulated);

@@ -37,7 +37,7 @@ fn a_comparison_divides_our_rate_by_that_of_ucx() {
     if command("ucx_info", "-v").output().is_err() {
         return skip("UCX");
     }
-    let document = run(&mut ucrux("bench shm_rate --vs ucx --pairs 1 --json")).json();
+    let document = run(&mut ucrux("bench self_rate --vs ucx --pairs 1 --json")).json();
     assert!(
         document["ucx"]["version"]
             .as_str()
@@ -51,7 +51,7 @@ fn a_comparison_divides_our_rate_by_that_of_ucx() {
         (rate("ucrux") / rate("ucx") / ratio - 1.0).abs() < 1e-6,
         "{row}"
     );
-    assert_eq!(row["target"]["must"], 3.0);
+    assert_eq!(row["target"]["goal"], 2.0);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `ucrux perf`, on every transport that `ucrux bench` would measure.
+//! `ucrux perf`, on every transport that works without leaving this host.
 
 use ucrux::{config::Config, uct::Capabilities};
 use ucrux_bench::suite::routes;
@@ -44,6 +44,9 @@ fn runs(extra: Capabilities) -> Vec<String> {
             .unwrap()
             .attributes()
             .capabilities;
+        if can.contains(Capabilities::INTER_HOST) && !route.device.emulated {
+            continue;
+        }
         let possible = CASES
             .iter()
             .filter(|(_, needed)| can.contains(*needed | extra));
