@@ -15,12 +15,11 @@ impl IfaceCore {
     pub(crate) fn progress(self: &Rc<Self>) -> usize {
         let inbox = &mut *self.inbox.borrow_mut();
         let mut work = 0;
-        // A handler that panicked may have left messages behind.
-        if inbox.next_id().is_none() {
-            inbox.clear();
+        // A handler that panicked may have left its batch unfinished.
+        if inbox.is_empty() {
             work += self.driver().map_or(0, |mut driver| driver.poll(inbox));
         }
-        if inbox.next_id().is_some() {
+        if !inbox.is_empty() {
             work += self.deliver(inbox);
         }
         if !self.events.borrow().is_empty() {
@@ -113,7 +112,7 @@ impl IfaceCore {
 
     pub(crate) fn tick(&self, now: Instant) -> usize {
         // The driver may move or free what it lent, so undelivered messages put the tick off.
-        if self.inbox.borrow().next_id().is_some() {
+        if !self.inbox.borrow().is_empty() {
             return 0;
         }
         self.driver().map_or(0, |mut driver| driver.tick(now))
@@ -123,7 +122,7 @@ impl IfaceCore {
         let has_work = || {
             self.news.get() > 0
                 || !self.events.borrow().is_empty()
-                || self.inbox.borrow().next_id().is_some()
+                || !self.inbox.borrow().is_empty()
                 || self.has_runnable_request()
         };
         if has_work() {

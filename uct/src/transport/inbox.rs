@@ -66,6 +66,12 @@ impl Inbox {
         self.filled += 1;
     }
 
+    /// Whether it holds no batch, not even one that was delivered and is yet to be cleared.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.filled == 0
+    }
+
     /// The id of the next message to deliver.
     #[inline]
     pub(crate) fn next_id(&self) -> Option<AmId> {
