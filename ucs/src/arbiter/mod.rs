@@ -89,6 +89,16 @@ impl<T: Element> Arbiter<T> {
         self.0.borrow_mut().schedule(group);
     }
 
+    /// Takes the first element of `group`, out of turn.
+    pub fn pop(&self, group: u32) -> Option<T> {
+        let state = &mut *self.0.borrow_mut();
+        let element = state.groups[group as usize].next();
+        if state.groups[group as usize].is_empty() {
+            state.turns.remove(group);
+        }
+        element
+    }
+
     /// Deschedules `group` and detaches its elements, except one that is being dispatched.
     pub fn purge(&self, group: u32) -> Fifo<T> {
         let state = &mut *self.0.borrow_mut();

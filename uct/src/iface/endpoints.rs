@@ -170,6 +170,7 @@ impl IfaceCore {
         if matches!(end, EndpointState::Failed(_) | EndpointState::PeerClosed) {
             self.post(Event::Ended(id));
         }
+        self.grant_last_turns(id);
     }
 
     pub(crate) fn close_endpoint(&self, id: EndpointId) {
@@ -177,7 +178,7 @@ impl IfaceCore {
             return;
         }
         self.update(id, |slot| slot.state = EndpointState::Closed);
-        self.schedule(id);
+        self.grant_last_turns(id);
         self.disconnect(id);
     }
 

@@ -81,6 +81,7 @@ impl IfaceCore {
                 Event::Completed(key, result) => self.finish_operation(key, result),
                 Event::Ended(id) => self.announce_end(id),
                 Event::Drained(id, done) => done.finish(&self.view(id), Ok(())),
+                Event::LastTurns(id) => self.run_last_turns(id),
                 Event::Disconnect(id) => self.disconnect(id),
                 Event::PendingDrained(id) => self.report_if_drained(id),
             }

@@ -136,6 +136,26 @@ impl IfaceCore {
         advanced
     }
 
+    /// The requests of an endpoint that has ended need no resources, so they must not wait in the
+    /// arbiter behind one that does. They keep their place there in case one of them panics.
+    pub(super) fn grant_last_turns(&self, id: EndpointId) {
+        if self.queued_on(id) > 0 {
+            self.arbiter.schedule(id.index);
+            self.post(Event::LastTurns(id));
+        }
+    }
+
+    pub(super) fn run_last_turns(self: &Rc<Self>, id: EndpointId) {
+        while self.queued_on(id) > 0
+            && let Some(request) = self.arbiter.pop(id.index)
+        {
+            self.run_request(id, &request);
+        }
+        if self.arbiter.is_idle() {
+            self.stalled.set(false);
+        }
+    }
+
     fn must_wait(&self, id: EndpointId) -> Option<Verdict> {
         match self.readiness(id) {
             Readiness::Ready => None,

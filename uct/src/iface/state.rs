@@ -27,6 +27,8 @@ pub(super) enum Event {
     Completed(u32, Result<()>),
     /// The peer failed or closed, which a handler must hear.
     Ended(EndpointId),
+    /// An endpoint ended with requests queued.
+    LastTurns(EndpointId),
     /// Somebody waited for an endpoint's last operation.
     Drained(EndpointId, Completion),
     /// Driver calls that were due while the driver was in use.
