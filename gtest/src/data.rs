@@ -52,6 +52,12 @@ impl<T> Log<T> {
         self.0.borrow_mut().push(entry);
     }
 
+    /// A closure that appends its argument.
+    pub fn sink(&self) -> impl FnMut(T) + use<T> {
+        let log = self.clone();
+        move |entry| log.push(entry)
+    }
+
     /// How many entries there are.
     pub fn len(&self) -> usize {
         self.0.borrow().len()

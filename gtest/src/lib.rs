@@ -12,6 +12,7 @@ mod link;
 mod peer;
 mod progress;
 mod run;
+mod sleep;
 mod stream;
 mod target;
 
@@ -20,7 +21,8 @@ pub use data::{Log, contents, payload, sizes};
 pub use entity::{Connection, Entity, Pair, Window};
 pub use link::Link;
 pub use peer::{Process, Role, Thread, peer_main};
-pub use progress::{Progress, Sleeping, deadline};
+pub use progress::{Progress, deadline};
 pub use run::{run, skip, skip_absent};
+pub use sleep::{EventLoop, Sleeping, assert_stays_asleep, is_readable};
 pub use stream::Stream;
 pub use target::Target;

@@ -127,6 +127,7 @@ pub fn peer_main() {
         builder,
         paired,
         wrapper: Vec::new(),
+        exceptions: Vec::new(),
     };
     role(&target, &link);
 }

@@ -118,22 +118,6 @@ pub trait Progress {
     }
 }
 
-/// A worker that sleeps whenever it is idle, so that a lost wake-up fails the wait.
-#[derive(Debug)]
-pub struct Sleeping<'a>(pub &'a Worker);
-
-impl Progress for Sleeping<'_> {
-    fn progress(&self) -> usize {
-        self.0.progress()
-    }
-
-    fn rest(&self, _: u32) {
-        let start = Instant::now();
-        self.0.wait(Some(deadline())).unwrap();
-        assert!(start.elapsed() < deadline(), "nothing woke the worker");
-    }
-}
-
 impl Progress for () {
     fn progress(&self) -> usize {
         0

@@ -44,7 +44,7 @@ macro_rules! cases {
         fn $case() {
             use $module as cases;
             let name = concat!(module_path!(), "::", stringify!($case));
-            $crate::run(name, || cases::$case(&$target));
+            $crate::Target::run(&$target, name, cases::$case);
         }
     )+};
 }

@@ -106,6 +106,20 @@ impl Stream {
         queued.unwrap();
     }
 
+    /// A request that sends one large message a turn until its endpoint ends, then calls `then`
+    /// with the cause.
+    pub fn endless(&self, mut then: impl FnMut(Error) + 'static) -> Pending {
+        let stream = self.clone();
+        Pending::new(move |endpoint| match stream.send_large(endpoint) {
+            Ok(()) => Step::Again,
+            Err(Error::NoResource) => Step::Blocked,
+            Err(cause) => {
+                then(cause);
+                Step::Done
+            }
+        })
+    }
+
     /// A request that sends one large message, then calls `then` with the outcome.
     pub fn request(&self, mut then: impl FnMut(Result<()>) + 'static) -> Pending {
         let stream = self.clone();

@@ -7,7 +7,7 @@ use ucrux::{
     uct::{Attributes, Capabilities, Context, ContextBuilder, Md},
 };
 
-use crate::{Entity, Pair, skip, skip_absent};
+use crate::{Entity, Pair, run, skip, skip_absent};
 
 /// One transport on one device, with settings that override the environment's.
 #[derive(Clone, Debug)]
@@ -20,6 +20,7 @@ pub struct Target {
     pub(crate) builder: fn() -> ContextBuilder,
     pub(crate) paired: bool,
     pub(crate) wrapper: Vec<String>,
+    pub(crate) exceptions: Vec<(&'static str, &'static str)>,
 }
 
 impl Target {
@@ -42,6 +43,7 @@ impl Target {
             builder: ucrux::builder,
             paired: false,
             wrapper: Vec::new(),
+            exceptions: Vec::new(),
         }
     }
 
@@ -70,6 +72,27 @@ impl Target {
         let wrapper = command.iter().map(ToString::to_string).collect();
         let same = self.clone();
         Self { wrapper, ..same }
+    }
+
+    /// The same without one case, such as `"pending::fairness"`, that by design does not hold.
+    pub fn except(&self, case: &'static str, reason: &'static str) -> Self {
+        let mut target = self.clone();
+        target.exceptions.push((case, reason));
+        target
+    }
+
+    /// Runs `case` as the test `name`, unless that is an [exception](Self::except).
+    pub fn run(&self, name: &str, case: fn(&Self)) {
+        let is_named = |path| {
+            name.strip_suffix(path)
+                .is_some_and(|rest| rest.ends_with("::"))
+        };
+        run(name, || {
+            match self.exceptions.iter().find(|(path, _)| is_named(path)) {
+                Some((_, reason)) => skip(reason),
+                None => case(self),
+            }
+        });
     }
 
     /// The transport's name.
@@ -130,7 +153,12 @@ impl Target {
     /// A new entity, which shares nothing with any other.
     pub fn entity(&self) -> Entity {
         let context = self.context();
-        Entity::new(self.open_md(&context), context, self.paired)
+        self.entity_on(&context, &self.open_md(&context))
+    }
+
+    /// A new entity on a memory domain that exists.
+    pub fn entity_on(&self, context: &Context, md: &Md) -> Entity {
+        Entity::new(md.clone(), context.clone(), self.paired)
     }
 
     /// An entity that can reach `other`: a new one, or `other` itself on a transport that reaches

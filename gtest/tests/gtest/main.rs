@@ -1,5 +1,6 @@
 //! Every test that spans transports, in one binary. See `docs/testing.md`.
 
+mod deferred;
 #[macro_use]
 mod suite;
 
@@ -10,7 +11,11 @@ ucrux_gtest::peer_entry!();
 // The conformance suite, once for each line.
 conformance!(loopback: Target::new("self", "memory"));
 conformance!(loopback_small: Target::new("self", "memory").with("SELF_SEG_SIZE", 100));
+conformance!(shm: Target::new("shm", "memory"));
 conformance!(tcp_lo: Target::new("tcp", "lo"));
+conformance!(external: deferred::target());
+conformance!(external_paired: deferred::target().paired());
 
 // Tests of one transport or layer, a module each.
 mod fixture;
+mod uct;
