@@ -13,6 +13,8 @@ use crate::{Failure, Result, affinity::allowed_cpus};
 
 const HOST: &str = "127.0.0.1";
 const UCX_PERFTEST: &str = "ucx_perftest";
+/// What UCX 1.13 calls the device `memory` of the transport `self`.
+const OLD_SELF_DEVICE: &str = "memory0";
 /// The first trial run has this many iterations, and each later one at most `GROWTH` times more.
 const FIRST_TRIAL: f64 = 200.0;
 const GROWTH: f64 = 5000.0;
@@ -25,6 +27,8 @@ pub struct Program {
     prefix: Vec<&'static str>,
     server_flags: &'static [&'static str],
     cpus: [usize; 2],
+    /// The device of the transport `self`, if it is not the one that rows name.
+    self_device: Option<&'static str>,
 }
 
 impl Program {
@@ -46,13 +50,23 @@ impl Program {
             Some(path) => path.is_file().then(|| Path::new(".").join(path)),
             None => on_path.find(|candidate| candidate.is_file()),
         };
-        Self::at(found.ok_or_else(|| {
+        let mut program = Self::at(found.ok_or_else(|| {
             let place = path.map_or("on PATH".into(), |path| format!("at {}", path.display()));
             Failure::new(format_args!(
                 "there is no {UCX_PERFTEST} {place}; install UCX, or give the program's path to \
                  --ucx-perftest"
             ))
-        })?)
+        })?)?;
+        program.self_device = program
+            .has_self_device(OLD_SELF_DEVICE)
+            .then_some(OLD_SELF_DEVICE);
+        Ok(program)
+    }
+
+    fn has_self_device(&self, device: &str) -> bool {
+        let mut command = Command::new(&self.path);
+        command.args(["-l", "-t", "am_bw", "-n", "1", "-x", "self", "-d", device]);
+        Child::spawn(command).and_then(Child::finish).is_ok()
     }
 
     fn at(path: PathBuf) -> Result<Self> {
@@ -60,6 +74,7 @@ impl Program {
             path,
             prefix: Vec::new(),
             server_flags: &[],
+            self_device: None,
             cpus: choose_cpus(&allowed_cpus()?),
         })
     }
@@ -137,6 +152,9 @@ impl Program {
             .args(&self.prefix)
             .args(row.flags())
             .envs(row.settings());
+        if let (Some("self"), Some(device)) = (row.value_of("-x"), self.self_device) {
+            command.args(["-d", device]);
+        }
         // An emulated device's thread would be pinned with its process, and fight it for the CPU.
         if !row.emulated {
             command.args(["-c", &cpu.to_string()]);

@@ -105,7 +105,7 @@ impl Row {
         self.flags().iter().any(|flag| flag == "-l")
     }
 
-    fn value_of(&self, flag: &str) -> Option<&str> {
+    pub(super) fn value_of(&self, flag: &str) -> Option<&str> {
         let mut rest = self.flags().iter().skip_while(|word| *word != flag);
         rest.nth(1).map(String::as_str)
     }
