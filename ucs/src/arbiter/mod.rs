@@ -2,6 +2,8 @@
 
 mod fifo;
 mod rota;
+#[cfg(test)]
+mod tests;
 
 use std::cell::RefCell;
 

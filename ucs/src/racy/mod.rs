@@ -7,6 +7,8 @@
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 mod arch;
+#[cfg(test)]
+mod tests;
 
 /// An integer that the processor reads and writes in one access, when it is aligned.
 ///
