@@ -148,10 +148,10 @@ pub struct Pair {
     pub endpoint: Endpoint,
     /// The receiver's end, where endpoints come in pairs.
     pub partner: Option<Endpoint>,
+    /// The side that receives, or is the target. It closes first, so the sender need not linger.
+    pub receiver: Rc<Entity>,
     /// The side that sends, or initiates.
     pub sender: Rc<Entity>,
-    /// The side that receives, or is the target.
-    pub receiver: Rc<Entity>,
 }
 
 impl Pair {

@@ -262,7 +262,7 @@ pub(crate) fn many_endpoints(target: &Target) {
     pair.wait_until(|| lanes.iter().all(|(stream, _)| stream.is_delivered()));
 }
 
-/// Every sender keeps its queue full, so one that is passed over stays behind.
+/// Every sender always has messages waiting, so one that is passed over stays behind.
 pub(crate) fn many_senders(target: &Target) {
     const SHARE: u64 = 2000;
     let receiver = Rc::new(target.require(Capabilities::INTER_PROCESS).entity());
@@ -275,7 +275,10 @@ pub(crate) fn many_senders(target: &Target) {
     receiver.wait_until(|| {
         for (stream, pair) in &senders {
             pair.sender.progress();
-            (0..500).try_for_each(|_| stream.send(&pair.endpoint)).ok();
+            let backlog = stream.sent() - stream.received();
+            (backlog..600)
+                .try_for_each(|_| stream.send(&pair.endpoint))
+                .ok();
         }
         served().all(|count| count >= SHARE)
     });
