@@ -18,6 +18,8 @@ use ucrux::uct::ContextBuilder;
 use crate::{Link, Progress, Target, skip_absent};
 
 const MARKER: &str = "GTEST_PEER";
+/// Holds the name of the case that a launcher started this process for.
+const LAUNCHED: &str = "GTEST_LAUNCHED";
 
 /// What a peer does: a function, or a closure that captures nothing.
 pub type Role = fn(&Target, &Link);
@@ -29,7 +31,7 @@ impl Target {
         // A missing device must skip the case, which only this side can do.
         self.device(&self.context());
         let (near, far) = UnixStream::pair().unwrap();
-        let child = (self.command())
+        let child = command_under(&self.wrapper)
             .args(["peer_entry", "--exact", "--ignored", "--nocapture"])
             .env(MARKER, "y")
             .stdin(OwnedFd::from(far))
@@ -78,19 +80,36 @@ impl Target {
         Thread { link, handle }
     }
 
-    fn command(&self) -> Command {
-        let binary = env::current_exe().unwrap();
-        let Some((program, arguments)) = self.wrapper.split_first() else {
-            return Command::new(binary);
-        };
-        let trial = Command::new(program).args(arguments).arg("true").output();
-        if !trial.as_ref().is_ok_and(|trial| trial.status.success()) {
-            skip_absent(format_args!("{:?} does not work: {trial:?}", self.wrapper));
+    /// Runs `case` here, or by repeating the test `name` under the target's launcher.
+    pub(crate) fn launch(&self, name: &str, case: fn(&Self)) {
+        if self.launcher.is_empty() || env::var_os(LAUNCHED).is_some_and(|it| it == name) {
+            return case(self);
         }
-        let mut command = Command::new(program);
-        command.args(arguments).arg(binary);
+        let (_binary, path) = name.split_once("::").expect("a test's full name");
+        let mut command = command_under(&self.launcher);
         command
+            .args([path, "--exact", "--show-output"])
+            .env(LAUNCHED, name);
+        let output = command.stderr(Stdio::inherit()).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        print!("{report}");
+        assert!(output.status.success() && report.contains(" 1 passed;"));
     }
+}
+
+/// A command that runs this test binary, under `wrapper` if there is one.
+fn command_under(wrapper: &[String]) -> Command {
+    let binary = env::current_exe().unwrap();
+    let Some((program, arguments)) = wrapper.split_first() else {
+        return Command::new(binary);
+    };
+    let trial = Command::new(program).args(arguments).arg("true").output();
+    if !trial.as_ref().is_ok_and(|trial| trial.status.success()) {
+        skip_absent(format_args!("{wrapper:?} does not work: {trial:?}"));
+    }
+    let mut command = Command::new(program);
+    command.args(arguments).arg(binary);
+    command
 }
 
 /// Two processes of one binary load it at different addresses, but agree on distances within it.
@@ -127,6 +146,7 @@ pub fn peer_main() {
         builder,
         paired,
         wrapper: Vec::new(),
+        launcher: Vec::new(),
         exceptions: Vec::new(),
     };
     role(&target, &link);

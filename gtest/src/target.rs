@@ -20,6 +20,7 @@ pub struct Target {
     pub(crate) builder: fn() -> ContextBuilder,
     pub(crate) paired: bool,
     pub(crate) wrapper: Vec<String>,
+    pub(crate) launcher: Vec<String>,
     pub(crate) exceptions: Vec<(&'static str, &'static str)>,
 }
 
@@ -43,6 +44,7 @@ impl Target {
             builder: ucrux::builder,
             paired: false,
             wrapper: Vec::new(),
+            launcher: Vec::new(),
             exceptions: Vec::new(),
         }
     }
@@ -74,6 +76,14 @@ impl Target {
         Self { wrapper, ..same }
     }
 
+    /// The same with each case run in a new process that `command` starts, such as one in
+    /// namespaces of its own.
+    pub fn cases_under(&self, command: &[&str]) -> Self {
+        let launcher = command.iter().map(ToString::to_string).collect();
+        let same = self.clone();
+        Self { launcher, ..same }
+    }
+
     /// The same without one case, such as `"pending::fairness"`, that by design does not hold.
     pub fn except(&self, case: &'static str, reason: &'static str) -> Self {
         let mut target = self.clone();
@@ -90,7 +100,7 @@ impl Target {
         run(name, || {
             match self.exceptions.iter().find(|(path, _)| is_named(path)) {
                 Some((_, reason)) => skip(reason),
-                None => case(self),
+                None => self.launch(name, case),
             }
         });
     }
