@@ -12,10 +12,10 @@ ucrux_gtest::peer_entry!();
 conformance!(loopback: Target::new("self", "memory"));
 conformance!(loopback_small: Target::new("self", "memory").with("SELF_SEG_SIZE", 100));
 conformance!(shm: Target::new("shm", "memory"));
-conformance!(tcp_lo: Target::new("tcp", "lo"));
 conformance!(external: deferred::target());
 conformance!(external_paired: deferred::target().paired());
 
 // Tests of one transport or layer, a module each.
 mod fixture;
+mod tcp;
 mod uct;

@@ -1,0 +1,138 @@
+//! Making and ending connections on one host.
+
+use std::{fs::File, net::TcpListener};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use ucrux::uct::{EndpointState, Error};
+use ucrux_gtest::{Progress, Stream, Target, assert_stays_asleep};
+
+use super::{on, port, ranked};
+
+mod case {
+    ucrux_gtest::cases!(super::on("lo"), super:
+        simultaneous_connect, answer_shares_the_connection, restart_on_the_same_port, port_range,
+        close_before_the_handshake, close_with_a_full_queue, accepting_at_the_descriptor_limit,
+    );
+}
+
+/// Tries every way of interleaving the two sides' first progress calls.
+fn simultaneous_connect(target: &Target) {
+    for schedule in 0..32 {
+        let sides = ranked([target.entity(), target.entity()]);
+        let [low, high] = &sides;
+        let (up, down) = (Stream::to(high, 0), Stream::to(low, 0));
+        let (upward, downward) = (low.connect(high), high.connect(low));
+        for step in 0..20 {
+            up.send(&upward).unwrap();
+            down.send(&downward).unwrap();
+            sides[schedule >> (step % 5) & 1].progress();
+        }
+        sides[..].wait_until(|| up.is_delivered() && down.is_delivered());
+        for side in &sides {
+            sides[..].wait_until(|| side.counter("handshakes") == 0);
+            assert_eq!(side.counter("connections"), 1);
+            assert_eq!(side.failures.take(), []);
+        }
+    }
+}
+
+fn answer_shares_the_connection(target: &Target) {
+    let pair = target.pair();
+    let stream = Stream::to(&pair.receiver, 0);
+    stream.send(&pair.endpoint).unwrap();
+    pair.wait_until(|| stream.is_delivered());
+    let answer = pair.receiver.connect(&pair.sender);
+    assert_eq!(answer.state(), EndpointState::Connected);
+    assert_eq!(pair.receiver.counter("connections"), 1);
+}
+
+/// The old address leads to a live port, where its secret is now wrong.
+fn restart_on_the_same_port(target: &Target) {
+    // In a process of its own, no other test's child holds the port for a moment.
+    target.isolated(|target, _| {
+        let (client, old) = (target.entity(), target.entity());
+        let (old_address, port) = (old.iface.address().clone(), port(&old));
+        let first = client.connect(&old);
+        (&client, &old).wait_connected(&first);
+        drop(old);
+        client.wait_until(|| first.state() == EndpointState::PeerClosed);
+
+        let new = target.with("TCP_PORT_RANGE", port).entity();
+        let (stream, both) = (Stream::to(&new, 0), (&client, &new));
+        let stale = client.iface.connect(&old_address).unwrap();
+        let _ = Stream::new(0).send(&stale);
+        both.wait_until(|| stale.state() == EndpointState::Failed(Error::Unreachable));
+        assert_eq!(new.counter("strangers_dropped"), 1);
+
+        let fresh = client.connect(&new);
+        stream.send_many(&both, &fresh, 3);
+        both.flush(&fresh).unwrap();
+        assert_eq!(new.counter("am_received"), 3);
+    });
+}
+
+fn port_range(target: &Target) {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let first = taken.local_addr().unwrap().port();
+    let cramped = target.with("TCP_PORT_RANGE", first);
+    let md = cramped.open_md(&cramped.context());
+    let error = target.entity().worker.open_iface(&md).unwrap_err();
+    assert_eq!(error.kind(), Error::LimitReached);
+    assert!(error.to_string().contains("TCP_PORT_RANGE"), "{error}");
+
+    let last = first.saturating_add(100);
+    let roomy = target.with("TCP_PORT_RANGE", format!("{first}-{last}"));
+    assert!((first + 1..=last).contains(&port(&roomy.entity())));
+}
+
+/// The receiver first calls progress when the sender is gone, whichever would have chosen.
+fn close_before_the_handshake(target: &Target) {
+    for sender_chooses in [true, false] {
+        let [low, high] = ranked([target.entity(), target.entity()]);
+        let (sender, receiver) = if sender_chooses {
+            (low, high)
+        } else {
+            (high, low)
+        };
+        let (stream, endpoint) = (Stream::to(&receiver, 0), sender.connect(&receiver));
+        stream.fill(&endpoint);
+        assert!(stream.sent() > 0);
+        drop(sender);
+        receiver.wait_until(|| stream.is_delivered() && receiver.counter("connections") == 0);
+    }
+}
+
+fn close_with_a_full_queue(target: &Target) {
+    let (sender, receiver) = (target.entity(), target.entity());
+    let (stream, endpoint) = (Stream::to(&receiver, 0), sender.connect(&receiver));
+    let back = receiver.connect(&sender);
+    (&sender, &receiver).wait_connected(&endpoint);
+    (&sender, &receiver).wait_connected(&back);
+    stream.fill(&endpoint);
+    drop(sender);
+    receiver.wait_until(|| back.state() != EndpointState::Connected);
+    assert_eq!(back.state(), EndpointState::PeerClosed);
+    assert!(stream.is_delivered());
+}
+
+fn accepting_at_the_descriptor_limit(target: &Target) {
+    target.isolated(|target, _| {
+        let (server, client, third) = (target.entity(), target.entity(), target.entity());
+        let (stream, endpoint) = (Stream::to(&server, 0), client.connect(&server));
+        stream.send(&endpoint).unwrap();
+        let (current, limit) = (Some(128), getrlimit(Resource::Nofile));
+        setrlimit(Resource::Nofile, Rlimit { current, ..limit }).unwrap();
+        let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+
+        let error = client.iface.connect(third.iface.address()).unwrap_err();
+        assert_eq!(error.kind(), Error::LimitReached);
+        assert!(error.to_string().contains("ulimit -n"), "{error}");
+        server.wait_until(|| server.counter("accept_failures") > 0);
+        assert_stays_asleep(&server.worker);
+        client.settle();
+        assert_eq!(endpoint.state(), EndpointState::Connecting);
+
+        drop(hoard);
+        (&server, &client).wait_until(|| stream.is_delivered());
+    });
+}

@@ -1,0 +1,192 @@
+//! Routes and links, between two network namespaces.
+
+use std::{io::Read, net::TcpListener, rc::Rc, time::Instant};
+
+use ucrux::uct::{Capabilities, EndpointState, Error};
+use ucrux_gtest::{Entity, EventLoop, Pair, Progress, Stream, Target};
+
+use super::{
+    PEER_TIMEOUT, impatient,
+    namespaces::{in_far, in_namespaces, ip},
+    on, port, ranked,
+};
+
+mod case {
+    ucrux_gtest::cases!(super::in_namespaces(), super:
+        silent_link, short_outage, decoy_interface, silent_first_route, detour_is_reported,
+        ipv6_only, link_local_only, reachable_one_way, no_route, loopback_stays_local,
+    );
+}
+
+fn far_entity(target: &Target) -> Entity {
+    in_far(|| target.entity())
+}
+
+fn pair_across(target: &Target) -> Pair {
+    Pair::new(Rc::new(target.entity()), Rc::new(far_entity(target)))
+}
+
+/// `far` then drops whatever arrives, without a word.
+fn silence_far() {
+    in_far(|| ip(&["address del 10.1.0.2/24 dev eth0"]));
+}
+
+#[track_caller]
+fn assert_delivers(sender: &Entity, receiver: &Entity) {
+    let (stream, endpoint) = (Stream::to(receiver, 0), sender.connect(receiver));
+    stream.send_many(&(sender, receiver), &endpoint, 100);
+    (sender, receiver).flush(&endpoint).unwrap();
+    (sender, receiver).wait_until(|| stream.is_delivered());
+    assert_eq!(sender.counter("connections"), 1);
+}
+
+/// The kernel by itself would take a quarter of an hour, or for ever.
+fn silent_link(target: &Target) {
+    let target = impatient(target);
+    let [idle, writing, blocked] = [(); 3].map(|()| [(); 2].map(|()| pair_across(&target)));
+    let (dialers, unanswering) = ([(); 2].map(|()| target.entity()), far_entity(&target));
+    for pair in &blocked {
+        (0..4).for_each(|_| (Stream::new(0).fill(&pair.endpoint), pair.sender.settle()).0);
+    }
+    (0..4).for_each(|_| (&idle[..], &writing[..]).settle());
+
+    silence_far();
+    let start = Instant::now();
+    (writing.iter()).for_each(|pair| Stream::new(0).fill(&pair.endpoint));
+    let _dials = dialers.each_ref().map(|it| it.connect(&unanswering));
+    let senders = [&idle, &writing, &blocked].map(|it| it.each_ref().map(|pair| &*pair.sender));
+    let survivors = [&senders[..], &[dialers.each_ref()]].concat();
+    let polling: Vec<_> = survivors.iter().map(|[first, _]| *first).collect();
+    let sleeping = survivors.iter().map(|[_, it]| EventLoop::new(&it.worker));
+    let sleeping: Vec<_> = sleeping.collect();
+    let mut survivors = survivors.as_flattened().iter();
+    (&polling[..], &sleeping[..])
+        .wait_until(|| survivors.clone().all(|it| !it.failures.is_empty()));
+    println!("all failed after {:?} of {PEER_TIMEOUT:?}", start.elapsed());
+    for survivor in survivors.by_ref().take(6) {
+        assert_eq!(survivor.failures.take(), [(0, Error::TimedOut)]);
+    }
+    survivors.for_each(|dialer| assert_eq!(dialer.failures.take(), [(0, Error::Unreachable)]));
+}
+
+fn short_outage(target: &Target) {
+    let pair = pair_across(&target.with("TCP_PEER_TIMEOUT", "1m"));
+    let stream = Stream::to(&pair.receiver, 0);
+    pair.settle();
+    silence_far();
+    stream.fill(&pair.endpoint);
+    (0..12).for_each(|_| pair.settle());
+    assert_eq!(stream.received(), 0);
+    in_far(|| ip(&["address add 10.1.0.2/24 dev eth0"]));
+    pair.wait_until(|| stream.is_delivered());
+    pair.assert_healthy();
+}
+
+/// Both hosts have a container bridge with the same address. On it, at home, the peer's port is
+/// held by something that never answers; it must not get the messages.
+fn decoy_interface(target: &Target) {
+    let bridge = [
+        "link add name docker0 type veth peer name stub",
+        "address add 172.17.0.1/16 dev docker0",
+        "link set docker0 up",
+    ];
+    ip(&bridge);
+    in_far(|| ip(&bridge));
+    let sender = target.entity();
+    let found = sender.context.discover();
+    let tcp = found.into_iter().find(|it| it.transport == "tcp").unwrap();
+    let devices: Vec<_> = tcp.devices.unwrap().into_iter().map(|it| it.name).collect();
+    assert_eq!(devices, ["eth0", "docker0", "lo"]);
+
+    let receiver = far_entity(&on("docker0"));
+    let decoy = TcpListener::bind(("172.17.0.1", port(&receiver))).unwrap();
+    assert_delivers(&sender, &receiver);
+    drop(sender);
+    decoy.set_nonblocking(true).unwrap();
+    if let Ok((mut socket, _)) = decoy.accept() {
+        let heard = socket.read_to_end(&mut Vec::new()).unwrap();
+        assert!(heard <= 24, "more than a hello");
+    }
+}
+
+/// The first address is dropped on the way, the second refuses, and the third accepts in silence.
+fn silent_first_route(target: &Target) {
+    let _mute = in_far(|| TcpListener::bind("10.1.0.2:7000")).unwrap();
+    let routes = "10.1.0.99,10.1.0.2:7001,10.1.0.2:7000,10.1.0.2";
+    let receiver = far_entity(&target.with("TCP_ADVERTISE", routes));
+    assert_delivers(&target.with("TCP_PEER_TIMEOUT", "60m").entity(), &receiver);
+}
+
+fn detour_is_reported(target: &Target) {
+    in_far(|| {
+        ip(&[
+            "link add name island type veth peer name stub",
+            "address add 10.2.0.2/24 dev island",
+            "link set island up",
+        ]);
+    });
+    let (sender, receiver) = (target.entity(), far_entity(&on("island")));
+    assert_delivers(&sender, &receiver);
+    assert_eq!(sender.md.fallbacks().len(), 1);
+
+    let strict = target.with("STRICT", "y").entity();
+    let endpoint = strict.connect(&receiver);
+    let refused = EndpointState::Failed(Error::Unsupported);
+    (&strict, &receiver).wait_until(|| endpoint.state() == refused);
+}
+
+/// Leaves each side one address.
+fn renumber(near: &str, far: &str) {
+    let renumber = |address: &str| {
+        let add = format!("address add {address}/64 dev eth0 nodad");
+        ip(&["address flush dev eth0", "-4 address flush dev lo", &add]);
+    };
+    renumber(near);
+    in_far(|| renumber(far));
+}
+
+fn ipv6_only(target: &Target) {
+    renumber("fd00:1::1", "fd00:1::2");
+    assert_delivers(&target.entity(), &far_entity(target));
+    assert_delivers(&on("lo").entity(), &on("lo").entity());
+}
+
+fn link_local_only(target: &Target) {
+    renumber("fe80::1", "fe80::2");
+    assert_delivers(&target.entity(), &far_entity(target));
+}
+
+/// As behind NAT, one side's address leads nowhere. Both connect at once, with either rank.
+fn reachable_one_way(target: &Target) {
+    let mut hidden_chose = [false; 2];
+    while hidden_chose != [true; 2] {
+        let hidden = target.with("TCP_ADVERTISE", "10.1.0.99").entity();
+        let address = hidden.iface.address().clone();
+        let sides = ranked([hidden, far_entity(target)]);
+        let rank = usize::from(*sides[0].iface.address() != address);
+        hidden_chose[rank] = true;
+        let (hidden, public) = (&sides[rank], &sides[1 - rank]);
+        let (stream, inward) = (Stream::to(hidden, 0), in_far(|| public.connect(hidden)));
+        stream.send(&inward).unwrap();
+        assert_delivers(hidden, public);
+        sides[..].wait_until(|| stream.is_delivered());
+    }
+}
+
+fn no_route(target: &Target) {
+    let lost = far_entity(&target.with("TCP_ADVERTISE", "10.9.9.9"));
+    let error = (target.entity().iface)
+        .check_reachable(lost.iface.address())
+        .unwrap_err();
+    assert_eq!(error.kind(), Error::Unreachable);
+    assert!(error.to_string().contains("10.9.9.9"), "{error}");
+}
+
+fn loopback_stays_local(target: &Target) {
+    let (near, far) = (on("lo").entity(), far_entity(&on("lo")));
+    assert!(!near.has(Capabilities::INTER_HOST));
+    for entity in [near, target.entity()] {
+        let error = entity.iface.connect(far.iface.address()).unwrap_err();
+        assert_eq!(error.kind(), Error::Unreachable);
+    }
+}
