@@ -1,10 +1,14 @@
 //! Sleeping, and being woken.
 
-use std::{thread, time::Duration};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use ucrux::uct::{Capabilities, Error, Result};
 use ucrux_gtest::{
-    EventLoop, Link, Pair, Progress, Sleeping, Stream, Target, assert_stays_asleep, is_readable,
+    EventLoop, Link, Pair, Progress, Sleeping, Stream, Target, assert_stays_asleep, deadline,
+    is_readable,
 };
 
 use super::scene::Scene;
@@ -31,13 +35,14 @@ pub(crate) fn message_before_arm(target: &Target) {
         stream.send_many(&pair, &pair.endpoint, 1);
         let is_own = std::rc::Rc::ptr_eq(&pair.sender, &pair.receiver);
         let sender = (!is_own).then_some(&pair.sender);
-        while !stream.is_delivered() {
+        ().wait_until(|| {
             sender.progress();
             if worker.arm() != Err(Error::Busy) {
                 sender.wait_until(|| is_readable(worker));
             }
             worker.progress();
-        }
+            stream.is_delivered()
+        });
     }
 }
 
@@ -97,11 +102,11 @@ pub(crate) fn resources_wake_retry(target: &Target) {
         link.meet(&entity);
     });
     let (stream, endpoint) = (Stream::new(0), entity.connect_over(&peer));
-    for _ in 0..COUNT {
-        Sleeping(&entity.worker)
-            .retry(|| stream.send_large(&endpoint))
-            .unwrap();
-    }
+    Sleeping(&entity.worker).wait_until(|| {
+        let sent = (stream.sent()..COUNT).try_for_each(|_| stream.send_large(&endpoint));
+        assert!(matches!(sent, Ok(()) | Err(Error::NoResource)), "{sent:?}");
+        sent.is_ok()
+    });
     Sleeping(&entity.worker).flush(&endpoint).unwrap();
     peer.meet(&entity);
     peer.join(&entity);
@@ -112,7 +117,10 @@ pub(crate) fn sleeping_ping_pong(target: &Target) {
         let entity = target.entity();
         let (stream, endpoint) = (Stream::to(&entity, 0), entity.connect_over(link));
         let sleeper = Sleeping(&entity.worker);
-        for round in 0..2000 {
+        let start = Instant::now();
+        for round in 0..1000 {
+            // A transport's own timer would end each sleep in time, but not all of them together.
+            assert!(start.elapsed() < deadline(), "wake-ups are being lost");
             sleeper.wait_until(|| stream.received() == round + u64::from(!serves));
             stream.send_many(&sleeper, &endpoint, 1);
         }

@@ -35,7 +35,10 @@ pub(crate) struct Scene {
 impl Scene {
     pub(crate) fn new(target: &Target) -> Rc<Self> {
         // A closing interface would wait for its peer, which shares the thread and so cannot run.
-        let target = &target.with("TCP_LINGER", "5ms");
+        let target = &match target.transport() {
+            "tcp" => target.with("TCP_LINGER", "5ms"),
+            _ => target.clone(),
+        };
         let near = target.entity();
         let far = near
             .has(Capabilities::INTER_PROCESS)

@@ -1,6 +1,6 @@
 //! The exact order in which pending requests run.
 
-use ucrux::uct::{Endpoint, Error, Pending, Result, Step};
+use ucrux::uct::{AmId, Endpoint, Error, Pending, Result, Step};
 use ucrux_gtest::{Log, Stream};
 
 use super::{fail, frozen, run_out, thaw};
@@ -29,6 +29,26 @@ fn endpoints_take_turns() {
     thaw(&entity);
     run_out(&entity);
     assert_eq!(String::from_iter(turns.take()), "abcacaca");
+}
+
+/// Handlers run after the driver has freed resources, and before the queue has had its turn.
+#[test]
+fn a_handler_cannot_overtake_the_queue() {
+    let (entity, [endpoint]) = frozen();
+    let (stream, attempts) = (Stream::new(0), Log::new());
+    let request = stream.request(Result::unwrap);
+    stream.block(&endpoint, &request);
+    let (log, handle) = (attempts.clone(), endpoint.handle());
+    entity.iface.set_am_handler(AmId::new(0), move |_| {
+        if request.is_queued() {
+            log.push(Stream::new(1).send(&handle));
+        }
+    });
+    thaw(&entity);
+    run_out(&entity);
+    let mut attempts = attempts.take();
+    attempts.dedup();
+    assert_eq!(attempts, [Err(Error::NoResource)]);
 }
 
 #[test]
