@@ -1,0 +1,357 @@
+//! The hardware: a state machine fed with doorbells, packets and time.
+//!
+//! It reads and writes descriptors by byte offset, and uses none of the structures or encoders
+//! that a driver does, so that one mistake cannot hide in both.
+
+pub(crate) mod completion;
+pub(crate) mod keys;
+pub(crate) mod packet;
+pub(crate) mod queue_pair;
+pub(crate) mod receive_queue;
+pub(crate) mod requester;
+mod responder;
+pub(crate) mod send_queue;
+mod transitions;
+pub(crate) mod wqe;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucrux_rdma_core_sys::ibv_qp_attr;
+
+use self::completion::{Completion, CompletionQueue, syndrome};
+use self::keys::Keys;
+use self::packet::{Body, Packet, Reply};
+use self::queue_pair::QueuePair;
+use self::receive_queue::ReceiveQueue;
+pub(crate) use self::responder::Injected;
+use crate::address::{Port, Station};
+use crate::memory::QueueMemory;
+use crate::os::{EINVAL, Errno};
+use crate::random::Random;
+use crate::report::{self, Breach, Name, Report};
+
+pub(crate) const MAX_MESSAGE: u32 = 1 << 30;
+pub(crate) const MAX_READS: u8 = 16;
+/// A doorbell register has two halves of this size, which a driver uses in turn.
+pub(crate) const REGISTER_HALF: usize = 256;
+
+/// Identifies the context that made an object.
+pub(crate) type Owner = u32;
+
+/// What every queue pair works with.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) port: Port,
+    pub(crate) now: Duration,
+    /// The most payload in one packet.
+    pub(crate) segment: u32,
+    pub(crate) trace: bool,
+    pub(crate) report: Arc<Report>,
+    pub(crate) random: Random,
+    pub(crate) keys: Keys,
+    pub(crate) completion_queues: BTreeMap<u32, CompletionQueue>,
+    pub(crate) shared_queues: BTreeMap<u32, ReceiveQueue>,
+    /// Packets for the runner to carry, in order.
+    pub(crate) outbox: Vec<Packet>,
+    /// Counts completions and accepted packets, by which a runner tells work from waiting.
+    pub(crate) achievements: u64,
+    last_epoch: u64,
+}
+
+impl Shared {
+    fn trace(&self, line: fmt::Arguments<'_>) {
+        if self.trace {
+            report::print(line);
+        }
+    }
+
+    fn complete(&mut self, queue: u32, source: Name, completion: &Completion<'_>) {
+        self.achievements += 1;
+        self.trace(format_args!("{source} cqe {completion}"));
+        if let Some(Err(breach)) = self
+            .completion_queues
+            .get_mut(&queue)
+            .map(|q| q.push(completion))
+        {
+            self.report.violation(Name("cq", queue), breach);
+        }
+    }
+
+    fn next_epoch(&mut self) -> u64 {
+        self.last_epoch += 1;
+        self.last_epoch
+    }
+}
+
+/// A doorbell register and the send queues that ring it.
+#[derive(Debug)]
+struct Register {
+    memory: Arc<QueueMemory>,
+    queues: BTreeSet<u32>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Card {
+    pub(crate) shared: Shared,
+    queue_pairs: BTreeMap<u32, QueuePair>,
+    registers: Vec<Register>,
+    /// The queue pairs that have something to do or to wait for.
+    active: BTreeSet<u32>,
+    /// For each requester whose last packet was refused, the epoch whose remainder is dropped.
+    refused: BTreeMap<(Station, u32), u64>,
+    last_number: u32,
+}
+
+impl Card {
+    pub(crate) fn new(port: Port, segment: u32, mut random: Random, report: Arc<Report>) -> Self {
+        Self {
+            // Numbering starts anywhere, so that an earlier process's numbers name nothing here.
+            last_number: random.next() as u32,
+            shared: Shared {
+                port,
+                now: Duration::ZERO,
+                segment,
+                trace: false,
+                report,
+                last_epoch: random.next() >> 1,
+                random,
+                keys: Keys::default(),
+                completion_queues: BTreeMap::new(),
+                shared_queues: BTreeMap::new(),
+                outbox: Vec::new(),
+                achievements: 0,
+            },
+            queue_pairs: BTreeMap::new(),
+            registers: Vec::new(),
+            active: BTreeSet::new(),
+            refused: BTreeMap::new(),
+        }
+    }
+
+    /// A 24-bit number that no queue has, and that is reused as late as possible.
+    pub(crate) fn next_number(&mut self) -> u32 {
+        loop {
+            self.last_number = self.last_number.wrapping_add(1) & 0xff_ffff;
+            let number = self.last_number;
+            if (2..0xff_ffff).contains(&number)
+                && !self.queue_pairs.contains_key(&number)
+                && !self.shared.completion_queues.contains_key(&number)
+                && !self.shared.shared_queues.contains_key(&number)
+            {
+                return number;
+            }
+        }
+    }
+
+    pub(crate) fn add_queue_pair(&mut self, qp: QueuePair, register: &Arc<QueueMemory>) {
+        let number = qp.spec.name.1;
+        self.queue_pairs.insert(number, qp);
+        match self
+            .registers
+            .iter_mut()
+            .find(|known| Arc::ptr_eq(&known.memory, register))
+        {
+            Some(known) => _ = known.queues.insert(number),
+            None => self.registers.push(Register {
+                memory: register.clone(),
+                queues: [number].into(),
+            }),
+        }
+    }
+
+    pub(crate) fn attributes(&self, number: u32) -> Result<ibv_qp_attr, Errno> {
+        self.queue_pairs
+            .get(&number)
+            .map(|qp| qp.attr)
+            .ok_or(EINVAL)
+    }
+
+    pub(crate) fn modify(
+        &mut self,
+        number: u32,
+        attr: &ibv_qp_attr,
+        mask: u32,
+    ) -> Result<(), Errno> {
+        // A doorbell rung before the change must not be taken for one rung after it.
+        self.read_send_doorbells();
+        let qp = self.queue_pairs.get_mut(&number).ok_or(EINVAL)?;
+        self.active.insert(number);
+        qp.modify(attr, mask, &mut self.shared)
+    }
+
+    pub(crate) fn remove_queue_pair(&mut self, number: u32) {
+        self.read_send_doorbells();
+        if let Some(mut qp) = self.queue_pairs.remove(&number) {
+            qp.stop(&mut self.shared);
+        }
+        self.registers.retain_mut(|register| {
+            register.queues.remove(&number);
+            !register.queues.is_empty()
+        });
+    }
+
+    /// Destroys what a closing context left behind, as the kernel does.
+    pub(crate) fn remove_owner(&mut self, owner: Owner) {
+        let owned = self
+            .queue_pairs
+            .iter()
+            .filter(|(_, qp)| qp.spec.owner == owner);
+        for number in owned.map(|(&number, _)| number).collect::<Vec<_>>() {
+            self.remove_queue_pair(number);
+        }
+        self.shared
+            .completion_queues
+            .retain(|_, queue| queue.owner != owner);
+        self.shared
+            .shared_queues
+            .retain(|_, queue| queue.owner != owner);
+        self.shared.keys.remove_owner(owner);
+    }
+
+    /// Puts a queue pair or DCT in error as a hardware fault would. False if there is none such.
+    #[cfg(feature = "testing")]
+    pub(crate) fn break_queue_pair(&mut self, number: u32) -> bool {
+        let Some(qp) = self.queue_pairs.get_mut(&number) else {
+            return false;
+        };
+        qp.enter_error(&mut self.shared);
+        self.active.insert(number);
+        true
+    }
+
+    /// A register holds only its last write, so any write makes the card read the doorbell record
+    /// of every queue that shares it.
+    fn read_send_doorbells(&mut self) {
+        for register in &self.registers {
+            let rings = [0, REGISTER_HALF].map(|half| register.memory.take_ring(half));
+            if rings == [None, None] {
+                continue;
+            }
+            for number in &register.queues {
+                if self
+                    .queue_pairs
+                    .get_mut(number)
+                    .is_some_and(|qp| qp.read_record(&self.shared))
+                {
+                    self.active.insert(*number);
+                }
+            }
+            for ring in rings.into_iter().flatten() {
+                let number = ring as u32 >> 8;
+                let qp = self
+                    .queue_pairs
+                    .get(&number)
+                    .filter(|_| register.queues.contains(&number));
+                let unknown = || Err(Breach::new("doorbell", "rung on another queue's register"));
+                if let Err(breach) = qp.map_or_else(unknown, |qp| qp.send.check_doorbell(ring)) {
+                    let name = qp.map_or(Name("qp", number), |qp| qp.spec.name);
+                    self.shared.report.violation(name, breach);
+                }
+            }
+        }
+    }
+
+    /// Reads doorbells, and lets each active queue pair work unless `hold_back` says to wait.
+    pub(crate) fn advance(&mut self, mut hold_back: impl FnMut() -> bool) {
+        self.read_send_doorbells();
+        for (&number, queue) in &mut self.shared.completion_queues {
+            if let Err(breach) = queue.read_doorbell() {
+                self.shared.report.violation(Name("cq", number), breach);
+            }
+        }
+        self.active.retain(|number| {
+            self.queue_pairs.get_mut(number).is_some_and(|qp| {
+                if !qp.is_busy() || !hold_back() {
+                    qp.advance(&mut self.shared);
+                }
+                qp.needs_watching()
+            })
+        });
+    }
+
+    /// When the first queue pair that is waiting to retry may do so.
+    pub(crate) fn next_timer(&self) -> Option<Duration> {
+        let active = self
+            .active
+            .iter()
+            .filter_map(|number| self.queue_pairs.get(number));
+        active.filter_map(|qp| qp.requester.retry_at).min()
+    }
+
+    pub(crate) fn receive(&mut self, packet: Packet, injected: Injected) {
+        let source = (packet.from, packet.requester);
+        let request = match &packet.body {
+            Body::Request(request) => request,
+            &Body::Reply(reply) => {
+                if let Some(qp) = self.queue_pairs.get_mut(&packet.requester) {
+                    qp.take_reply(reply, &packet, &mut self.shared);
+                }
+                return;
+            }
+            Body::Abandon { target } => {
+                if let Some(qp) = self.queue_pairs.get_mut(target) {
+                    qp.abandon_messages(|from| from == source, &mut self.shared);
+                }
+                return;
+            }
+        };
+        if self.refused.get(&source) == Some(&packet.epoch) {
+            return;
+        }
+        let addressed = self.shared.port.accepts(&request.path);
+        let result = match self
+            .queue_pairs
+            .get_mut(&request.target)
+            .filter(|_| addressed)
+        {
+            Some(qp) => {
+                let result =
+                    qp.respond(source, request, &packet.payload, injected, &mut self.shared);
+                if qp.needs_watching() {
+                    self.active.insert(request.target);
+                }
+                result
+            }
+            None => Err(Reply::Failed(syndrome::RETRIES_EXHAUSTED)),
+        };
+        let (reply, payload) = match result {
+            Ok(payload) => {
+                self.refused.remove(&source);
+                self.shared.achievements += 1;
+                (Reply::Done, payload)
+            }
+            Err(reply) => {
+                self.refused.insert(source, packet.epoch);
+                (reply, Vec::new())
+            }
+        };
+        let (from, to) = (packet.to, packet.from);
+        self.shared.outbox.push(Packet {
+            from,
+            to,
+            body: Body::Reply(reply),
+            payload,
+            ..packet
+        });
+    }
+
+    /// No reply will come from `station`: fails the requests that wait for one.
+    pub(crate) fn lose_responder(&mut self, station: Station) {
+        for number in &self.active {
+            if let Some(qp) = self.queue_pairs.get_mut(number) {
+                qp.lose_responder(station, &mut self.shared);
+            }
+        }
+    }
+
+    /// No request will come from `station`: gives up its half-received messages.
+    pub(crate) fn lose_requester(&mut self, station: Station) {
+        self.refused.retain(|source, _| source.0 != station);
+        for qp in self.queue_pairs.values_mut() {
+            qp.abandon_messages(|source| source.0 == station, &mut self.shared);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! What an RC queue pair, a DCI and a DCT have in common.
+
+use std::collections::BTreeMap;
+
+use ucrux_rdma_core_sys::{
+    IBV_EVENT_QP_FATAL, IBV_EVENT_QP_LAST_WQE_REACHED, IBV_QPS_ERR, IBV_QPS_RTS, ibv_qp_attr,
+};
+
+use super::receive_queue::ReceiveQueue;
+use super::requester::Requester;
+use super::responder::{Incoming, Source};
+use super::send_queue::{SendQueue, SendRing};
+use super::wqe::Target;
+use super::{Owner, Shared};
+use crate::events::Notifier;
+use crate::report::{Breach, Name};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Transport {
+    Rc,
+    Dci,
+    Dct { key: u64 },
+}
+
+impl Transport {
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Rc => "rc",
+            Self::Dci => "dci",
+            Self::Dct { .. } => "dct",
+        }
+    }
+}
+
+/// Where a queue pair's receive buffers come from.
+#[derive(Debug)]
+pub(crate) enum Receives {
+    Nowhere,
+    Own(ReceiveQueue),
+    Shared(u32),
+}
+
+/// What creation fixes.
+#[derive(Debug)]
+pub(crate) struct Spec {
+    pub(crate) name: Name,
+    pub(crate) transport: Transport,
+    pub(crate) owner: Owner,
+    pub(crate) domain: u32,
+    pub(crate) send_cq: u32,
+    pub(crate) receive_cq: u32,
+    /// The longest reply that goes in its completion.
+    pub(crate) reply_scatter: u32,
+    /// The longest message that goes in its completion.
+    pub(crate) receive_scatter: u32,
+    pub(crate) events: Notifier,
+}
+
+#[derive(Debug)]
+pub(crate) struct QueuePair {
+    pub(super) spec: Spec,
+    /// The state, and every attribute set since the last reset.
+    pub(super) attr: ibv_qp_attr,
+    /// The other end of an RC connection.
+    pub(super) peer: Target,
+    pub(super) send: SendQueue,
+    pub(super) requester: Requester,
+    pub(super) receives: Receives,
+    /// Messages of which only a part has come.
+    pub(super) incoming: BTreeMap<Source, Incoming>,
+}
+
+impl QueuePair {
+    pub(crate) fn new(spec: Spec, ring: SendRing, receives: Receives) -> Self {
+        Self {
+            spec,
+            attr: ibv_qp_attr::default(),
+            peer: Target::default(),
+            send: SendQueue::new(ring),
+            requester: Requester::default(),
+            receives,
+            incoming: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn is_failed(&self) -> bool {
+        self.attr.qp_state == IBV_QPS_ERR
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        !self.send.is_idle()
+    }
+
+    /// Receives posted in error are flushed too, and they ring no doorbell.
+    pub(super) fn needs_watching(&self) -> bool {
+        self.is_busy() || (self.is_failed() && matches!(self.receives, Receives::Own(_)))
+    }
+
+    /// Reads the doorbell record, and returns whether there is anything new to do.
+    pub(super) fn read_record(&mut self, shared: &Shared) -> bool {
+        let breach = match self.send.read_record() {
+            Ok(false) => return false,
+            Ok(true) if self.attr.qp_state == IBV_QPS_RTS || self.is_failed() => return true,
+            Ok(true) => Breach::new("state", "work was posted before RTS"),
+            Err(_) if self.requester.is_broken => return false,
+            Err(breach) => breach,
+        };
+        shared.report.violation(self.spec.name, breach);
+        self.requester.is_broken = true;
+        true
+    }
+
+    pub(super) fn advance(&mut self, shared: &mut Shared) {
+        if self.requester.is_broken && !self.is_failed() {
+            self.spec.events.raise(IBV_EVENT_QP_FATAL);
+            self.enter_error(shared);
+        }
+        if !self.is_failed() {
+            self.issue(shared);
+        }
+        if self.is_failed() {
+            self.flush_sends(shared);
+            self.flush_receives(shared);
+        }
+    }
+
+    /// Ends all traffic, with nothing left half done at either end.
+    pub(super) fn stop(&mut self, shared: &mut Shared) {
+        self.start_over(shared);
+        self.flush_incoming(shared);
+    }
+
+    pub(super) fn enter_error(&mut self, shared: &mut Shared) {
+        if self.is_failed() {
+            return;
+        }
+        self.attr.qp_state = IBV_QPS_ERR;
+        self.stop(shared);
+        if self.spec.transport == Transport::Rc && matches!(self.receives, Receives::Shared(_)) {
+            self.spec.events.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
+        }
+    }
+
+    pub(super) fn reset(&mut self, shared: &mut Shared) {
+        self.stop(shared);
+        self.attr = ibv_qp_attr::default();
+        self.requester = Requester::default();
+        self.send.reset();
+        if let Receives::Own(queue) = &mut self.receives {
+            queue.reset();
+        }
+    }
+}

@@ -1,0 +1,394 @@
+//! The sending half of a queue pair: turns work requests into packets, and replies into
+//! completions.
+//!
+//! Packets are pipelined and answered in order. After a refusal the responder drops the rest of
+//! that epoch, and the requester starts a new one from its oldest unfinished request.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use ucrux_rdma_core_sys::IBV_ACCESS_LOCAL_WRITE;
+
+use super::Shared;
+use super::completion::{Completion, kind, syndrome};
+use super::keys::scatter;
+use super::packet::{Body, Packet, Reply, Request};
+use super::queue_pair::{QueuePair, Transport};
+use super::wqe::{Control, Decoded, MAX_WQE, Operation, Target, flag, opcode};
+use crate::address::Station;
+use crate::report::Breach;
+
+/// Unanswered bytes per queue pair, with a packet counted as no less than `SMALL_PACKET`.
+const WINDOW: u32 = 256 << 10;
+const SMALL_PACKET: u32 = 4 << 10;
+/// How often a target that is not yet connected is tried, until the retry time is used up.
+const CONNECT_INTERVAL: Duration = Duration::from_millis(1);
+const UNLIMITED_RNR_RETRIES: u8 = 7;
+
+#[derive(Debug)]
+struct Work {
+    control: Control,
+    operation: Operation,
+    sequence: u32,
+    /// The syndrome that it fails with once everything before it has finished.
+    fault: Option<u8>,
+    sent: u32,
+    answered: u32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Requester {
+    works: VecDeque<Work>,
+    /// How many of `works` have been sent in full.
+    issued: usize,
+    epoch: u64,
+    /// Where the unanswered packets went. There is one such place at a time, even on a DCI.
+    target: Target,
+    unanswered: u32,
+    unanswered_fetches: u8,
+    rnr_retries: u8,
+    unconnected_since: Option<Duration>,
+    pub(super) retry_at: Option<Duration>,
+    /// The send queue was misused beyond recovery.
+    pub(super) is_broken: bool,
+}
+
+/// Decodes `min_rnr_timer`: 10, 20, 30, 40, 60, 80, 120 µs and so on, with 0 the longest.
+fn rnr_delay(code: u8) -> Duration {
+    let tens = match code & 31 {
+        0 => 1 << 16,
+        1 => 1,
+        code => (2 + u64::from(code & 1)) << (code / 2 - 1),
+    };
+    Duration::from_micros(10 * tens)
+}
+
+impl QueuePair {
+    /// Sends as much as ordering and the window allow.
+    pub(super) fn issue(&mut self, shared: &mut Shared) {
+        if self
+            .requester
+            .retry_at
+            .is_some_and(|time| time > shared.now)
+        {
+            return;
+        }
+        self.requester.retry_at = None;
+        while !self.is_failed()
+            && (self.requester.issued < self.requester.works.len() || self.fetch(shared))
+        {
+            let state = &self.requester;
+            let work = &state.works[state.issued];
+            if work.fault.is_some() || work.control.opcode == opcode::NOP {
+                if state.unanswered > 0 {
+                    return;
+                }
+                self.finish(work.fault, &[], shared);
+                continue;
+            }
+            let target = work.operation.target.unwrap_or(self.peer);
+            let is_fenced = work.control.flags & flag::ANY_FENCE != 0 && work.sent == 0;
+            let fetch_limit = self.attr.max_rd_atomic.max(1);
+            if state.unanswered >= WINDOW
+                || (state.unanswered > 0 && target != state.target)
+                || (is_fenced && state.unanswered_fetches > 0)
+                || (opcode::fetches(work.control.opcode) && state.unanswered_fetches >= fetch_limit)
+            {
+                return;
+            }
+            if let Err(breach) = self.send_packet(target, shared) {
+                let work = &mut self.requester.works[self.requester.issued];
+                work.fault = Some(syndrome::LOCAL_PROTECTION);
+                let position = work.control.position;
+                self.report_request(position, breach, shared);
+            }
+        }
+    }
+
+    fn report_request(&self, position: u16, breach: Breach, shared: &Shared) {
+        shared.report.violation(
+            format_args!("{} request {position}", self.spec.name),
+            breach,
+        );
+    }
+
+    fn fetch(&mut self, shared: &Shared) -> bool {
+        let mut room = [0; MAX_WQE];
+        let Some((control, bytes)) = self.send.fetch(&mut room) else {
+            return false;
+        };
+        let name = self.spec.name;
+        let port = (self.spec.transport == Transport::Dci).then_some(&shared.port);
+        let (operation, fault) = match Operation::decode(&control, bytes, name.1, port) {
+            Ok(operation) => {
+                shared.trace(format_args!("{name} wqe {}", Decoded(&control, &operation)));
+                (operation, None)
+            }
+            Err(breach) => {
+                self.report_request(control.position, breach, shared);
+                (Operation::default(), Some(syndrome::LOCAL_OPERATION))
+            }
+        };
+        let sequence = self.attr.sq_psn;
+        self.attr.sq_psn = sequence.wrapping_add((control.opcode != opcode::NOP).into());
+        let work = Work {
+            control,
+            operation,
+            sequence,
+            fault,
+            sent: 0,
+            answered: 0,
+        };
+        self.requester.works.push_back(work);
+        true
+    }
+
+    /// Sends the next piece of the first request that has one. Its data is read only now.
+    fn send_packet(&mut self, target: Target, shared: &mut Shared) -> Result<(), Breach> {
+        let state = &mut self.requester;
+        let Work {
+            control,
+            operation,
+            sequence,
+            sent,
+            ..
+        } = &mut state.works[state.issued];
+        let (offset, len) = (*sent, shared.segment.min(operation.len - *sent));
+        let fetches = opcode::fetches(control.opcode);
+        let resolve = |range, rights| {
+            shared
+                .keys
+                .resolve_list(self.spec.domain, &operation.buffers, range, rights)
+        };
+        if offset == 0 && (fetches || len < operation.len) {
+            resolve(
+                (0, u32::MAX),
+                if fetches { IBV_ACCESS_LOCAL_WRITE } else { 0 },
+            )?;
+        }
+        let mut payload = Vec::new();
+        if !fetches {
+            // Inline data is shorter than a packet, so the first one takes all of it.
+            if offset == 0 {
+                payload.extend_from_slice(&operation.inline);
+            }
+            let start = offset.saturating_sub(operation.inline.len() as u32);
+            for part in resolve((start, len - payload.len() as u32), 0)? {
+                part.append_to(&mut payload);
+            }
+        }
+        let request = Request {
+            path: target.path,
+            target: target.number,
+            dc_key: target.dc_key,
+            sequence: *sequence,
+            opcode: control.opcode,
+            solicited: control.flags & flag::SOLICITED != 0,
+            immediate: control.immediate,
+            offset,
+            len,
+            total: operation.len,
+            remote_address: operation.remote_address,
+            remote_key: operation.remote_key,
+            operands: operation.operands,
+        };
+        *sent += len;
+        state.issued += usize::from(request.is_last());
+        state.target = target;
+        state.unanswered += len.max(SMALL_PACKET);
+        state.unanswered_fetches += u8::from(fetches);
+        self.transmit(Body::Request(request), payload, shared);
+        Ok(())
+    }
+
+    fn transmit(&self, body: Body, payload: Vec<u8>, shared: &mut Shared) {
+        let (from, to) = (shared.port.station, self.requester.target.path.station);
+        let (requester, epoch) = (self.spec.name.1, self.requester.epoch);
+        shared.outbox.push(Packet {
+            from,
+            to,
+            requester,
+            epoch,
+            body,
+            payload,
+        });
+    }
+
+    pub(super) fn take_reply(&mut self, reply: Reply, packet: &Packet, shared: &mut Shared) {
+        let state = &mut self.requester;
+        if packet.epoch != state.epoch || state.unanswered == 0 {
+            return;
+        }
+        let delay = match reply {
+            Reply::Done => return self.take_answer(&packet.payload, shared),
+            Reply::Failed(syndrome) => Err(syndrome),
+            Reply::ReceiverNotReady(code) => {
+                let limit = self.attr.rnr_retry;
+                state.rnr_retries = state.rnr_retries.saturating_add(1);
+                (limit == UNLIMITED_RNR_RETRIES || state.rnr_retries <= limit)
+                    .then(|| rnr_delay(code))
+                    .ok_or(syndrome::RNR_RETRIES_EXHAUSTED)
+            }
+            Reply::NotConnected => {
+                let waited = shared.now - *state.unconnected_since.get_or_insert(shared.now);
+                let timeout = Duration::from_nanos(4096 << self.attr.timeout);
+                (self.attr.timeout == 0 || waited < timeout * (u32::from(self.attr.retry_cnt) + 1))
+                    .then_some(CONNECT_INTERVAL)
+                    .ok_or(syndrome::RETRIES_EXHAUSTED)
+            }
+        };
+        match delay {
+            Ok(delay) => {
+                shared.trace(format_args!("{} retries after {reply:?}", self.spec.name));
+                self.start_over(shared);
+                self.requester.retry_at = Some(shared.now + delay);
+            }
+            Err(syndrome) => self.finish(Some(syndrome), &[], shared),
+        }
+    }
+
+    /// The oldest packet was accepted, and `data` is what it fetched.
+    fn take_answer(&mut self, data: &[u8], shared: &mut Shared) {
+        let state = &mut self.requester;
+        let Some(Work {
+            control,
+            operation,
+            answered,
+            ..
+        }) = state.works.front_mut()
+        else {
+            return;
+        };
+        let (offset, len) = (*answered, shared.segment.min(operation.len - *answered));
+        let fetches = opcode::fetches(control.opcode);
+        *answered += len;
+        state.unanswered -= len.max(SMALL_PACKET);
+        state.unanswered_fetches -= u8::from(fetches);
+        if data.len() != if fetches { len as usize } else { 0 } {
+            return self.finish(Some(syndrome::BAD_RESPONSE), &[], shared);
+        }
+        let (is_last, position) = (*answered == operation.len, control.position);
+        if operation.len <= self.spec.reply_scatter && control.flags & flag::SIGNALLED != 0 {
+            return self.finish(None, data, shared);
+        }
+        if fetches {
+            let (domain, rights) = (self.spec.domain, IBV_ACCESS_LOCAL_WRITE);
+            match shared
+                .keys
+                .resolve_list(domain, &operation.buffers, (offset, len), rights)
+            {
+                // Only a 64-bit atomic's reply, and only in memory, is in the host's byte order.
+                Ok(parts) => match data
+                    .try_into()
+                    .ok()
+                    .filter(|_| opcode::is_atomic(control.opcode))
+                {
+                    Some(word) => scatter(&parts, &u64::from_be_bytes(word).to_ne_bytes()),
+                    None => scatter(&parts, data),
+                },
+                Err(breach) => {
+                    self.report_request(position, breach, shared);
+                    return self.finish(Some(syndrome::LOCAL_PROTECTION), &[], shared);
+                }
+            }
+        }
+        if is_last {
+            self.finish(None, &[], shared);
+        }
+    }
+
+    /// Completes the oldest request. A failure takes the whole queue pair with it.
+    fn finish(&mut self, fault: Option<u8>, scattered: &[u8], shared: &mut Shared) {
+        if fault.is_some() {
+            self.enter_error(shared);
+        }
+        let state = &mut self.requester;
+        let Some(work) = state.works.pop_front() else {
+            return;
+        };
+        state.issued = state.issued.saturating_sub(1);
+        (state.rnr_retries, state.unconnected_since) = (0, None);
+        self.retire(&work.control, work.operation.len, fault, scattered, shared);
+    }
+
+    fn retire(
+        &mut self,
+        control: &Control,
+        len: u32,
+        fault: Option<u8>,
+        scattered: &[u8],
+        shared: &mut Shared,
+    ) {
+        self.send.retire(control);
+        if fault.is_some() || control.flags & flag::SIGNALLED != 0 {
+            let completion = Completion {
+                kind: if fault.is_some() {
+                    kind::SEND_FAILED
+                } else {
+                    kind::SENT
+                },
+                queue_pair: self.spec.name.1,
+                counter: control.position,
+                send_opcode: control.opcode,
+                syndrome: fault.unwrap_or(0),
+                // Hardware counts bytes only where it fetched them.
+                len: if opcode::fetches(control.opcode) {
+                    len
+                } else {
+                    0
+                },
+                scattered,
+                ..Completion::default()
+            };
+            shared.complete(self.spec.send_cq, self.spec.name, &completion);
+        }
+    }
+
+    pub(super) fn flush_sends(&mut self, shared: &mut Shared) {
+        let mut room = [0; MAX_WQE];
+        while let Some(control) = (self.requester.works.pop_front().map(|work| work.control))
+            .or_else(|| self.send.fetch(&mut room).map(|(control, _)| control))
+        {
+            self.retire(&control, 0, Some(syndrome::FLUSHED), &[], shared);
+        }
+    }
+
+    /// Forgets everything under way, so that the oldest unfinished request is next.
+    pub(super) fn start_over(&mut self, shared: &mut Shared) {
+        let state = &self.requester;
+        if state
+            .works
+            .get(state.issued)
+            .is_some_and(|work| work.sent > 0)
+        {
+            self.transmit(
+                Body::Abandon {
+                    target: state.target.number,
+                },
+                Vec::new(),
+                shared,
+            );
+        }
+        let state = &mut self.requester;
+        for work in &mut state.works {
+            (work.sent, work.answered) = (0, 0);
+        }
+        (state.issued, state.unanswered, state.unanswered_fetches) = (0, 0, 0);
+        (state.epoch, state.retry_at) = (shared.next_epoch(), None);
+    }
+
+    pub(super) fn lose_responder(&mut self, station: Station, shared: &mut Shared) {
+        if self.requester.unanswered > 0 && self.requester.target.path.station == station {
+            self.finish(Some(syndrome::RETRIES_EXHAUSTED), &[], shared);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rnr_delays_are_those_of_the_manual_page() {
+        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 31].map(|code| super::rnr_delay(code).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 491_520]);
+    }
+}

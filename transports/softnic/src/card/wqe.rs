@@ -1,0 +1,356 @@
+//! Decodes and checks send work requests.
+
+use std::fmt;
+
+use super::MAX_MESSAGE;
+use super::keys::Buffer;
+use crate::address::{Path, Port, VECTOR_LEN};
+use crate::memory::BigEndian;
+use crate::report::{Breach, ensure};
+
+pub(crate) const BLOCK: usize = 64;
+pub(crate) const MAX_WQE: usize = 512;
+pub(crate) const INLINE: u32 = 1 << 31;
+const EXTENDED_ADDRESS: u32 = 1 << 31;
+
+pub(crate) mod opcode {
+    pub(crate) const NOP: u8 = 0x00;
+    pub(crate) const WRITE: u8 = 0x08;
+    pub(crate) const WRITE_IMM: u8 = 0x09;
+    pub(crate) const SEND: u8 = 0x0a;
+    pub(crate) const SEND_IMM: u8 = 0x0b;
+    pub(crate) const READ: u8 = 0x10;
+    pub(crate) const COMPARE_SWAP: u8 = 0x11;
+    pub(crate) const FETCH_ADD: u8 = 0x12;
+    pub(crate) const MASKED_COMPARE_SWAP: u8 = 0x14;
+    pub(crate) const MASKED_FETCH_ADD: u8 = 0x15;
+
+    pub(crate) fn name(opcode: u8) -> Option<&'static str> {
+        Some(match opcode {
+            NOP => "NOP",
+            WRITE => "RDMA_WRITE",
+            WRITE_IMM => "RDMA_WRITE_IMM",
+            SEND => "SEND",
+            SEND_IMM => "SEND_IMM",
+            READ => "RDMA_READ",
+            COMPARE_SWAP => "ATOMIC_CS",
+            FETCH_ADD => "ATOMIC_FA",
+            MASKED_COMPARE_SWAP => "ATOMIC_MASKED_CS",
+            MASKED_FETCH_ADD => "ATOMIC_MASKED_FA",
+            _ => return None,
+        })
+    }
+
+    pub(crate) fn is_send(opcode: u8) -> bool {
+        matches!(opcode, SEND | SEND_IMM)
+    }
+
+    pub(crate) fn is_atomic(opcode: u8) -> bool {
+        matches!(
+            opcode,
+            COMPARE_SWAP | FETCH_ADD | MASKED_COMPARE_SWAP | MASKED_FETCH_ADD
+        )
+    }
+
+    /// Whether data comes back to the requester.
+    pub(crate) fn fetches(opcode: u8) -> bool {
+        opcode == READ || is_atomic(opcode)
+    }
+}
+
+pub(crate) mod flag {
+    pub(crate) const SOLICITED: u8 = 0x02;
+    pub(crate) const SIGNALLED: u8 = 0x08;
+    pub(crate) const FENCE: u8 = 0x80;
+    pub(crate) const ANY_FENCE: u8 = 0xe0;
+}
+
+/// The control segment, which is all that flushing a request needs.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Control {
+    /// The index of the first block, as the card counts.
+    pub(super) position: u16,
+    pub(super) blocks: u16,
+    pub(super) opcode: u8,
+    pub(super) units: u8,
+    pub(super) flags: u8,
+    pub(super) immediate: u32,
+}
+
+impl Control {
+    pub(super) fn decode(segment: &[u8], position: u16, available: u16) -> Self {
+        let units = segment[7];
+        let blocks = u16::from(units).div_ceil(4).clamp(1, available);
+        let immediate = segment.be32(12);
+        Self {
+            position,
+            blocks,
+            opcode: segment[3],
+            units,
+            flags: segment[11],
+            immediate,
+        }
+    }
+}
+
+/// The responder of a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Target {
+    pub(crate) path: Path,
+    pub(crate) number: u32,
+    pub(crate) dc_key: Option<u64>,
+}
+
+/// What follows the control segment.
+#[derive(Debug, Default)]
+pub(super) struct Operation {
+    /// Present on a DCI.
+    pub(super) target: Option<Target>,
+    pub(super) remote_address: u64,
+    pub(super) remote_key: u32,
+    /// Swap, compare and their masks; or addend and field boundaries.
+    pub(super) operands: [u64; 4],
+    pub(super) inline: Vec<u8>,
+    pub(super) buffers: Vec<Buffer>,
+    pub(super) len: u32,
+}
+
+/// The segments not yet decoded.
+struct Segments<'a>(&'a [u8]);
+
+impl<'a> Segments<'a> {
+    fn take(&mut self, len: usize, what: &str) -> Result<&'a [u8], Breach> {
+        let short = || Breach::new("ctrl.ds", format!("leaves no room for the {what} segment"));
+        let (segment, rest) = self.0.split_at_checked(len).ok_or_else(short)?;
+        self.0 = rest;
+        Ok(segment)
+    }
+}
+
+impl Operation {
+    /// Decodes a request of queue `number`. A DCI passes its port, to read the address with.
+    pub(super) fn decode(
+        control: &Control,
+        bytes: &[u8],
+        number: u32,
+        dci_port: Option<&Port>,
+    ) -> Result<Self, Breach> {
+        check_control(control, bytes, number)?;
+        let mut operation = Self::default();
+        let mut segments = Segments(&bytes[16..]);
+        if control.opcode == opcode::NOP {
+            return Ok(operation);
+        }
+        if let Some(port) = dci_port {
+            let vector = segments.take(VECTOR_LEN, "address")?;
+            let word = vector.be32(8);
+            ensure!(
+                word & EXTENDED_ADDRESS != 0,
+                "av.dqp_dct",
+                "needs bit 31: no compact addresses"
+            );
+            let (number, dc_key) = (word & 0xff_ffff, Some(vector.be64(0)));
+            operation.target = Some(Target {
+                path: port.path(vector)?,
+                number,
+                dc_key,
+            });
+        }
+        if !opcode::is_send(control.opcode) {
+            let remote = segments.take(16, "remote address")?;
+            (operation.remote_address, operation.remote_key) = (remote.be64(0), remote.be32(8));
+            ensure!(remote.be32(12) == 0, "raddr.reserved", "must be zero");
+        }
+        let width = if bytes[0] == 8 { 4 } else { 8 };
+        if opcode::is_atomic(control.opcode) {
+            operation.operands = decode_operands(control.opcode, width, &mut segments)?;
+        }
+        operation.decode_data(control.opcode, segments)?;
+        ensure!(
+            !opcode::is_atomic(control.opcode)
+                || (operation.buffers.len() == 1 && operation.len as usize == width),
+            "data.byte_count",
+            "this atomic needs one data segment of {width} bytes"
+        );
+        Ok(operation)
+    }
+
+    fn decode_data(&mut self, opcode: u8, mut segments: Segments<'_>) -> Result<(), Breach> {
+        while !segments.0.is_empty() {
+            let count = segments.0.be32(0);
+            if count & INLINE == 0 {
+                ensure!(
+                    count != 0,
+                    "data.byte_count",
+                    "0 means 2 GiB; omit an empty segment"
+                );
+                self.buffers
+                    .push(Buffer::decode(segments.take(16, "data")?));
+                continue;
+            }
+            ensure!(
+                !opcode::fetches(opcode),
+                "inline",
+                "a read or atomic takes no inline data"
+            );
+            ensure!(
+                self.buffers.is_empty(),
+                "inline",
+                "must come before data segments"
+            );
+            let end = 4 + (count & !INLINE) as usize;
+            self.inline
+                .extend(&segments.take(end.next_multiple_of(16), "inline")?[4..end]);
+        }
+        let len = self.inline.len() as u64 + Buffer::total_len(&self.buffers);
+        ensure!(
+            len <= MAX_MESSAGE.into(),
+            "data.byte_count",
+            "{len} bytes exceed max_msg_sz"
+        );
+        self.len = len as u32;
+        Ok(())
+    }
+}
+
+fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Breach> {
+    let Control {
+        position,
+        opcode,
+        units,
+        flags,
+        ..
+    } = *control;
+    let (modifier, index, named) = (bytes[0], bytes.be16(1), bytes.be32(4) >> 8);
+    let is_masked = matches!(
+        opcode,
+        opcode::MASKED_COMPARE_SWAP | opcode::MASKED_FETCH_ADD
+    );
+    let modifiers = if is_masked { 8..=9 } else { 0..=0 };
+    ensure!(
+        index == position,
+        "ctrl.index",
+        "is {index}, but the request is at block {position}"
+    );
+    ensure!(
+        named == number,
+        "ctrl.qpn",
+        "is {named:#x}, not this queue's number"
+    );
+    ensure!(
+        (1..=MAX_WQE / 16).contains(&units.into()),
+        "ctrl.ds",
+        "is {units}, not 1 to 32"
+    );
+    ensure!(
+        usize::from(units) * 16 == bytes.len(),
+        "ctrl.ds",
+        "reaches past the producer index"
+    );
+    ensure!(
+        opcode::name(opcode).is_some(),
+        "ctrl.opcode",
+        "{opcode:#x} is not supported"
+    );
+    ensure!(
+        modifiers.contains(&modifier),
+        "ctrl.opmod",
+        "is {modifier}, outside {modifiers:?}"
+    );
+    ensure!(bytes[8] == 0, "ctrl.signature", "must be zero");
+    ensure!(
+        bytes.be16(9) == 0,
+        "ctrl.stream_id",
+        "must be zero: there are no DCI streams"
+    );
+    ensure!(
+        flags & 0x11 == 0,
+        "ctrl.fm_ce_se",
+        "{flags:#x} sets reserved bits"
+    );
+    Ok(())
+}
+
+/// A plain atomic is returned as the masked one that means the same.
+fn decode_operands(
+    opcode: u8,
+    width: usize,
+    segments: &mut Segments<'_>,
+) -> Result<[u64; 4], Breach> {
+    let count = if opcode == opcode::MASKED_COMPARE_SWAP {
+        4
+    } else {
+        2
+    };
+    let segment = segments.take((count * width).max(16), "atomic")?;
+    let at = |i: usize| {
+        if width == 4 {
+            segment.be32(i * 4).into()
+        } else {
+            segment.be64(i * 8)
+        }
+    };
+    Ok(match opcode {
+        opcode::COMPARE_SWAP => [at(0), at(1), u64::MAX, u64::MAX],
+        opcode::FETCH_ADD => [at(0), 0, 0, 0],
+        opcode::MASKED_COMPARE_SWAP => [at(0), at(1), at(2), at(3)],
+        _ => [at(0), at(1), 0, 0],
+    })
+}
+
+/// A request as the trace shows it.
+pub(super) struct Decoded<'a>(pub(super) &'a Control, pub(super) &'a Operation);
+
+impl fmt::Display for Decoded<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(
+            &Control {
+                position,
+                opcode,
+                units,
+                flags,
+                immediate,
+                ..
+            },
+            operation,
+        ) = *self;
+        let name = opcode::name(opcode).unwrap_or("?");
+        write!(
+            f,
+            "{name} index={position} ds={units} flags={flags:#04x} imm={immediate:#x}"
+        )?;
+        if let Some(Target {
+            path,
+            number,
+            dc_key: Some(key),
+        }) = operation.target
+        {
+            write!(f, " dct={number:#08x} key={key:#x} {path}")?;
+        }
+        if !opcode::is_send(opcode) && opcode != opcode::NOP {
+            write!(
+                f,
+                " raddr={:#x} rkey={:#x}",
+                operation.remote_address, operation.remote_key
+            )?;
+        }
+        if opcode::is_atomic(opcode) {
+            let [a, b, c, d] = operation.operands;
+            write!(f, " operands={a:#x},{b:#x},{c:#x},{d:#x}")?;
+        }
+        if !operation.inline.is_empty() {
+            write!(f, " inline={}:", operation.inline.len())?;
+            operation
+                .inline
+                .iter()
+                .take(16)
+                .try_for_each(|byte| write!(f, "{byte:02x}"))?;
+        }
+        operation
+            .buffers
+            .iter()
+            .try_for_each(|Buffer { len, key, address }| {
+                write!(f, " data={len}:{address:#x}:{key:#x}")
+            })
+    }
+}

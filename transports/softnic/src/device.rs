@@ -1,0 +1,120 @@
+//! A card as `ibv_get_device_list` presents it.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_char;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use ucrux_rdma_core_sys::{IBV_NODE_CA, IBV_TRANSPORT_IB, ibv_device};
+
+use crate::card::Card;
+use crate::os::{EIO, Errno};
+use crate::report::Report;
+use crate::threaded::{self, Service};
+use crate::{DEVICE_NAME, LinkLayer, lock};
+
+/// What distinguishes one threaded device from another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// The port's link layer.
+    pub link_layer: LinkLayer,
+    /// Whether to print work requests and completions.
+    pub trace: bool,
+    /// The directory that stands in for the device's in sysfs.
+    pub sysfs_path: &'static [u8],
+}
+
+impl Options {
+    /// InfiniBand, no trace, and nothing in sysfs.
+    pub const DEFAULT: Self = Self {
+        link_layer: LinkLayer::InfiniBand,
+        trace: false,
+        sysfs_path: b"",
+    };
+}
+
+thread_local! {
+    static SELECTED: Cell<Options> = const { Cell::new(Options::DEFAULT) };
+    /// A stepped device that is listed in place of the threaded one.
+    pub(crate) static SUBSTITUTE: RefCell<Option<Arc<Device>>> = const { RefCell::new(None) };
+}
+
+/// Chooses the device that this thread lists from now on.
+pub fn select(options: Options) {
+    SELECTED.set(options);
+}
+
+/// The device that this thread lists.
+pub(crate) fn listed() -> Arc<Device> {
+    SUBSTITUTE
+        .with_borrow(Clone::clone)
+        .unwrap_or_else(|| threaded::device(SELECTED.get()))
+}
+
+#[repr(C)]
+#[derive(Debug)]
+pub(crate) struct Device {
+    /// First, so that a pointer to it is a pointer to the whole.
+    raw: ibv_device,
+    pub(crate) guid: u64,
+    pub(crate) report: Arc<Report>,
+    /// Absent from a stepped device.
+    pub(crate) service: Option<Service>,
+    card: Mutex<Card>,
+    waiting_for_card: AtomicUsize,
+}
+
+impl Device {
+    pub(crate) fn new(mut card: Card, sysfs_path: &[u8], service: Option<Service>) -> Arc<Self> {
+        let mut raw = ibv_device {
+            node_type: IBV_NODE_CA,
+            transport_type: IBV_TRANSPORT_IB,
+            ..Default::default()
+        };
+        copy_c_string(&mut raw.name, DEVICE_NAME.as_bytes());
+        copy_c_string(&mut raw.dev_name, DEVICE_NAME.as_bytes());
+        copy_c_string(&mut raw.dev_path, sysfs_path);
+        copy_c_string(&mut raw.ibdev_path, sysfs_path);
+        Arc::new(Self {
+            raw,
+            guid: 0x0253_4e00 << 32 | card.shared.random.next() >> 24,
+            report: card.shared.report.clone(),
+            service,
+            card: Mutex::new(card),
+            waiting_for_card: AtomicUsize::new(0),
+        })
+    }
+
+    pub(crate) fn as_raw(self: &Arc<Self>) -> *mut ibv_device {
+        Arc::as_ptr(self).cast_mut().cast()
+    }
+
+    /// The card, for a verb. A forked child cannot use its parent's: the lock may be held for ever.
+    pub(crate) fn card(&self) -> Result<MutexGuard<'_, Card>, Errno> {
+        if self.service.as_ref().is_some_and(Service::is_inherited) {
+            return Err(EIO);
+        }
+        self.waiting_for_card.fetch_add(1, Ordering::Relaxed);
+        let card = lock(&self.card);
+        self.waiting_for_card.fetch_sub(1, Ordering::Relaxed);
+        Ok(card)
+    }
+
+    /// The card, for whatever runs it.
+    pub(crate) fn card_to_run(&self) -> MutexGuard<'_, Card> {
+        lock(&self.card)
+    }
+
+    /// Whether a verb is waiting, which a runner that never pauses would starve.
+    pub(crate) fn is_card_wanted(&self) -> bool {
+        self.waiting_for_card.load(Ordering::Relaxed) > 0
+    }
+}
+
+/// Copies as much of `text` as leaves a zeroed array its terminator.
+pub(crate) fn copy_c_string(array: &mut [c_char], text: &[u8]) {
+    let room = array.len() - 1;
+    for (slot, &byte) in array[..room].iter_mut().zip(text) {
+        *slot = byte as c_char;
+    }
+}

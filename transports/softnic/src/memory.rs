@@ -1,0 +1,230 @@
+//! Memory that the card shares with the program: queues, and registered buffers.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{self, Layout};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+
+use crate::os::{ENOMEM, Errno};
+
+/// Big-endian fields at byte offsets.
+pub(crate) trait BigEndian {
+    fn be16(&self, at: usize) -> u16;
+    fn be32(&self, at: usize) -> u32;
+    fn be64(&self, at: usize) -> u64;
+    fn set_be16(&mut self, at: usize, value: u16);
+    fn set_be32(&mut self, at: usize, value: u32);
+    fn set_be64(&mut self, at: usize, value: u64);
+}
+
+macro_rules! big_endian {
+    ($($get:ident $set:ident $ty:ty),*) => {$(
+        fn $get(&self, at: usize) -> $ty {
+            let mut bytes = [0; size_of::<$ty>()];
+            bytes.copy_from_slice(&self[at..at + size_of::<$ty>()]);
+            <$ty>::from_be_bytes(bytes)
+        }
+
+        fn $set(&mut self, at: usize, value: $ty) {
+            self[at..at + size_of::<$ty>()].copy_from_slice(&value.to_be_bytes());
+        }
+    )*};
+}
+
+impl BigEndian for [u8] {
+    big_endian!(be16 set_be16 u16, be32 set_be32 u32, be64 set_be64 u64);
+}
+
+/// A zeroed ring, doorbell record or register, which the program also reaches by pointer.
+#[derive(Debug)]
+pub(crate) struct QueueMemory {
+    start: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: no reference to the bytes is ever made; doorbells and owner bits order access to them.
+unsafe impl Send for QueueMemory {}
+// SAFETY: as above.
+unsafe impl Sync for QueueMemory {}
+
+impl QueueMemory {
+    pub(crate) fn new(len: usize) -> Result<Arc<Self>, Errno> {
+        let len = len.max(64);
+        let align = len.next_power_of_two().min(4096);
+        let layout = Layout::from_size_align(len, align).map_err(|_| ENOMEM)?;
+        // SAFETY: the size is not zero.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or(ENOMEM)?;
+        Ok(Arc::new(Self { start, layout }))
+    }
+
+    pub(crate) fn as_ptr<T>(&self) -> *mut T {
+        self.start.as_ptr().cast()
+    }
+
+    fn at<T>(&self, offset: usize, count: usize) -> *mut T {
+        assert!(offset + count * size_of::<T>() <= self.layout.size());
+        assert!(offset.is_multiple_of(align_of::<T>()));
+        self.start.as_ptr().wrapping_add(offset).cast()
+    }
+
+    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) {
+        // SAFETY: `at` checks the range, which no slice overlaps.
+        unsafe {
+            ptr::copy_nonoverlapping(
+                self.at(offset, bytes.len()),
+                bytes.as_mut_ptr(),
+                bytes.len(),
+            )
+        }
+    }
+
+    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `at` checks the range, which no slice overlaps.
+        unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len())
+        }
+    }
+
+    /// Reads from a ring, wrapping at its end.
+    pub(crate) fn read_wrapping(&self, offset: usize, bytes: &mut [u8]) {
+        let offset = offset % self.layout.size();
+        let (first, second) = bytes.split_at_mut(bytes.len().min(self.layout.size() - offset));
+        self.read(offset, first);
+        self.read(0, second);
+    }
+
+    /// Writes to a ring, wrapping at its end.
+    pub(crate) fn write_wrapping(&self, offset: usize, bytes: &[u8]) {
+        let offset = offset % self.layout.size();
+        let (first, second) = bytes.split_at(bytes.len().min(self.layout.size() - offset));
+        self.write(offset, first);
+        self.write(0, second);
+    }
+
+    /// The byte that hands a completion over.
+    pub(crate) fn flag(&self, offset: usize) -> &AtomicU8 {
+        // SAFETY: `at` checks the range, and the memory lives as long as `self`.
+        unsafe { AtomicU8::from_ptr(self.at(offset, 1)) }
+    }
+
+    fn word(&self, slot: usize) -> &AtomicU32 {
+        // SAFETY: `at` checks range and alignment, and the memory lives as long as `self`.
+        unsafe { AtomicU32::from_ptr(self.at(slot * 4, 1)) }
+    }
+
+    fn doorbell(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: `at` checks range and alignment, and the memory lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.at(offset, 1)) }
+    }
+
+    /// Reads one slot of a doorbell record.
+    pub(crate) fn record(&self, slot: usize) -> u32 {
+        u32::from_be(self.word(slot).load(Ordering::Acquire))
+    }
+
+    pub(crate) fn set_record(&self, slot: usize, value: u32) {
+        self.word(slot).store(value.to_be(), Ordering::Release);
+    }
+
+    /// Writes to a register, as a program does.
+    pub(crate) fn ring(&self, offset: usize, value: u64) {
+        self.doorbell(offset)
+            .store(value.to_be(), Ordering::Release);
+    }
+
+    /// Takes the last value written to a register since the previous call. None is ever zero.
+    pub(crate) fn take_ring(&self, offset: usize) -> Option<u64> {
+        let doorbell = self.doorbell(offset);
+        (doorbell.load(Ordering::Relaxed) != 0)
+            .then(|| u64::from_be(doorbell.swap(0, Ordering::AcqRel)))
+    }
+}
+
+impl Drop for QueueMemory {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated it with this layout.
+        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+    }
+}
+
+/// A range of the program's memory that the card may touch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Dma {
+    start: usize,
+    len: usize,
+}
+
+impl Dma {
+    /// # Safety
+    /// The range must stay mapped, with the rights that it is used with, while this or any part of
+    /// it is used.
+    pub(crate) unsafe fn new(start: usize, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn part(&self, offset: u64, len: usize) -> Option<Self> {
+        let offset = usize::try_from(offset).ok()?;
+        (offset.checked_add(len)? <= self.len).then(|| Self {
+            start: self.start + offset,
+            len,
+        })
+    }
+
+    fn as_ptr<T>(&self, offset: usize) -> *mut T {
+        ptr::with_exposed_provenance_mut(self.start + offset)
+    }
+
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: the range is mapped, and the bytes copied fill the room just reserved.
+        unsafe {
+            ptr::copy_nonoverlapping(
+                self.as_ptr(0),
+                bytes.as_mut_ptr().add(bytes.len()),
+                self.len,
+            );
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
+    /// Fills the range, its end last, since programs poll there for the arrival of a write.
+    pub(crate) fn write(&self, bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.len);
+        let ends_aligned = (self.start + self.len).is_multiple_of(8);
+        // SAFETY: the range is mapped and as long as `bytes`, and a whole word is aligned.
+        unsafe {
+            if let Some((body, word)) = bytes.split_last_chunk().filter(|_| ends_aligned) {
+                ptr::copy_nonoverlapping(body.as_ptr(), self.as_ptr(0), body.len());
+                AtomicU64::from_ptr(self.as_ptr(body.len()))
+                    .store(u64::from_ne_bytes(*word), Ordering::Release);
+            } else if let Some((&last, body)) = bytes.split_last() {
+                ptr::copy_nonoverlapping(body.as_ptr(), self.as_ptr(0), body.len());
+                AtomicU8::from_ptr(self.as_ptr(body.len())).store(last, Ordering::Release);
+            }
+        }
+    }
+
+    /// Replaces an aligned word of 4 or 8 bytes atomically, and returns what it held.
+    pub(crate) fn update(&self, change: impl Fn(u64) -> u64) -> Option<u64> {
+        let order = Ordering::SeqCst;
+        // SAFETY: the range is mapped, and each arm has checked its size and alignment.
+        unsafe {
+            match self.len {
+                4 if self.start.is_multiple_of(4) => AtomicU32::from_ptr(self.as_ptr(0))
+                    .fetch_update(order, order, |old| Some(change(old.into()) as u32))
+                    .ok()
+                    .map(u64::from),
+                8 if self.start.is_multiple_of(8) => AtomicU64::from_ptr(self.as_ptr(0))
+                    .fetch_update(order, order, |old| Some(change(old)))
+                    .ok(),
+                _ => None,
+            }
+        }
+    }
+}

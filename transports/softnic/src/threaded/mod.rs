@@ -1,0 +1,137 @@
+//! Runs a card on a thread of its own, from the first open context to the last.
+
+mod links;
+mod process;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use self::links::Links;
+pub(crate) use self::process::device;
+pub use self::process::violations;
+use crate::card::Injected;
+use crate::device::Device;
+use crate::lock;
+use crate::os::{self, Errno, Watch, errno_of};
+
+/// Doorbells are plain stores, so the thread must poll for them. It sleeps for a fraction of the
+/// time that it has been idle, within these bounds; a packet from another process wakes it at once.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(15);
+const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+const IDLE_FRACTION: u32 = 8;
+
+#[derive(Debug)]
+pub(crate) struct Service {
+    generation: u32,
+    running: Mutex<Option<Running>>,
+}
+
+#[derive(Debug)]
+struct Running {
+    contexts: usize,
+    stop: Arc<File>,
+    thread: JoinHandle<()>,
+}
+
+impl Service {
+    fn new() -> Self {
+        Self {
+            generation: process::generation(),
+            running: Mutex::new(None),
+        }
+    }
+
+    /// Whether this process is a fork of the one that the device belongs to.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation != process::generation()
+    }
+
+    /// Counts a new context. The first gives the port a fresh address and starts the thread.
+    pub(crate) fn acquire(&self, device: &Arc<Device>) -> Result<(), Errno> {
+        let mut running = lock(&self.running);
+        if let Some(running) = running.as_mut() {
+            running.contexts += 1;
+            return Ok(());
+        }
+        let stop = Arc::new(os::semaphore()?);
+        let links = Links::claim_station(&mut device.card()?.shared).map_err(errno_of)?;
+        let (device, stopped) = (device.clone(), stop.clone());
+        let builder = thread::Builder::new().name("softnic".into());
+        let thread = os::without_signals(|| builder.spawn(move || run(&device, links, &stopped)));
+        *running = Some(Running {
+            contexts: 1,
+            stop,
+            thread: thread.map_err(errno_of)?,
+        });
+        Ok(())
+    }
+
+    pub(crate) fn release(&self) {
+        let mut running = lock(&self.running);
+        let is_last = |running: &mut Running| {
+            running.contexts -= 1;
+            running.contexts == 0
+        };
+        if let Some(Running { stop, thread, .. }) = running.take_if(is_last)
+            && (&*stop).write(&1u64.to_ne_bytes()).is_ok()
+        {
+            // A panic there has already been printed.
+            let _ = thread.join();
+        }
+    }
+}
+
+fn run(device: &Device, mut links: Links, stop: &File) {
+    os::prefer_prompt_wakeups();
+    let started = Instant::now();
+    let (mut last_work, mut sleep) = (Duration::ZERO, Duration::ZERO);
+    let mut watches = Vec::new();
+    loop {
+        watches.clear();
+        watches.push(Watch::new(stop.as_raw_fd(), false));
+        links.watch(&mut watches);
+        os::poll(&mut watches, sleep);
+
+        // Replies leave before the lock is released, so that a program which sees a message and
+        // closes the device at once has still acknowledged it.
+        let mut card = device.card_to_run();
+        let (now, achievements) = (started.elapsed(), card.shared.achievements);
+        card.shared.now = now;
+        links.receive(&watches[1..], &mut card);
+        card.advance(|| false);
+        let mut worked_locally = false;
+        while !card.shared.outbox.is_empty() {
+            for packet in std::mem::take(&mut card.shared.outbox) {
+                if packet.to == card.shared.port.station {
+                    worked_locally = true;
+                    card.receive(packet, Injected::Nothing);
+                } else {
+                    last_work = now;
+                    links.send(&packet, &mut card);
+                }
+            }
+        }
+        links.flush();
+        if watches[0].is_readable() {
+            return;
+        }
+
+        let achieved = card.shared.achievements != achievements;
+        if achieved {
+            last_work = now;
+        }
+        let until_timer = card
+            .next_timer()
+            .map_or(LONGEST_SLEEP, |time| time.saturating_sub(now));
+        sleep = match achieved && worked_locally && !device.is_card_wanted() {
+            true => Duration::ZERO,
+            false => ((now - last_work) / IDLE_FRACTION)
+                .min(until_timer)
+                .clamp(SHORTEST_SLEEP, LONGEST_SLEEP),
+        };
+    }
+}

@@ -1,0 +1,122 @@
+//! What there is one of in a process, and what a `fork` does to it.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
+
+use super::Service;
+use crate::address::Port;
+use crate::card::Card;
+use crate::card::packet::MAX_PAYLOAD;
+use crate::device::{Device, Options};
+use crate::random::Random;
+use crate::{lock, os};
+
+struct Process {
+    devices: Vec<(Options, Arc<Device>)>,
+    sockets: Vec<RawFd>,
+}
+
+static PROCESS: Mutex<Process> = Mutex::new(Process {
+    devices: Vec::new(),
+    sockets: Vec::new(),
+});
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static HELD_ACROSS_FORK: Cell<Option<MutexGuard<'static, Process>>> = const { Cell::new(None) };
+}
+
+fn process() -> MutexGuard<'static, Process> {
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| os::at_fork(before_fork, in_parent, in_child));
+    lock(&PROCESS)
+}
+
+extern "C" fn before_fork() {
+    // A thread that forks while it exits has nowhere to keep the lock.
+    let _ = HELD_ACROSS_FORK.try_with(|held| held.set(Some(lock(&PROCESS))));
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD_ACROSS_FORK.try_with(Cell::take);
+}
+
+/// Inherited sockets would hide the parent's death from its peers.
+extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Ordering::Relaxed);
+    if let Ok(Some(mut process)) = HELD_ACROSS_FORK.try_with(Cell::take) {
+        for socket in process.sockets.drain(..) {
+            // SAFETY: its owner is a device thread, which the child does not have.
+            unsafe { os::close(socket) };
+        }
+        std::mem::forget(std::mem::take(&mut process.devices));
+    }
+}
+
+/// How many forks lie between this process and the first that used the adapter.
+pub(super) fn generation() -> u32 {
+    GENERATION.load(Ordering::Relaxed)
+}
+
+/// This process's device with these options.
+pub(crate) fn device(options: Options) -> Arc<Device> {
+    let mut process = process();
+    if let Some((_, device)) = process.devices.iter().find(|(known, _)| *known == options) {
+        return device.clone();
+    }
+    let port = Port {
+        link_layer: options.link_layer,
+        station: 0,
+        salt: 0,
+    };
+    let mut card = Card::new(port, MAX_PAYLOAD, Random::from_entropy(), Arc::default());
+    card.shared.trace = options.trace;
+    let device = Device::new(card, options.sysfs_path, Some(Service::new()));
+    process.devices.push((options, device.clone()));
+    device
+}
+
+/// The violations so far on this process's threaded devices. Each was also printed.
+pub fn violations() -> Vec<String> {
+    process()
+        .devices
+        .iter()
+        .flat_map(|(_, device)| device.report.violations())
+        .collect()
+}
+
+/// A socket that a forked child does not keep.
+#[derive(Debug)]
+pub(super) struct Private<T: AsRawFd>(Option<T>);
+
+impl<T: AsRawFd> Private<T> {
+    /// No fork can come between opening the socket and recording it.
+    pub(super) fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
+        let mut process = process();
+        let socket = open()?;
+        process.sockets.push(socket.as_raw_fd());
+        Ok(Self(Some(socket)))
+    }
+}
+
+impl<T: AsRawFd> Deref for Private<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("taken only when dropped")
+    }
+}
+
+impl<T: AsRawFd> Drop for Private<T> {
+    fn drop(&mut self) {
+        let mut process = process();
+        process.sockets.retain(|&socket| socket != self.as_raw_fd());
+        self.0 = None;
+    }
+}

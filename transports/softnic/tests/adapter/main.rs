@@ -1,0 +1,10 @@
+//! The adapter as a verbs program sees it.
+
+#![allow(unsafe_code)]
+
+mod connected;
+mod direct;
+mod dynamic;
+mod host;
+mod processes;
+mod rules;
