@@ -20,17 +20,25 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
         }
     }
 
+    let len = bytes.len();
+    if len == 0 {
+        return;
+    }
     // SAFETY: each block size is at most the length; the caller vouches for `to`.
     unsafe {
-        match bytes.len() {
-            0 => {}
-            8..16 => both_ends::<8>(bytes, to),
-            16..32 => both_ends::<16>(bytes, to),
-            32..=64 => both_ends::<32>(bytes, to),
-            4..8 => both_ends::<4>(bytes, to),
-            2..4 => both_ends::<2>(bytes, to),
-            1 => to.write(bytes[0]),
-            len => copy_nonoverlapping(bytes.as_ptr(), to, len),
+        if len >= 16 {
+            match len {
+                ..=32 => both_ends::<16>(bytes, to),
+                33..=64 => both_ends::<32>(bytes, to),
+                _ => copy_nonoverlapping(bytes.as_ptr(), to, len),
+            }
+        } else if len >= 8 {
+            both_ends::<8>(bytes, to);
+        } else if len >= 4 {
+            both_ends::<4>(bytes, to);
+        } else {
+            both_ends::<1>(bytes, to);
+            to.add(len / 2).write(bytes[len / 2]);
         }
     }
 }

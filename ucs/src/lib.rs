@@ -8,6 +8,7 @@ mod defer;
 mod error;
 pub mod logging;
 pub mod racy;
+pub mod record;
 pub mod sys;
 
 pub use copy::copy_short;

@@ -2,8 +2,6 @@
 
 use std::cell::Cell;
 
-use ucrux_ucs::defer;
-
 /// The closure is out of the slot while it runs, so it may replace or clear itself; that takes
 /// effect when it returns.
 pub(crate) struct Callback<F: ?Sized> {
@@ -33,16 +31,29 @@ impl<F: ?Sized> Callback<F> {
     }
 
     /// Lends the closure to `call`, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(&self, call: impl FnOnce(&mut F) -> R) -> Option<R> {
-        let taken = std::cell::RefCell::new(Some(self.closure.take()?));
+        let closure = Some(self.closure.take()?);
         self.replaced.set(false);
-        let _put_back = defer(|| {
-            if !self.replaced.get() {
-                self.closure.set(taken.take());
-            }
-        });
-        let mut closure = taken.borrow_mut();
-        closure.as_deref_mut().map(call)
+        let mut running = Running {
+            slot: self,
+            closure,
+        };
+        running.closure.as_deref_mut().map(call)
+    }
+}
+
+/// Puts the closure back, even if it panics.
+struct Running<'a, F: ?Sized> {
+    slot: &'a Callback<F>,
+    closure: Option<Box<F>>,
+}
+
+impl<F: ?Sized> Drop for Running<'_, F> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.slot.replaced.get() {
+            self.slot.closure.set(self.closure.take());
+        }
     }
 }

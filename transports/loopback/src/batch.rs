@@ -1,48 +1,76 @@
-//! The messages sent between two polls.
+//! The messages sent between two polls, as [records](ucrux_ucs::record).
 #![allow(unsafe_code)]
 
 use std::{mem::MaybeUninit, ptr};
 
-use ucrux_ucs::copy_short;
+use ucrux_ucs::record::{self, ALIGNMENT, HEADER, footprint};
 use ucrux_uct::{AmId, Error, Result, transport::Inbox};
 
 /// Room for this many of the longest messages, so that a batch stays in the processor's cache.
 const LONGEST_MESSAGES: usize = 4;
-const ALIGNMENT: usize = 8;
+
+#[repr(align(16))]
+struct Unit(#[allow(dead_code)] [u8; ALIGNMENT]);
 
 pub(crate) struct Batch {
-    /// Only its capacity is used, so that it stays put while messages are lent.
-    bytes: Vec<u8>,
+    /// Only its capacity is used, and only through `as_mut_ptr`, which disturbs no lent message.
+    units: Vec<Unit>,
+    capacity: usize,
+    /// The records end here.
     used: usize,
-    messages: [(AmId, u32); Inbox::CAPACITY],
-    count: usize,
+    /// The records before this were lent.
+    lent: usize,
 }
 
 impl Batch {
-    pub(crate) fn new(max_message: usize) -> Box<Self> {
-        Box::new(Self {
-            bytes: Vec::with_capacity(LONGEST_MESSAGES * max_message),
+    pub(crate) fn new(max_message: usize) -> Self {
+        let capacity = LONGEST_MESSAGES * footprint(max_message);
+        Self {
+            units: Vec::with_capacity(capacity / ALIGNMENT),
+            capacity,
             used: 0,
-            messages: [(AmId::new(0), 0); Inbox::CAPACITY],
-            count: 0,
-        })
+            lent: 0,
+        }
     }
 
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.count == 0
+    pub(crate) fn is_delivered(&self) -> bool {
+        self.lent == self.used
     }
 
     #[inline]
     pub(crate) fn fits(&self, len: usize) -> bool {
-        self.count < Inbox::CAPACITY && self.used + len <= self.bytes.capacity()
+        footprint(len) <= self.capacity - self.used
     }
 
-    /// Appends a message of at most `room` bytes; `fill` returns how many it initialized.
+    pub(crate) fn clear(&mut self) {
+        (self.used, self.lent) = (0, 0);
+    }
+
+    #[inline]
+    fn at(&mut self, offset: usize) -> *mut u8 {
+        self.units.as_mut_ptr().cast::<u8>().wrapping_add(offset)
+    }
+
+    /// The room after the records.
+    #[inline]
+    pub(crate) fn rest(&mut self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.at(self.used), self.capacity - self.used)
+    }
+
+    /// # Safety
+    ///
+    /// The first `bytes` of the [`rest`](Self::rest) must hold whole records.
+    #[inline]
+    pub(crate) unsafe fn extend(&mut self, bytes: usize) {
+        self.used += bytes;
+    }
+
+    /// Appends a message of at most `room` bytes.
     ///
     /// # Safety
     ///
-    /// `fill` must tell the truth.
+    /// `fill` must return how many bytes it initialized.
     #[inline]
     pub(crate) unsafe fn append(
         &mut self,
@@ -53,42 +81,41 @@ impl Batch {
         if !self.fits(room) {
             return Err(Error::NoResource);
         }
-        let (count, used) = (self.count, self.used);
-        let len = fill(&mut self.bytes.spare_capacity_mut()[used..used + room])?;
-        self.messages[count] = (id, len as u32);
-        self.count = count + 1;
-        self.used = used + len.next_multiple_of(ALIGNMENT);
-        Ok(len)
-    }
-
-    #[inline]
-    pub(crate) fn append_short(&mut self, id: AmId, header: u64, payload: &[u8]) -> Result<()> {
-        let len = size_of::<u64>() + payload.len();
-        // SAFETY: the room is `len` bytes, all of which are written.
+        let start = self.at(self.used);
+        // SAFETY: the record fits and is aligned, and is whole once its header is written.
         unsafe {
-            self.append(id, len, |room| {
-                let to = room.as_mut_ptr().cast::<u64>();
-                to.write_unaligned(header.to_le());
-                copy_short(payload, to.add(1).cast());
-                Ok(len)
-            })?;
+            let len = fill(std::slice::from_raw_parts_mut(
+                start.add(HEADER).cast(),
+                room,
+            ))?;
+            start.cast::<u64>().write(record::encode(id.get(), len));
+            self.extend(footprint(len));
+            Ok(len)
         }
-        Ok(())
     }
 
-    /// Moves every message to the empty `inbox`.
+    /// Lends the next messages, as many as `inbox` has room for.
     ///
     /// # Safety
     ///
-    /// The batch must be left alone for as long as [`Inbox::push`] demands.
+    /// The batch must stay unchanged for as long as [`Inbox::push`] demands.
     #[inline]
     pub(crate) unsafe fn lend(&mut self, inbox: &mut Inbox) {
-        let mut start = self.bytes.as_ptr();
-        for &(id, len) in &self.messages[..self.count] {
-            // SAFETY: `append` initialized these bytes, and the caller keeps them unchanged.
-            unsafe { inbox.push(id, ptr::slice_from_raw_parts(start, len as usize)) };
-            start = start.wrapping_add((len as usize).next_multiple_of(ALIGNMENT));
+        let (start, used) = (self.at(0), self.used);
+        // SAFETY: it is used only for offsets at which a whole record starts.
+        let header_at = |offset| unsafe { start.add(offset).cast::<u64>().read() };
+        while self.lent < used && inbox.room() > 0 {
+            let header = header_at(self.lent);
+            let (id, len) = record::decode(header);
+            let first = ptr::slice_from_raw_parts(start.wrapping_add(self.lent + HEADER), len);
+            let (mut offset, mut count) = (self.lent + footprint(len), 1);
+            while offset < used && count < u16::MAX && header_at(offset) == header {
+                offset += footprint(len);
+                count += 1;
+            }
+            // SAFETY: the payloads are initialized, and the caller keeps them unchanged.
+            unsafe { inbox.push_records(AmId::new(id % AmId::COUNT), first, count) };
+            self.lent = offset;
         }
-        (self.count, self.used) = (0, 0);
     }
 }

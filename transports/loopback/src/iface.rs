@@ -2,14 +2,14 @@
 //! only in progress.
 #![allow(unsafe_code)]
 
-use std::{task::Poll, time::Instant};
+use std::{mem::MaybeUninit, task::Poll, time::Instant};
 
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{
     Access, AmId, Error, Iov, Remote, Result, SetupError, Span,
     transport::{
-        EndpointId, Grant, IfaceDriver, Inbox, MappedMemory, Packer, Reader, Readiness, Ticket,
-        gather,
+        EndpointId, ExpressLane, Grant, Host, IfaceDriver, Inbox, MappedMemory, Packer, Reader,
+        Readiness, Ticket, gather,
     },
 };
 
@@ -17,20 +17,51 @@ use crate::batch::Batch;
 
 pub(crate) struct Driver {
     /// Sends fill one batch while handlers read the other.
-    filling: Box<Batch>,
-    lent: Box<Batch>,
+    filling: Batch,
+    lent: Batch,
+    /// That of the last endpoint to send, on the rest of `filling`, whose length is stale meanwhile.
+    lane: Option<ExpressLane>,
     max_message: usize,
     identity: u64,
+    host: Host,
 }
 
 impl Driver {
-    pub(crate) fn new(max_message: usize) -> Result<Self, SetupError> {
+    pub(crate) fn new(host: Host, max_message: usize) -> Result<Self, SetupError> {
         Ok(Self {
             filling: Batch::new(max_message),
             lent: Batch::new(max_message),
+            lane: None,
             max_message,
             identity: random_secret()?,
+            host,
         })
+    }
+
+    /// The batch being filled, brought up to date with what the core has written in the lane.
+    #[inline]
+    fn filling(&mut self) -> &mut Batch {
+        // SAFETY: the lane was opened on the batch's rest, and the core writes whole records.
+        unsafe {
+            self.filling
+                .extend(self.lane.as_ref().map_or(0, ExpressLane::close))
+        };
+        &mut self.filling
+    }
+
+    #[inline]
+    fn open_lane(&mut self) {
+        let rest = self.filling().rest();
+        // SAFETY: the rest is aligned. Every other use of it, and dropping it, closes the lane first.
+        self.lane
+            .iter()
+            .for_each(|lane| unsafe { lane.open(rest, None) });
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.lane = None;
     }
 }
 
@@ -56,14 +87,31 @@ unsafe impl IfaceDriver for Driver {
 
     fn disconnect(&mut self, _: EndpointId) {}
 
-    fn am_short(&mut self, _: EndpointId, id: AmId, header: u64, payload: &[u8]) -> Result<()> {
-        self.filling.append_short(id, header, payload)
+    fn am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<()> {
+        let len = size_of::<u64>() + payload.len();
+        let write = |to: &mut [MaybeUninit<u8>]| {
+            let (to_header, to_payload) = to.split_at_mut(size_of::<u64>());
+            to_header.write_copy_of_slice(&header.to_le_bytes());
+            to_payload.write_copy_of_slice(payload);
+            Ok(len)
+        };
+        // SAFETY: `write` initializes all `len` bytes.
+        unsafe { self.filling().append(id, len, write) }?;
+        self.lane = Some(self.host.express_lane(endpoint));
+        self.open_lane();
+        Ok(())
     }
 
     fn am_bcopy(&mut self, _: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
         let room = packer.limit();
         // SAFETY: a packer returns how many bytes it initialized.
-        unsafe { self.filling.append(id, room, |to| packer.pack_uninit(to)) }
+        unsafe { self.filling().append(id, room, |to| packer.pack_uninit(to)) }
     }
 
     fn am_zcopy(
@@ -77,7 +125,7 @@ unsafe impl IfaceDriver for Driver {
         let room = self.max_message;
         // SAFETY: `gather` returns how many bytes it initialized.
         unsafe {
-            self.filling
+            self.filling()
                 .append(id, room, |to| gather(header, pieces, to))
         }?;
         Ok(Poll::Ready(()))
@@ -88,7 +136,8 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn readiness(&mut self, _: EndpointId) -> Readiness {
-        if self.filling.fits(self.max_message) {
+        let longest = self.max_message;
+        if self.filling().fits(longest) {
             Readiness::Ready
         } else {
             Readiness::IfaceBusy
@@ -96,16 +145,23 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        if !self.filling.is_empty() {
+        if self.lent.is_delivered() {
+            if self.filling.is_delivered() && self.lane.iter().all(ExpressLane::is_unused) {
+                return 0;
+            }
+            self.filling();
             std::mem::swap(&mut self.filling, &mut self.lent);
-            // SAFETY: nothing touches `lent` until the next poll swaps it back.
-            unsafe { self.lent.lend(inbox) };
+            self.filling.clear();
+            self.open_lane();
         }
+        // SAFETY: nothing changes `lent` until a later poll swaps it back.
+        unsafe { self.lent.lend(inbox) };
         0
     }
 
     fn arm(&mut self) -> Result<Option<Instant>> {
-        self.filling.is_empty().then_some(None).ok_or(Error::Busy)
+        let idle = self.filling().is_delivered() && self.lent.is_delivered();
+        idle.then_some(None).ok_or(Error::Busy)
     }
 }
 

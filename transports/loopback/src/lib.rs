@@ -105,7 +105,7 @@ impl MdDriver for Domain {
         })
     }
 
-    fn open_iface(&self, _: Host) -> Result<Box<dyn IfaceDriver>, SetupError> {
-        Ok(Box::new(iface::Driver::new(self.max_message)?))
+    fn open_iface(&self, host: Host) -> Result<Box<dyn IfaceDriver>, SetupError> {
+        Ok(Box::new(iface::Driver::new(host, self.max_message)?))
     }
 }

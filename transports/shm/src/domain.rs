@@ -23,7 +23,7 @@ const MAX_IOV: usize = 16;
 #[derive(Clone)]
 pub(crate) struct Domain {
     pub(crate) geometry: Geometry,
-    pub(crate) max_poll: usize,
+    pub(crate) max_poll: u16,
     pub(crate) barrier: Option<HeavyBarrier>,
     pub(crate) locale: Locale,
     pub(crate) arena: Arc<Arena>,
@@ -34,7 +34,7 @@ impl Domain {
         let settings: ShmSettings = setup.config().read()?;
         Ok(Self {
             geometry: settings.geometry(setup.config())?,
-            max_poll: settings.fifo_max_poll as usize,
+            max_poll: settings.fifo_max_poll,
             barrier: HeavyBarrier::register(settings.membarrier, setup)?,
             locale: Locale::here(&settings.socket_dir)?,
             arena: Arena::create()?,

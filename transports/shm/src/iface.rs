@@ -75,21 +75,6 @@ impl Driver {
         })
     }
 
-    #[cold]
-    #[inline(never)]
-    fn am_short_unprepared(
-        &mut self,
-        id: EndpointId,
-        am: AmId,
-        header: u64,
-        payload: &[u8],
-    ) -> Result<()> {
-        if !self.endpoints[id].prepare_for(size_of::<u64>() + payload.len()) {
-            return Err(self.busy(id));
-        }
-        self.am_short(id, am, header, payload)
-    }
-
     /// # Safety
     ///
     /// `write` must return how many bytes it initialized.
@@ -103,25 +88,20 @@ impl Driver {
     ) -> Result<usize> {
         // SAFETY: the caller vouches for `write`.
         match unsafe { self.endpoints[id].send_with(am, room, write) } {
-            Ok((len, duty)) => self.discharge(id, duty).map(|()| len),
+            Ok((len, duty)) => {
+                self.discharge(id, duty);
+                Ok(len)
+            }
             Err(Error::NoResource) => Err(self.busy(id)),
             Err(error) => Err(error),
         }
     }
 
-    #[inline(always)]
-    fn discharge(&mut self, id: EndpointId, duty: Duty) -> Result<()> {
-        match duty {
-            Duty::None => Ok(()),
-            Duty::Attend => self.attend(id),
+    #[inline]
+    fn discharge(&mut self, id: EndpointId, duty: Duty) {
+        if duty == Duty::Attend {
+            self.attend(id);
         }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn attend(&mut self, id: EndpointId) -> Result<()> {
-        self.step(id, Outbound::attend);
-        Ok(())
     }
 
     #[cold]
@@ -249,7 +229,8 @@ unsafe impl IfaceDriver for Driver {
             geometry: self.domain.geometry,
             obeys_barrier: self.domain.barrier.is_some(),
         };
-        let outbound = Outbound::open(id.index(), &self.poller, (route, peer.name), hello)?;
+        let local = (id.index(), self.host.express_lane(id));
+        let outbound = Outbound::open(local, &self.poller, (route, peer.name), hello)?;
         if outbound.is_calling() {
             self.unsettled.push(id);
         }
@@ -269,10 +250,16 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn am_short(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> Result<()> {
-        match self.endpoints[id].try_send_short(am, header, payload) {
-            Some(duty) => self.discharge(id, duty),
-            None => self.am_short_unprepared(id, am, header, payload),
-        }
+        let Some(duty) = self.endpoints[id].send_short(am, header, payload) else {
+            return Err(self.busy(id));
+        };
+        self.discharge(id, duty);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn attend(&mut self, id: EndpointId) {
+        self.step(id, Outbound::attend);
     }
 
     fn am_bcopy(&mut self, id: EndpointId, am: AmId, packer: Packer<'_>) -> Result<usize> {

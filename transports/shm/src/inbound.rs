@@ -16,7 +16,7 @@ use crate::{
     domain::Domain,
     memory::{BellMemory, RingMemory},
     rendezvous::{Answer, Caller, Socket, Token, Welcome},
-    ring::{Bell, Consumer, Record},
+    ring::{Bell, Consumer},
 };
 
 const BELL_GROUPS: usize = Bell::<AtomicU64>::GROUPS;
@@ -56,7 +56,7 @@ pub(crate) struct Inbound {
     /// Polled lanes, and signalled ones until they are found empty. The first has the next turn.
     to_visit: Vec<usize>,
     lanes: Slab<Lane>,
-    max_poll: usize,
+    max_poll: u16,
     credit_is_due: bool,
     /// Whether a lane has carried anything since the last sweep.
     needs_sweep: bool,
@@ -204,16 +204,23 @@ impl Inbound {
         let lane = &mut self.lanes[key];
         // A message that ends a silence is usually alone. Looking for another would fetch a cache
         // line from the sender, and delay the reply by that much.
-        let most = match std::mem::take(&mut lane.was_empty) {
-            true => 1,
-            false => self.max_poll.min(inbox.room()),
+        let most = if std::mem::take(&mut lane.was_empty) {
+            1
+        } else {
+            self.max_poll
         };
-        let taken = lane.ring.take(most, |ring, Record { id, position, len }| {
-            // SAFETY: the length was checked. The sender leaves the bytes alone until they are
-            // released, in `finish_poll` or a later tick; a lane is dropped only by a poll that
-            // takes nothing from it.
-            unsafe { inbox.push(id, ring.payload(position, len)) }
-        });
+        let mut taken = 0;
+        while let Some(run) = lane.ring.take(most - taken) {
+            let first = lane.ring.medium().payload(run.position, run.len);
+            // SAFETY: the length was checked, and each record starts inside the ring. The sender
+            // leaves them alone until they are released, in `finish_poll` or a tick; a lane is
+            // dropped only by a poll that takes nothing from it.
+            unsafe { inbox.push_records(run.id, first, run.count) };
+            taken += run.count;
+            if taken == most || inbox.room() == 0 || lane.ring.credit_is_due() {
+                break;
+            }
+        }
         self.credit_is_due |= lane.ring.credit_is_due();
         self.needs_sweep = true;
         if !lane.polled && lane.pollable {
@@ -222,7 +229,7 @@ impl Inbound {
             } else {
                 0
             };
-            lane.streak = (earlier + taken, self.sleeps);
+            lane.streak = (earlier + usize::from(taken), self.sleeps);
             if lane.streak.0 >= BUSY_STREAK {
                 lane.ring.waive_signals();
                 lane.polled = true;

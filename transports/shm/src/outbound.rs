@@ -4,6 +4,7 @@
 use std::{
     mem::MaybeUninit,
     os::fd::{AsFd, OwnedFd},
+    ptr,
     rc::Rc,
 };
 
@@ -12,7 +13,7 @@ use ucrux_ucs::{
     copy_short,
     sys::{Interest, Poller, page_size},
 };
-use ucrux_uct::{AmId, Error, Result, SetupError};
+use ucrux_uct::{AmId, Error, Result, SetupError, transport::ExpressLane};
 
 use crate::{
     memory::{BellMemory, RingMemory, Windows},
@@ -45,7 +46,9 @@ struct Peer {
 }
 
 pub(crate) struct Outbound {
+    /// Its position is stale while `lane` is open.
     ring: Producer<RingMemory>,
+    lane: ExpressLane,
     /// One more than the longest message, or zero until the peer is sure to get the ring.
     too_long: usize,
     peer: Option<Peer>,
@@ -67,7 +70,7 @@ pub(crate) struct Outbound {
 
 impl Outbound {
     pub(crate) fn open(
-        index: u32,
+        (index, lane): (u32, ExpressLane),
         poller: &Rc<Poller>,
         (route, peer_name): (SocketAddrUnix, u64),
         hello: Hello,
@@ -75,6 +78,7 @@ impl Outbound {
         let (memory, ring) = RingMemory::create(hello.geometry)?;
         let mut outbound = Self {
             ring: Producer::new(memory),
+            lane,
             too_long: 0,
             peer: None,
             call: Some(Box::new(Call { route, hello, ring })),
@@ -139,26 +143,34 @@ impl Outbound {
         }
     }
 
-    /// The fast path of a short send. `None` means that it did nothing: use
-    /// [`prepare_for`](Self::prepare_for) and try again.
-    #[inline(always)]
-    pub(crate) fn try_send_short(&mut self, id: AmId, header: u64, payload: &[u8]) -> Option<Duty> {
+    /// The ring, brought up to date with what the core has written in the express lane.
+    #[inline]
+    fn ring(&mut self) -> &mut Producer<RingMemory> {
+        self.ring.skip(self.lane.close());
+        &mut self.ring
+    }
+
+    /// Sends a short message, and opens the express lane for the next ones.
+    pub(crate) fn send_short(&mut self, id: AmId, header: u64, payload: &[u8]) -> Option<Duty> {
         let len = size_of::<u64>() + payload.len();
-        if len >= self.too_long || !self.ring.is_prepared_for(len) {
+        if len >= self.too_long || !self.ring().prepare_for(len) {
             return None;
         }
-        let to = self.ring.medium().payload(self.ring.position(), len);
+        let ring = &mut self.ring;
+        let to = ring.medium().payload(ring.position(), len).cast::<u64>();
         // SAFETY: the length is within the ring's limit, the room is ours until it is published,
         // and a payload is aligned to eight bytes.
         unsafe {
-            to.cast::<u64>().write(header.to_le());
-            copy_short(payload, to.cast::<u64>().add(1).cast());
+            to.write(header.to_le());
+            copy_short(payload, to.add(1).cast());
         }
-        Some(self.ring.publish(id, len))
-    }
-
-    pub(crate) fn prepare_for(&mut self, len: usize) -> bool {
-        len < self.too_long && self.ring.prepare_for(len)
+        let duty = ring.publish(id, len);
+        let room =
+            ptr::slice_from_raw_parts_mut(ring.medium().record(ring.position()), ring.prepared());
+        // SAFETY: the room is ours and aligned. Every other use of it, and dropping it, closes the
+        // lane first.
+        unsafe { self.lane.open(room, Some(ring.attention())) };
+        Some(duty)
     }
 
     /// Sends what `write` puts in `room` bytes of the ring, and returns its length.
@@ -173,7 +185,7 @@ impl Outbound {
         room: usize,
         write: impl FnOnce(&mut [MaybeUninit<u8>]) -> Result<usize>,
     ) -> Result<(usize, Duty)> {
-        if room >= self.too_long || !self.ring.has_room_for(room) {
+        if room >= self.too_long || !self.ring().has_room_for(room) {
             return Err(Error::NoResource);
         }
         self.ring.publish_with(id, |ring, position| {
@@ -272,7 +284,7 @@ impl Outbound {
     #[inline]
     pub(crate) fn is_ready(&mut self) -> bool {
         let longest = self.ring.medium().geometry().max_message();
-        self.peer.is_some() && self.ring.has_room_for(longest)
+        self.peer.is_some() && self.ring().has_room_for(longest)
     }
 
     /// Asks to be woken when the ring has room, and tells whether to sleep until then.
@@ -288,7 +300,7 @@ impl Outbound {
 
     /// Frees the pages of a ring that has been empty since the last sweep.
     pub(crate) fn sweep(&mut self) {
-        let position = self.ring.position();
+        let position = self.ring().position();
         let silent = std::mem::replace(&mut self.swept_at, position) == position;
         if silent && self.needs_sweep() && self.ring.is_drained() {
             // SAFETY: the consumer has released every record.
@@ -300,6 +312,7 @@ impl Outbound {
 
 impl Drop for Outbound {
     fn drop(&mut self) {
+        self.lane.close();
         self.unwatch();
     }
 }

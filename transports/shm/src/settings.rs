@@ -17,7 +17,7 @@ ucrux_config::settings! {
         /// the part in use is resident.
         ring_size: Bytes = "256k";
         /// The most messages taken from one sender before the next has its turn.
-        fifo_max_poll: u32 = "256", check = |count: &u32| match count {
+        fifo_max_poll: u16 = "256", check = |count: &u16| match count {
             0 => Err("at least 1"),
             _ => Ok(()),
         };

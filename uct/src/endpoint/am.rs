@@ -7,15 +7,34 @@ use crate::{AmId, Capabilities, Completion, EndpointRef, Iov, Result, Writer, tr
 impl EndpointRef {
     /// Sends `header` and a copy of `payload` to the peer's handler `id`. This is the fastest way
     /// for small messages: it allocates nothing and takes no lock.
-    #[inline]
+    #[inline(always)]
     pub fn am_short(&self, id: AmId, header: u64, payload: &[u8]) -> Result<()> {
         let iface = &*self.iface;
         if size_of::<u64>() + payload.len() > iface.am_limits.max_short {
             return Err(iface.beyond_limits(Capabilities::AM_SHORT));
         }
-        self.submit(&iface.tallies.am_sent, |driver| {
+        let Some(wants_attention) = iface.express.send(self.id, id, header, payload) else {
+            return self.am_short_by_driver(id, header, payload);
+        };
+        iface.tallies.am_sent.add(1);
+        if wants_attention {
+            self.attend();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn am_short_by_driver(&self, id: AmId, header: u64, payload: &[u8]) -> Result<()> {
+        self.submit(&self.iface.tallies.am_sent, |driver| {
             driver.am_short(self.id, id, header, payload)
         })
+    }
+
+    #[cold]
+    fn attend(&self) {
+        if let Ok(mut driver) = self.iface.driver() {
+            driver.attend(self.id);
+        }
     }
 
     /// Sends what `pack` writes into the transport's buffer, and returns its length.

@@ -254,6 +254,7 @@ impl EndpointRef {
         operation: impl FnOnce(&mut dyn IfaceDriver, Packer<'_>) -> Result<usize>,
     ) -> Result<usize> {
         let _section = self.iface.worker.enter();
+        let _block = self.iface.express.block();
         let mut once = Some(pack);
         let pack = &mut |writer: &mut Writer<'_>| {
             if let Some(pack) = once.take() {

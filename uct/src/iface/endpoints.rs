@@ -35,11 +35,7 @@ impl IfaceCore {
     /// The driver, for an operation that must not overtake pending requests.
     #[inline]
     pub(crate) fn admit(&self, id: EndpointId) -> Result<RefMut<'_, dyn IfaceDriver>> {
-        let endpoints = self.endpoints.borrow();
-        let slot = endpoints.slots.get(id.index as usize);
-        let open = slot.is_some_and(|slot| slot.gate == id.generation.get());
-        drop(endpoints);
-        if !open || self.stalled.get() {
+        if !self.is_gate_open(id) || self.is_stalled() {
             self.admit_running_request(id)?;
         }
         self.driver()
@@ -53,6 +49,14 @@ impl IfaceCore {
         } else {
             Err(Error::NoResource)
         }
+    }
+
+    /// Whether the endpoint is alive and has no pending requests.
+    #[inline]
+    pub(crate) fn is_gate_open(&self, id: EndpointId) -> bool {
+        let endpoints = self.endpoints.borrow();
+        let slot = endpoints.slots.get(id.index as usize);
+        slot.is_some_and(|slot| slot.gate == id.generation.get())
     }
 
     /// Reads an endpoint's slot, unless it was freed.
@@ -78,6 +82,9 @@ impl IfaceCore {
         let changed = change(slot);
         let open = slot.paired && slot.queued == 0 && slot.state.is_alive();
         slot.gate = if open { id.generation.get() } else { 0 };
+        if !open {
+            self.express.bar(id);
+        }
         let unused = !slot.in_driver && slot.queued == 0 && slot.in_flight == 0;
         // A slot whose generations are used up is retired, so that no old handle ever matches.
         if let (true, Some(next)) = (unused, slot.generation.checked_add(1)) {

@@ -11,57 +11,67 @@ use crate::{
 impl IfaceCore {
     /// Messages come first, so that what a peer sent is delivered before its failure. Pending
     /// requests come last, so that they find the resources that completions freed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn progress(self: &Rc<Self>) -> usize {
         let inbox = &mut *self.inbox.borrow_mut();
         let mut work = 0;
-        // A handler that panicked may have left its batch unfinished.
+        // A handler that panicked may have left messages behind.
         if inbox.is_empty() {
             work += self.driver().map_or(0, |mut driver| driver.poll(inbox));
         }
-        if !inbox.is_empty() {
-            work += self.deliver(inbox);
+        while let Some(id) = inbox.next_id() {
+            work += self.deliver(inbox, id);
         }
-        if !self.events.borrow().is_empty() {
-            work += self.run_events();
+        if self.has_chores.get() {
+            return self.do_chores(work);
         }
-        if !self.arbiter.is_idle() {
-            work += self.dispatch();
-        }
-        if work + self.news.get() > 0 {
-            if let Ok(mut driver) = self.driver() {
-                driver.finish_poll();
-            }
-            work += self.news.take();
+        if work > 0 {
+            self.finish_poll();
         }
         work
     }
 
-    fn deliver(&self, inbox: &mut Inbox) -> usize {
-        while let Some(id) = inbox.next_id() {
-            let slot = self.am_handler(id);
-            let handled = slot.with(|handler| {
-                while let Some(message) = inbox.take_for(id) {
-                    handler(message);
-                    if slot.was_replaced() {
-                        break;
-                    }
-                }
-            });
-            if handled.is_none() {
-                self.drop_unhandled(inbox, id);
-            }
+    #[inline(never)]
+    fn do_chores(self: &Rc<Self>, mut work: usize) -> usize {
+        work += self.run_events();
+        if !self.arbiter.is_idle() {
+            work += self.dispatch();
         }
-        let delivered = inbox.clear();
-        self.tallies.am_received.add(delivered);
-        delivered
+        if work + self.news.get() > 0 {
+            self.finish_poll();
+        }
+        let left = !self.events.borrow().is_empty() || !self.arbiter.is_idle();
+        self.has_chores.set(left);
+        work + self.news.take()
+    }
+
+    #[inline]
+    fn finish_poll(&self) {
+        if let Ok(mut driver) = self.driver() {
+            driver.finish_poll();
+        }
+    }
+
+    /// Delivers the next run of messages, or as much of it as one handler sees.
+    #[inline(always)]
+    fn deliver(&self, inbox: &mut Inbox, id: AmId) -> usize {
+        let slot = self.am_handler(id);
+        let handled = slot.with(|handler| {
+            inbox.deliver_run(|message| {
+                handler(message);
+                !slot.was_replaced()
+            })
+        });
+        let count = handled.unwrap_or_else(|| self.drop_unhandled(inbox, id));
+        self.tallies.am_received.add(count);
+        count
     }
 
     #[cold]
-    fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) {
-        inbox.take_for(id);
+    fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) -> usize {
+        let dropped = inbox.deliver_run(|_| false);
         // Logging at powers of two keeps a flood of such messages from flooding the log.
-        self.tallies.am_unhandled.add(1);
+        self.tallies.am_unhandled.add(dropped);
         let count = self.tallies.am_unhandled.get();
         if count.is_power_of_two() && !self.is_closed() {
             tracing::warn!(
@@ -70,6 +80,7 @@ impl IfaceCore {
                 "dropped an active message that has no handler"
             );
         }
+        dropped
     }
 
     /// Events that the callbacks cause wait for the next call, so that this one ends.
@@ -81,7 +92,6 @@ impl IfaceCore {
                 Event::Completed(key, result) => self.finish_operation(key, result),
                 Event::Ended(id) => self.announce_end(id),
                 Event::Drained(id, done) => done.finish(&self.view(id), Ok(())),
-                Event::LastTurns(id) => self.run_last_turns(id),
                 Event::Disconnect(id) => self.disconnect(id),
                 Event::PendingDrained(id) => self.report_if_drained(id),
             }

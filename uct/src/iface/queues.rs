@@ -24,6 +24,7 @@ impl IfaceCore {
     pub(super) fn schedule(&self, id: EndpointId) {
         if self.queued_on(id) > 0 {
             self.arbiter.schedule(id.index);
+            self.has_chores.set(true);
         }
     }
 
@@ -31,6 +32,7 @@ impl IfaceCore {
     #[inline]
     pub(crate) fn wake(&self, id: EndpointId) {
         self.news.set(1);
+        self.has_chores.set(true);
         self.schedule(id);
     }
 
@@ -53,10 +55,10 @@ impl IfaceCore {
         // Behind another request, this one inherits its place in the arbiter or its wait.
         let wants_turn = self.queued_on(id) == 0
             && match self.readiness(id) {
-                Readiness::Ready if !self.stalled.get() => return Err(Error::Busy),
+                Readiness::Ready if !self.is_stalled() => return Err(Error::Busy),
                 Readiness::EndpointBusy => false,
                 Readiness::Ready | Readiness::IfaceBusy => {
-                    self.stalled.set(true);
+                    self.set_stalled(true);
                     true
                 }
             };
@@ -64,7 +66,7 @@ impl IfaceCore {
         self.arbiter.push(id.index, Queued::new(request));
         // Asking the driver may have revealed a failure.
         if wants_turn || !self.state_of(id).is_alive() {
-            self.arbiter.schedule(id.index);
+            self.schedule(id);
         }
         self.tallies.pending_added.add(1);
         Ok(())
@@ -86,7 +88,7 @@ impl IfaceCore {
             self.schedule(id);
             self.report_if_drained(id);
             if self.arbiter.is_idle() {
-                self.stalled.set(false);
+                self.set_stalled(false);
             }
         });
         std::iter::from_fn(next).for_each(&mut each);
@@ -113,7 +115,7 @@ impl IfaceCore {
     /// Gives the scheduled endpoints their turns, and returns how many requests got anywhere.
     pub(super) fn dispatch(self: &Rc<Self>) -> usize {
         let mut advanced = 0;
-        self.stalled.set(false);
+        self.set_stalled(false);
         self.arbiter.dispatch(TURNS, |index, request| {
             let id = self.id_at(index);
             if let Some(verdict) = self.must_wait(id) {
@@ -163,7 +165,7 @@ impl IfaceCore {
             _ if !self.state_of(id).is_alive() => None,
             Readiness::EndpointBusy => Some(Verdict::Deschedule),
             Readiness::IfaceBusy => {
-                self.stalled.set(true);
+                self.set_stalled(true);
                 Some(Verdict::Stop)
             }
         }

@@ -13,7 +13,7 @@ use crate::{
     AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Message, Result,
     callback::Callback,
     pending::Queued,
-    transport::{EndpointId, IfaceDriver, Inbox},
+    transport::{EndpointId, ExpressLanes, IfaceDriver, Inbox},
     worker::WorkerCore,
 };
 
@@ -72,7 +72,8 @@ pub(crate) struct IfaceCore {
     driver: RefCell<Option<Box<dyn IfaceDriver>>>,
     pub(super) endpoints: RefCell<Endpoints>,
     /// Set while queued requests wait for something that all endpoints need.
-    pub(super) stalled: Cell<bool>,
+    stalled: Cell<bool>,
+    pub(crate) express: ExpressLanes,
     /// The endpoint whose pending request is running.
     pub(super) running: Cell<Option<EndpointId>>,
     closed: Cell<bool>,
@@ -86,6 +87,8 @@ pub(crate) struct IfaceCore {
     pub(super) events: RefCell<VecDeque<Event>>,
     /// Reports that need no callback but count as progress, such as resources returning.
     pub(super) news: Cell<usize>,
+    /// Set while there may be news, events or scheduled requests.
+    pub(super) has_chores: Cell<bool>,
     pub(super) inbox: RefCell<Inbox>,
     on_message: [Callback<OnMessage>; AmId::COUNT as usize],
     pub(super) on_error: Callback<OnError>,
@@ -100,6 +103,7 @@ impl IfaceCore {
             driver: RefCell::default(),
             endpoints: RefCell::default(),
             stalled: Cell::new(false),
+            express: ExpressLanes::default(),
             running: Cell::new(None),
             closed: Cell::new(false),
             watched: Cell::new(false),
@@ -109,6 +113,7 @@ impl IfaceCore {
             operations: RefCell::default(),
             events: RefCell::new(VecDeque::with_capacity(64)),
             news: Cell::new(0),
+            has_chores: Cell::new(false),
             inbox: RefCell::new(Inbox::new()),
             on_message: Default::default(),
             on_error: Callback::default(),
@@ -135,6 +140,17 @@ impl IfaceCore {
         &self.on_message[usize::from(id.get() % AmId::COUNT)]
     }
 
+    #[inline]
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalled.get()
+    }
+
+    pub(super) fn set_stalled(&self, stalled: bool) {
+        if self.stalled.replace(stalled) != stalled {
+            self.express.set_blocked(stalled);
+        }
+    }
+
     /// A closed interface keeps no handler, since one may hold the interface and so form a cycle.
     pub(super) fn set_handler<F: ?Sized>(&self, slot: &Callback<F>, handler: Box<F>) {
         slot.set((!self.is_closed()).then_some(handler));
@@ -142,6 +158,7 @@ impl IfaceCore {
 
     pub(super) fn post(&self, event: Event) {
         self.events.borrow_mut().push_back(event);
+        self.has_chores.set(true);
     }
 
     /// Why an operation outside the attributes' limits is refused.
@@ -185,7 +202,7 @@ impl IfaceCore {
         }
         let _section = self.worker.enter();
         self.close_endpoints();
-        self.worker.iface_closed();
+        self.worker.tidy_soon();
         self.on_message.iter().for_each(|handler| handler.set(None));
         self.on_error.set(None);
         self.on_peer_closed.set(None);

@@ -81,6 +81,10 @@ pub unsafe trait IfaceDriver: Any {
         Err(Error::Unsupported)
     }
 
+    /// A message went through the endpoint's [`ExpressLane`](super::ExpressLane) while the lane's
+    /// attention word was not zero.
+    fn attend(&mut self, endpoint: EndpointId) {}
+
     /// Sends what `packer` writes, and returns its length.
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
         Err(Error::Unsupported)

@@ -2,7 +2,7 @@
 
 use std::{fmt, rc::Rc};
 
-use super::{EndpointId, Operation};
+use super::{EndpointId, ExpressLane, Operation};
 use crate::{EndpointState, Error, Result, iface::IfaceCore};
 
 /// Where a driver reports what happened.
@@ -40,6 +40,12 @@ impl Host {
     #[inline]
     pub fn has_pending(&self, endpoint: EndpointId) -> bool {
         self.0.queued_on(endpoint) > 0
+    }
+
+    /// A closed express lane for the endpoint.
+    pub fn express_lane(&self, endpoint: EndpointId) -> ExpressLane {
+        let host = self.clone();
+        ExpressLane { host, endpoint }
     }
 
     /// The endpoint finished connecting.

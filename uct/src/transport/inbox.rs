@@ -1,45 +1,51 @@
 //! Messages on their way from a driver to their handlers.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{cell::Cell, ptr};
+
+use ucrux_ucs::{defer, record::footprint};
 
 use crate::{AmId, Message};
 
 const CAPACITY: usize = 256;
 
+/// Consecutive [records](ucrux_ucs::record) of one id and length; often just one message.
 #[derive(Clone, Copy, Debug)]
-struct Letter {
+struct Run {
     start: *const u8,
     len: u32,
+    count: u16,
     id: AmId,
 }
 
 /// A batch of arrived messages, left where they arrived. A driver's poll gets it empty.
 #[derive(Debug)]
 pub struct Inbox {
-    delivered: usize,
+    /// The runs from here up to `filled` have yet to be delivered.
+    next: usize,
     filled: usize,
-    letters: [Letter; CAPACITY],
+    runs: [Run; CAPACITY],
 }
 
 impl Inbox {
-    /// How many messages it holds when full.
+    /// How many pushes it takes.
     pub const CAPACITY: usize = CAPACITY;
 
     pub(crate) fn new() -> Self {
-        let blank = Letter {
+        let blank = Run {
             start: ptr::null(),
             len: 0,
+            count: 0,
             id: AmId::new(0),
         };
         Self {
-            delivered: 0,
+            next: 0,
             filled: 0,
-            letters: [blank; CAPACITY],
+            runs: [blank; CAPACITY],
         }
     }
 
-    /// How many more messages fit.
+    /// How many more pushes it takes.
     #[inline]
     pub fn room(&self) -> usize {
         CAPACITY - self.filled
@@ -50,23 +56,36 @@ impl Inbox {
     /// # Safety
     ///
     /// `bytes` must stay valid and unchanged until the driver's
-    /// [`finish_poll`](super::IfaceDriver::finish_poll), next poll or drop, whichever comes first.
-    /// Handlers run meanwhile, and through them any other method of the driver may be called.
+    /// [`finish_poll`](super::IfaceDriver::finish_poll), next poll, next tick or drop, whichever
+    /// comes first. Handlers run meanwhile, and through them its other methods may be called.
     ///
     /// # Panics
     ///
     /// If there is no [`room`](Self::room).
     #[inline]
     pub unsafe fn push(&mut self, id: AmId, bytes: *const [u8]) {
-        self.letters[self.filled] = Letter {
-            start: bytes.cast(),
-            len: bytes.len() as u32,
+        // SAFETY: the caller vouches for the one message.
+        unsafe { self.push_records(id, bytes, 1) }
+    }
+
+    /// Adds `count` consecutive [records](ucrux_ucs::record) of one id and length, given the
+    /// payload of the first.
+    ///
+    /// # Safety
+    ///
+    /// As for [`push`](Self::push), for each payload.
+    #[inline]
+    pub unsafe fn push_records(&mut self, id: AmId, first: *const [u8], count: u16) {
+        self.runs[self.filled] = Run {
+            start: first.cast(),
+            len: first.len() as u32,
+            count,
             id,
         };
         self.filled += 1;
     }
 
-    /// Whether it holds no batch, not even one that was delivered and is yet to be cleared.
+    /// Whether everything was delivered, which also makes all the room available again.
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.filled == 0
@@ -75,26 +94,45 @@ impl Inbox {
     /// The id of the next message to deliver.
     #[inline]
     pub(crate) fn next_id(&self) -> Option<AmId> {
-        (self.delivered < self.filled).then(|| self.letters[self.delivered % CAPACITY].id)
+        (!self.is_empty()).then(|| self.runs[self.next % CAPACITY].id)
     }
 
-    /// Takes the next message if it is for `id`. It counts as delivered even if its handler panics.
-    #[inline]
-    pub(crate) fn take_for(&mut self, id: AmId) -> Option<Message<'_>> {
-        self.next_id().filter(|next| *next == id)?;
-        let Letter { start, len, .. } = self.letters[self.delivered % CAPACITY];
-        self.delivered += 1;
-        // SAFETY: `push` demands that the bytes stay until the driver is polled, told to finish or
-        // dropped. The core does each only with the inbox borrowed, and cleared.
-        Some(Message(unsafe {
-            std::slice::from_raw_parts(start, len as usize)
-        }))
+    /// Gives `handler` the messages of the next run for as long as it returns true, and returns how
+    /// many. A message counts as delivered even if the handler panics.
+    #[inline(always)]
+    pub(crate) fn deliver_run(&mut self, mut handler: impl FnMut(Message<'_>) -> bool) -> usize {
+        let run = self.runs[self.next % CAPACITY];
+        let (len, stride) = (run.len as usize, footprint(run.len as usize));
+        let taken = Cell::new(0);
+        let _advance = defer(|| self.advance(taken.get(), stride));
+        let mut start = run.start;
+        while taken.get() < run.count {
+            taken.set(taken.get() + 1);
+            // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, told
+            // to finish or dropped. The core does each only with the inbox empty.
+            if !handler(Message(unsafe { std::slice::from_raw_parts(start, len) })) {
+                break;
+            }
+            start = start.wrapping_add(stride);
+        }
+        taken.get().into()
     }
 
-    /// Empties the inbox, and returns how many messages were delivered.
+    #[inline(always)]
+    fn advance(&mut self, taken: u16, stride: usize) {
+        let run = &mut self.runs[self.next % CAPACITY];
+        if taken < run.count {
+            run.count -= taken;
+            run.start = run.start.wrapping_add(usize::from(taken) * stride);
+        } else if self.next + 1 < self.filled {
+            self.next += 1;
+        } else {
+            self.clear();
+        }
+    }
+
     #[inline]
-    pub(crate) fn clear(&mut self) -> usize {
-        self.filled = 0;
-        std::mem::take(&mut self.delivered)
+    pub(crate) fn clear(&mut self) {
+        (self.next, self.filled) = (0, 0);
     }
 }

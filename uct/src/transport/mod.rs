@@ -12,6 +12,7 @@ mod domain;
 mod driver;
 mod endpoint_map;
 pub(crate) mod envelope;
+mod express;
 mod host;
 mod inbox;
 mod key_table;
@@ -25,6 +26,8 @@ pub use domain::{KeyHandle, MdDriver, Registration, Transport};
 pub use driver::{IfaceDriver, MappedMemory, Readiness};
 pub use endpoint_map::{EndpointId, EndpointMap};
 pub use envelope::Reader;
+pub use express::ExpressLane;
+pub(crate) use express::ExpressLanes;
 pub use host::Host;
 pub use inbox::Inbox;
 pub use key_table::{Grant, KeyTable};
@@ -43,6 +46,7 @@ pub fn with_driver<D: IfaceDriver, R>(
     inspect: impl FnOnce(&mut D) -> R,
 ) -> Option<R> {
     let _section = iface.core().worker.enter();
+    let _block = iface.core().express.block();
     let mut driver = iface.core().driver().ok()?;
     let driver: &mut dyn Any = &mut *driver;
     driver.downcast_mut().map(inspect)

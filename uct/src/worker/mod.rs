@@ -34,9 +34,11 @@ pub struct Worker(Rc<WorkerCore>);
 pub(crate) struct WorkerCore {
     /// Closed interfaces stay until their last callbacks have run.
     ifaces: RefCell<Vec<Rc<IfaceCore>>>,
+    /// Interfaces opened while the list was in use.
+    newcomers: RefCell<Vec<Rc<IfaceCore>>>,
     /// Set while user code runs on our behalf, when no driver may be polled or dropped.
     busy: Cell<bool>,
-    /// Set when an interface was closed and is still in the list.
+    /// Set while the list lacks a newcomer, or has a closed interface.
     untidy: Cell<bool>,
     closed: Cell<bool>,
     last_tick: Cell<u64>,
@@ -50,6 +52,7 @@ impl Worker {
     pub fn new(_context: &Context) -> Result<Self, SetupError> {
         Ok(Self(Rc::new(WorkerCore {
             ifaces: RefCell::default(),
+            newcomers: RefCell::default(),
             busy: Cell::new(false),
             untidy: Cell::new(false),
             closed: Cell::new(false),
@@ -63,7 +66,8 @@ impl Worker {
     /// Opens an interface on `md`.
     pub fn open_iface(&self, md: &Md) -> Result<Iface, SetupError> {
         let iface = Iface::open(&self.0, md)?;
-        self.0.ifaces.borrow_mut().push(Rc::clone(iface.core()));
+        self.0.newcomers.borrow_mut().push(Rc::clone(iface.core()));
+        self.0.tidy_soon();
         Ok(iface)
     }
 
@@ -90,7 +94,7 @@ impl Worker {
         core.last_tick.set(TICK_NOW);
         core.was_idle.set(false);
         let mut deadline = None;
-        for iface in core.each_iface() {
+        for iface in core.ifaces.borrow().iter() {
             deadline = deadline.into_iter().chain(iface.arm()?).min();
         }
         core.alarm.set_deadline(deadline)
@@ -118,44 +122,38 @@ impl WorkerCore {
             return 0;
         }
         let _section = self.enter();
+        let mut work = self.poll();
         // Reading the clock would delay the reply to a message that ends an idle spell, so that one
         // call leaves it to the next.
-        let was_idle = self.was_idle.get();
-        let mut work = if was_idle { 0 } else { self.tick_if_due() };
-        work += self.poll();
-        if was_idle && work == 0 {
-            work = self.tick_if_due();
+        if !self.was_idle.replace(work == 0) || work == 0 {
+            let tick = scheduler_tick();
+            if self.last_tick.replace(tick) != tick {
+                work += self.tick();
+            }
         }
-        self.was_idle.set(work == 0);
         work
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&self) -> usize {
-        self.each_iface().map(|iface| iface.progress()).sum()
-    }
-
-    #[inline]
-    fn tick_if_due(&self) -> usize {
-        let tick = scheduler_tick();
-        if self.last_tick.replace(tick) == tick {
-            return 0;
+        let mut work = 0;
+        for iface in self.ifaces.borrow().iter() {
+            work += iface.progress();
         }
-        self.tick()
+        work
     }
 
     /// Polls afterwards, so that whatever the slow work finds is reported by the same call.
     #[cold]
     fn tick(&self) -> usize {
         let now = Instant::now();
-        let work: usize = self.each_iface().map(|iface| iface.tick(now)).sum();
+        let work: usize = self
+            .ifaces
+            .borrow()
+            .iter()
+            .map(|iface| iface.tick(now))
+            .sum();
         work + self.poll()
-    }
-
-    /// Holds no borrow between items, since callbacks may open interfaces.
-    #[inline]
-    fn each_iface(&self) -> impl Iterator<Item = Rc<IfaceCore>> {
-        (0..).map_while(|index| self.ifaces.borrow().get(index).cloned())
     }
 
     /// Marks a stretch in which user code runs. Interfaces closed inside are torn down at its end.
@@ -172,8 +170,8 @@ impl WorkerCore {
         })
     }
 
-    /// Notes that an interface was closed, and tears it down as soon as that is safe.
-    pub(crate) fn iface_closed(&self) {
+    /// Brings the list of interfaces up to date, as soon as that is safe.
+    pub(crate) fn tidy_soon(&self) {
         self.untidy.set(true);
         drop(self.enter());
     }
@@ -184,17 +182,20 @@ impl WorkerCore {
         let _leave = defer(|| self.busy.set(false));
         // The last callbacks may close more interfaces, or queue more last callbacks.
         loop {
-            let closed = self.each_iface().filter(|iface| iface.is_closed());
-            closed.for_each(|iface| iface.drop_driver());
-            let (finished, left) = self
-                .ifaces
-                .take()
-                .into_iter()
-                .partition(|i| i.is_finished());
-            self.ifaces.replace(left);
-            drop::<Vec<_>>(finished);
-            let untidy = self.each_iface().any(|iface| iface.is_closed());
-            self.untidy.set(untidy);
+            let mut ifaces = self.ifaces.take();
+            ifaces.append(&mut self.newcomers.borrow_mut());
+            self.ifaces.replace(ifaces.clone());
+            if self.closed.get() {
+                ifaces.iter().for_each(|iface| iface.close());
+            }
+            ifaces.retain(|iface| iface.is_closed());
+            ifaces.iter().for_each(|iface| iface.drop_driver());
+            self.ifaces
+                .borrow_mut()
+                .retain(|iface| !iface.is_finished());
+            let untidy = self.ifaces.borrow().iter().any(|iface| iface.is_closed());
+            self.untidy
+                .set(untidy || !self.newcomers.borrow().is_empty());
             // No progress call is coming for a dropped worker. A second panic would abort.
             if !untidy || !self.closed.get() || std::thread::panicking() {
                 return;
@@ -212,7 +213,8 @@ impl Drop for Worker {
         }
         let _section = core.enter();
         core.closed.set(true);
-        core.each_iface().for_each(|iface| iface.close());
+        core.ifaces.borrow().iter().for_each(|iface| iface.close());
+        core.tidy_soon();
     }
 }
 

@@ -8,11 +8,14 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
-use ucrux_ucs::sys::{Mapping, page_size};
+use ucrux_ucs::{
+    record::HEADER,
+    sys::{Mapping, page_size},
+};
 use ucrux_uct::SetupError;
 
 use super::file;
-use crate::ring::{ALIGNMENT, Bell, Control, Geometry, HEADER, Medium};
+use crate::ring::{ALIGNMENT, Bell, Control, Geometry, Medium};
 
 /// The records follow the control words in the same page, so a quiet ring takes only that one.
 const RECORDS: usize = size_of::<Control<AtomicU64>>();
@@ -42,8 +45,9 @@ impl RingMemory {
         (RECORDS + geometry.storage()).next_multiple_of(page_size())
     }
 
+    /// Where the record at `position` starts.
     #[inline]
-    fn record(&self, position: u64) -> *mut u8 {
+    pub(crate) fn record(&self, position: u64) -> *mut u8 {
         let offset = RECORDS + (position & self.mask) as usize;
         self.mapping.start().as_ptr().wrapping_add(offset)
     }
@@ -53,7 +57,7 @@ impl RingMemory {
     #[inline]
     pub(crate) fn payload(&self, position: u64, len: usize) -> *mut [u8] {
         debug_assert!(len <= self.geometry.max_message());
-        let start = self.record(position).wrapping_add(HEADER as usize);
+        let start = self.record(position).wrapping_add(HEADER);
         ptr::slice_from_raw_parts_mut(start, len)
     }
 

@@ -2,7 +2,9 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::medium::{Lone, Word};
+use ucrux_ucs::record::Word;
+
+use super::medium::Lone;
 
 /// One per consumer, shared with all its producers. It starts as zero.
 #[derive(Default)]

@@ -2,20 +2,22 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use ucrux_ucs::record::{Word, decode};
 use ucrux_uct::AmId;
 
-use super::{Medium, attention, decode, footprint, medium::Word};
+use super::{Medium, attention, footprint};
 
 /// Credit returns in this many parts per lap, so the line that carries it rarely changes hands.
 const CREDIT_PARTS: u64 = 8;
 
-/// A message whose payload stays in place until [`Consumer::release`].
+/// Consecutive messages of one id and length, whose payloads stay in place until [`Consumer::release`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Record {
+pub(crate) struct Run {
     pub(crate) id: AmId,
     pub(crate) position: u64,
     /// At most the geometry's longest message.
     pub(crate) len: usize,
+    pub(crate) count: u16,
 }
 
 pub(crate) struct Consumer<M> {
@@ -36,6 +38,11 @@ impl<M: Medium> Consumer<M> {
     }
 
     #[inline]
+    pub(crate) fn medium(&self) -> &M {
+        &self.medium
+    }
+
+    #[inline]
     pub(crate) fn position(&self) -> u64 {
         self.position
     }
@@ -46,40 +53,41 @@ impl<M: Medium> Consumer<M> {
         self.medium.header(self.position).load(Relaxed) != 0
     }
 
-    /// Gives up to `most` records to `each`, and returns how many. It stops early once credit is
-    /// due, so that the producer refills one part of the ring while this side reads another.
-    #[inline]
-    pub(crate) fn take(&mut self, most: usize, mut each: impl FnMut(&M, Record)) -> usize {
-        let max_message = self.medium.geometry().max_message() as u64;
-        let mut position = self.position;
-        let mut taken = 0;
-        while taken < most {
-            // The length is read once, so a peer cannot change it after the check.
-            let header = self.medium.header(position).load(Acquire);
-            let (id, len) = decode(header);
-            if header == 0 || len > max_message {
-                break;
-            }
-            let record = Record {
-                id,
-                position,
-                len: len as usize,
-            };
-            each(&self.medium, record);
-            position += footprint(len);
-            taken += 1;
-            if position >= self.credit_at {
-                break;
-            }
+    /// Takes the next run of at most `most` records. It ends once credit is due, so that the
+    /// producer refills one part of the ring while this side reads another.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, most: u16) -> Option<Run> {
+        // The length is read once, so a peer cannot change it after the check.
+        let header = self.medium.header(self.position).load(Acquire);
+        let (id, len) = decode(header);
+        if header == 0 || len > self.medium.geometry().max_message() {
+            return None;
+        }
+        let (first, stride) = (self.position, footprint(len));
+        let end_of_lap = (first | (self.medium.geometry().capacity() - 1)) + 1;
+        let end = end_of_lap
+            .min(self.credit_at)
+            .min(first + u64::from(most) * stride);
+        // Guessing that the next record is like this one makes the loads independent of each other,
+        // so their cache misses overlap.
+        let (mut position, mut count) = (first + stride, 1);
+        while position < end && self.medium.header(position).load(Acquire) == header {
+            position += stride;
+            count += 1;
         }
         self.position = position;
-        taken
+        Some(Run {
+            id: AmId::new(id % AmId::COUNT),
+            position: first,
+            len,
+            count,
+        })
     }
 
     /// Whether the next record claims an impossible length.
     pub(crate) fn is_corrupt(&self) -> bool {
         let (_, len) = decode(self.medium.header(self.position).load(Relaxed));
-        len > self.medium.geometry().max_message() as u64
+        len > self.medium.geometry().max_message()
     }
 
     #[inline]

@@ -1,59 +1,17 @@
 //! What a ring is made of. Being generic over it lets loom check the code that ships.
 
-use std::sync::atomic::{self, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
+
+use ucrux_ucs::record::Word;
 
 use super::Geometry;
-
-/// A shared 64-bit atomic, and the fences that go with it.
-pub(crate) trait Word {
-    fn load(&self, order: Ordering) -> u64;
-    fn store(&self, value: u64, order: Ordering);
-    fn swap(&self, value: u64, order: Ordering) -> u64;
-    fn fetch_or(&self, bits: u64, order: Ordering) -> u64;
-    /// Orders earlier stores before later loads.
-    fn full_fence();
-    /// The same, but only against a side that issues a heavy barrier.
-    fn light_fence();
-}
-
-impl Word for AtomicU64 {
-    #[inline]
-    fn load(&self, order: Ordering) -> u64 {
-        self.load(order)
-    }
-
-    #[inline]
-    fn store(&self, value: u64, order: Ordering) {
-        self.store(value, order);
-    }
-
-    #[inline]
-    fn swap(&self, value: u64, order: Ordering) -> u64 {
-        self.swap(value, order)
-    }
-
-    #[inline]
-    fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
-        self.fetch_or(bits, order)
-    }
-
-    #[inline]
-    fn full_fence() {
-        atomic::fence(Ordering::SeqCst);
-    }
-
-    #[inline]
-    fn light_fence() {
-        atomic::compiler_fence(Ordering::SeqCst);
-    }
-}
 
 /// A word with its cache line, and the one that is prefetched with it, to itself.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub(crate) struct Lone<W>(pub(super) W);
 
-/// The words ahead of the records. All start as zero.
+/// The words ahead of the records. All are zero in a new file.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Control<W> {

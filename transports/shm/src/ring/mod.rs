@@ -2,7 +2,7 @@
 //!
 //! # Records
 //!
-//! A record is a header word and its payload, padded to 16 bytes. A header is never zero, and the
+//! The ring holds [records](ucrux_ucs::record). A header is never zero, and the
 //! producer zeroes the next header's place before it publishes one. So the consumer finds a small
 //! message and the news of it in one cache line, and neither side shares an index per message.
 //! Positions only grow. A record that passes the ring's end runs on into spare room behind it.
@@ -26,40 +26,24 @@ mod producer;
 mod tests;
 
 pub(crate) use bell::Bell;
-pub(crate) use consumer::{Consumer, Record};
+pub(crate) use consumer::Consumer;
 pub(crate) use medium::{Control, Medium};
 pub(crate) use producer::{Duty, Producer};
-use ucrux_uct::AmId;
+use ucrux_ucs::record;
 
-pub(crate) const HEADER: u64 = 8;
-pub(crate) const ALIGNMENT: u64 = 16;
+pub(crate) const ALIGNMENT: u64 = record::ALIGNMENT as u64;
 
 /// The values of [`Control::attention`].
 mod attention {
-    /// The consumer has not taken the ring yet, and will look at it when it does.
-    pub(super) const UNCLAIMED: u64 = 0;
+    pub(super) const POLLED: u64 = 0;
     pub(super) const SIGNALLED: u64 = 1;
-    pub(super) const POLLED: u64 = 2;
+    /// The consumer has not taken the ring yet, and will look at it when it does.
+    pub(super) const UNCLAIMED: u64 = 2;
 }
 
-/// Keeps the header of an empty message for id 0 from being zero.
-const PRESENT: u64 = 0x80;
-
 #[inline]
-fn encode(id: AmId, len: usize) -> u64 {
-    (len as u64) << 8 | PRESENT | u64::from(id.get())
-}
-
-/// The id and the length, which is not checked yet.
-#[inline]
-fn decode(header: u64) -> (AmId, u64) {
-    (AmId::new(header as u8 % AmId::COUNT), header >> 8)
-}
-
-/// The room that a message of `len` bytes takes.
-#[inline]
-const fn footprint(len: u64) -> u64 {
-    (HEADER + len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
+const fn footprint(len: usize) -> u64 {
+    record::footprint(len) as u64
 }
 
 /// A ring's dimensions, known to be workable.
@@ -95,6 +79,6 @@ impl Geometry {
 
     /// The bytes of record storage, spare room included.
     pub(crate) fn storage(self) -> usize {
-        (self.capacity() + footprint(self.max_message.into())) as usize
+        (self.capacity() + footprint(self.max_message())) as usize
     }
 }

@@ -1,10 +1,11 @@
 //! The writing end of a ring.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use ucrux_ucs::record::{self, Word};
 use ucrux_uct::AmId;
 
-use super::{ALIGNMENT, Medium, attention, encode, footprint, medium::Word};
+use super::{ALIGNMENT, Medium, attention, footprint};
 
 /// How far ahead headers' places are zeroed. Doing a stretch at once takes its cache lines from the
 /// consumer together, instead of one on the critical path of every fourth message.
@@ -34,6 +35,7 @@ impl<M: Medium> Producer<M> {
     /// `medium` must be all zero.
     pub(crate) fn new(medium: M) -> Self {
         let limit = medium.geometry().capacity();
+        (medium.control().attention.0).store(attention::UNCLAIMED, Relaxed);
         Self {
             position: 0,
             cleared: limit,
@@ -52,18 +54,13 @@ impl<M: Medium> Producer<M> {
         self.position
     }
 
-    /// Whether a message of `len` bytes can be written and [published](Self::publish) as things are.
+    /// Gets ready for a message of `len` bytes to be written and published, if there is room.
     #[inline]
-    pub(crate) fn is_prepared_for(&self, len: usize) -> bool {
-        self.position + footprint(len as u64) < self.cleared
-    }
-
-    /// Makes [`is_prepared_for`](Self::is_prepared_for) true, if there is room.
     pub(crate) fn prepare_for(&mut self, len: usize) -> bool {
         if !self.has_room_for(len) {
             return false;
         }
-        let end = self.position + footprint(len as u64);
+        let end = self.position + footprint(len);
         if end >= self.cleared {
             self.cleared = (end + CLEAR_AHEAD).min(self.limit);
             self.medium.clear(end, self.cleared);
@@ -74,7 +71,7 @@ impl<M: Medium> Producer<M> {
     /// Whether a message of `len` bytes and the header after it fit.
     #[inline]
     pub(crate) fn has_room_for(&mut self, len: usize) -> bool {
-        let end = self.position + footprint(len as u64);
+        let end = self.position + footprint(len);
         end < self.limit || {
             self.read_credit();
             end < self.limit
@@ -92,13 +89,32 @@ impl<M: Medium> Producer<M> {
     #[inline]
     pub(crate) fn publish(&mut self, id: AmId, len: usize) -> Duty {
         let position = self.position;
-        self.position = position + footprint(len as u64);
-        self.medium.header(position).store(encode(id, len), Release);
-        M::Word::light_fence();
-        match self.medium.control().attention.0.load(Relaxed) {
-            attention::POLLED => Duty::None,
-            _ => Duty::Attend,
+        self.position = position + footprint(len);
+        let (place, attention) = (self.medium.header(position), self.attention());
+        match record::publish(place, record::encode(id.get(), len), attention) {
+            false => Duty::None,
+            true => Duty::Attend,
         }
+    }
+
+    /// The word that [`record::publish`] needs.
+    #[inline]
+    pub(crate) fn attention(&self) -> &M::Word {
+        &self.medium.control().attention.0
+    }
+
+    /// The prepared bytes from [`position`](Self::position) on, in which somebody else may publish
+    /// records end to end.
+    pub(crate) fn prepared(&self) -> usize {
+        let capacity = self.medium.geometry().capacity();
+        let to_end_of_lap = capacity - (self.position & (capacity - 1));
+        (self.cleared - ALIGNMENT - self.position).min(to_end_of_lap) as usize
+    }
+
+    /// Moves past `bytes` of such records.
+    #[inline]
+    pub(crate) fn skip(&mut self, bytes: usize) {
+        self.position += bytes as u64;
     }
 
     /// Sends a message whose length is known only once `write` has written it, in room that was
@@ -111,7 +127,7 @@ impl<M: Medium> Producer<M> {
     ) -> Result<(usize, Duty), E> {
         let cleared = std::mem::replace(&mut self.cleared, self.position + ALIGNMENT);
         let len = write(&self.medium, self.position)?;
-        let end = self.position + footprint(len as u64);
+        let end = self.position + footprint(len);
         if end >= cleared {
             self.medium.header(end).store(0, Relaxed);
         }
@@ -123,12 +139,12 @@ impl<M: Medium> Producer<M> {
     pub(crate) fn must_ring(&self) -> bool {
         // Either this sees the claim, or the consumer's first look sees the message.
         M::Word::full_fence();
-        self.medium.control().attention.0.load(Acquire) == attention::SIGNALLED
+        self.attention().load(Acquire) == attention::SIGNALLED
     }
 
     /// Whether the consumer has taken the ring.
     pub(crate) fn is_claimed(&self) -> bool {
-        self.medium.control().attention.0.load(Acquire) != attention::UNCLAIMED
+        self.attention().load(Acquire) != attention::UNCLAIMED
     }
 
     /// Whether the consumer is done with everything that was sent.

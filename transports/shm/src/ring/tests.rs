@@ -6,34 +6,35 @@
 use std::{collections::VecDeque, sync::atomic::Ordering};
 
 use loom::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, fence},
-    },
+    sync::{Arc, atomic::fence},
     thread,
 };
 use proptest::{prelude::*, test_runner::RngSeed};
+use ucrux_ucs::record::{Word, encode};
 use ucrux_uct::AmId;
 
-use super::{medium::Word, *};
+use super::*;
 
 const ID: AmId = AmId::new(3);
 
+#[derive(Default)]
+struct AtomicU64(loom::sync::atomic::AtomicU64);
+
 impl Word for AtomicU64 {
     fn load(&self, order: Ordering) -> u64 {
-        self.load(order)
+        self.0.load(order)
     }
 
     fn store(&self, value: u64, order: Ordering) {
-        self.store(value, order);
+        self.0.store(value, order);
     }
 
     fn swap(&self, value: u64, order: Ordering) -> u64 {
-        self.swap(value, order)
+        self.0.swap(value, order)
     }
 
     fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
-        self.fetch_or(bits, order)
+        self.0.fetch_or(bits, order)
     }
 
     fn full_fence() {
@@ -77,8 +78,8 @@ impl<W: Word> Words<W> {
         }
     }
 
-    fn read(&self, record: Record) -> Vec<u64> {
-        let payload = &self.record(record.position)[1..=record.len / 8];
+    fn read(&self, position: u64, len: usize) -> Vec<u64> {
+        let payload = &self.record(position)[1..=len / 8];
         payload.iter().map(|w| w.load(Ordering::Relaxed)).collect()
     }
 }
@@ -108,23 +109,24 @@ where
     P: std::ops::Deref<Target = Words<W>>,
 {
     let len = size_of_val(payload);
-    (producer.is_prepared_for(len) || producer.prepare_for(len)).then(|| {
+    producer.prepare_for(len).then(|| {
         producer.medium().0.write(producer.position(), payload);
         producer.publish(ID, len)
     })
 }
 
-fn receive<W, P>(consumer: &mut Consumer<Shared<P>>, most: usize) -> Vec<Vec<u64>>
+fn receive<W, P>(consumer: &mut Consumer<Shared<P>>, most: u16) -> Vec<Vec<u64>>
 where
     W: Word + 'static,
     P: std::ops::Deref<Target = Words<W>>,
 {
-    let mut messages = Vec::new();
-    consumer.take(most, |ring, record| {
-        assert_eq!(record.id, ID);
-        messages.push(ring.0.read(record));
-    });
-    messages
+    let Some(run) = consumer.take(most) else {
+        return Vec::new();
+    };
+    assert!(run.id == ID && run.count <= most);
+    let position = |index| run.position + index * footprint(run.len);
+    let read = |index| consumer.medium().0.read(position(index), run.len);
+    (0..run.count.into()).map(read).collect()
 }
 
 #[derive(Clone, Debug)]
@@ -132,7 +134,7 @@ enum Action {
     Send(usize),
     /// Writes this many words, then sends them or fails.
     Pack(usize, bool),
-    Receive(usize),
+    Receive(u16),
 }
 
 const MAX_WORDS: usize = 128;
@@ -142,7 +144,7 @@ fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         words().prop_map(Action::Send),
         (words(), any::<bool>()).prop_map(|(words, succeed)| Action::Pack(words, succeed)),
-        (1..4usize).prop_map(Action::Receive),
+        (1..4u16).prop_map(Action::Receive),
     ]
 }
 
@@ -160,7 +162,7 @@ proptest! {
         let (mut producer, mut consumer) = (Producer::new(Shared(&words)), Consumer::new(Shared(&words)));
         let mut model = VecDeque::new();
         for (serial, action) in actions.into_iter().enumerate() {
-            let payload = |len| vec![encode(ID, serial % 5 * 8); len];
+            let payload = |len| vec![encode(ID.get(), serial % 5 * 8); len];
             match action {
                 Action::Send(len) => match send(&mut producer, &payload(len)) {
                     Some(_) => model.push_back(payload(len)),
@@ -193,7 +195,7 @@ proptest! {
 fn an_impossible_length_is_corruption_and_not_a_message() {
     let words = Words::<std::sync::atomic::AtomicU64>::new(4096, 64);
     let mut consumer = Consumer::new(Shared(&words));
-    words.records[0].store(encode(ID, 65), Ordering::Relaxed);
+    words.records[0].store(encode(ID.get(), 65), Ordering::Relaxed);
     assert!(consumer.has_record() && consumer.is_corrupt());
     assert!(receive(&mut consumer, 1).is_empty());
 }
