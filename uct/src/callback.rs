@@ -26,8 +26,8 @@ impl<F: ?Sized> Callback<F> {
 
     /// Whether [`set`](Self::set) was called since the running closure was taken out.
     #[inline]
-    pub(crate) fn was_replaced(&self) -> bool {
-        self.replaced.get()
+    pub(crate) fn replaced(&self) -> &Cell<bool> {
+        &self.replaced
     }
 
     /// Lends the closure to `call`, if there is one.

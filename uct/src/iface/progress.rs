@@ -1,6 +1,6 @@
 //! One interface's share of a progress call, and of going to sleep.
 
-use std::{rc::Rc, time::Instant};
+use std::{cell::Cell, rc::Rc, time::Instant};
 
 use super::{IfaceCore, state::Event};
 use crate::{
@@ -56,12 +56,7 @@ impl IfaceCore {
     #[inline(always)]
     fn deliver(&self, inbox: &mut Inbox, id: AmId) -> usize {
         let slot = self.am_handler(id);
-        let handled = slot.with(|handler| {
-            inbox.deliver_run(|message| {
-                handler(message);
-                !slot.was_replaced()
-            })
-        });
+        let handled = slot.with(|handler| handler(inbox, slot.replaced()));
         let count = handled.unwrap_or_else(|| self.drop_unhandled(inbox, id));
         self.tallies.am_received.add(count);
         count
@@ -69,7 +64,7 @@ impl IfaceCore {
 
     #[cold]
     fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) -> usize {
-        let dropped = inbox.deliver_run(|_| false);
+        let dropped = inbox.deliver_run(&Cell::new(true), |_| {});
         // Logging at powers of two keeps a flood of such messages from flooding the log.
         self.tallies.am_unhandled.add(dropped);
         let count = self.tallies.am_unhandled.get();

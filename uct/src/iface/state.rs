@@ -10,14 +10,15 @@ use ucrux_ucs::arbiter::Arbiter;
 
 use super::{endpoints::Endpoints, operations::Operations};
 use crate::{
-    AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Message, Result,
+    AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Result,
     callback::Callback,
     pending::Queued,
     transport::{EndpointId, ExpressLanes, IfaceDriver, Inbox},
     worker::WorkerCore,
 };
 
-type OnMessage = dyn FnMut(Message<'_>);
+/// A handler inside its own loop over a run of messages, so that the run takes one indirect call.
+type OnMessages = dyn FnMut(&mut Inbox, &Cell<bool>) -> usize;
 type OnError = dyn FnMut(&EndpointRef, Error);
 type OnPeerClosed = dyn FnMut(&EndpointRef);
 
@@ -90,7 +91,7 @@ pub(crate) struct IfaceCore {
     /// Set while there may be news, events or scheduled requests.
     pub(super) has_chores: Cell<bool>,
     pub(super) inbox: RefCell<Inbox>,
-    on_message: [Callback<OnMessage>; AmId::COUNT as usize],
+    on_message: [Callback<OnMessages>; AmId::COUNT as usize],
     pub(super) on_error: Callback<OnError>,
     pub(super) on_peer_closed: Callback<OnPeerClosed>,
     pub(crate) md: Md,
@@ -136,7 +137,7 @@ impl IfaceCore {
     }
 
     #[inline]
-    pub(super) fn am_handler(&self, id: AmId) -> &Callback<OnMessage> {
+    pub(super) fn am_handler(&self, id: AmId) -> &Callback<OnMessages> {
         &self.on_message[usize::from(id.get() % AmId::COUNT)]
     }
 

@@ -97,25 +97,33 @@ impl Inbox {
         (!self.is_empty()).then(|| self.runs[self.next % CAPACITY].id)
     }
 
-    /// Gives `handler` the messages of the next run for as long as it returns true, and returns how
-    /// many. A message counts as delivered even if the handler panics.
+    /// Gives `handler` the messages of the next run until `stop` is set, and returns how many. A
+    /// message counts as delivered even if the handler panics.
     #[inline(always)]
-    pub(crate) fn deliver_run(&mut self, mut handler: impl FnMut(Message<'_>) -> bool) -> usize {
+    pub(crate) fn deliver_run(
+        &mut self,
+        stop: &Cell<bool>,
+        mut handler: impl FnMut(Message<'_>),
+    ) -> usize {
         let run = self.runs[self.next % CAPACITY];
         let (len, stride) = (run.len as usize, footprint(run.len as usize));
-        let taken = Cell::new(0);
-        let _advance = defer(|| self.advance(taken.get(), stride));
         let mut start = run.start;
-        while taken.get() < run.count {
-            taken.set(taken.get() + 1);
+        let mut taken = 0;
+        while taken < run.count {
+            taken += 1;
+            let inbox = &mut *self;
+            let on_panic = defer(move || inbox.advance(taken, stride));
             // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, told
             // to finish or dropped. The core does each only with the inbox empty.
-            if !handler(Message(unsafe { std::slice::from_raw_parts(start, len) })) {
+            handler(Message(unsafe { std::slice::from_raw_parts(start, len) }));
+            on_panic.cancel();
+            if stop.get() {
                 break;
             }
             start = start.wrapping_add(stride);
         }
-        taken.get().into()
+        self.advance(taken, stride);
+        taken.into()
     }
 
     #[inline(always)]
