@@ -63,7 +63,7 @@ impl Driver {
             endpoints: EndpointMap::default(),
             waiting: Vec::new(),
             unsettled: Vec::new(),
-            inbound: Inbound::new(&domain, Rc::clone(&poller))?,
+            inbound: Inbound::new(&domain, Rc::clone(&poller), host.clone())?,
             listener: Listener::open(&domain.locale, &address, &poller)?,
             next_lane_sweep: Instant::now(),
             next_ring_sweep: Instant::now(),
@@ -235,16 +235,14 @@ unsafe impl IfaceDriver for Driver {
             self.unsettled.push(id);
         }
         self.endpoints.insert(id, outbound);
+        self.inbound.learn_way_back(peer.name, id);
         self.waiting.reserve(id.index() as usize + 1);
         Ok(Poll::Pending)
     }
 
     fn disconnect(&mut self, id: EndpointId) {
-        if self
-            .endpoints
-            .remove(id)
-            .is_some_and(|outbound| outbound.waiting)
-        {
+        if let Some(outbound) = self.endpoints.remove(id) {
+            self.inbound.forget_way_back(outbound.peer_name);
             self.waiting.retain(|&waiting| waiting != id);
         }
     }

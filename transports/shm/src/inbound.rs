@@ -7,9 +7,13 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
+use ahash::AHashMap;
 use slab::Slab;
 use ucrux_ucs::sys::{Interest, Poller};
-use ucrux_uct::{Counters, SetupError, transport::Inbox};
+use ucrux_uct::{
+    Counters, SetupError,
+    transport::{EndpointId, Host, Inbox},
+};
 
 use crate::{
     barrier::HeavyBarrier,
@@ -40,6 +44,8 @@ struct Lane {
     /// The ring's position at the last sweep.
     swept_at: u64,
     sender: u64,
+    /// An endpoint that leads back to the sender.
+    reply_to: Option<EndpointId>,
     socket: Socket,
 }
 
@@ -64,12 +70,15 @@ pub(crate) struct Inbound {
     barrier: Option<HeavyBarrier>,
     bell_file: OwnedFd,
     poller: Rc<Poller>,
+    host: Host,
+    /// The newest endpoint to each peer, by the peer's name.
+    ways_back: AHashMap<u64, EndpointId>,
     barriers_issued: u64,
     corrupt_lanes: u64,
 }
 
 impl Inbound {
-    pub(crate) fn new(domain: &Domain, poller: Rc<Poller>) -> Result<Self, SetupError> {
+    pub(crate) fn new(domain: &Domain, poller: Rc<Poller>, host: Host) -> Result<Self, SetupError> {
         let (bell, bell_file) = BellMemory::create()?;
         Ok(Self {
             bell,
@@ -82,6 +91,8 @@ impl Inbound {
             barrier: domain.barrier,
             bell_file,
             poller,
+            host,
+            ways_back: AHashMap::new(),
             barriers_issued: 0,
             corrupt_lanes: 0,
         })
@@ -132,11 +143,29 @@ impl Inbound {
             streak: (0, 0),
             swept_at: 0,
             sender: hello.sender,
+            reply_to: self.ways_back.get(&hello.sender).copied(),
             socket,
         });
         self.to_visit.reserve(self.lanes.len());
         self.enlist(key);
         Ok(())
+    }
+
+    /// Notes the endpoint on which messages from the interface named `peer` are likely answered.
+    pub(crate) fn learn_way_back(&mut self, peer: u64, endpoint: EndpointId) {
+        self.ways_back.insert(peer, endpoint);
+        for (_, lane) in self
+            .lanes
+            .iter_mut()
+            .filter(|(_, lane)| lane.sender == peer)
+        {
+            lane.reply_to = Some(endpoint);
+        }
+    }
+
+    /// Lanes may keep the stale id, since it is only ever a hint.
+    pub(crate) fn forget_way_back(&mut self, peer: u64) {
+        self.ways_back.remove(&peer);
     }
 
     fn enlist(&mut self, key: usize) {
@@ -167,6 +196,9 @@ impl Inbound {
         while let Some(&key) = self.to_visit.get(turn) {
             let lane = &mut self.lanes[key];
             if lane.ring.has_record() {
+                if let (true, Some(endpoint)) = (lane.was_empty, lane.reply_to) {
+                    self.host.expect_reply(endpoint);
+                }
                 if !self.serve(key, inbox) {
                     self.retire(turn);
                     continue;

@@ -17,6 +17,15 @@ pub(super) unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Starts to take the cache line at `address` from other cores. Any address will do.
+#[inline]
+pub fn prefetch_for_write(address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes no memory.
+    unsafe {
+        asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+    };
+}
+
 macro_rules! word {
     ($type:ty, $size:literal) => {
         impl Word for $type {

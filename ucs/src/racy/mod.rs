@@ -10,6 +10,8 @@ mod arch;
 #[cfg(test)]
 mod tests;
 
+pub use arch::prefetch_for_write;
+
 /// An integer that the processor reads and writes in one access, when it is aligned.
 ///
 /// Every method requires `at` to be valid for the access, and aligned.

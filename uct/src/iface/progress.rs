@@ -15,12 +15,12 @@ impl IfaceCore {
     pub(crate) fn progress(self: &Rc<Self>) -> usize {
         let inbox = &mut *self.inbox.borrow_mut();
         let mut work = 0;
-        // A handler that panicked may have left messages behind.
+        // A handler that panicked may have left its batch unfinished.
         if inbox.is_empty() {
             work += self.driver().map_or(0, |mut driver| driver.poll(inbox));
         }
-        while let Some(id) = inbox.next_id() {
-            work += self.deliver(inbox, id);
+        if !inbox.is_empty() {
+            work += self.deliver(inbox);
         }
         if self.has_chores.get() {
             return self.do_chores(work);
@@ -52,21 +52,27 @@ impl IfaceCore {
         }
     }
 
-    /// Delivers the next run of messages, or as much of it as one handler sees.
     #[inline(always)]
-    fn deliver(&self, inbox: &mut Inbox, id: AmId) -> usize {
-        let slot = self.am_handler(id);
-        let handled = slot.with(|handler| handler(inbox, slot.replaced()));
-        let count = handled.unwrap_or_else(|| self.drop_unhandled(inbox, id));
-        self.tallies.am_received.add(count);
-        count
+    fn deliver(&self, inbox: &mut Inbox) -> usize {
+        while let Some(id) = inbox.next_id() {
+            let slot = self.am_handler(id);
+            if slot
+                .with(|handler| handler(inbox, slot.replaced()))
+                .is_none()
+            {
+                self.drop_unhandled(inbox, id);
+            }
+        }
+        let delivered = inbox.clear();
+        self.tallies.am_received.add(delivered);
+        delivered
     }
 
     #[cold]
-    fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) -> usize {
-        let dropped = inbox.deliver_run(&Cell::new(true), |_| {});
+    fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) {
+        inbox.deliver_run(&Cell::new(true), |_| {});
         // Logging at powers of two keeps a flood of such messages from flooding the log.
-        self.tallies.am_unhandled.add(dropped);
+        self.tallies.am_unhandled.add(1);
         let count = self.tallies.am_unhandled.get();
         if count.is_power_of_two() && !self.is_closed() {
             tracing::warn!(
@@ -75,7 +81,6 @@ impl IfaceCore {
                 "dropped an active message that has no handler"
             );
         }
-        dropped
     }
 
     /// Events that the callbacks cause wait for the next call, so that this one ends.
@@ -87,6 +92,7 @@ impl IfaceCore {
                 Event::Completed(key, result) => self.finish_operation(key, result),
                 Event::Ended(id) => self.announce_end(id),
                 Event::Drained(id, done) => done.finish(&self.view(id), Ok(())),
+                Event::LastTurns(id) => self.run_last_turns(id),
                 Event::Disconnect(id) => self.disconnect(id),
                 Event::PendingDrained(id) => self.report_if_drained(id),
             }

@@ -154,7 +154,7 @@ impl IfaceCore {
             self.run_request(id, &request);
         }
         if self.arbiter.is_idle() {
-            self.stalled.set(false);
+            self.set_stalled(false);
         }
     }
 

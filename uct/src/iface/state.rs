@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A handler inside its own loop over a run of messages, so that the run takes one indirect call.
-type OnMessages = dyn FnMut(&mut Inbox, &Cell<bool>) -> usize;
+type OnMessages = dyn FnMut(&mut Inbox, &Cell<bool>);
 type OnError = dyn FnMut(&EndpointRef, Error);
 type OnPeerClosed = dyn FnMut(&EndpointRef);
 

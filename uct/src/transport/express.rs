@@ -7,7 +7,7 @@
 use std::{cell::Cell, ptr, sync::atomic::AtomicU64};
 
 use ucrux_ucs::{
-    copy_short, defer,
+    copy_short, defer, racy,
     record::{self, HEADER},
 };
 
@@ -93,6 +93,8 @@ struct Room {
     end: Cell<*mut u8>,
     attention: Cell<*const AtomicU64>,
     start: Cell<*mut u8>,
+    /// What `next` was when a reply was last expected.
+    expected_at: Cell<*mut u8>,
 }
 
 /// The open lanes of an interface. They lie inside it, to spare each send a pointer chase.
@@ -112,6 +114,7 @@ impl Default for ExpressLanes {
                 end: Cell::new(ptr::null_mut()),
                 attention: Cell::new(&NO_ATTENTION),
                 start: Cell::new(ptr::null_mut()),
+                expected_at: Cell::new(ptr::null_mut()),
             }),
         }
     }
@@ -132,6 +135,16 @@ impl ExpressLanes {
     pub(crate) fn bar(&self, endpoint: EndpointId) {
         if let Some(room) = self.owned_by(endpoint) {
             room.end.set(room.next.get());
+        }
+    }
+
+    /// Fetches the line that the endpoint's next message goes in, if the last guess came true.
+    #[inline]
+    pub(crate) fn expect_send(&self, endpoint: EndpointId) {
+        let room = self.room_of(endpoint);
+        let next = room.next.get();
+        if room.expected_at.replace(next) != next {
+            racy::prefetch_for_write(next);
         }
     }
 

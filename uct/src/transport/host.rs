@@ -48,6 +48,13 @@ impl Host {
         ExpressLane { host, endpoint }
     }
 
+    /// A hint that a message is about to be answered on the endpoint. Where its express lane is
+    /// shared with another core, the cache line then travels while the handler runs.
+    #[inline]
+    pub fn expect_reply(&self, endpoint: EndpointId) {
+        self.0.express.expect_send(endpoint);
+    }
+
     /// The endpoint finished connecting.
     pub fn connected(&self, endpoint: EndpointId) {
         self.0.mark_connected(endpoint);

@@ -24,6 +24,7 @@ pub struct Inbox {
     /// The runs from here up to `filled` have yet to be delivered.
     next: usize,
     filled: usize,
+    delivered: usize,
     runs: [Run; CAPACITY],
 }
 
@@ -41,6 +42,7 @@ impl Inbox {
         Self {
             next: 0,
             filled: 0,
+            delivered: 0,
             runs: [blank; CAPACITY],
         }
     }
@@ -85,7 +87,7 @@ impl Inbox {
         self.filled += 1;
     }
 
-    /// Whether everything was delivered, which also makes all the room available again.
+    /// Whether it holds no batch, not even one that was delivered and is yet to be cleared.
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.filled == 0
@@ -94,17 +96,13 @@ impl Inbox {
     /// The id of the next message to deliver.
     #[inline]
     pub(crate) fn next_id(&self) -> Option<AmId> {
-        (!self.is_empty()).then(|| self.runs[self.next % CAPACITY].id)
+        (self.next < self.filled).then(|| self.runs[self.next % CAPACITY].id)
     }
 
-    /// Gives `handler` the messages of the next run until `stop` is set, and returns how many. A
-    /// message counts as delivered even if the handler panics.
+    /// Gives `handler` the messages of the next run until `stop` is set. A message counts as
+    /// delivered even if the handler panics.
     #[inline(always)]
-    pub(crate) fn deliver_run(
-        &mut self,
-        stop: &Cell<bool>,
-        mut handler: impl FnMut(Message<'_>),
-    ) -> usize {
+    pub(crate) fn deliver_run(&mut self, stop: &Cell<bool>, mut handler: impl FnMut(Message<'_>)) {
         let run = self.runs[self.next % CAPACITY];
         let (len, stride) = (run.len as usize, footprint(run.len as usize));
         let mut start = run.start;
@@ -123,7 +121,6 @@ impl Inbox {
             start = start.wrapping_add(stride);
         }
         self.advance(taken, stride);
-        taken.into()
     }
 
     #[inline(always)]
@@ -132,15 +129,16 @@ impl Inbox {
         if taken < run.count {
             run.count -= taken;
             run.start = run.start.wrapping_add(usize::from(taken) * stride);
-        } else if self.next + 1 < self.filled {
-            self.next += 1;
         } else {
-            self.clear();
+            self.next += 1;
         }
+        self.delivered += usize::from(taken);
     }
 
+    /// Empties the inbox, and returns how many messages were delivered.
     #[inline]
-    pub(crate) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) -> usize {
         (self.next, self.filled) = (0, 0);
+        std::mem::take(&mut self.delivered)
     }
 }
