@@ -25,6 +25,15 @@ pub(crate) fn message_wakes(target: &Target) {
         stream.send_many(&both, &pair.endpoint, burst);
         both.wait_until(|| stream.is_delivered());
     }
+    // Too many rounds for a transport's own timer to stand in for the wake-ups.
+    let goal = stream.sent() + 1000;
+    both.wait_until(|| {
+        if stream.is_delivered() && sleeper.is_asleep() {
+            let sent = stream.send(&pair.endpoint);
+            assert!(matches!(sent, Ok(()) | Err(Error::NoResource)), "{sent:?}");
+        }
+        stream.received() >= goal
+    });
 }
 
 /// A message that came after the last progress call must not be slept through.
