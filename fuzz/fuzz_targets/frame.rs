@@ -5,4 +5,6 @@ use ucrux_tcp::testing::Bench;
 
 thread_local!(static BENCH: Bench = Bench::default());
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| BENCH.with(|bench| bench.check_frames(bytes)));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    BENCH.with(|bench| bench.check_frames(bytes));
+});

@@ -112,9 +112,10 @@ impl Bench {
     ///
     /// The first byte sets the size of reads, and the second that of writes and which gets await
     /// answers. Frames follow, in which a key's secret of 0 or 1 stands for a region's true key.
-    pub fn check_frames(&self, bytes: &[u8]) {
+    /// Tells whether the session got as far as a goodbye.
+    pub fn check_frames(&self, bytes: &[u8]) -> bool {
         let Some((&[read_size, write_size], frames)) = bytes.split_first_chunk() else {
-            return;
+            return false;
         };
         let incoming = self.with_true_keys(frames);
         let pipe = Pipe {
@@ -152,11 +153,13 @@ impl Bench {
             session.end(cause, shared);
             shared.buffers.recycle();
             assert_eq!(shared.buffers.in_use, 0);
+            cause == Error::PeerClosed
         };
-        with_driver(&self.iface, run).unwrap();
+        let saw_goodbye = with_driver(&self.iface, run).unwrap();
         assert_zero(&self.read_only, 0, REGION_LEN);
         assert_zero(&self.around_writable, 0, GUARD);
         assert_zero(&self.around_writable, GUARD + REGION_LEN, GUARD);
+        saw_goodbye
     }
 
     /// Re-encodes `bytes` as far as they are frames, and makes up the payloads that they announce.

@@ -52,6 +52,16 @@ impl Drop for Driver {
             }
             thread::sleep(PAUSE);
         }
+        let connections = self.connections.iter();
+        let cut_off = connections
+            .filter(|(_, it)| it.session.has_output())
+            .count();
+        if cut_off > 0 {
+            tracing::warn!(
+                "closed a tcp interface before {cut_off} peers had taken what was sent to them; \
+                 flush first, or raise UCRUX_TCP_LINGER"
+            );
+        }
     }
 }
 

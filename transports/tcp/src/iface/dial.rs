@@ -38,9 +38,16 @@ pub(super) struct Dial {
     untried: VecDeque<Route>,
     /// Silent routes are given up at this time.
     deadline: Instant,
-    pub(super) next_attempt: Instant,
+    next_attempt: Instant,
     /// What to report if no route works.
     cause: Error,
+}
+
+impl Dial {
+    /// When to try another route, if one is left.
+    pub(super) fn next_attempt(&self) -> Option<Instant> {
+        (!self.untried.is_empty()).then_some(self.next_attempt)
+    }
 }
 
 impl Driver {

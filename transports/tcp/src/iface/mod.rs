@@ -184,6 +184,9 @@ impl Driver {
         let peer = connection.peer;
         if let Some(socket) = &connection.socket {
             self.poller.remove(socket);
+            if cause != Error::PeerClosed {
+                socket.abort();
+            }
         }
         self.pace.forget(key);
         self.backlog.retain(|&other| other != key);

@@ -61,10 +61,11 @@ impl Driver {
             return false;
         };
         let Some(socket) = &connection.socket else {
-            if (connection.dial.as_ref()).is_some_and(|dial| now >= dial.next_attempt) {
+            let next_attempt = (connection.dial.as_ref()).and_then(|dial| dial.next_attempt());
+            if next_attempt.is_some_and(|due| now >= due) {
                 self.continue_dial(key);
             }
-            return true;
+            return next_attempt.is_some();
         };
         let (session, watch) = (&mut connection.session, &mut connection.watch);
         if session.awaits_only_delivery() && socket.unacknowledged() == 0 {
@@ -81,5 +82,30 @@ impl Driver {
             }
         }
         watch.is_on || session.awaits_only_delivery()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(10);
+
+    fn verdicts<const N: usize>(looks: [Health; N]) -> [bool; N] {
+        let mut watch = Watch::default();
+        looks.map(|health| watch.finds_lost(health, Instant::now(), TIMEOUT))
+    }
+
+    #[test]
+    fn an_answer_that_stays_overdue_loses_the_peer() {
+        let looks = [1, 7, 8, 9].map(|seconds| Health::Awaited(Duration::from_secs(seconds)));
+        assert_eq!(verdicts(looks), [false, false, false, true]);
+    }
+
+    /// Kernels before 6.15 leave up to two minutes between probes of a full peer.
+    #[test]
+    fn rare_probes_that_are_answered_do_not() {
+        let probing = Health::Awaited(12 * TIMEOUT);
+        assert_eq!(verdicts([probing, Health::Full, probing]), [false; 3]);
     }
 }

@@ -138,6 +138,11 @@ impl Socket {
         let _ = net::shutdown(self, Shutdown::Both);
     }
 
+    /// Makes the close drop what is unsent, so that none of it arrives after a reported failure.
+    pub(crate) fn abort(&self) {
+        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+    }
+
     /// Whether a byte waits to be read.
     pub(crate) fn has_input(&self) -> Result<bool> {
         let peeked = net::recv(self, &mut [0], RecvFlags::PEEK);

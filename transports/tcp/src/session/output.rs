@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 
 use smallvec::SmallVec;
 use ucrux_uct::{
-    Access, Error, Result, Span,
+    Access, Error, Memory, Result, Span,
     transport::{EndpointId, Grant, Operation},
 };
 
 use super::{Shared, Stream, span_of};
 use crate::{
     buffer::{Buffer, Buffers, CAPACITY},
-    wire::frame::{Frame, MAX_CONTROL},
+    wire::frame::{Frame, HEADER, MAX_CONTROL},
 };
 
 /// The most pieces in one write.
@@ -20,6 +20,10 @@ const PARTS: usize = 62;
 
 /// The most payload in one write, so that neither progress nor a revocation waits for long.
 const WRITE_LIMIT: usize = 4 << 20;
+
+/// Where the first frame starts in a fresh buffer. Its body then is aligned, yet not just past a
+/// page's start, where some processors copy from page-aligned memory many times slower.
+const FIRST_FRAME: usize = 1024 - HEADER;
 
 type Parts = SmallVec<[Span<'static>; PARTS + 2]>;
 
@@ -32,7 +36,9 @@ pub(super) enum Source {
         operation: Option<Operation>,
     },
     /// The rest of such a piece, whose memory had to be released.
-    Copy(Vec<u8>),
+    Copy(Memory),
+    /// The same, when there was no memory for the copy. The stream cannot go on.
+    Lost,
     /// The answer to a get. A [`Frame::Done`] must be the next thing in the buffer.
     Region { grant: Grant, offset: usize },
     /// Stands in for a region that was revoked after its length was announced.
@@ -53,7 +59,10 @@ impl Insert {
     }
 
     fn is_own(&self) -> bool {
-        matches!(self.source, Source::User { .. } | Source::Copy(_))
+        matches!(
+            self.source,
+            Source::User { .. } | Source::Copy(_) | Source::Lost
+        )
     }
 }
 
@@ -91,7 +100,9 @@ impl Output {
         room: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<usize>,
     ) -> Result<()> {
-        if self.end + room > CAPACITY {
+        if self.buffer.is_none() {
+            (self.start, self.end) = (FIRST_FRAME, FIRST_FRAME);
+        } else if self.end + room > CAPACITY {
             self.compact();
         }
         let buffer = self.buffer.get_or_insert_with(|| buffers.take());
@@ -191,7 +202,8 @@ impl Output {
         let (written, left) = (insert.written, insert.left());
         match &insert.source {
             Source::User { bytes, .. } => proceed(bytes.as_ptr().wrapping_add(written), left),
-            Source::Copy(bytes) => proceed(bytes[written..].as_ptr(), left),
+            Source::Copy(bytes) => proceed(bytes.as_ptr().wrapping_add(written), left),
+            Source::Lost => Ok(Err(Error::OutOfMemory)),
             Source::Padding => proceed(ZEROS.as_ptr(), ZEROS.len()),
             Source::Region { grant, offset } => {
                 let lent = grant.with(Access::READ, |region| {
@@ -244,10 +256,13 @@ impl Output {
             } = &mut insert.source
                 && *endpoint == owner
             {
-                let mut copy = vec![0; left];
-                let read = (bytes.slice(insert.written..)).and_then(|rest| rest.read(&mut copy));
-                shared.complete(operation.take(), result.and(read));
-                (insert.written, insert.len, insert.source) = (0, left, Source::Copy(copy));
+                let copy = bytes.slice(insert.written..).and_then(copy_of);
+                shared.complete(
+                    operation.take(),
+                    copy.as_ref().map_or_else(|&cause| Err(cause), |_| result),
+                );
+                (insert.written, insert.len) = (0, left);
+                insert.source = copy.map_or(Source::Lost, Source::Copy);
             }
         }
     }
@@ -264,7 +279,6 @@ impl Output {
 
     #[inline]
     fn release(&mut self, buffers: &mut Buffers) {
-        (self.start, self.end) = (0, 0);
         if let Some(buffer) = self.buffer.take() {
             buffers.give_back(buffer);
         }
@@ -273,4 +287,10 @@ impl Output {
     pub(super) fn trim(&mut self) {
         self.inserts.shrink_to_fit();
     }
+}
+
+fn copy_of(bytes: Span<'_>) -> Result<Memory> {
+    let copy = Memory::new(bytes.len()).map_err(|error| error.kind())?;
+    copy.span(..)?.copy_from(bytes)?;
+    Ok(copy)
 }
