@@ -17,5 +17,6 @@ conformance!(external_paired: deferred::target().paired());
 
 // Tests of one transport or layer, a module each.
 mod fixture;
+mod ib;
 mod tcp;
 mod uct;

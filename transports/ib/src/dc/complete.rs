@@ -1,0 +1,117 @@
+//! Completions on the pool's DCIs, and recovery from failed ones.
+//!
+//! The first failure breaks a DCI: the device fails everything behind it too, whoever's it is.
+//! Each endpoint that loses work fails. Once the DCI is drained, it is reset and used again.
+
+use ucrux_uct::{Error, transport::EndpointId};
+
+use super::{Dc, endpoint::Flags, pool::NO_DCI};
+use crate::queue::{Completed, Fault};
+
+impl Dc {
+    /// Returns false for the monitor's completions.
+    #[inline(always)]
+    pub(super) fn complete(&mut self, done: Completed) -> bool {
+        let Some(index) = self.pool.find(done.qpn) else {
+            self.on_errand_done(done);
+            return done.fault.is_some();
+        };
+        let dci = &mut self.pool[index];
+        if done.fault.is_some() || dci.owner.is_none() || dci.queue.broken {
+            self.complete_any(index, done);
+            return true;
+        }
+        dci.queue.lane.retire(done, Ok(()), &mut self.resources);
+        if dci.queue.lane.is_idle() {
+            self.release(index);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn complete_any(&mut self, index: u16, done: Completed) {
+        let (is_shared, dci) = (self.pool.is_shared(), &mut self.pool[index]);
+        let sender = if is_shared {
+            dci.senders.pop_front().flatten()
+        } else {
+            dci.owner
+        };
+        let endpoint = sender.and_then(|id| self.endpoints.get(id));
+        let failure = done.fault.map(|fault| match endpoint {
+            Some(endpoint) => endpoint.ended.unwrap_or(fault.into()),
+            None => Error::Canceled,
+        });
+        dci.queue
+            .lane
+            .retire(done, failure.map_or(Ok(()), Err), &mut self.resources);
+        if failure.is_some() || dci.queue.broken {
+            let path = &self.resources.path;
+            self.resets += u64::from(dci.queue.recover(path, path.qp_attributes()));
+        }
+        if !is_shared && dci.queue.lane.is_idle() && !dci.queue.broken {
+            self.release(index);
+            if index == self.grants.dci {
+                // Grants go first, but not twice in a row.
+                self.grants.dci = NO_DCI;
+                self.hand_out();
+            }
+        }
+        match (sender, failure) {
+            (None, _) => self.on_grant_sent(done.fault),
+            (Some(id), Some(cause)) => self.on_work_lost(id, done.fault, cause),
+            (Some(_), None) => {}
+        }
+    }
+
+    fn on_work_lost(&mut self, id: EndpointId, fault: Option<Fault>, cause: Error) {
+        match self.endpoints.get(id) {
+            Some(endpoint) if fault == Some(Fault::Silence) => {
+                self.end_peer(endpoint.peer, Fault::Silence.into());
+            }
+            Some(_) => self.end_endpoint(id, cause),
+            None => {}
+        }
+    }
+
+    /// Ends an endpoint, and tells the core unless that is where it came from.
+    pub(super) fn end_endpoint(&mut self, id: EndpointId, cause: Error) {
+        let endpoint = &mut self.endpoints[id];
+        if endpoint.ended.is_some() {
+            return;
+        }
+        endpoint.ended = Some(cause);
+        endpoint.flags.remove(Flags::RESEND);
+        self.requests.open.remove(&id);
+        self.let_go(id);
+        match cause {
+            Error::Canceled | Error::Closed => {}
+            Error::PeerClosed => self.resources.host.peer_closed(id),
+            _ => self.resources.host.failed(id, cause),
+        }
+    }
+
+    /// The DCI and the index of the endpoint's newest work request, if that is in flight.
+    pub(super) fn newest_work(&self, id: EndpointId) -> Option<(u16, u16)> {
+        let endpoint = &self.endpoints[id];
+        let dci = self.pool.dcis.get(usize::from(endpoint.dci))?;
+        let lane = &dci.queue.lane;
+        if !self.pool.is_shared() {
+            return (!lane.is_idle()).then_some((endpoint.dci, lane.newest()));
+        }
+        // The index alone could be one from an earlier lap.
+        let is_in_flight =
+            lane.is_pending(endpoint.last) && dci.senders.iter().rev().any(|s| *s == Some(id));
+        is_in_flight.then_some((endpoint.dci, endpoint.last))
+    }
+
+    /// A DCI can only be stopped whole. So where others have work on it, the endpoint's runs out.
+    pub(super) fn cancel_work(&mut self, id: EndpointId) {
+        self.end_endpoint(id, Error::Canceled);
+        if let Some((index, _)) = self.newest_work(id) {
+            let dci = &mut self.pool[index];
+            if dci.senders.iter().flatten().all(|sender| *sender == id) {
+                dci.queue.give_up();
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! An endpoint's state, which stays small since there may be millions, and its way to post.
+
+use ucrux_uct::{AmId, Error, transport::EndpointId};
+
+use super::pool::{Dci, NO_DCI};
+use crate::{
+    driver::{Outlet, Resources},
+    queue::{Destination, Record, Request},
+    wire::Tag,
+};
+
+bitflags::bitflags! {
+    /// Any of these takes the endpoint off the fast path.
+    #[derive(Clone, Copy, Default)]
+    pub(super) struct Flags: u8 {
+        /// Its peer may not have our hello yet.
+        const GREET = 1;
+        /// It is among its DCI's parked endpoints.
+        const PARKED = 2;
+        /// Its request for a grant is to be sent again.
+        const RESEND = 4;
+    }
+}
+
+pub(crate) struct Endpoint {
+    pub(super) peer: u32,
+    /// Its place among its peer's endpoints.
+    pub(super) position: u32,
+    pub(crate) window: i16,
+    pub(crate) dci: u16,
+    /// Its newest work request on a shared DCI.
+    pub(super) last: u16,
+    pub(super) flags: Flags,
+    /// What the work that fails from now on completes with.
+    pub(super) ended: Option<Error>,
+    pub(super) no_cred: u32,
+    pub(super) tx_hard_req: u32,
+    pub(super) rx_pure_grant: u32,
+}
+
+/// An endpoint without a DCI takes the free one only when it posts, so a refusal leaks none.
+pub(crate) struct DciOutlet<'a> {
+    pub(super) id: EndpointId,
+    pub(super) endpoint: &'a mut Endpoint,
+    pub(super) index: u16,
+    pub(super) dci: &'a mut Dci,
+    pub(super) stack_top: &'a mut usize,
+    pub(super) is_shared: bool,
+    pub(super) destination: &'a Destination,
+    pub(super) resources: &'a mut Resources,
+}
+
+impl Outlet for DciOutlet<'_> {
+    #[inline(always)]
+    fn resources(&mut self) -> &mut Resources {
+        self.resources
+    }
+
+    #[inline(always)]
+    fn stamp(&mut self, id: AmId) -> Tag {
+        self.endpoint.window -= 1;
+        Tag::message(id, 0)
+    }
+
+    #[inline(always)]
+    fn post(self, request: Request<'_>, record: Option<Record>) {
+        let Self {
+            id, endpoint, dci, ..
+        } = self;
+        if endpoint.dci == NO_DCI {
+            endpoint.dci = self.index;
+            *self.stack_top += 1;
+            dci.begin_turn(Some(id));
+        } else if self.is_shared {
+            endpoint.last = dci.queue.lane.next();
+            dci.note_sender(Some(id));
+        }
+        (dci.queue.lane).post(
+            self.resources,
+            Some(self.destination),
+            request,
+            record,
+            true,
+        );
+    }
+}

@@ -1,0 +1,344 @@
+//! Dynamic connections: one target (DCT) receives from everyone, and a few initiators (DCIs) send
+//! to anyone, since each work request names its peer.
+//!
+//! Two DCIs are not ordered against each other, so an endpoint changes its DCI only when it has
+//! nothing in flight. An interface's address is its port's, then its target's number and key.
+
+mod complete;
+mod endpoint;
+mod grants;
+mod monitor;
+mod notice;
+mod peers;
+mod pool;
+mod schedule;
+
+use std::{
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use endpoint::{DciOutlet, Endpoint, Flags};
+use grants::{Grants, Requests};
+use monitor::Monitor;
+use notice::{Claim, parse_request};
+use peers::{Contact, Peers};
+pub(crate) use pool::NO_DCI;
+use pool::Pool;
+use ucrux_ucs::{arbiter::Rota, sys::random_secret};
+use ucrux_uct::{
+    Capabilities, Counters, Error, Result, SetupError,
+    transport::{EndpointId, EndpointMap, Reader, Readiness, Ticket},
+};
+
+use crate::{
+    domain::Shape,
+    driver::{Resources, Scheme, Traffic},
+    keepalive::Pace,
+    mlx5::{self, Mlx5},
+    path::Path,
+    queue::{Adapter, Completed},
+    settings::DcSettings,
+    verbs::Qp,
+    wire::{Notice, Tag},
+};
+
+pub(crate) struct Dc {
+    pub(crate) endpoints: EndpointMap<Endpoint>,
+    peers: Peers,
+    pub(crate) pool: Pool,
+    /// Endpoints that wait for a DCI.
+    waiters: Rota,
+    /// Whether any endpoint or grant may be waiting, which takes sends off the fast path.
+    backlog: bool,
+    pub(crate) requests: Requests,
+    pub(crate) grants: Grants,
+    monitor: Monitor,
+    resets: u64,
+    contact: Contact,
+    _target: Qp,
+    adapter: Mlx5,
+    pub(crate) resources: Resources,
+}
+
+impl Dc {
+    fn unpack_address(&self, mut address: Reader<'_>) -> Result<(Contact, Pace), SetupError> {
+        let path = &*self.resources.path;
+        let port = path.unpack_peer(&mut address)?;
+        let ([low, middle, high], key) = (address.array()?, address.u64()?);
+        let target = u32::from_le_bytes([low, middle, high, 0]);
+        address.finish()?;
+        // Unlike a connection, a DCI cannot adapt to each peer.
+        if port.mtu != path.address.mtu {
+            let (ours, theirs) = (path.address.mtu_bytes(), port.mtu_bytes());
+            let message = format!("the peer's MTU is {theirs}, not {ours}; set IB_PATH_MTU alike");
+            return Err(SetupError::new(Error::Unreachable, message));
+        }
+        let contact = Contact {
+            location: port.location,
+            target,
+            key,
+        };
+        Ok((contact, Pace::new(path.is_on_this_host(&port))))
+    }
+
+    fn on_notice(&mut self, notice: Notice, body: &[u8]) -> Option<()> {
+        match notice {
+            Notice::Grant => Claim::parse(body).map(|claim| self.on_grant(claim)),
+            Notice::Request => {
+                parse_request(body).and_then(|(claim, from)| self.on_request(claim, from))
+            }
+            Notice::Hello | Notice::Leave | Notice::Goodbye => {
+                self.on_greeting(notice, Contact::parse(body)?)
+            }
+        }
+    }
+}
+
+impl Scheme for Dc {
+    type Adapter = Mlx5;
+    type Settings = DcSettings;
+    type Outlet<'a> = DciOutlet<'a>;
+
+    const CONNECTS: Capabilities = Capabilities::CONNECT_TO_IFACE;
+    const LATENCY: Duration = Duration::from_nanos(660);
+
+    fn shape(_: &Path) -> Shape {
+        mlx5::shape(true)
+    }
+
+    fn open(mut resources: Resources, settings: &DcSettings) -> Result<Self, SetupError> {
+        let requests =
+            u32::from(settings.num_dci) * resources.path.ib.tx_queue_len + Monitor::QUEUE_LEN;
+        let mut adapter = Mlx5::open(&mut resources, Mlx5::completions_for(requests))?;
+        let (path, key) = (&*resources.path, random_secret()?);
+        let target = adapter.create_dct(path, key)?;
+        let mut pool = Pool::new(&mut adapter, path, settings)?;
+        Ok(Self {
+            monitor: Monitor::new(&mut adapter, path)?,
+            endpoints: EndpointMap::default(),
+            peers: Peers::default(),
+            waiters: Rota::default(),
+            backlog: false,
+            requests: Requests::new(settings.fc_hard_req_timeout, resources.now),
+            grants: Grants::new(pool.assign()),
+            pool,
+            resets: 0,
+            contact: Contact {
+                location: path.address.location,
+                target: target.number(),
+                key,
+            },
+            _target: target,
+            adapter,
+            resources,
+        })
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> (&Resources, &Mlx5) {
+        (&self.resources, &self.adapter)
+    }
+
+    #[inline(always)]
+    fn shared_mut(&mut self) -> (&mut Resources, &mut Mlx5) {
+        (&mut self.resources, &mut self.adapter)
+    }
+
+    fn pack_address(&self, address: &mut Vec<u8>) {
+        self.resources.path.address.pack(address);
+        address.extend(&self.contact.target.to_le_bytes()[..3]);
+        address.extend(self.contact.key.to_le_bytes());
+    }
+
+    fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
+        self.unpack_address(peer).map(drop)
+    }
+
+    fn connect(&mut self, id: EndpointId, address: Reader<'_>) -> Result<(), SetupError> {
+        let (contact, pace) = self.unpack_address(address)?;
+        let key = self.peers.find_or_add(contact, &self.resources.path)?;
+        let peer = &mut self.peers[key];
+        let endpoint = Endpoint {
+            peer: key,
+            position: peer.endpoints.len() as u32,
+            window: self.resources.flow.size,
+            dci: self.pool.assign(),
+            last: 0,
+            flags: if peer.greeted && !peer.on_errand {
+                Flags::empty()
+            } else {
+                Flags::GREET
+            },
+            ended: None,
+            no_cred: 0,
+            tx_hard_req: 0,
+            rx_pure_grant: 0,
+        };
+        self.endpoints.insert(id, endpoint);
+        peer.endpoints.push(id.index());
+        peer.pace = pace;
+        self.review_peer(key);
+        Ok(())
+    }
+
+    fn disconnect(&mut self, id: EndpointId) {
+        self.end_endpoint(id, Error::Closed);
+        let Endpoint { peer, position, .. } = self.endpoints.remove(id).expect("it was just ended");
+        let siblings = &mut self.peers[peer].endpoints;
+        siblings.swap_remove(position as usize);
+        if let Some(moved) = siblings
+            .get(position as usize)
+            .and_then(|&i| self.endpoints.id_at(i))
+        {
+            self.endpoints[moved].position = position;
+        }
+        self.review_peer(peer);
+    }
+
+    #[inline(always)]
+    fn is_clear(&self, id: EndpointId, traffic: Traffic) -> bool {
+        let endpoint = &self.endpoints[id];
+        endpoint.flags.is_empty()
+            && !self.backlog
+            && self.resources.may_send()
+            && (traffic == Traffic::Memory || endpoint.window > self.resources.flow.hard)
+            && match endpoint.dci {
+                NO_DCI => self.pool.next_free().is_some(),
+                index => self.pool[index].queue.lane.has_room(),
+            }
+    }
+
+    fn make_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
+        self.clear_the_way(id, traffic)
+    }
+
+    #[inline(always)]
+    fn outlet(&mut self, id: EndpointId) -> DciOutlet<'_> {
+        let endpoint = &mut self.endpoints[id];
+        let index = match endpoint.dci {
+            NO_DCI => self.pool.next_free().expect("the way is clear"),
+            index => index,
+        };
+        DciOutlet {
+            id,
+            index,
+            is_shared: self.pool.is_shared(),
+            dci: &mut self.pool.dcis[usize::from(index)],
+            stack_top: &mut self.pool.top,
+            destination: &self.peers[endpoint.peer].destination,
+            endpoint,
+            resources: &mut self.resources,
+        }
+    }
+
+    fn flush(&mut self, id: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>> {
+        if !self.can_post(id) {
+            return Err(Error::NoResource);
+        }
+        let Some((dci, index)) = self.newest_work(id) else {
+            return Ok(Poll::Ready(()));
+        };
+        if ticket.is_watched() {
+            self.pool[dci].queue.lane.follow(index, ticket.accept());
+        }
+        Ok(Poll::Pending)
+    }
+
+    fn is_flushed(&mut self) -> bool {
+        self.pool.is_idle() && self.requests.open.is_empty()
+    }
+
+    fn cancel(&mut self, id: EndpointId) {
+        self.cancel_work(id);
+    }
+
+    fn fence(&mut self, id: EndpointId) {
+        if let Some(dci) = self.pool.dcis.get_mut(usize::from(self.endpoints[id].dci)) {
+            dci.queue.lane.fence(&self.resources);
+        }
+    }
+
+    fn check(&mut self, id: EndpointId) {
+        self.resources.keepalive.hurry(self.endpoints[id].peer);
+        self.run_errands();
+    }
+
+    fn readiness(&mut self, id: EndpointId) -> Readiness {
+        self.ready_or_wait(id)
+    }
+
+    fn pending_drained(&mut self, id: EndpointId) {
+        self.let_go(id);
+    }
+
+    fn on_control(&mut self, tag: Tag, _: u32, body: &[u8]) {
+        let handled = tag
+            .as_notice()
+            .and_then(|notice| self.on_notice(notice, body));
+        self.resources.rx_dropped += u64::from(handled.is_none() && tag.as_message().is_none());
+    }
+
+    #[inline(always)]
+    fn on_completion(&mut self, done: Completed) -> bool {
+        self.complete(done)
+    }
+
+    #[inline(always)]
+    fn serve(&mut self) -> usize {
+        if self.backlog {
+            self.serve_backlog()
+        } else {
+            0
+        }
+    }
+
+    fn tick(&mut self) {
+        self.reclaim_idle_dcis();
+        self.repeat_overdue_requests();
+        self.run_errands();
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.requests.deadline()
+    }
+
+    fn wind_down(&mut self, hurry: bool) -> bool {
+        (hurry || self.monitor.closing || self.pool.is_idle())
+            && self.take_leave()
+            && self.pool.is_idle()
+    }
+
+    fn abort(&mut self) {
+        let pool = self.pool.dcis.iter_mut().map(|dci| &mut dci.queue);
+        for queue in pool.chain([&mut self.monitor.queue]) {
+            queue.lane.abort(&mut self.resources);
+            queue.mark_broken();
+        }
+        self.peers
+            .keys()
+            .into_iter()
+            .for_each(|key| self.end_peer(key, Error::Io));
+    }
+
+    fn counters(&self, id: Option<EndpointId>, counters: &mut Counters) {
+        let values = match id.map(|id| &self.endpoints[id]) {
+            Some(endpoint) => &[
+                ("fc_wnd", endpoint.window.max(0) as u64),
+                ("no_cred", endpoint.no_cred.into()),
+                ("tx_hard_req", endpoint.tx_hard_req.into()),
+                ("rx_pure_grant", endpoint.rx_pure_grant.into()),
+            ][..],
+            None => &[
+                ("rx_hard_req", self.grants.rx_hard_req),
+                ("tx_pure_grant", self.grants.tx_pure_grant),
+                ("dcis_held", self.pool.top as u64),
+                ("dci_resets", self.resets),
+                ("peers", self.peers.len() as u64),
+            ],
+        };
+        values
+            .iter()
+            .for_each(|&(name, value)| counters.push(name, value));
+    }
+}

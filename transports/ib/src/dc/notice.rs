@@ -1,0 +1,107 @@
+//! The bodies of DC's notices. A target is not told who sent a message, so they say so themselves.
+//!
+//! | Notice | Body |
+//! |---|---|
+//! | Hello, Leave, Goodbye | the sender's [`Contact`] |
+//! | Request | a [`Claim`], then the sender's contact |
+//! | Grant | the request's claim |
+
+use super::peers::Contact;
+use crate::path::Location;
+
+/// Which request of which endpoint a grant answers.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub(super) endpoint: u64,
+    pub(super) sequence: u64,
+}
+
+impl Claim {
+    const LEN: usize = 16;
+
+    pub(super) fn to_bytes(self) -> [u8; Self::LEN] {
+        (u128::from(self.sequence) << 64 | u128::from(self.endpoint)).to_le_bytes()
+    }
+
+    pub(super) fn parse(body: &[u8]) -> Option<Self> {
+        let both = u128::from_le_bytes(body.try_into().ok()?);
+        let (endpoint, sequence) = (both as u64, (both >> 64) as u64);
+        Some(Self { endpoint, sequence })
+    }
+}
+
+impl Contact {
+    const LEN: usize = 30;
+    const MAX_TARGET: u32 = 0xff_ffff;
+
+    pub(super) fn to_bytes(self) -> [u8; Self::LEN] {
+        let mut bytes = [0; Self::LEN];
+        bytes[..8].copy_from_slice(&self.key.to_le_bytes());
+        bytes[8..12].copy_from_slice(&self.target.to_le_bytes());
+        bytes[12..14].copy_from_slice(&self.location.lid.to_le_bytes());
+        bytes[14..].copy_from_slice(&self.location.gid);
+        bytes
+    }
+
+    pub(super) fn parse(body: &[u8]) -> Option<Self> {
+        let (key, rest) = body.split_first_chunk()?;
+        let (target, rest) = rest.split_first_chunk()?;
+        let (lid, gid) = rest.split_first_chunk()?;
+        Some(Self {
+            location: Location {
+                lid: u16::from_le_bytes(*lid),
+                gid: gid.try_into().ok()?,
+            },
+            target: Some(u32::from_le_bytes(*target)).filter(|n| *n <= Self::MAX_TARGET)?,
+            key: u64::from_le_bytes(*key),
+        })
+    }
+}
+
+pub(super) fn request_body(claim: Claim, from: Contact) -> [u8; Claim::LEN + Contact::LEN] {
+    let mut body = [0; Claim::LEN + Contact::LEN];
+    body[..Claim::LEN].copy_from_slice(&claim.to_bytes());
+    body[Claim::LEN..].copy_from_slice(&from.to_bytes());
+    body
+}
+
+pub(super) fn parse_request(body: &[u8]) -> Option<(Claim, Contact)> {
+    let (claim, contact) = body.split_at_checked(Claim::LEN)?;
+    Claim::parse(claim).zip(Contact::parse(contact))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_request_with_a_possible_target_is_read() {
+        let location = Location {
+            lid: 7,
+            gid: [9; 16],
+        };
+        let contact = Contact {
+            location,
+            target: Contact::MAX_TARGET,
+            key: u64::MAX - 1,
+        };
+        let body = request_body(
+            Claim {
+                endpoint: 1,
+                sequence: 2,
+            },
+            contact,
+        );
+        let (claim, sender) = parse_request(&body).unwrap();
+        assert!((claim.endpoint, claim.sequence) == (1, 2) && sender == contact);
+
+        let longer = [&body[..], &[0]].concat();
+        let lengths = (0..=longer.len()).filter(|&len| parse_request(&longer[..len]).is_some());
+        assert_eq!(lengths.collect::<Vec<_>>(), [body.len()]);
+        let impossible = Contact {
+            target: 1 << 24,
+            ..contact
+        };
+        assert!(parse_request(&request_body(claim, impossible)).is_none());
+    }
+}

@@ -1,0 +1,128 @@
+//! The remote interfaces that this one deals with. Endpoints to the same one share its entry.
+
+use std::ops::{Index, IndexMut};
+
+use ahash::AHashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+use ucrux_uct::{Error, SetupError};
+
+use crate::{
+    keepalive::Pace,
+    mlx5,
+    path::{Location, Path},
+    queue::Destination,
+};
+
+/// A DC target, and the secret that it asks of every packet.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Contact {
+    pub(super) location: Location,
+    pub(super) target: u32,
+    pub(super) key: u64,
+}
+
+pub(super) struct Peer {
+    pub(super) destination: Destination,
+    contact: Contact,
+    /// The indices of the endpoints to it.
+    pub(super) endpoints: SmallVec<[u32; 2]>,
+    /// Grants for it that are queued or in flight.
+    pub(super) grants: u32,
+    /// How often it is probed while there are endpoints to it.
+    pub(super) pace: Pace,
+    /// Whether it has our hello, and so will say goodbye.
+    pub(super) greeted: bool,
+    /// Whether we have its hello, and so must say goodbye.
+    pub(super) watching: bool,
+    /// Whether the monitor has a work request in flight for it.
+    pub(super) on_errand: bool,
+    /// How it ended. Its address then leads to a new entry.
+    pub(super) ended: Option<Error>,
+}
+
+impl Peer {
+    /// Whether either side knows of the other.
+    pub(super) fn is_acquainted(&self) -> bool {
+        self.ended.is_none() && (self.greeted || self.watching || !self.endpoints.is_empty())
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        !self.is_acquainted() && self.endpoints.is_empty() && self.grants == 0 && !self.on_errand
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    entries: Slab<Peer>,
+    by_contact: AHashMap<Contact, u32>,
+}
+
+impl Peers {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn keys(&self) -> Vec<u32> {
+        self.entries.iter().map(|(key, _)| key as u32).collect()
+    }
+
+    pub(super) fn any(&self, test: impl Fn(&Peer) -> bool) -> bool {
+        self.entries.iter().any(|(_, peer)| test(peer))
+    }
+
+    pub(super) fn find(&self, contact: &Contact) -> Option<u32> {
+        self.by_contact.get(contact).copied()
+    }
+
+    pub(super) fn find_or_add(&mut self, contact: Contact, path: &Path) -> Result<u32, SetupError> {
+        if let Some(key) = self.find(&contact) {
+            return Ok(key);
+        }
+        let key = self.entries.insert(Peer {
+            destination: mlx5::resolve(path, contact.location, contact.target, contact.key)?,
+            contact,
+            endpoints: SmallVec::new(),
+            grants: 0,
+            pace: Pace::OtherHost,
+            greeted: false,
+            watching: false,
+            on_errand: false,
+            ended: None,
+        }) as u32;
+        self.by_contact.insert(contact, key);
+        Ok(key)
+    }
+
+    /// Tells whether it was still alive.
+    pub(super) fn end(&mut self, key: u32, cause: Error) -> bool {
+        let peer = &mut self.entries[key as usize];
+        let was_alive = peer.ended.is_none();
+        if was_alive {
+            peer.ended = Some(cause);
+            self.by_contact.remove(&peer.contact);
+        }
+        was_alive
+    }
+
+    pub(super) fn remove(&mut self, key: u32) {
+        self.end(key, Error::Closed);
+        self.entries.remove(key as usize);
+    }
+}
+
+impl Index<u32> for Peers {
+    type Output = Peer;
+
+    #[inline(always)]
+    fn index(&self, key: u32) -> &Peer {
+        &self.entries[key as usize]
+    }
+}
+
+impl IndexMut<u32> for Peers {
+    #[inline(always)]
+    fn index_mut(&mut self, key: u32) -> &mut Peer {
+        &mut self.entries[key as usize]
+    }
+}

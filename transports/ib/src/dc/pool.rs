@@ -1,0 +1,240 @@
+//! The initiators (DCIs), and the stack of those that are free.
+
+use std::{
+    collections::VecDeque,
+    ops::{Index, IndexMut},
+};
+
+use ucrux_rdma_core_sys::{IBV_QP_AV, IBV_QP_PATH_MTU, IBV_QPS_RTR, ibv_qp_attr};
+use ucrux_ucs::sys::random_secret;
+use ucrux_uct::{SetupError, transport::EndpointId};
+
+use crate::{
+    mlx5::{Mlx5, Mlx5Ring},
+    path::Path,
+    queue::{Lane, Ring},
+    settings::{DcSettings, Policy},
+};
+
+/// Stands for the DCI of an endpoint that has none.
+pub(crate) const NO_DCI: u16 = u16::MAX;
+
+/// A DC initiator's queue.
+pub(crate) struct Initiator {
+    pub(crate) lane: Lane<Mlx5Ring>,
+    pub(super) qpn: u32,
+    /// From its first failure until it is drained and reset, it takes no work.
+    pub(super) broken: bool,
+}
+
+impl Initiator {
+    pub(super) fn new(
+        adapter: &mut Mlx5,
+        path: &Path,
+        len: u32,
+        attributes: ibv_qp_attr,
+    ) -> Result<Self, SetupError> {
+        let ring = adapter.create_dci(path, len)?;
+        let (qpn, lane) = (ring.qp().number(), Lane::new(ring, path));
+        let initiator = Self {
+            lane,
+            qpn,
+            broken: false,
+        };
+        initiator.start(attributes).map(|()| initiator)
+    }
+
+    fn start(&self, attributes: ibv_qp_attr) -> Result<(), SetupError> {
+        let qp = self.lane.ring.qp();
+        qp.initialize(attributes, 0)?;
+        qp.enter(IBV_QPS_RTR, attributes, IBV_QP_AV | IBV_QP_PATH_MTU)?;
+        qp.start_sending(attributes)
+    }
+
+    pub(super) fn mark_broken(&mut self) {
+        (self.broken, self.lane.available) = (true, 0);
+    }
+
+    /// Has the device fail the work in flight.
+    pub(super) fn give_up(&mut self) {
+        if !self.broken && !self.lane.is_idle() {
+            self.lane.ring.qp().flush();
+            self.mark_broken();
+        }
+    }
+
+    /// After a completion on a broken queue: resets it once it is drained. Every work request is
+    /// signalled, so no stale completion is left then. A device that refuses is given up for dead.
+    pub(super) fn recover(&mut self, path: &Path, attributes: ibv_qp_attr) -> bool {
+        self.mark_broken();
+        if !self.lane.is_idle() {
+            return false;
+        }
+        match self
+            .lane
+            .ring
+            .qp()
+            .reset()
+            .and_then(|()| self.start(attributes))
+        {
+            Ok(()) => {
+                self.lane.rewind();
+                self.broken = false;
+            }
+            Err(error) => path.port.mark_failed(error),
+        }
+        !self.broken
+    }
+}
+
+pub(crate) struct Dci {
+    pub(crate) queue: Initiator,
+    /// The endpoint that holds it, or held it until it was closed.
+    pub(crate) owner: Option<EndpointId>,
+    /// Where its holder's turn began.
+    pub(super) taken_at: u16,
+    /// When it is shared: whose each work request in flight is, oldest first; `None` for a grant.
+    pub(super) senders: VecDeque<Option<EndpointId>>,
+    /// Endpoints that wait for its credits.
+    pub(super) parked: VecDeque<EndpointId>,
+}
+
+pub(crate) struct Pool {
+    pub(crate) dcis: Box<[Dci]>,
+    /// The free DCIs are those from `top` on. The last one released is the next one taken, which
+    /// keeps few of them warm, in this cache and in the card's.
+    pub(crate) stack: Box<[u16]>,
+    pub(crate) top: usize,
+    /// A guess of the DCI by the low byte of its number.
+    hints: [u16; 256],
+    pub(super) policy: Policy,
+    pub(super) quota: u16,
+    random: u64,
+}
+
+impl Pool {
+    pub(super) fn new(
+        adapter: &mut Mlx5,
+        path: &Path,
+        settings: &DcSettings,
+    ) -> Result<Self, SetupError> {
+        let create = |_| {
+            Ok(Dci {
+                queue: Initiator::new(adapter, path, path.ib.tx_queue_len, path.qp_attributes())?,
+                owner: None,
+                taken_at: 0,
+                senders: VecDeque::new(),
+                parked: VecDeque::new(),
+            })
+        };
+        let mut pool = Self {
+            dcis: (0..settings.num_dci)
+                .map(create)
+                .collect::<Result<_, SetupError>>()?,
+            stack: (0..settings.num_dci).collect(),
+            top: 0,
+            hints: [0; 256],
+            policy: settings.tx_policy,
+            quota: settings.quota,
+            random: match settings.rand_dci_seed {
+                0 => random_secret()?,
+                seed => seed,
+            },
+        };
+        // A short send never allocates, so there is room for every sender from the start.
+        let shared = pool.is_shared();
+        for (index, dci) in (0..).zip(&mut pool.dcis) {
+            pool.hints[usize::from(dci.queue.qpn as u8)] = index;
+            dci.senders.reserve(if shared {
+                dci.queue.lane.capacity as usize + 1
+            } else {
+                0
+            });
+        }
+        Ok(pool)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_shared(&self) -> bool {
+        self.policy == Policy::Random
+    }
+
+    /// The DCI that a new endpoint starts with.
+    pub(super) fn assign(&mut self) -> u16 {
+        if !self.is_shared() {
+            return NO_DCI;
+        }
+        // Knuth's 64-bit linear congruential generator, whose high bits are the good ones.
+        self.random = (self.random.wrapping_mul(6_364_136_223_846_793_005))
+            .wrapping_add(1_442_695_040_888_963_407);
+        (((self.random >> 32) * self.dcis.len() as u64) >> 32) as u16
+    }
+
+    /// The DCI that [`take`](Self::take) would give.
+    #[inline(always)]
+    pub(super) fn next_free(&self) -> Option<u16> {
+        self.stack.get(self.top).copied()
+    }
+
+    pub(super) fn take(&mut self, owner: Option<EndpointId>) -> Option<u16> {
+        let index = self.next_free()?;
+        self.top += 1;
+        self[index].begin_turn(owner);
+        Some(index)
+    }
+
+    #[inline(always)]
+    pub(super) fn release(&mut self, index: u16) {
+        self[index].owner = None;
+        self.top -= 1;
+        self.stack[self.top] = index;
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&self, qpn: u32) -> Option<u16> {
+        let hint = self.hints[usize::from(qpn as u8)];
+        if self[hint].queue.qpn == qpn {
+            Some(hint)
+        } else {
+            self.search(qpn)
+        }
+    }
+
+    #[cold]
+    fn search(&self, qpn: u32) -> Option<u16> {
+        let index = self.dcis.iter().position(|dci| dci.queue.qpn == qpn)?;
+        Some(index as u16)
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.dcis.iter().all(|dci| dci.queue.lane.is_idle())
+    }
+}
+
+impl Dci {
+    #[inline(never)]
+    pub(super) fn note_sender(&mut self, sender: Option<EndpointId>) {
+        self.senders.push_back(sender);
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_turn(&mut self, owner: Option<EndpointId>) {
+        (self.owner, self.taken_at) = (owner, self.queue.lane.next());
+    }
+}
+
+impl Index<u16> for Pool {
+    type Output = Dci;
+
+    #[inline(always)]
+    fn index(&self, index: u16) -> &Dci {
+        &self.dcis[usize::from(index)]
+    }
+}
+
+impl IndexMut<u16> for Pool {
+    #[inline(always)]
+    fn index_mut(&mut self, index: u16) -> &mut Dci {
+        &mut self.dcis[usize::from(index)]
+    }
+}

@@ -1,0 +1,404 @@
+//! The driver of every transport here. This file has the operations, and `progress` the rest.
+#![allow(unsafe_code)]
+
+mod progress;
+mod scheme;
+
+use std::{mem::MaybeUninit, os::fd::BorrowedFd, task::Poll, time::Instant};
+
+use progress::Intake;
+pub(crate) use scheme::{Outlet, Resources, Scheme, Traffic};
+use ucrux_uct::{
+    AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
+    transport::{Atomic, EndpointId, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
+};
+
+use crate::{
+    queue::{Adapter, Payload, Record, Reply, Request, Segment},
+    settings::FenceMode,
+};
+
+pub(crate) struct Driver<S: Scheme> {
+    pub(crate) scheme: S,
+    intake: Intake,
+    /// Lets a test keep the time, and run the device while the interface closes.
+    #[cfg(feature = "testing")]
+    pub(crate) stepper: Option<Box<dyn FnMut() -> bool>>,
+}
+
+impl<S: Scheme> Driver<S> {
+    pub(crate) fn new(scheme: S) -> Self {
+        Self {
+            intake: Intake::new(scheme.shared().0),
+            scheme,
+            #[cfg(feature = "testing")]
+            stepper: None,
+        }
+    }
+
+    fn resources(&mut self) -> &mut Resources {
+        self.scheme.shared_mut().0
+    }
+
+    /// Runs `operation` if the endpoint can post. The two paths never join, so that the fast one
+    /// keeps what it has looked up.
+    #[inline(always)]
+    fn submit<T>(
+        &mut self,
+        endpoint: EndpointId,
+        traffic: Traffic,
+        operation: impl FnOnce(S::Outlet<'_>) -> Result<T>,
+    ) -> Result<T> {
+        if self.scheme.is_clear(endpoint, traffic) {
+            return operation(self.scheme.outlet(endpoint));
+        }
+        self.submit_slowly(endpoint, traffic, operation)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn submit_slowly<T>(
+        &mut self,
+        endpoint: EndpointId,
+        traffic: Traffic,
+        operation: impl FnOnce(S::Outlet<'_>) -> Result<T>,
+    ) -> Result<T> {
+        self.scheme.make_way(endpoint, traffic)?;
+        operation(self.scheme.outlet(endpoint))
+    }
+
+    /// Like [`submit`](Self::submit) with one copy of `operation`, for those that are long anyway.
+    #[inline(always)]
+    fn claim(&mut self, endpoint: EndpointId, traffic: Traffic) -> Result<S::Outlet<'_>> {
+        if !self.scheme.is_clear(endpoint, traffic) {
+            self.scheme.make_way(endpoint, traffic)?;
+        }
+        Ok(self.scheme.outlet(endpoint))
+    }
+
+    /// Starts a get of `len` bytes into a buffer.
+    fn get_buffered(
+        &mut self,
+        endpoint: EndpointId,
+        (len, reply): (usize, Reply),
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
+        let (segment, mut record) = await_reply(outlet.resources(), len, reply, ticket)?;
+        record.charge_read(len, outlet.resources());
+        outlet.post(
+            Request::Read(from.into(), Payload::buffer(segment)),
+            Some(record),
+        );
+        Ok(Poll::Pending)
+    }
+}
+
+/// Has `packer` fill a send buffer.
+fn pack(resources: &mut Resources, packer: Packer<'_>) -> Result<(Segment, Record)> {
+    let size = resources.buffers.size();
+    let start = resources.buffers.next()?.as_ptr().cast::<MaybeUninit<u8>>();
+    // SAFETY: the buffer is free, and the packer cannot call back in.
+    let len = packer.pack_uninit(unsafe { std::slice::from_raw_parts_mut(start, size) })?;
+    let buffer = resources.buffers.take()?;
+    Ok((
+        buffer.segment(len),
+        Record {
+            buffer: Some(buffer),
+            ..Record::default()
+        },
+    ))
+}
+
+/// Sets a buffer aside for a reply of `len` bytes.
+fn await_reply(
+    resources: &mut Resources,
+    len: usize,
+    reply: Reply,
+    ticket: Ticket<'_>,
+) -> Result<(Segment, Record)> {
+    assert!(len <= resources.buffers.size());
+    let buffer = resources.buffers.take()?;
+    let (segment, buffer) = (buffer.segment(len), Some(buffer));
+    Ok((
+        segment,
+        Record {
+            buffer,
+            reply,
+            ..Record::of(ticket.accept())
+        },
+    ))
+}
+
+// SAFETY: an operation is completed only by its work request's completion, or after its queue pair
+// was reset. Dropping destroys the queue pairs, and `Resources` leaks the memory if that fails.
+unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
+    fn pack_address(&self, address: &mut Vec<u8>) {
+        self.scheme.pack_address(address);
+    }
+
+    fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
+        self.scheme.check_reachable(peer)
+    }
+
+    fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
+        self.intake.ensure_alive()?;
+        self.scheme.connect(endpoint, peer).map(Poll::Ready)
+    }
+
+    fn create_endpoint(
+        &mut self,
+        endpoint: EndpointId,
+        address: &mut Vec<u8>,
+    ) -> Result<(), SetupError> {
+        self.intake.ensure_alive()?;
+        self.scheme.create_endpoint(endpoint, address)
+    }
+
+    fn pair(&mut self, endpoint: EndpointId, partner: Reader<'_>) -> Result<(), SetupError> {
+        self.scheme.pair(endpoint, partner)
+    }
+
+    fn disconnect(&mut self, endpoint: EndpointId) {
+        self.scheme.disconnect(endpoint);
+    }
+
+    fn am_short(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<()> {
+        self.submit(
+            endpoint,
+            Traffic::Message,
+            #[inline(always)]
+            move |mut outlet| {
+                let payload = Payload {
+                    word: Some(header),
+                    ..Payload::inline(payload)
+                };
+                let tag = outlet.stamp(id);
+                outlet.post(Request::Send(tag, payload), None);
+                Ok(())
+            },
+        )
+    }
+
+    fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
+        let mut outlet = self.claim(endpoint, Traffic::Message)?;
+        let (segment, record) = pack(outlet.resources(), packer)?;
+        let tag = outlet.stamp(id);
+        outlet.post(Request::Send(tag, Payload::buffer(segment)), Some(record));
+        Ok(segment.len as usize)
+    }
+
+    fn am_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: &[u8],
+        pieces: &[Iov<'_>],
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let mut outlet = self.claim(endpoint, Traffic::Message)?;
+        let (tag, payload) = (
+            outlet.stamp(id),
+            Payload {
+                pieces,
+                ..Payload::inline(header)
+            },
+        );
+        outlet.post(
+            Request::Send(tag, payload),
+            Some(Record::of(ticket.accept())),
+        );
+        Ok(Poll::Pending)
+    }
+
+    fn put_short(&mut self, endpoint: EndpointId, bytes: &[u8], to: Remote<'_>) -> Result<()> {
+        self.submit(
+            endpoint,
+            Traffic::Memory,
+            #[inline(always)]
+            move |outlet| {
+                outlet.post(Request::Write(to.into(), Payload::inline(bytes)), None);
+                Ok(())
+            },
+        )
+    }
+
+    fn put_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        packer: Packer<'_>,
+        to: Remote<'_>,
+    ) -> Result<usize> {
+        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
+        let (segment, record) = pack(outlet.resources(), packer)?;
+        outlet.post(
+            Request::Write(to.into(), Payload::buffer(segment)),
+            Some(record),
+        );
+        Ok(segment.len as usize)
+    }
+
+    fn put_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        pieces: &[Iov<'_>],
+        to: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let outlet = self.claim(endpoint, Traffic::Memory)?;
+        let record = Record::of(ticket.accept());
+        outlet.post(
+            Request::Write(to.into(), Payload::pieces(pieces)),
+            Some(record),
+        );
+        Ok(Poll::Pending)
+    }
+
+    fn get_short(
+        &mut self,
+        endpoint: EndpointId,
+        into: &mut [u8],
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        self.get_buffered(
+            endpoint,
+            (into.len(), Reply::Bytes(into.len())),
+            from,
+            ticket,
+        )
+    }
+
+    fn get_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        into: Span<'_>,
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let reply = Reply::Copy(into.as_ptr(), into.len());
+        self.get_buffered(endpoint, (into.len(), reply), from, ticket)
+    }
+
+    fn get_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        pieces: &[Iov<'_>],
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
+        let mut record = Record::of(ticket.accept());
+        let len = pieces.iter().map(Iov::len).sum();
+        record.charge_read(len, outlet.resources());
+        outlet.post(
+            Request::Read(from.into(), Payload::pieces(pieces)),
+            Some(record),
+        );
+        Ok(Poll::Pending)
+    }
+
+    fn atomic(&mut self, endpoint: EndpointId, atomic: Atomic, at: Remote<'_>) -> Result<()> {
+        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
+        let sink = outlet.resources().sink.segment(atomic.width());
+        outlet.post(Request::Atomic(at.into(), atomic, sink), None);
+        Ok(())
+    }
+
+    fn atomic_fetch(
+        &mut self,
+        endpoint: EndpointId,
+        atomic: Atomic,
+        at: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<u64>> {
+        let (mut outlet, width) = (self.claim(endpoint, Traffic::Memory)?, atomic.width());
+        let (segment, record) = await_reply(outlet.resources(), width, Reply::Word(width), ticket)?;
+        outlet.post(Request::Atomic(at.into(), atomic, segment), Some(record));
+        Ok(Poll::Pending)
+    }
+
+    fn flush(&mut self, endpoint: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>> {
+        if !self.resources().may_send() {
+            return Err(Error::NoResource);
+        }
+        self.scheme.flush(endpoint, ticket)
+    }
+
+    fn flush_iface(&mut self) -> Result<Poll<()>> {
+        Ok(if self.scheme.is_flushed() {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        })
+    }
+
+    fn cancel(&mut self, endpoint: EndpointId, _: Ticket<'_>) -> Result<()> {
+        self.scheme.cancel(endpoint);
+        Ok(())
+    }
+
+    fn fence(&mut self, endpoint: Option<EndpointId>) -> Result<()> {
+        match (self.resources().path.reliable.fence, endpoint) {
+            (FenceMode::None, _) => {}
+            (_, Some(endpoint)) => self.scheme.fence(endpoint),
+            (_, None) => self.resources().fence_beat += 1,
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, endpoint: EndpointId) -> Result<()> {
+        self.scheme.check(endpoint);
+        Ok(())
+    }
+
+    fn readiness(&mut self, endpoint: EndpointId) -> Readiness {
+        let resources = self.resources();
+        if resources.may_send() && resources.buffers.has_spare() {
+            self.scheme.readiness(endpoint)
+        } else {
+            Readiness::IfaceBusy
+        }
+    }
+
+    fn pending_drained(&mut self, endpoint: EndpointId) {
+        self.scheme.pending_drained(endpoint);
+    }
+
+    fn poll(&mut self, inbox: &mut Inbox) -> usize {
+        self.poll_into(Some(inbox))
+    }
+
+    fn tick(&mut self, now: Instant) -> usize {
+        #[cfg(feature = "testing")]
+        if self.stepper.is_some() {
+            return 0;
+        }
+        self.advance_to(now);
+        0
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.scheme.shared().1.descriptor())
+    }
+
+    fn arm(&mut self) -> Result<Option<Instant>> {
+        self.prepare_to_sleep()
+    }
+
+    fn counters(&self, endpoint: Option<EndpointId>, counters: &mut Counters) {
+        if endpoint.is_none() {
+            let resources = self.scheme.shared().0;
+            counters.push("rx_dropped", resources.rx_dropped);
+            counters.push("tx_buffers", resources.buffers.lent().into());
+        }
+        self.scheme.counters(endpoint, counters);
+    }
+}

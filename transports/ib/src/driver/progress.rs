@@ -1,0 +1,217 @@
+//! Polling, sleeping and closing.
+
+use std::time::{Duration, Instant};
+
+use ucrux_uct::{Error, Result, SetupError, transport::Inbox};
+
+use super::{Driver, Resources, Scheme};
+use crate::queue::{Adapter, Completed, Fault};
+
+/// Arrivals, and completions, that one poll takes at most.
+const BATCH: usize = 64;
+/// How often the device's own events are read, which takes a system call.
+const HEALTH_PERIOD: Duration = Duration::from_millis(100);
+/// How long a closing interface spins before it naps.
+const SPIN: Duration = Duration::from_micros(500);
+
+/// What one poll leaves for the next.
+pub(super) struct Intake {
+    /// Set when the next poll has more to do than look at the two queues.
+    unfinished: bool,
+    skipped_completions: bool,
+    /// A failure that waits until the arrivals before it are in: one of them may be the peer's
+    /// last message, or its goodbye.
+    held: Option<Completed>,
+    /// The polls after which those have come in, even if new ones never stop coming.
+    patience: u32,
+    next_health_check: Instant,
+    dead: bool,
+}
+
+impl Intake {
+    pub(super) fn new(resources: &Resources) -> Self {
+        Self {
+            unfinished: false,
+            skipped_completions: false,
+            held: None,
+            patience: 0,
+            next_health_check: resources.now,
+            dead: false,
+        }
+    }
+
+    pub(super) fn ensure_alive(&self) -> Result<(), SetupError> {
+        let message = "the RDMA device has failed; see the kernel's log, and open it again";
+        if self.dead {
+            Err(SetupError::new(Error::Io, message))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl<S: Scheme> Driver<S> {
+    #[inline(always)]
+    fn adapter(&mut self) -> &mut S::Adapter {
+        self.scheme.shared_mut().1
+    }
+
+    /// Without an inbox, messages are dropped.
+    #[inline(always)]
+    pub(super) fn poll_into(&mut self, inbox: Option<&mut Inbox>) -> usize {
+        if self.intake.unfinished || self.adapter().has_arrival() {
+            return self.receive_and_reap(inbox);
+        }
+        self.reap()
+    }
+
+    #[inline(never)]
+    fn receive_and_reap(&mut self, mut inbox: Option<&mut Inbox>) -> usize {
+        if self.intake.dead {
+            return 0;
+        }
+        self.adapter().recycle();
+        let (mut arrivals, mut work) = (0, 0);
+        while arrivals < BATCH
+            && let Some(arrival) = self.adapter().next_arrival()
+        {
+            arrivals += 1;
+            if !arrival.tag.is_plain() {
+                // SAFETY: the bytes stay until the next poll.
+                let body = unsafe { &*arrival.bytes };
+                self.scheme.on_control(arrival.tag, arrival.qpn, body);
+                work += 1;
+            }
+            if let (Some(id), Some(inbox)) = (arrival.tag.as_message(), &mut inbox) {
+                // SAFETY: the bytes stay until the next poll or `arm`, and the core arms only once
+                // the inbox is empty.
+                unsafe { inbox.push(id, arrival.bytes) };
+            }
+        }
+        self.intake.unfinished = arrivals > 0;
+
+        if let Some(failure) = self.intake.held {
+            self.intake.patience -= 1;
+            if arrivals == BATCH && self.intake.patience > 0 {
+                return work;
+            }
+            self.intake.held = None;
+            self.scheme.on_completion(failure);
+            work += 1;
+        }
+        // A message reaches its handler sooner without the look at the other queue.
+        let may_skip = !self.resources().path.reliable.tx_poll_always && arrivals > work;
+        self.intake.skipped_completions = may_skip && !self.intake.skipped_completions;
+        work + if self.intake.skipped_completions {
+            self.scheme.serve()
+        } else {
+            self.reap()
+        }
+    }
+
+    #[inline(always)]
+    fn reap(&mut self) -> usize {
+        let mut work = 0;
+        while let Some(done) = self.adapter().next_completion() {
+            if done.fault.is_some() {
+                work += 1;
+                if self.hold(done) {
+                    break;
+                }
+            } else {
+                work += usize::from(self.scheme.on_completion(done));
+            }
+            if work >= BATCH {
+                break;
+            }
+        }
+        work + self.scheme.serve()
+    }
+
+    /// Puts a failure off, unless it only follows from another.
+    #[cold]
+    #[inline(never)]
+    fn hold(&mut self, failure: Completed) -> bool {
+        if failure.fault == Some(Fault::Flushed) {
+            self.scheme.on_completion(failure);
+            return false;
+        }
+        self.intake.patience = self.resources().path.ib.receive_buffers() / BATCH as u32 + 2;
+        (self.intake.held, self.intake.unfinished) = (Some(failure), true);
+        true
+    }
+
+    pub(crate) fn advance_to(&mut self, now: Instant) {
+        if self.intake.dead {
+            return;
+        }
+        if now >= self.intake.next_health_check {
+            self.intake.next_health_check = now + HEALTH_PERIOD;
+            if self.resources().path.port.has_failed() {
+                return self.abort();
+            }
+        }
+        self.resources().now = now;
+        self.resources().keepalive.tick(now);
+        self.scheme.tick();
+    }
+
+    pub(crate) fn abort(&mut self) {
+        (self.intake.dead, self.intake.unfinished) = (true, true);
+        self.scheme.abort();
+    }
+
+    pub(super) fn prepare_to_sleep(&mut self) -> Result<Option<Instant>> {
+        if self.intake.dead {
+            // This takes the events that would keep the descriptor readable.
+            let _ = self.adapter().arm();
+            return Ok(None);
+        }
+        if self.intake.held.is_some() || self.scheme.serve() > 0 {
+            return Err(Error::Busy);
+        }
+        self.adapter().arm()?;
+        let keepalive = self.resources().keepalive.deadline(Instant::now());
+        Ok(keepalive.into_iter().chain(self.scheme.deadline()).min())
+    }
+
+    /// Gives the device time, and tells how much has passed since `start`.
+    fn pause(&mut self, start: Instant) -> Duration {
+        #[cfg(feature = "testing")]
+        if let Some(step) = &mut self.stepper {
+            return if step() {
+                Duration::ZERO
+            } else {
+                Duration::MAX
+            };
+        }
+        let elapsed = start.elapsed();
+        if elapsed < SPIN {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(SPIN / 4);
+        }
+        elapsed
+    }
+}
+
+/// Lingers, so that accepted messages arrive and peers hear a goodbye. It keeps receiving, or two
+/// interfaces that close at once could wait for each other's buffers.
+impl<S: Scheme> Drop for Driver<S> {
+    fn drop(&mut self) {
+        let linger = self.resources().path.reliable.linger;
+        let (start, mut elapsed) = (Instant::now(), Duration::ZERO);
+        while elapsed < linger && !self.intake.dead {
+            let work = self.poll_into(None);
+            let has_arrival = self.adapter().has_arrival();
+            if self.scheme.wind_down(elapsed > linger / 2) && !has_arrival {
+                return;
+            }
+            elapsed = if work == 0 {
+                self.pause(start)
+            } else {
+                start.elapsed()
+            };
+        }
+    }
+}

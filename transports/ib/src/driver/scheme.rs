@@ -1,0 +1,180 @@
+//! The contract between the shared driver and a way of reaching peers.
+
+use std::{
+    sync::Arc,
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use ucrux_uct::{
+    AmId, Capabilities, Counters, Error, Result, SetupError,
+    transport::{EndpointId, Host, Reader, Readiness, Ticket},
+};
+
+use crate::{
+    domain::Shape,
+    flow::Flow,
+    keepalive::Keepalive,
+    path::Path,
+    queue::{Adapter, Buffer, Buffers, Completed, Record, Request},
+    wire::Tag,
+};
+
+/// What all the endpoints of an interface share. A scheme drops it after its queues.
+pub(crate) struct Resources {
+    /// Bytes of gets that may still be started. At zero or below, nothing may be.
+    pub(crate) reads_left: isize,
+    /// Counts the fences of the whole interface.
+    pub(crate) fence_beat: u64,
+    pub(crate) flow: Flow,
+    pub(crate) keepalive: Keepalive,
+    /// The time of the last tick, which spares the data path the clock.
+    pub(crate) now: Instant,
+    /// Arrivals that failed or made no sense.
+    pub(crate) rx_dropped: u64,
+    /// Takes the replies to atomics that nobody wants.
+    pub(crate) sink: Buffer,
+    pub(crate) buffers: Buffers,
+    pub(crate) host: Host,
+    pub(crate) path: Arc<Path>,
+}
+
+impl Resources {
+    pub(crate) fn new(host: Host, path: &Arc<Path>) -> Result<Self, SetupError> {
+        let mut buffers = Buffers::new(path)?;
+        let reads = path.reliable.tx_num_get_bytes.value();
+        Ok(Self {
+            reads_left: reads
+                .and_then(|bytes| bytes.0.try_into().ok())
+                .unwrap_or(isize::MAX),
+            fence_beat: 0,
+            flow: Flow::new(path, None),
+            keepalive: Keepalive::new(&path.reliable),
+            now: Instant::now(),
+            rx_dropped: 0,
+            sink: buffers.take_for_good()?,
+            buffers,
+            host,
+            path: Arc::clone(path),
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn may_send(&self) -> bool {
+        self.reads_left > 0
+    }
+}
+
+impl Drop for Resources {
+    fn drop(&mut self) {
+        if self.path.port.context.is_wedged() {
+            self.host.leak_operations();
+        }
+    }
+}
+
+/// Whether an operation spends the window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Traffic {
+    Message,
+    Memory,
+}
+
+/// The right to post one work request for an endpoint. Dropping it leaves no trace.
+pub(crate) trait Outlet {
+    fn resources(&mut self) -> &mut Resources;
+
+    /// Spends one of the window, and gives the tag of the message that must follow.
+    fn stamp(&mut self, id: AmId) -> Tag;
+
+    fn post(self, request: Request<'_>, record: Option<Record>);
+}
+
+/// How endpoints get a send queue and hear of their peers. Methods without a comment are as in
+/// [`IfaceDriver`](ucrux_uct::transport::IfaceDriver).
+#[allow(unused_variables)]
+pub(crate) trait Scheme: Sized + 'static {
+    type Adapter: Adapter;
+    type Settings: Send + Sync;
+    type Outlet<'a>: Outlet;
+
+    const CONNECTS: Capabilities;
+    const LATENCY: Duration;
+
+    fn shape(path: &Path) -> Shape;
+
+    fn open(resources: Resources, settings: &Self::Settings) -> Result<Self, SetupError>;
+
+    fn shared(&self) -> (&Resources, &Self::Adapter);
+
+    fn shared_mut(&mut self) -> (&mut Resources, &mut Self::Adapter);
+
+    fn pack_address(&self, address: &mut Vec<u8>);
+
+    fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError>;
+
+    fn connect(&mut self, id: EndpointId, peer: Reader<'_>) -> Result<(), SetupError> {
+        Err(Error::Unsupported.into())
+    }
+
+    fn create_endpoint(&mut self, id: EndpointId, address: &mut Vec<u8>) -> Result<(), SetupError> {
+        Err(Error::Unsupported.into())
+    }
+
+    fn pair(&mut self, id: EndpointId, partner: Reader<'_>) -> Result<(), SetupError> {
+        Err(Error::Unsupported.into())
+    }
+
+    fn disconnect(&mut self, id: EndpointId);
+
+    /// The fast path: whether the endpoint can post with no more ado. It may say no when it could.
+    fn is_clear(&self, id: EndpointId, traffic: Traffic) -> bool;
+
+    /// The slow path: does what must come before the endpoint's post, or refuses it.
+    fn make_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()>;
+
+    /// Follows either of those.
+    fn outlet(&mut self, id: EndpointId) -> Self::Outlet<'_>;
+
+    fn flush(&mut self, id: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>>;
+
+    fn is_flushed(&mut self) -> bool;
+
+    fn cancel(&mut self, id: EndpointId);
+
+    fn fence(&mut self, id: EndpointId);
+
+    fn check(&mut self, id: EndpointId);
+
+    /// Asked only while the [`Resources`] suffice.
+    fn readiness(&mut self, id: EndpointId) -> Readiness;
+
+    fn pending_drained(&mut self, id: EndpointId) {}
+
+    /// Acts on an arrival that is not a plain message. If it is a message, it is delivered too.
+    fn on_control(&mut self, tag: Tag, qpn: u32, body: &[u8]);
+
+    /// Takes in a completion, and tells whether it was of any interest to the user.
+    fn on_completion(&mut self, done: Completed) -> bool;
+
+    /// Gives free resources to whatever waits for them, and returns how many things it did. It ends
+    /// each poll, so it must be cheap when nothing waits.
+    fn serve(&mut self) -> usize;
+
+    /// Does what is due at the [`Resources`]' time.
+    fn tick(&mut self);
+
+    /// When it needs a tick, apart from keepalive.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Moves the interface's close on, and tells whether it is complete. With `hurry`, it no longer
+    /// waits for its sends before it takes leave.
+    fn wind_down(&mut self, hurry: bool) -> bool;
+
+    /// Fails every endpoint and operation, since the device has died.
+    fn abort(&mut self);
+
+    fn counters(&self, id: Option<EndpointId>, counters: &mut Counters);
+}

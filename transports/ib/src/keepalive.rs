@@ -1,0 +1,166 @@
+//! When to probe which peer.
+//!
+//! Peers take turns in rounds, and each tick has a budget. So probing costs a send nothing, and
+//! with very many peers the rounds get longer instead of the work heavier.
+
+use std::time::{Duration, Instant};
+
+use ucrux_ucs::arbiter::Rota;
+
+use crate::settings::ReliableSettings;
+
+const PROBES_PER_TICK: u32 = 64;
+/// How soon a sleeping worker goes on with an unfinished round.
+const RESUME_AFTER: Duration = Duration::from_millis(10);
+
+/// How often a peer is probed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pace {
+    ThisHost,
+    OtherHost,
+}
+
+impl Pace {
+    pub(crate) fn new(on_this_host: bool) -> Self {
+        if on_this_host {
+            Self::ThisHost
+        } else {
+            Self::OtherHost
+        }
+    }
+}
+
+#[derive(Default)]
+struct Round {
+    /// `None` turns it off.
+    period: Option<Duration>,
+    members: Rota,
+    count: u32,
+    /// How many members have not had their turn.
+    left: u32,
+    next_start: Option<Instant>,
+}
+
+pub(crate) struct Keepalive {
+    rounds: [Round; 2],
+    urgent: Rota,
+    budget: u32,
+}
+
+impl Keepalive {
+    pub(crate) fn new(settings: &ReliableSettings) -> Self {
+        let periods = [
+            settings.local_keepalive_interval,
+            settings.keepalive_interval,
+        ];
+        Self {
+            rounds: periods.map(|period| Round {
+                period: period.value(),
+                ..Round::default()
+            }),
+            urgent: Rota::default(),
+            budget: 0,
+        }
+    }
+
+    /// Probes `peer` at `pace` from now on.
+    pub(crate) fn watch(&mut self, peer: u32, pace: Pace) {
+        if self.rounds[pace as usize].members.contains(peer) {
+            return;
+        }
+        self.leave_rounds(peer);
+        let round = &mut self.rounds[pace as usize];
+        if round.period.is_some() {
+            round.members.push_back(peer);
+            round.count += 1;
+        }
+    }
+
+    pub(crate) fn forget(&mut self, peer: u32) {
+        self.leave_rounds(peer);
+        self.urgent.remove(peer);
+    }
+
+    fn leave_rounds(&mut self, peer: u32) {
+        for round in &mut self.rounds {
+            if round.members.contains(peer) {
+                round.members.remove(peer);
+                round.count -= 1;
+                round.left = round.left.min(round.count);
+            }
+        }
+    }
+
+    /// Gives `peer` an extra turn, outside the budget.
+    pub(crate) fn hurry(&mut self, peer: u32) {
+        self.urgent.push_back(peer);
+    }
+
+    pub(crate) fn tick(&mut self, now: Instant) {
+        self.budget = PROBES_PER_TICK;
+        for round in &mut self.rounds {
+            let Some(period) = round.period.filter(|_| round.count > 0) else {
+                round.next_start = None;
+                continue;
+            };
+            if now >= *round.next_start.get_or_insert(now + period) && round.left == 0 {
+                (round.left, round.next_start) = (round.count, Some(now + period));
+            }
+        }
+    }
+
+    /// The next peer that is due.
+    pub(crate) fn next_due(&mut self) -> Option<u32> {
+        if let Some(peer) = self.urgent.pop_front() {
+            return Some(peer);
+        }
+        // The rounds alternate, so that a crowded one cannot use up every budget.
+        let first = self.budget.checked_sub(1)? as usize % 2;
+        let due = [first, 1 - first]
+            .into_iter()
+            .find(|&i| self.rounds[i].left > 0)?;
+        let round = &mut self.rounds[due];
+        let peer = round.members.pop_front()?;
+        round.members.push_back(peer);
+        round.left -= 1;
+        self.budget -= 1;
+        Some(peer)
+    }
+
+    /// When the next tick is needed.
+    pub(crate) fn deadline(&self, now: Instant) -> Option<Instant> {
+        let active = self.rounds.iter().filter(|round| round.count > 0);
+        let due = |round: &Round| match (round.left, round.next_start) {
+            (0, Some(start)) => start,
+            _ => now + RESUME_AFTER,
+        };
+        active.map(due).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ucrux_config::Config;
+
+    use super::*;
+
+    #[test]
+    fn a_crowd_is_probed_in_turn_within_the_budget() {
+        let mut keepalive = Keepalive::new(&Config::default().read().unwrap());
+        let crowd = 10_000;
+        (0..crowd).for_each(|peer| keepalive.watch(peer, Pace::ThisHost));
+        keepalive.watch(crowd, Pace::OtherHost);
+        keepalive.forget(7);
+
+        let start = Instant::now();
+        let mut probes = vec![0; crowd as usize + 1];
+        for tick in 0..300 {
+            keepalive.tick(start + Duration::from_millis(4) * tick);
+            let due: Vec<_> = std::iter::from_fn(|| keepalive.next_due()).collect();
+            assert!(due.len() <= PROBES_PER_TICK as usize);
+            due.iter().for_each(|&peer| probes[peer as usize] += 1);
+        }
+        assert_eq!((probes.remove(7), probes.pop()), (0, Some(1)));
+        assert!(probes.iter().all(|count| (1..=2).contains(count)));
+    }
+}

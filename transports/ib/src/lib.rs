@@ -1,0 +1,29 @@
+//! The transports for InfiniBand and RoCE: [`DcMlx5`] and [`RcMlx5`].
+//!
+//! They find libibverbs and libmlx5 at run time, and also list the software adapter `softnic0:1`,
+//! which the same code drives through another table of functions. From the bottom up:
+//!
+//! - `verbs` owns the library's objects, and `path` resolves a port's settings and addresses.
+//! - `queue` says what a send queue and a receive queue must do, and keeps the credits and the
+//!   ledger on top. `mlx5` implements it by writing to the device's rings.
+//! - `driver` implements every operation, progress and closing, once, for any *scheme*.
+//! - `rc` and `dc` are the schemes: which send queue an endpoint uses, how its window is refilled,
+//!   and how a peer's death or leave is noticed.
+
+mod dc;
+mod domain;
+mod driver;
+mod flow;
+mod keepalive;
+mod mlx5;
+mod path;
+mod queue;
+mod rc;
+mod settings;
+#[cfg(feature = "testing")]
+pub mod testing;
+mod transports;
+mod verbs;
+mod wire;
+
+pub use transports::{DcMlx5, RcMlx5};

@@ -1,0 +1,39 @@
+//! Ordering between the processor and a device.
+//!
+//! Rust's fences order ordinary memory among threads. They promise nothing about a device, and on
+//! x86-64 do not flush the write-combining buffers through which a doorbell register is mapped.
+
+use std::arch::asm;
+
+macro_rules! barriers {
+    ($($(#[$doc:meta])* $name:ident: $x86_64:literal, $aarch64:literal;)*) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub(super) fn $name() {
+            // SAFETY: a barrier has no operands. Lacking `nomem`, it holds the compiler back too.
+            unsafe {
+                #[cfg(target_arch = "x86_64")]
+                asm!($x86_64, options(nostack, preserves_flags));
+                #[cfg(target_arch = "aarch64")]
+                asm!($aarch64, options(nostack, preserves_flags));
+            }
+        }
+    )*};
+}
+
+barriers! {
+    /// The device sees earlier stores to memory before later ones.
+    publish: "", "dmb oshst";
+    /// Earlier loads and stores are over before the device sees later stores.
+    hand_back: "", "dmb osh";
+    /// Later loads see what the device wrote before what earlier loads saw.
+    observe: "", "dmb oshld";
+    /// Earlier stores, to registers too, have left before later ones do.
+    flush: "sfence", "dsb st";
+}
+
+/// The widest value that is always stored with one instruction.
+#[cfg(target_arch = "x86_64")]
+pub(super) type Wide = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+pub(super) type Wide = std::arch::aarch64::uint64x2_t;

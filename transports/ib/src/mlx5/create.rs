@@ -1,0 +1,200 @@
+//! Creating queue pairs and address vectors.
+
+use std::rc::Rc;
+
+use ucrux_mlx5_sys::*;
+use ucrux_rdma_core_sys::*;
+use ucrux_uct::SetupError;
+
+use super::{
+    Mlx5, Mlx5Ring, direct, reveal,
+    ring::{MAX_BLOCKS, Register},
+    wqe,
+};
+use crate::{
+    path::{Location, Path},
+    queue::Destination,
+    verbs::{Owned, Port, Qp},
+};
+
+/// An interface's doorbell registers.
+pub(super) struct Doorbells {
+    registers: Vec<Rc<Register>>,
+    /// Queue pairs of this domain get a register that no other thread uses.
+    private: Option<(Owned<ibv_pd>, Owned<ibv_td>)>,
+}
+
+impl Doorbells {
+    pub(super) fn new(path: &Path) -> Result<Self, SetupError> {
+        let private = thread_domain(&path.port).inspect_err(|error| tracing::debug!("{error}"));
+        if private.is_err() {
+            path.setup.fall_back(
+                "the device has no doorbell register to spare, so sends forgo BlueFlame and are \
+                 slower; open fewer interfaces",
+            )?;
+        }
+        let (registers, private) = (Vec::new(), private.ok());
+        Ok(Self { registers, private })
+    }
+
+    fn find(&mut self, register: mlx5dv_qp_register) -> Rc<Register> {
+        if let Some(known) = self.registers.iter().find(|known| known.is(register)) {
+            return Rc::clone(known);
+        }
+        let new = Rc::new(Register::new(register, self.private.is_some()));
+        self.registers.push(Rc::clone(&new));
+        new
+    }
+}
+
+fn thread_domain(port: &Port) -> Result<(Owned<ibv_pd>, Owned<ibv_td>), SetupError> {
+    unsafe extern "C" fn destroy_td(td: *mut ibv_td) -> i32 {
+        // SAFETY: its owner passes the live thread domain.
+        unsafe { ibv_dealloc_td(td) }
+    }
+    let context = &port.context;
+    // SAFETY: the context and the protection domain are live.
+    unsafe {
+        let td = ibv_alloc_td(context.as_ptr(), &mut ibv_td_init_attr::default());
+        let td = context.own("allocate a thread domain", td, destroy_td)?;
+        let mut attributes = ibv_parent_domain_init_attr {
+            pd: port.pd.as_ptr(),
+            td: td.as_ptr(),
+            ..Default::default()
+        };
+        let pd = ibv_alloc_parent_domain(context.as_ptr(), &mut attributes);
+        let pd = context.own("allocate a parent domain", pd, context.verbs.dealloc_pd)?;
+        Ok((pd, td))
+    }
+}
+
+impl Mlx5 {
+    /// The send completions that a ring for `len` work requests can have outstanding.
+    pub(crate) fn completions_for(len: u32) -> u32 {
+        len * MAX_BLOCKS
+    }
+
+    /// A DC initiator for `len` work requests, in the state RESET.
+    pub(crate) fn create_dci(&mut self, path: &Path, len: u32) -> Result<Mlx5Ring, SetupError> {
+        self.create_ring(path, len, true)
+    }
+
+    /// A DC target that accepts `key`, ready to receive.
+    pub(crate) fn create_dct(&self, path: &Path, key: u64) -> Result<Qp, SetupError> {
+        let mut attributes = self.qp_attributes(path.port.pd.as_ptr(), IBV_QPT_DRIVER);
+        attributes.send_cq = attributes.recv_cq;
+        let mut vendor = scatter_flags(path.ib.rx_inline.0 > 0, false);
+        vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
+        vendor.dc_init_attr = mlx5dv_dc_init_attr {
+            dc_type: MLX5DV_DCTYPE_DCT,
+            dct_access_key: key,
+        };
+        let action = "create a DC target (a card without DC can still use rc_mlx5)";
+        let qp = create_qp(&path.port, action, attributes, vendor)?;
+        let attributes = path.qp_attributes();
+        qp.initialize(attributes, IBV_QP_ACCESS_FLAGS)?;
+        let mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
+        qp.enter(IBV_QPS_RTR, attributes, mask)?;
+        Ok(qp)
+    }
+
+    pub(super) fn create_ring(
+        &mut self,
+        path: &Path,
+        len: u32,
+        is_dci: bool,
+    ) -> Result<Mlx5Ring, SetupError> {
+        let Path { port, ib, .. } = path;
+        let pd = self
+            .doorbells
+            .private
+            .as_ref()
+            .map_or(&port.pd, |(pd, _)| pd);
+        let mut attributes = self.qp_attributes(pd.as_ptr(), IBV_QPT_RC);
+        // The library allows four blocks for each of these, whatever their layout.
+        (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (len, 1);
+        let mut vendor = scatter_flags(is_dci || ib.rx_inline.0 > 0, ib.tx_inline_resp.0 > 0);
+        if is_dci {
+            (attributes.qp_type, attributes.srq) = (IBV_QPT_DRIVER, std::ptr::null_mut());
+            vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
+            vendor.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
+        }
+        let qp = create_qp(port, "create a send queue", attributes, vendor)?;
+        let mut layout = mlx5dv_qp::default();
+        let objects = mlx5dv_obj {
+            qp_in: qp.0.as_ptr(),
+            qp_out: &mut layout,
+            ..Default::default()
+        };
+        // SAFETY: the queue pair is live, and the layout is then its own.
+        unsafe {
+            reveal(port, objects, MLX5DV_OBJ_QP)?;
+            let register = self.doorbells.find(layout.bf);
+            Mlx5Ring::new(qp, &layout, register, len * MAX_BLOCKS, is_dci)
+        }
+    }
+
+    fn qp_attributes(&self, pd: *mut ibv_pd, qp_type: u32) -> ibv_qp_init_attr_ex {
+        ibv_qp_init_attr_ex {
+            send_cq: self.completions.as_ptr(),
+            recv_cq: self.arrivals.as_ptr(),
+            srq: self.receive_queue.as_ptr(),
+            qp_type,
+            comp_mask: IBV_QP_INIT_ATTR_PD,
+            pd,
+            ..Default::default()
+        }
+    }
+}
+
+/// Which data may arrive inside completions. Replies can only if messages can.
+fn scatter_flags(messages: bool, replies: bool) -> mlx5dv_qp_init_attr {
+    let create_flags = match (messages, replies) {
+        (false, _) => MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
+        (true, true) => MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE,
+        (true, false) => return mlx5dv_qp_init_attr::default(),
+    };
+    let comp_mask = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS;
+    mlx5dv_qp_init_attr {
+        comp_mask,
+        create_flags,
+        ..Default::default()
+    }
+}
+
+fn create_qp(
+    port: &Port,
+    action: &str,
+    mut attributes: ibv_qp_init_attr_ex,
+    mut vendor: mlx5dv_qp_init_attr,
+) -> Result<Qp, SetupError> {
+    let context = &port.context;
+    // SAFETY: the attributes name live objects of this context.
+    unsafe {
+        let qp = (direct(port).create_qp)(context.as_ptr(), &mut attributes, &mut vendor);
+        context.own(action, qp, context.verbs.destroy_qp).map(Qp)
+    }
+}
+
+/// The address vector of the DC `target` on the port at `to`. On RoCE this finds the next hop.
+pub(crate) fn resolve(
+    path: &Path,
+    to: Location,
+    target: u32,
+    key: u64,
+) -> Result<Destination, SetupError> {
+    let (port, verbs) = (&path.port, path.port.context.verbs);
+    let mut layout = mlx5dv_ah::default();
+    // SAFETY: the protection domain is live, and so is the handle while its vector is read.
+    unsafe {
+        let handle = (verbs.create_ah)(port.pd.as_ptr(), &mut path.route(to));
+        let handle = (port.context).own("find a route to the peer", handle, verbs.destroy_ah)?;
+        let objects = mlx5dv_obj {
+            ah_in: handle.as_ptr(),
+            ah_out: &mut layout,
+            ..Default::default()
+        };
+        reveal(port, objects, MLX5DV_OBJ_AH)?;
+        Ok(wqe::destination(layout.av.read(), target, key))
+    }
+}

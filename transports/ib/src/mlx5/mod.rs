@@ -1,0 +1,160 @@
+//! Driving an mlx5 device directly: work requests are written to its rings, and completions read
+//! from them, without a call into its library.
+#![allow(unsafe_code)]
+
+mod barrier;
+mod cq;
+mod create;
+mod ring;
+mod srq;
+#[cfg(test)]
+mod tests;
+mod wqe;
+
+use std::{
+    os::fd::{AsFd, BorrowedFd},
+    ptr::slice_from_raw_parts,
+};
+
+use cq::{CompletionQueue, Entry};
+use create::Doorbells;
+pub(crate) use create::resolve;
+pub(crate) use ring::Mlx5Ring;
+use srq::ReceiveQueue;
+use ucrux_mlx5_sys::*;
+use ucrux_uct::{Error, Result, SetupError};
+pub(crate) use wqe::shape;
+
+use crate::{
+    domain::Shape,
+    driver::Resources,
+    path::Path,
+    queue::{Adapter, Arrival, Completed},
+    verbs::{Channel, Port, check},
+    wire::Tag,
+};
+
+/// The queues that one interface's queue pairs share.
+pub(crate) struct Mlx5 {
+    receive_queue: ReceiveQueue,
+    arrivals: CompletionQueue,
+    completions: CompletionQueue,
+    channel: Channel,
+    doorbells: Doorbells,
+}
+
+// SAFETY: receive buffers and their completions go back to the device only in `recycle`. A send
+// completion's place cannot come round again before its own work request's credits are used.
+unsafe impl Adapter for Mlx5 {
+    type Ring = Mlx5Ring;
+
+    fn rc_shape(_: &Path) -> Shape {
+        shape(false)
+    }
+
+    fn open(resources: &mut Resources, completions: u32) -> Result<Self, SetupError> {
+        let receive_queue = ReceiveQueue::new(resources)?;
+        let Path { port, ib, .. } = &*resources.path;
+        let channel = Channel::new(port)?;
+        let arrivals = CompletionQueue::new(port, &channel, receive_queue.len(), ib.rx_inline.0)?;
+        let completions = CompletionQueue::new(port, &channel, completions, ib.tx_inline_resp.0)?;
+        Ok(Self {
+            doorbells: Doorbells::new(&resources.path)?,
+            receive_queue,
+            arrivals,
+            completions,
+            channel,
+        })
+    }
+
+    fn create_rc_ring(&mut self, path: &Path) -> Result<Mlx5Ring, SetupError> {
+        self.create_ring(path, path.ib.tx_queue_len, false)
+    }
+
+    #[inline(always)]
+    fn recycle(&mut self) {
+        if self.receive_queue.has_batch() {
+            // In this order the completion queue has room for every buffer that the device has.
+            self.arrivals.hand_back();
+            self.receive_queue.post();
+        }
+    }
+
+    #[inline(always)]
+    fn has_arrival(&mut self) -> bool {
+        self.arrivals.peek().is_some()
+    }
+
+    #[inline(always)]
+    fn next_arrival(&mut self) -> Option<Arrival> {
+        let entry = self.arrivals.take()?;
+        let buffer = self.receive_queue.reclaim(entry.index());
+        let (room, qpn) = (entry.inline_data().unwrap_or(buffer), entry.qpn());
+        let (tag, len) = match entry.len() {
+            len if entry.opcode() == MLX5_CQE_RESP_SEND_IMM && len <= room.len() => {
+                (Tag::from_immediate(entry.immediate()), len)
+            }
+            _ => (Tag::FOREIGN, 0),
+        };
+        let bytes = slice_from_raw_parts(room.cast(), len);
+        Some(Arrival { tag, bytes, qpn })
+    }
+
+    #[inline(always)]
+    fn next_completion(&mut self) -> Option<Completed> {
+        let entry = self.completions.take()?;
+        let done = completed(entry);
+        self.completions.hand_back();
+        Some(done)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    fn arm(&mut self) -> Result<()> {
+        self.recycle();
+        let mut queues = [&mut self.arrivals, &mut self.completions];
+        while let Some(raised) = self.channel.take_event() {
+            let queues = queues.iter_mut().filter(|queue| queue.as_ptr() == raised);
+            queues.for_each(|queue| queue.note_event());
+        }
+        if queues.iter().any(|queue| queue.peek().is_some()) {
+            return Err(Error::Busy);
+        }
+        // An entry that comes in between lies beyond the index quoted, and so raises the event.
+        queues.into_iter().for_each(CompletionQueue::arm);
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn completed(entry: Entry) -> Completed {
+    let (fault, inline_reply) = match entry.opcode() {
+        _ if entry.is_bare_success() => (None, None),
+        MLX5_CQE_REQ => (None, entry.inline_data()),
+        _ => (Some(entry.fault()), None),
+    };
+    let (qpn, index) = (entry.qpn(), entry.index());
+    Completed {
+        qpn,
+        index,
+        fault,
+        inline_reply,
+    }
+}
+
+fn direct(port: &Port) -> &'static Mlx5dv {
+    port.library.mlx5.expect("the port was opened for mlx5")
+}
+
+/// Has the library describe the `kind` of object that `objects` points to.
+///
+/// # Safety
+///
+/// That pair of pointers is valid.
+unsafe fn reveal(port: &Port, mut objects: mlx5dv_obj, kind: u64) -> Result<(), SetupError> {
+    // SAFETY: the caller vouches for the pointers.
+    let code = unsafe { (direct(port).init_obj)(&mut objects, kind) };
+    check("get direct access to an mlx5 queue", code)
+}

@@ -1,0 +1,206 @@
+//! A send queue's ring of 64-byte blocks, and its doorbell.
+
+use std::{cell::Cell, ptr, rc::Rc};
+
+use ucrux_mlx5_sys::*;
+use ucrux_uct::{Error, SetupError, Span};
+
+use super::{
+    barrier::{self, Wide},
+    wqe::{self, MAX_WQE, QpnField, ReplyLayout, UNIT},
+};
+use crate::{
+    queue::{Ring, Work},
+    verbs::Qp,
+};
+
+const BLOCK: usize = MLX5_SEND_WQE_BB;
+pub(super) const MAX_BLOCKS: u32 = (MAX_WQE / BLOCK) as u32;
+/// A completion does not tell how long its work request was, and one credit admits the longest.
+const RESERVE: u32 = 2 * MAX_BLOCKS;
+
+/// A doorbell register. It has two halves, which all the queue pairs that share it use in turn.
+pub(super) struct Register {
+    base: *mut u8,
+    half: Cell<*mut u8>,
+    /// What turns one half's address into the other's, by exclusive or.
+    toggle: usize,
+    /// Whether whole work requests are written to it, which spares the device fetching them.
+    blueflame: bool,
+}
+
+impl Register {
+    /// `exclusive` says that no other thread writes to it.
+    pub(super) fn new(register: mlx5dv_qp_register, exclusive: bool) -> Self {
+        let (base, size) = (register.reg.cast::<u8>(), register.size as usize);
+        Self {
+            base,
+            half: Cell::new(base),
+            toggle: base.addr() ^ (base.addr() + size),
+            blueflame: exclusive && size >= MAX_WQE,
+        }
+    }
+
+    pub(super) fn is(&self, register: mlx5dv_qp_register) -> bool {
+        self.base == register.reg.cast()
+    }
+
+    /// # Safety
+    ///
+    /// `wqe` holds that many `blocks`, and a queue pair of this register is alive.
+    #[inline(always)]
+    unsafe fn write(&self, wqe: *const u8, blocks: usize) {
+        let half = self.half.get();
+        self.half
+            .set(half.map_addr(|address| address ^ self.toggle));
+        barrier::flush();
+        // SAFETY: a half holds eight bytes, or with BlueFlame the longest work request. The stores
+        // are volatile so that they stay whole and ascending.
+        unsafe {
+            if self.blueflame {
+                let (mut from, mut to) = (wqe.cast::<[Wide; 4]>(), half.cast::<[Wide; 4]>());
+                for _ in 0..blocks {
+                    for (lane, value) in from.read().into_iter().enumerate() {
+                        to.cast::<Wide>().add(lane).write_volatile(value);
+                    }
+                    (from, to) = (from.add(1), to.add(1));
+                }
+            } else {
+                half.cast::<u64>().write_volatile(wqe.cast::<u64>().read());
+            }
+        }
+        barrier::flush();
+    }
+}
+
+#[repr(align(64))]
+struct Scratch([u8; MAX_WQE]);
+
+pub(crate) struct Mlx5Ring {
+    start: *mut u8,
+    /// The number of blocks, less one.
+    mask: usize,
+    /// From this block on, the longest work request would run past the end.
+    wrap_from: usize,
+    qpn: QpnField,
+    record: *mut u32,
+    register: Rc<Register>,
+    /// Where a work request is built near the end, so that encoding never has to wrap.
+    scratch: Box<Scratch>,
+    capacity: u16,
+    addressed: bool,
+    qp: Qp,
+}
+
+impl Mlx5Ring {
+    /// Uses up to `blocks` of the ring that `layout` describes.
+    ///
+    /// # Safety
+    ///
+    /// `layout` and `register` are those of `qp`.
+    pub(super) unsafe fn new(
+        qp: Qp,
+        layout: &mlx5dv_qp,
+        register: Rc<Register>,
+        blocks: u32,
+        addressed: bool,
+    ) -> Result<Self, SetupError> {
+        let count = layout.sq.wqe_cnt;
+        if layout.sq.stride as usize != BLOCK || !count.is_power_of_two() || count <= RESERVE {
+            let message =
+                format!("the device made a send ring of {count} blocks; raise IB_TX_QUEUE_LEN");
+            return Err(SetupError::new(Error::Unsupported, message));
+        }
+        Ok(Self {
+            start: layout.sq.buf.cast(),
+            mask: count as usize - 1,
+            wrap_from: (count - MAX_BLOCKS + 1) as usize,
+            qpn: QpnField::new(qp.number()),
+            record: layout.dbrec.wrapping_add(MLX5_SND_DBR),
+            register,
+            scratch: Box::new(Scratch([0; MAX_WQE])),
+            capacity: (count.min(blocks) - RESERVE) as u16,
+            addressed,
+            qp,
+        })
+    }
+
+    /// The unit `unit` of the work request at `index`.
+    fn unit(&self, index: u16, unit: usize) -> *mut u8 {
+        let block = (usize::from(index) + unit * UNIT / BLOCK) & self.mask;
+        self.start.wrapping_add(block * BLOCK + unit * UNIT % BLOCK)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn copy_from_scratch(&mut self, index: u16, blocks: usize) {
+        for (block, bytes) in self.scratch.0.chunks(BLOCK).take(blocks).enumerate() {
+            let to = self.unit(index, block * BLOCK / UNIT);
+            // SAFETY: the block is in the ring, and `post` was promised that it is free.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, BLOCK) };
+        }
+    }
+}
+
+impl Ring for Mlx5Ring {
+    const MAX_SLOTS: u16 = MAX_BLOCKS as u16;
+
+    fn qp(&self) -> &Qp {
+        &self.qp
+    }
+
+    fn capacity(&self) -> u16 {
+        self.capacity
+    }
+
+    #[inline(always)]
+    unsafe fn post(&mut self, index: u16, work: Work<'_>) -> u16 {
+        let position = usize::from(index) & self.mask;
+        let may_wrap = position >= self.wrap_from;
+        let mut wqe = self.start.wrapping_add(position * BLOCK);
+        if may_wrap {
+            std::hint::cold_path();
+            wqe = self.scratch.0.as_mut_ptr();
+        }
+        // SAFETY: either place has room for the longest work request, and the caller vouches that
+        // the device is done with it. The record and the register live as long as the queue pair.
+        unsafe {
+            let blocks = wqe::encode(wqe, index, self.qpn, work).div_ceil(BLOCK / UNIT);
+            if may_wrap {
+                self.copy_from_scratch(index, blocks);
+                wqe = self.scratch.0.as_mut_ptr();
+            }
+            barrier::publish();
+            let end = index.wrapping_add(blocks as u16);
+            self.record.write_volatile(u32::from(end).to_be());
+            self.register.write(wqe, blocks);
+            blocks as u16
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn deliver_reply(&mut self, index: u16, reply: *const [u8]) {
+        // SAFETY: the work request is intact until its credits return, and its data segments name
+        // memory that stays valid until then. The caller vouches for the reply.
+        unsafe {
+            let control = self.unit(index, 0).cast::<mlx5_wqe_ctrl_seg>().read();
+            let Some(layout) = ReplyLayout::of(control, self.addressed) else {
+                return;
+            };
+            let word;
+            let mut rest = &*reply;
+            if layout.is_wide_word {
+                word = u64::from_be_bytes(reply.cast::<[u8; 8]>().read()).to_ne_bytes();
+                rest = &word;
+            }
+            for unit in layout.segments {
+                let segment = self.unit(index, unit).cast::<mlx5_wqe_data_seg>().read();
+                let len = rest.len().min(u32::from_be(segment.byte_count) as usize);
+                let to = ptr::with_exposed_provenance_mut(u64::from_be(segment.addr) as usize);
+                let copied = Span::from_raw(to, len).write(&rest[..len]);
+                debug_assert_eq!(copied, Ok(()));
+                rest = &rest[len..];
+            }
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The shared receive queue: a linked list of entries, each with a buffer for life.
+//!
+//! The device follows the links and finishes entries in any order. A finished entry is linked
+//! behind the tail, and the tail itself is never the device's.
+
+use std::ptr::slice_from_raw_parts;
+
+use ucrux_mlx5_sys::*;
+use ucrux_rdma_core_sys::{ibv_srq, ibv_srq_attr, ibv_srq_init_attr};
+use ucrux_uct::SetupError;
+
+use super::{barrier, reveal, wqe};
+use crate::{driver::Resources, queue::Buffer, verbs::Owned};
+
+pub(super) struct ReceiveQueue {
+    start: *mut u8,
+    stride: usize,
+    tail: u16,
+    /// The running count of entries linked, and the part of it that the device was told.
+    linked: u16,
+    posted: u16,
+    batch: u16,
+    record: *mut u32,
+    buffers: Box<[Buffer]>,
+    buffer_size: usize,
+    srq: Owned<ibv_srq>,
+}
+
+impl ReceiveQueue {
+    pub(super) fn new(resources: &mut Resources) -> Result<Self, SetupError> {
+        let Resources { path, buffers, .. } = resources;
+        let (port, verbs) = (&path.port, path.port.context.verbs);
+        let wanted = path.ib.receive_buffers();
+        let attr = ibv_srq_attr {
+            max_wr: wanted,
+            max_sge: 1,
+            srq_limit: 0,
+        };
+        let mut attributes = ibv_srq_init_attr {
+            attr,
+            ..Default::default()
+        };
+        // SAFETY: the protection domain is live.
+        let srq = unsafe {
+            let srq = (verbs.create_srq)(port.pd.as_ptr(), &mut attributes);
+            (port.context).own("create a shared receive queue", srq, verbs.destroy_srq)?
+        };
+        let mut layout = mlx5dv_srq::default();
+        let objects = mlx5dv_obj {
+            srq_in: srq.as_ptr(),
+            srq_out: &mut layout,
+            ..Default::default()
+        };
+        // SAFETY: the queue is live.
+        unsafe { reveal(port, objects, MLX5DV_OBJ_SRQ) }?;
+
+        let len = wanted.min(layout.tail) as u16;
+        let mut queue = Self {
+            start: layout.buf.cast(),
+            stride: layout.stride as usize,
+            tail: 0,
+            linked: 0,
+            posted: 0,
+            batch: path.ib.rx_max_batch.min(len / 4).max(1),
+            record: layout.dbrec,
+            buffers: (0..=len)
+                .map(|_| buffers.take_for_good())
+                .collect::<Result<_, _>>()?,
+            buffer_size: buffers.size(),
+            srq,
+        };
+        (0..=len).for_each(|index| queue.attach_buffer(index));
+        (1..=len).for_each(|index| queue.link(index));
+        queue.post();
+        Ok(queue)
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_srq {
+        self.srq.as_ptr()
+    }
+
+    /// The most entries that the device has at once.
+    pub(super) fn len(&self) -> u32 {
+        self.buffers.len() as u32 - 1
+    }
+
+    #[inline(always)]
+    fn entry(&self, index: u16) -> *mut mlx5_wqe_srq_next_seg {
+        self.start
+            .wrapping_add(usize::from(index) * self.stride)
+            .cast()
+    }
+
+    fn attach_buffer(&mut self, index: u16) {
+        let buffer = self.buffers[usize::from(index)].segment(self.buffer_size);
+        let segments = self
+            .entry(index)
+            .wrapping_add(1)
+            .cast::<mlx5_wqe_data_seg>();
+        let end = mlx5_wqe_data_seg {
+            lkey: MLX5_INVALID_LKEY.to_be(),
+            ..Default::default()
+        };
+        // SAFETY: the entry is in the ring and not posted, and has room for these segments.
+        unsafe {
+            segments.write(wqe::data_segment(buffer));
+            if self.stride > 2 * wqe::UNIT {
+                segments.add(1).write(end);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn link(&mut self, index: u16) {
+        // SAFETY: the tail is in the ring, and not the device's.
+        unsafe { (*self.entry(self.tail)).next_wqe_index = index.to_be() };
+        self.tail = index;
+        self.linked = self.linked.wrapping_add(1);
+    }
+
+    /// Takes back a finished entry, and gives its buffer. That stays untouched until [`post`](Self::post).
+    #[inline(always)]
+    pub(super) fn reclaim(&mut self, index: u16) -> *const [u8] {
+        let buffer = self.buffers[usize::from(index)].as_ptr();
+        self.link(index);
+        slice_from_raw_parts(buffer, self.buffer_size)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_batch(&self) -> bool {
+        self.linked.wrapping_sub(self.posted) >= self.batch
+    }
+
+    /// Gives the linked entries to the device.
+    #[inline]
+    pub(super) fn post(&mut self) {
+        self.posted = self.linked;
+        barrier::hand_back();
+        // SAFETY: the record lives as long as the queue.
+        unsafe { self.record.write_volatile(u32::from(self.posted).to_be()) };
+    }
+}

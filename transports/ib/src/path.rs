@@ -1,0 +1,245 @@
+//! A port with its settings resolved, and the way from it to a peer's port.
+
+use std::{net::Ipv6Addr, time::Duration};
+
+use ucrux_rdma_core_sys::*;
+use ucrux_ucs::{block_pool::BlockPoolSettings, sys::random_secret};
+use ucrux_uct::{
+    Error, SetupError,
+    transport::{Reader, Setup},
+};
+
+use crate::{
+    settings::{IbSettings, Mtu, ReliableSettings, SEG_UNIT},
+    verbs::Port,
+};
+
+/// DSCP 26 with ECN, which lossless RoCE fabrics conventionally carry.
+const ROCE_TRAFFIC_CLASS: u8 = 106;
+
+/// Where a port is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Location {
+    pub(crate) lid: u16,
+    pub(crate) gid: [u8; 16],
+}
+
+/// What every address starts with: the port, and what two ends must agree on.
+///
+/// It has the LID, the GID, the partition key and the segment size in units of 64 bytes, and then
+/// 16 bits of which the host has 11, the MTU 3 and the GID's type 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct PortAddress {
+    pub(crate) location: Location,
+    pkey: u16,
+    seg_size: usize,
+    /// A hash. Two hosts with the same one only probe each other more often.
+    host: u16,
+    pub(crate) mtu: u8,
+    gid_type: u8,
+}
+
+impl PortAddress {
+    pub(crate) fn pack(&self, address: &mut Vec<u8>) {
+        let bits = self.host << 5 | u16::from(self.mtu << 2 | self.gid_type);
+        let numbers = [self.pkey, (self.seg_size / SEG_UNIT) as u16, bits];
+        address.extend(self.location.lid.to_le_bytes());
+        address.extend(self.location.gid);
+        address.extend(numbers.map(u16::to_le_bytes).as_flattened());
+    }
+
+    fn unpack(reader: &mut Reader<'_>) -> Result<Self, SetupError> {
+        let (lid, gid) = (reader.u16()?, reader.array()?);
+        let (pkey, seg_units, bits) = (reader.u16()?, reader.u16()?, reader.u16()?);
+        let (mtu @ 1..=5, gid_type @ 0..=2) = ((bits >> 2) as u8 & 7, bits as u8 & 3) else {
+            return Err(reader.invalid("describes no possible port"));
+        };
+        Ok(Self {
+            location: Location { lid, gid },
+            pkey,
+            seg_size: usize::from(seg_units) * SEG_UNIT,
+            host: bits >> 5,
+            mtu,
+            gid_type,
+        })
+    }
+
+    pub(crate) fn mtu_bytes(&self) -> usize {
+        128 << self.mtu
+    }
+
+    fn network(&self) -> &'static str {
+        let is_ipv4 = Ipv6Addr::from(self.location.gid).to_ipv4_mapped().is_some();
+        match (self.gid_type.into(), is_ipv4) {
+            (IBV_GID_TYPE_IB, _) => "InfiniBand",
+            (IBV_GID_TYPE_ROCE_V1, _) => "RoCE v1",
+            (_, true) => "RoCE v2 over IPv4",
+            (_, false) => "RoCE v2 over IPv6",
+        }
+    }
+}
+
+/// Everything that a memory domain's interfaces are made from.
+pub(crate) struct Path {
+    pub(crate) port: Port,
+    pub(crate) ib: IbSettings,
+    pub(crate) reliable: ReliableSettings,
+    pub(crate) pool: BlockPoolSettings,
+    pub(crate) setup: Setup,
+    pub(crate) address: PortAddress,
+    /// Gets and atomics in flight on one queue.
+    pub(crate) rd_atomic: u8,
+    pkey_index: u16,
+}
+
+impl Path {
+    pub(crate) fn new(
+        port: Port,
+        ib: IbSettings,
+        reliable: ReliableSettings,
+        setup: &Setup,
+    ) -> Result<Self, SetupError> {
+        let (pkey_index, pkey) = port.find_pkey(ib.pkey.value())?;
+        let active_mtu = port.attributes.active_mtu;
+        let mtu = match ib.path_mtu {
+            Mtu::Default => active_mtu,
+            Mtu::B256 => IBV_MTU_256,
+            Mtu::B512 => IBV_MTU_512,
+            Mtu::B1024 => IBV_MTU_1024,
+            Mtu::B2048 => IBV_MTU_2048,
+            Mtu::B4096 => IBV_MTU_4096,
+        };
+        if mtu > active_mtu {
+            let message = format!(
+                "IB_PATH_MTU is above the port's {}; lower it",
+                128 << active_mtu
+            );
+            return Err(SetupError::new(Error::InvalidArgument, message));
+        }
+        let device_rd_atomic = (port.device.max_qp_rd_atom).min(port.device.max_qp_init_rd_atom);
+        let rd_atomic = reliable.max_rd_atomic.unwrap_or(16);
+        let (lid, gid) = (port.attributes.lid, port.gid.gid.raw);
+        let address = PortAddress {
+            location: Location { lid, gid },
+            gid_type: port.gid.gid_type as u8,
+            pkey,
+            mtu: mtu as u8,
+            seg_size: ib.seg_size.0,
+            host: host_id()? as u16 >> 5,
+        };
+        Ok(Self {
+            port,
+            ib,
+            reliable,
+            pool: setup.config().read()?,
+            setup: setup.clone(),
+            address,
+            rd_atomic: rd_atomic.min(device_rd_atomic.clamp(1, 255) as u8),
+            pkey_index,
+        })
+    }
+
+    /// Reads the start of a peer's address, and checks that this port can talk to that one.
+    pub(crate) fn unpack_peer(&self, reader: &mut Reader<'_>) -> Result<PortAddress, SetupError> {
+        let (ours, theirs) = (&self.address, PortAddress::unpack(reader)?);
+        let problem = if ours.network() != theirs.network() {
+            let (ours, theirs) = (ours.network(), theirs.network());
+            format!("the peer is on {theirs} and this port on {ours}; check IB_GID_INDEX")
+        } else if ours.pkey != theirs.pkey {
+            let (ours, theirs) = (ours.pkey, theirs.pkey);
+            format!("the peer is in partition {theirs:#x} and this port in {ours:#x}; set IB_PKEY")
+        } else if ours.seg_size != theirs.seg_size {
+            let (ours, theirs) = (ours.seg_size, theirs.seg_size);
+            format!("the peer has buffers of {theirs} bytes, not {ours}; set IB_SEG_SIZE alike")
+        } else {
+            return Ok(theirs);
+        };
+        Err(SetupError::new(Error::Unreachable, problem))
+    }
+
+    pub(crate) fn is_on_this_host(&self, peer: &PortAddress) -> bool {
+        self.address.host == peer.host
+    }
+
+    /// The way to the port at `to`.
+    pub(crate) fn route(&self, to: Location) -> ibv_ah_attr {
+        let (port, ib) = (&self.port, &self.ib);
+        let other_subnet = to.gid[..8] != self.address.location.gid[..8];
+        let required = port.is_roce() || port.attributes.flags & IBV_QPF_GRH_REQUIRED != 0;
+        let is_global = ib.is_global || required || other_subnet;
+        let is_roce_v2 = port.gid.gid_type == IBV_GID_TYPE_ROCE_V2;
+        let usual_class = if is_roce_v2 { ROCE_TRAFFIC_CLASS } else { 0 };
+        ibv_ah_attr {
+            grh: ibv_global_route {
+                dgid: ibv_gid { raw: to.gid },
+                flow_label: 0,
+                sgid_index: port.gid.gid_index as u8,
+                hop_limit: ib.hop_limit,
+                traffic_class: ib.traffic_class.unwrap_or(usual_class),
+            },
+            dlid: to.lid,
+            sl: ib.sl.unwrap_or(0),
+            is_global: is_global.into(),
+            port_num: port.number,
+            ..Default::default()
+        }
+    }
+
+    /// The attributes of every state of a queue pair, but for those that name a peer.
+    pub(crate) fn qp_attributes(&self) -> ibv_qp_attr {
+        ibv_qp_attr {
+            pkey_index: self.pkey_index,
+            port_num: self.port.number,
+            qp_access_flags: self.port.remote_rights(),
+            ah_attr: self.route(self.address.location),
+            path_mtu: self.address.mtu.into(),
+            max_rd_atomic: self.rd_atomic,
+            max_dest_rd_atomic: self.rd_atomic,
+            min_rnr_timer: encode_rnr_timer(self.reliable.rnr_timeout),
+            timeout: encode_timeout(self.reliable.timeout),
+            retry_cnt: self.reliable.retry_count,
+            rnr_retry: self.reliable.rnr_retry_count,
+            ..Default::default()
+        }
+    }
+}
+
+/// Tells hosts apart. Without `/proc` it is random, and every peer counts as remote.
+fn host_id() -> Result<u64, SetupError> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let id = u128::from_str_radix(&boot.trim().replace('-', ""), 16);
+    id.map_or_else(|_| random_secret(), |id| Ok(id as u64))
+}
+
+/// The nearest code; `n` stands for 4.096 µs × 2ⁿ, and 0 would mean never.
+fn encode_timeout(timeout: Duration) -> u8 {
+    (timeout.as_secs_f64() / 4.096e-6)
+        .log2()
+        .round()
+        .clamp(1.0, 31.0) as u8
+}
+
+/// The first code whose delay is at least `delay`. They run 10, 20, 30, 40, 60, 80, 120 µs and so
+/// on, and 0 is the longest.
+fn encode_rnr_timer(delay: Duration) -> u8 {
+    let micros = |code: u8| match code {
+        1 => 10,
+        _ => (10 + 5 * u128::from(code % 2)) << (code / 2),
+    };
+    let code = (1..32).find(|&code| micros(code) >= delay.as_micros());
+    code.unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timers_have_the_codes_of_the_specification() {
+        let micros = Duration::from_micros;
+        let timeouts = [0, 8, 67_000, 1_000_000, u64::MAX].map(|t| encode_timeout(micros(t)));
+        assert_eq!(timeouts, [1, 1, 14, 18, 31]);
+        let delays = [0, 30, 640, 1000, 491_520, 600_000].map(|t| encode_rnr_timer(micros(t)));
+        assert_eq!(delays, [1, 3, 12, 14, 31, 0]);
+    }
+}

@@ -1,0 +1,161 @@
+//! An interface's registered buffers, all of the segment size.
+
+use std::{mem::ManuallyDrop, sync::Arc};
+
+use ucrux_rdma_core_sys::ibv_mr;
+use ucrux_ucs::block_pool::{Block, BlockPool};
+use ucrux_uct::{Error, Result, SetupError};
+
+use super::Segment;
+use crate::{
+    path::Path,
+    verbs::{Owned, memlock_failure},
+};
+
+/// The sole right to one buffer. Its memory belongs to the [`Buffers`].
+pub(crate) struct Buffer {
+    start: *mut u8,
+    key: u32,
+}
+
+impl Buffer {
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.start
+    }
+
+    /// Its first `len` bytes.
+    #[inline]
+    pub(crate) fn segment(&self, len: usize) -> Segment {
+        let (start, len, key) = (self.start, len as u32, self.key);
+        Segment { start, len, key }
+    }
+}
+
+/// Blocks of the registered pool, each cut into as many buffers as fit.
+pub(crate) struct Buffers {
+    free: Vec<Buffer>,
+    /// Send buffers that are out.
+    lent: u32,
+    max_lent: u32,
+    size: usize,
+    memory: ManuallyDrop<Backing>,
+    path: Arc<Path>,
+}
+
+struct Backing {
+    blocks: Vec<Block<Owned<ibv_mr>>>,
+    pool: BlockPool<Owned<ibv_mr>>,
+}
+
+impl Buffers {
+    pub(crate) fn new(path: &Arc<Path>) -> Result<Self, SetupError> {
+        let registrar = Arc::clone(path);
+        let pool = BlockPool::new(&path.pool, move |start, len| {
+            // SAFETY: the pool drops a region's key before it unmaps it, and peers get no rights.
+            let region = unsafe { registrar.port.register(start, len, 0) };
+            region.map_err(|error| error.kind())
+        });
+        let (blocks, pool) = (Vec::new(), pool.map_err(explain)?);
+        Ok(Self {
+            free: Vec::new(),
+            lent: 0,
+            max_lent: path.ib.tx_max_bufs.unwrap_or(u32::MAX),
+            size: path.ib.seg_size.0,
+            memory: ManuallyDrop::new(Backing { blocks, pool }),
+            path: Arc::clone(path),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn lent(&self) -> u32 {
+        self.lent
+    }
+
+    /// A buffer that is never given back. It leaves one over, so that a send can always go ahead
+    /// once the others have finished.
+    pub(crate) fn take_for_good(&mut self) -> Result<Buffer, SetupError> {
+        while self.free.len() < 2 {
+            self.grow().map_err(explain)?;
+        }
+        Ok(self.free.pop().expect("there are two"))
+    }
+
+    /// Whether [`next`](Self::next) would succeed.
+    #[inline]
+    pub(crate) fn has_spare(&mut self) -> bool {
+        self.lent < self.max_lent && (!self.free.is_empty() || self.grow_for_sends())
+    }
+
+    /// The buffer that [`take`](Self::take) will give. Filling it first leaves nothing to undo if
+    /// that fails.
+    #[inline]
+    pub(crate) fn next(&mut self) -> Result<&Buffer> {
+        let has_spare = self.has_spare();
+        (self.free.last().filter(|_| has_spare)).ok_or(Error::NoResource)
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self) -> Result<Buffer> {
+        self.next()?;
+        self.lent += 1;
+        self.free.pop().ok_or(Error::NoResource)
+    }
+
+    #[inline]
+    pub(crate) fn give_back(&mut self, buffer: Buffer) {
+        self.lent -= 1;
+        self.free.push(buffer);
+    }
+
+    /// After a failure it makes do with what it has, rather than ask the kernel at every send.
+    #[cold]
+    fn grow_for_sends(&mut self) -> bool {
+        let Err(error) = self.grow() else {
+            return true;
+        };
+        self.max_lent = self.lent;
+        tracing::warn!(
+            buffers = self.lent,
+            "sends are throttled: {}",
+            explain(error)
+        );
+        false
+    }
+
+    fn grow(&mut self) -> Result<()> {
+        let mut block = self.memory.pool.alloc(self.size)?;
+        // SAFETY: the block keeps its region registered.
+        let key = unsafe { (*block.key().as_ptr()).lkey };
+        let (first, size) = (block.as_mut_ptr(), self.size);
+        let starts = (0..block.len() / size).map(|index| first.wrapping_add(index * size));
+        self.free.extend(starts.map(|start| Buffer { start, key }));
+        self.memory.blocks.push(block);
+        Ok(())
+    }
+}
+
+impl Drop for Buffers {
+    fn drop(&mut self) {
+        if !self.path.port.context.is_wedged() {
+            // SAFETY: this is its only drop.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
+        }
+    }
+}
+
+fn explain(error: Error) -> SetupError {
+    match error {
+        Error::LimitReached => memlock_failure("register more buffers"),
+        Error::OutOfMemory => SetupError::new(
+            error,
+            "the pool of registered buffers is full; raise BLOCK_POOL_GROWTH_SIZE, or lower \
+             IB_RX_QUEUE_LEN or IB_SEG_SIZE",
+        ),
+        _ => SetupError::new(error, format_args!("cannot register buffers: {error}")),
+    }
+}

@@ -1,0 +1,234 @@
+//! A send queue with its credits, and a ledger of what each work request in flight holds.
+
+use std::collections::VecDeque;
+
+use ucrux_uct::{Error, Result, Span, transport::Operation};
+
+use super::{Buffer, Completed, Destination, Request, Ring, Work};
+use crate::{driver::Resources, path::Path};
+
+/// What is to be made of a buffer that a get or atomic has filled.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Reply {
+    #[default]
+    None,
+    /// Give this many bytes to the completion.
+    Bytes(usize),
+    /// Give it a word of this many bytes.
+    Word(usize),
+    /// Copy to memory that the operation keeps alive.
+    Copy(*mut u8, usize),
+}
+
+/// What a work request holds until it is over. Short sends hold nothing, and so have none.
+#[derive(Default)]
+pub(crate) struct Record {
+    pub(crate) operation: Option<Operation>,
+    pub(crate) buffer: Option<Buffer>,
+    pub(crate) reply: Reply,
+    /// Bytes counted against the limit on gets in flight.
+    pub(crate) read: usize,
+}
+
+impl Record {
+    pub(crate) fn of(operation: Operation) -> Self {
+        Self {
+            operation: Some(operation),
+            ..Self::default()
+        }
+    }
+
+    /// Counts a get of `len` bytes against the limit, until it is over.
+    pub(crate) fn charge_read(&mut self, len: usize, resources: &mut Resources) {
+        self.read = len;
+        resources.reads_left -= len as isize;
+    }
+
+    fn settle(self, result: Result<()>, resources: &mut Resources) {
+        resources.reads_left += self.read as isize;
+        let filled = self.buffer.as_ref().filter(|_| result.is_ok());
+        // SAFETY: the device has finished with the buffer, and replies are no longer than it.
+        let read =
+            |buffer: &Buffer, len| unsafe { std::slice::from_raw_parts(buffer.as_ptr(), len) };
+        if let Some(operation) = self.operation {
+            let host = &resources.host;
+            match (filled, self.reply) {
+                (Some(buffer), Reply::Bytes(len)) => {
+                    host.complete_with_bytes(operation, read(buffer, len));
+                }
+                (Some(buffer), Reply::Word(width)) => {
+                    host.complete_with_value(operation, decode_word(read(buffer, width)));
+                }
+                (Some(buffer), Reply::Copy(to, len)) => {
+                    // SAFETY: the core keeps the memory until the operation is complete.
+                    let copied = unsafe { Span::from_raw(to, len) }.write(read(buffer, len));
+                    host.complete(operation, copied);
+                }
+                _ => host.complete(operation, result),
+            }
+        }
+        if let Some(buffer) = self.buffer {
+            resources.buffers.give_back(buffer);
+        }
+    }
+}
+
+fn decode_word(bytes: &[u8]) -> u64 {
+    match bytes.try_into() {
+        Ok(wide) => u64::from_ne_bytes(wide),
+        Err(_) => u32::from_be_bytes(bytes.try_into().expect("four or eight bytes")).into(),
+    }
+}
+
+/// Work requests are named by their first slot's index, which wraps at 16 bits.
+pub(crate) struct Lane<R> {
+    pub(crate) ring: R,
+    /// Credits, in slots. One is enough for any work request, so it can go below zero.
+    pub(crate) available: i32,
+    pub(crate) capacity: i32,
+    next: u16,
+    newest: u16,
+    completed: u16,
+    /// A fence is due while this differs from the interface's.
+    pub(crate) fence_beat: u64,
+    ledger: VecDeque<(u16, Record)>,
+}
+
+impl<R: Ring> Lane<R> {
+    pub(crate) fn new(ring: R, path: &Path) -> Self {
+        let limit = path.reliable.tx_max_bb.unwrap_or(u32::MAX);
+        let capacity = u32::from(ring.capacity()).min(limit) as i32;
+        Self {
+            ring,
+            available: capacity,
+            capacity,
+            next: 0,
+            newest: u16::MAX,
+            completed: u16::MAX,
+            fence_beat: 0,
+            ledger: VecDeque::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_room(&self) -> bool {
+        self.available > 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.newest == self.completed
+    }
+
+    /// The index that the next work request gets.
+    #[inline(always)]
+    pub(crate) fn next(&self) -> u16 {
+        self.next
+    }
+
+    #[inline(always)]
+    pub(crate) fn newest(&self) -> u16 {
+        self.newest
+    }
+
+    /// Slots from the last work request completed to the newest: at least one for each in flight.
+    #[inline(always)]
+    pub(crate) fn in_flight(&self) -> u16 {
+        self.newest.wrapping_sub(self.completed)
+    }
+
+    /// Whether `index` lies among the work requests in flight.
+    pub(crate) fn is_pending(&self, index: u16) -> bool {
+        self.newest.wrapping_sub(index) < self.in_flight()
+    }
+
+    /// Posts `request`, whose memory the `record` keeps alive. The caller has seen that there is room.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        resources: &Resources,
+        destination: Option<&Destination>,
+        request: Request<'_>,
+        record: Option<Record>,
+        signal: bool,
+    ) {
+        debug_assert!(self.has_room() && (signal || record.is_none()));
+        let fence =
+            std::mem::replace(&mut self.fence_beat, resources.fence_beat) != resources.fence_beat;
+        let (index, work) = (
+            self.next,
+            Work {
+                request,
+                destination,
+                signal,
+                fence,
+            },
+        );
+        // SAFETY: there is a credit, and the record stays in the ledger until the completion.
+        let slots = unsafe { self.ring.post(index, work) };
+        (self.newest, self.next) = (index, index.wrapping_add(slots));
+        self.available -= i32::from(slots);
+        if let Some(record) = record {
+            self.ledger.push_back((index, record));
+        }
+    }
+
+    /// Has the next work request wait for earlier ones.
+    pub(crate) fn fence(&mut self, resources: &Resources) {
+        self.fence_beat = resources.fence_beat.wrapping_sub(1);
+    }
+
+    /// Completes `operation` with the work request at `index`, which is in flight and signalled.
+    pub(crate) fn follow(&mut self, index: u16, operation: Operation) {
+        let age = |index: u16| self.newest.wrapping_sub(index);
+        let place = (self.ledger).partition_point(|(other, _)| age(*other) >= age(index));
+        self.ledger.insert(place, (index, Record::of(operation)));
+    }
+
+    /// Takes a completion in: its operations end with `result`, and its credits return.
+    #[inline(always)]
+    pub(crate) fn retire(
+        &mut self,
+        done: Completed,
+        result: Result<()>,
+        resources: &mut Resources,
+    ) {
+        if let Some(reply) = done.inline_reply {
+            // SAFETY: the completion is this ring's, and nothing was posted since it was read.
+            unsafe { self.ring.deliver_reply(done.index, reply) };
+        }
+        self.completed = done.index;
+        self.available = self.capacity - i32::from(self.in_flight());
+        if !self.ledger.is_empty() {
+            self.settle(result, resources);
+        }
+    }
+
+    #[inline(never)]
+    fn settle(&mut self, result: Result<()>, resources: &mut Resources) {
+        while self
+            .ledger
+            .front()
+            .is_some_and(|(index, _)| !self.is_pending(*index))
+        {
+            let (_, record) = self.ledger.pop_front().expect("there is a front");
+            record.settle(result, resources);
+        }
+    }
+
+    /// Starts again from slot zero, as the device does after a reset.
+    pub(crate) fn rewind(&mut self) {
+        debug_assert!(self.ledger.is_empty());
+        (self.next, self.newest, self.completed) = (0, u16::MAX, u16::MAX);
+        self.available = self.capacity;
+    }
+
+    /// Fails the work in flight without waiting for completions, for a device that makes no more.
+    pub(crate) fn abort(&mut self, resources: &mut Resources) {
+        if self.ring.qp().reset().is_err() {
+            resources.host.leak_operations();
+        }
+        (self.completed, self.available) = (self.newest, 0);
+        self.settle(Err(Error::Io), resources);
+    }
+}

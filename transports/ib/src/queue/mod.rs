@@ -1,0 +1,125 @@
+//! What the transports need of a device's queues, and the bookkeeping on top of them.
+//!
+//! An [`Adapter`] is one interface's receive queue and completion queues, and a [`Ring`] is one
+//! send queue. They differ by how the device is driven; everything else here is shared.
+#![allow(unsafe_code)]
+
+mod buffers;
+mod lane;
+mod work;
+
+use std::os::fd::BorrowedFd;
+
+pub(crate) use buffers::{Buffer, Buffers};
+pub(crate) use lane::{Lane, Record, Reply};
+use ucrux_uct::{Error, Result, SetupError};
+pub(crate) use work::{Destination, Payload, Request, Segment, Target, Work};
+
+use crate::{domain::Shape, driver::Resources, path::Path, verbs::Qp, wire::Tag};
+
+/// A send that a peer made. A failed receive has the tag [`Tag::FOREIGN`].
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    pub(crate) tag: Tag,
+    pub(crate) bytes: *const [u8],
+    /// The local queue pair that it came through.
+    pub(crate) qpn: u32,
+}
+
+/// Why a work request failed. Any fault breaks its queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// The queue was broken already.
+    Flushed,
+    /// The peer did not answer.
+    Silence,
+    /// The peer had no receive buffer.
+    NotReady,
+    /// The peer refused the key, range or right.
+    Access,
+    /// The peer could not do it.
+    Remote,
+    /// This side's device could not do it.
+    Local,
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::Silence | Fault::NotReady => Self::TimedOut,
+            Fault::Access => Self::InvalidKey,
+            Fault::Remote => Self::ConnectionReset,
+            Fault::Flushed | Fault::Local => Self::Io,
+        }
+    }
+}
+
+/// The end of one work request, and of all unsignalled ones before it.
+#[derive(Clone, Copy)]
+pub(crate) struct Completed {
+    pub(crate) qpn: u32,
+    /// What [`Ring::post`] was given.
+    pub(crate) index: u16,
+    pub(crate) fault: Option<Fault>,
+    /// What a get or atomic read, if the device put it here instead of where it belongs.
+    pub(crate) inline_reply: Option<*const [u8]>,
+}
+
+/// One interface's shared receive queue and its two completion queues.
+///
+/// # Safety
+///
+/// An arrival's bytes stay unchanged until the next `recycle`, `arm` or drop, and an inline reply
+/// until the next post. Once it is dropped, the device uses none of its receive buffers.
+pub(crate) unsafe trait Adapter: Sized + 'static {
+    type Ring: Ring;
+
+    /// What fits in a work request of a connected queue pair.
+    fn rc_shape(path: &Path) -> Shape;
+
+    /// Fills the receive queue, and makes room for that many send `completions`.
+    fn open(resources: &mut Resources, completions: u32) -> Result<Self, SetupError>;
+
+    /// A reliable-connection queue pair in the state RESET. It is dropped before the adapter.
+    fn create_rc_ring(&mut self, path: &Path) -> Result<Self::Ring, SetupError>;
+
+    /// Takes back the buffers of earlier arrivals.
+    fn recycle(&mut self);
+
+    /// Whether [`next_arrival`](Self::next_arrival) would give one. An idle poll only asks this.
+    fn has_arrival(&mut self) -> bool;
+
+    fn next_arrival(&mut self) -> Option<Arrival>;
+
+    fn next_completion(&mut self) -> Option<Completed>;
+
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// Has the next arrival or completion make the descriptor readable; `Busy` if one is there.
+    fn arm(&mut self) -> Result<()>;
+}
+
+/// One send queue, whose room is counted in slots.
+pub(crate) trait Ring {
+    /// The slots of the longest work request.
+    const MAX_SLOTS: u16;
+
+    fn qp(&self) -> &Qp;
+
+    /// The most slots that may be in flight when one more work request, of any size, is posted.
+    fn capacity(&self) -> u16;
+
+    /// Posts `work` at `index`, the running count of slots, and returns how many it took.
+    ///
+    /// # Safety
+    ///
+    /// The ring has room, and the memory that `work` names stays valid until it is completed.
+    unsafe fn post(&mut self, index: u16, work: Work<'_>) -> u16;
+
+    /// Moves the inline `reply` to where the work request at `index` wanted it.
+    ///
+    /// # Safety
+    ///
+    /// That work request has just completed, and `reply` is its completion's.
+    unsafe fn deliver_reply(&mut self, _index: u16, _reply: *const [u8]) {}
+}

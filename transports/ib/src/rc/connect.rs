@@ -1,0 +1,103 @@
+//! Creating and pairing connections.
+//!
+//! An endpoint's address is its port's, then its queue pair's number, its first sequence number
+//! and the gets that it answers at once.
+
+use std::ops::Deref;
+
+use ucrux_config::{Config, Settings};
+use ucrux_rdma_core_sys::*;
+use ucrux_ucs::sys::random_secret;
+use ucrux_uct::{
+    SetupError,
+    transport::{EndpointId, Reader},
+};
+
+use super::{Link, Rc, link::State};
+use crate::{
+    keepalive::Pace,
+    queue::{Adapter, Lane, Ring},
+    settings::{IbSettings, RcSettings, ReliableSettings},
+};
+
+const MAX_24_BITS: u32 = 0xff_ffff;
+
+/// Reads the three groups under one transport's prefixes.
+pub(crate) fn read_settings<I, R, C>(
+    config: &Config,
+) -> Result<(IbSettings, ReliableSettings, RcSettings), SetupError>
+where
+    I: Settings + Deref<Target = IbSettings>,
+    R: Settings + Deref<Target = ReliableSettings>,
+    C: Settings + Deref<Target = RcSettings>,
+{
+    let (ib, reliable, rc) = (
+        config.read::<I>()?,
+        config.read::<R>()?,
+        config.read::<C>()?,
+    );
+    if reliable.fc_enable && rc.fc_soft_thresh <= reliable.fc_hard_thresh {
+        let settings = [(C::GROUP, "FC_SOFT_THRESH"), (R::GROUP, "FC_HARD_THRESH")];
+        let rule = "the soft threshold must be above the hard one";
+        return Err(config.conflict(&settings, rule).into());
+    }
+    Ok(((*ib).clone(), (*reliable).clone(), (*rc).clone()))
+}
+
+impl<A: Adapter> Rc<A> {
+    pub(super) fn create_link(
+        &mut self,
+        id: EndpointId,
+        address: &mut Vec<u8>,
+    ) -> Result<(), SetupError> {
+        let path = &*self.resources.path;
+        let ring = self.adapter.create_rc_ring(path)?;
+        ring.qp()
+            .initialize(path.qp_attributes(), IBV_QP_ACCESS_FLAGS)?;
+        let (qpn, psn) = (ring.qp().number(), random_secret()? as u32 & MAX_24_BITS);
+        path.address.pack(address);
+        address.extend([qpn, psn].map(u32::to_le_bytes).as_flattened());
+        address.push(path.rd_atomic);
+
+        let link = Link::new(Lane::new(ring, path), id, self.resources.flow.size, psn);
+        let key = self.links.insert(link) as u32;
+        self.endpoints.insert(id, key);
+        self.by_qpn.insert(qpn, key);
+        Ok(())
+    }
+
+    pub(super) fn pair_link(
+        &mut self,
+        id: EndpointId,
+        mut partner: Reader<'_>,
+    ) -> Result<(), SetupError> {
+        let (path, key) = (&*self.resources.path, self.endpoints[id]);
+        let peer = path.unpack_peer(&mut partner)?;
+        let (qpn @ 0..=MAX_24_BITS, psn @ 0..=MAX_24_BITS, rd_atomic @ 1..) =
+            (partner.u32()?, partner.u32()?, partner.u8()?)
+        else {
+            return Err(partner.invalid("names no possible queue pair"));
+        };
+        partner.finish()?;
+
+        let link = &mut self.links[key as usize];
+        let attributes = ibv_qp_attr {
+            ah_attr: path.route(peer.location),
+            path_mtu: path.address.mtu.min(peer.mtu).into(),
+            max_rd_atomic: path.rd_atomic.min(rd_atomic),
+            dest_qp_num: qpn,
+            rq_psn: psn,
+            sq_psn: link.psn,
+            ..path.qp_attributes()
+        };
+        let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        let receiver = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        let qp = link.lane.ring.qp();
+        qp.enter(IBV_QPS_RTR, attributes, route | receiver)?;
+        qp.start_sending(attributes)?;
+        link.state = State::Open;
+        let pace = Pace::new(path.is_on_this_host(&peer));
+        self.resources.keepalive.watch(key, pace);
+        Ok(())
+    }
+}

@@ -1,0 +1,367 @@
+//! Reliable connections: each endpoint has a queue pair of its own, on any [`Adapter`].
+//!
+//! Requests for a grant ride on messages. A soft one is answered on the next message the other
+//! way, and a hard one at once.
+
+mod connect;
+mod link;
+
+use std::{task::Poll, time::Duration};
+
+use ahash::AHashMap;
+pub(crate) use connect::read_settings;
+pub(crate) use link::{Budget, Debts, Link};
+use link::{LinkOutlet, State};
+use slab::Slab;
+use ucrux_ucs::{arbiter::Rota, sys::random_secret};
+use ucrux_uct::{
+    Capabilities, Counters, Error, Result, SetupError,
+    transport::{EndpointId, EndpointMap, Reader, Readiness, Ticket},
+};
+
+use crate::{
+    domain::Shape,
+    driver::{Resources, Scheme, Traffic},
+    flow::Flow,
+    path::Path,
+    queue::{Adapter, Completed, Ring},
+    settings::RcSettings,
+    wire::{Notice, Tag},
+};
+
+pub(crate) struct Rc<A: Adapter> {
+    /// Each endpoint's key among the links.
+    endpoints: EndpointMap<u32>,
+    pub(crate) links: Slab<Link<A::Ring>>,
+    by_qpn: AHashMap<u32, u32>,
+    pub(crate) budget: Budget,
+    /// Links whose debts wait for the budget.
+    pub(crate) debtors: Rota,
+    /// Tells the interfaces of one port apart.
+    identity: u64,
+    adapter: A,
+    resources: Resources,
+}
+
+impl<A: Adapter> Rc<A> {
+    #[inline(always)]
+    pub(crate) fn link(&self, id: EndpointId) -> &Link<A::Ring> {
+        &self.links[self.endpoints[id] as usize]
+    }
+
+    #[inline(always)]
+    pub(crate) fn link_mut(&mut self, id: EndpointId) -> &mut Link<A::Ring> {
+        &mut self.links[self.endpoints[id] as usize]
+    }
+
+    /// Adds `debts`, pays what can be paid, and destroys a link that has nothing left to do.
+    fn attend(&mut self, key: u32, debts: Debts) {
+        let link = &mut self.links[key as usize];
+        link.debts |= debts;
+        link.pay(&self.resources, &mut self.budget);
+        if !link.debts.is_empty() {
+            // A full ring has a completion coming, which brings the link back here.
+            if link.lane.has_room() {
+                self.debtors.push_back(key);
+            }
+        } else if link.endpoint.is_none() && link.lane.is_idle() {
+            self.by_qpn.remove(&link.lane.ring.qp().number());
+            self.debtors.remove(key);
+            self.links.remove(key as usize);
+        }
+    }
+
+    /// Ends an open link, and tells the core unless that is where it came from.
+    fn end(&mut self, key: u32, cause: Error) {
+        let link = &mut self.links[key as usize];
+        if link.state != State::Open {
+            return;
+        }
+        (link.state, link.debts) = (State::Ended(cause), link.debts & Debts::SIGNAL);
+        self.resources.keepalive.forget(key);
+        match (link.endpoint, cause) {
+            (None, _) | (_, Error::Canceled) => {}
+            (Some(id), Error::PeerClosed) => self.resources.host.peer_closed(id),
+            (Some(id), _) => self.resources.host.failed(id, cause),
+        }
+    }
+
+    /// Has the device give up the link's work.
+    fn give_up(&mut self, key: u32) {
+        self.links[key as usize].lane.ring.qp().flush();
+        self.attend(key, Debts::SIGNAL);
+    }
+
+    /// A link with a signalled work request in flight will learn the truth from that.
+    fn probe_due_links(&mut self) {
+        while let Some(key) = self.resources.keepalive.next_due() {
+            let link = &self.links[key as usize];
+            if link.lane.is_idle() || link.unsignalled > 0 {
+                self.attend(key, Debts::PROBE);
+            }
+        }
+    }
+}
+
+impl<A: Adapter> Scheme for Rc<A> {
+    type Adapter = A;
+    type Settings = RcSettings;
+    type Outlet<'a> = LinkOutlet<'a, A::Ring>;
+
+    const CONNECTS: Capabilities = Capabilities::CONNECT_TO_ENDPOINT;
+    const LATENCY: Duration = Duration::from_nanos(600);
+
+    fn shape(path: &Path) -> Shape {
+        A::rc_shape(path)
+    }
+
+    fn open(mut resources: Resources, settings: &RcSettings) -> Result<Self, SetupError> {
+        resources.flow = Flow::new(&resources.path, Some(settings.fc_soft_thresh));
+        let capacity = settings.tx_cq_len as i32;
+        Ok(Self {
+            endpoints: EndpointMap::default(),
+            links: Slab::new(),
+            by_qpn: AHashMap::new(),
+            budget: Budget {
+                available: capacity,
+                capacity,
+                moderation: settings.tx_cq_moderation,
+            },
+            debtors: Rota::default(),
+            identity: random_secret()?,
+            adapter: A::open(&mut resources, settings.tx_cq_len)?,
+            resources,
+        })
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> (&Resources, &A) {
+        (&self.resources, &self.adapter)
+    }
+
+    #[inline(always)]
+    fn shared_mut(&mut self) -> (&mut Resources, &mut A) {
+        (&mut self.resources, &mut self.adapter)
+    }
+
+    fn pack_address(&self, address: &mut Vec<u8>) {
+        self.resources.path.address.pack(address);
+        address.extend(self.identity.to_le_bytes());
+    }
+
+    fn check_reachable(&self, mut peer: Reader<'_>) -> Result<(), SetupError> {
+        self.resources.path.unpack_peer(&mut peer)?;
+        peer.u64()?;
+        peer.finish()
+    }
+
+    fn create_endpoint(&mut self, id: EndpointId, address: &mut Vec<u8>) -> Result<(), SetupError> {
+        self.create_link(id, address)
+    }
+
+    fn pair(&mut self, id: EndpointId, partner: Reader<'_>) -> Result<(), SetupError> {
+        self.pair_link(id, partner)
+    }
+
+    fn disconnect(&mut self, id: EndpointId) {
+        let Some(key) = self.endpoints.remove(id) else {
+            return;
+        };
+        self.resources.keepalive.forget(key);
+        let link = &mut self.links[key as usize];
+        (link.endpoint, link.debts) = (None, Debts::empty());
+        match link.state {
+            State::Unpaired => self.attend(key, Debts::empty()),
+            State::Open => self.attend(key, Debts::GOODBYE),
+            State::Ended(_) => self.give_up(key),
+        }
+    }
+
+    #[inline(always)]
+    fn is_clear(&self, id: EndpointId, traffic: Traffic) -> bool {
+        let link = self.link(id);
+        self.resources.may_send()
+            && link.can_post(&self.budget)
+            && (traffic == Traffic::Memory || link.window > 0)
+    }
+
+    fn make_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
+        let (flow, link) = (self.resources.flow, self.link_mut(id));
+        if traffic == Traffic::Message && !flow.admit(&mut link.window) {
+            link.no_cred += 1;
+        }
+        self.is_clear(id, traffic)
+            .then_some(())
+            .ok_or(Error::NoResource)
+    }
+
+    #[inline(always)]
+    fn outlet(&mut self, id: EndpointId) -> Self::Outlet<'_> {
+        LinkOutlet {
+            link: &mut self.links[self.endpoints[id] as usize],
+            budget: &mut self.budget,
+            resources: &mut self.resources,
+        }
+    }
+
+    fn flush(&mut self, id: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>> {
+        let link = self.link(id);
+        if link.is_flushed() {
+            return Ok(Poll::Ready(()));
+        }
+        if !link.can_post(&self.budget) {
+            return Err(Error::NoResource);
+        }
+        self.attend(self.endpoints[id], Debts::SIGNAL);
+        if ticket.is_watched() {
+            let lane = &mut self.link_mut(id).lane;
+            lane.follow(lane.newest(), ticket.accept());
+        }
+        Ok(Poll::Pending)
+    }
+
+    fn is_flushed(&mut self) -> bool {
+        if self.budget.available == self.budget.capacity {
+            return true;
+        }
+        let mut flushed = true;
+        for (key, link) in self.links.iter_mut().filter(|(_, link)| !link.is_flushed()) {
+            flushed = false;
+            link.debts |= Debts::SIGNAL;
+            self.debtors.push_back(key as u32);
+        }
+        self.serve();
+        flushed
+    }
+
+    fn cancel(&mut self, id: EndpointId) {
+        let key = self.endpoints[id];
+        self.end(key, Error::Canceled);
+        self.give_up(key);
+    }
+
+    fn fence(&mut self, id: EndpointId) {
+        self.links[self.endpoints[id] as usize]
+            .lane
+            .fence(&self.resources);
+    }
+
+    fn check(&mut self, id: EndpointId) {
+        self.attend(self.endpoints[id], Debts::PROBE);
+    }
+
+    fn readiness(&mut self, id: EndpointId) -> Readiness {
+        let link = self.link(id);
+        if self.budget.available <= 0 {
+            Readiness::IfaceBusy
+        } else if link.lane.has_room() && self.resources.flow.is_open(link.window) {
+            Readiness::Ready
+        } else {
+            Readiness::EndpointBusy
+        }
+    }
+
+    fn on_control(&mut self, tag: Tag, qpn: u32, _: &[u8]) {
+        let (notice, is_message) = (tag.as_notice(), tag.as_message().is_some());
+        if !is_message && !matches!(notice, Some(Notice::Grant | Notice::Goodbye)) {
+            self.resources.rx_dropped += 1;
+            return;
+        }
+        let Some(&key) = self.by_qpn.get(&qpn) else {
+            return;
+        };
+        let link = &mut self.links[key as usize];
+        if notice == Some(Notice::Goodbye) {
+            // If both close at once, this side's goodbye may find nobody and need not wait for that.
+            let is_closing = link.endpoint.is_none();
+            self.end(key, Error::PeerClosed);
+            if is_closing {
+                self.give_up(key);
+            }
+            return;
+        }
+        let (Some(id), State::Open) = (link.endpoint, link.state) else {
+            return;
+        };
+        if tag.has(Tag::GRANT) || !is_message {
+            link.received.grant += 1;
+            link.received.pure_grant += u64::from(!is_message);
+            link.window = self.resources.flow.size;
+            self.resources.host.writable(id);
+        }
+        if tag.has(Tag::HARD_REQUEST) {
+            link.received.hard_req += 1;
+            self.attend(key, Debts::GRANT);
+        } else if tag.has(Tag::SOFT_REQUEST) {
+            link.received.soft_req += 1;
+            link.grant_asked = true;
+        }
+    }
+
+    #[inline]
+    fn on_completion(&mut self, done: Completed) -> bool {
+        let Some(&key) = self.by_qpn.get(&done.qpn) else {
+            return false;
+        };
+        let link = &mut self.links[key as usize];
+        let failure = done.fault.map(|fault| match (link.endpoint, link.state) {
+            (None, _) => Error::Canceled,
+            (_, State::Ended(cause)) => cause,
+            _ => fault.into(),
+        });
+        let (was_flushed, was_full) = (link.is_flushed(), !link.can_post(&self.budget));
+        let before = link.lane.in_flight();
+        link.lane
+            .retire(done, failure.map_or(Ok(()), Err), &mut self.resources);
+        self.budget.available += i32::from(before - link.lane.in_flight());
+        link.quiet_at = link.quiet_at.filter(|&index| link.lane.is_pending(index));
+        if let (true, Some(id)) = (was_full, link.endpoint) {
+            self.resources.host.writable(id);
+        }
+        if let Some(cause) = failure {
+            self.end(key, cause);
+            self.attend(key, Debts::SIGNAL);
+        } else if !link.debts.is_empty() || link.endpoint.is_none() {
+            self.attend(key, Debts::empty());
+        }
+        !was_flushed || was_full
+    }
+
+    #[inline(always)]
+    fn serve(&mut self) -> usize {
+        while self.budget.available > 0
+            && let Some(key) = self.debtors.pop_front()
+        {
+            self.attend(key, Debts::empty());
+        }
+        0
+    }
+
+    fn tick(&mut self) {
+        self.probe_due_links();
+    }
+
+    fn wind_down(&mut self, _: bool) -> bool {
+        let open: Vec<_> = self.endpoints.iter_mut().map(|(id, _)| id).collect();
+        open.into_iter().for_each(|id| self.disconnect(id));
+        self.links.is_empty()
+    }
+
+    fn abort(&mut self) {
+        for (_, link) in &mut self.links {
+            link.lane.abort(&mut self.resources);
+            (link.state, link.debts, link.unsignalled) = (State::Unpaired, Debts::empty(), 0);
+            if let Some(id) = link.endpoint {
+                self.resources.host.failed(id, Error::Io);
+            }
+        }
+        self.budget.available = self.budget.capacity;
+    }
+
+    fn counters(&self, id: Option<EndpointId>, counters: &mut Counters) {
+        match id {
+            Some(id) => self.link(id).counters(counters),
+            None => counters.push("queue_pairs", self.links.len() as u64),
+        }
+    }
+}

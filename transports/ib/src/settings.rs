@@ -1,0 +1,214 @@
+//! The settings, and the prefixes under which each transport reads them.
+
+use ucrux_config::{Auto, Bytes, Duration, Limit, Ternary};
+
+/// Buffers are whole cache lines.
+pub(crate) const SEG_UNIT: usize = 64;
+
+type Verdict = Result<(), &'static str>;
+
+fn allow(allowed: bool, rule: &'static str) -> Verdict {
+    allowed.then_some(()).ok_or(rule)
+}
+
+fn check_retries(count: &u8) -> Verdict {
+    allow(*count <= 7, "0 to 7")
+}
+
+fn check_fraction(fraction: &f64) -> Verdict {
+    allow(*fraction > 0.0 && *fraction < 1.0, "above 0 and below 1")
+}
+
+fn check_period(period: &Duration) -> Verdict {
+    let allowed = Duration::from_millis(1)..=Duration::from_secs(86_400);
+    allow(allowed.contains(period), "1ms to 86400s")
+}
+
+fn check_interval(interval: &Limit<Duration>) -> Verdict {
+    interval.value().as_ref().map_or(Ok(()), check_period)
+}
+
+fn check_positive(limit: &Limit<u32>) -> Verdict {
+    allow(limit.unwrap_or(1) > 0, "at least 1")
+}
+
+ucrux_config::choices! {
+    /// How a fence is enforced.
+    pub(crate) enum FenceMode {
+        /// As `weak`.
+        Auto = "auto",
+        /// The next work request waits for earlier gets and atomics. The rest is in order anyway.
+        Weak = "weak",
+        /// A fence does nothing.
+        None = "none",
+    }
+
+    /// The largest packet.
+    pub(crate) enum Mtu {
+        /// The port's active one.
+        Default = "default",
+        B256 = "256",
+        B512 = "512",
+        B1024 = "1024",
+        B2048 = "2048",
+        B4096 = "4096",
+    }
+
+    /// How endpoints share the DC initiators.
+    pub(crate) enum Policy {
+        /// An endpoint takes the initiator that was released last, and holds it until it is idle.
+        Dcs = "dcs" | "lifo",
+        /// The same, but it stops sending after a quota if others wait.
+        DcsQuota = "dcs_quota",
+        /// Each endpoint shares one initiator, drawn at random, for life.
+        Random = "rand",
+    }
+}
+
+ucrux_config::settings! {
+    /// InfiniBand and RoCE devices
+    pub(crate) struct DeviceSettings in ["IB_"] {
+        /// The source GID's index. With auto, a routable RoCE v2 GID is preferred.
+        gid_index: Auto<u8> = "auto";
+        /// Protect registered memory from fork with ibv_fork_init. With try, only on kernels before
+        /// 5.12; later ones need no help.
+        fork_init: Ternary = "try";
+        /// Use the direct verbs of mlx5 cards. With n, rc_mlx5 and dc_mlx5 have no devices.
+        mlx5_dv: Ternary = "try";
+    }
+
+    /// InfiniBand and RoCE queues and paths
+    pub(crate) struct IbSettings in ["IB_"] {
+        /// The size of a send or receive buffer, and so of the longest active message. It must be
+        /// the same on all peers.
+        seg_size: Bytes = "8k", check = |size: &Bytes| {
+            let allowed = (256..=2 << 20).contains(&size.0) && size.0.is_multiple_of(SEG_UNIT);
+            allow(allowed, "a multiple of 64, from 256 to 2m")
+        };
+        /// Work requests of the largest size that a send queue holds.
+        tx_queue_len: u32 = "256", check = |len: &u32| allow((4..=4096).contains(len), "4 to 4096");
+        /// Buffers in an interface's shared receive queue.
+        rx_queue_len: u32 = "4095", check = |len: &u32| {
+            allow((1..=32767).contains(len), "1 to 32767")
+        };
+        /// Receive buffers that are given back to the device at once.
+        rx_max_batch: u16 = "16", check = |count: &u16| allow(*count > 0, "at least 1");
+        /// Most send buffers of an interface.
+        tx_max_bufs: Limit<u32> = "inf", check = check_positive;
+        /// Most receive buffers of an interface; another bound on RX_QUEUE_LEN.
+        rx_max_bufs: Limit<u32> = "inf", check = check_positive;
+        /// Messages of up to this size arrive inside their completion: 0, 32 or 64.
+        rx_inline: Bytes = "64";
+        /// Replies to gets and atomics of up to this size arrive inside their completion: 0, 32
+        /// or 64.
+        tx_inline_resp: Bytes = "64";
+        /// The service level; auto is 0.
+        sl: Auto<u8> = "auto", check = |sl: &Auto<u8>| allow(sl.unwrap_or(0) < 16, "0 to 15");
+        /// The partition key; auto is the port's first.
+        pkey: Auto<u16> = "auto";
+        /// The traffic class of routed packets; auto is 106 (DSCP 26, ECN) on RoCE v2, else 0.
+        traffic_class: Auto<u8> = "auto";
+        /// The hop limit of routed packets.
+        hop_limit: u8 = "255";
+        /// Send a global route header even within one InfiniBand subnet.
+        is_global: bool = "n";
+        /// The largest packet.
+        path_mtu: Mtu = "default";
+    }
+
+    /// Reliable transports (RC and DC)
+    pub(crate) struct ReliableSettings in ["RC_"] {
+        /// How long the device waits for an acknowledgement before it sends again.
+        timeout: Duration = "1s";
+        /// How often it sends again before the peer counts as dead.
+        retry_count: u8 = "7", check = check_retries;
+        /// How long a sender waits when this side has no receive buffer.
+        rnr_timeout: Duration = "1ms";
+        /// How often a sender tries a peer that has no receive buffer; 7 is for ever.
+        rnr_retry_count: u8 = "7", check = check_retries;
+        /// Gets and atomics in flight on one queue; auto is the device's limit, up to 16.
+        max_rd_atomic: Auto<u8> = "auto", check = |count: &Auto<u8>| {
+            allow(count.unwrap_or(1) > 0, "at least 1")
+        };
+        /// Limit each endpoint's unacknowledged active messages to a window.
+        fc_enable: bool = "y";
+        /// The window, in messages; at most RX_QUEUE_LEN is used.
+        fc_wnd_size: u32 = "512", check = |size: &u32| allow(*size > 0, "at least 1");
+        /// The share of the window that is left when a sender asks for a grant at once.
+        fc_hard_thresh: f64 = "0.25", check = check_fraction;
+        /// How a fence is enforced; none makes it do nothing.
+        fence: FenceMode = "auto";
+        /// The longest zero-copy get; auto is the port's limit.
+        max_get_zcopy: Auto<Bytes> = "auto";
+        /// Bytes of gets in flight at which an interface refuses all operations.
+        tx_num_get_bytes: Limit<Bytes> = "inf", check = |bytes: &Limit<Bytes>| {
+            allow(bytes.value() != Some(Bytes(0)), "at least 1")
+        };
+        /// Most 64-byte blocks in flight on one send queue.
+        tx_max_bb: Limit<u32> = "inf", check = check_positive;
+        /// Look for finished sends in every progress call. With n, a call that found a message may
+        /// leave that to the next.
+        tx_poll_always: bool = "n";
+        /// How often a peer on another host is probed; inf is never.
+        keepalive_interval: Limit<Duration> = "1s", check = check_interval;
+        /// How often a peer on this host is probed; inf is never.
+        local_keepalive_interval: Limit<Duration> = "40ms", check = check_interval;
+        /// How long closing an interface may wait to deliver its last messages and to take leave of
+        /// its peers. With 0 they see a failure.
+        linger: Duration = "1s", check = |linger: &Duration| {
+            allow(linger.as_secs() <= 86_400, "at most 86400s")
+        };
+        /// Offer 32-bit atomics, and 64-bit and, or, xor and swap, through mlx5's masked work
+        /// requests. Whether a card accepts those from a queue made through verbs is unconfirmed.
+        masked_atomics: bool = "n";
+    }
+
+    /// Reliable connections (RC)
+    pub(crate) struct RcSettings in ["RC_"] {
+        /// The share of the window that is left when a sender asks for a grant on the peer's next
+        /// message. It must be above FC_HARD_THRESH.
+        fc_soft_thresh: f64 = "0.5", check = check_fraction;
+        /// Ask for a completion at least once in this many short sends.
+        tx_cq_moderation: u16 = "64";
+        /// Entries in an interface's send completion queue.
+        tx_cq_len: u32 = "4096", check = |len: &u32| {
+            allow((8..=1 << 20).contains(len), "8 to 1048576")
+        };
+    }
+
+    /// Dynamic connections (DC)
+    pub(crate) struct DcSettings in ["DC_MLX5_", "DC_"] {
+        /// Initiator queues (DCIs) that an interface's endpoints share.
+        num_dci: u16 = "8", check = |count: &u16| allow((1..=1024).contains(count), "1 to 1024");
+        /// How endpoints share them.
+        tx_policy: Policy = "dcs_quota";
+        /// The 64-byte blocks that an endpoint may post in one turn while others wait.
+        quota: u16 = "32", check = |quota: &u16| allow((1..=16384).contains(quota), "1 to 16384");
+        /// The seed with which the policy rand draws initiators; 0 is a new one each time.
+        rand_dci_seed: u64 = "0";
+        /// How long a sender waits for a grant before it asks again.
+        fc_hard_req_timeout: Duration = "5s", check = check_period;
+    }
+}
+
+ucrux_config::inherit! {
+    /// The queue and path settings as `rc_mlx5` reads them.
+    pub(crate) struct RcMlx5Ib(IbSettings) in ["RC_MLX5_", "RC_"] {}
+    /// The reliability settings as `rc_mlx5` reads them.
+    pub(crate) struct RcMlx5Reliable(ReliableSettings) in ["RC_MLX5_"] {}
+    /// The connection settings as `rc_mlx5` reads them.
+    pub(crate) struct RcMlx5Rc(RcSettings) in ["RC_MLX5_"] {}
+    /// The queue and path settings as `dc_mlx5` reads them.
+    pub(crate) struct DcIb(IbSettings) in ["DC_MLX5_", "DC_", "RC_"] {
+        tx_queue_len = "128";
+    }
+    /// The reliability settings as `dc_mlx5` reads them.
+    pub(crate) struct DcReliable(ReliableSettings) in ["DC_MLX5_", "DC_"] {}
+}
+
+impl IbSettings {
+    /// The receive queue's length, within the cap on buffers.
+    pub(crate) fn receive_buffers(&self) -> u32 {
+        self.rx_queue_len.min(self.rx_max_bufs.unwrap_or(u32::MAX))
+    }
+}

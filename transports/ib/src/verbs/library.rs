@@ -1,0 +1,176 @@
+//! Finding devices, in the system's libraries and in the software adapter alike.
+
+use std::{
+    ffi::CStr,
+    io,
+    ptr::NonNull,
+    sync::{Arc, atomic::AtomicBool},
+};
+
+use ucrux_config::{Config, Ternary};
+use ucrux_mlx5_sys::Mlx5dv;
+use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, Verbs, ibv_device};
+use ucrux_uct::{Device, Error, SetupError};
+
+use super::{Context, Port, check, failure};
+use crate::settings::DeviceSettings;
+
+/// The software adapter's one port.
+const SOFTNIC: &str = "softnic0:1";
+
+/// What a transport needs of a device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Needs {
+    #[expect(dead_code, reason = "every transport here is for mlx5")]
+    Verbs,
+    Mlx5,
+}
+
+/// The function tables behind a device: all that tells a card from the software adapter.
+#[derive(Clone, Copy)]
+pub(crate) struct Library {
+    pub(crate) verbs: &'static Verbs,
+    /// Present if the transport needs it.
+    pub(crate) mlx5: Option<&'static Mlx5dv>,
+}
+
+impl Library {
+    fn system(needs: Needs) -> Result<Self, SetupError> {
+        let missing = |reason| SetupError::new(Error::NoDevice, reason);
+        let verbs = Verbs::system().map_err(missing)?;
+        let mlx5 = (needs == Needs::Mlx5).then(Mlx5dv::system);
+        let mlx5 = mlx5.transpose().map_err(missing)?;
+        Ok(Self { verbs, mlx5 })
+    }
+
+    fn softnic(needs: Needs) -> Self {
+        Self {
+            verbs: &ucrux_softnic::VERBS,
+            mlx5: (needs == Needs::Mlx5).then_some(&ucrux_softnic::MLX5DV),
+        }
+    }
+
+    /// Opens each suitable device whose name is `wanted`.
+    fn open(
+        self,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Vec<(String, Result<Arc<Context>, SetupError>)> {
+        let mut count = 0;
+        // SAFETY: the list holds `count` live devices until it is freed; names end in NUL.
+        unsafe {
+            let list = (self.verbs.get_device_list)(&mut count);
+            if list.is_null() {
+                return Vec::new();
+            }
+            let opened = (std::slice::from_raw_parts(list, count as usize)
+                .iter()
+                .copied())
+            .filter(|&device| self.mlx5.is_none_or(|mlx5| (mlx5.is_supported)(device)))
+            .map(|device| (device, CStr::from_ptr((*device).name.as_ptr())))
+            .map(|(device, name)| (device, name.to_string_lossy().into_owned()))
+            .filter(|(_, name)| wanted(name))
+            .map(|(device, name)| (name, self.open_device(device)))
+            .collect();
+            (self.verbs.free_device_list)(list);
+            opened
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `device` is a live device of this library.
+    unsafe fn open_device(self, device: *mut ibv_device) -> Result<Arc<Context>, SetupError> {
+        // SAFETY: the caller vouches for the device.
+        let raw = NonNull::new(unsafe { (self.verbs.open_device)(device) });
+        let raw = raw.ok_or_else(|| failure("open the RDMA device", io::Error::last_os_error()))?;
+        let (verbs, wedged) = (self.verbs, AtomicBool::new(false));
+        Ok(Arc::new(Context { verbs, raw, wedged }))
+    }
+}
+
+/// The active ports of the system's devices, and then the software adapter, which is not opened.
+pub(crate) fn discover(config: &Config, needs: Needs) -> Result<Vec<Device>, SetupError> {
+    let settings: DeviceSettings = config.read()?;
+    if needs == Needs::Mlx5 && settings.mlx5_dv == Ternary::No {
+        let message = "direct verbs are turned off; unset IB_MLX5_DV";
+        return Err(SetupError::new(Error::NoDevice, message));
+    }
+    let mut names = Vec::new();
+    match Library::system(needs) {
+        Ok(library) => {
+            prepare_for_fork(library, settings.fork_init)?;
+            for (name, context) in library.open(|_| true) {
+                match context.and_then(|context| active_ports(&context)) {
+                    Ok(ports) => names.extend(ports.iter().map(|port| format!("{name}:{port}"))),
+                    Err(error) => tracing::warn!(device = ?name, "left out: {error}"),
+                }
+            }
+        }
+        Err(error) if needs == Needs::Mlx5 && settings.mlx5_dv == Ternary::Yes => {
+            return Err(error);
+        }
+        Err(error) => tracing::debug!("no RDMA cards: {error}"),
+    }
+    if !names.iter().any(|name| name == SOFTNIC) {
+        names.push(SOFTNIC.into());
+    }
+    let describe = |name: String| {
+        let mut device = Device::new(name);
+        device.emulated = device.name == SOFTNIC;
+        device
+    };
+    Ok(names.into_iter().map(describe).collect())
+}
+
+fn active_ports(context: &Context) -> Result<Vec<u8>, SetupError> {
+    let mut active = Vec::new();
+    for number in 1..=context.query_device()?.phys_port_cnt {
+        if context.query_port(number)?.state == IBV_PORT_ACTIVE {
+            active.push(number);
+        }
+    }
+    Ok(active)
+}
+
+/// Opens `device:port`. The system's libraries come first, so a preloaded adapter is used like a card.
+pub(crate) fn open_port(config: &Config, needs: Needs, name: &str) -> Result<Port, SetupError> {
+    let absent = || {
+        let message = format!("there is no RDMA port {name:?}; `ucrux info` lists them");
+        SetupError::new(Error::NoDevice, message)
+    };
+    let (device, number) = name.rsplit_once(':').ok_or_else(absent)?;
+    let number = number.parse().map_err(|_| absent())?;
+    ucrux_softnic::configure(&config.read()?);
+    let libraries = Library::system(needs).into_iter();
+    for library in libraries.chain([Library::softnic(needs)]) {
+        if let Some((_, context)) = library.open(|name| name == device).pop() {
+            return Port::open(library, context?, number, &config.read()?);
+        }
+    }
+    Err(absent())
+}
+
+/// `ibv_fork_init` keeps whole pages from a child, its heap's included, so it is a last resort.
+fn prepare_for_fork(library: Library, wish: Ternary) -> Result<(), SetupError> {
+    if wish == Ternary::No || (wish == Ternary::Try && kernel_copies_pinned_pages()) {
+        return Ok(());
+    }
+    // SAFETY: it takes no arguments.
+    let outcome = check("prepare for fork, as IB_FORK_INIT asks", unsafe {
+        (library.verbs.fork_init)()
+    });
+    if wish == Ternary::Yes {
+        outcome
+    } else {
+        Ok(())
+    }
+}
+
+fn kernel_copies_pinned_pages() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let mut numbers = release.split(['.', '-']).map(|part| part.parse().ok());
+    match (numbers.next().flatten(), numbers.next().flatten()) {
+        (Some(major), Some(minor)) => (major, minor) >= (5_u32, 12_u32),
+        _ => true,
+    }
+}

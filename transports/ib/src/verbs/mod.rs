@@ -1,0 +1,176 @@
+//! Owners of libibverbs objects, for a card of any vendor.
+#![allow(unsafe_code)]
+
+mod channel;
+mod gid;
+mod library;
+mod port;
+mod qp;
+
+use std::{
+    fmt::Display,
+    io,
+    os::fd::BorrowedFd,
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+pub(crate) use channel::Channel;
+pub(crate) use library::{Library, Needs, discover, open_port};
+pub(crate) use port::Port;
+pub(crate) use qp::Qp;
+use ucrux_rdma_core_sys::{Verbs, ibv_context};
+use ucrux_uct::{Error, SetupError};
+
+/// An open device.
+pub(crate) struct Context {
+    pub(crate) verbs: &'static Verbs,
+    raw: NonNull<ibv_context>,
+    /// Set once the device has refused to destroy something, which may therefore still be running.
+    wedged: AtomicBool,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub(crate) fn as_ptr(&self) -> *mut ibv_context {
+        self.raw.as_ptr()
+    }
+
+    /// Whether the device may still use memory that was given to a dropped object.
+    pub(crate) fn is_wedged(&self) -> bool {
+        self.wedged.load(Ordering::Relaxed)
+    }
+
+    /// Takes over what a verb just returned, or explains its null. `action` completes "cannot ...".
+    ///
+    /// # Safety
+    ///
+    /// `raw` is null or a new object of this device, which `destroy` destroys.
+    pub(crate) unsafe fn own<T>(
+        self: &Arc<Self>,
+        action: &str,
+        raw: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> i32,
+    ) -> Result<Owned<T>, SetupError> {
+        let raw = NonNull::new(raw).ok_or_else(|| failure(action, io::Error::last_os_error()))?;
+        Ok(Owned {
+            raw: Some(raw),
+            destroy,
+            context: Arc::clone(self),
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every object holds the context, so none is left to use it.
+        unsafe { (self.verbs.close_device)(self.as_ptr()) };
+    }
+}
+
+/// An object of a device. Its owner drops it before the objects that it was made from.
+pub(crate) struct Owned<T> {
+    /// `None` once destroyed.
+    raw: Option<NonNull<T>>,
+    destroy: unsafe extern "C" fn(*mut T) -> i32,
+    context: Arc<Context>,
+}
+
+// SAFETY: it gives out only a raw pointer, and any thread may destroy an object.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut T {
+        self.raw.expect("the object was not destroyed").as_ptr()
+    }
+
+    pub(crate) fn verbs(&self) -> &'static Verbs {
+        self.context.verbs
+    }
+
+    /// Destroys the object now. After a failure it is still there.
+    pub(crate) fn destroy(&mut self) -> Result<(), Error> {
+        // SAFETY: the object is live, and is forgotten once this succeeds.
+        match self.raw.map(|raw| unsafe { (self.destroy)(raw.as_ptr()) }) {
+            None | Some(0) => self.raw = None,
+            Some(_) => return Err(Error::Io),
+        }
+        Ok(())
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if self.destroy().is_err() {
+            let object = std::any::type_name::<T>();
+            tracing::warn!(
+                object,
+                "the device refused to destroy an object; leaking it"
+            );
+            self.context.wedged.store(true, Ordering::Relaxed);
+            std::mem::forget(Arc::clone(&self.context));
+        }
+    }
+}
+
+/// Checks the result of a verb that returns an error number.
+pub(crate) fn check(action: impl Display, code: i32) -> Result<(), SetupError> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(failure(action, io::Error::last_os_error())),
+        code => Err(failure(action, io::Error::from_raw_os_error(code.abs()))),
+    }
+}
+
+/// Rings and registered memory are locked, so a verb's "out of memory" is nearly always that limit.
+pub(crate) fn failure(action: impl Display, error: io::Error) -> SetupError {
+    match error.raw_os_error() {
+        Some(libc::ENOMEM | libc::EPERM) => memlock_failure(format_args!("{action}: {error}")),
+        Some(libc::EOPNOTSUPP) => {
+            let message = format!("cannot {action}: the device or its driver lacks the feature");
+            SetupError::new(Error::Unsupported, message)
+        }
+        _ => SetupError::os(action, error),
+    }
+}
+
+pub(crate) fn memlock_failure(action: impl Display) -> SetupError {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
+    let limit = limit.map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
+    let message = format!(
+        "cannot {action}; the locked-memory limit (RLIMIT_MEMLOCK) is {limit}, raise it with \
+         `ulimit -l unlimited` or lower IB_RX_QUEUE_LEN"
+    );
+    SetupError::new(Error::LimitReached, message)
+}
+
+fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<(), SetupError> {
+    use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+    fcntl_getfl(descriptor)
+        .and_then(|flags| fcntl_setfl(descriptor, flags | OFlags::NONBLOCK))
+        .map_err(|error| SetupError::os("make the device's descriptor non-blocking", error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_is_named_with_its_fix() {
+        for (code, fix) in [(libc::ENOMEM, "ulimit -l"), (libc::EMFILE, "ulimit -n")] {
+            let error = check("create a queue", code).unwrap_err();
+            assert_eq!(error.kind(), Error::LimitReached);
+            assert!(error.to_string().contains(fix), "{error}");
+        }
+    }
+}

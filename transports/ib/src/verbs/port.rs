@@ -1,0 +1,159 @@
+//! One port of an open device, with its protection domain.
+
+use std::{
+    os::fd::BorrowedFd,
+    ptr::NonNull,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use ucrux_rdma_core_sys::*;
+use ucrux_uct::{Error, SetupError};
+
+use super::{Context, Library, Owned, check, gid, set_nonblocking};
+use crate::settings::DeviceSettings;
+
+/// The bit of a partition key that marks full membership.
+const FULL_MEMBER: u16 = 0x8000;
+
+pub(crate) struct Port {
+    pub(crate) pd: Owned<ibv_pd>,
+    pub(crate) context: Arc<Context>,
+    pub(crate) library: Library,
+    pub(crate) number: u8,
+    pub(crate) device: ibv_device_attr,
+    pub(crate) attributes: ibv_port_attr,
+    pub(crate) gid: ibv_gid_entry,
+    failed: AtomicBool,
+}
+
+impl Context {
+    pub(super) fn query_device(&self) -> Result<ibv_device_attr, SetupError> {
+        let mut attributes = ibv_device_attr::default();
+        // SAFETY: the context is open.
+        let code = unsafe { (self.verbs.query_device)(self.as_ptr(), &mut attributes) };
+        check("query the RDMA device", code).map(|()| attributes)
+    }
+
+    pub(super) fn query_port(&self, number: u8) -> Result<ibv_port_attr, SetupError> {
+        let mut attributes = ibv_port_attr::default();
+        // SAFETY: the context is open.
+        let code = unsafe { (self.verbs.query_port)(self.as_ptr(), number, &mut attributes) };
+        check(format_args!("query port {number}"), code).map(|()| attributes)
+    }
+}
+
+impl Port {
+    pub(super) fn open(
+        library: Library,
+        context: Arc<Context>,
+        number: u8,
+        settings: &DeviceSettings,
+    ) -> Result<Self, SetupError> {
+        let attributes = context.query_port(number)?;
+        // SAFETY: the context is open, and owns its descriptor.
+        let pd = unsafe {
+            set_nonblocking(BorrowedFd::borrow_raw((*context.as_ptr()).async_fd))?;
+            let pd = (context.verbs.alloc_pd)(context.as_ptr());
+            context.own("allocate a protection domain", pd, context.verbs.dealloc_pd)?
+        };
+        Ok(Self {
+            pd,
+            device: context.query_device()?,
+            gid: gid::choose(&context, number, &attributes, settings.gid_index.value())?,
+            context,
+            library,
+            number,
+            attributes,
+            failed: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn is_roce(&self) -> bool {
+        self.attributes.link_layer == IBV_LINK_LAYER_ETHERNET
+    }
+
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.device.atomic_cap != IBV_ATOMIC_NONE
+    }
+
+    /// Every right that peers can have here.
+    pub(crate) fn remote_rights(&self) -> u32 {
+        let atomics = u32::from(self.has_atomics()) * IBV_ACCESS_REMOTE_ATOMIC;
+        IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics
+    }
+
+    /// The link's rate in bytes per second.
+    pub(crate) fn bandwidth(&self) -> f64 {
+        let pick = |table: &[f64], bit: u8| table.get(bit.trailing_zeros() as usize).copied();
+        let lanes = pick(&[1.0, 4.0, 8.0, 12.0, 2.0], self.attributes.active_width);
+        let speeds = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0];
+        let gigabits = pick(&speeds, self.attributes.active_speed);
+        lanes.unwrap_or(4.0) * gigabits.unwrap_or(100.0) * 1e9 / 8.0
+    }
+
+    /// The index and value of the partition key `wanted`, or else of the first.
+    pub(crate) fn find_pkey(&self, wanted: Option<u16>) -> Result<(u16, u16), SetupError> {
+        let found = (0..self.attributes.pkey_tbl_len).find_map(|index| {
+            let (context, mut key) = (&self.context, 0);
+            // SAFETY: the context is open.
+            let code = unsafe {
+                (context.verbs.query_pkey)(context.as_ptr(), self.number, index.into(), &mut key)
+            };
+            let key = u16::from_be(key) & !FULL_MEMBER;
+            let suits = wanted.map_or(key != 0, |wanted| wanted & !FULL_MEMBER == key);
+            (code == 0 && suits).then_some((index, key))
+        });
+        found.ok_or_else(|| {
+            let message = "the port is not in that partition; set IB_PKEY to one that it is in";
+            SetupError::new(Error::InvalidArgument, message)
+        })
+    }
+
+    /// Registers a range.
+    ///
+    /// # Safety
+    ///
+    /// The range stays mapped, and tolerates the access that `rights` allow, while it is registered.
+    pub(crate) unsafe fn register(
+        &self,
+        start: NonNull<u8>,
+        len: usize,
+        rights: u32,
+    ) -> Result<Owned<ibv_mr>, SetupError> {
+        let (verbs, rights) = (self.context.verbs, rights | IBV_ACCESS_LOCAL_WRITE);
+        let action = format!("register {len} bytes");
+        // SAFETY: the domain is live, and the caller vouches for the range.
+        unsafe {
+            let mr = (verbs.reg_mr)(self.pd.as_ptr(), start.as_ptr().cast(), len, rights);
+            self.context.own(&action, mr, verbs.dereg_mr)
+        }
+    }
+
+    /// Gives the device up. Each of its interfaces then fails all its endpoints.
+    pub(crate) fn mark_failed(&self, reason: impl std::fmt::Display) {
+        tracing::error!("the RDMA device has failed: {reason}");
+        self.failed.store(true, Ordering::Relaxed);
+    }
+
+    /// Takes the device's events, and tells whether it has ever reported its own death. A queue's
+    /// errors also show in its completions, so those events are only logged.
+    pub(crate) fn has_failed(&self) -> bool {
+        let (verbs, mut event) = (self.context.verbs, ibv_async_event::default());
+        // SAFETY: the context is open, and its descriptor does not block.
+        while unsafe { (verbs.get_async_event)(self.context.as_ptr(), &mut event) } == 0 {
+            match event.event_type {
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
+                    self.mark_failed(format_args!("it reported event {}", event.event_type));
+                }
+                IBV_EVENT_PORT_ERR => tracing::warn!("an RDMA port went down"),
+                event => tracing::debug!(event, "the RDMA device reported an event"),
+            }
+            // SAFETY: the event was just taken.
+            unsafe { (verbs.ack_async_event)(&mut event) };
+        }
+        self.failed.load(Ordering::Relaxed)
+    }
+}
