@@ -1,15 +1,16 @@
 //! Where blocks are found and put back: caches, then buckets, then regions.
 //!
 //! Locks are taken in the order growth, cache, bucket, and never two of a kind at once.
+//! Only the registration callback can panic under one, and it leaves nothing half done.
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use super::cache::{BlockId, Cache, Caches, FreeLists};
 use super::region::{Region, Register};
 use super::settings::MAX_REGIONS;
 use super::spin::Guard;
 use super::{BlockPoolSettings, Counts, RegionUsage, SizeClass, Usage};
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 pub(super) struct Store<K> {
     pub(super) caches: Caches,
@@ -19,11 +20,6 @@ pub(super) struct Store<K> {
     growth: Mutex<Box<Register<K>>>,
     growth_size: usize,
     max_regions: usize,
-}
-
-/// Only the registration callback can panic under a lock, and it leaves nothing half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<K> Store<K> {
