@@ -30,10 +30,12 @@
 //! transports that [`builder`] includes.
 
 pub use ucrux_config as config;
+pub use ucrux_cuda::Cuda;
 pub use ucrux_uct as uct;
 
 /// The built-in transports, for a context that should have only some of them.
 pub mod transports {
+    pub use ucrux_cuda::{CudaCopy, CudaIpc};
     pub use ucrux_ib::{DcMlx5, RcMlx5};
     pub use ucrux_loopback::Loopback;
     pub use ucrux_shm::Shm;
@@ -48,4 +50,6 @@ pub fn builder() -> uct::ContextBuilder {
         .transport(transports::Tcp::new())
         .transport(transports::RcMlx5::new())
         .transport(transports::DcMlx5::new())
+        .transport(transports::CudaCopy::new())
+        .transport(transports::CudaIpc::new())
 }

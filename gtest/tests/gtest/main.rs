@@ -16,6 +16,7 @@ conformance!(external: deferred::target());
 conformance!(external_paired: deferred::target().paired());
 
 // Tests of one transport or layer, a module each.
+mod cuda;
 mod fixture;
 mod ib;
 mod tcp;

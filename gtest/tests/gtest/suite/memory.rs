@@ -1,6 +1,6 @@
 //! Regions and keys: rights, bounds, revocation and forgery.
 
-use ucrux::uct::{Access, Capabilities, Error, Memory, Region};
+use ucrux::uct::{Access, Capabilities, Error, Memory, MemoryType, Region};
 use ucrux_gtest::{Pair, Progress, Target, contents, payload};
 
 use super::{address::body_start, operation::Operation};
@@ -178,7 +178,11 @@ pub(crate) fn revocation(target: &Target) {
             .unwrap();
         let before = contents(&window.region);
         let mut memory = revoke(&pair, window.region);
-        assert_eq!(memory.as_mut_slice().as_deref(), Some(&*before));
+        let on_host = memory.memory_type() == MemoryType::Host;
+        assert_eq!(
+            memory.as_mut_slice().as_deref(),
+            on_host.then_some(&*before)
+        );
         operation
             .attempt(&pair, window.key.at(0), &memory)
             .expect_err("the key is revoked");

@@ -1,6 +1,6 @@
 //! Puts and gets.
 
-use ucrux::uct::{Access, Capabilities, Completion, Error, Memory};
+use ucrux::uct::{Access, Capabilities, Completion, Error, Memory, MemoryType};
 use ucrux_gtest::{Pair, Progress, Target, Window, contents, payload, sizes};
 
 use super::operation::Operation::{self, *};
@@ -159,10 +159,12 @@ pub(crate) fn beyond_limits(target: &Target) {
 
 pub(crate) fn registered_memory(target: &Target) {
     let pair = target.pair();
-    let region = pair
-        .receiver
-        .md
-        .register(vec![0; 200].into(), Access::READ_WRITE_ATOMIC);
+    let md = &pair.receiver.md;
+    let memory = match md.device().memory_type {
+        MemoryType::Host => vec![0; 200].into(),
+        _ => Memory::clone(&md.allocate(200, Access::empty()).unwrap()),
+    };
+    let region = md.register(memory, Access::READ_WRITE_ATOMIC);
     let window = pair.expose(region.unwrap());
     let supported = pair.sender.md.attributes().on_registered_memory;
     assert_eq!(

@@ -1,0 +1,101 @@
+//! CUDA memory: on a stand-in for the driver everywhere, and on a GPU where there is one.
+
+mod transports;
+
+use ucrux::{
+    Cuda,
+    uct::{Access, Md, Memory, MemoryType, Region},
+};
+use ucrux_cuda::testing;
+use ucrux_gtest::{Target, payload};
+
+/// These need a peer that sends or receives active messages. `transports` has their counterparts.
+const WITH_MESSAGES: &[&str] = &[
+    "event::resources_wake_retry",
+    "failure::full_queue_polling",
+    "failure::full_queue_sleeping",
+    "failure::handler_closes_endpoint",
+    "failure::idle_polling",
+    "failure::idle_sleeping",
+    "failure::others_carry_on",
+    "failure::restarted_peer",
+    "failure::while_packing",
+    "guest::descriptor_limit",
+    "guest::leaks_no_descriptor",
+    "process::paused_peer_is_back_pressure",
+];
+
+fn with_exceptions(target: Target) -> Target {
+    let by_design = "the CUDA driver has threads and device files, and does not survive a fork";
+    let target = (target.except("guest::no_thread_or_signal_handler", by_design))
+        .except("guest::shares_nothing_by_name", by_design)
+        .except("guest::fork_spares_parent", by_design)
+        .except("memory::slices_only_when_private", "it exposes host memory");
+    let except = |target: Target, case| target.except(case, "the transport lacks AM");
+    WITH_MESSAGES.iter().copied().fold(target, except)
+}
+
+fn stand_in(transport: &str) -> Target {
+    let builder = || (ucrux::builder().transport(testing::copy())).transport(testing::ipc());
+    let target = Target::new(transport, "cuda").built_by(builder);
+    with_exceptions(target).except(
+        "cost::short_puts_allocate_nothing",
+        "the stand-in allocates",
+    )
+}
+
+fn gpu(transport: &str) -> Target {
+    with_exceptions(Target::hardware(transport))
+}
+
+/// The driver behind `target`.
+fn driver(target: &Target) -> Cuda {
+    let memory = target
+        .open_md(&target.context())
+        .allocate(1, Access::empty())
+        .unwrap();
+    let (stand_in, address) = (testing::cuda(), memory.as_ptr().addr() as u64);
+    #[allow(unsafe_code)]
+    // SAFETY: the result is dropped at once.
+    match unsafe { stand_in.memory_from_raw(address, 1) } {
+        Ok(_) => stand_in,
+        Err(_) => Cuda::get().unwrap(),
+    }
+}
+
+/// A region that holds `payload(seed, len)`.
+fn filled(md: &Md, memory_type: MemoryType, seed: u64, len: usize, access: Access) -> Region {
+    let region = md.allocate_as(memory_type, len, access).unwrap();
+    Memory::write(&region, 0, &payload(seed, len)).unwrap();
+    region
+}
+
+macro_rules! on_driver {
+    ($driver:ident) => {
+        mod $driver {
+            conformance!(copy: crate::cuda::$driver("cuda_copy"));
+            conformance!(ipc: crate::cuda::$driver("cuda_ipc"));
+
+            mod within {
+                ucrux_gtest::cases!(
+                    crate::cuda::$driver("cuda_copy"), crate::cuda::transports:
+                    processor_stays_off, pairings, lists, lists_are_checked, queue_and_cancel,
+                    sleeper_sees_copies_end, pins_are_shared, foreign_memory, across_gpus,
+                    revocation_waits_for_copies,
+                );
+            }
+
+            mod between {
+                ucrux_gtest::cases!(
+                    crate::cuda::$driver("cuda_ipc"), crate::cuda::transports:
+                    lists, queue_and_cancel, revocation_waits_for_copies, host_is_not_exported,
+                    processes_in_every_pairing, freed_after_importer_lets_go,
+                    freed_after_importer_is_killed, exporter_dies_or_closes, cache_is_bounded,
+                );
+            }
+        }
+    };
+}
+
+on_driver!(stand_in);
+on_driver!(gpu);

@@ -1,0 +1,127 @@
+//! What the memory domains of both transports share.
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+use ucrux_ucs::sys::page_size;
+use ucrux_uct::{
+    Attributes, Capabilities, Limits, MAX_GET_SHORT, Memory, MemoryType, Result, SetupError,
+    transport::{Registration, Setup},
+};
+
+use crate::{
+    Cuda,
+    driver::{Runtime, Source},
+    memory::address_of,
+    pin::Pin,
+    queue::{MAX_LIST, Place},
+};
+
+ucrux_config::settings! {
+    /// The transports `cuda_copy` and `cuda_ipc`.
+    pub(crate) struct CudaSettings in ["CUDA_"] {
+        /// The most operations that one interface has in flight.
+        tx_queue_len: u32 = "64", check = |count: &u32| match count {
+            1..=1024 => Ok(()),
+            _ => Err("from 1 to 1024"),
+        };
+    }
+}
+
+/// The longest short put and buffered operation.
+const MAX_BUFFERED: usize = 8192;
+const MAX_IOV: usize = 256;
+/// Smaller buffers that share their pages with others are not worth pinning: the driver copies
+/// them about as fast.
+const WORTH_PINNING: usize = 64 << 10;
+
+#[derive(Clone)]
+pub(crate) struct Domain {
+    pub(crate) runtime: &'static Runtime,
+    pub(crate) setup: Setup,
+    pub(crate) queue_len: usize,
+}
+
+/// Memory that is ready for copies.
+pub(crate) struct Prepared {
+    pub(crate) place: Place,
+    _pin: Option<Pin>,
+}
+
+impl Domain {
+    pub(crate) fn open(source: Source, setup: &Setup) -> Result<Self, SetupError> {
+        let settings: CudaSettings = setup.config().read()?;
+        Ok(Self {
+            runtime: source.start()?,
+            setup: setup.clone(),
+            queue_len: settings.tx_queue_len as usize,
+        })
+    }
+
+    pub(crate) fn attributes(more: Capabilities, bandwidth: f64) -> Attributes {
+        let copies = Capabilities::PUT | Capabilities::GET;
+        let mut attributes = Attributes::default();
+        attributes.capabilities = copies
+            | more
+            | Capabilities::LISTS
+            | Capabilities::CONNECT_TO_IFACE
+            | Capabilities::ONE_SIDED;
+        attributes.on_registered_memory = copies;
+        attributes.memory_types = vec![MemoryType::Cuda, MemoryType::Host];
+        attributes.put = Limits::new(MAX_BUFFERED, MAX_BUFFERED, usize::MAX, MAX_IOV);
+        attributes.get = Limits::new(MAX_GET_SHORT, MAX_BUFFERED, usize::MAX, MAX_IOV);
+        attributes.max_list = MAX_LIST;
+        attributes.latency = Duration::from_micros(8);
+        attributes.overhead = Duration::from_micros(3);
+        attributes.bandwidth = bandwidth;
+        attributes
+    }
+
+    pub(crate) fn allocate(&self, len: usize) -> Result<Memory, SetupError> {
+        Cuda(self.runtime).allocate(self.runtime.default_gpu(), len)
+    }
+
+    /// Finds device memory's GPU, or pins host memory.
+    pub(crate) fn prepare(&self, memory: &Memory) -> Result<Prepared, SetupError> {
+        let (start, len) = (address_of(memory.as_ptr()), memory.len());
+        let unpinned = |place| Prepared { place, _pin: None };
+        if memory.memory_type() == MemoryType::Cuda {
+            let gpu = Cuda(self.runtime).locate(start)?.gpu;
+            return Ok(unpinned(Place::Gpu(gpu)));
+        }
+        if len == 0 || len < WORTH_PINNING && !start.is_multiple_of(page_size() as u64) {
+            return Ok(unpinned(Place::Pageable));
+        }
+        match Pin::new(self.runtime, memory) {
+            Ok(pin) => Ok(Prepared {
+                place: if pin.addressable {
+                    Place::Pinned
+                } else {
+                    Place::Pageable
+                },
+                _pin: Some(pin),
+            }),
+            Err(status) => {
+                let cause = self.runtime.api.error("pin host memory", status);
+                let reason = format!("{cause}; its copies are slower, and block");
+                let allowed = self.setup.fall_back(&reason);
+                allowed.map(|()| unpinned(Place::Pageable))
+            }
+        }
+    }
+}
+
+// SAFETY: its key opens nothing.
+unsafe impl Registration for Prepared {
+    fn local_key(&self) -> u64 {
+        self.place.to_bits()
+    }
+
+    fn pack_key(&self, key: &mut Vec<u8>) {
+        key.extend([0; 16]);
+    }
+
+    fn revoke(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

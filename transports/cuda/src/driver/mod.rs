@@ -1,0 +1,253 @@
+//! The started driver and its GPUs.
+#![allow(unsafe_code)]
+
+pub(crate) mod api;
+#[cfg(feature = "testing")]
+pub(crate) mod double;
+
+use std::{
+    ffi::CStr,
+    marker::PhantomData,
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+};
+
+use api::{Api, Handle, Status, attribute, output};
+use ucrux_ucs::sys::Origin;
+use ucrux_uct::{Device, Error, MemoryType, SetupError};
+
+use crate::{ipc::Retired, pin::Pins};
+
+/// Which driver a transport uses.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Source {
+    #[default]
+    System,
+    #[cfg(feature = "testing")]
+    Double,
+}
+
+impl Source {
+    /// One device stands for every GPU, since counting them would start the driver.
+    pub(crate) fn devices(self) -> Result<Vec<Device>, SetupError> {
+        let mut device = Device::new("cuda");
+        device.memory_type = MemoryType::Cuda;
+        match self {
+            Self::System => _ = Api::system()?,
+            #[cfg(feature = "testing")]
+            Self::Double => {}
+        }
+        Ok(vec![device])
+    }
+
+    pub(crate) fn start(self) -> Result<&'static Runtime, SetupError> {
+        static STARTED: [OnceLock<Result<Runtime, SetupError>>; 2] = [const { OnceLock::new() }; 2];
+        let api = match self {
+            Self::System => Api::system()?,
+            #[cfg(feature = "testing")]
+            Self::Double => &double::API,
+        };
+        let started = STARTED[self as usize].get_or_init(|| Runtime::start(api));
+        let runtime = started.as_ref().map_err(Clone::clone)?;
+        if runtime.origin.is_inherited() {
+            let message = "CUDA cannot be used after a fork from a process that has used it; \
+                           fork earlier, or start a new program";
+            return Err(SetupError::new(Error::NoDevice, message));
+        }
+        Ok(runtime)
+    }
+}
+
+/// What a process knows of its driver. It is never torn down.
+pub(crate) struct Runtime {
+    pub(crate) api: &'static Api,
+    pub(crate) gpus: Vec<Gpu>,
+    pub(crate) pins: Pins,
+    pub(crate) retired: Retired,
+    pub(crate) origin: Origin,
+}
+
+pub(crate) struct Gpu {
+    pub(crate) name: String,
+    /// The same in every process, unlike the GPU's number.
+    pub(crate) uuid: [u64; 2],
+    /// The primary context. It takes hundreds of megabytes, so it is made on first use.
+    context: OnceLock<Handle>,
+    /// For copies that are waited for.
+    stream: OnceLock<Handle>,
+    pub(crate) kernel: OnceLock<Result<Handle, Status>>,
+}
+
+/// What the driver knows about an address. An unknown one gives zeroes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Facts {
+    pub(crate) memory_type: u64,
+    pub(crate) gpu: usize,
+    pub(crate) context: Handle,
+    /// Where kernels see it.
+    pub(crate) device_address: u64,
+    /// Names its allocation, and is never used again in this process.
+    pub(crate) buffer: u64,
+    pub(crate) base: u64,
+    pub(crate) size: u64,
+    pub(crate) exportable: bool,
+}
+
+impl Facts {
+    /// Whether the allocation holds all `len` bytes at `address`.
+    pub(crate) fn covers(&self, address: u64, len: usize) -> bool {
+        let offset = address.checked_sub(self.base);
+        let end = offset.and_then(|offset| offset.checked_add(len as u64));
+        end.is_some_and(|end| end <= self.size)
+    }
+}
+
+impl Runtime {
+    fn start(api: &'static Api) -> Result<Self, SetupError> {
+        // SAFETY: each call gets room for what it stores.
+        let describe = |ordinal| unsafe {
+            let mut name = [0_u8; 256];
+            (api.device_name)(name.as_mut_ptr().cast(), 255, ordinal).ok()?;
+            let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+            Ok(Gpu {
+                name: name.to_string_lossy().into_owned(),
+                uuid: output(|uuid| (api.device_uuid)(uuid, ordinal))?,
+                context: OnceLock::new(),
+                stream: OnceLock::new(),
+                kernel: OnceLock::new(),
+            })
+        };
+        // SAFETY: as above.
+        let count = unsafe {
+            let started = (api.init)(0).ok();
+            started.and_then(|()| output(|count| (api.device_count)(count)))
+        };
+        // With no GPU, starting fails; so there is a GPU 0.
+        let gpus = count.and_then(|count| (0..count.max(1)).map(describe).collect());
+        let gpus = gpus.map_err(|status| {
+            let cause = api.error("start the CUDA driver", status);
+            let fix = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
+            SetupError::new(Error::NoDevice, format_args!("{cause}; {fix}"))
+        })?;
+        Ok(Self {
+            api,
+            gpus,
+            pins: Pins::default(),
+            retired: Retired::default(),
+            origin: Origin::current(),
+        })
+    }
+
+    /// The calling thread's current GPU; or else one that is in use already, or the first.
+    pub(crate) fn default_gpu(&self) -> usize {
+        // SAFETY: the call stores one integer.
+        let current = output(|gpu| unsafe { (self.api.current_device)(gpu) });
+        let in_use = || self.gpus.iter().position(|gpu| gpu.context.get().is_some());
+        let current = current.ok().map(|gpu| gpu as usize);
+        current.or_else(in_use).unwrap_or(0)
+    }
+
+    pub(crate) fn context(&self, gpu: usize) -> Result<Handle, Status> {
+        once(&self.gpus[gpu].context, || {
+            // SAFETY: the call stores one handle.
+            output(|context| unsafe { (self.api.retain_primary_context)(context, gpu as i32) })
+        })
+    }
+
+    /// Makes `gpu` current on this thread until the result is dropped.
+    pub(crate) fn enter(&self, gpu: usize) -> Result<Entered, Status> {
+        let context = self.context(gpu)?;
+        // SAFETY: the context is retained for ever.
+        unsafe { (self.api.push_context)(context) }.ok()?;
+        Ok(Entered(self.api, PhantomData))
+    }
+
+    /// A new stream of the current GPU, which waits for no other.
+    pub(crate) fn new_stream(&self, _: &Entered) -> Result<Handle, Status> {
+        // SAFETY: the call stores one handle.
+        output(|stream| unsafe { (self.api.create_stream)(stream, api::STREAM_NON_BLOCKING) })
+    }
+
+    /// Lets `enqueue` put work on a stream of `gpu`, and waits for it.
+    pub(crate) fn run(
+        &self,
+        gpu: usize,
+        enqueue: impl FnOnce(Handle) -> Status,
+    ) -> Result<(), Status> {
+        let entered = self.enter(gpu)?;
+        let stream = once(&self.gpus[gpu].stream, || self.new_stream(&entered))?;
+        enqueue(stream).ok()?;
+        // SAFETY: the stream is never destroyed.
+        unsafe { (self.api.wait_for_stream)(stream) }.ok()
+    }
+
+    pub(crate) fn facts(&self, address: u64) -> Result<Facts, Status> {
+        const ASKED: [u32; 8] = [
+            attribute::MEMORY_TYPE,
+            attribute::DEVICE_ORDINAL,
+            attribute::CONTEXT,
+            attribute::DEVICE_POINTER,
+            attribute::BUFFER_ID,
+            attribute::RANGE_START,
+            attribute::RANGE_SIZE,
+            attribute::IPC_CAPABLE,
+        ];
+        let mut values = [0_u64; ASKED.len()];
+        let places = values.each_mut().map(std::ptr::from_mut);
+        // SAFETY: no attribute is wider than its place. Narrower ones fill its low bytes.
+        unsafe { (self.api.pointer_attributes)(8, ASKED.as_ptr(), places.as_ptr(), address) }
+            .ok()?;
+        let [
+            memory_type,
+            gpu,
+            context,
+            device_address,
+            buffer,
+            base,
+            size,
+            exportable,
+        ] = values;
+        Ok(Facts {
+            memory_type,
+            gpu: gpu as usize,
+            context: Handle(context as usize),
+            device_address,
+            buffer,
+            base,
+            size,
+            exportable: exportable != 0,
+        })
+    }
+
+    /// Logs a failure on the data path, whose error has no room for words.
+    #[cold]
+    pub(crate) fn report(&self, action: &str, status: Status) -> Error {
+        let error = self.api.error(action, status);
+        tracing::warn!("{error}");
+        error.kind()
+    }
+}
+
+/// While it lives, a GPU's context is current on this thread.
+pub(crate) struct Entered(&'static Api, PhantomData<*const ()>);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: this pops what `enter` pushed.
+        let _ = output(|context| unsafe { (self.0.pop_context)(context) });
+    }
+}
+
+/// A failure is not remembered. Threads that race may each make a handle; one is then never used.
+fn once(
+    cell: &OnceLock<Handle>,
+    make: impl FnOnce() -> Result<Handle, Status>,
+) -> Result<Handle, Status> {
+    match cell.get() {
+        Some(&handle) => Ok(handle),
+        None => make().map(|made| *cell.get_or_init(|| made)),
+    }
+}
+
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

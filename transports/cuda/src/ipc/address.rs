@@ -1,0 +1,116 @@
+//! Where an interface's ledger can be found, and who can get there.
+
+use std::{
+    fs::{self, File},
+    io::ErrorKind,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::{MetadataExt, OpenOptionsExt},
+    },
+};
+
+use ucrux_uct::{Error, SetupError, transport::Reader};
+
+use super::ledger::{Ledger, Pass};
+
+/// The transport's part of an interface address.
+#[derive(Clone, Copy)]
+pub(super) struct IfaceAddress {
+    boot: u64,
+    pid_namespace: u64,
+    pub(super) pid: u64,
+    descriptor: u64,
+    /// A random number, which the ledger's file is named after.
+    pub(super) ledger: u64,
+    /// A label that is valid while the interface is open.
+    pub(super) pass: Pass,
+}
+
+pub(super) fn file_name(ledger: u64) -> String {
+    format!("ucrux-cuda-{ledger:016x}")
+}
+
+impl IfaceAddress {
+    pub(super) fn here(file: impl AsRawFd, ledger: u64, pass: Pass) -> Result<Self, SetupError> {
+        let failed = |error| SetupError::os("read /proc, which cuda_ipc needs", error);
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(failed)?;
+        let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or_default();
+        Ok(Self {
+            boot: (boot >> 64) as u64 ^ boot as u64,
+            pid_namespace: fs::metadata("/proc/self/ns/pid").map_err(failed)?.ino(),
+            pid: std::process::id().into(),
+            descriptor: file.as_raw_fd() as u64,
+            ledger,
+            pass,
+        })
+    }
+
+    pub(super) fn pack(&self, out: &mut Vec<u8>) {
+        let words = [
+            self.boot,
+            self.pid_namespace,
+            self.pid,
+            self.descriptor,
+            self.ledger,
+        ];
+        out.extend(
+            words
+                .iter()
+                .chain(&self.pass)
+                .flat_map(|word| word.to_le_bytes()),
+        );
+    }
+
+    /// Reads a peer's address, if it can be reached from this one.
+    pub(super) fn unpack_peer(&self, mut bytes: Reader<'_>) -> Result<Self, SetupError> {
+        let peer = Self {
+            boot: bytes.u64()?,
+            pid_namespace: bytes.u64()?,
+            pid: bytes.u64()?,
+            descriptor: bytes.u64()?,
+            ledger: bytes.u64()?,
+            pass: [bytes.u64()?, bytes.u64()?],
+        };
+        bytes.finish()?;
+        if peer.boot != self.boot {
+            Err(unreachable("it is on another host"))
+        } else if peer.pid_namespace != self.pid_namespace {
+            Err(unreachable(
+                "it is in another process namespace; let the containers share one",
+            ))
+        } else {
+            Ok(peer)
+        }
+    }
+
+    pub(super) fn open_ledger(&self) -> Result<Ledger, SetupError> {
+        let failed = |error: std::io::Error| match error.kind() {
+            ErrorKind::NotFound => gone(),
+            ErrorKind::PermissionDenied => unreachable("run both sides as the same user"),
+            _ => SetupError::os("open the peer's cuda_ipc ledger", error),
+        };
+        // A stale address may name a stranger's file, which must not even be opened.
+        let path = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
+        let found = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(path);
+        let found = found.map_err(failed)?;
+        let path = format!("/proc/self/fd/{}", found.as_raw_fd());
+        let expected = format!("/memfd:{} (deleted)", file_name(self.ledger));
+        if fs::read_link(&path).map_err(failed)?.as_os_str() != expected.as_str() {
+            return Err(gone());
+        }
+        let file = File::options().read(true).write(true).open(path);
+        Ledger::map(file.map_err(failed)?.as_fd())
+    }
+}
+
+pub(super) fn gone() -> SetupError {
+    unreachable("it has closed or exited; get its current address")
+}
+
+fn unreachable(reason: &str) -> SetupError {
+    let message = format!("cuda_ipc cannot reach the peer: {reason}");
+    SetupError::new(Error::Unreachable, message)
+}

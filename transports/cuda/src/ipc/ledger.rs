@@ -1,0 +1,214 @@
+//! The shared memory in which an exporter and its importers tell each other what is in use.
+//!
+//! An importer claims a label and then reads its secret; the exporter clears the secret and then
+//! looks for claims. All four steps are sequentially consistent, so either the importer is refused
+//! or the exporter sees it.
+#![allow(unsafe_code)]
+
+use std::{
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    rc::Rc,
+    sync::atomic::{AtomicU64, Ordering::*},
+};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use ucrux_ucs::sys::Mapping;
+use ucrux_uct::{Access, Error, SetupError};
+
+use super::process::Process;
+use crate::driver::api::IpcHandle;
+
+pub(super) const LABELS: usize = 1 << 16;
+const CLAIMS: usize = 1 << 16;
+/// A claim is a process id above this many bits of subject. Process ids have 22 bits.
+const SUBJECT_BITS: u32 = 41;
+
+#[repr(C)]
+struct Layout {
+    /// No claim lies at or above this index.
+    claims_end: AtomicU64,
+    /// Zero where free.
+    claims: [AtomicU64; CLAIMS],
+    labels: [Label; LABELS],
+}
+
+#[repr(C)]
+struct Label {
+    /// Zero unless the label is valid.
+    secret: AtomicU64,
+    words: [AtomicU64; 15],
+}
+
+/// A label's index and secret: what a key or an address holds.
+pub(super) type Pass = [u64; 2];
+
+/// What a label says about a region.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Export {
+    pub(super) access: Access,
+    pub(super) len: u64,
+    /// Where the region starts in its allocation.
+    pub(super) offset: u64,
+    /// The allocation's address in the exporter.
+    pub(super) base: u64,
+    pub(super) buffer: u64,
+    pub(super) gpu_uuid: [u64; 2],
+    pub(super) handle: IpcHandle,
+}
+
+/// What can be claimed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Subject {
+    /// A label, for a copy in flight.
+    Label(u64),
+    /// An allocation, for a mapping of it.
+    Buffer(u64),
+}
+
+impl Subject {
+    fn to_bits(self) -> u64 {
+        let bits = match self {
+            Self::Label(index) => index << 1,
+            Self::Buffer(id) => id << 1 | 1,
+        };
+        bits % (1 << SUBJECT_BITS)
+    }
+}
+
+pub(super) struct Ledger {
+    mapping: Mapping,
+    own_pid: u64,
+}
+
+impl Ledger {
+    /// An empty ledger, and its file. Only the pages in use take memory.
+    pub(super) fn create(name: &str) -> Result<(Self, OwnedFd), SetupError> {
+        let failed = |error| SetupError::os("create a sealed memory file (memfd_create)", error);
+        let size = size_of::<Layout>() as u64;
+        // Going past the limit would raise SIGXFSZ.
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize);
+        if limit.current.is_some_and(|limit| size > limit) {
+            let message = format!("cuda_ipc needs a file of {size} bytes; raise `ulimit -f`");
+            return Err(SetupError::new(Error::LimitReached, message));
+        }
+        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
+        let file = file.map_err(failed)?;
+        fs::ftruncate(&file, size).map_err(failed)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL).map_err(failed)?;
+        Ok((Self::map(file.as_fd())?, file))
+    }
+
+    pub(super) fn map(file: BorrowedFd<'_>) -> Result<Self, SetupError> {
+        let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let size = size_of::<Layout>();
+        if !sealed || !fs::fstat(file).is_ok_and(|status| status.st_size as usize == size) {
+            let message = "the peer's cuda_ipc ledger is not sealed, or has the wrong size";
+            return Err(SetupError::new(Error::Protocol, message));
+        }
+        let mapping = Mapping::shared(file, 0, size);
+        Ok(Self {
+            mapping: mapping.map_err(|error| SetupError::os("map shared memory", error))?,
+            own_pid: std::process::id().into(),
+        })
+    }
+
+    fn layout(&self) -> &Layout {
+        // SAFETY: the mapping is aligned, long enough and cannot shrink. Any bits are valid.
+        unsafe { self.mapping.start().cast().as_ref() }
+    }
+
+    pub(super) fn publish(&self, [index, secret]: Pass, export: &Export) {
+        let label = &self.layout().labels[index as usize];
+        let access = export.access.bits().into();
+        let scalars = [
+            access,
+            export.len,
+            export.offset,
+            export.base,
+            export.buffer,
+        ];
+        let words = scalars
+            .into_iter()
+            .chain(export.gpu_uuid)
+            .chain(export.handle.0);
+        for (place, word) in label.words.iter().zip(words) {
+            place.store(word, Relaxed);
+        }
+        label.secret.store(secret, SeqCst);
+    }
+
+    pub(super) fn withdraw(&self, index: u64) {
+        self.layout().labels[index as usize].secret.store(0, SeqCst);
+    }
+
+    pub(super) fn is_valid(&self, [index, secret]: Pass) -> bool {
+        let label = self.layout().labels.get(index as usize);
+        secret != 0 && label.is_some_and(|label| label.secret.load(SeqCst) == secret)
+    }
+
+    /// What a valid label says. That stays true while the claim lives.
+    pub(super) fn open(self: &Rc<Self>, pass: Pass) -> Result<(Export, Claim), Error> {
+        let claim = self.claim(Subject::Label(pass[0]))?;
+        if !self.is_valid(pass) {
+            return Err(Error::InvalidKey);
+        }
+        let words = self.layout().labels[pass[0] as usize].words.each_ref();
+        let [access, len, offset, base, buffer, low, high, handle @ ..] =
+            words.map(|word| word.load(Relaxed));
+        let export = Export {
+            access: Access::from_bits_truncate(access as u8),
+            len,
+            offset,
+            base,
+            buffer,
+            gpu_uuid: [low, high],
+            handle: IpcHandle(handle),
+        };
+        Ok((export, claim))
+    }
+
+    pub(super) fn claim(self: &Rc<Self>, subject: Subject) -> Result<Claim, Error> {
+        let (layout, claim) = (
+            self.layout(),
+            self.own_pid << SUBJECT_BITS | subject.to_bits(),
+        );
+        let take = |place: &AtomicU64| {
+            place.load(Relaxed) == 0 && place.compare_exchange(0, claim, SeqCst, Relaxed).is_ok()
+        };
+        let index = layout.claims.iter().position(take);
+        let index = index.ok_or(Error::LimitReached)?;
+        layout.claims_end.fetch_max(index as u64 + 1, SeqCst);
+        let ledger = Rc::clone(self);
+        Ok(Claim { ledger, index })
+    }
+
+    /// Whether a running process claims `subject`. The claims of dead ones are struck out.
+    pub(super) fn is_claimed(&self, subject: Subject) -> bool {
+        let layout = self.layout();
+        let end = layout.claims_end.load(SeqCst) as usize;
+        layout.claims.iter().take(end).any(|place| {
+            let claim = place.load(SeqCst);
+            if claim == 0 || claim % (1 << SUBJECT_BITS) != subject.to_bits() {
+                return false;
+            }
+            let owner = Process::watch(claim >> SUBJECT_BITS);
+            let running = owner.is_some_and(|owner| owner.is_running());
+            if !running {
+                let _ = place.compare_exchange(claim, 0, SeqCst, Relaxed);
+            }
+            running
+        })
+    }
+}
+
+/// Tells the exporter that something is in use, until it is dropped or this process dies.
+pub(super) struct Claim {
+    ledger: Rc<Ledger>,
+    index: usize,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.ledger.layout().claims[self.index].store(0, Release);
+    }
+}
