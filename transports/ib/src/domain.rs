@@ -34,6 +34,7 @@ pub(crate) struct Shape {
 pub(crate) struct Domain<S: Scheme> {
     pub(crate) path: Arc<Path>,
     pub(crate) settings: S::Settings,
+    pub(crate) memory_types: Vec<MemoryType>,
 }
 
 impl<S: Scheme> MdDriver for Domain<S> {
@@ -56,7 +57,7 @@ impl<S: Scheme> MdDriver for Domain<S> {
         let is_coherent = port.device.atomic_cap == IBV_ATOMIC_GLOB;
         (attributes.capabilities).set(Capabilities::CPU_ATOMICS, is_coherent);
         attributes.on_registered_memory = remote_memory;
-        attributes.memory_types = vec![MemoryType::Host];
+        attributes.memory_types = self.memory_types.clone();
         attributes.am = Limits::new(shape.am_short, segment, segment, shape.am_iov);
         attributes.max_am_header = shape.am_header;
         attributes.put = Limits::new(shape.put_short, segment, max_put, shape.rma_iov);

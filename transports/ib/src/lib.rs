@@ -14,6 +14,7 @@ mod dc;
 mod domain;
 mod driver;
 mod flow;
+mod gpu_direct;
 mod keepalive;
 mod mlx5;
 mod path;

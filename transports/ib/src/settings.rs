@@ -102,6 +102,8 @@ ucrux_config::settings! {
         /// Replies to gets and atomics of up to this size arrive inside their completion: 0, 32
         /// or 64.
         tx_inline_resp: Bytes = "64";
+        /// Whether to register CUDA memory, where the kernel module nvidia_peermem allows that.
+        gpu_direct_rdma: bool = "y";
         /// The service level; auto is 0.
         sl: Auto<u8> = "auto", check = |sl: &Auto<u8>| allow(sl.unwrap_or(0) < 16, "0 to 15");
         /// The partition key; auto is the port's first.

@@ -13,6 +13,7 @@ use crate::{
     dc::Dc,
     domain::Domain,
     driver::Scheme,
+    gpu_direct,
     mlx5::Mlx5,
     path::Path,
     rc::{self, Rc},
@@ -111,6 +112,11 @@ fn open<S: Scheme>(
     (ib, reliable, settings): (IbSettings, ReliableSettings, S::Settings),
 ) -> Result<Box<dyn MdDriver>, SetupError> {
     let port = open_port(setup.config(), needs, &device.name)?;
+    let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma);
     let path = Arc::new(Path::new(port, ib, reliable, setup)?);
-    Ok(Box::new(Domain::<S> { path, settings }))
+    Ok(Box::new(Domain::<S> {
+        path,
+        settings,
+        memory_types,
+    }))
 }

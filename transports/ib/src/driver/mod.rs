@@ -294,9 +294,10 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         from: Remote<'_>,
         ticket: Ticket<'_>,
     ) -> Result<Poll<()>> {
+        let len = pieces.iter().map(Iov::len).sum();
+        crate::gpu_direct::check_get(pieces, len)?;
         let mut outlet = self.claim(endpoint, Traffic::Memory)?;
         let mut record = Record::of(ticket.accept());
-        let len = pieces.iter().map(Iov::len).sum();
         record.charge_read(len, outlet.resources());
         outlet.post(
             Request::Read(from.into(), Payload::pieces(pieces)),
