@@ -28,7 +28,7 @@ pub(crate) struct Args {
     /// Run only the rows whose names contain one of these, such as shm, rate or shm_lat
     #[arg(value_name = "ROW")]
     filters: Vec<String>,
-    /// Compare with another library
+    /// Compare with another library, or on a GPU with plain CUDA calls
     #[arg(long, value_name = "PEER")]
     vs: Option<Peer>,
     /// The ucx_perftest to compare with [default: the one on PATH]
@@ -51,6 +51,7 @@ pub(crate) struct Args {
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Peer {
     Ucx,
+    Cuda,
 }
 
 /// A row and how it went.
@@ -63,12 +64,14 @@ impl Args {
         match self.vs {
             None => self.survey(&context, &ucrux),
             Some(Peer::Ucx) => self.compare(&context, &ucrux),
+            Some(Peer::Cuda) => self.compare_with_cuda(&context, &ucrux),
         }
     }
 
     fn survey(&self, context: &Context, ucrux: &Program) -> Result<()> {
         let mut routes = suite::routes(context);
-        let rows = self.choose(suite::survey_rows(&routes))?;
+        let rows =
+            self.choose([suite::survey_rows(&routes), suite::gpu_survey_rows(context)].concat())?;
         // A bad path should show before the measuring, and an old plot survive until there is a new one.
         self.write_plot(|path| {
             File::options()
@@ -142,7 +145,8 @@ impl Args {
             })
         });
         if self.json {
-            let mut document = self.json_document(ucrux, json_rows(&outcomes, json_comparison));
+            let mut document =
+                self.json_document(ucrux, json_rows(&outcomes, |it| json_comparison("ucx", it)));
             document["pairs"] = pairs.into();
             document["ucx"] = json!({ "version": version, "path": ucx.path().to_string_lossy() });
             print_json(&document)?;
@@ -154,20 +158,7 @@ impl Args {
             version.as_deref().unwrap_or("of unknown version"),
             ucx.path().display(),
         ))?;
-        let heading = [
-            "row",
-            "ucrux",
-            "UCX",
-            "ratio",
-            "quartiles",
-            "must",
-            "goal",
-            "reached",
-        ];
-        let mut table = vec![words(heading)];
-        table.extend(outcomes.iter().map(comparison_cells));
-        print_table(&table, 1..7)?;
-        print_line("\nThe ratio is the median of the pairs' ratios. Above 1, ucrux is faster.")?;
+        print_comparison("UCX", &outcomes)?;
         print_line(match self.time_each {
             true => "Both programs read the clock after every send.",
             false => {
@@ -175,6 +166,33 @@ impl Args {
                       favours\nucrux where a send takes nanoseconds. --time-each makes them equal."
             }
         })?;
+        first_failure(&outcomes)
+    }
+
+    fn compare_with_cuda(&self, context: &Context, ucrux: &Program) -> Result<()> {
+        let rows = self.choose(suite::gpu_comparison_rows())?;
+        let (gpu, pairs) = (suite::gpu_name()?, self.pairs.get());
+        let outcomes = each_row(rows, |row, _| suite::compare_with_cuda(context, row, pairs));
+        if self.json {
+            let rows = json_rows(&outcomes, |it| json_comparison("cuda", it));
+            let mut document = self.json_document(ucrux, rows);
+            (document["pairs"], document["gpu"], document["cpus"]) =
+                (pairs.into(), gpu.into(), Value::Null);
+            print_json(&document)?;
+            return first_failure(&outcomes);
+        }
+        print_line(format_args!(
+            "ucrux against plain CUDA calls on {gpu}, {pairs} alternating pairs of runs\n"
+        ))?;
+        print_comparison("CUDA", &outcomes)?;
+        for (row, _) in &outcomes {
+            print_line(format_args!(
+                "{} moves {} B, against {}.",
+                row.name,
+                row.size,
+                row.command_line()
+            ))?;
+        }
         first_failure(&outcomes)
     }
 
@@ -258,6 +276,23 @@ fn figure(row: &Row, speed: Speed) -> String {
     }
 }
 
+fn print_comparison(peer: &str, outcomes: &[Outcome<Comparison>]) -> Result<()> {
+    let heading = [
+        "row",
+        "ucrux",
+        peer,
+        "ratio",
+        "quartiles",
+        "must",
+        "goal",
+        "reached",
+    ];
+    let mut table = vec![words(heading)];
+    table.extend(outcomes.iter().map(comparison_cells));
+    print_table(&table, 1..7)?;
+    print_line("\nThe ratio is the median of the pairs' ratios. Above 1, ucrux is faster.")
+}
+
 fn comparison_cells((row, outcome): &Outcome<Comparison>) -> Vec<String> {
     let Ok(Comparison {
         ours,
@@ -310,11 +345,11 @@ fn json_speed(speed: Speed) -> Value {
     })
 }
 
-fn json_comparison(comparison: &Comparison) -> Value {
+fn json_comparison(peer: &str, comparison: &Comparison) -> Value {
     let ratio = comparison.ratio;
     json!({
         "ucrux": json_speed(comparison.ours),
-        "ucx": json_speed(comparison.theirs),
+        peer: json_speed(comparison.theirs),
         "ratio": { "lower": ratio.lower, "median": ratio.median, "upper": ratio.upper },
     })
 }

@@ -32,6 +32,9 @@ enum Command {
     Info(info::Args),
     /// List every setting, its value and where that came from
     Config(config::Args),
+    /// The other process of `bench --vs cuda`
+    #[command(hide = true)]
+    GpuPeer,
 }
 
 impl Command {
@@ -41,6 +44,7 @@ impl Command {
             Self::Perf(args) => args.run(),
             Self::Info(args) => args.run(),
             Self::Config(args) => args.run(),
+            Self::GpuPeer => ucrux_bench::suite::serve_gpu_peer(&context()?),
         }
     }
 }

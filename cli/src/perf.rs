@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ucrux::uct::Context;
 use ucrux_bench::{
     Failure, Result,
-    perf::{self, Layout, Params, Report, Server, TESTS},
+    perf::{self, Layout, MemoryTypes, Params, Report, Server, TESTS},
 };
 
 use crate::output::print_line;
@@ -50,6 +50,9 @@ pub(crate) struct Args {
     /// Operations that may be unfinished [default: 32 in put_bw and get_bw, otherwise 1]
     #[arg(short = 'O')]
     outstanding: Option<usize>,
+    /// The memory, host or cuda; or the sender's and the receiver's, as in cuda,host
+    #[arg(short = 'm')]
+    memory: Option<MemoryTypes>,
     /// Run on these CPUs only, such as 0 or 2,3
     #[arg(short = 'c', value_delimiter = ',')]
     cpus: Vec<usize>,
@@ -129,6 +132,7 @@ impl Args {
         params.window = self.window;
         params.header = self.header;
         params.outstanding = self.outstanding.unwrap_or(0);
+        params.memory = self.memory;
         params.verify = self.verify;
         params.time_each = self.time_each;
         Ok(params)
@@ -209,6 +213,9 @@ fn describe(context: &Context, params: &Params) -> String {
             device.escape_debug(),
             if is_emulated { " (emulated)" } else { "" },
         );
+    }
+    if let Some(memory) = params.memory {
+        text += &format!(", memory {memory}");
     }
     text + if params.verify { ", verified" } else { "" }
 }

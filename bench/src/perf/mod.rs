@@ -9,6 +9,7 @@ mod clock;
 mod control;
 mod histogram;
 mod listener;
+mod memory;
 mod params;
 mod recorder;
 mod session;
@@ -16,6 +17,7 @@ mod uct;
 
 pub use catalog::{TESTS, Test};
 pub use listener::Server;
+pub use memory::MemoryTypes;
 pub use params::{Layout, Params};
 pub use recorder::{Report, Speed};
 use ucrux::uct::Context;

@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::Test;
+use super::{MemoryTypes, Test};
 use crate::{Failure, Result};
 
 /// One run of one test. The letters are the flags of `ucrux perf`, which also has the defaults.
@@ -32,6 +32,8 @@ pub struct Params {
     pub header: Option<usize>,
     /// `-O`: how many operations may be unfinished; zero for the test's default.
     pub outstanding: usize,
+    /// `-m`: where the bytes live, if not in the transport's own kind of memory.
+    pub memory: Option<MemoryTypes>,
     /// `--verify`: whether the data is checked.
     pub verify: bool,
     /// `--time-each`: whether a stream reads the clock after every operation.

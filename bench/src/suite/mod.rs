@@ -4,12 +4,14 @@
 //! median of several short runs, and a comparison alternates between the two programs.
 
 mod child;
+mod gpu;
 mod program;
 mod rows;
 mod statistics;
 
 use std::time::{Duration, Instant};
 
+pub use gpu::{compare_with_cuda, gpu_comparison_rows, gpu_name, gpu_survey_rows, serve_gpu_peer};
 pub use program::Program;
 pub use rows::{Metric, Route, Row, Target, comparison_rows, routes, survey_rows};
 pub use statistics::Quartiles;
@@ -50,16 +52,28 @@ pub fn compare(
     programs: [&Program; 2],
     row: &Row,
     pairs: usize,
-    mut on_pair: impl FnMut(usize),
+    on_pair: impl FnMut(usize),
 ) -> Result<Comparison> {
     let [ours, theirs] = programs.map(|program| program.iterations_for(row, COMPARED_RUN_TIME));
     let iterations = [ours?, theirs?];
+    compare_runs(row, pairs, on_pair, |side| {
+        programs[side].run(row, iterations[side])
+    })
+}
+
+/// `run` gives the rate of one run: ours for 0, and the peer's for 1.
+fn compare_runs(
+    row: &Row,
+    pairs: usize,
+    mut on_pair: impl FnMut(usize),
+    mut run: impl FnMut(usize) -> Result<f64>,
+) -> Result<Comparison> {
     let mut rates = [Vec::new(), Vec::new()];
     for pair in 0..pairs {
         on_pair(pair);
         // They take turns to go first, in case a run leaves the machine better or worse for the next.
         for side in [pair % 2, 1 - pair % 2] {
-            rates[side].push(programs[side].run(row, iterations[side])?);
+            rates[side].push(run(side)?);
         }
     }
     let ratios = rates[0]

@@ -8,7 +8,7 @@ use Metric::{Bandwidth, Latency, Rate};
 
 /// A row of the comparison with UCX: its name, metric, flags, and the ratios that it must and should
 /// reach. Flags may start with `NAME=value` settings. A case without `-x` is in the survey too.
-type Case = (&'static str, Metric, &'static str, f64, f64);
+pub(super) type Case = (&'static str, Metric, &'static str, f64, f64);
 
 #[rustfmt::skip]
 const CASES: &[Case] = &[
@@ -66,7 +66,7 @@ pub struct Row {
 }
 
 impl Row {
-    fn of_case(&(name, metric, flags, must, goal): &Case) -> Self {
+    pub(super) fn of_case(&(name, metric, flags, must, goal): &Case) -> Self {
         let mut row = Self {
             name: name.into(),
             metric,

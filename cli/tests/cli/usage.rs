@@ -21,6 +21,7 @@ fn bad_usage_has_status_two() {
         ("-t fadd -s 16", "4 or 8"),
         ("-t fadd -D bcopy", "short"),
         ("-t get -D sideways", "short, bcopy, zcopy"),
+        ("-t get -m cuda,tape", "give host or cuda"),
         ("-t get -R 101", "from 0 to 100"),
         ("-t get 127.0.0.1", "cannot be used with"),
     ] {
@@ -39,6 +40,7 @@ fn what_this_host_cannot_do_has_status_one() {
         ("-d loft", "no device \"loft\"; choose from: memory"),
         ("-s 9000", "takes at most 8192 bytes"),
         ("-D zcopy -s 8:17", "at most 16 pieces"),
+        ("-D zcopy -m cuda", "self cannot use cuda memory"),
         ("-c 99999", "cannot run on CPUs"),
     ] {
         run(&mut ucrux(&format!("{LOOPBACK} -t am_bw {flags}"))).failed(1, error);

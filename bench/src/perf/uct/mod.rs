@@ -9,9 +9,9 @@ mod patterns;
 mod requirements;
 mod verify;
 
-use ucrux::uct::{Access, Region, RemoteKey};
+use ucrux::uct::{Access, Md, Region, RemoteKey};
 
-use super::{Observer, Params, session::Session};
+use super::{MemoryTypes, Observer, Params, session::Session};
 use crate::Result;
 use link::Link;
 pub(super) use requirements::validate;
@@ -35,6 +35,11 @@ fn header_len(params: &Params) -> usize {
     params.header.unwrap_or(SEQUENCE_LEN)
 }
 
+fn memory_types(params: &Params, md: &Md) -> MemoryTypes {
+    let own = MemoryTypes::both(md.device().memory_type);
+    params.memory.unwrap_or(own)
+}
+
 /// What one side has set up.
 struct Side<'a> {
     kind: Kind,
@@ -52,7 +57,8 @@ struct Exposed {
 pub(super) fn run(kind: Kind, session: &Session<'_>, observer: Observer<'_>) -> Result<()> {
     let md = requirements::open(kind, session)?;
     let size = session.params.size();
-    let local = md.allocate(size, Access::empty())?;
+    let types = memory_types(session.params, &md);
+    let local = md.allocate_as(types.send, size, Access::empty())?;
     let access = match kind {
         Kind::Message => {
             let link = Link::connect(session, &md)?;
@@ -62,7 +68,7 @@ pub(super) fn run(kind: Kind, session: &Session<'_>, observer: Observer<'_>) -> 
         Kind::Get => Access::READ,
         Kind::Add | Kind::FetchAdd | Kind::Swap | Kind::CompareSwap => Access::ATOMIC,
     };
-    let ours = md.allocate(size, access)?;
+    let ours = md.allocate_as(types.receive, size, access)?;
     let theirs = md.unpack_key(&session.exchange(&ours.pack_key())?)?;
     let memory = Exposed { ours, theirs };
     let link = Link::connect(session, &md)?;

@@ -153,11 +153,16 @@ impl Side<'_> {
         if !self.link.session.test.ping_pong {
             return self.measure(OneSided, operation, target, observer);
         }
-        let flag = memory.ours.span(flag..)?;
+        // Device memory has no span, and is watched through its driver.
+        let span = memory.ours.span(flag..).ok();
         let verifier = Verifier::new(self, target);
         let has_arrived = |number| {
             let mut byte = [0];
-            flag.read(&mut byte).is_ok()
+            let read = match span {
+                Some(span) => span.read(&mut byte),
+                None => memory.ours.read(flag, &mut byte),
+            };
+            read.is_ok()
                 && byte == [number as u8]
                 && verifier.as_ref().is_none_or(|v| v.has_landed(number))
         };

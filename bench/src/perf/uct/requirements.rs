@@ -1,8 +1,8 @@
 //! What a test needs of its parameters and of its transport.
 
-use ucrux::uct::{Capabilities as Can, Limits, Md};
+use ucrux::uct::{Capabilities as Can, Limits, Md, MemoryType};
 
-use super::{Kind, SEQUENCE_LEN, header_len};
+use super::{Kind, SEQUENCE_LEN, header_len, memory_types};
 use crate::{
     Failure, Result,
     perf::{
@@ -78,6 +78,8 @@ fn obstacle(kind: Kind, session: &Session<'_>, md: &Md) -> Option<String> {
         Some(format!(
             "cannot run {test} with -D {layout} -s {size}; `ucrux info` lists what it can do"
         ))
+    } else if memory_types(params, md).send != MemoryType::Host && *layout != Layout::Zcopy {
+        Some("takes device memory only with -D zcopy; use that, or -m host,cuda".into())
     } else if size > max_size {
         Some(format!(
             "takes at most {max_size} bytes in {test} with -D {layout}; lower -s or change -D"
