@@ -72,6 +72,12 @@ pub enum Error {
     /// The peer sent something that the protocol forbids.
     #[error("the peer broke the protocol")]
     Protocol,
+    /// A message was longer than the buffer that received it.
+    #[error("the message is longer than the receive buffer, and its end was dropped")]
+    Truncated,
+    /// A listener turned the connection down.
+    #[error("the listener rejected the connection; check the token")]
+    Rejected,
     /// The system or the device failed in some other way.
     #[error("system or device error")]
     Io,

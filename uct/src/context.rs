@@ -86,6 +86,8 @@ impl ContextBuilder {
 pub struct Discovery {
     /// The transport's name.
     pub transport: &'static str,
+    /// Its other names, which it may share with transports of its family.
+    pub aliases: &'static [&'static str],
     /// Its devices, best first; or why it has none, and what would fix that.
     pub devices: Result<Vec<Device>, SetupError>,
 }
@@ -106,10 +108,17 @@ impl Context {
         &self.0.groups
     }
 
+    /// Whether `STRICT` forbids slower paths.
+    pub fn is_strict(&self) -> bool {
+        let settings = self.config().read::<CoreSettings>();
+        settings.is_ok_and(|settings| settings.strict)
+    }
+
     /// Asks each transport for its devices.
     pub fn discover(&self) -> Vec<Discovery> {
         let discover = |transport: &dyn Transport| Discovery {
             transport: transport.name(),
+            aliases: transport.aliases(),
             devices: transport.devices(self.config()),
         };
         self.transports().map(discover).collect()
@@ -143,8 +152,7 @@ impl Context {
                 known,
             ));
         };
-        let strict = self.config().read::<CoreSettings>()?.strict;
-        let setup = Setup::new(self.config().clone(), strict);
+        let setup = Setup::new(self.config().clone(), self.is_strict());
         let driver = transport.open(device, &setup)?;
         tracing::debug!(transport = format.transport, device = ?device.name, "opened");
         Ok(Md::new(driver, format, device.clone(), setup))

@@ -56,6 +56,13 @@ impl Iface {
         &self.address
     }
 
+    /// An address for where room is scarce. It may lack routes that the full one has.
+    pub fn short_address(&self) -> Result<Address> {
+        let mut body = Vec::new();
+        self.core.driver()?.pack_short_address(&mut body);
+        Ok(Address(self.md().format().seal(Kind::Iface, &body).into()))
+    }
+
     /// Fails, with the reason, if the interface at `peer` is out of this one's reach. It sends
     /// nothing, so the peer may still turn out to be gone.
     pub fn check_reachable(&self, peer: &Address) -> Result<(), SetupError> {

@@ -41,6 +41,12 @@ pub unsafe trait IfaceDriver: Any {
     /// Appends the transport's part of the interface's address.
     fn pack_address(&self, address: &mut Vec<u8>);
 
+    /// Like [`pack_address`](Self::pack_address), keeping only the best way in where there are
+    /// several.
+    fn pack_short_address(&self, address: &mut Vec<u8>) {
+        self.pack_address(address);
+    }
+
     /// Fails, with the reason, if the interface at `peer` is out of reach. It sends nothing.
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError>;
 

@@ -87,13 +87,17 @@ impl Worker {
     ///
     /// `Busy` if there is work or a wake-up already, or inside a callback: do not sleep.
     pub fn arm(&self) -> Result<()> {
+        self.arm_until(None)
+    }
+
+    /// Like [`arm`](Self::arm), and the descriptor also becomes readable at `deadline`.
+    pub fn arm_until(&self, mut deadline: Option<Instant>) -> Result<()> {
         let core = &*self.0;
         if core.busy.get() || core.untidy.get() || core.alarm.take_wake() {
             return Err(Error::Busy);
         }
         core.last_tick.set(TICK_NOW);
         core.was_idle.set(false);
-        let mut deadline = None;
         for iface in core.ifaces.borrow().iter() {
             deadline = deadline.into_iter().chain(iface.arm()?).min();
         }
@@ -108,6 +112,17 @@ impl Worker {
             Err(Error::Busy) => Ok(()),
             Err(error) => Err(error),
         }
+    }
+
+    /// Makes the worker's sleep end whenever `descriptor` is readable. Call
+    /// [`unwatch`](Self::unwatch) before closing it.
+    pub fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        self.0.alarm.watch(descriptor)
+    }
+
+    /// Undoes [`watch`](Self::watch).
+    pub fn unwatch(&self, descriptor: BorrowedFd<'_>) {
+        self.0.alarm.unwatch(descriptor);
     }
 
     /// A handle with which any thread can wake this worker.

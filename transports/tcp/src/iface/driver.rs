@@ -108,6 +108,12 @@ unsafe impl IfaceDriver for Driver {
         self.address.encode(address);
     }
 
+    fn pack_short_address(&self, address: &mut Vec<u8>) {
+        let mut short = self.address.clone();
+        short.candidates.truncate(1);
+        short.encode(address);
+    }
+
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
         let peer = IfaceAddress::decode(peer)?;
         if !self.peers.contains_key(&peer.identity) {
