@@ -31,6 +31,7 @@
 
 pub use ucrux_config as config;
 pub use ucrux_cuda::Cuda;
+pub use ucrux_ucp as ucp;
 pub use ucrux_uct as uct;
 
 /// The built-in transports, for a context that should have only some of them.
@@ -45,6 +46,7 @@ pub mod transports {
 /// A builder of a context with every built-in transport, and the environment's settings.
 pub fn builder() -> uct::ContextBuilder {
     uct::Context::builder()
+        .settings(ucp::SETTINGS)
         .transport(transports::Loopback::new())
         .transport(transports::Shm::new())
         .transport(transports::Tcp::new())

@@ -1,0 +1,206 @@
+//! The ends of connections: closing, aborting, and the failure of a peer.
+
+use ucrux_uct::{Error, Result};
+
+use super::{
+    Due, Engine, Phase,
+    lane::Packet,
+    peer::Incoming,
+    pump::Turn,
+    request::{Request, Step},
+};
+use crate::{Buffer, Completion, Notify, Operation, PeerId, wire};
+
+impl Engine {
+    /// Gives up one endpoint's share in a peer. The last one closes the connection, once everything
+    /// that was accepted has completed.
+    pub(crate) fn close(&mut self, id: PeerId, notify: Notify) {
+        let index = self
+            .peers
+            .find(id)
+            .ok()
+            .filter(|&it| self.peers[it].owners > 0);
+        let is_last = index.filter(|&index| {
+            self.peers[index].owners -= 1;
+            self.peers[index].owners == 0 && !self.closed
+        });
+        let Some(index) = is_last else {
+            let closed = Completion::new(Operation::Close, Ok(()), 0, Buffer::default());
+            return self.complete(notify, closed);
+        };
+        self.forget_address(index);
+        let peer = &mut self.peers[index];
+        peer.closing = true;
+        let mut request = Request::new(Operation::Close, Step::Goodbye, Buffer::default(), notify);
+        request.barrier = true;
+        if matches!(peer.phase, Phase::Wiring | Phase::Open) {
+            return self.enqueue(index, request);
+        }
+        let is_draining = matches!(peer.phase, Phase::Draining(_));
+        request.step = Step::Done;
+        let slot = self.enter(index, request);
+        if !is_draining {
+            self.try_finish(slot);
+        }
+    }
+
+    pub(crate) fn abort(&mut self, id: PeerId) {
+        if let Ok(index) = self.peers.find(id) {
+            self.end(index, Error::Canceled);
+        }
+    }
+
+    pub(super) fn say_goodbye(&mut self, slot: usize) -> Result<Turn> {
+        let request = &mut self.requests[slot];
+        let peer = &mut self.peers[request.peer];
+        if peer.ordered.len() > 1 {
+            // A notice that follows a transfer has joined the queue since.
+            peer.ordered.rotate_left(1);
+            return Ok(Turn::Advanced);
+        }
+        if peer.requests > 1 || !peer.replies.is_empty() {
+            return Ok(Turn::Waits);
+        }
+        Packet::new(wire::GOODBYE, 0, []).send(&peer.lanes[0], peer.remote_id)?;
+        request.step = Step::Flush;
+        Ok(Turn::Advanced)
+    }
+
+    pub(super) fn on_goodbye(&mut self, index: usize, status: u32) -> Result<()> {
+        // There is nobody left to tell.
+        self.peers[index].remote_id = 0;
+        match status {
+            0 => self.end(index, Error::PeerClosed),
+            // An abort comes on an endpoint of its own, and may have overtaken messages.
+            _ => self.drain(index, Error::ConnectionReset),
+        }
+        Ok(())
+    }
+
+    /// Stops sending to a peer, and ends it once what it sent has been read.
+    #[cold]
+    pub(super) fn drain(&mut self, index: usize, cause: Error) {
+        if self.peers[index].ensure_alive().is_ok() {
+            self.forget_address(index);
+            self.peers[index].phase = Phase::Draining(cause);
+            self.chores.drain(self.peers[index].id);
+        }
+    }
+
+    /// From now on, connecting to the peer's worker makes a new connection.
+    fn forget_address(&mut self, index: usize) {
+        let peer = &self.peers[index];
+        match &peer.wireup {
+            Some(it) if self.by_worker.get(&it.address.worker) != Some(&peer.id) => {}
+            Some(it) => drop(self.by_worker.remove(&it.address.worker)),
+            None => self.by_worker.retain(|_, id| *id != peer.id),
+        }
+    }
+
+    /// Ends a connection now, and fails everything that depends on it.
+    #[cold]
+    pub(super) fn end(&mut self, index: usize, cause: Error) {
+        if matches!(self.peers[index].phase, Phase::Ended(_) | Phase::Vacant) {
+            return;
+        }
+        self.forget_address(index);
+        let peer_knows = matches!(
+            cause,
+            Error::Closed | Error::PeerClosed | Error::ConnectionReset | Error::TimedOut
+        );
+        if !peer_knows && !self.closed {
+            self.send_farewell(index, cause);
+        }
+        let peer = &mut self.peers[index];
+        let id = peer.id;
+        peer.phase = Phase::Ended(cause);
+        (peer.ordered, peer.replies, peer.control) = Default::default();
+        // `missing` stays, so that the remaining fragments are recognized and dropped.
+        peer.incoming = Incoming::Nothing;
+        for lane in std::mem::take(&mut peer.lanes) {
+            if lane.endpoint.counters().get("in_flight") != Some(0) {
+                let _ = lane.endpoint.cancel(None);
+            }
+        }
+        if let Some(wireup) = &mut peer.wireup {
+            wireup.disconnect();
+        }
+        self.withdraw(usize::MAX, cause, |posted| {
+            posted.selector.source == Some(id)
+        });
+        let requests = self
+            .requests
+            .iter()
+            .filter(|(_, request)| request.peer == index);
+        let mut slots: Vec<_> = requests
+            .map(|(slot, it)| (it.operation == Operation::Close, it.id.0, slot))
+            .collect();
+        slots.sort_unstable();
+        slots
+            .into_iter()
+            .for_each(|(.., slot)| self.fail(slot, cause));
+        if !matches!(cause, Error::Closed | Error::Canceled) && !self.peers[index].closing {
+            self.due.push_back(Due::Ended(id, cause));
+        }
+        self.wake(index);
+    }
+
+    /// Tells a peer, whose own path may be fine, that the connection is over.
+    fn send_farewell(&mut self, index: usize, cause: Error) {
+        let peer = &self.peers[index];
+        let mut ways = peer.wireup.iter().flat_map(|it| it.remaining());
+        if peer.remote_id != 0
+            && let Some(way) = ways.find(|it| self.resource(it.local).introduces())
+            && let Ok(lane) = self.connect_lane(index, way)
+        {
+            let packet = Packet::new(wire::GOODBYE, wire::status(Err(cause)), []);
+            self.chores.farewell(lane, peer.remote_id, packet);
+        }
+    }
+
+    /// Lets an ended peer's close complete, and frees its slot once nothing refers to it.
+    pub(super) fn tidy_ended(&mut self, index: usize) {
+        let peer = &self.peers[index];
+        if peer.closing && peer.requests == 1 {
+            let last = self
+                .requests
+                .iter()
+                .find(|(_, request)| request.peer == index);
+            if let Some((slot, _)) = last {
+                self.try_finish(slot);
+            }
+        } else if peer.requests == 0 && peer.owners == 0 {
+            self.peers.remove(index);
+        }
+    }
+
+    /// Cancels everything. Returns the interfaces, to be dropped outside the engine's borrow.
+    pub(crate) fn shut_down(&mut self) -> Vec<ucrux_uct::Iface> {
+        self.closed = true;
+        self.receives.limit = 0;
+        self.withdraw(usize::MAX, Error::Canceled, |_| true);
+        for index in self
+            .peers
+            .iter()
+            .map(|peer| peer.id.index())
+            .collect::<Vec<_>>()
+        {
+            self.end(index, Error::Canceled);
+        }
+        self.chores = Default::default();
+        std::mem::take(&mut self.ifaces)
+    }
+
+    /// Completes what waited for the interfaces to go.
+    pub(crate) fn finish_shutdown(&mut self) {
+        let mut slots: Vec<_> = self
+            .requests
+            .iter()
+            .map(|(slot, it)| (it.operation == Operation::Close, slot))
+            .collect();
+        slots.sort_unstable();
+        slots
+            .into_iter()
+            .for_each(|(_, slot)| self.fail(slot, Error::Canceled));
+    }
+}

@@ -1,0 +1,173 @@
+//! Messages whose bytes wait at the sender until a receive matches them.
+//!
+//! The sender announces the message and, where a path can read its buffer, offers a key to it: the
+//! number of its resource, an offset, and the key. The receiver either fetches the bytes and sends
+//! `ACK`, or sends `CLEAR` and gets them as `DATA`.
+
+use std::sync::{Arc, OnceLock};
+
+use smallvec::smallvec;
+use ucrux_uct::{Access, Error, Result};
+
+use super::{
+    Engine,
+    lane::Packet,
+    peer::Job,
+    request::{Awaits, RequestId, Step},
+    transfer::Transfer,
+};
+use crate::{
+    Buffer, Page, RemoteKey,
+    key::Key,
+    wire::{self, Reader, flags},
+};
+
+/// From here on, fetching a registered buffer beats copying it through a network device.
+const REGISTERED_RENDEZVOUS: usize = 16 << 10;
+
+impl Engine {
+    /// The length from which `buffer` is sent by rendezvous.
+    pub(super) fn rendezvous_from(&self, index: usize, buffer: &Buffer) -> usize {
+        let usual = self.peers[index].rendezvous_from;
+        let is_registered = |local| buffer.registration(&self.context, local).is_some();
+        if buffer.len() >= REGISTERED_RENDEZVOUS
+            && self.context.0.settings.rndv_thresh.value().is_none()
+            && self.bulk_resource(index).is_some_and(is_registered)
+        {
+            return usual.min(REGISTERED_RENDEZVOUS);
+        }
+        usual
+    }
+
+    pub(super) fn offer(&mut self, slot: usize, len: usize) -> Result<()> {
+        let offer = self.expose(slot, len).unwrap_or_default();
+        let request = &mut self.requests[slot];
+        let peer = &mut self.peers[request.peer];
+        let (envelope, lane) = (request.envelope, &peer.lanes[0]);
+        let header = peer.header(envelope.flags | flags::RENDEZVOUS);
+        let words = [envelope.tag, envelope.data, len as u64, request.id.0];
+        lane.send(wire::MESSAGE, header, &words, &offer)?;
+        peer.sent_envelope = envelope;
+        (request.step, request.awaits) = (Step::Done, Awaits::Match);
+        self.tallies.rendezvous += 1;
+        Ok(())
+    }
+
+    /// Makes a send's buffer readable by the peer, and returns the offer.
+    fn expose(&mut self, slot: usize, len: usize) -> Option<Vec<u8>> {
+        let request = &self.requests[slot];
+        // A short message is here only for lack of credit, and is not worth a registration.
+        let is_long = len > 0 && len >= self.rendezvous_from(request.peer, &request.buffer);
+        if !is_long || request.buffer.is_list() {
+            return None;
+        }
+        let local = self.bulk_resource(request.peer)?;
+        let request = &mut self.requests[slot];
+        let (key, offset) = match request.buffer.registration(&self.context, local) {
+            Some((region, offset)) if region.access().contains(Access::READ) => {
+                (region.pack_key(), offset)
+            }
+            _ => {
+                if request.exposed.is_none() {
+                    let md = self.ifaces[local].md();
+                    let registered = md.register(request.buffer.share(0..len), Access::READ);
+                    self.tallies.fallbacks += u64::from(registered.is_err());
+                    request.exposed = registered.ok();
+                }
+                (request.exposed.as_ref()?.pack_key(), 0)
+            }
+        };
+        let mut offer = vec![local as u8];
+        wire::put_words(&mut offer, &[offset as u64]);
+        offer.extend(key);
+        Some(offer)
+    }
+
+    /// Starts moving the bytes of a rendezvous that the receive in `slot` has matched.
+    pub(super) fn fetch(&mut self, slot: usize, offer: &[u8]) {
+        let request = &self.requests[slot];
+        let (index, id, len, partner) = (request.peer, request.id, request.len, request.partner);
+        if len == 0 {
+            self.tell(index, Packet::ack(partner, Ok(()), 0));
+            self.requests[slot].awaits = Awaits::Nothing;
+            return self.try_finish(slot);
+        }
+        let Some((key, remote)) = self.take_offer(index, Reader(offer)) else {
+            return self.tell(
+                index,
+                Packet::new(wire::CLEAR, 0, [partner, id.0, len as u64]),
+            );
+        };
+        let request = &mut self.requests[slot];
+        request.transfer = Some(Transfer::new(
+            key.at(0),
+            smallvec![Page::new(0, remote, len)],
+        ));
+        (request.step, request.awaits) = (Step::Transfer, Awaits::Nothing);
+        self.reply(index, Job::Request(id));
+    }
+
+    fn take_offer(&mut self, index: usize, mut offer: Reader<'_>) -> Option<(RemoteKey, u64)> {
+        let (remote, offset) = (offer.byte().ok()?.into(), offer.word().ok()?);
+        let route = self.find_route(index, [(remote, offer.0)].into_iter())?;
+        let peer = &self.peers[index];
+        let resource = &self.context.0.resources[peer.lanes[route.lane].local];
+        if !super::transfer::can_get(&route) || (resource.is_rdma_device() && !peer.use_device_rdma)
+        {
+            return None;
+        }
+        let key = Key {
+            holder: (self.address.worker, peer.id),
+            id: 0,
+            origin: 0,
+            len: route.key.len(),
+            access: Access::READ,
+            parts: Vec::new(),
+            route: OnceLock::from(Some(route)),
+        };
+        Some((RemoteKey(Arc::new(key)), offset))
+    }
+
+    pub(super) fn on_clear(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
+        let [id, partner, len] = body.words()?;
+        let Some(slot) = self.slot_of(index, RequestId(id)) else {
+            return Ok(());
+        };
+        let request = &mut self.requests[slot];
+        if request.awaits != Awaits::Match || len > request.len as u64 {
+            return Err(Error::Protocol);
+        }
+        (request.partner, request.len, request.moved) = (partner, len as usize, 0);
+        (request.step, request.awaits) = (Step::Stream, Awaits::Nothing);
+        self.reply(index, Job::Request(RequestId(id)));
+        Ok(())
+    }
+
+    /// Takes the next fragment of a rendezvous or an emulated get.
+    pub(super) fn on_data(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
+        let id = RequestId(body.word()?);
+        let Some(slot) = self.slot_of(index, id) else {
+            return Ok(());
+        };
+        let (request, fragment) = (&mut self.requests[slot], body.0);
+        if request.result.is_err() && request.awaits == Awaits::Nothing {
+            return Ok(());
+        }
+        if request.awaits != Awaits::Data
+            || fragment.len() > request.len.saturating_sub(request.moved)
+        {
+            return Err(Error::Protocol);
+        }
+        let written = match &mut request.transfer {
+            Some(transfer) => transfer.fill(&mut request.buffer, fragment),
+            None => request.buffer.write(request.moved, fragment),
+        };
+        request.result = request.result.and(written);
+        request.moved += fragment.len();
+        if request.moved == request.len {
+            request.awaits = Awaits::Nothing;
+            self.try_finish(slot);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,310 @@
+//! Operations that outlive the call that started them.
+
+use std::rc::Rc;
+
+use ucrux_uct::{self as uct, Error, MemoryType, Result};
+
+use super::{Engine, atomic::AtomicJob, lane::Packet, transfer::Transfer};
+use crate::{
+    Buffer, Completion, Envelope, Level, MessageInfo, Notify, Operation, PeerId, wire::Reader,
+};
+
+/// A slot of the request table under a serial number, which exposes a stale id. It is never zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct RequestId(pub(super) u64);
+
+impl RequestId {
+    fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// What a request does at its next turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Sends a message's first packet.
+    Announce,
+    /// Sends an active message's first packet.
+    Activate,
+    /// Sends the next fragment of either.
+    More,
+    /// Sends the next fragment of a rendezvous.
+    Stream,
+    /// Puts or gets the next piece.
+    Transfer,
+    /// Answers an emulated get with the next fragment.
+    Serve,
+    Atomic,
+    /// Asks for word that the emulated accesses so far are over, if there were any; then flushes.
+    Settle,
+    /// Asks for word that the peer has everything so far.
+    Ping,
+    Flush,
+    Goodbye,
+    Done,
+}
+
+/// What a request needs from the peer before it can complete.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Awaits {
+    Nothing,
+    Ack,
+    /// An `ACK` that covers this many emulated accesses.
+    Settled(u64),
+    /// An `ACK` after the peer fetched the bytes, or a `CLEAR` to send them.
+    Match,
+    Data,
+}
+
+pub(super) struct Request {
+    pub(super) id: RequestId,
+    pub(super) peer: usize,
+    pub(super) operation: Operation,
+    pub(super) step: Step,
+    pub(super) awaits: Awaits,
+    pub(super) level: Level,
+    pub(super) result: Result<()>,
+    /// Whether it takes a place in the send queue.
+    pub(super) counted: bool,
+    /// Whether later operations wait until it has completed.
+    pub(super) barrier: bool,
+    pub(super) buffer: Buffer,
+    pub(super) notify: Notify,
+    /// How many bytes are to move, and have.
+    pub(super) len: usize,
+    pub(super) moved: usize,
+    /// Of a send. An active message keeps its header as the tag, and its id as the data.
+    pub(super) envelope: Envelope,
+    /// The request on the other side that this one streams to, or acknowledges at its end.
+    pub(super) partner: u64,
+    pub(super) fetched: u64,
+    /// Of a receive.
+    pub(super) message: Option<MessageInfo>,
+    pub(super) multi: Option<Rc<usize>>,
+    pub(super) transfer: Option<Transfer>,
+    pub(super) atomic: Option<AtomicJob>,
+    /// The buffer, as offered for the receiver to fetch.
+    pub(super) exposed: Option<uct::Region>,
+    /// A message to send once the transfer is over.
+    pub(super) notice: Option<Envelope>,
+}
+
+impl Request {
+    pub(super) fn new(operation: Operation, step: Step, buffer: Buffer, notify: Notify) -> Self {
+        Self {
+            id: RequestId(0),
+            peer: 0,
+            operation,
+            step,
+            awaits: Awaits::Nothing,
+            level: Level::Local,
+            result: Ok(()),
+            counted: false,
+            barrier: false,
+            len: buffer.len(),
+            moved: 0,
+            buffer,
+            notify,
+            envelope: Envelope::default(),
+            partner: 0,
+            fetched: 0,
+            message: None,
+            multi: None,
+            transfer: None,
+            atomic: None,
+            exposed: None,
+            notice: None,
+        }
+    }
+}
+
+impl Engine {
+    /// Checks that an operation of the user's can be accepted, and finds its peer.
+    #[inline]
+    pub(crate) fn admit(&mut self, id: PeerId, buffer: &Buffer, notify: &Notify) -> Result<usize> {
+        let peer = self.usable(id)?;
+        self.check_memory(buffer)?;
+        if self.sends.used >= self.sends.limit {
+            return Err(Error::NoResource);
+        }
+        notify.ensure_room().map(|()| peer)
+    }
+
+    #[inline]
+    pub(super) fn check_memory(&self, buffer: &Buffer) -> Result<()> {
+        match buffer.memory_type() {
+            MemoryType::Host => Ok(()),
+            _ => Err(Error::Unsupported),
+        }
+    }
+
+    /// Enters `request` in the table, and returns its slot.
+    pub(super) fn enter(&mut self, peer: usize, mut request: Request) -> usize {
+        self.request_serial = self.request_serial.checked_add(1).unwrap_or(1);
+        let slot = self.requests.vacant_key();
+        request.id = RequestId(u64::from(self.request_serial) << 32 | slot as u64);
+        request.peer = peer;
+        self.peers[peer].requests += 1;
+        self.requests.insert(request)
+    }
+
+    /// Starts an operation of the user's, behind its earlier ones.
+    pub(super) fn start(&mut self, peer: usize, mut request: Request) {
+        request.level = request.notify.level.unwrap_or(self.default_level);
+        request.counted = true;
+        self.sends.used += 1;
+        self.enqueue(peer, request);
+    }
+
+    pub(super) fn enqueue(&mut self, peer: usize, request: Request) {
+        let slot = self.enter(peer, request);
+        self.peers[peer].ordered.push_back(self.requests[slot].id);
+        self.kick(peer);
+    }
+
+    /// The slot of a request of `peer` that has not completed.
+    #[inline]
+    pub(super) fn slot_of(&self, peer: usize, id: RequestId) -> Option<usize> {
+        let request = self.requests.get(id.slot())?;
+        (request.id == id && request.peer == peer).then_some(id.slot())
+    }
+
+    /// What counts the operations that the request in `slot` starts in the transport layer.
+    pub(super) fn native(&mut self, slot: usize) -> uct::Completion {
+        while self.natives.len() <= slot {
+            let (core, slot) = (self.core.clone(), self.natives.len());
+            self.natives
+                .push(uct::Completion::with_callback(move |finished| {
+                    let result = finished.result();
+                    finished.completion().reset();
+                    if let Some(core) = core.upgrade() {
+                        core.engine.borrow_mut().on_native_done(slot, result);
+                    }
+                }));
+        }
+        self.natives[slot].clone()
+    }
+
+    fn on_native_done(&mut self, slot: usize, result: Result<()>) {
+        let (request, native) = (&mut self.requests[slot], &self.natives[slot]);
+        let result = result.and_then(|()| match (&mut request.transfer, &request.atomic) {
+            (Some(transfer), _) => transfer.take_short_reply(&mut request.buffer, native),
+            (_, Some(atomic)) => {
+                request.fetched = atomic.fetched(native);
+                Ok(())
+            }
+            _ => Ok(()),
+        });
+        match result {
+            Ok(()) => self.try_finish(slot),
+            Err(error) => self.fail(slot, error),
+        }
+    }
+
+    pub(super) fn on_ack(&mut self, peer: usize, status: u32, mut body: Reader<'_>) -> Result<()> {
+        let [id, value] = body.words()?;
+        let Some(slot) = self.slot_of(peer, RequestId(id)) else {
+            return Ok(());
+        };
+        let request = &mut self.requests[slot];
+        let result = crate::wire::result(status);
+        match std::mem::replace(&mut request.awaits, Awaits::Nothing) {
+            Awaits::Settled(count) => {
+                let done = &mut self.peers[peer].emulated_done;
+                *done = count.max(*done);
+            }
+            Awaits::Data if result.is_ok() => return Err(Error::Protocol),
+            _ => request.fetched = value,
+        }
+        match result {
+            Ok(()) => self.try_finish(slot),
+            Err(error) => self.fail(slot, error),
+        }
+        Ok(())
+    }
+
+    /// Stops a request. It completes as soon as no transport can touch its buffer.
+    pub(super) fn fail(&mut self, slot: usize, error: Error) {
+        let request = &mut self.requests[slot];
+        request.result = request.result.and(Err(error));
+        (request.step, request.awaits) = (Step::Done, Awaits::Nothing);
+        self.try_finish(slot);
+    }
+
+    /// Completes the request if it has nothing left to do or to wait for.
+    pub(super) fn try_finish(&mut self, slot: usize) {
+        let request = &mut self.requests[slot];
+        let peer = &mut self.peers[request.peer];
+        if request.step != Step::Done
+            || request.awaits != Awaits::Nothing
+            || (self.natives.get(slot)).is_some_and(|native| native.outstanding() > 0)
+            || (request.operation == Operation::Close && peer.requests > 1)
+        {
+            return;
+        }
+        if let Some(Err(region)) = request.exposed.take().map(uct::Region::revoke)
+            && !self.closed
+        {
+            request.exposed = Some(region);
+            return self.chores.retry_finish(request.peer, request.id);
+        }
+        if let (Some(notice), Ok(())) = (request.notice.take(), request.result) {
+            (request.envelope, request.step) = (notice, Step::Announce);
+            request.transfer = None;
+            peer.ordered.push_back(request.id);
+            let peer = request.peer;
+            return self.wake(peer);
+        }
+        if request.operation == Operation::Close && peer.ensure_alive().is_ok() {
+            let peer = request.peer;
+            return self.end(peer, Error::Closed);
+        }
+        let request = self.requests.remove(slot);
+        self.finish(request);
+    }
+
+    fn finish(&mut self, mut request: Request) {
+        let index = request.peer;
+        if let Some(transfer) = request.transfer.take() {
+            drop(transfer);
+            if request.operation == Operation::Receive {
+                self.tell(index, Packet::ack(request.partner, request.result, 0));
+            }
+        }
+        request.buffer.reclaim();
+        self.sends.used -= usize::from(request.counted);
+        let Request {
+            operation,
+            result,
+            buffer,
+            notify,
+            multi,
+            ..
+        } = request;
+        match request.message {
+            Some(message) => {
+                let receive = super::Receive {
+                    buffer,
+                    notify,
+                    multi,
+                };
+                self.complete_receive(receive, Some(message), result);
+            }
+            None => {
+                let result = match (operation, result) {
+                    (Operation::Close, Err(Error::Closed | Error::PeerClosed)) => Ok(()),
+                    _ => result,
+                };
+                let len = if result.is_ok() { request.len } else { 0 };
+                let mut completion = Completion::new(operation, result, len, buffer);
+                completion.fetched = request.fetched;
+                self.complete(notify, completion);
+            }
+        }
+        let peer = &mut self.peers[index];
+        peer.requests -= 1;
+        if request.barrier || peer.closing || peer.ensure_alive().is_err() {
+            self.wake(index);
+        }
+    }
+}

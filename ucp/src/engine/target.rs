@@ -1,0 +1,152 @@
+//! The target's side of emulated puts, gets and atomics. It trusts nothing that the key said.
+
+use std::ops::Range;
+
+use ucrux_uct::{Access, Error, Result};
+
+use super::{
+    Engine,
+    lane::Packet,
+    peer::Job,
+    request::{Request, Step},
+    transfer::{Pages, Transfer},
+};
+use crate::{
+    Operation, Page, Remote,
+    wire::{self, Reader},
+};
+
+/// Reads the offset and length of a piece, which must lie in `extent`.
+fn read_piece(body: &mut Reader<'_>, extent: &Range<u64>) -> Result<Page> {
+    let [offset, len] = body.words()?;
+    let is_inside =
+        offset >= extent.start && offset.checked_add(len).is_some_and(|end| end <= extent.end);
+    is_inside
+        .then_some(Page::new(0, offset, len as usize))
+        .ok_or(Error::Protocol)
+}
+
+impl Engine {
+    pub(super) fn on_put(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
+        let [region, start, end] = body.words()?;
+        let targets = &self.context.0.targets;
+        let applied = targets.with(region, Access::WRITE, start..end, |memory, origin| {
+            while !body.0.is_empty() {
+                let piece = read_piece(&mut body, &(start..end))?;
+                memory.write((piece.remote - origin) as usize, body.bytes(piece.len)?)?;
+            }
+            Ok(())
+        });
+        self.note_refusal(index, applied)
+    }
+
+    fn note_refusal(&mut self, index: usize, result: Result<()>) -> Result<()> {
+        if result == Err(Error::Protocol) {
+            return result;
+        }
+        let refusal = &mut self.peers[index].refusal;
+        *refusal = refusal.or(result.err());
+        Ok(())
+    }
+
+    pub(super) fn on_get(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
+        let [region, start, end, partner] = body.words()?;
+        let mut pages = Pages::new();
+        while !body.0.is_empty() {
+            pages.push(read_piece(&mut body, &(start..end))?);
+        }
+        if self.peers[index].ensure_alive().is_err() {
+            return Ok(());
+        }
+        let mut transfer = Transfer::new(Remote::by_id(region, 0), pages);
+        transfer.extent = start..end;
+        let (buffer, notify) = Default::default();
+        let mut request = Request::new(Operation::Get, Step::Serve, buffer, notify);
+        (request.transfer, request.partner) = (Some(transfer), partner);
+        let slot = self.enter(index, request);
+        self.reply(index, Job::Request(self.requests[slot].id));
+        Ok(())
+    }
+
+    /// Sends the next fragment of an emulated get. The region may have been revoked since the last.
+    pub(super) fn serve(&mut self, slot: usize) -> Result<()> {
+        let request = &mut self.requests[slot];
+        let peer = &self.peers[request.peer];
+        let (lane, partner) = (&peer.lanes[0], request.partner);
+        let transfer = request.transfer.as_mut().expect("set with the step");
+        let (pages, next) = (&transfer.pages, &mut transfer.next);
+        let targets = &self.context.0.targets;
+        let sent = targets.with(
+            transfer.region,
+            Access::READ,
+            transfer.extent.clone(),
+            |memory, origin| {
+                let whole = memory.span(..)?;
+                Ok(
+                    lane.send_with(wire::DATA, peer.header(0), &[partner], |writer| {
+                        while let Some(piece) = next.take(pages, writer.remaining()) {
+                            let start = (piece.remote - origin) as usize;
+                            writer.put_span(
+                                whole
+                                    .slice(start..start + piece.len)
+                                    .expect("in the extent"),
+                            );
+                        }
+                    }),
+                )
+            },
+        );
+        match sent {
+            Ok(sent) => sent?,
+            Err(refusal) => Packet::ack(partner, Err(refusal), 0).send(lane, peer.remote_id)?,
+        }
+        if sent.is_err() || next.is_at_end(pages) {
+            request.step = Step::Done;
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_atomic(
+        &mut self,
+        index: usize,
+        argument: u32,
+        mut body: Reader<'_>,
+    ) -> Result<()> {
+        let [region, offset, value, expected, partner] = body.words()?;
+        let width = wire::atomic_width(argument);
+        let extent = offset..offset.saturating_add(width as u64);
+        let old = self
+            .context
+            .0
+            .targets
+            .with(region, Access::ATOMIC, extent, |memory, origin| {
+                let (at, operands) = ((offset - origin) as usize, [value, expected]);
+                match width {
+                    4 => {
+                        let op =
+                            wire::unpack_atomic(argument, operands.map(|operand| operand as u32))?;
+                        memory.atomic(at, op).map(u64::from)
+                    }
+                    8 => memory.atomic(at, wire::unpack_atomic(argument, operands)?),
+                    _ => Err(Error::Protocol),
+                }
+            });
+        if partner == 0 {
+            return self.note_refusal(index, old.map(drop));
+        }
+        self.tell(index, Packet::ack(partner, old.map(drop), old.unwrap_or(0)));
+        Ok(())
+    }
+
+    pub(super) fn on_ping(
+        &mut self,
+        index: usize,
+        reports: u32,
+        mut body: Reader<'_>,
+    ) -> Result<()> {
+        let refusal = self.peers[index].refusal.take_if(|_| reports != 0);
+        let ack = Packet::ack(body.word()?, refusal.map_or(Ok(()), Err), 0);
+        self.reply(index, Job::Packet(ack));
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! The protocol layer of ucrux: connect to a peer and send anything, by the best path.
+//!
+//! # Objects
+//!
+//! A [`Context`] opens the transports that the settings and the [`Hints`] allow, and turns memory
+//! into a [`Region`] that peers can use. A [`Worker`] is one thread's progress engine. It has a
+//! [`WorkerAddress`], receives messages, and connects an [`Endpoint`] to each peer.
+//!
+//! Contexts, regions, keys, addresses and buffers are `Send + Sync`. The rest stays on its thread.
+//!
+//! # Operations
+//!
+//! Calls named `inject` copy their bytes and are over when they return. Every other operation takes
+//! a [`Buffer`] and a [`Notify`]. It is either [`Rejected`], which returns the buffer and leaves no
+//! trace, or it ends in exactly one [`Completion`], which returns the buffer too.
+//! [`Error::NoResource`] always means: progress, read completions, and try again.
+//!
+//! # Callbacks
+//!
+//! Callbacks run only inside [`Worker::progress`], or while the worker is dropped. They may call
+//! anything; a nested progress call does nothing.
+
+mod active;
+mod address;
+mod buffer;
+mod completion;
+mod context;
+mod dispatch;
+mod endpoint;
+mod engine;
+mod envelope;
+mod key;
+mod matching;
+mod path;
+mod query;
+mod receive;
+mod region;
+mod rma;
+mod settings;
+mod wire;
+mod worker;
+
+pub use active::ActiveMessage;
+pub use address::WorkerAddress;
+pub use buffer::{Buffer, Rejected};
+pub use completion::{Callback, Completion, CompletionQueue, Level, Notify, Operation};
+pub use context::Context;
+pub use endpoint::{Endpoint, EndpointOptions, EndpointRef};
+pub use envelope::{Envelope, MessageInfo, PeerId, Selector};
+pub use key::{Remote, RemoteKey};
+pub use path::{Method, Path, Paths};
+pub use query::{API_VERSION, Features, Hints, Offer, Threading, query};
+pub use receive::{Claim, ReceiveId};
+pub use region::{Region, RegionOptions};
+pub use rma::Page;
+pub use settings::SETTINGS;
+pub use ucrux_uct::{
+    Access, AtomicOp, AtomicWord, Counters, EndpointState, Error, Memory, MemoryType, Result,
+    SetupError, WakeHandle,
+};
+pub use worker::{Worker, WorkerOptions, WorkerRef};

@@ -1,0 +1,64 @@
+//! What an endpoint tells of the paths that it uses.
+
+use std::fmt;
+
+/// A transport on a device, and how it is used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Path {
+    /// The transport's name.
+    pub transport: &'static str,
+    /// This side's device.
+    pub device: String,
+    /// How the bytes move.
+    pub method: Method,
+}
+
+/// How bytes move on a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Method {
+    /// In packets that both workers' progress copies. For a put, get or atomic, that is emulation.
+    Packets,
+    /// By the transport's own puts, gets and atomics.
+    Direct,
+}
+
+/// The paths to one peer, and why the others lost.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Paths {
+    /// For messages, unless the endpoint is not connected.
+    pub messages: Option<Path>,
+    /// For the bytes of a rendezvous.
+    pub bulk: Option<Path>,
+    /// The length from which tagged messages use a rendezvous.
+    pub rendezvous_threshold: usize,
+    /// Whether a better path was in reach, and failed.
+    pub fell_back: bool,
+    /// Each other transport and device, with the reason that it does not carry messages.
+    pub lost: Vec<(String, String)>,
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let method = match self.method {
+            Method::Packets => "in packets",
+            Method::Direct => "directly",
+        };
+        write!(f, "{}/{}, {method}", self.transport, self.device)
+    }
+}
+
+impl fmt::Display for Paths {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.messages, &self.bulk) {
+            (Some(messages), Some(bulk)) => {
+                let threshold = self.rendezvous_threshold;
+                write!(f, "messages: {messages}\nfrom {threshold} bytes: {bulk}")?;
+            }
+            _ => write!(f, "not connected")?,
+        }
+        (self.lost.iter()).try_for_each(|(path, reason)| write!(f, "\nnot {path}: {reason}"))
+    }
+}

@@ -1,0 +1,315 @@
+//! The progress engine.
+
+use std::{
+    cell::{Cell, RefCell},
+    fmt, mem,
+    ops::Deref,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use ucrux_ucs::{defer, sys::Origin};
+use ucrux_uct::{self as uct, Counters, Error, Result, SetupError, WakeHandle};
+
+use crate::{
+    Buffer, Callback, Completion, Context, Notify, Operation, PeerId, SETTINGS, WorkerAddress,
+    dispatch::{Core, Handlers},
+    engine::Engine,
+};
+
+/// How a worker is made. By default its queues are as long as memory allows.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WorkerOptions {
+    /// How many sends, puts, gets, atomics and flushes may be unfinished. More get `NoResource`.
+    pub send_queue: usize,
+    /// How many receives may be unfinished. More get `NoResource`.
+    pub receive_queue: usize,
+}
+
+impl Default for WorkerOptions {
+    fn default() -> Self {
+        Self {
+            send_queue: usize::MAX,
+            receive_queue: usize::MAX,
+        }
+    }
+}
+
+/// One thread's progress engine. It dereferences to a [`WorkerRef`], which has the operations.
+///
+/// Nothing happens between calls to [`progress`](Self::progress), and no thread is started.
+/// Dropping it completes all unfinished operations as `Canceled`, and its peers see an orderly
+/// close. To let operations finish, [`flush`](WorkerRef::flush) first.
+pub struct Worker {
+    handle: WorkerRef,
+    /// `None` only while being dropped.
+    transports: Option<uct::Worker>,
+    origin: Origin,
+}
+
+/// A handle to a worker, for callbacks to keep. Once the worker is dropped, operations on it fail.
+#[derive(Clone)]
+pub struct WorkerRef(pub(crate) Rc<Core>);
+
+impl Worker {
+    /// A worker with an interface on each of the context's transports.
+    pub fn new(context: &Context) -> Result<Self, SetupError> {
+        Self::with_options(context, &WorkerOptions::default())
+    }
+
+    /// Like [`new`](Self::new), with queues of chosen sizes.
+    pub fn with_options(context: &Context, options: &WorkerOptions) -> Result<Self, SetupError> {
+        if options.send_queue == 0 || options.receive_queue == 0 {
+            let message = "a worker's send and receive queues need room for one operation or more";
+            return Err(SetupError::new(Error::InvalidArgument, message));
+        }
+        let transports = uct::Worker::new(context.transports())?;
+        let core = Rc::new(Core {
+            engine: RefCell::new(Engine::new(context, &transports, options)?),
+            progressing: Cell::new(false),
+            handlers: RefCell::default(),
+            config: RefCell::new(context.transports().config().clone()),
+        });
+        core.engine.borrow_mut().attach(&core);
+        Ok(Self {
+            handle: WorkerRef(core),
+            transports: Some(transports),
+            origin: Origin::current(),
+        })
+    }
+
+    /// A handle for a callback to keep, which does not keep the worker open.
+    pub fn handle(&self) -> WorkerRef {
+        self.handle.clone()
+    }
+
+    /// Receives, sends what was waiting, completes, and notices dead peers. Returns how many things
+    /// happened; inside a callback it does nothing and returns zero.
+    ///
+    /// If a callback panics, the panic passes through and the worker stays usable.
+    #[inline]
+    pub fn progress(&self) -> usize {
+        let core = &*self.handle.0;
+        if core.progressing.replace(true) {
+            return 0;
+        }
+        let _leave = defer(|| core.progressing.set(false));
+        let mut work = self.transports().progress();
+        let mut engine = core.engine.borrow_mut();
+        if engine.has_chores() {
+            work += engine.do_chores(work == 0);
+        }
+        if !engine.due.is_empty() {
+            drop(engine);
+            work += core.run_due();
+        }
+        work
+    }
+
+    /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,
+    /// and call [`progress`](Self::progress) after waking. A wake-up may find nothing to do.
+    ///
+    /// # Errors
+    ///
+    /// `Busy` if there is work or a wake-up already, or inside a callback: do not sleep.
+    pub fn arm(&self) -> Result<()> {
+        self.transports().arm_until(self.next_chore()?)
+    }
+
+    /// Sleeps until there may be work, a [`WakeHandle`] is used, or `timeout` passes. It runs no
+    /// callbacks, so call [`progress`](Self::progress) next.
+    pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
+        let Ok(chore) = self.next_chore() else {
+            return Ok(());
+        };
+        let chore = chore.map(|time| time.saturating_duration_since(Instant::now()));
+        self.transports()
+            .wait(timeout.into_iter().chain(chore).min())
+    }
+
+    /// A handle with which any thread can wake this worker.
+    pub fn wake_handle(&self) -> WakeHandle {
+        self.transports().wake_handle()
+    }
+
+    fn next_chore(&self) -> Result<Option<Instant>> {
+        match self.handle.0.progressing.get() {
+            true => Err(Error::Busy),
+            false => self.handle.0.engine.borrow().next_chore(),
+        }
+    }
+
+    #[inline]
+    fn transports(&self) -> &uct::Worker {
+        self.transports.as_ref().expect("present until dropped")
+    }
+}
+
+impl WorkerRef {
+    /// The context that it was made from.
+    pub fn context(&self) -> Context {
+        self.0.engine.borrow().context.clone()
+    }
+
+    /// The address to give to peers.
+    pub fn address(&self) -> WorkerAddress {
+        self.0.engine.borrow().address.clone()
+    }
+
+    /// An address of exactly [`WorkerAddress::COMPACT_LEN`] bytes. It holds the path that reaches
+    /// furthest; peers learn the others while they connect, and then use the best.
+    pub fn compact_address(&self) -> Result<WorkerAddress, SetupError> {
+        let engine = self.0.engine.borrow();
+        engine.compact_address()
+    }
+
+    /// Calls `handler` once for each peer that fails. Without one, failures are logged.
+    pub fn set_error_handler(&self, handler: impl FnMut(PeerId, Error) + 'static) {
+        let handler = Rc::new(RefCell::new(handler));
+        self.set_handler(|handlers| &mut handlers.error, Some(handler as _));
+    }
+
+    /// Calls `handler` once for each peer that closes its connection, or its worker, in good order.
+    pub fn set_peer_closed_handler(&self, handler: impl FnMut(PeerId) + 'static) {
+        let handler = Rc::new(RefCell::new(handler));
+        self.set_handler(|handlers| &mut handlers.peer_closed, Some(handler as _));
+    }
+
+    pub(crate) fn set_handler<T>(
+        &self,
+        slot: impl FnOnce(&mut Handlers) -> &mut T,
+        mut handler: T,
+    ) {
+        let mut handlers = self.0.handlers.borrow_mut();
+        if !handlers.closed {
+            mem::swap(slot(&mut handlers), &mut handler);
+        }
+        drop(handlers);
+    }
+
+    /// Sets the option `USE_DEVICE_RDMA` for all endpoints, present and future.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the environment says otherwise, which then stands.
+    pub fn set_use_device_rdma(&self, value: bool) -> Result<(), SetupError> {
+        self.set_device_rdma_of(None, value)
+    }
+
+    /// Whether new endpoints fetch large messages with a network device's RDMA read.
+    pub fn uses_device_rdma(&self) -> bool {
+        self.0.engine.borrow().use_device_rdma
+    }
+
+    pub(crate) fn set_device_rdma_of(
+        &self,
+        peer: Option<PeerId>,
+        value: bool,
+    ) -> Result<(), SetupError> {
+        let text = if value { "y" } else { "n" };
+        (self.0.config.borrow_mut()).set_option(SETTINGS, "USE_DEVICE_RDMA", text)?;
+        self.0.engine.borrow_mut().set_use_device_rdma(peer, value);
+        Ok(())
+    }
+
+    /// Does [`EndpointRef::flush`](crate::EndpointRef::flush) for every peer, and completes once,
+    /// with the first error. It needs no room in the send queue.
+    pub fn flush(&self, notify: Notify) -> Result<()> {
+        notify.ensure_room()?;
+        let peers = self.0.engine.borrow().active_peers();
+        let finish = {
+            let core = Rc::downgrade(&self.0);
+            move |notify, result| {
+                let completion = Completion::new(Operation::Flush, result, 0, Buffer::default());
+                if let Some(core) = core.upgrade() {
+                    core.engine.borrow_mut().complete(notify, completion);
+                }
+            }
+        };
+        if peers.is_empty() {
+            finish(notify, Ok(()));
+            return Ok(());
+        }
+        let (mut left, mut result, mut notify) = (peers.len(), Ok(()), Some(notify));
+        let each = Callback::new(move |completion| {
+            (left, result) = (left - 1, result.and(completion.result));
+            if let Some(notify) = notify.take_if(|_| left == 0) {
+                finish(notify, result);
+            }
+        });
+        for peer in peers {
+            self.0
+                .engine
+                .borrow_mut()
+                .flush(peer.index(), each.notify(0));
+        }
+        Ok(())
+    }
+
+    /// The worker's counters. As they stand: `peers`, `sends`, `receives`, `requests` and
+    /// `unexpected_bytes`. So far: `rendezvous`, `emulated`, `fallbacks`, `throttled` and `dropped`.
+    pub fn counters(&self) -> Counters {
+        self.0.engine.borrow().counters()
+    }
+}
+
+impl Deref for Worker {
+    type Target = WorkerRef;
+
+    #[inline]
+    fn deref(&self) -> &WorkerRef {
+        &self.handle
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // Its interfaces keep the core alive, and must not act on the parent's behalf.
+            return;
+        }
+        let core = &self.handle.0;
+        let ifaces = core.engine.borrow_mut().shut_down();
+        drop(ifaces);
+        self.transports = None;
+        core.engine.borrow_mut().finish_shutdown();
+        drop(core.handlers.replace(Handlers {
+            closed: true,
+            ..Handlers::default()
+        }));
+        // A second panic would abort. A callback that is running cannot be run, however often it
+        // is tried, so the rounds are counted.
+        for _ in (0..8).take_while(|_| !std::thread::panicking()) {
+            core.run_due();
+        }
+        let unrun = mem::take(&mut core.engine.borrow_mut().due);
+        drop(unrun);
+    }
+}
+
+/// The descriptor that [`Worker::arm`] prepares. Only poll it for reading.
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.transports().as_fd()
+    }
+}
+
+impl AsRawFd for Worker {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Worker").field(&self.address()).finish()
+    }
+}
+
+impl fmt::Debug for WorkerRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("WorkerRef").field(&self.address()).finish()
+    }
+}
