@@ -1,11 +1,36 @@
-//! The mlx5 transports.
+//! The mlx5 transports: the conformance suite, and cases that look at the drivers' internals.
+
+mod dc;
+mod flow;
+mod queues;
+mod rc;
+mod scene;
+mod settings;
+
+use std::sync::LazyLock;
 
 use ucrux_gtest::Target;
 
-/// The software adapter, with the atomics that cards are not trusted with by default.
-fn emulated(transport: &str) -> Target {
+/// `transport` on a card if there is one, and else on the software adapter.
+fn on_device(transport: &str) -> Target {
+    static HAS_CARD: LazyLock<bool> = LazyLock::new(|| {
+        let found = ucrux::builder().build().unwrap().discover().into_iter();
+        let mlx5 = found.filter(|found| found.transport == "rc_mlx5");
+        let mut devices = mlx5.flat_map(|found| found.devices).flatten();
+        devices.any(|device| !device.emulated) || std::env::var_os("GTEST_DEVICE").is_some()
+    });
+    if *HAS_CARD {
+        return Target::hardware(transport);
+    }
     Target::new(transport, "softnic0:1").with("RC_MASKED_ATOMICS", "y")
 }
 
-conformance!(rc_mlx5: emulated("rc_mlx5"));
-conformance!(dc_mlx5_dcs_quota: emulated("dc_mlx5"));
+fn dc_with(policy: &str) -> Target {
+    on_device("dc_mlx5").with("DC_TX_POLICY", policy)
+}
+
+conformance!(rc_mlx5: on_device("rc_mlx5"));
+conformance!(dc_mlx5_dcs_quota: dc_with("dcs_quota"));
+// These two also vary the link layer, and where small payloads land.
+conformance!(dc_mlx5_dcs: dc_with("dcs").with("SOFTNIC_LINK_LAYER", "eth"));
+conformance!(dc_mlx5_rand: dc_with("rand").with("IB_RX_INLINE", 0).with("IB_TX_INLINE_RESP", 0));

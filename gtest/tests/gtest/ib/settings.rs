@@ -1,0 +1,66 @@
+//! Settings that cannot work, and peers whose settings differ.
+
+use ucrux::uct::{Error, Worker};
+use ucrux_gtest::{Progress, Stream, Target};
+
+use super::on_device;
+
+#[track_caller]
+fn refused(target: &Target, named: &str) {
+    let opened = ucrux::builder()
+        .config(target.config())
+        .build()
+        .and_then(|context| {
+            let md = context.open_md(target.transport(), &target.device(&context))?;
+            Worker::new(&context)?.open_iface(&md).map(drop)
+        });
+    let error = opened.unwrap_err();
+    assert!(error.to_string().contains(named), "{error}");
+}
+
+#[test]
+fn a_bad_setting_is_named() {
+    let dc = on_device("dc_mlx5");
+    for (name, value) in [
+        ("DC_NUM_DCI", "0"),
+        ("DC_TX_POLICY", "hw_dcs"),
+        ("DC_FC_HARD_REQ_TIMEOUT", "auto"),
+        ("IB_SEG_SIZE", "1000"),
+        ("IB_GID_INDEX", "200"),
+        ("IB_PKEY", "0x1234"),
+        ("BLOCK_POOL_MAX_REGIONS", "1"),
+    ] {
+        refused(&dc.with(name, value), name.trim_end_matches("MAX_REGIONS"));
+    }
+    refused(
+        &on_device("rc_mlx5").with("RC_FC_SOFT_THRESH", 0.2),
+        "FC_HARD_THRESH",
+    );
+}
+
+#[test]
+fn a_peer_that_differs_is_refused_with_the_setting_to_change() {
+    let dc = on_device("dc_mlx5");
+    let entity = dc.entity();
+    for (name, value) in [("IB_SEG_SIZE", "4k"), ("IB_PATH_MTU", "256")] {
+        let error = entity
+            .iface
+            .connect(dc.with(name, value).entity().iface.address())
+            .unwrap_err();
+        assert_eq!(error.kind(), Error::Unreachable);
+        assert!(error.to_string().contains(name), "{error}");
+    }
+}
+
+/// The size that clusters set for UCX, which is no class of the block pool.
+#[test]
+fn any_segment_size_is_cut_from_blocks() {
+    let pair = on_device("dc_mlx5")
+        .with("IB_SEG_SIZE", 8256)
+        .with("IB_IS_GLOBAL", "y")
+        .pair();
+    assert_eq!(pair.sender.md.attributes().am.max_bcopy, 8256);
+    let stream = Stream::to(&pair.receiver, 0);
+    (0..50).for_each(|_| pair.retry(|| stream.send_large(&pair.endpoint)).unwrap());
+    pair.wait_until(|| stream.is_delivered());
+}
