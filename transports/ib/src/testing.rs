@@ -171,6 +171,11 @@ impl Internals<'_> {
         with_either!(self.0, driver => driver.advance_to(now));
     }
 
+    /// Hands out free resources, without the rest of a poll.
+    pub fn serve(self) {
+        with_either!(self.0, driver => driver.scheme.serve());
+    }
+
     /// Acts as if the device had reported its own death.
     pub fn fail_device(self) {
         with_either!(self.0, driver => driver.scheme.shared().0.path.port.mark_failed("a test says so"));

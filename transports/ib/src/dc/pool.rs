@@ -146,7 +146,7 @@ impl Pool {
         for (index, dci) in (0..).zip(&mut pool.dcis) {
             pool.hints[usize::from(dci.queue.qpn as u8)] = index;
             dci.senders.reserve(if shared {
-                dci.queue.lane.capacity as usize + 1
+                dci.queue.lane.capacity as usize + 2
             } else {
                 0
             });

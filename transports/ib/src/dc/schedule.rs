@@ -66,6 +66,9 @@ impl Dc {
             self.require_room(id)?;
             self.requests.open(id, &self.resources);
             self.post_request(id);
+            // The message follows on the same credit. If it could be refused now, a window of one
+            // would be granted for ever and never be used.
+            return is_open.then_some(()).ok_or(Error::NoResource);
         }
         if !is_open {
             return Err(Error::NoResource);

@@ -16,8 +16,9 @@ use crate::{
 
 const BLOCK: usize = MLX5_SEND_WQE_BB;
 pub(super) const MAX_BLOCKS: u32 = (MAX_WQE / BLOCK) as u32;
-/// A completion does not tell how long its work request was, and one credit admits the longest.
-const RESERVE: u32 = 2 * MAX_BLOCKS;
+/// Blocks beyond the credits. The last credit admits the longest work request (3 more), with a
+/// request for a grant before it (2), and a completion does not tell how long its own was (3).
+const RESERVE: u32 = 8;
 
 /// A doorbell register. It has two halves, which all the queue pairs that share it use in turn.
 pub(super) struct Register {

@@ -152,7 +152,7 @@ impl<R: Ring> Lane<R> {
         record: Option<Record>,
         signal: bool,
     ) {
-        debug_assert!(self.has_room() && (signal || record.is_none()));
+        debug_assert!(signal || record.is_none());
         let fence =
             std::mem::replace(&mut self.fence_beat, resources.fence_beat) != resources.fence_beat;
         let (index, work) = (

@@ -1,0 +1,290 @@
+//! Recovery, liveness and scheduling, each with the one fault or order of events that matters.
+
+use std::{cell::Cell, rc::Rc, task::Poll, time::Duration};
+
+use ucrux_uct::{
+    Access, Address, AmId, Completion, EndpointRef, EndpointState, Error, Pending, Result, Step,
+};
+
+use crate::cluster::{Cluster, Node};
+
+const ID: AmId = AmId::new(0);
+/// The pace of probes on one host.
+const INTERVAL: Duration = Duration::from_millis(40);
+
+fn send(endpoint: &EndpointRef) -> Result<()> {
+    endpoint.am_short(ID, 0, &[])
+}
+
+fn count_messages(node: &Node) -> Rc<Cell<u32>> {
+    let count = Rc::new(Cell::new(0));
+    let shared = Rc::clone(&count);
+    node.iface
+        .set_am_handler(ID, move |_| shared.update(|count| count + 1));
+    count
+}
+
+/// Lets one round of probes run.
+fn probe(cluster: &Cluster, node: &Node) {
+    for time in [Duration::ZERO, INTERVAL] {
+        node.pass_time(time);
+    }
+    cluster.settle(&[node]);
+}
+
+fn dc(settings: &str) -> (Cluster, [Node; 3]) {
+    let cluster = Cluster::new("dc_mlx5", 0, &format!("IB_RX_QUEUE_LEN=31 {settings}"));
+    let nodes = [(); 3].map(|()| cluster.node());
+    (cluster, nodes)
+}
+
+#[test]
+fn a_failed_dci_is_drained_reset_and_reused() {
+    let (cluster, [a, dead, live]) = dc("DC_NUM_DCI=1");
+    let ((doomed, _), (other, _), received) =
+        (a.connect(&dead), a.connect(&live), count_messages(&live));
+    cluster.settle(&[&a, &dead, &live]);
+    dead.adapter.kill();
+    (0..5).for_each(|_| send(&doomed).unwrap());
+    let done = Completion::new();
+    assert_eq!(doomed.flush(Some(&done)), Ok(Poll::Pending));
+    let waiting = Pending::new(|endpoint| send(endpoint).map_or(Step::Blocked, |()| Step::Done));
+    other.pending_add(&waiting).unwrap();
+
+    cluster.settle(&[&a, &live]);
+    assert_eq!(done.status(), Poll::Ready(Err(Error::TimedOut)));
+    assert_eq!(doomed.state(), EndpointState::Failed(Error::TimedOut));
+    assert_eq!(
+        (
+            a.counter("dci_resets"),
+            a.counter("dcis_held"),
+            received.get()
+        ),
+        (1, 0, 1)
+    );
+}
+
+#[test]
+fn on_a_shared_dci_only_endpoints_that_lose_work_fail() {
+    let (cluster, [a, dead, live]) = dc("DC_NUM_DCI=1 DC_TX_POLICY=rand");
+    let [before, doomed, behind, idle] = [&live, &dead, &live, &live].map(|peer| a.connect(peer).0);
+    let received = count_messages(&live);
+    cluster.settle(&[&a, &dead, &live]);
+    dead.adapter.kill();
+    [&before, &doomed, &behind]
+        .into_iter()
+        .for_each(|endpoint| send(endpoint).unwrap());
+    let flushed = Completion::new();
+    assert_eq!(before.flush(Some(&flushed)), Ok(Poll::Pending));
+
+    cluster.settle(&[&a, &live]);
+    assert_eq!(flushed.status(), Poll::Ready(Ok(())));
+    assert_eq!(doomed.state(), EndpointState::Failed(Error::TimedOut));
+    assert_eq!(behind.state(), EndpointState::Failed(Error::Io));
+    assert_eq!((send(&before), send(&idle)), (Ok(()), Ok(())));
+    cluster.settle(&[&a, &live]);
+    assert_eq!((a.counter("dci_resets"), received.get()), (1, 3));
+}
+
+#[test]
+fn a_lost_grant_is_asked_for_again() {
+    let (cluster, [a, b, _]) = dc("RC_FC_WND_SIZE=4");
+    let ((endpoint, _), _received) = (a.connect(&b), count_messages(&b));
+    // The second byte of the immediate names the notice, and 1 is a grant.
+    cluster
+        .fabric
+        .lose_next(|message| message.immediate().to_be_bytes()[1] == 1);
+    (0..4).for_each(|_| send(&endpoint).unwrap());
+    a.pass_time(Duration::from_secs(4));
+    cluster.settle(&[&a, &b]);
+    assert_eq!(
+        (send(&endpoint), a.iface.flush()),
+        (Err(Error::NoResource), Ok(Poll::Pending))
+    );
+
+    a.pass_time(Duration::from_secs(2));
+    cluster.settle(&[&a, &b]);
+    assert_eq!(
+        (a.inside().window(&endpoint), b.counter("tx_pure_grant")),
+        (4, 2)
+    );
+}
+
+#[test]
+fn a_repeated_grant_does_not_answer_the_next_request() {
+    let (cluster, [a, b, _]) = dc("RC_FC_WND_SIZE=4");
+    let ((endpoint, _), _received) = (a.connect(&b), count_messages(&b));
+    (0..4).for_each(|_| send(&endpoint).unwrap());
+    cluster.settle(&[&a]);
+    // The first grant waits at the sender while it asks again.
+    b.progress();
+    cluster.fabric.settle();
+    a.pass_time(Duration::from_secs(6));
+    a.inside().serve();
+    cluster.settle(&[&a]);
+    assert_eq!(a.inside().window(&endpoint), 4);
+
+    // The second is sent before the next request arrives.
+    b.progress();
+    (0..4).for_each(|_| send(&endpoint).unwrap());
+    cluster.settle(&[&a]);
+    assert_eq!(
+        (b.counter("tx_pure_grant"), a.inside().window(&endpoint)),
+        (2, 0)
+    );
+}
+
+#[test]
+fn grants_lost_behind_one_to_a_dead_peer_are_sent_again() {
+    let (cluster, [b, dead, live]) = dc("RC_FC_WND_SIZE=4");
+    let _received = count_messages(&b);
+    let endpoints = [&dead, &live].map(|node| {
+        let (endpoint, _) = node.connect(&b);
+        (0..4).for_each(|_| send(&endpoint).unwrap());
+        cluster.settle(&[node]);
+        endpoint
+    });
+    dead.adapter.kill();
+    cluster.settle(&[&b, &live]);
+    assert_eq!(live.inside().window(&endpoints[1]), 4);
+    assert_eq!(
+        (b.counter("dci_resets"), b.counter("endpoints_failed")),
+        (1, 0)
+    );
+}
+
+#[test]
+fn an_idle_peer_s_death_is_noticed_in_one_interval_and_its_close_is_no_failure() {
+    for transport in ["dc_mlx5", "rc_mlx5"] {
+        let cluster = Cluster::new(transport, 1, "IB_RX_QUEUE_LEN=31");
+        let [a, dead, closed, live] = [(); 4].map(|()| cluster.node());
+        let ends = [&dead, &dead, &closed, &live].map(|peer| a.connect(peer));
+        cluster.settle(&[&a]);
+        dead.adapter.kill();
+        drop(closed);
+        probe(&cluster, &a);
+        let failed = EndpointState::Failed(Error::TimedOut);
+        let expected = [
+            failed,
+            failed,
+            EndpointState::PeerClosed,
+            EndpointState::Connected,
+        ];
+        assert_eq!(
+            ends.each_ref().map(|(endpoint, _)| endpoint.state()),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_peer_that_does_not_receive_hides_no_other_s_death() {
+    let cluster = Cluster::new("dc_mlx5", 0, "IB_RX_QUEUE_LEN=1");
+    let [a, filler, full, dead] = [(); 4].map(|()| cluster.node());
+    let _filling = filler.connect(&full);
+    cluster.settle(&[&filler]);
+    let [(slow, _), (doomed, _)] = [&full, &dead].map(|peer| a.connect(peer));
+    cluster.settle(&[&a]);
+    dead.adapter.kill();
+    probe(&cluster, &a);
+    assert_eq!(slow.state(), EndpointState::Connected);
+    assert!(matches!(doomed.state(), EndpointState::Failed(_)));
+}
+
+#[test]
+fn a_peer_is_forgotten_on_both_sides_with_its_last_endpoint() {
+    let (cluster, [a, b, _]) = dc("");
+    let endpoints = [a.connect(&b), a.connect(&b)];
+    cluster.settle(&[&a, &b]);
+    assert_eq!([&a, &b].map(|node| node.counter("peers")), [1, 1]);
+    drop(endpoints);
+    cluster.settle(&[&a, &b]);
+    assert_eq!([&a, &b].map(|node| node.counter("peers")), [0, 0]);
+}
+
+#[test]
+fn an_address_with_the_wrong_secret_delivers_nothing() {
+    let (cluster, [a, b, _]) = dc("");
+    let (mut address, received) = (b.iface.address().as_bytes().to_vec(), count_messages(&b));
+    *address.last_mut().unwrap() ^= 1;
+    let endpoint = a
+        .iface
+        .connect(&Address::from_bytes(&address).unwrap())
+        .unwrap();
+    send(&endpoint).unwrap();
+    cluster.settle(&[&a, &b]);
+    assert!(matches!(endpoint.state(), EndpointState::Failed(_)));
+    assert_eq!((received.get(), b.counter("peers")), (0, 0));
+}
+
+#[test]
+fn a_device_s_death_fails_everything_once() {
+    for transport in ["dc_mlx5", "rc_mlx5"] {
+        let cluster = Cluster::new(transport, 0, "IB_RX_QUEUE_LEN=31");
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let ((endpoint, _partner), done) = (a.connect(&b), Completion::new());
+        let region = b.md.allocate(8, Access::READ).unwrap();
+        let key = a.md.unpack_key(&region.pack_key()).unwrap();
+        assert_eq!(
+            endpoint.get_short(&mut [0; 8], key.at(0), &done),
+            Ok(Poll::Pending)
+        );
+        a.inside().fail_device();
+        a.pass_time(Duration::from_secs(1));
+        cluster.settle(&[&a]);
+        assert_eq!(done.status(), Poll::Ready(Err(Error::Io)));
+        assert_eq!(
+            (endpoint.state(), a.counter("endpoints_failed")),
+            (EndpointState::Failed(Error::Io), 1)
+        );
+        assert_eq!(
+            (a.iface.flush(), a.counter("tx_buffers")),
+            (Ok(Poll::Ready(())), 0)
+        );
+    }
+}
+
+/// How many messages a second endpoint gets out while the first never lets its only DCI go idle.
+fn turns_beside_a_flood(policy: &str) -> u32 {
+    let (cluster, [a, b, c]) = dc(&format!(
+        "DC_NUM_DCI=1 RC_FC_ENABLE=n DC_TX_POLICY={policy}"
+    ));
+    let received = [&b, &c].map(count_messages);
+    let endpoints = [&b, &c].map(|peer| a.connect(peer).0);
+    for endpoint in &endpoints {
+        while send(endpoint).is_ok() {}
+        let flood = Pending::new(|endpoint| send(endpoint).map_or(Step::Blocked, |()| Step::Again));
+        endpoint.pending_add(&flood).unwrap();
+    }
+    for _ in 0..200 {
+        cluster.fabric.step();
+        [&a, &b, &c].into_iter().for_each(Node::progress);
+    }
+    endpoints
+        .iter()
+        .for_each(|endpoint| endpoint.pending_purge(drop));
+    received[1].get()
+}
+
+#[test]
+fn only_the_policy_without_a_quota_starves() {
+    assert_eq!(turns_beside_a_flood("dcs"), 0);
+    for policy in ["dcs_quota", "rand"] {
+        let turns = turns_beside_a_flood(policy);
+        assert!(turns > 50, "{policy}: {turns}");
+    }
+}
+
+#[test]
+fn a_request_that_never_sends_does_not_keep_its_dci() {
+    let (cluster, [a, b, _]) = dc("DC_NUM_DCI=1");
+    let ([first, stuck, last], received) = ([(); 3].map(|()| a.connect(&b).0), count_messages(&b));
+    send(&first).unwrap();
+    stuck.pending_add(&Pending::new(|_| Step::Blocked)).unwrap();
+    let sending = Pending::new(|endpoint| send(endpoint).map_or(Step::Blocked, |()| Step::Done));
+    last.pending_add(&sending).unwrap();
+    cluster.settle(&[&a, &b]);
+    a.pass_time(Duration::from_millis(4));
+    cluster.settle(&[&a, &b]);
+    assert_eq!(received.get(), 2);
+}

@@ -1,0 +1,5 @@
+//! The drivers on a fabric that is stepped from a seed: chosen faults, and random ones.
+
+mod cluster;
+mod faults;
+mod simulation;

@@ -1,0 +1,64 @@
+//! Random traffic and faults among eight or more peers, with queues and windows down to nothing.
+//!
+//! `SIMULATION_SEEDS=first..end` chooses the seeds. A failure prints the one that replays it.
+
+mod line;
+mod world;
+
+use std::{env, ops::Range, panic};
+
+use world::World;
+
+/// SplitMix64.
+pub(crate) struct Random(u64);
+
+impl Random {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        ((mixed ^ mixed >> 31) % bound as u64) as usize
+    }
+
+    fn pick<T: Copy>(&mut self, options: &[T]) -> T {
+        options[self.below(options.len())]
+    }
+}
+
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(range) = env::var("SIMULATION_SEEDS") else {
+        return usual;
+    };
+    let bounds = range
+        .split_once("..")
+        .and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+    let (first, end) = bounds.expect("SIMULATION_SEEDS is a range, such as 0..1000");
+    first..end
+}
+
+fn simulate(transport: &'static str, usual: Range<u64>) {
+    for seed in seeds(usual) {
+        if let Err(cause) = panic::catch_unwind(|| World::new(transport, seed).run()) {
+            eprintln!("replay this with SIMULATION_SEEDS={seed}..{}", seed + 1);
+            panic::resume_unwind(cause);
+        }
+    }
+}
+
+#[test]
+fn dc() {
+    simulate("dc_mlx5", 0..300);
+}
+
+#[test]
+fn rc() {
+    simulate("rc_mlx5", 0..100);
+}
+
+#[test]
+fn a_seed_replays_its_run() {
+    for seed in 0..6 {
+        let run = || World::new("dc_mlx5", seed).run();
+        assert_eq!(run(), run());
+    }
+}
