@@ -5,6 +5,7 @@ mod config;
 mod info;
 mod output;
 mod perf;
+mod softnic;
 
 use std::{
     io::{self, Write},
@@ -35,6 +36,8 @@ enum Command {
     /// The other process of `bench --vs cuda`
     #[command(hide = true)]
     GpuPeer,
+    /// Run any program with the software adapter in place of libibverbs and libmlx5
+    Softnic(softnic::Args),
 }
 
 impl Command {
@@ -45,6 +48,7 @@ impl Command {
             Self::Info(args) => args.run(),
             Self::Config(args) => args.run(),
             Self::GpuPeer => ucrux_bench::suite::serve_gpu_peer(&context()?),
+            Self::Softnic(args) => args.run(),
         }
     }
 }

@@ -5,4 +5,5 @@ mod control;
 mod inspect;
 mod perf;
 mod process;
+mod softnic;
 mod usage;

@@ -428,9 +428,9 @@ pub(super) unsafe extern "C" fn query_qp(
 }
 
 pub(super) unsafe extern "C" fn destroy_qp(raw: *mut ibv_qp) -> i32 {
-    // SAFETY: the verb's contract.
-    let qp = unsafe { Handle::<Qp>::share(raw) };
     status(|| {
+        // SAFETY: the verb's contract. Programs pass null when cleaning up after a refused create.
+        let qp = unsafe { Handle::<Qp>::share_optional(raw) }.ok_or(EINVAL)?;
         let (context, number) = (&qp.parents.domain.context, qp.name.1);
         context.device.card()?.remove_queue_pair(number);
         for cq in qp.cqs() {

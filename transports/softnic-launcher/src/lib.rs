@@ -1,0 +1,106 @@
+//! Runs any program with the software adapter in place of libibverbs and libmlx5.
+//!
+//! The drop-in libraries are embedded in this crate, so an installed binary needs no other file.
+//! They are unpacked once per build into the user's cache directory, and preloaded from there:
+//! a preloaded library wins over one of the same name even where a program has an `RPATH`.
+
+use std::ffi::OsString;
+use std::io::{Error, ErrorKind, Result};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+pub use ucrux_softnic::Settings;
+
+const LIBRARIES: [(&str, &[u8]); 2] = [
+    (
+        "libibverbs.so.1",
+        include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1")),
+    ),
+    (
+        "libmlx5.so.1",
+        include_bytes!(concat!(env!("OUT_DIR"), "/libmlx5.so.1")),
+    ),
+];
+
+/// The directory doubles as a ConnectX-5's PCI function in sysfs, with the verbs device below it.
+const VERBS_DEVICE: &str = "infiniband/softnic0";
+const SYSFS: [(&str, &[u8]); 3] = [
+    ("vendor", b"0x15b3\n"),
+    ("device", b"0x1017\n"),
+    ("infiniband/softnic0/board_id", b"softnic\n"),
+];
+
+const UCX_INDIRECT_ATOMIC: &str = "UCX_IB_INDIRECT_ATOMIC";
+
+/// Makes `command`, and every process that it starts, use the software adapter.
+///
+/// # Errors
+/// If the libraries cannot be unpacked under `$XDG_CACHE_HOME` or `~/.cache`.
+pub fn prepare(command: &mut Command, settings: &Settings) -> Result<()> {
+    let directory = cache_directory()?.join(concat!("ucrux/softnic-", env!("DROP_IN_HASH")));
+    unpack(&directory).map_err(|error| {
+        let message = format!(
+            "cannot unpack the adapter's libraries into {directory:?}: {error}; \
+             set XDG_CACHE_HOME to another directory"
+        );
+        Error::new(error.kind(), message)
+    })?;
+    // Earlier preloads stay first, as sanitizers require.
+    let libraries = LIBRARIES.map(|(name, _)| directory.join(name).into_os_string());
+    let inherited = env::var_os("LD_PRELOAD").filter(|list| !list.is_empty());
+    let preload: Vec<OsString> = inherited.into_iter().chain(libraries).collect();
+    command.env("LD_PRELOAD", preload.join(":".as_ref()));
+    command.env("UCRUX_SOFTNIC_LINK_LAYER", settings.link_layer.to_string());
+    command.env(
+        "UCRUX_SOFTNIC_TRACE",
+        if settings.trace { "y" } else { "n" },
+    );
+    // Without DEVX, UCX 1.22 has no indirect keys, yet offsets its atomics as if it had.
+    if env::var_os(UCX_INDIRECT_ATOMIC).is_none() {
+        command.env(UCX_INDIRECT_ATOMIC, "n");
+    }
+    Ok(())
+}
+
+fn cache_directory() -> Result<PathBuf> {
+    let absolute = |name| {
+        env::var_os(name)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
+    absolute("XDG_CACHE_HOME")
+        .or_else(|| Some(absolute("HOME")?.join(".cache")))
+        .ok_or_else(|| {
+            let message = "nowhere to unpack the adapter's libraries; set XDG_CACHE_HOME or HOME";
+            Error::new(ErrorKind::NotFound, message)
+        })
+}
+
+fn unpack(directory: &Path) -> Result<()> {
+    // The loader splits its list at these, and a device's sysfs path has a fixed size.
+    let bytes = directory.as_os_str().as_bytes();
+    if bytes.len() > 200 || bytes.iter().any(|byte| b" :$".contains(byte)) {
+        let message = "the path must have at most 200 bytes, and no space, colon or dollar sign";
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    fs::create_dir_all(directory.join(VERBS_DEVICE))?;
+    match symlink("../..", directory.join(VERBS_DEVICE).join("device")) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+        _ => {}
+    }
+    for (name, contents) in LIBRARIES.into_iter().chain(SYSFS) {
+        let path = directory.join(name);
+        if !fs::read(&path).is_ok_and(|found| found == contents) {
+            // Others may be starting too, or running: none must see a file change or half written.
+            let writer = (std::process::id(), std::thread::current().id());
+            let temporary = directory.join(format!("partial {writer:?}"));
+            let written =
+                fs::write(&temporary, contents).and_then(|()| fs::rename(&temporary, path));
+            written.inspect_err(|_| drop(fs::remove_file(&temporary)))?;
+        }
+    }
+    Ok(())
+}
