@@ -123,11 +123,14 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
-        self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?)
+        let connected = self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?)?;
+        self.endpoint_count += 1;
+        Ok(connected)
     }
 
     fn disconnect(&mut self, endpoint: EndpointId) {
         if let Some(key) = self.endpoints.remove(endpoint) {
+            self.endpoint_count -= 1;
             self.detach(key, endpoint, None);
         }
     }
@@ -285,7 +288,12 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        self.finish_poll();
+        if !self.due.is_empty() || self.is_deferring {
+            self.finish_poll();
+        }
+        if self.pace.skips(self.endpoint_count > 0) {
+            return 0;
+        }
         let work = self.poll_sockets(inbox);
         self.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
         work

@@ -99,6 +99,7 @@ pub(crate) struct Driver {
 
     connections: Slab<Connection>,
     endpoints: EndpointMap<usize>,
+    endpoint_count: usize,
     /// The connection that a new endpoint to each identity would use.
     peers: HashMap<u64, usize>,
 
@@ -152,6 +153,7 @@ impl Driver {
             is_accepting: true,
             connections: Slab::new(),
             endpoints: EndpointMap::default(),
+            endpoint_count: 0,
             peers: HashMap::new(),
             handshakes: Slab::new(),
             meetings: HashMap::new(),

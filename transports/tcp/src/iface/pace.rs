@@ -20,15 +20,16 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    /// Whether this poll should do nothing.
+    /// Whether this poll should do nothing. An interface without endpoints has probably been
+    /// passed over for a faster transport, so it rests more deeply.
     #[inline]
-    pub(super) fn skips(&mut self, sockets: usize) -> bool {
+    pub(super) fn skips(&mut self, has_endpoints: bool) -> bool {
         if self.polls_to_skip > 0 {
             self.polls_to_skip -= 1;
             return true;
         }
         if self.quiet_ticks >= RESTFUL_TICKS {
-            self.polls_to_skip = if sockets == 0 { 255 } else { 31 };
+            self.polls_to_skip = if has_endpoints { 31 } else { 1023 };
         }
         false
     }

@@ -112,12 +112,9 @@ impl Driver {
         !is_blocked
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll_sockets(&mut self, inbox: &mut Inbox) -> usize {
         let sockets = self.connections.len() + self.handshakes.len();
-        if self.pace.skips(sockets) {
-            return 0;
-        }
         self.polls += 1;
         let mut work = 0;
         for _ in 0..self.backlog.len() {
