@@ -20,4 +20,5 @@ mod cuda;
 mod fixture;
 mod ib;
 mod tcp;
+mod ucp;
 mod uct;

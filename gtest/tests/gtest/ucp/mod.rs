@@ -1,0 +1,59 @@
+//! The protocol layer: one suite for every transport, and then cases that need several.
+
+mod active;
+mod fixture;
+mod rma;
+mod tag;
+
+macro_rules! suite {
+    ($($name:ident: $target:expr;)+) => {$(
+        mod $name {
+            fn target() -> ucrux_gtest::Target {
+                #[allow(unused_imports)]
+                use super::fixture::only;
+                $target
+            }
+
+            suite! { @groups
+                tag {
+                    every_size_arrives_expected_or_not
+                    envelopes_and_sources_arrive_intact
+                    truncation_reports_the_real_length
+                    scatter_lists_and_regions_work_on_both_sides
+                    a_synchronous_send_waits_for_its_match
+                    each_level_completes
+                    peek_claim_and_discard
+                    cancel_withdraws_only_what_is_unmatched
+                    a_multi_receive_packs_messages_until_it_is_full
+                    callbacks_may_post_and_send
+                }
+                active {
+                    every_size_arrives_in_order
+                    a_handler_can_reply_and_replace_itself
+                    one_above_the_peers_limit_fails_alone
+                }
+                rma {
+                    puts_and_gets_of_every_size_on_every_kind_of_memory
+                    every_atomic_at_both_widths
+                    keys_refuse_what_they_rule_out
+                    the_target_refuses_by_id_and_changes_no_byte
+                    pages_arrive_before_their_notice
+                    a_fence_orders_a_put_before_a_message
+                }
+            }
+        }
+    )+};
+    (@groups $($group:ident { $($case:ident)+ })+) => {$(
+        mod $group {
+            ucrux_gtest::cases!(super::target(), crate::ucp::$group: $($case),+);
+        }
+    )+};
+}
+
+suite! {
+    loopback: only("self", "memory");
+    shm: only("shm", "memory");
+    tcp: only("tcp", "lo");
+    dc_mlx5: only("dc_mlx5", "softnic0:1");
+    rc_mlx5: only("rc_mlx5", "softnic0:1");
+}

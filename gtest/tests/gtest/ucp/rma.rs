@@ -1,0 +1,273 @@
+//! Puts, gets, atomics and lists of pages.
+
+use ucrux::ucp::{
+    Access, AtomicOp, AtomicWord, Buffer, Envelope, Error, Level, Memory, Notify, Page, Region,
+    RegionOptions, Remote,
+};
+use ucrux_gtest::{Log, Progress, Target, contents, payload};
+
+use super::fixture::Duo;
+
+/// Calls `case` with an allocated region, a registered one, and one that is named by its id.
+fn each_window(
+    duo: &Duo,
+    len: usize,
+    case: impl Fn(&Region, &dyn Fn(u64) -> Remote<'static>, Option<&ucrux::ucp::RemoteKey>),
+) {
+    for (allocated, by_id) in [(true, false), (false, false), (false, true)] {
+        let (region, key) = duo.window(len, allocated);
+        case(
+            &region,
+            &|offset| Remote::by_id(region.id(), offset),
+            (!by_id).then_some(&key),
+        );
+    }
+    duo.assert_at_rest();
+}
+
+pub(crate) fn puts_and_gets_of_every_size_on_every_kind_of_memory(target: &Target) {
+    let duo = Duo::new(target);
+    let local = duo
+        .sender
+        .context
+        .allocate(2 << 20, Access::empty())
+        .unwrap();
+    each_window(&duo, 2 << 20, |region, by_id, key| {
+        let at = key.map_or(by_id(3), |key| key.at(3));
+        for (turn, len) in duo.sizes(target).into_iter().enumerate() {
+            let bytes = payload(len as u64, len);
+            let buffer = |bytes: &[u8]| match turn % 3 {
+                0 => bytes.to_vec().into(),
+                1 => Buffer::list(bytes.chunks(len / 2 + 1).map(|part| part.to_vec().into())),
+                _ => {
+                    local.write(1, bytes).unwrap();
+                    local.buffer(1..1 + len).unwrap()
+                }
+            };
+            let notify = duo.sent.notify(0).at(Level::Delivered);
+            duo.endpoint.put(buffer(&bytes), at, notify).unwrap();
+            assert_eq!(duo.next_sent().result, Ok(()));
+            let mut written = vec![0; len + 1];
+            region.read(3, &mut written).unwrap();
+            assert!(written[..len] == bytes && written[len] == 0, "{len} bytes");
+            duo.endpoint
+                .get(buffer(&vec![0; len]), at, duo.sent.notify(0))
+                .unwrap();
+            assert!(duo.next_sent().into_vec().unwrap() == bytes, "{len} bytes");
+        }
+        duo.retry(|| duo.endpoint.put_inject(b"injected", at))
+            .unwrap();
+        duo.flushed().unwrap();
+        assert_eq!(&contents(region)[3..11], b"injected");
+    });
+}
+
+pub(crate) fn every_atomic_at_both_widths(target: &Target) {
+    fn check<T: AtomicWord + From<u32>>(duo: &Duo, region: &Region, at: Remote<'_>, offset: usize) {
+        let swap = |expected: u32, new: u32| AtomicOp::CompareSwap {
+            expected: expected.into(),
+            new: new.into(),
+        };
+        for (op, old) in [
+            (AtomicOp::Add(T::from(12)), 0),
+            (AtomicOp::And(10.into()), 12),
+            (AtomicOp::Or(3.into()), 8),
+            (AtomicOp::Xor(5.into()), 11),
+            (AtomicOp::Swap(20.into()), 14),
+            (swap(19, 1), 20),
+            (swap(20, 2), 20),
+        ] {
+            duo.endpoint.atomic(op, at, duo.sent.notify(0)).unwrap();
+            let done = duo.next_sent();
+            assert_eq!((done.result, done.fetched), (Ok(()), old));
+        }
+        duo.retry(|| duo.endpoint.atomic_inject(AtomicOp::Add(T::from(5)), at))
+            .unwrap();
+        duo.flushed().unwrap();
+        assert_eq!(
+            region
+                .atomic(offset, AtomicOp::Add(T::from(0)))
+                .unwrap()
+                .into(),
+            7
+        );
+    }
+
+    for mode in ["cpu", "device"] {
+        let duo = Duo::new(&target.with("ATOMIC_MODE", mode));
+        each_window(&duo, 64, |region, by_id, key| {
+            let at = |offset| key.map_or(by_id(offset), |key| key.at(offset));
+            check::<u64>(&duo, region, at(8), 8);
+            check::<u32>(&duo, region, at(20), 20);
+            duo.endpoint
+                .atomic(AtomicOp::Add(1u64), at(4), duo.sent.notify(0))
+                .unwrap();
+            assert_eq!(duo.next_sent().result, Err(Error::Misaligned));
+        });
+    }
+}
+
+pub(crate) fn keys_refuse_what_they_rule_out(target: &Target) {
+    let duo = Duo::new(target);
+    let mut options = RegionOptions::from(Access::READ);
+    options.origin = 1000;
+    let region = duo
+        .receiver
+        .context
+        .register(payload(1, 64).into(), options)
+        .unwrap();
+    let packed = region.pack_key();
+    let key = duo.endpoint.unpack_key(&packed).unwrap();
+    let get = |offset| {
+        duo.endpoint
+            .get(vec![0; 8], key.at(offset), duo.sent.notify(0))
+            .map_err(Error::from)
+    };
+    for offset in [0, 999, 1057, u64::MAX] {
+        assert_eq!(get(offset), Err(Error::OutOfRange));
+    }
+    assert_eq!(
+        duo.endpoint.put_inject(b"x", key.at(1000)),
+        Err(Error::AccessDenied)
+    );
+    assert_eq!(
+        duo.endpoint
+            .atomic_inject(AtomicOp::Add(1u64), key.at(1000)),
+        Err(Error::AccessDenied)
+    );
+    get(1056).unwrap();
+    assert_eq!(duo.next_sent().into_vec().unwrap(), payload(1, 64)[56..]);
+    for len in 0..packed.len() {
+        assert_eq!(
+            duo.endpoint.unpack_key(&packed[..len]).unwrap_err().kind(),
+            Error::InvalidKey
+        );
+    }
+    let stranger = Duo::new(target);
+    let refused = stranger
+        .endpoint
+        .get(vec![0; 8], key.at(1000), Notify::none())
+        .unwrap_err();
+    assert_eq!(
+        (refused.error, refused.buffer.len()),
+        (Error::InvalidKey, 8)
+    );
+}
+
+pub(crate) fn the_target_refuses_by_id_and_changes_no_byte(target: &Target) {
+    let (duo, len) = (Duo::new(target), 200_000);
+    let register = |access, id| {
+        let mut options = RegionOptions::default();
+        (options.access, options.id) = (access, Some(id));
+        duo.receiver
+            .context
+            .register(Memory::new(len).unwrap(), options)
+    };
+    let (open, sealed) = (
+        register(Access::all(), 1).unwrap(),
+        register(Access::empty(), 2).unwrap(),
+    );
+    assert_eq!(register(Access::all(), 1).unwrap_err().kind(), Error::Busy);
+    let revoked = register(Access::all(), 3).unwrap().revoke().unwrap();
+    for (id, offset, error) in [
+        (1, 1, Error::OutOfRange),
+        (2, 0, Error::AccessDenied),
+        (3, 0, Error::InvalidKey),
+    ] {
+        let at = Remote::by_id(id, offset);
+        duo.endpoint.put(vec![1; len], at, Notify::none()).unwrap();
+        assert_eq!(duo.flushed(), Err(error));
+        assert_eq!(duo.flushed(), Ok(()));
+        duo.endpoint
+            .get(vec![1; len], at, duo.sent.notify(0))
+            .unwrap();
+        assert_eq!(duo.next_sent().result, Err(error));
+        duo.endpoint
+            .put_pages(
+                vec![1; len],
+                at,
+                [Page::new(0, 0, len)],
+                Some(9.into()),
+                duo.sent.notify(0),
+            )
+            .unwrap();
+        assert_eq!(duo.next_sent().result, Err(error));
+    }
+    assert!(
+        [&*open, &*sealed, &revoked]
+            .iter()
+            .all(|memory| contents(memory) == vec![0; len])
+    );
+    duo.flushed().unwrap();
+    duo.assert_at_rest();
+}
+
+pub(crate) fn pages_arrive_before_their_notice(target: &Target) {
+    const COUNT: usize = 3000;
+    const PAGE: usize = 96;
+    let duo = Duo::new(target);
+    let bytes = payload(5, COUNT * PAGE);
+    let place = |page: usize| (page * 7 % COUNT) * 2 * PAGE;
+    let pages: Vec<_> = (0..COUNT)
+        .map(|page| Page::new(page * PAGE, place(page) as u64, PAGE))
+        .collect();
+    let mut expected = vec![0; 2 * COUNT * PAGE];
+    for (page, bytes) in bytes.chunks(PAGE).enumerate() {
+        expected[place(page)..][..PAGE].copy_from_slice(bytes);
+    }
+    each_window(&duo, expected.len(), |region, by_id, key| {
+        let (at, notice) = (
+            key.map_or(by_id(0), |key| key.at(0)),
+            Envelope::tagged(9).with_data(4),
+        );
+        let (seen, memory) = (Log::new(), Memory::clone(region));
+        let log = seen.clone();
+        let look =
+            Notify::once(move |done| log.push((done.message.unwrap().envelope, contents(&memory))));
+        duo.receiver.recv(9, Buffer::default(), look).unwrap();
+        duo.endpoint
+            .put_pages(bytes.clone(), at, &*pages, Some(notice), duo.sent.notify(0))
+            .unwrap();
+        assert_eq!(duo.next_sent().len, bytes.len());
+        duo.wait_until(|| !seen.is_empty());
+        assert!(seen.take() == [(notice, expected.clone())]);
+
+        duo.endpoint
+            .get_pages(
+                vec![0; bytes.len()],
+                at,
+                &*pages,
+                Some(notice),
+                duo.sent.notify(0),
+            )
+            .unwrap();
+        assert!(duo.next_sent().into_vec().unwrap() == bytes);
+        drop(duo.wait_for(|| duo.receiver.claim(9)));
+
+        let outside =
+            duo.endpoint
+                .put_pages(vec![0; 8], at, [Page::new(1, 0, 8)], None, Notify::none());
+        assert_eq!(outside.unwrap_err().error, Error::OutOfRange);
+    });
+}
+
+pub(crate) fn a_fence_orders_a_put_before_a_message(target: &Target) {
+    let (duo, len) = (Duo::new(target), 300_000);
+    each_window(&duo, len, |region, by_id, key| {
+        let at = key.map_or(by_id(0), |key| key.at(0));
+        duo.endpoint
+            .put(payload(6, len), at, Notify::none())
+            .unwrap();
+        duo.endpoint.fence().unwrap();
+        duo.endpoint
+            .put(vec![7; 8], Remote::by_id(region.id(), 0), Notify::none())
+            .unwrap();
+        duo.endpoint.fence().unwrap();
+        duo.endpoint
+            .send(1, Buffer::default(), Notify::none())
+            .unwrap();
+        drop(duo.wait_for(|| duo.receiver.claim(1)));
+        let seen = contents(region);
+        assert!(seen[..8] == [7; 8] && seen[8..] == payload(6, len)[8..]);
+    });
+}
