@@ -12,6 +12,7 @@ use ucrux_uct::{self as uct, AmId, Error};
 use crate::{
     ActiveMessage, PeerId,
     engine::{Delivery, Due, Engine},
+    listener::Sockets,
     wire,
 };
 
@@ -24,6 +25,8 @@ pub(crate) struct Core {
     /// Set while progress runs, so that it does not nest.
     pub(crate) progressing: Cell<bool>,
     pub(crate) handlers: RefCell<Handlers>,
+    /// Made when the worker first listens or dials.
+    pub(crate) sockets: RefCell<Option<Box<Sockets>>>,
     /// The settings, with the options that were set on the worker.
     pub(crate) config: RefCell<Config>,
 }

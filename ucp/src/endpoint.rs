@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// How an endpoint is connected.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct EndpointOptions {
     /// Sends nothing, and so costs next to nothing, until the endpoint is used or a receive names
@@ -19,6 +19,19 @@ pub struct EndpointOptions {
     pub lazy: bool,
     /// Sets the option `USE_DEVICE_RDMA`. Connecting fails if the environment says otherwise.
     pub use_device_rdma: Option<bool>,
+    /// What [`connect_socket`](crate::Worker::connect_socket) shows to a listener that asks for a
+    /// token.
+    pub token: Vec<u8>,
+}
+
+/// Leaves the token out.
+impl fmt::Debug for EndpointOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EndpointOptions")
+            .field("lazy", &self.lazy)
+            .field("use_device_rdma", &self.use_device_rdma)
+            .finish_non_exhaustive()
+    }
 }
 
 /// The owner of a connection to one peer. It dereferences to an [`EndpointRef`], which has the

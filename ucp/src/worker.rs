@@ -16,6 +16,7 @@ use crate::{
     Buffer, Callback, Completion, Context, Notify, Operation, PeerId, SETTINGS, WorkerAddress,
     dispatch::{Core, Handlers},
     engine::Engine,
+    listener::Sockets,
 };
 
 /// How a worker is made. By default its queues are as long as memory allows.
@@ -70,6 +71,7 @@ impl Worker {
             engine: RefCell::new(Engine::new(context, &transports, options)?),
             progressing: Cell::new(false),
             handlers: RefCell::default(),
+            sockets: RefCell::default(),
             config: RefCell::new(context.transports().config().clone()),
         });
         core.engine.borrow_mut().attach(&core);
@@ -97,6 +99,9 @@ impl Worker {
         }
         let _leave = defer(|| core.progressing.set(false));
         let mut work = self.transports().progress();
+        if core.sockets.borrow().is_some() {
+            work += Sockets::poll(&self.handle.0);
+        }
         let mut engine = core.engine.borrow_mut();
         if engine.has_chores() {
             work += engine.do_chores(work == 0);
@@ -135,14 +140,17 @@ impl Worker {
     }
 
     fn next_chore(&self) -> Result<Option<Instant>> {
-        match self.handle.0.progressing.get() {
-            true => Err(Error::Busy),
-            false => self.handle.0.engine.borrow().next_chore(),
+        let core = &*self.handle.0;
+        if core.progressing.get() {
+            return Err(Error::Busy);
         }
+        let sockets = core.sockets.borrow_mut().as_mut().and_then(|it| it.arm());
+        let engine = core.engine.borrow().next_chore()?;
+        Ok(engine.into_iter().chain(sockets).min())
     }
 
     #[inline]
-    fn transports(&self) -> &uct::Worker {
+    pub(crate) fn transports(&self) -> &uct::Worker {
         self.transports.as_ref().expect("present until dropped")
     }
 }
@@ -272,7 +280,7 @@ impl Drop for Worker {
         }
         let core = &self.handle.0;
         let ifaces = core.engine.borrow_mut().shut_down();
-        drop(ifaces);
+        drop((ifaces, core.sockets.take()));
         self.transports = None;
         core.engine.borrow_mut().finish_shutdown();
         drop(core.handlers.replace(Handlers {

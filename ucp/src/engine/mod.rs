@@ -9,6 +9,7 @@ mod chores;
 mod close;
 mod flow;
 mod lane;
+mod meet;
 mod peer;
 mod pump;
 mod receive;

@@ -1,0 +1,187 @@
+//! Connecting by socket address. The socket only introduces the two workers; they then pick their
+//! paths as they would from addresses.
+
+mod greeting;
+mod sockets;
+
+use std::{
+    cell::RefCell,
+    fmt,
+    net::{SocketAddr, TcpListener, TcpStream},
+    rc::Rc,
+};
+
+use greeting::{Answer, Greeting};
+pub(crate) use sockets::Sockets;
+use ucrux_ucs::sys::Origin;
+use ucrux_uct::{Error, SetupError};
+
+use crate::{Endpoint, EndpointOptions, Worker, WorkerRef};
+
+/// How a listener is made.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct ListenerOptions {
+    /// If not empty, clients with another [token](EndpointOptions::token) are rejected without the
+    /// handler hearing of them. It crosses the network unencrypted.
+    pub token: Vec<u8>,
+}
+
+/// Waits for clients at a socket address. Dropping it stops that, and leaves connections open.
+pub struct Listener {
+    worker: WorkerRef,
+    key: usize,
+    address: SocketAddr,
+    origin: Origin,
+}
+
+/// A client that waits for an answer. Dropping this rejects it.
+pub struct ConnectionRequest {
+    worker: WorkerRef,
+    /// `None` once answered.
+    socket: Option<TcpStream>,
+    client: SocketAddr,
+    greeting: Greeting,
+}
+
+impl Worker {
+    /// Listens at `address`, and calls `handler`, in progress, for each client. Port 0 picks a free
+    /// port.
+    pub fn listen(
+        &self,
+        address: SocketAddr,
+        options: &ListenerOptions,
+        handler: impl FnMut(ConnectionRequest) + 'static,
+    ) -> Result<Listener, SetupError> {
+        greeting::check_token(&options.token)?;
+        let bind = || {
+            let socket = TcpListener::bind(address)?;
+            socket.set_nonblocking(true)?;
+            Ok((socket.local_addr()?, socket))
+        };
+        let (address, socket) = bind().map_err(|error: std::io::Error| {
+            SetupError::os(format_args!("listen at {address}"), error)
+        })?;
+        let handler: Rc<RefCell<sockets::OnRequest>> = Rc::new(RefCell::new(handler));
+        let key = self.with_sockets(|sockets| sockets.listen(socket, &options.token, &handler))?;
+        Ok(Listener {
+            worker: self.handle(),
+            key,
+            address,
+            origin: Origin::current(),
+        })
+    }
+
+    /// Connects to the [`Listener`] at `address`, without blocking. The endpoint can be used at
+    /// once. It fails with `Rejected` if the server says no, and `Unreachable` if nobody listens.
+    ///
+    /// Each call makes a connection of its own.
+    pub fn connect_socket(
+        &self,
+        address: SocketAddr,
+        options: &EndpointOptions,
+    ) -> Result<Endpoint, SetupError> {
+        greeting::check_token(&options.token)?;
+        let (peer, wire_id) = self.0.engine.borrow_mut().expect_peer()?;
+        let greeting = Greeting {
+            wire_id,
+            address: self.address(),
+        };
+        let frame = greeting.encode(&options.token);
+        let endpoint = self.own(peer, options);
+        let dial =
+            |endpoint| (self.with_sockets(|it| it.dial(address, peer, frame))).map(|()| endpoint);
+        endpoint
+            .and_then(dial)
+            .inspect_err(|_| self.endpoint(peer).abort())
+    }
+
+    fn with_sockets<R>(
+        &self,
+        action: impl FnOnce(&mut Sockets) -> Result<R, SetupError>,
+    ) -> Result<R, SetupError> {
+        let mut sockets = self.0.sockets.borrow_mut();
+        match &mut *sockets {
+            Some(sockets) => action(sockets),
+            none => action(none.insert(Box::new(Sockets::new(self.transports())?))),
+        }
+    }
+}
+
+impl Listener {
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl ConnectionRequest {
+    /// Where the client's socket is.
+    pub fn client(&self) -> SocketAddr {
+        self.client
+    }
+
+    /// Makes the connection. If no transport reaches the client, both sides learn so.
+    pub fn accept(mut self) -> Result<Endpoint, SetupError> {
+        let Greeting { wire_id, address } = self.greeting.clone();
+        let mut engine = self.worker.0.engine.borrow_mut();
+        let accepted = engine.accept_peer(wire_id, address);
+        let answer = match accepted {
+            Ok((_, wire_id)) => Answer::Accepted(Greeting {
+                wire_id,
+                address: engine.address.clone(),
+            }),
+            Err(_) => Answer::Refused(Error::Unreachable),
+        };
+        drop(engine);
+        self.answer(&answer);
+        self.worker.own(accepted?.0, &EndpointOptions::default())
+    }
+
+    /// Makes the client's endpoint fail with `Rejected`.
+    pub fn reject(self) {}
+
+    fn answer(&mut self, answer: &Answer) {
+        if let Some(socket) = self.socket.take() {
+            answer.send(&socket);
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if !self.origin.is_inherited() {
+            let mut sockets = self.worker.0.sockets.borrow_mut();
+            let handler = sockets.as_mut().map(|sockets| sockets.stop(self.key));
+            drop(sockets);
+            drop(handler);
+        }
+    }
+}
+
+impl Drop for ConnectionRequest {
+    fn drop(&mut self) {
+        self.answer(&Answer::Refused(Error::Rejected));
+    }
+}
+
+/// Leaves the token out.
+impl fmt::Debug for ListenerOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ListenerOptions").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.address).finish()
+    }
+}
+
+impl fmt::Debug for ConnectionRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ConnectionRequest")
+            .field(&self.client)
+            .finish()
+    }
+}

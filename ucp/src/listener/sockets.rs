@@ -1,0 +1,348 @@
+//! A worker's listening sockets, and the introductions that are under way.
+
+use std::{
+    cell::RefCell,
+    io::{self, ErrorKind, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    os::fd::{AsFd, BorrowedFd},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::Errno,
+    net::{self, AddressFamily, SocketFlags, SocketType},
+};
+use slab::Slab;
+use ucrux_ucs::sys::{Interest, Poller, scheduler_tick};
+use ucrux_uct::{self as uct, Error, Result, SetupError};
+
+use super::{
+    ConnectionRequest,
+    greeting::{self, Answer, Greeting},
+};
+use crate::{PeerId, WorkerRef, dispatch::Core, engine::Engine};
+
+/// How many clients may be connected without having greeted. More push out the oldest.
+const MAX_CALLERS: usize = 256;
+/// How long a client has to greet.
+const GREETING_TIME: Duration = Duration::from_secs(10);
+/// How long a listener rests after failing to accept, as it does at the open-file limit.
+const REST: Duration = Duration::from_millis(100);
+
+pub(super) type OnRequest = dyn FnMut(ConnectionRequest);
+
+pub(crate) struct Sockets {
+    poller: Poller,
+    entries: Slab<Entry>,
+    /// When they were last polled. That costs a system call, so a busy worker does it rarely.
+    last_tick: Option<u64>,
+}
+
+enum Entry {
+    Listening(Listening),
+    /// A client of the listener with this key, and its frame so far.
+    Caller {
+        socket: TcpStream,
+        client: SocketAddr,
+        listener: usize,
+        frame: Vec<u8>,
+        deadline: Instant,
+    },
+    /// The frame is ours until it is sent, and then the server's so far.
+    Dialing {
+        socket: TcpStream,
+        peer: PeerId,
+        frame: Vec<u8>,
+        is_sent: bool,
+    },
+}
+
+struct Listening {
+    socket: TcpListener,
+    token: Vec<u8>,
+    handler: Rc<RefCell<OnRequest>>,
+    rests_until: Option<Instant>,
+}
+
+impl Entry {
+    fn socket(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Listening(listening) => listening.socket.as_fd(),
+            Self::Caller { socket, .. } | Self::Dialing { socket, .. } => socket.as_fd(),
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        match self {
+            Self::Listening(listening) => listening.rests_until,
+            Self::Caller { deadline, .. } => Some(*deadline),
+            Self::Dialing { .. } => None,
+        }
+    }
+}
+
+impl Sockets {
+    pub(super) fn new(worker: &uct::Worker) -> Result<Self, SetupError> {
+        let poller = Poller::new()?;
+        worker.watch(poller.as_fd())?;
+        Ok(Self {
+            poller,
+            entries: Slab::new(),
+            last_tick: None,
+        })
+    }
+
+    fn add(&mut self, entry: Entry, interest: Interest) -> io::Result<usize> {
+        let key = self.entries.vacant_key();
+        self.poller.add(entry.socket(), key as u64, interest)?;
+        Ok(self.entries.insert(entry))
+    }
+
+    fn remove(&mut self, key: usize) -> Entry {
+        let entry = self.entries.remove(key);
+        self.poller.remove(entry.socket());
+        entry
+    }
+
+    pub(super) fn listen(
+        &mut self,
+        socket: TcpListener,
+        token: &[u8],
+        handler: &Rc<RefCell<OnRequest>>,
+    ) -> Result<usize, SetupError> {
+        let listening = Listening {
+            socket,
+            token: token.into(),
+            handler: Rc::clone(handler),
+            rests_until: None,
+        };
+        let added = self.add(Entry::Listening(listening), Interest::Read);
+        added.map_err(|error| SetupError::os("watch a listening socket", error))
+    }
+
+    /// Closes a listener and its callers. Returns what holds its handler, for the caller to drop.
+    pub(super) fn stop(&mut self, key: usize) -> impl Sized + use<> {
+        let is_its =
+            |entry: &Entry| matches!(entry, Entry::Caller { listener, .. } if *listener == key);
+        for caller in self.keys(is_its) {
+            self.remove(caller);
+        }
+        self.remove(key)
+    }
+
+    fn keys(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<usize> {
+        let entries = self.entries.iter().filter(|(_, entry)| wanted(entry));
+        entries.map(|(key, _)| key).collect()
+    }
+
+    pub(super) fn dial(
+        &mut self,
+        address: SocketAddr,
+        peer: PeerId,
+        frame: Vec<u8>,
+    ) -> Result<(), SetupError> {
+        let family = if address.is_ipv4() {
+            AddressFamily::INET
+        } else {
+            AddressFamily::INET6
+        };
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let failed = |error: io::Error| SetupError::os(format_args!("connect to {address}"), error);
+        let socket = net::socket_with(family, SocketType::STREAM, flags, None)
+            .map_err(|it| failed(it.into()))?;
+        if let Err(error) = net::connect(&socket, &address)
+            && error != Errno::INPROGRESS
+        {
+            return Err(SetupError::new(Error::Unreachable, failed(error.into())));
+        }
+        // Without it, a server's host that vanishes before answering would never be noticed.
+        let _ = net::sockopt::set_socket_keepalive(&socket, true);
+        let _ = net::sockopt::set_tcp_keepidle(&socket, GREETING_TIME / 2);
+        let _ = net::sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(1));
+        let _ = net::sockopt::set_tcp_user_timeout(&socket, GREETING_TIME.as_millis() as u32);
+        let entry = Entry::Dialing {
+            socket: socket.into(),
+            peer,
+            frame,
+            is_sent: false,
+        };
+        self.last_tick = None;
+        self.add(entry, Interest::Write).map(drop).map_err(failed)
+    }
+
+    /// Prepares for sleep, and returns when that must end.
+    pub(crate) fn arm(&mut self) -> Option<Instant> {
+        self.last_tick = None;
+        self.entries
+            .iter()
+            .filter_map(|(_, entry)| entry.deadline())
+            .min()
+    }
+
+    /// Does what the sockets allow, runs listeners' handlers, and returns how many things happened.
+    pub(crate) fn poll(core: &Rc<Core>) -> usize {
+        let mut borrowed = core.sockets.borrow_mut();
+        let Some(sockets) = borrowed.as_mut().filter(|it| !it.entries.is_empty()) else {
+            return 0;
+        };
+        let tick = Some(scheduler_tick());
+        if std::mem::replace(&mut sockets.last_tick, tick) == tick {
+            return 0;
+        }
+        let mut engine = core.engine.borrow_mut();
+        sockets.expire(&mut engine);
+        let (ready, mut requests) = (sockets.poller.ready(), Vec::new());
+        let work = ready.len();
+        for key in ready.map(|ready| ready.token as usize) {
+            match sockets.entries.get(key) {
+                Some(Entry::Listening(_)) => sockets.accept(key, &mut engine),
+                Some(Entry::Caller { .. }) => requests.extend(sockets.hear(key, core, &mut engine)),
+                Some(Entry::Dialing { .. }) => sockets.follow_dial(key, &mut engine),
+                None => {}
+            }
+        }
+        sockets.last_tick.take_if(|_| work > 0);
+        drop((engine, borrowed));
+        for (handler, request) in requests {
+            // An earlier request's handler may have dropped the listener.
+            if let Some(handler) = handler.upgrade() {
+                (handler.borrow_mut())(request);
+            }
+        }
+        work
+    }
+
+    fn expire(&mut self, engine: &mut Engine) {
+        let now = Instant::now();
+        let is_over = |entry: &Entry| match entry {
+            Entry::Dialing { peer, .. } => !engine.is_expected(*peer),
+            _ => entry.deadline().is_some_and(|deadline| deadline <= now),
+        };
+        for key in self.keys(is_over) {
+            match &mut self.entries[key] {
+                Entry::Listening(listening) => {
+                    let added = self
+                        .poller
+                        .add(&listening.socket, key as u64, Interest::Read);
+                    listening.rests_until = added.err().map(|_| now + REST);
+                }
+                Entry::Caller { .. } => self.turn_away(key, engine),
+                Entry::Dialing { .. } => drop(self.remove(key)),
+            }
+        }
+    }
+
+    fn turn_away(&mut self, key: usize, engine: &mut Engine) {
+        self.remove(key);
+        engine.note_stranger();
+    }
+
+    fn accept(&mut self, key: usize, engine: &mut Engine) {
+        let Entry::Listening(listening) = &mut self.entries[key] else {
+            return;
+        };
+        let (socket, client) = match listening.socket.accept() {
+            Ok(accepted) => accepted,
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::WouldBlock | ErrorKind::ConnectionAborted
+                ) =>
+            {
+                return;
+            }
+            Err(error) => {
+                tracing::warn!("{}", SetupError::os("accept a client", error));
+                self.poller.remove(&listening.socket);
+                return listening.rests_until = Some(Instant::now() + REST);
+            }
+        };
+        let callers = self.keys(|entry| matches!(entry, Entry::Caller { .. }));
+        let oldest = callers
+            .iter()
+            .min_by_key(|&&it| self.entries[it].deadline());
+        if let Some(&oldest) = oldest.filter(|_| callers.len() >= MAX_CALLERS) {
+            self.turn_away(oldest, engine);
+        }
+        if socket.set_nonblocking(true).is_ok() {
+            let caller = Entry::Caller {
+                socket,
+                client,
+                listener: key,
+                frame: Vec::new(),
+                deadline: Instant::now() + GREETING_TIME,
+            };
+            // The client sees its socket close.
+            let _ = self.add(caller, Interest::Read);
+        }
+    }
+
+    fn hear(
+        &mut self,
+        key: usize,
+        core: &Rc<Core>,
+        engine: &mut Engine,
+    ) -> Option<(std::rc::Weak<RefCell<OnRequest>>, ConnectionRequest)> {
+        let Entry::Caller { socket, frame, .. } = &mut self.entries[key] else {
+            return None;
+        };
+        match greeting::read_frame(socket, frame) {
+            Ok(true) => {}
+            Ok(false) => return None,
+            Err(_) => {
+                self.turn_away(key, engine);
+                return None;
+            }
+        }
+        let Entry::Caller {
+            socket,
+            client,
+            listener,
+            frame,
+            ..
+        } = self.remove(key)
+        else {
+            return None;
+        };
+        let Entry::Listening(listening) = &self.entries[listener] else {
+            return None;
+        };
+        let greeting = Greeting::decode(&frame, &listening.token).inspect_err(|&why| {
+            Answer::Refused(why).send(&socket);
+            engine.note_stranger();
+        });
+        let request = ConnectionRequest {
+            greeting: greeting.ok()?,
+            worker: WorkerRef(Rc::clone(core)),
+            socket: Some(socket),
+            client,
+        };
+        Some((Rc::downgrade(&listening.handler), request))
+    }
+
+    fn follow_dial(&mut self, key: usize, engine: &mut Engine) {
+        let Entry::Dialing {
+            socket,
+            peer,
+            frame,
+            is_sent,
+        } = &mut self.entries[key]
+        else {
+            return;
+        };
+        let is_whole = match std::mem::replace(is_sent, true) {
+            true => greeting::read_frame(socket, frame),
+            // A new socket has room for the whole frame.
+            false => (socket.write_all(&std::mem::take(frame)))
+                .and_then(|()| self.poller.modify(&*socket, key as u64, Interest::Read))
+                .map_or(Err(Error::Unreachable), |()| Ok(false)),
+        };
+        let answer: Result<_> = match is_whole {
+            Ok(false) => return,
+            whole => whole.and_then(|_| Greeting::decode(frame, &[])),
+        };
+        engine.meet_peer(*peer, answer.map(|it| (it.wire_id, it.address)));
+        self.remove(key);
+    }
+}
