@@ -142,9 +142,16 @@ crate::c_types! {
         rkey: u32,
     }
 
+    struct ibv_send_wr_ud = "MEMBER(ibv_send_wr, wr.ud)" {
+        ah: *mut ibv_ah,
+        remote_qpn: u32,
+        remote_qkey: u32,
+    }
+
     union ibv_send_wr_remote = "MEMBER(ibv_send_wr, wr)" {
         rdma: ibv_send_wr_rdma,
         atomic: ibv_send_wr_atomic,
+        ud: ibv_send_wr_ud,
     }
 
     struct ibv_send_wr {

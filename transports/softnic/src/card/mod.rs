@@ -317,6 +317,9 @@ impl Card {
             }
             None => Err(Reply::Failed(syndrome::RETRIES_EXHAUSTED)),
         };
+        if request.is_datagram() {
+            return;
+        }
         let (reply, payload) = match result {
             Ok(payload) => {
                 self.refused.remove(&source);

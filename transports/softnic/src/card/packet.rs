@@ -1,5 +1,6 @@
 //! What cards send each other, and its form between processes.
 
+use super::wqe::Credential;
 use crate::address::{Path, Station};
 
 /// The most payload that a packet from another process may carry.
@@ -29,11 +30,11 @@ pub(crate) enum Body {
 }
 
 /// Bytes `offset..offset + len` of an operation on `total` bytes.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Request {
     pub(crate) path: Path,
     pub(crate) target: u32,
-    pub(crate) dc_key: Option<u64>,
+    pub(crate) credential: Credential,
     /// Counts operations from the connection's first PSN.
     pub(crate) sequence: u32,
     pub(crate) opcode: u8,
@@ -48,6 +49,11 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    /// Datagrams are never answered.
+    pub(crate) fn is_datagram(&self) -> bool {
+        matches!(self.credential, Credential::QueueKey(_))
+    }
+
     pub(crate) fn is_last(&self) -> bool {
         self.offset + self.len == self.total
     }
@@ -90,12 +96,16 @@ impl Packet {
             Body::Request(request) => {
                 let Request {
                     path,
-                    dc_key,
                     operands: [a, b, c, d],
                     ..
                 } = request;
                 put!(bytes: 0u8, path.mac, path.gid, path.service_level, request.target);
-                put!(bytes: u8::from(dc_key.is_some()), dc_key.unwrap_or(0), request.sequence);
+                match request.credential {
+                    Credential::Connection => put!(bytes: 0u8),
+                    Credential::DcKey(key) => put!(bytes: 1u8, key),
+                    Credential::QueueKey(key) => put!(bytes: 2u8, key),
+                }
+                put!(bytes: request.sequence);
                 put!(bytes: request.opcode, u8::from(request.solicited), request.immediate);
                 put!(bytes: request.offset, request.len, request.total);
                 put!(bytes: request.remote_address, request.remote_key, a, b, c, d);
@@ -122,7 +132,12 @@ impl Packet {
                     service_level: take!(bytes: u8),
                 },
                 target: take!(bytes: u32),
-                dc_key: (take!(bytes: u8) != 0).then_some(take!(bytes: u64)),
+                credential: match take!(bytes: u8) {
+                    0 => Credential::Connection,
+                    1 => Credential::DcKey(take!(bytes: u64)),
+                    2 => Credential::QueueKey(take!(bytes: u32)),
+                    _ => return None,
+                },
                 sequence: take!(bytes: u32),
                 opcode: take!(bytes: u8),
                 solicited: take!(bytes: u8) != 0,
@@ -183,7 +198,7 @@ mod tests {
                 service_level: 5,
             },
             target: 6,
-            dc_key: Some(7),
+            credential: Credential::DcKey(7),
             sequence: 8,
             opcode: crate::card::wqe::opcode::WRITE,
             solicited: true,

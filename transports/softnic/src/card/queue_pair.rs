@@ -1,4 +1,4 @@
-//! What an RC queue pair, a DCI and a DCT have in common.
+//! What RC and UD queue pairs, a DCI and a DCT have in common.
 
 use std::collections::BTreeMap;
 
@@ -18,6 +18,7 @@ use crate::report::{Breach, Name};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transport {
     Rc,
+    Ud,
     Dci,
     Dct { key: u64 },
 }
@@ -26,6 +27,7 @@ impl Transport {
     pub(crate) fn label(self) -> &'static str {
         match self {
             Self::Rc => "rc",
+            Self::Ud => "ud",
             Self::Dci => "dci",
             Self::Dct { .. } => "dct",
         }

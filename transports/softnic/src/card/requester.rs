@@ -13,7 +13,7 @@ use super::Shared;
 use super::completion::{Completion, kind, syndrome};
 use super::keys::scatter;
 use super::packet::{Body, Packet, Reply, Request};
-use super::queue_pair::{QueuePair, Transport};
+use super::queue_pair::QueuePair;
 use super::wqe::{Control, Decoded, MAX_WQE, Operation, Target, flag, opcode};
 use crate::address::Station;
 use crate::report::Breach;
@@ -118,17 +118,18 @@ impl QueuePair {
             return false;
         };
         let name = self.spec.name;
-        let port = (self.spec.transport == Transport::Dci).then_some(&shared.port);
-        let (operation, fault) = match Operation::decode(&control, bytes, name.1, port) {
-            Ok(operation) => {
-                shared.trace(format_args!("{name} wqe {}", Decoded(&control, &operation)));
-                (operation, None)
-            }
-            Err(breach) => {
-                self.report_request(control.position, breach, shared);
-                (Operation::default(), Some(syndrome::LOCAL_OPERATION))
-            }
-        };
+
+        let (operation, fault) =
+            match Operation::decode(&control, bytes, name.1, self.spec.transport, &shared.port) {
+                Ok(operation) => {
+                    shared.trace(format_args!("{name} wqe {}", Decoded(&control, &operation)));
+                    (operation, None)
+                }
+                Err(breach) => {
+                    self.report_request(control.position, breach, shared);
+                    (Operation::default(), Some(syndrome::LOCAL_OPERATION))
+                }
+            };
         let sequence = self.attr.sq_psn;
         self.attr.sq_psn = sequence.wrapping_add((control.opcode != opcode::NOP).into());
         let work = Work {
@@ -180,7 +181,7 @@ impl QueuePair {
         let request = Request {
             path: target.path,
             target: target.number,
-            dc_key: target.dc_key,
+            credential: target.credential,
             sequence: *sequence,
             opcode: control.opcode,
             solicited: control.flags & flag::SOLICITED != 0,
@@ -198,6 +199,9 @@ impl QueuePair {
         state.unanswered += len.max(SMALL_PACKET);
         state.unanswered_fetches += u8::from(fetches);
         self.transmit(Body::Request(request), payload, shared);
+        if request.is_datagram() {
+            self.take_answer(&[], shared);
+        }
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use super::keys::{Buffer, scatter};
 use super::packet::{Reply, Request};
 use super::queue_pair::{QueuePair, Receives, Transport};
 use super::receive_queue::Entry;
-use super::wqe::opcode;
+use super::wqe::{Credential, opcode};
 use crate::address::Station;
 use crate::memory::Dma;
 use crate::report::{Breach, Name};
@@ -34,6 +34,9 @@ pub(super) struct Incoming {
     received: u32,
 }
 
+/// The room before a datagram in its buffer. It is left empty, even if the route was global.
+const ROUTE_HEADER: usize = 40;
+
 /// Hardware would say nothing, and the requester would run out of retries.
 const UNREACHABLE: Reply = Reply::Failed(syndrome::RETRIES_EXHAUSTED);
 const INVALID: Reply = Reply::Failed(syndrome::INVALID_REQUEST);
@@ -52,6 +55,18 @@ impl QueuePair {
         self.admit(source, request, shared)?;
         let result = match request.opcode {
             _ if injected == Injected::Loss => Ok(Vec::new()),
+            _ if request.is_datagram() => {
+                let payload = [&[0; ROUTE_HEADER], payload].concat();
+                let len = payload.len() as u32;
+                let request = Request {
+                    offset: 0,
+                    len,
+                    total: len,
+                    ..*request
+                };
+                self.receive_message(source, &request, &payload, injected, shared)
+                    .map(|()| Vec::new())
+            }
             opcode::SEND | opcode::SEND_IMM => self
                 .receive_message(source, request, payload, injected, shared)
                 .map(|()| Vec::new()),
@@ -85,10 +100,19 @@ impl QueuePair {
     }
 
     fn admit(&self, source: Source, request: &Request, shared: &Shared) -> Result<(), Reply> {
-        match (self.spec.transport, request.dc_key, self.attr.qp_state) {
-            (Transport::Dct { key }, Some(shown), IBV_QPS_RTR) if key == shown => Ok(()),
-            (Transport::Rc, None, IBV_QPS_RESET | IBV_QPS_INIT) => Err(Reply::NotConnected),
-            (Transport::Rc, None, IBV_QPS_RTR | IBV_QPS_RTS)
+        match (self.spec.transport, request.credential, self.attr.qp_state) {
+            (Transport::Dct { key }, Credential::DcKey(shown), IBV_QPS_RTR) if key == shown => {
+                Ok(())
+            }
+            (Transport::Ud, Credential::QueueKey(shown), IBV_QPS_RTR | IBV_QPS_RTS)
+                if shown == self.attr.qkey =>
+            {
+                Ok(())
+            }
+            (Transport::Rc, Credential::Connection, IBV_QPS_RESET | IBV_QPS_INIT) => {
+                Err(Reply::NotConnected)
+            }
+            (Transport::Rc, Credential::Connection, IBV_QPS_RTR | IBV_QPS_RTS)
                 if source == (self.peer.path.station, self.peer.number) =>
             {
                 let (ours, theirs) = (self.attr.rq_psn & INDEX_MASK, request.sequence & INDEX_MASK);

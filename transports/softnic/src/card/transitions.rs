@@ -3,7 +3,7 @@
 use ucrux_rdma_core_sys::*;
 
 use super::queue_pair::{QueuePair, Transport};
-use super::wqe::Target;
+use super::wqe::{Credential, Target};
 use super::{MAX_READS, Shared};
 use crate::address::{PORT, Port};
 use crate::os::{EINVAL, Errno};
@@ -26,7 +26,7 @@ fn masks(transport: Transport, from: u32, to: u32) -> Option<(u32, u32)> {
         | IBV_QP_RNR_RETRY
         | IBV_QP_MAX_QP_RD_ATOMIC;
     const ADJUSTABLE: u32 = IBV_QP_CUR_STATE | RIGHTS | IBV_QP_MIN_RNR_TIMER;
-    use Transport::{Dci, Dct, Rc};
+    use Transport::{Dci, Dct, Rc, Ud};
     Some(match (transport, from, to) {
         (Rc | Dct { .. }, IBV_QPS_RESET, IBV_QPS_INIT) => (PLACE | RIGHTS, 0),
         (Dci, IBV_QPS_RESET, IBV_QPS_INIT) => (PLACE, 0),
@@ -39,8 +39,11 @@ fn masks(transport: Transport, from: u32, to: u32) -> Option<(u32, u32)> {
         (Dci, IBV_QPS_RTR, IBV_QPS_RTS) => (REQUESTER, IBV_QP_MIN_RNR_TIMER),
         (Rc, IBV_QPS_RTS, IBV_QPS_RTS) => (0, ADJUSTABLE),
         (Dci, IBV_QPS_RTS, IBV_QPS_RTS) => (0, IBV_QP_MIN_RNR_TIMER),
+        (Ud, IBV_QPS_RESET, IBV_QPS_INIT) => (PLACE | IBV_QP_QKEY, 0),
+        (Ud, IBV_QPS_INIT, IBV_QPS_RTR) => (0, IBV_QP_PKEY_INDEX | IBV_QP_QKEY),
+        (Ud, IBV_QPS_RTR, IBV_QPS_RTS) => (IBV_QP_SQ_PSN, IBV_QP_CUR_STATE | IBV_QP_QKEY),
         (Dci, IBV_QPS_RESET, IBV_QPS_ERR) => return None,
-        (Rc | Dci, _, IBV_QPS_RESET | IBV_QPS_ERR) => (0, 0),
+        (Rc | Ud | Dci, _, IBV_QPS_RESET | IBV_QPS_ERR) => (0, 0),
         _ => return None,
     })
 }
@@ -79,7 +82,7 @@ impl QueuePair {
             self.peer = Target {
                 path,
                 number: attr.dest_qp_num,
-                dc_key: None,
+                credential: Credential::Connection,
             };
         }
         match merged.qp_state {
@@ -141,6 +144,7 @@ impl QueuePair {
             IBV_QP_RETRY_CNT: retry_cnt in 0..=7,
             IBV_QP_RNR_RETRY: rnr_retry in 0..=7,
             IBV_QP_MIN_RNR_TIMER: min_rnr_timer in 0..=31,
+            IBV_QP_QKEY: qkey in 0..=u32::MAX,
             IBV_QP_RQ_PSN: rq_psn in 0..=u32::MAX,
             IBV_QP_SQ_PSN: sq_psn in 0..=u32::MAX,
             IBV_QP_MAX_QP_RD_ATOMIC: max_rd_atomic in 0..=MAX_READS,

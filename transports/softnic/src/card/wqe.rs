@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::MAX_MESSAGE;
 use super::keys::Buffer;
+use super::queue_pair::Transport;
 use crate::address::{Path, Port, VECTOR_LEN};
 use crate::memory::BigEndian;
 use crate::report::{Breach, ensure};
@@ -11,7 +12,8 @@ use crate::report::{Breach, ensure};
 pub(crate) const BLOCK: usize = 64;
 pub(crate) const MAX_WQE: usize = 512;
 pub(crate) const INLINE: u32 = 1 << 31;
-const EXTENDED_ADDRESS: u32 = 1 << 31;
+const MAX_DATAGRAM: u32 = 4096;
+pub(crate) const EXTENDED_ADDRESS: u32 = 1 << 31;
 
 pub(crate) mod opcode {
     pub(crate) const NOP: u8 = 0x00;
@@ -93,18 +95,28 @@ impl Control {
     }
 }
 
+/// What a request shows to be let in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Credential {
+    /// Only its source, which must be the connected peer.
+    #[default]
+    Connection,
+    DcKey(u64),
+    QueueKey(u32),
+}
+
 /// The responder of a request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Target {
     pub(crate) path: Path,
     pub(crate) number: u32,
-    pub(crate) dc_key: Option<u64>,
+    pub(crate) credential: Credential,
 }
 
 /// What follows the control segment.
 #[derive(Debug, Default)]
 pub(super) struct Operation {
-    /// Present on a DCI.
+    /// Present on a DCI or UD queue pair.
     pub(super) target: Option<Target>,
     pub(super) remote_address: u64,
     pub(super) remote_key: u32,
@@ -128,12 +140,13 @@ impl<'a> Segments<'a> {
 }
 
 impl Operation {
-    /// Decodes a request of queue `number`. A DCI passes its port, to read the address with.
+    /// Decodes a request of queue `number`.
     pub(super) fn decode(
         control: &Control,
         bytes: &[u8],
         number: u32,
-        dci_port: Option<&Port>,
+        transport: Transport,
+        port: &Port,
     ) -> Result<Self, Breach> {
         check_control(control, bytes, number)?;
         let mut operation = Self::default();
@@ -141,7 +154,7 @@ impl Operation {
         if control.opcode == opcode::NOP {
             return Ok(operation);
         }
-        if let Some(port) = dci_port {
+        if transport != Transport::Rc {
             let vector = segments.take(VECTOR_LEN, "address")?;
             let word = vector.be32(8);
             ensure!(
@@ -149,11 +162,14 @@ impl Operation {
                 "av.dqp_dct",
                 "needs bit 31: no compact addresses"
             );
-            let (number, dc_key) = (word & 0xff_ffff, Some(vector.be64(0)));
+            let credential = match transport {
+                Transport::Ud => Credential::QueueKey(vector.be32(0)),
+                _ => Credential::DcKey(vector.be64(0)),
+            };
             operation.target = Some(Target {
                 path: port.path(vector)?,
-                number,
-                dc_key,
+                number: word & 0xff_ffff,
+                credential,
             });
         }
         if !opcode::is_send(control.opcode) {
@@ -166,6 +182,12 @@ impl Operation {
             operation.operands = decode_operands(control.opcode, width, &mut segments)?;
         }
         operation.decode_data(control.opcode, segments)?;
+        ensure!(
+            transport != Transport::Ud
+                || (opcode::is_send(control.opcode) && operation.len <= MAX_DATAGRAM),
+            "ctrl.opcode",
+            "UD only sends, and at most {MAX_DATAGRAM} bytes"
+        );
         ensure!(
             !opcode::is_atomic(control.opcode)
                 || (operation.buffers.len() == 1 && operation.len as usize == width),
@@ -322,10 +344,14 @@ impl fmt::Display for Decoded<'_> {
         if let Some(Target {
             path,
             number,
-            dc_key: Some(key),
+            credential,
         }) = operation.target
         {
-            write!(f, " dct={number:#08x} key={key:#x} {path}")?;
+            match credential {
+                Credential::DcKey(key) => write!(f, " dct={number:#08x} key={key:#x} {path}")?,
+                Credential::QueueKey(key) => write!(f, " qp={number:#08x} qkey={key:#x} {path}")?,
+                Credential::Connection => {}
+            }
         }
         if !opcode::is_send(opcode) && opcode != opcode::NOP {
             write!(

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::process::Private;
 use crate::address::{LAST_STATION, Station};
-use crate::card::packet::Packet;
+use crate::card::packet::{Body, Packet};
 use crate::card::{Card, Injected, Shared};
 use crate::os::{self, Watch};
 use crate::report;
@@ -19,6 +19,8 @@ use crate::report;
 /// Part of every socket's name, so that releases with different packets never meet.
 const WIRE_VERSION: u32 = 1;
 const READ_SIZE: usize = 256 << 10;
+/// Datagrams have no window, so they are dropped when a peer is this far behind.
+const DATAGRAM_BACKLOG: usize = 16 << 20;
 const CLAIM_ATTEMPTS: u32 = 1000;
 const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 
@@ -180,6 +182,11 @@ impl Links {
         };
         let output = &mut self.links[index].output;
         let start = output.len();
+        if start > DATAGRAM_BACKLOG
+            && matches!(packet.body, Body::Request(request) if request.is_datagram())
+        {
+            return;
+        }
         output.extend([0; 4]);
         packet.encode(output);
         let len = (output.len() - start - 4) as u32;

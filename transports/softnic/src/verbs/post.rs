@@ -5,14 +5,16 @@ use std::sync::{Arc, Mutex};
 
 use ucrux_rdma_core_sys::*;
 
+use super::domain::AddressHandle;
 use super::handle::Handle;
 use super::qp::Qp;
 use super::srq::Srq;
+use crate::address::VECTOR_LEN;
 use crate::card::keys::Buffer;
 use crate::card::queue_pair::Transport;
 use crate::card::receive_queue::{END_OF_LIST, RECEIVE_SLOT, ReceiveRing};
 use crate::card::send_queue::{SEND_SLOT, SendRing};
-use crate::card::wqe::{BLOCK, INLINE, MAX_WQE, flag, opcode};
+use crate::card::wqe::{BLOCK, EXTENDED_ADDRESS, INLINE, MAX_WQE, flag, opcode};
 use crate::lock;
 use crate::memory::{BigEndian, Dma, QueueMemory};
 use crate::os::{EINVAL, ENOMEM, EOPNOTSUPP, Errno};
@@ -72,12 +74,26 @@ impl Sender {
 
     /// # Safety
     /// Inline data is readable, and `wr.wr` is set as the opcode requires.
-    unsafe fn post(&mut self, wr: &ibv_send_wr, buffers: Vec<Buffer>) -> Result<(), Errno> {
+    unsafe fn post(
+        &mut self,
+        wr: &ibv_send_wr,
+        buffers: Vec<Buffer>,
+        is_datagram: bool,
+    ) -> Result<(), Errno> {
         if self.posted.len() >= self.cap.max_send_wr as usize {
             return Err(ENOMEM);
         }
         let mut wqe = Vec::with_capacity(MAX_WQE);
         wqe.resize(16, 0);
+        if is_datagram {
+            // SAFETY: the caller's contract.
+            let (target, handle) =
+                unsafe { (wr.wr.ud, Handle::<AddressHandle>::borrow(wr.wr.ud.ah)) };
+            wqe.resize(16 + VECTOR_LEN, 0);
+            handle.vector.read(0, &mut wqe[16..]);
+            wqe.set_be32(16, target.remote_qkey);
+            wqe.set_be32(24, target.remote_qpn | EXTENDED_ADDRESS);
+        }
         // SAFETY: the caller's contract.
         let opcode = unsafe { append_remote(&mut wqe, wr) }?;
         let filled = buffers.iter().filter(|buffer| buffer.len > 0);
@@ -283,11 +299,13 @@ pub(super) unsafe extern "C" fn post_send(
         let qp = Handle::<Qp>::borrow(qp);
         let mut sender = lock(&qp.queues.sender);
         post_chain(first, bad, |wr| {
-            if qp.transport != Transport::Rc {
+            if !matches!(qp.transport, Transport::Rc | Transport::Ud) {
                 return Err(EOPNOTSUPP);
             }
             let buffers = buffers(wr.sg_list, wr.num_sge, sender.cap.max_send_sge as usize);
-            sender.post(wr, buffers.ok_or(ENOMEM)?).map(|()| wr.next)
+            sender
+                .post(wr, buffers.ok_or(ENOMEM)?, qp.transport == Transport::Ud)
+                .map(|()| wr.next)
         })
     }
 }

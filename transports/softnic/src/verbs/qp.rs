@@ -1,4 +1,4 @@
-//! Creating RC queue pairs, DCIs and DCTs, and changing their state.
+//! Creating RC and UD queue pairs, DCIs and DCTs, and changing their state.
 
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex};
@@ -175,6 +175,7 @@ fn classify(
     let dc = has(MLX5DV_QP_INIT_ATTR_MASK_DC).then_some(direct.dc_init_attr.dc_type);
     match (init.qp_type, dc) {
         (IBV_QPT_RC, None) => Ok((Transport::Rc, flags)),
+        (IBV_QPT_UD, None) => Ok((Transport::Ud, MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE)),
         (IBV_QPT_DRIVER, Some(MLX5DV_DCTYPE_DCI)) => Ok((Transport::Dci, flags)),
         (IBV_QPT_DRIVER, Some(MLX5DV_DCTYPE_DCT)) => Ok((
             Transport::Dct {
@@ -202,7 +203,7 @@ fn check(init: &ibv_qp_init_attr_ex, transport: Transport, flags: u32) -> Result
         "both allow and disable scatter to CQE"
     );
     match transport {
-        Transport::Rc => {}
+        Transport::Rc | Transport::Ud => {}
         Transport::Dci => {
             let receives = init.cap.max_recv_wr | init.cap.max_recv_sge;
             ensure!(
@@ -225,10 +226,11 @@ fn check(init: &ibv_qp_init_attr_ex, transport: Transport, flags: u32) -> Result
 
 /// Rounds the capabilities up as libmlx5 does, and returns the number of blocks.
 fn size_send_queue(cap: &mut ibv_qp_cap, transport: Transport) -> Result<u32, Breach> {
-    // libmlx5 leaves room in every request for binding a memory window.
+    // Except on UD, libmlx5 leaves room in every request for binding a memory window.
     let overhead: u64 = match transport {
         Transport::Rc if cap.max_send_wr > 0 => 192,
         Transport::Dci if cap.max_send_wr > 0 => 240,
+        Transport::Ud if cap.max_send_wr > 0 => 64,
         _ => return Ok(0),
     };
     let inline = if cap.max_inline_data == 0 {
