@@ -80,6 +80,21 @@ fn ucx_runs_rc() {
     ucx_perftest_finishes("rc_mlx5");
 }
 
+/// UCP connects RC through UD, and moves a large message by rendezvous.
+#[test]
+fn ucp_sends_tagged_messages() {
+    if can_pair("ucx_perftest") {
+        for transports in ["dc_x", "rc_x", "rc_v", "ud_x"] {
+            let args = "ucx_perftest -t tag_lat -s 100000 -n 10 -w 1";
+            let output = pair(args, &[("UCX_TLS", transports)]).succeeded();
+            assert!(
+                output.contains("Final:") && !output.contains("UCX  "),
+                "{transports}: {output}"
+            );
+        }
+    }
+}
+
 #[test]
 fn ucx_lists_dc_and_rc() {
     if has("ucx_info") {
@@ -134,6 +149,7 @@ fn the_verbs_examples_pass_their_own_checks() {
             ("ibv_rc_pingpong -c", "ib"),
             ("ibv_rc_pingpong -c -e -g 3 -s 100000", "eth"),
             ("ibv_srq_pingpong -c", "ib"),
+            ("ibv_ud_pingpong -c", "ib"),
         ] {
             let settings = [("UCRUX_SOFTNIC_LINK_LAYER", link_layer)];
             let output = pair(&format!("{args} -n 50"), &settings).succeeded();

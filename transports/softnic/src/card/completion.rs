@@ -256,9 +256,9 @@ impl CompletionQueue {
             "names completion queue {number:#x}"
         );
         ensure!(
-            unread <= self.ring.count,
+            unread <= INDEX_MASK / 2,
             "arm doorbell",
-            "its consumer index is off the ring"
+            "its consumer index is ahead of the card"
         );
         ensure!(
             command == 0 || self.ring.record.record(ARM_SLOT) != 0,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ucrux_rdma_core_sys::*;
 
 use super::handle::{Handle, Object};
-use super::{cq, domain, minus_one, object, poll, post, qp, srq, status};
+use super::{cq, domain, minus_one, object, poll, post, qp, qp_attributes, srq, status};
 use crate::address::{GID_TABLE_LEN, PORT, Port};
 use crate::card::{MAX_MESSAGE, MAX_READS, Owner};
 use crate::device::{self, Device, copy_c_string};
@@ -182,7 +182,7 @@ pub(super) unsafe extern "C" fn query_device(
         vendor_id: MELLANOX,
         vendor_part_id: CONNECTX_5,
         max_qp: 1 << 17,
-        max_qp_wr: qp::MAX_BLOCKS as i32,
+        max_qp_wr: qp_attributes::MAX_BLOCKS as i32,
         device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
         max_sge: 30,
         max_sge_rd: 30,

@@ -14,6 +14,7 @@ mod handle;
 mod poll;
 mod post;
 mod qp;
+mod qp_attributes;
 mod srq;
 
 use std::ptr::null_mut;
