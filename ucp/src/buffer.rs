@@ -149,14 +149,7 @@ impl Buffer {
                 vec
             }
             Owner::List(list) => list.parts.into_iter().flat_map(Self::into_vec).collect(),
-            _ => {
-                let mut copy = vec![0; self.len];
-                let read = match self.memory() {
-                    Some((memory, offset)) => memory.read(offset, &mut copy),
-                    None => self.span(0, self.len).and_then(|span| span.read(&mut copy)),
-                };
-                read.map(|()| copy).unwrap_or_default()
-            }
+            _ => self.read_all().unwrap_or_default(),
         }
     }
 
@@ -171,6 +164,31 @@ impl Buffer {
     #[inline]
     fn is_plain(&self) -> bool {
         matches!(self.owner, Owner::Caller | Owner::Vec(_))
+    }
+
+    #[inline]
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.memory_type() != MemoryType::Host
+    }
+
+    /// A host copy of all its bytes, wherever they live.
+    pub(crate) fn read_all(&self) -> Result<Vec<u8>> {
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(self.len)
+            .map_err(|_| Error::OutOfMemory)?;
+        let parts = match &self.owner {
+            Owner::List(list) => &list.parts[..],
+            _ => std::slice::from_ref(self),
+        };
+        for part in parts.iter().filter(|part| !part.is_empty()) {
+            let start = copy.len();
+            copy.resize(start + part.len, 0);
+            match part.memory() {
+                Some((memory, offset)) => memory.read(offset, &mut copy[start..]),
+                None => part.span(0, part.len)?.read(&mut copy[start..]),
+            }?;
+        }
+        Ok(copy)
     }
 
     pub(crate) fn is_list(&self) -> bool {
@@ -243,9 +261,13 @@ impl Buffer {
     #[inline(never)]
     fn write_scattered(&mut self, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            let span = self.span(offset, bytes.len())?;
-            span.write(&bytes[..span.len()])?;
-            (offset, bytes) = (offset + span.len(), &bytes[span.len()..]);
+            let (part, inside) = self.part_at(offset);
+            let (now, later) = bytes.split_at(bytes.len().min(part.len - inside));
+            match part.memory() {
+                Some((memory, start)) => memory.write(start + inside, now),
+                None => part.span(inside, now.len())?.write(now),
+            }?;
+            (offset, bytes) = (offset + now.len(), later);
         }
         Ok(())
     }

@@ -47,7 +47,21 @@ impl Resource {
 
     /// Whether it is a network device that moves memory by itself, and so pins what it registers.
     pub(crate) fn is_rdma_device(&self) -> bool {
-        self.has(Capabilities::ONE_SIDED) && self.md.device().name != MEMORY_DEVICE
+        self.has(Capabilities::ONE_SIDED)
+            && self.md.device().name != MEMORY_DEVICE
+            && !self.is_for_device()
+    }
+
+    /// Whether it exists for a device's memory, and is never a path to a peer's host memory.
+    pub(crate) fn is_for_device(&self) -> bool {
+        self.md.device().memory_type != MemoryType::Host
+    }
+
+    /// Whether it copies between this process's host memory and such memory.
+    pub(crate) fn stages(&self, memory_type: MemoryType) -> bool {
+        self.md.device().memory_type == memory_type
+            && self.has(Capabilities::LISTS)
+            && !self.has(Capabilities::INTER_PROCESS)
     }
 }
 

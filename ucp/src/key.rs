@@ -1,6 +1,6 @@
 //! Remote keys: permission to use a peer's region.
 //!
-//! Layout: a magic byte, the version, the access rights, the region's id, origin and length, a
+//! Layout: a magic byte, the version, the access rights, the memory type, the region's id, origin and length, a
 //! count, and for each transport its resource's number and its own key.
 
 use std::{
@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use ucrux_uct::{self as uct, Access, Error, Result, SetupError};
+use ucrux_uct::{self as uct, Access, Error, MemoryType, Result, SetupError};
 
 use crate::{
     PeerId,
@@ -30,6 +30,7 @@ pub(crate) struct Key {
     pub(crate) origin: u64,
     pub(crate) len: usize,
     pub(crate) access: Access,
+    pub(crate) memory_type: MemoryType,
     /// The peer's resources, and their keys.
     pub(crate) parts: Vec<(usize, Box<[u8]>)>,
     /// Chosen at the first use, when the paths are known.
@@ -47,7 +48,12 @@ pub(crate) fn pack<'a>(
     parts: impl Iterator<Item = (usize, &'a uct::Region)>,
 ) -> Vec<u8> {
     let parts: Vec<_> = parts.collect();
-    let mut bytes = vec![MAGIC, wire::VERSION, region.access.bits()];
+    let mut bytes = vec![
+        MAGIC,
+        wire::VERSION,
+        region.access.bits(),
+        region.memory.memory_type() as u8,
+    ];
     let len = region.memory.len() as u64;
     wire::put_words(&mut bytes, &[region.id, region.origin, len]);
     bytes.push(parts.len() as u8);
@@ -99,6 +105,8 @@ impl RemoteKey {
     fn parse(holder: (u64, PeerId), mut reader: Reader<'_>) -> Result<Self> {
         let (magic, _version) = (reader.byte()?, reader.byte()?);
         let access = Access::from_bits(reader.byte()?).ok_or(Error::InvalidKey)?;
+        let memory_type = [MemoryType::Host, MemoryType::Cuda].get(usize::from(reader.byte()?));
+        let memory_type = *memory_type.ok_or(Error::InvalidKey)?;
         let [id, origin, len] = reader.words()?;
         let parts = (0..reader.byte()?)
             .map(|_| Ok((reader.byte()?.into(), reader.field()?.into())))
@@ -112,6 +120,7 @@ impl RemoteKey {
             origin,
             len: len as usize,
             access,
+            memory_type,
             parts,
             route: OnceLock::new(),
         })))

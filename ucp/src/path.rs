@@ -12,6 +12,8 @@ pub struct Path {
     pub device: String,
     /// How the bytes move.
     pub method: Method,
+    /// Why device memory is staged, where this side knows.
+    pub reason: Option<String>,
 }
 
 /// How bytes move on a path.
@@ -22,6 +24,8 @@ pub enum Method {
     Packets,
     /// By the transport's own puts, gets and atomics.
     Direct,
+    /// In packets, which reach device memory through pinned host buffers.
+    Staged,
 }
 
 /// The paths to one peer, and why the others lost.
@@ -45,8 +49,10 @@ impl fmt::Display for Path {
         let method = match self.method {
             Method::Packets => "in packets",
             Method::Direct => "directly",
+            Method::Staged => "staged through host memory",
         };
-        write!(f, "{}/{}, {method}", self.transport, self.device)
+        write!(f, "{}/{}, {method}", self.transport, self.device)?;
+        (self.reason.iter()).try_for_each(|reason| write!(f, " ({reason})"))
     }
 }
 

@@ -136,7 +136,7 @@ pub(crate) fn offer(resources: &[&Resource], hints: &Hints) -> Result<Offer, Set
         return unmet(format_args!("features = {missing:?}"));
     }
     for kind in &hints.memory_types {
-        let takes = |it: &&Resource| it.md.attributes().memory_types.contains(kind);
+        let takes = |it: &&Resource| *kind == MemoryType::Host || it.stages(*kind);
         if !resources.iter().any(takes) {
             return unmet(format_args!("memory_types = {kind}"));
         }

@@ -8,7 +8,7 @@ use std::{
 
 use ahash::AHashMap;
 use ucrux_ucs::sys::random_secret;
-use ucrux_uct::{self as uct, Access, Capabilities, Error, Memory, Result, SetupError};
+use ucrux_uct::{self as uct, Access, Capabilities, Error, Memory, MemoryType, Result, SetupError};
 
 use crate::{Buffer, Context, context::Resource, key};
 
@@ -105,6 +105,9 @@ impl Context {
         let mut registrations = Vec::new();
         for (index, resource) in self.0.resources.iter().enumerate() {
             let takes_it = resource.md.attributes().memory_types.contains(&kind);
+            // A device's transports take host memory only as the local side, which pins it.
+            let is_local = resource.is_for_device() && kind == MemoryType::Host;
+            let access = if is_local { Access::empty() } else { access };
             registrations.push(match allocated.take_if(|(own, _)| *own == index) {
                 Some((_, region)) => Some(region),
                 None if resource.auxiliary || !takes_it || memory.is_empty() => None,
@@ -237,6 +240,19 @@ struct Target {
 impl Targets {
     fn write(&self) -> RwLockWriteGuard<'_, AHashMap<u64, Target>> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Like [`with`](Self::with), for an `action` that checks its own bounds.
+    pub(crate) fn with_any<R>(
+        &self,
+        id: u64,
+        right: Access,
+        action: impl FnOnce(&Memory) -> Result<R>,
+    ) -> Result<R> {
+        let targets = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let target = targets.get(&id).ok_or(Error::InvalidKey)?;
+        key::check(target.access, right, 0, 0, 0..0)?;
+        action(&target.memory)
     }
 
     /// Lends `action` a region's memory and origin, if it grants `right` on all of `extent`. The

@@ -50,6 +50,12 @@ impl EndpointRef {
         (self.core.engine.borrow_mut()).path_to(self.peer, key, operation)
     }
 
+    /// The path of a long message from `memory`, once connected. For device memory it says whether
+    /// the peer can fetch it directly, and if not, why.
+    pub fn path_from(&self, memory: &crate::Memory) -> Option<Path> {
+        self.core.engine.borrow().path_from(self.peer, memory)
+    }
+
     /// Writes a copy of `bytes` now, or not at all, as [`inject`](Self::inject) sends. A
     /// [`flush`](Self::flush) tells when they are there.
     #[inline]

@@ -40,6 +40,10 @@ impl Transport for CudaCopy {
         "cuda_copy"
     }
 
+    fn aliases(&self) -> &'static [&'static str] {
+        &["cuda"]
+    }
+
     fn settings(&self) -> Vec<&'static Group> {
         vec![CudaSettings::GROUP]
     }

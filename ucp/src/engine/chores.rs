@@ -89,6 +89,7 @@ impl Engine {
 
     /// Does the chores, after a poll that found nothing if `was_idle`. Returns how many got anywhere.
     pub(crate) fn do_chores(&mut self, was_idle: bool) -> usize {
+        self.land_puts();
         let mut woken = mem::replace(&mut self.chores.woken, mem::take(&mut self.chores.spare));
         let mut done = woken.len();
         for id in woken.drain(..) {

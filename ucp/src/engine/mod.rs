@@ -7,6 +7,7 @@ mod active;
 mod atomic;
 mod chores;
 mod close;
+mod device;
 mod flow;
 mod lane;
 mod meet;
@@ -72,6 +73,7 @@ pub(crate) struct Engine {
     /// One for each of the context's resources.
     ifaces: Vec<uct::Iface>,
     tallies: Tallies,
+    devices: device::Devices,
     default_level: Level,
     max_inject: usize,
     pub(crate) use_device_rdma: bool,
@@ -99,6 +101,7 @@ struct Quota {
 struct Tallies {
     rendezvous: u64,
     emulated: u64,
+    staged: u64,
     fallbacks: u64,
     throttled: u64,
     dropped: u64,
@@ -139,6 +142,7 @@ impl Engine {
             address: WorkerAddress::full(random_secret()? & ID_MASK, entries.collect()),
             ifaces,
             tallies: Tallies::default(),
+            devices: Default::default(),
             default_level: context.offer().provides.level,
             max_inject: context.max_inject(),
             use_device_rdma: context.0.settings.use_device_rdma,
@@ -227,6 +231,7 @@ impl Engine {
             ("unexpected_bytes", self.unexpected_bytes as u64),
             ("rendezvous", tallies.rendezvous),
             ("emulated", tallies.emulated),
+            ("staged", tallies.staged),
             ("fallbacks", tallies.fallbacks),
             ("throttled", tallies.throttled),
             ("dropped", tallies.dropped),

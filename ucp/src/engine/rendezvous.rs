@@ -7,7 +7,7 @@
 use std::sync::{Arc, OnceLock};
 
 use smallvec::smallvec;
-use ucrux_uct::{Access, Error, Result};
+use ucrux_uct::{Access, Error, MemoryType, Result};
 
 use super::{
     Engine,
@@ -29,6 +29,9 @@ impl Engine {
     /// The length from which `buffer` is sent by rendezvous.
     pub(super) fn rendezvous_from(&self, index: usize, buffer: &Buffer) -> usize {
         let usual = self.peers[index].rendezvous_from;
+        if buffer.is_on_device() {
+            return super::device::RENDEZVOUS_FROM;
+        }
         let is_registered = |local| buffer.registration(&self.context, local).is_some();
         if buffer.len() >= REGISTERED_RENDEZVOUS
             && self.context.0.settings.rndv_thresh.value().is_none()
@@ -40,7 +43,11 @@ impl Engine {
     }
 
     pub(super) fn offer(&mut self, slot: usize, len: usize) -> Result<()> {
+        let fallbacks = self.tallies.fallbacks;
         let offer = self.expose(slot, len).unwrap_or_default();
+        if self.tallies.fallbacks > fallbacks && self.context.0.strict {
+            return Err(Error::Unsupported);
+        }
         let request = &mut self.requests[slot];
         let peer = &mut self.peers[request.peer];
         let (envelope, lane) = (request.envelope, &peer.lanes[0]);
@@ -61,7 +68,10 @@ impl Engine {
         if !is_long || request.buffer.is_list() {
             return None;
         }
-        let local = self.bulk_resource(request.peer)?;
+        let local = match request.buffer.memory_type() {
+            MemoryType::Host => self.bulk_resource(request.peer),
+            other => self.device_resource(request.peer, other),
+        }?;
         let request = &mut self.requests[slot];
         let (key, offset) = match request.buffer.registration(&self.context, local) {
             Some((region, offset)) if region.access().contains(Access::READ) => {
@@ -92,7 +102,8 @@ impl Engine {
             self.requests[slot].awaits = Awaits::Nothing;
             return self.try_finish(slot);
         }
-        let Some((key, remote)) = self.take_offer(index, Reader(offer)) else {
+        let offer = self.take_offer(index, Reader(offer));
+        let Some((key, remote)) = offer.filter(|(key, _)| self.can_fetch(slot, key)) else {
             return self.tell(
                 index,
                 Packet::new(wire::CLEAR, 0, [partner, id.0, len as u64]),
@@ -105,6 +116,26 @@ impl Engine {
         ));
         (request.step, request.awaits) = (Step::Transfer, Awaits::Nothing);
         self.reply(index, Job::Request(id));
+    }
+
+    /// Whether the receive in `slot` can use an offer, which matters where device memory takes part.
+    fn can_fetch(&mut self, slot: usize, key: &RemoteKey) -> bool {
+        let (request, route) = (
+            &mut self.requests[slot],
+            key.0.route.get().and_then(Option::as_ref),
+        );
+        let route = route.expect("an offer that was taken has a route");
+        let local = self.peers[request.peer].lanes[route.lane].local;
+        if !request.buffer.is_on_device() && !self.context.0.resources[local].is_for_device() {
+            return true;
+        }
+        let (mut buffer, whole) = (
+            std::mem::take(&mut request.buffer),
+            [Page::new(0, 0, request.len)],
+        );
+        let is_direct = self.goes_directly(slot, (&mut buffer, &whole), route);
+        self.requests[slot].buffer = buffer;
+        is_direct
     }
 
     fn take_offer(&mut self, index: usize, mut offer: Reader<'_>) -> Option<(RemoteKey, u64)> {
@@ -122,6 +153,7 @@ impl Engine {
             origin: 0,
             len: route.key.len(),
             access: Access::READ,
+            memory_type: route.key.memory_type(),
             parts: Vec::new(),
             route: OnceLock::from(Some(route)),
         };
@@ -158,10 +190,13 @@ impl Engine {
         {
             return Err(Error::Protocol);
         }
+        let is_staged = request.buffer.is_on_device() && !request.buffer.is_list();
         let written = match &mut request.transfer {
+            _ if is_staged => self.store_on_device(slot, fragment),
             Some(transfer) => transfer.fill(&mut request.buffer, fragment),
             None => request.buffer.write(request.moved, fragment),
         };
+        let request = &mut self.requests[slot];
         request.result = request.result.and(written);
         request.moved += fragment.len();
         if request.moved == request.len {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use ucrux_uct::{self as uct, Error, MemoryType, Result};
 
-use super::{Engine, atomic::AtomicJob, lane::Packet, transfer::Transfer};
+use super::{Engine, atomic::AtomicJob, device::OnDevice, lane::Packet, transfer::Transfer};
 use crate::{
     Buffer, Completion, Envelope, Level, MessageInfo, Notify, Operation, PeerId, wire::Reader,
 };
@@ -87,6 +87,7 @@ pub(super) struct Request {
     pub(super) exposed: Option<uct::Region>,
     /// A message to send once the transfer is over.
     pub(super) notice: Option<Envelope>,
+    pub(super) device: Option<Box<OnDevice>>,
 }
 
 impl Request {
@@ -114,6 +115,7 @@ impl Request {
             atomic: None,
             exposed: None,
             notice: None,
+            device: None,
         }
     }
 }
@@ -134,7 +136,7 @@ impl Engine {
     pub(super) fn check_memory(&self, buffer: &Buffer) -> Result<()> {
         match buffer.memory_type() {
             MemoryType::Host => Ok(()),
-            _ => Err(Error::Unsupported),
+            other => self.check_device_memory(other),
         }
     }
 
@@ -153,6 +155,9 @@ impl Engine {
         request.level = request.notify.level.unwrap_or(self.default_level);
         request.counted = true;
         self.sends.used += 1;
+        if request.buffer.is_on_device() {
+            self.copy_to_host(&mut request);
+        }
         self.enqueue(peer, request);
     }
 
@@ -270,6 +275,9 @@ impl Engine {
             if request.operation == Operation::Receive {
                 self.tell(index, Packet::ack(request.partner, request.result, 0));
             }
+        }
+        if let Some(device) = request.device.take() {
+            device.release(&mut request.buffer);
         }
         request.buffer.reclaim();
         self.sends.used -= usize::from(request.counted);

@@ -142,7 +142,7 @@ impl Engine {
 
     /// The resources that may access the peer's memory: the one that carries its packets, and any
     /// that is clearly faster without going further afield.
-    fn accessors(&self, index: usize) -> impl Iterator<Item = Candidate> {
+    pub(super) fn accessors(&self, index: usize) -> impl Iterator<Item = Candidate> {
         let peer = &self.peers[index];
         let main = peer.lanes.first().map(|lane| lane.local);
         let wireup = peer.wireup.iter().filter(move |_| main.is_some());
@@ -151,6 +151,7 @@ impl Engine {
             let reach = Capabilities::INTER_PROCESS | Capabilities::INTER_HOST;
             let [ours, theirs] = [main, side].map(|it| it.md.attributes());
             std::ptr::eq(main, side)
+                || side.is_for_device()
                 || (it.is_allowed
                     && side.has(Capabilities::CONNECT_TO_IFACE)
                     && main.has(theirs.capabilities & reach)
@@ -161,7 +162,7 @@ impl Engine {
         })
     }
 
-    fn bandwidth(&self, local: usize) -> u64 {
+    pub(super) fn bandwidth(&self, local: usize) -> u64 {
         self.resource(local).md.attributes().bandwidth as u64
     }
 
@@ -233,12 +234,13 @@ impl Engine {
         ))
     }
 
-    fn path(&self, local: usize, method: Method) -> Path {
+    pub(super) fn path(&self, local: usize, method: Method) -> Path {
         let md = &self.resource(local).md;
         Path {
             transport: md.transport(),
             device: md.device().name.clone(),
             method,
+            reason: None,
         }
     }
 
@@ -305,7 +307,11 @@ impl Engine {
             }
             _ => false,
         });
-        let (lane, method) = route.map_or((0, Method::Packets), |it| (it.lane, Method::Direct));
+        let emulated = match key.0.memory_type {
+            ucrux_uct::MemoryType::Host => Method::Packets,
+            _ => Method::Staged,
+        };
+        let (lane, method) = route.map_or((0, emulated), |it| (it.lane, Method::Direct));
         Some(self.path(self.peers[index].lanes[lane].local, method))
     }
 

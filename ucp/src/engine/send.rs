@@ -130,6 +130,9 @@ impl Engine {
 
     /// Sends the next fragment of an eager message, an active message or a rendezvous.
     pub(super) fn send_fragment(&mut self, slot: usize) -> Result<()> {
+        if self.requests[slot].buffer.is_on_device() {
+            return self.stream_from_device(slot);
+        }
         let request = &mut self.requests[slot];
         let peer = &self.peers[request.peer];
         let (kind, words) = match request.step {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ucrux_uct::{Access, Error, Result};
+use ucrux_uct::{Access, Error, MemoryType, Result};
 
 use super::{
     Engine,
@@ -29,11 +29,24 @@ fn read_piece(body: &mut Reader<'_>, extent: &Range<u64>) -> Result<Page> {
 impl Engine {
     pub(super) fn on_put(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
         let [region, start, end] = body.words()?;
+        let mut device = None;
         let targets = &self.context.0.targets;
         let applied = targets.with(region, Access::WRITE, start..end, |memory, origin| {
+            if memory.memory_type() != MemoryType::Host {
+                device = Some((memory.memory_type(), origin));
+                return Ok(());
+            }
             while !body.0.is_empty() {
                 let piece = read_piece(&mut body, &(start..end))?;
                 memory.write((piece.remote - origin) as usize, body.bytes(piece.len)?)?;
+            }
+            Ok(())
+        });
+        let applied = device.map_or(applied, |(memory_type, origin)| {
+            while !body.0.is_empty() {
+                let piece = read_piece(&mut body, &(start..end))?;
+                let (offset, bytes) = ((piece.remote - origin) as usize, body.bytes(piece.len)?);
+                self.gather_put(index, (region, memory_type), offset, bytes)?;
             }
             Ok(())
         });
@@ -62,6 +75,18 @@ impl Engine {
         transfer.extent = start..end;
         let (buffer, notify) = Default::default();
         let mut request = Request::new(Operation::Get, Step::Serve, buffer, notify);
+        let is_on_device =
+            |memory: &ucrux_uct::Memory| Ok(memory.memory_type() != MemoryType::Host);
+        if self
+            .context
+            .0
+            .targets
+            .with_any(region, Access::READ, is_on_device)
+            == Ok(true)
+            && !transfer.pages.is_empty()
+        {
+            request.device = Some(Box::default());
+        }
         (request.transfer, request.partner) = (Some(transfer), partner);
         let slot = self.enter(index, request);
         self.reply(index, Job::Request(self.requests[slot].id));
@@ -70,6 +95,9 @@ impl Engine {
 
     /// Sends the next fragment of an emulated get. The region may have been revoked since the last.
     pub(super) fn serve(&mut self, slot: usize) -> Result<()> {
+        if self.requests[slot].device.is_some() {
+            return self.serve_from_device(slot);
+        }
         let request = &mut self.requests[slot];
         let peer = &self.peers[request.peer];
         let (lane, partner) = (&peer.lanes[0], request.partner);
@@ -144,6 +172,7 @@ impl Engine {
         reports: u32,
         mut body: Reader<'_>,
     ) -> Result<()> {
+        self.land_puts();
         let refusal = self.peers[index].refusal.take_if(|_| reports != 0);
         let ack = Packet::ack(body.word()?, refusal.map_or(Ok(()), Err), 0);
         self.reply(index, Job::Packet(ack));

@@ -225,14 +225,23 @@ impl Engine {
         let route = key
             .as_ref()
             .and_then(|key| Some((self.route(index, &key.0)?, key.origin())));
-        let outcome = match route.filter(|(route, _)| {
-            if is_put {
-                can_put(route)
-            } else {
-                can_get(route)
-            }
-        }) {
+        let can_move = if is_put { can_put } else { can_get };
+        let route = route.filter(|(route, _)| can_move(route));
+        let (on_device, lanes) = (buffer.is_on_device(), &self.peers[index].lanes);
+        let by_device = |route: &Route| self.resource(lanes[route.lane].local).is_for_device();
+        let is_special = route.is_some_and(|(route, _)| on_device || by_device(route));
+        let outcome = match route {
             _ if transfer.pages.is_empty() => Ok(()),
+            Some(route)
+                if is_special
+                    && self.goes_directly(slot, (&mut buffer, &transfer.pages), route.0) =>
+            {
+                self.move_on_device(slot, &mut transfer, &buffer, route)
+            }
+            _ if on_device && is_put => {
+                self.put_from_device(slot, &mut transfer, &mut buffer, key.is_some())
+            }
+            _ if on_device => self.get_in_packets(slot, &mut transfer, key.is_some()),
             Some(route) => self.move_directly(slot, &mut transfer, &mut buffer, route),
             None if is_put => self.put_in_packets(index, &mut transfer, &buffer, key.is_some()),
             None => self.get_in_packets(slot, &mut transfer, key.is_some()),

@@ -60,6 +60,10 @@ impl Transport for CudaIpc {
         "cuda_ipc"
     }
 
+    fn aliases(&self) -> &'static [&'static str] {
+        &["cuda"]
+    }
+
     fn settings(&self) -> Vec<&'static Group> {
         vec![CudaSettings::GROUP, IpcSettings::GROUP]
     }
