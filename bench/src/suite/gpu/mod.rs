@@ -4,6 +4,7 @@
 //! alternates between ucrux and the plain calls inside them.
 
 mod peer;
+mod protocols;
 mod transports;
 
 use std::time::{Duration, Instant};
@@ -45,6 +46,10 @@ const COMPARED: &[(Case, usize, Contest)] = &[
     (("ipc_bw",    Bandwidth, "a copy into a peer's memory", 0.9,  1.0),   LARGE,        transports::ipc::<LARGE>),
     (("ipc_pages", Bandwidth, "a copy for each page",        50.0, 150.0), PAGES * PAGE, transports::pages),
     (("copy_bw",   Bandwidth, "a copy to pageable memory",   2.0,  2.0),   LARGE,        transports::to_host),
+    (("tag_bw",    Bandwidth, "a copy from a peer's memory", 0.9,  1.0),   LARGE,        protocols::to_device),
+    (("get_pages", Bandwidth, "a copy for each page",        50.0, 150.0), PAGES * PAGE, protocols::pages),
+    (("tag_pinned", Bandwidth, "a copy to pageable memory",  2.0,  2.0),   LARGE,        protocols::to_host::<true>),
+    (("tag_staged", Bandwidth, "a copy to pageable memory",  2.0,  2.0),   LARGE,        protocols::to_host::<false>),
 ];
 
 fn row(case: &Case) -> Row {

@@ -18,7 +18,10 @@ use crate::{Failure, Result};
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What the peer can be asked to do. It is told which by the index.
-const ROLES: &[Role] = &[super::transports::offer_memory];
+const ROLES: &[Role] = &[
+    super::transports::offer_memory,
+    super::protocols::keep_sending,
+];
 
 type Role = fn(&Context, &Link) -> Result<()>;
 

@@ -1,5 +1,6 @@
 //! CUDA memory: on a stand-in for the driver everywhere, and on a GPU where there is one.
 
+mod protocols;
 mod transports;
 
 use ucrux::{
@@ -70,11 +71,28 @@ fn filled(md: &Md, memory_type: MemoryType, seed: u64, len: usize, access: Acces
     region
 }
 
+macro_rules! over {
+    ($driver:ident, $name:ident: $transports:literal) => {
+        mod $name {
+            ucrux_gtest::cases!(
+                crate::cuda::$driver("cuda_copy").with("TLS", $transports).with("NET_DEVICES", "lo"),
+                crate::cuda::protocols:
+                messages, other_messages, puts_gets_and_pages, to_itself, sender_is_killed,
+                only_when_asked_for, unexportable_memory,
+            );
+        }
+    };
+}
+
 macro_rules! on_driver {
     ($driver:ident) => {
         mod $driver {
             conformance!(copy: crate::cuda::$driver("cuda_copy"));
             conformance!(ipc: crate::cuda::$driver("cuda_ipc"));
+
+            over!($driver, ucp_shm: "self,shm,cuda");
+            over!($driver, ucp_shm_staged: "self,shm,cuda_copy");
+            over!($driver, ucp_tcp_staged: "tcp,cuda_copy");
 
             mod within {
                 ucrux_gtest::cases!(

@@ -1,0 +1,165 @@
+//! The contests of the protocol layer. This process receives or gets, from the peer's GPU.
+#![allow(unsafe_code)]
+
+use ucrux::{
+    Cuda,
+    ucp::{
+        self, Access, Buffer, CompletionQueue, Endpoint, EndpointState, Hints, Memory, MemoryType,
+        Notify, Page, Rejected, Worker, WorkerAddress,
+    },
+    uct::Context,
+};
+use ucrux_cuda::plain::Plain;
+
+use super::{
+    Comparison, LARGE, PAGE, Timer, check, digest, page_offsets, pattern,
+    peer::{Link, Peer},
+    scattered,
+    transports::{address, contents, copy_plainly, pages_between},
+};
+use crate::Result;
+
+const KEEP_SENDING: u64 = 1;
+const TAG: u64 = 1;
+
+struct Side {
+    endpoint: Endpoint,
+    worker: Worker,
+    context: ucp::Context,
+    queue: CompletionQueue,
+    /// Device memory that holds the pattern.
+    source: Memory,
+}
+
+impl Side {
+    fn connect(transports: &Context, link: &Link) -> Result<Self> {
+        let mut hints = Hints::default();
+        hints.memory_types.push(MemoryType::Cuda);
+        let context = ucp::Context::with_hints(transports, &hints)?;
+        let (worker, source) = (Worker::new(&context)?, Cuda::get()?.allocate(0, LARGE)?);
+        source.write(0, &pattern(LARGE))?;
+        link.send(worker.address().as_bytes())?;
+        Ok(Self {
+            endpoint: worker.connect(&WorkerAddress::from_bytes(&link.receive()?)?)?,
+            queue: CompletionQueue::new(1),
+            worker,
+            context,
+            source,
+        })
+    }
+
+    fn run<T>(&self, start: impl FnOnce(Notify) -> Result<T, Rejected>) -> Result<()> {
+        start(self.queue.notify(0)).map_err(ucp::Error::from)?;
+        loop {
+            if let Some(completion) = self.queue.pop() {
+                return Ok(completion.result?);
+            }
+            self.worker.progress();
+        }
+    }
+}
+
+/// Offers its memory to gets and to plain calls, and always has a message of it waiting.
+pub(super) fn keep_sending(transports: &Context, link: &Link) -> Result<()> {
+    let side = Side::connect(transports, link)?;
+    let region = side.context.register(side.source.clone(), Access::READ)?;
+    let theirs = Cuda::get()?.allocate(0, LARGE)?;
+    theirs.write(0, &pattern(LARGE))?;
+    link.send(&region.pack_key())?;
+    link.send_words(&Plain::new(Cuda::get()?)?.export(&theirs)?)?;
+    while EndpointState::is_alive(side.endpoint.state())
+        && side
+            .run(|done| side.endpoint.send(TAG, side.source.clone(), done))
+            .is_ok()
+    {}
+    Ok(())
+}
+
+struct Between {
+    key: ucp::RemoteKey,
+    side: Side,
+    plain: Plain,
+    imported: u64,
+    _peer: Peer,
+}
+
+impl Between {
+    fn connect(context: &Context) -> Result<Self> {
+        let peer = Peer::start(KEEP_SENDING)?;
+        let (side, mut plain) = (
+            Side::connect(context, &peer.link)?,
+            Plain::new(Cuda::get()?)?,
+        );
+        Ok(Self {
+            key: side.endpoint.unpack_key(&peer.link.receive()?)?,
+            imported: plain.import(peer.link.receive_words()?)?,
+            side,
+            plain,
+            _peer: peer,
+        })
+    }
+
+    /// Times messages into `buffer`, which is `ours`, against plain copies from `from` into `theirs`.
+    fn receive(
+        &self,
+        time: Timer<'_>,
+        (ours, buffer): (&Memory, impl Fn() -> Buffer),
+        (theirs, from): (&Memory, u64),
+    ) -> Result<Comparison> {
+        let (side, whole) = (&self.side, [(address(theirs), from, LARGE)]);
+        // SAFETY: both buffers have that length, and lend no slice.
+        let plain = &mut || unsafe { copy_plainly(&self.plain, whole) };
+        let comparison = time([
+            &mut || side.run(|done| side.worker.recv(TAG, buffer(), done)),
+            plain,
+        ])?;
+        check(digest(&contents(ours)?), &pattern(LARGE)).map(|()| comparison)
+    }
+}
+
+fn device_pair() -> Result<[Memory; 2]> {
+    let cuda = Cuda::get()?;
+    Ok([cuda.allocate(0, LARGE)?, cuda.allocate(0, LARGE)?])
+}
+
+pub(super) fn to_device(context: &Context, time: Timer<'_>) -> Result<Comparison> {
+    let (it, [ours, theirs]) = (Between::connect(context)?, device_pair()?);
+    it.receive(
+        time,
+        (&ours, || ours.clone().into()),
+        (&theirs, it.imported),
+    )
+}
+
+/// A region is pinned before the clock starts. Any other host memory is staged.
+pub(super) fn to_host<const REGION: bool>(
+    context: &Context,
+    time: Timer<'_>,
+) -> Result<Comparison> {
+    let (it, ours, theirs) = (
+        Between::connect(context)?,
+        Memory::new(LARGE)?,
+        Memory::new(LARGE)?,
+    );
+    let region = REGION
+        .then(|| it.side.context.register(ours.clone(), Access::empty()))
+        .transpose()?;
+    let buffer = || match &region {
+        Some(region) => region.buffer(..).expect("the whole is inside"),
+        None => ours.clone().into(),
+    };
+    it.receive(time, (&ours, buffer), (&theirs, address(&it.side.source)))
+}
+
+pub(super) fn pages(context: &Context, time: Timer<'_>) -> Result<Comparison> {
+    let (it, [ours, theirs]) = (Between::connect(context)?, device_pair()?);
+    let list = page_offsets().map(|(remote, local)| Page::new(local, remote as u64, PAGE));
+    let (list, side): (Vec<_>, _) = (list.collect(), &it.side);
+    let get =
+        |done| (side.endpoint).get_pages(ours.clone(), it.key.at(0), list.clone(), None, done);
+    // SAFETY: the pages lie inside both buffers, which are device memory.
+    let plain =
+        &mut || unsafe { copy_plainly(&it.plain, pages_between(address(&theirs), it.imported)) };
+    let comparison = time([&mut || side.run(get), plain])?;
+    check(digest(&contents(&ours)?), &scattered(&pattern(LARGE))).map(|()| comparison)
+}

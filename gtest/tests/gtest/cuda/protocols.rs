@@ -1,0 +1,406 @@
+//! Device buffers in the protocol layer. The target's settings choose the transports.
+
+use ucrux::ucp::{
+    self, Access, Buffer, Completion, CompletionQueue, Context, Endpoint, Envelope, Error, Hints,
+    Level, Memory,
+    MemoryType::{self, Cuda, Host},
+    Method, Notify, Operation, Page, Rejected, Worker, WorkerAddress,
+};
+use ucrux_cuda::testing;
+use ucrux_gtest::{Link, Log, Progress, Target, contents, payload, skip};
+
+use super::driver;
+
+const READ_WRITE: Access = Access::READ.union(Access::WRITE);
+const PAIRINGS: [(MemoryType, MemoryType); 4] =
+    [(Cuda, Cuda), (Cuda, Host), (Host, Cuda), (Host, Host)];
+/// Around the change to a rendezvous, and several of the staging chunks.
+const SIZES: [usize; 6] = [0, 8, 16_383, 16_384, 1 << 19, 1_600_001];
+
+struct Side {
+    worker: Worker,
+    context: Context,
+    queue: CompletionQueue,
+    cuda: ucrux::Cuda,
+}
+
+impl Progress for Side {
+    fn progress(&self) -> usize {
+        self.worker.progress()
+    }
+}
+
+fn hints() -> Hints {
+    let mut hints = Hints::default();
+    hints.memory_types.push(Cuda);
+    hints
+}
+
+impl Side {
+    fn new(target: &Target) -> Self {
+        let cuda = driver(target);
+        let context = Context::with_hints(&target.context(), &hints()).unwrap();
+        let (worker, queue) = (Worker::new(&context).unwrap(), CompletionQueue::new(16));
+        Self {
+            worker,
+            context,
+            queue,
+            cuda,
+        }
+    }
+
+    fn connect_over(&self, link: &Link) -> Endpoint {
+        link.send(self.worker.address().as_bytes());
+        let address = WorkerAddress::from_bytes(&link.receive(self)).unwrap();
+        let endpoint = self.worker.connect(&address).unwrap();
+        self.wait_until(|| endpoint.paths().messages.is_some());
+        link.meet(self);
+        endpoint
+    }
+
+    fn memory(&self, memory_type: MemoryType, seed: u64, len: usize) -> Memory {
+        let memory = match memory_type {
+            Host => Memory::new(len),
+            _ => self.cuda.allocate(0, len),
+        };
+        let memory = memory.unwrap();
+        memory.write(0, &payload(seed, len)).unwrap();
+        memory
+    }
+
+    fn has_ipc(&self) -> bool {
+        (self.context.offer().devices.iter()).any(|(name, _)| name == "cuda_ipc")
+    }
+
+    fn counter(&self, name: &str) -> u64 {
+        self.worker.counters().get(name).unwrap()
+    }
+
+    /// Starts an operation, and waits for its completion.
+    #[track_caller]
+    fn run<T>(&self, start: impl FnOnce(Notify) -> Result<T, Rejected>) -> Completion {
+        start(self.queue.notify(0)).unwrap();
+        self.wait_for(|| self.queue.pop())
+    }
+
+    #[track_caller]
+    fn succeed<T>(&self, start: impl FnOnce(Notify) -> Result<T, Rejected>) -> Buffer {
+        let completion = self.run(start);
+        completion.result.unwrap();
+        completion.buffer
+    }
+}
+
+/// Runs `far` in another process, and `near` here.
+macro_rules! between {
+    ($target:expr, $near:expr, $far:expr) => {{
+        fn play(target: &Target, link: &Link, role: fn(&Side, &Endpoint, &Link)) {
+            let side = Side::new(target);
+            let endpoint = side.connect_over(link);
+            role(&side, &endpoint, link);
+            link.meet(&side);
+        }
+        let peer = $target.process(|target, link| play(target, link, $far));
+        play($target, &peer, $near);
+        peer.join(&());
+    }};
+}
+
+pub(crate) fn messages(target: &Target) {
+    between!(
+        target,
+        |side, endpoint, link| {
+            for ((from, to), len) in PAIRINGS
+                .into_iter()
+                .flat_map(|it| SIZES.map(|len| (it, len)))
+            {
+                let staged = side.counter("staged");
+                let back =
+                    side.succeed(|done| endpoint.send(1, side.memory(from, len as u64, len), done));
+                assert_eq!((back.memory_type(), back.len()), (from, len));
+                let is_direct = side.has_ipc() && to == Cuda && len >= 16_384;
+                assert_eq!(
+                    side.counter("staged") - staged,
+                    u64::from(from == Cuda && !is_direct)
+                );
+                link.meet(side);
+            }
+            let path = endpoint.path_from(&side.memory(Cuda, 0, 8)).unwrap();
+            match side.has_ipc() {
+                true => assert_eq!(path.to_string(), "cuda_ipc/cuda, directly"),
+                false => assert!(
+                    path.to_string()
+                        .contains("staged through host memory (no transport")
+                ),
+            }
+        },
+        |side, _, link| {
+            for ((from, to), len) in PAIRINGS
+                .into_iter()
+                .flat_map(|it| SIZES.map(|len| (it, len)))
+            {
+                let memory = side.memory(to, 9, len + 10);
+                let inside = Buffer::from(memory.clone()).slice(3..).unwrap();
+                assert_eq!(side.run(|done| side.worker.recv(1, inside, done)).len, len);
+                let mut expected = payload(9, len + 10);
+                expected[3..][..len].copy_from_slice(&payload(len as u64, len));
+                assert!(contents(&memory) == expected, "{len} from {from} to {to}");
+                link.meet(side);
+            }
+        }
+    );
+}
+
+/// Regions, truncation, scatter lists and active messages.
+pub(crate) fn other_messages(target: &Target) {
+    const LEN: usize = 700_000;
+    fn mixed(side: &Side, seed: u64) -> Buffer {
+        let part = |kind, range| {
+            Buffer::from(side.memory(kind, seed, LEN))
+                .slice(range)
+                .unwrap()
+        };
+        Buffer::list([
+            part(Cuda, 0..9),
+            part(Host, 9..70_000),
+            part(Cuda, 70_000..LEN),
+        ])
+    }
+    between!(
+        target,
+        |side, endpoint, link| {
+            let region = side
+                .context
+                .register(side.memory(Cuda, 1, LEN), Access::READ)
+                .unwrap();
+            for _ in 0..3 {
+                side.succeed(|done| endpoint.send(1, region.buffer(..).unwrap(), done));
+            }
+            assert_eq!(side.counter("staged"), if side.has_ipc() { 1 } else { 3 });
+            side.succeed(|done| endpoint.send(1, mixed(side, 2), done));
+            link.meet(side);
+            side.succeed(|done| endpoint.am_send(7, 0, region.buffer(..).unwrap(), done));
+        },
+        |side, _, link| {
+            let receive = |buffer: Buffer| side.run(|done| side.worker.recv(1, buffer, done));
+            let pinned = side
+                .context
+                .register(side.memory(Host, 0, LEN), Access::empty())
+                .unwrap();
+            assert!(receive(pinned.buffer(..).unwrap()).into_vec().unwrap() == payload(1, LEN));
+            let short = receive(side.memory(Cuda, 0, 600_000).into());
+            assert_eq!(short.result, Err(Error::Truncated));
+            assert!(short.buffer.into_vec() == payload(1, 600_000));
+            assert!(receive(mixed(side, 0)).into_vec().unwrap() == payload(1, LEN));
+            assert!(
+                receive(side.memory(Cuda, 0, LEN).into())
+                    .into_vec()
+                    .unwrap()
+                    == payload(2, LEN)
+            );
+            let messages = Log::new();
+            let log = messages.clone();
+            side.worker
+                .set_am_handler(7, move |message| log.push(message.into_vec()));
+            link.meet(side);
+            side.wait_until(|| !messages.is_empty());
+            assert!(messages.take() == [payload(1, LEN)]);
+        }
+    );
+}
+
+pub(crate) fn puts_gets_and_pages(target: &Target) {
+    const LEN: usize = 20_000 * 64;
+    /// More than one list holds. Each leaves a gap on both sides.
+    fn pages() -> Vec<Page> {
+        let page = |index: usize| {
+            Page::new(
+                index * 64,
+                (index * 7919 % 20_000 * 64) as u64,
+                33 + index % 31,
+            )
+        };
+        (0..20_000).map(page).collect()
+    }
+    between!(
+        target,
+        |side, endpoint, link| {
+            for (near, far) in PAIRINGS {
+                let key = endpoint.unpack_key(&link.receive(side)).unwrap();
+                let method = endpoint.path_to(&key, Operation::Put).unwrap().method;
+                let expected = if side.has_ipc() {
+                    Method::Direct
+                } else {
+                    Method::Staged
+                };
+                assert!(far == Host || method == expected, "{method:?}");
+                let (emulated, whole) = (side.counter("emulated"), payload(1, LEN));
+                side.succeed(|done| {
+                    endpoint.put(
+                        side.memory(near, 1, LEN),
+                        key.at(0),
+                        done.at(Level::Delivered),
+                    )
+                });
+                for (offset, len) in [(0, LEN), (5, 8)] {
+                    let got = side.succeed(|done| {
+                        endpoint.get(side.memory(near, 0, len), key.at(offset as u64), done)
+                    });
+                    assert!(got.into_vec() == whole[offset..][..len], "{near} and {far}");
+                }
+                let local = side
+                    .context
+                    .register(side.memory(near, 2, LEN), Access::empty())
+                    .unwrap();
+                let (from, notice) = (local.buffer(..).unwrap(), Some(Envelope::tagged(5)));
+                side.succeed(|done| endpoint.put_pages(from, key.at(0), pages(), notice, done));
+                link.meet(side);
+                let into = side.memory(near, 3, LEN);
+                let got =
+                    side.succeed(|done| endpoint.get_pages(into, key.at(0), pages(), None, done));
+                let (sent, mut expected) = (payload(2, LEN), payload(3, LEN));
+                for Page { local, len, .. } in pages() {
+                    expected[local..][..len].copy_from_slice(&sent[local..][..len]);
+                }
+                assert!(got.into_vec() == expected, "{near} and {far}");
+                if side.has_ipc() && far == Cuda {
+                    assert_eq!(side.counter("emulated"), emulated);
+                }
+                // Nothing follows this one, and it must land all the same.
+                side.retry(|| endpoint.put_inject(b"last", key.at(0)))
+                    .unwrap();
+                link.meet(side);
+                link.meet(side);
+                let stale =
+                    side.run(|done| endpoint.get(side.memory(Cuda, 0, 99), key.at(0), done));
+                assert_eq!(stale.result, Err(Error::InvalidKey));
+            }
+        },
+        |side, _, link| {
+            for (near, far) in PAIRINGS {
+                let region = side
+                    .context
+                    .register(side.memory(far, 0, LEN), READ_WRITE)
+                    .unwrap();
+                link.send(&region.pack_key());
+                side.succeed(|done| side.worker.recv(5, Vec::new(), done));
+                let (sent, mut expected) = (payload(2, LEN), payload(1, LEN));
+                for Page {
+                    local, remote, len, ..
+                } in pages()
+                {
+                    expected[remote as usize..][..len].copy_from_slice(&sent[local..][..len]);
+                }
+                assert!(contents(&region) == expected, "{near} and {far}");
+                link.meet(side);
+                side.wait_until(|| contents(&region).starts_with(b"last"));
+                link.meet(side);
+                drop(region);
+                link.meet(side);
+            }
+        }
+    );
+}
+
+pub(crate) fn to_itself(target: &Target) {
+    let side = Side::new(target);
+    let endpoint = side.worker.connect(&side.worker.address()).unwrap();
+    for (from, to) in PAIRINGS {
+        endpoint
+            .send(1, side.memory(from, 1, 100_000), Notify::none())
+            .unwrap();
+        let got = side.succeed(|done| side.worker.recv(1, side.memory(to, 0, 100_000), done));
+        assert!(got.into_vec() == payload(1, 100_000), "{from} to {to}");
+    }
+}
+
+pub(crate) fn sender_is_killed(target: &Target) {
+    let mut peer = target.process(|target, link| {
+        let side = Side::new(target);
+        let endpoint = side.connect_over(link);
+        endpoint
+            .send(1, side.memory(Cuda, 1, 1 << 20), Notify::none())
+            .unwrap();
+        link.meet(&side);
+        link.receive(&());
+    });
+    let side = Side::new(target);
+    let _endpoint = side.connect_over(&peer);
+    side.wait_until(|| side.worker.peek(1).is_some());
+    peer.meet(&side);
+    peer.kill();
+    let lost = side.run(|done| side.worker.recv(1, side.memory(Cuda, 0, 1 << 20), done));
+    assert_eq!(
+        (lost.result, side.counter("requests")),
+        (Err(Error::ConnectionReset), 0)
+    );
+}
+
+pub(crate) fn only_when_asked_for(target: &Target) {
+    let (cuda, transports) = (driver(target), target.context());
+    let names_cuda = |offer: &ucp::Offer| offer.devices.iter().any(|(_, device)| device == "cuda");
+    assert!(
+        !ucp::query(&transports, &Hints::default())
+            .unwrap()
+            .iter()
+            .any(names_cuda)
+    );
+    assert!(
+        ucp::query(&transports, &hints())
+            .unwrap()
+            .iter()
+            .all(names_cuda)
+    );
+    let (context, memory) = (
+        Context::new(&transports).unwrap(),
+        cuda.allocate(0, 8).unwrap(),
+    );
+    let refused = Worker::new(&context)
+        .unwrap()
+        .recv(1, memory.clone(), Notify::none());
+    assert_eq!(refused.unwrap_err().error, Error::Unsupported);
+    assert!(
+        context
+            .register(memory, Access::READ)
+            .unwrap_err()
+            .to_string()
+            .contains("hints")
+    );
+    let without = target.with("TLS", "shm,cuda_ipc").context();
+    let unmet = Context::with_hints(&without, &hints()).unwrap_err();
+    assert!(unmet.to_string().contains("memory_types = cuda"), "{unmet}");
+}
+
+pub(crate) fn unexportable_memory(target: &Target) {
+    if driver(target).gpus().next() != Some("stand-in") || !Side::new(target).has_ipc() {
+        skip("it needs cuda_ipc and the stand-in's pool");
+    }
+    between!(
+        target,
+        |side, endpoint, link| {
+            let memory = testing::allocate_unexportable(100_000);
+            memory.write(0, &payload(1, 100_000)).unwrap();
+            let path = endpoint.path_from(&memory).unwrap();
+            assert_eq!(path.method, Method::Staged);
+            assert!(path.reason.unwrap().contains("cudaMalloc"));
+            side.succeed(|done| endpoint.send(1, memory.clone(), done));
+            assert_eq!(side.counter("fallbacks"), 1);
+            let region = side.context.register(memory, READ_WRITE).unwrap();
+            link.send(&region.pack_key());
+            link.meet(side);
+        },
+        |side, endpoint, link| {
+            let got = side.succeed(|done| side.worker.recv(1, side.memory(Cuda, 0, 100_000), done));
+            assert!(got.into_vec() == payload(1, 100_000));
+            let key = endpoint.unpack_key(&link.receive(side)).unwrap();
+            assert_eq!(
+                endpoint.path_to(&key, Operation::Get).unwrap().method,
+                Method::Staged
+            );
+            let got =
+                side.succeed(|done| endpoint.get(side.memory(Cuda, 0, 100_000), key.at(0), done));
+            assert!(got.into_vec() == payload(1, 100_000));
+            link.meet(side);
+        }
+    );
+}
