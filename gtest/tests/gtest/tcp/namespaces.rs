@@ -24,8 +24,13 @@ const WIRING: &str = r#"
     : > /run/ucrux-test-network
     ip netns add far
     ip link add name eth0 type veth peer name eth0 netns far
-    printf '%s\n' 'address add 10.1.0.1/24 dev eth0' 'link set lo up' 'link set eth0 up' | ip -b -
-    printf '%s\n' 'address add 10.1.0.2/24 dev eth0' 'link set lo up' 'link set eth0 up' | ip -n far -b -
+    # An automatic link-local address would become a second route after a second or two.
+    host() {
+        printf '%s\n' 'link set eth0 addrgenmode none' "address add $1/24 dev eth0" \
+            'link set lo up' 'link set eth0 up'
+    }
+    host 10.1.0.1 | ip -b -
+    host 10.1.0.2 | ip -n far -b -
     exec "$@"
 "#;
 

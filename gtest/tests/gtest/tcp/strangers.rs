@@ -66,7 +66,8 @@ fn rubbish_and_wrong_secrets(target: &Target) {
     server.wait_until(|| server.counter("strangers_dropped") == 3);
 
     let _crowd: Vec<_> = (0..50).map(|_| rubbish()).collect();
-    assert_eq!(allocations(|| server.settle()), 0);
+    // The process-wide table of descriptors may have to grow.
+    assert!(allocations(|| server.settle()) <= 1);
     server.wait_until(|| server.counter("strangers_dropped") == 53);
     assert_eq!(server.counter("buffers_in_use"), 0);
     pair.assert_healthy();

@@ -6,18 +6,18 @@
 
 use std::{
     cell::UnsafeCell,
-    collections::BTreeSet,
     mem::ManuallyDrop,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::{Mutex, MutexGuard, Once, PoisonError},
 };
 
 use rustix::io::Result;
 
-type Guard = MutexGuard<'static, BTreeSet<RawFd>>;
+type Guard = MutexGuard<'static, Vec<bool>>;
 
-/// Held while a descriptor is opened or closed and across a fork, so that a child finds it exact.
-static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+/// Whether each descriptor number is this module's. It is locked while one is opened or closed and
+/// across a fork, so that a child finds it exact.
+static OPEN: Mutex<Vec<bool>> = Mutex::new(Vec::new());
 static ACROSS_FORK: Parked = Parked(UnsafeCell::new(None));
 
 struct Parked(UnsafeCell<Option<Guard>>);
@@ -44,7 +44,8 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     // SAFETY: this thread has had the lock since `before_fork`.
     let open = unsafe { (*ACROSS_FORK.0.get()).take() };
-    let mut descriptors = open.iter().flat_map(|open| open.iter().copied());
+    let numbered = (0..).zip(open.iter().flat_map(|open| open.iter()));
+    let mut descriptors = numbered.filter_map(|(number, &is_ours)| is_ours.then_some(number));
     let Some(first) = descriptors.next() else {
         return;
     };
@@ -73,7 +74,11 @@ impl Descriptor {
         });
         let mut listed = lock();
         let descriptor = open()?;
-        listed.insert(descriptor.as_raw_fd());
+        let number = descriptor.as_raw_fd() as usize;
+        if listed.len() <= number {
+            listed.resize((number + 1).next_power_of_two().max(1024), false);
+        }
+        listed[number] = true;
         Ok(Self(ManuallyDrop::new(descriptor)))
     }
 }
@@ -88,7 +93,7 @@ impl AsFd for Descriptor {
 impl Drop for Descriptor {
     fn drop(&mut self) {
         let mut listed = lock();
-        listed.remove(&self.0.as_raw_fd());
+        listed[self.0.as_raw_fd() as usize] = false;
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) };
     }
