@@ -48,8 +48,8 @@ impl Transport for CudaCopy {
         vec![CudaSettings::GROUP]
     }
 
-    fn devices(&self, _: &Config) -> Result<Vec<Device>, SetupError> {
-        self.0.devices()
+    fn devices(&self, config: &Config) -> Result<Vec<Device>, SetupError> {
+        self.0.devices(config)
     }
 
     fn open(&self, _: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {

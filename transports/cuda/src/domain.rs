@@ -20,6 +20,8 @@ use crate::{
 ucrux_config::settings! {
     /// The transports `cuda_copy` and `cuda_ipc`.
     pub(crate) struct CudaSettings in ["CUDA_"] {
+        /// Whether to offer them. They have not run on a GPU yet.
+        enable: bool = "n";
         /// The most operations that one interface has in flight.
         tx_queue_len: u32 = "64", check = |count: &u32| match count {
             1..=1024 => Ok(()),

@@ -46,7 +46,7 @@ fn stand_in(transport: &str) -> Target {
 }
 
 fn gpu(transport: &str) -> Target {
-    with_exceptions(Target::hardware(transport))
+    with_exceptions(Target::hardware(transport).with("CUDA_ENABLE", "y"))
 }
 
 /// The driver behind `target`.

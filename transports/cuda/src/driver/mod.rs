@@ -12,10 +12,11 @@ use std::{
 };
 
 use api::{Api, Handle, Status, attribute, output};
+use ucrux_config::Config;
 use ucrux_ucs::sys::Origin;
 use ucrux_uct::{Device, Error, MemoryType, SetupError};
 
-use crate::{ipc::Retired, pin::Pins};
+use crate::{domain::CudaSettings, ipc::Retired, pin::Pins};
 
 /// Which driver a transport uses.
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,11 +29,17 @@ pub(crate) enum Source {
 
 impl Source {
     /// One device stands for every GPU, since counting them would start the driver.
-    pub(crate) fn devices(self) -> Result<Vec<Device>, SetupError> {
+    pub(crate) fn devices(self, config: &Config) -> Result<Vec<Device>, SetupError> {
         let mut device = Device::new("cuda");
         device.memory_type = MemoryType::Cuda;
         match self {
-            Self::System => _ = Api::system()?,
+            Self::System => {
+                Api::system()?;
+                if !config.read::<CudaSettings>()?.enable {
+                    let message = "CUDA is off; set UCRUX_CUDA_ENABLE=y";
+                    return Err(SetupError::new(Error::NoDevice, message));
+                }
+            }
             #[cfg(feature = "testing")]
             Self::Double => {}
         }
