@@ -18,7 +18,7 @@ const TEST_MESSAGE: AmId = AmId::new(5);
 
 impl Side<'_> {
     pub(super) fn messages(&self, observer: Observer<'_>) -> Result<()> {
-        let (endpoint, done) = (&*self.link.endpoint, Some(&self.link.done));
+        let (endpoint, done) = (self.link.endpoint.handle(), Some(&self.link.done));
         match self.params().layout {
             Layout::Short => self.repeat_message(
                 observer,
