@@ -127,6 +127,16 @@ impl Driver {
         }
     }
 
+    /// Out of line, so that an idle poll saves no registers.
+    #[inline(never)]
+    fn poll_in_full(&mut self, inbox: &mut Inbox) -> usize {
+        if !self.waiting.is_empty() {
+            self.wake_waiting();
+        }
+        self.inbound.poll(inbox);
+        0
+    }
+
     #[inline(never)]
     fn wake_waiting(&mut self) {
         self.waiting.retain(|&id| {
@@ -308,11 +318,10 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        if !self.waiting.is_empty() {
-            self.wake_waiting();
+        if self.waiting.is_empty() && self.inbound.poll_quickly(inbox) {
+            return 0;
         }
-        self.inbound.poll(inbox);
-        0
+        self.poll_in_full(inbox)
     }
 
     fn finish_poll(&mut self) {

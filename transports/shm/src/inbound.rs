@@ -3,8 +3,9 @@
 
 use std::{
     os::fd::{AsFd, OwnedFd},
+    ptr::NonNull,
     rc::Rc,
-    sync::atomic::AtomicU64,
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 use ahash::AHashMap;
@@ -20,7 +21,7 @@ use crate::{
     domain::Domain,
     memory::{BellMemory, RingMemory},
     rendezvous::{Answer, Caller, Socket, Token, Welcome},
-    ring::{Bell, Consumer},
+    ring::{Bell, Consumer, Run},
 };
 
 const BELL_GROUPS: usize = Bell::<AtomicU64>::GROUPS;
@@ -33,7 +34,7 @@ struct Lane {
     polled: bool,
     /// Whether it is in the list of lanes to visit.
     listed: bool,
-    /// Whether the last visit found nothing.
+    /// Whether it is polled, and the last visit found nothing.
     was_empty: bool,
     /// Whether it may be polled: both sides must take part in heavy barriers.
     pollable: bool,
@@ -50,6 +51,29 @@ struct Lane {
 }
 
 impl Lane {
+    #[inline(always)]
+    fn lend(&self, run: Run, inbox: &mut Inbox) {
+        let first = self.ring.medium().payload(run.position, run.len);
+        // SAFETY: the length was checked, and each record starts inside the ring. The sender leaves
+        // them alone until they are released, in `finish_poll` or a tick; a lane is dropped only by
+        // a poll that takes nothing from it.
+        unsafe { inbox.push_records(run.id, first, run.count) };
+    }
+
+    #[cold]
+    fn count_toward_polling(&mut self, messages: u16, sleeps: u64) {
+        let earlier = if self.streak.1 == sleeps {
+            self.streak.0
+        } else {
+            0
+        };
+        self.streak = (earlier + usize::from(messages), sleeps);
+        if self.streak.0 >= BUSY_STREAK {
+            self.ring.waive_signals();
+            self.polled = true;
+        }
+    }
+
     fn release(&mut self) {
         if self.ring.release() {
             self.socket.wake_peer();
@@ -57,7 +81,17 @@ impl Lane {
     }
 }
 
+/// The one lane in use, while it is polled and empty. It spares an idle poll the walk to its ring.
+#[derive(Clone, Copy)]
+struct Vigil {
+    lane: NonNull<Lane>,
+    header: NonNull<AtomicU64>,
+    reply_to: Option<EndpointId>,
+}
+
 pub(crate) struct Inbound {
+    /// Ended by every method that touches a lane.
+    vigil: Option<Vigil>,
     bell: BellMemory,
     /// Polled lanes, and signalled ones until they are found empty. The first has the next turn.
     to_visit: Vec<usize>,
@@ -81,6 +115,7 @@ impl Inbound {
     pub(crate) fn new(domain: &Domain, poller: Rc<Poller>, host: Host) -> Result<Self, SetupError> {
         let (bell, bell_file) = BellMemory::create()?;
         Ok(Self {
+            vigil: None,
             bell,
             to_visit: Vec::new(),
             lanes: Slab::new(),
@@ -109,6 +144,7 @@ impl Inbound {
             hello,
             ring,
         } = caller;
+        self.vigil = None;
         let key = self.lanes.vacant_key();
         let welcome = || {
             let ring = RingMemory::map(ring.as_fd(), hello.geometry)?;
@@ -153,6 +189,7 @@ impl Inbound {
 
     /// Notes the endpoint on which messages from the interface named `peer` are likely answered.
     pub(crate) fn learn_way_back(&mut self, peer: u64, endpoint: EndpointId) {
+        self.vigil = None;
         self.ways_back.insert(peer, endpoint);
         for (_, lane) in self
             .lanes
@@ -176,6 +213,7 @@ impl Inbound {
 
     /// Handles a wake-up or a hang-up on a lane's socket.
     pub(crate) fn socket_ready(&mut self, key: usize) {
+        self.vigil = None;
         let Some(lane) = self.lanes.get_mut(key) else {
             return;
         };
@@ -186,36 +224,96 @@ impl Inbound {
         self.enlist(key);
     }
 
+    /// Does the whole poll in the two cases that latency depends on: nothing has arrived, or one
+    /// message ends the silence of the only lane in use. Otherwise it does nothing, and says so.
+    #[inline(always)]
+    pub(crate) fn poll_quickly(&mut self, inbox: &mut Inbox) -> bool {
+        if self.bell.is_rung() {
+            return false;
+        }
+        let Some(Vigil {
+            mut lane,
+            header,
+            reply_to,
+        }) = self.vigil
+        else {
+            return self.to_visit.is_empty();
+        };
+        // SAFETY: whatever moves or drops a lane ends the vigil first.
+        if unsafe { header.as_ref() }.load(Ordering::Relaxed) == 0 {
+            return true;
+        }
+        if let Some(endpoint) = reply_to {
+            self.host.expect_reply(endpoint);
+        }
+        self.vigil = None;
+        // SAFETY: as above; and `self` is borrowed mutably, so nothing else refers to the lane.
+        let lane = unsafe { lane.as_mut() };
+        lane.was_empty = false;
+        let Some(run) = lane.ring.take(1) else {
+            return false;
+        };
+        lane.lend(run, inbox);
+        self.credit_is_due |= lane.ring.credit_is_due();
+        self.needs_sweep = true;
+        true
+    }
+
     /// Lends arrived messages to `inbox`, a fair share from each lane.
     #[inline]
     pub(crate) fn poll(&mut self, inbox: &mut Inbox) {
+        self.vigil = None;
         if self.bell.is_rung() {
             self.answer_bell();
         }
         let mut turn = 0;
         while let Some(&key) = self.to_visit.get(turn) {
-            let lane = &mut self.lanes[key];
-            if lane.ring.has_record() {
-                if let (true, Some(endpoint)) = (lane.was_empty, lane.reply_to) {
-                    self.host.expect_reply(endpoint);
-                }
-                if !self.serve(key, inbox) {
-                    self.retire(turn);
-                    continue;
-                }
-                if inbox.room() == 0 {
-                    return self.to_visit.rotate_left(turn + 1);
-                }
-            } else if !lane.polled {
-                self.retire(turn);
-                continue;
-            } else {
-                lane.was_empty = true;
+            match self.visit(key, inbox) {
+                false => self.retire(turn),
+                true if inbox.room() == 0 => return self.to_visit.rotate_left(turn + 1),
+                true => turn += 1,
             }
-            turn += 1;
         }
     }
 
+    /// Takes a lane's share of messages, and tells whether to visit it again.
+    #[inline(always)]
+    fn visit(&mut self, key: usize, inbox: &mut Inbox) -> bool {
+        let lane = &mut self.lanes[key];
+        // A message that ends a silence is usually alone. Looking for another would fetch a cache
+        // line from the sender, and delay the reply by that much.
+        let most = if lane.was_empty { 1 } else { self.max_poll };
+        let mut taken = 0;
+        while let Some(run) = lane.ring.take(most - taken) {
+            lane.lend(run, inbox);
+            taken += run.count;
+            if taken == most || inbox.room() == 0 || lane.ring.credit_is_due() {
+                break;
+            }
+        }
+        lane.was_empty = taken == 0 && lane.polled;
+        if taken == 0 {
+            let stays = lane.polled && !lane.ring.is_corrupt();
+            if stays && self.to_visit.len() == 1 {
+                let (header, reply_to) = (lane.ring.next_header().into(), lane.reply_to);
+                let lane = lane.into();
+                self.vigil = Some(Vigil {
+                    lane,
+                    header,
+                    reply_to,
+                });
+            }
+            return stays;
+        }
+        self.credit_is_due |= lane.ring.credit_is_due();
+        self.needs_sweep = true;
+        if !lane.polled && lane.pollable {
+            lane.count_toward_polling(taken, self.sleeps);
+        }
+        true
+    }
+
+    #[cold]
     fn answer_bell(&mut self) {
         for group in self.bell.answer() {
             for key in (group..self.lanes.capacity()).step_by(BELL_GROUPS) {
@@ -230,47 +328,8 @@ impl Inbound {
         }
     }
 
-    /// Takes messages from a lane that has a record. False if that record is corrupt.
-    #[inline]
-    fn serve(&mut self, key: usize, inbox: &mut Inbox) -> bool {
-        let lane = &mut self.lanes[key];
-        // A message that ends a silence is usually alone. Looking for another would fetch a cache
-        // line from the sender, and delay the reply by that much.
-        let most = if std::mem::take(&mut lane.was_empty) {
-            1
-        } else {
-            self.max_poll
-        };
-        let mut taken = 0;
-        while let Some(run) = lane.ring.take(most - taken) {
-            let first = lane.ring.medium().payload(run.position, run.len);
-            // SAFETY: the length was checked, and each record starts inside the ring. The sender
-            // leaves them alone until they are released, in `finish_poll` or a tick; a lane is
-            // dropped only by a poll that takes nothing from it.
-            unsafe { inbox.push_records(run.id, first, run.count) };
-            taken += run.count;
-            if taken == most || inbox.room() == 0 || lane.ring.credit_is_due() {
-                break;
-            }
-        }
-        self.credit_is_due |= lane.ring.credit_is_due();
-        self.needs_sweep = true;
-        if !lane.polled && lane.pollable {
-            let earlier = if lane.streak.1 == self.sleeps {
-                lane.streak.0
-            } else {
-                0
-            };
-            lane.streak = (earlier + usize::from(taken), self.sleeps);
-            if lane.streak.0 >= BUSY_STREAK {
-                lane.ring.waive_signals();
-                lane.polled = true;
-            }
-        }
-        taken > 0
-    }
-
     /// Stops visiting a lane that gave nothing, and drops it if nothing more can come.
+    #[cold]
     fn retire(&mut self, turn: usize) {
         let key = self.to_visit[turn];
         let lane = &mut self.lanes[key];
@@ -287,14 +346,20 @@ impl Inbound {
     }
 
     /// Returns credit for the messages that were lent.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish_poll(&mut self) {
-        if std::mem::take(&mut self.credit_is_due) {
-            for &key in &self.to_visit {
-                let lane = &mut self.lanes[key];
-                if lane.ring.credit_is_due() {
-                    lane.release();
-                }
+        if self.credit_is_due {
+            self.return_credit();
+        }
+    }
+
+    #[inline(never)]
+    fn return_credit(&mut self) {
+        (self.vigil, self.credit_is_due) = (None, false);
+        for &key in &self.to_visit {
+            let lane = &mut self.lanes[key];
+            if lane.ring.credit_is_due() {
+                lane.release();
             }
         }
     }
@@ -332,6 +397,7 @@ impl Inbound {
 
     /// Makes the chosen polled lanes signalled. They stay listed, which gives them their last look.
     fn stop_polling(&mut self, chosen: impl Fn(usize, &Lane) -> bool) -> bool {
+        self.vigil = None;
         let is_chosen = |key, lane: &Lane| lane.polled && chosen(key, lane);
         let mut any = false;
         for &key in &self.to_visit {

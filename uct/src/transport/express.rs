@@ -16,6 +16,8 @@ use crate::AmId;
 
 /// How many endpoints of an interface can have a lane open at once. Others go through the driver.
 const ROOMS: usize = 64;
+/// How far ahead a sender takes back the cache lines that a reader's prefetcher has pulled over.
+const PREFETCH_DISTANCE: usize = 256;
 /// No endpoint has this id, since generations start at one.
 const NOBODY: u64 = 0;
 
@@ -186,11 +188,9 @@ impl ExpressLanes {
             copy_short(payload, body.add(1).cast());
             body.write(header.to_le());
             let place = AtomicU64::from_ptr(start.cast());
-            Some(record::publish(
-                place,
-                record::encode(id.get(), len),
-                attention,
-            ))
+            let wants_attention = record::publish(place, record::encode(id.get(), len), attention);
+            racy::prefetch_for_write(start.wrapping_add(PREFETCH_DISTANCE));
+            Some(wants_attention)
         }
     }
 }

@@ -105,14 +105,21 @@ impl Inbox {
     pub(crate) fn deliver_run(&mut self, stop: &Cell<bool>, mut handler: impl FnMut(Message<'_>)) {
         let run = self.runs[self.next % CAPACITY];
         let (len, stride) = (run.len as usize, footprint(run.len as usize));
+        if run.count == 1 {
+            self.advance(1, stride);
+            // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, told
+            // to finish or dropped. The core does each only with the inbox cleared.
+            return handler(Message(unsafe {
+                std::slice::from_raw_parts(run.start, len)
+            }));
+        }
         let mut start = run.start;
         let mut taken = 0;
         while taken < run.count {
             taken += 1;
             let inbox = &mut *self;
             let on_panic = defer(move || inbox.advance(taken, stride));
-            // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, told
-            // to finish or dropped. The core does each only with the inbox empty.
+            // SAFETY: as above.
             handler(Message(unsafe { std::slice::from_raw_parts(start, len) }));
             on_panic.cancel();
             if stop.get() {

@@ -21,6 +21,10 @@ use crate::{Context, Error, Iface, Md, Result, SetupError, iface::IfaceCore};
 
 /// No scheduler tick has this value, so storing it forces the slow work to run.
 const TICK_NOW: u64 = u64::MAX;
+/// A worker called this often within one tick is spinning, and reads the clock only at every
+/// few calls: the read would be a third of an idle call. A slower caller reads it every time.
+const SPINNING: u32 = 64;
+const CALLS_PER_CLOCK_READ: u32 = 8;
 
 /// One thread's progress engine: it drives its interfaces and runs their callbacks.
 ///
@@ -42,7 +46,7 @@ pub(crate) struct WorkerCore {
     untidy: Cell<bool>,
     closed: Cell<bool>,
     last_tick: Cell<u64>,
-    was_idle: Cell<bool>,
+    calls_in_tick: Cell<u32>,
     pub(crate) alarm: Alarm,
     pub(crate) origin: Origin,
 }
@@ -57,7 +61,7 @@ impl Worker {
             untidy: Cell::new(false),
             closed: Cell::new(false),
             last_tick: Cell::new(TICK_NOW),
-            was_idle: Cell::new(false),
+            calls_in_tick: Cell::new(0),
             alarm: Alarm::new()?,
             origin: Origin::current(),
         })))
@@ -97,7 +101,7 @@ impl Worker {
             return Err(Error::Busy);
         }
         core.last_tick.set(TICK_NOW);
-        core.was_idle.set(false);
+        core.calls_in_tick.set(0);
         for iface in core.ifaces.borrow().iter() {
             deadline = deadline.into_iter().chain(iface.arm()?).min();
         }
@@ -138,15 +142,22 @@ impl WorkerCore {
         }
         let _section = self.enter();
         let mut work = self.poll();
-        // Reading the clock would delay the reply to a message that ends an idle spell, so that one
-        // call leaves it to the next.
-        if !self.was_idle.replace(work == 0) || work == 0 {
-            let tick = scheduler_tick();
-            if self.last_tick.replace(tick) != tick {
-                work += self.tick();
-            }
+        let calls = self.calls_in_tick.get().wrapping_add(1);
+        self.calls_in_tick.set(calls);
+        if calls < SPINNING || calls.is_multiple_of(CALLS_PER_CLOCK_READ) {
+            work += self.tick_if_due();
         }
         work
+    }
+
+    #[inline(never)]
+    fn tick_if_due(&self) -> usize {
+        let tick = scheduler_tick();
+        if self.last_tick.replace(tick) == tick {
+            return 0;
+        }
+        self.calls_in_tick.set(0);
+        self.tick()
     }
 
     #[inline(always)]

@@ -47,10 +47,16 @@ impl<M: Medium> Consumer<M> {
         self.position
     }
 
+    /// The word that becomes the next record's header.
+    #[inline]
+    pub(crate) fn next_header(&self) -> &M::Word {
+        self.medium.header(self.position)
+    }
+
     /// Whether a record waits. If [`take`](Self::take) then gives none, it is corrupt.
     #[inline]
     pub(crate) fn has_record(&self) -> bool {
-        self.medium.header(self.position).load(Relaxed) != 0
+        self.next_header().load(Relaxed) != 0
     }
 
     /// Takes the next run of at most `most` records. It ends once credit is due, so that the
@@ -58,7 +64,7 @@ impl<M: Medium> Consumer<M> {
     #[inline(always)]
     pub(crate) fn take(&mut self, most: u16) -> Option<Run> {
         // The length is read once, so a peer cannot change it after the check.
-        let header = self.medium.header(self.position).load(Acquire);
+        let header = self.next_header().load(Acquire);
         let (id, len) = decode(header);
         if header == 0 || len > self.medium.geometry().max_message() {
             return None;
@@ -71,7 +77,7 @@ impl<M: Medium> Consumer<M> {
         // Guessing that the next record is like this one makes the loads independent of each other,
         // so their cache misses overlap.
         let (mut position, mut count) = (first + stride, 1);
-        while position < end && self.medium.header(position).load(Acquire) == header {
+        while most > 1 && position < end && self.medium.header(position).load(Acquire) == header {
             position += stride;
             count += 1;
         }
@@ -86,7 +92,7 @@ impl<M: Medium> Consumer<M> {
 
     /// Whether the next record claims an impossible length.
     pub(crate) fn is_corrupt(&self) -> bool {
-        let (_, len) = decode(self.medium.header(self.position).load(Relaxed));
+        let (_, len) = decode(self.next_header().load(Relaxed));
         len > self.medium.geometry().max_message()
     }
 

@@ -26,7 +26,7 @@ mod producer;
 mod tests;
 
 pub(crate) use bell::Bell;
-pub(crate) use consumer::Consumer;
+pub(crate) use consumer::{Consumer, Run};
 pub(crate) use medium::{Control, Medium};
 pub(crate) use producer::{Duty, Producer};
 use ucrux_ucs::record;

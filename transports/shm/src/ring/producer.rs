@@ -9,7 +9,7 @@ use super::{ALIGNMENT, Medium, attention, footprint};
 
 /// How far ahead headers' places are zeroed. Doing a stretch at once takes its cache lines from the
 /// consumer together, instead of one on the critical path of every fourth message.
-const CLEAR_AHEAD: u64 = 1024;
+const CLEAR_AHEAD: u64 = 2048;
 
 /// What the producer owes after publishing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
