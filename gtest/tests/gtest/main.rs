@@ -11,7 +11,6 @@ ucrux_gtest::peer_entry!();
 // The conformance suite, once for each line.
 conformance!(loopback: Target::new("self", "memory"));
 conformance!(loopback_small: Target::new("self", "memory").with("SELF_SEG_SIZE", 100));
-conformance!(shm: Target::new("shm", "memory"));
 conformance!(external: deferred::target());
 conformance!(external_paired: deferred::target().paired());
 
@@ -19,6 +18,7 @@ conformance!(external_paired: deferred::target().paired());
 mod cuda;
 mod fixture;
 mod ib;
+mod shm;
 mod tcp;
 mod ucp;
 mod uct;

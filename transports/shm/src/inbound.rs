@@ -53,7 +53,10 @@ struct Lane {
 impl Lane {
     #[inline(always)]
     fn lend(&self, run: Run, inbox: &mut Inbox) {
-        let first = self.ring.medium().payload(run.position, run.len);
+        let first = self
+            .ring
+            .medium()
+            .payload(run.position, run.offset, run.len);
         // SAFETY: the length was checked, and each record starts inside the ring. The sender leaves
         // them alone until they are released, in `finish_poll` or a tick; a lane is dropped only by
         // a poll that takes nothing from it.

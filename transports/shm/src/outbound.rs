@@ -11,6 +11,7 @@ use std::{
 use rustix::{io::Errno, net::SocketAddrUnix};
 use ucrux_ucs::{
     copy_short,
+    record::HEADER,
     sys::{Interest, Poller, page_size},
 };
 use ucrux_uct::{AmId, Error, Result, SetupError, transport::ExpressLane};
@@ -157,7 +158,10 @@ impl Outbound {
             return None;
         }
         let ring = &mut self.ring;
-        let to = ring.medium().payload(ring.position(), len).cast::<u64>();
+        let to = ring
+            .medium()
+            .payload(ring.position(), HEADER, len)
+            .cast::<u64>();
         // SAFETY: the length is within the ring's limit, the room is ours until it is published,
         // and a payload is aligned to eight bytes.
         unsafe {
@@ -188,9 +192,9 @@ impl Outbound {
         if room >= self.too_long || !self.ring().has_room_for(room) {
             return Err(Error::NoResource);
         }
-        self.ring.publish_with(id, |ring, position| {
+        self.ring.publish_with(id, |ring, position, offset| {
             // SAFETY: the length is within the ring's limit, and the room is ours until published.
-            write(unsafe { &mut *(ring.payload(position, room) as *mut [MaybeUninit<u8>]) })
+            write(unsafe { &mut *(ring.payload(position, offset, room) as *mut [MaybeUninit<u8>]) })
         })
     }
 

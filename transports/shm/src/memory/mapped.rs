@@ -8,10 +8,7 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
-use ucrux_ucs::{
-    record::HEADER,
-    sys::{Mapping, page_size},
-};
+use ucrux_ucs::sys::{Mapping, page_size};
 use ucrux_uct::SetupError;
 
 use super::file;
@@ -52,12 +49,12 @@ impl RingMemory {
         self.mapping.start().as_ptr().wrapping_add(offset)
     }
 
-    /// The payload of the record at `position`. It is inside the mapping if `len` is at most the
-    /// geometry's longest message.
+    /// The payload of the record at `position`. It is inside the mapping if `offset` comes from the
+    /// ring, and `len` is at most the geometry's longest message.
     #[inline]
-    pub(crate) fn payload(&self, position: u64, len: usize) -> *mut [u8] {
+    pub(crate) fn payload(&self, position: u64, offset: usize, len: usize) -> *mut [u8] {
         debug_assert!(len <= self.geometry.max_message());
-        let start = self.record(position).wrapping_add(HEADER);
+        let start = self.record(position).wrapping_add(offset);
         ptr::slice_from_raw_parts_mut(start, len)
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use ucrux_ucs::record::{Word, decode};
 use ucrux_uct::AmId;
 
-use super::{Medium, attention, footprint};
+use super::{Medium, SPACED, attention, footprint, payload_offset};
 
 /// Credit returns in this many parts per lap, so the line that carries it rarely changes hands.
 const CREDIT_PARTS: u64 = 8;
@@ -15,6 +15,8 @@ const CREDIT_PARTS: u64 = 8;
 pub(crate) struct Run {
     pub(crate) id: AmId,
     pub(crate) position: u64,
+    /// Of the first payload, from `position`.
+    pub(crate) offset: usize,
     /// At most the geometry's longest message.
     pub(crate) len: usize,
     pub(crate) count: u16,
@@ -69,22 +71,26 @@ impl<M: Medium> Consumer<M> {
         if header == 0 || len > self.medium.geometry().max_message() {
             return None;
         }
-        let (first, stride) = (self.position, footprint(len));
-        let end_of_lap = (first | (self.medium.geometry().capacity() - 1)) + 1;
-        let end = end_of_lap
-            .min(self.credit_at)
-            .min(first + u64::from(most) * stride);
-        // Guessing that the next record is like this one makes the loads independent of each other,
-        // so their cache misses overlap.
-        let (mut position, mut count) = (first + stride, 1);
-        while most > 1 && position < end && self.medium.header(position).load(Acquire) == header {
-            position += stride;
-            count += 1;
+        let (geometry, spaced) = (self.medium.geometry(), id & SPACED != 0);
+        let (position, stride) = (self.position, footprint(len));
+        let (mut next, mut count) = (position + stride, 1);
+        if spaced {
+            next = geometry.after_spaced(position, len);
+        } else if most > 1 {
+            let end = geometry.end_of_lap(position).min(self.credit_at);
+            let end = end.min(position + u64::from(most) * stride);
+            // Guessing that the next record is like this one makes the loads independent of each
+            // other, so their cache misses overlap.
+            while next < end && self.medium.header(next).load(Acquire) == header {
+                next += stride;
+                count += 1;
+            }
         }
-        self.position = position;
+        self.position = next;
         Some(Run {
             id: AmId::new(id % AmId::COUNT),
-            position: first,
+            position,
+            offset: payload_offset(position, spaced),
             len,
             count,
         })

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use ucrux_ucs::record::Word;
+use ucrux_ucs::{racy::prefetch_for_write, record::Word};
 
 use super::Geometry;
 
@@ -35,6 +35,12 @@ pub(crate) trait Medium {
 
     /// The place of a header at `position`.
     fn header(&self, position: u64) -> &Self::Word;
+
+    /// A hint that the line at `position` is about to be written.
+    #[inline]
+    fn prefetch(&self, position: u64) {
+        prefetch_for_write(std::ptr::from_ref(self.header(position)).cast());
+    }
 
     /// Zeroes the place of every header from `from` up to `to`, which the consumer is not reading.
     #[inline]

@@ -7,6 +7,10 @@
 //! message and the news of it in one cache line, and neither side shares an index per message.
 //! Positions only grow. A record that passes the ring's end runs on into spare room behind it.
 //!
+//! A large record is *spaced*: its payload has its own cache lines, so that the consumer's polling
+//! does not disturb the copy. If it passes the ring's end, the next starts the new lap. Equal
+//! messages thus keep their places, and so do the lines that the consumer has taken.
+//!
 //! # Attention
 //!
 //! The consumer chooses, for each ring, how it learns of messages:
@@ -46,6 +50,26 @@ const fn footprint(len: usize) -> u64 {
     record::footprint(len) as u64
 }
 
+/// Marks, in the id of a header, a record that is *spaced*.
+const SPACED: u8 = 0x40;
+/// A cache line, and the one that is prefetched with it.
+const SPACING: u64 = 128;
+
+/// Where a record's payload starts, as an offset from its header.
+#[inline]
+fn payload_offset(position: u64, spaced: bool) -> usize {
+    match spaced {
+        true => (SPACING - position % SPACING) as usize,
+        false => record::HEADER,
+    }
+}
+
+/// The most room that a message of `len` bytes takes, spaced or not.
+#[inline]
+const fn widest_footprint(len: usize) -> u64 {
+    len as u64 + 2 * SPACING
+}
+
 /// A ring's dimensions, known to be workable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
@@ -79,6 +103,19 @@ impl Geometry {
 
     /// The bytes of record storage, spare room included.
     pub(crate) fn storage(self) -> usize {
-        (self.capacity() + footprint(self.max_message())) as usize
+        (self.capacity() + widest_footprint(self.max_message())) as usize
+    }
+
+    /// The position at which the lap of `position` ends.
+    #[inline]
+    fn end_of_lap(self, position: u64) -> u64 {
+        (position | (self.capacity() - 1)) + 1
+    }
+
+    /// The position after a spaced record.
+    #[inline]
+    fn after_spaced(self, position: u64, len: usize) -> u64 {
+        let end = position + (payload_offset(position, true) + len) as u64;
+        end.next_multiple_of(SPACING).min(self.end_of_lap(position))
     }
 }

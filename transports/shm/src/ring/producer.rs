@@ -5,11 +5,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use ucrux_ucs::record::{self, Word};
 use ucrux_uct::AmId;
 
-use super::{ALIGNMENT, Medium, attention, footprint};
+use super::{
+    ALIGNMENT, Medium, SPACED, SPACING, attention, footprint, payload_offset, widest_footprint,
+};
 
 /// How far ahead headers' places are zeroed. Doing a stretch at once takes its cache lines from the
 /// consumer together, instead of one on the critical path of every fourth message.
 const CLEAR_AHEAD: u64 = 2048;
+
+/// From this length on, a message is worth spacing.
+const LARGE: usize = 1024;
 
 /// What the producer owes after publishing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +34,8 @@ pub(crate) struct Producer<M> {
     medium: M,
     /// Where the room ends, as of the last look at the consumer's credit.
     limit: u64,
+    /// The length of the last message whose length was not known beforehand.
+    last_len: usize,
 }
 
 impl<M: Medium> Producer<M> {
@@ -41,6 +48,7 @@ impl<M: Medium> Producer<M> {
             cleared: limit,
             medium,
             limit,
+            last_len: 0,
         }
     }
 
@@ -57,10 +65,10 @@ impl<M: Medium> Producer<M> {
     /// Gets ready for a message of `len` bytes to be written and published, if there is room.
     #[inline]
     pub(crate) fn prepare_for(&mut self, len: usize) -> bool {
-        if !self.has_room_for(len) {
+        let end = self.position + footprint(len);
+        if !self.may_write_up_to(end) {
             return false;
         }
-        let end = self.position + footprint(len);
         if end >= self.cleared {
             self.cleared = (end + CLEAR_AHEAD).min(self.limit);
             self.medium.clear(end, self.cleared);
@@ -68,10 +76,14 @@ impl<M: Medium> Producer<M> {
         true
     }
 
-    /// Whether a message of `len` bytes and the header after it fit.
+    /// Whether [`publish_with`](Self::publish_with) has room for a message of `len` bytes.
     #[inline]
     pub(crate) fn has_room_for(&mut self, len: usize) -> bool {
-        let end = self.position + footprint(len);
+        self.may_write_up_to(self.position + widest_footprint(len))
+    }
+
+    #[inline]
+    fn may_write_up_to(&mut self, end: u64) -> bool {
         end < self.limit || {
             self.read_credit();
             end < self.limit
@@ -88,10 +100,16 @@ impl<M: Medium> Producer<M> {
     /// Publishes the payload written at [`position`](Self::position), which was prepared for.
     #[inline]
     pub(crate) fn publish(&mut self, id: AmId, len: usize) -> Duty {
-        let position = self.position;
-        self.position = position + footprint(len);
-        let (place, attention) = (self.medium.header(position), self.attention());
-        match record::publish(place, record::encode(id.get(), len), attention) {
+        self.publish_up_to(
+            self.position + footprint(len),
+            record::encode(id.get(), len),
+        )
+    }
+
+    #[inline]
+    fn publish_up_to(&mut self, end: u64, header: u64) -> Duty {
+        let position = std::mem::replace(&mut self.position, end);
+        match record::publish(self.medium.header(position), header, self.attention()) {
             false => Duty::None,
             true => Duty::Attend,
         }
@@ -106,9 +124,8 @@ impl<M: Medium> Producer<M> {
     /// The prepared bytes from [`position`](Self::position) on, in which somebody else may publish
     /// records end to end.
     pub(crate) fn prepared(&self) -> usize {
-        let capacity = self.medium.geometry().capacity();
-        let to_end_of_lap = capacity - (self.position & (capacity - 1));
-        (self.cleared - ALIGNMENT - self.position).min(to_end_of_lap) as usize
+        let end_of_lap = self.medium.geometry().end_of_lap(self.position);
+        ((self.cleared - ALIGNMENT).min(end_of_lap) - self.position) as usize
     }
 
     /// Moves past `bytes` of such records.
@@ -117,22 +134,34 @@ impl<M: Medium> Producer<M> {
         self.position += bytes as u64;
     }
 
-    /// Sends a message whose length is known only once `write` has written it, in room that was
-    /// checked. If `write` fails or panics, nothing is sent, whatever it left behind.
+    /// Sends a message whose length is known only once `write` has written it, given its position
+    /// and its payload's offset from there. If `write` fails or panics, nothing is sent, whatever it
+    /// left behind.
     #[inline]
     pub(crate) fn publish_with<E>(
         &mut self,
         id: AmId,
-        write: impl FnOnce(&M, u64) -> Result<usize, E>,
+        write: impl FnOnce(&M, u64, usize) -> Result<usize, E>,
     ) -> Result<(usize, Duty), E> {
-        let cleared = std::mem::replace(&mut self.cleared, self.position + ALIGNMENT);
-        let len = write(&self.medium, self.position)?;
-        let end = self.position + footprint(len);
+        let (position, geometry) = (self.position, self.medium.geometry());
+        // Guess that this message is like the last, and fetch the lines that would follow it.
+        let spaced = self.last_len >= LARGE;
+        if spaced {
+            let next = geometry.after_spaced(position, self.last_len);
+            self.medium.prefetch(next);
+            self.medium.prefetch(next + SPACING);
+        }
+        let cleared = std::mem::replace(&mut self.cleared, position + ALIGNMENT);
+        let len = write(&self.medium, position, payload_offset(position, spaced))?;
+        let (end, id) = match spaced {
+            true => (geometry.after_spaced(position, len), id.get() | SPACED),
+            false => (position + footprint(len), id.get()),
+        };
         if end >= cleared {
             self.medium.header(end).store(0, Relaxed);
         }
-        self.cleared = cleared.max(end + ALIGNMENT);
-        Ok((len, self.publish(id, len)))
+        (self.cleared, self.last_len) = (cleared.max(end + ALIGNMENT), len);
+        Ok((len, self.publish_up_to(end, record::encode(id, len))))
     }
 
     /// Whether the consumer needs its bell rung for what was just published.

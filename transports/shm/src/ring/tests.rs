@@ -10,7 +10,7 @@ use loom::{
     thread,
 };
 use proptest::{prelude::*, test_runner::RngSeed};
-use ucrux_ucs::record::{Word, encode};
+use ucrux_ucs::record::{HEADER, Word, encode};
 use ucrux_uct::AmId;
 
 use super::*;
@@ -72,14 +72,17 @@ impl<W: Word> Words<W> {
         &self.records[(position % self.geometry.capacity() / 8) as usize..]
     }
 
-    fn write(&self, position: u64, payload: &[u64]) {
-        for (word, value) in self.record(position)[1..=payload.len()].iter().zip(payload) {
+    fn write(&self, position: u64, offset: usize, payload: &[u64]) {
+        for (word, value) in self.record(position)[offset / 8..][..payload.len()]
+            .iter()
+            .zip(payload)
+        {
             word.store(*value, Ordering::Relaxed);
         }
     }
 
-    fn read(&self, position: u64, len: usize) -> Vec<u64> {
-        let payload = &self.record(position)[1..=len / 8];
+    fn read(&self, position: u64, offset: usize, len: usize) -> Vec<u64> {
+        let payload = &self.record(position)[offset / 8..][..len / 8];
         payload.iter().map(|w| w.load(Ordering::Relaxed)).collect()
     }
 }
@@ -110,7 +113,10 @@ where
 {
     let len = size_of_val(payload);
     producer.prepare_for(len).then(|| {
-        producer.medium().0.write(producer.position(), payload);
+        producer
+            .medium()
+            .0
+            .write(producer.position(), HEADER, payload);
         producer.publish(ID, len)
     })
 }
@@ -125,7 +131,12 @@ where
     };
     assert!(run.id == ID && run.count <= most);
     let position = |index| run.position + index * footprint(run.len);
-    let read = |index| consumer.medium().0.read(position(index), run.len);
+    let read = |index| {
+        consumer
+            .medium()
+            .0
+            .read(position(index), run.offset, run.len)
+    };
     (0..run.count.into()).map(read).collect()
 }
 
@@ -140,7 +151,7 @@ enum Action {
 const MAX_WORDS: usize = 128;
 
 fn action() -> impl Strategy<Value = Action> {
-    let words = || prop_oneof![0..4usize, 0..=MAX_WORDS];
+    let words = || prop_oneof![0..4usize, 0..=MAX_WORDS, Just(MAX_WORDS)];
     prop_oneof![
         words().prop_map(Action::Send),
         (words(), any::<bool>()).prop_map(|(words, succeed)| Action::Pack(words, succeed)),
@@ -169,8 +180,8 @@ proptest! {
                     None => prop_assert!(!model.is_empty(), "an empty ring refused a message"),
                 },
                 Action::Pack(len, succeed) if producer.has_room_for(8 * MAX_WORDS) => {
-                    let sent = producer.publish_with(ID, |ring, position| {
-                        ring.0.write(position, &payload(len));
+                    let sent = producer.publish_with(ID, |ring, position, offset| {
+                        ring.0.write(position, offset, &payload(len));
                         succeed.then_some(8 * len).ok_or(())
                     });
                     model.extend(sent.map(|_| payload(len)));
@@ -322,7 +333,7 @@ fn loom_returning_credit_wakes_a_sleeping_producer() {
             consumer.release()
         });
         producer.ask_for_room();
-        let sleeps = !producer.has_room_for(8);
+        let sleeps = !producer.prepare_for(8);
         let woken = receiver.join().unwrap();
         assert!(
             !sleeps || woken,

@@ -1,0 +1,108 @@
+//! Callers that are not well-behaved peers.
+
+use std::{
+    io::IoSlice,
+    mem::MaybeUninit,
+    os::fd::{AsFd, OwnedFd},
+};
+
+use rustix::{
+    fs::{MemfdFlags, ftruncate, memfd_create},
+    net::{
+        self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+        SocketAddrUnix, SocketType,
+    },
+};
+use ucrux::uct::{Address, Error};
+use ucrux_gtest::{Entity, Progress, Target};
+
+use super::assert_serves;
+
+/// An address ends with the socket's name, the secret and one byte.
+const NAME_FROM_END: usize = 17;
+const SECRET_FROM_END: usize = 9;
+
+fn word_of(entity: &Entity, from_end: usize) -> u64 {
+    let address = entity.iface.address().as_bytes();
+    u64::from_le_bytes(*address[address.len() - from_end..].first_chunk().unwrap())
+}
+
+fn call(entity: &Entity) -> OwnedFd {
+    let name = format!("ucrux-shm-{:016x}", word_of(entity, NAME_FROM_END));
+    let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+    net::connect(
+        &socket,
+        &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap(),
+    )
+    .unwrap();
+    socket
+}
+
+fn hello(entity: &Entity, version: u64) -> Vec<u8> {
+    let words = [version, word_of(entity, SECRET_FROM_END), 1, 4096, 64, 0, 0];
+    [b"ucruxshm", words.map(u64::to_le_bytes).as_flattened()].concat()
+}
+
+pub(super) fn rubbish_is_dropped(target: &Target) {
+    let receiver = target.entity();
+    let without_ring = hello(&receiver, 1);
+    let packets: [&[u8]; 4] = [b"x", b"GET / HTTP/1.1\r\n", &[0xff; 5000], &without_ring];
+    let _callers = packets.map(|packet| {
+        let socket = call(&receiver);
+        net::send(&socket, packet, SendFlags::empty()).unwrap();
+        socket
+    });
+    receiver.wait_until(|| receiver.counter("strangers_dropped") == 4);
+    assert_eq!(receiver.counter("lanes"), 0);
+    assert_serves(target, &receiver);
+}
+
+pub(super) fn silent_callers_are_bounded(target: &Target) {
+    let receiver = target.entity();
+    let _callers: Vec<_> = (0..70).map(|_| call(&receiver)).collect();
+    receiver.wait_until(|| receiver.counter("strangers_dropped") == 70 - 64);
+    assert_serves(target, &receiver);
+}
+
+pub(super) fn wrong_secret_is_refused(target: &Target) {
+    let (sender, receiver) = (target.entity(), target.entity());
+    let mut address = receiver.iface.address().as_bytes().to_vec();
+    let secret = address.len() - SECRET_FROM_END;
+    address[secret] ^= 1;
+    let _endpoint = (sender.iface).connect(&Address::from_bytes(&address).unwrap());
+    (&sender, &receiver).wait_until(|| sender.failures.len() == 1);
+    assert_eq!(sender.failures.take(), [(0, Error::InvalidAddress)]);
+    assert_eq!(receiver.counter("strangers_dropped"), 1);
+    assert_eq!(receiver.counter("lanes"), 0);
+}
+
+pub(super) fn other_version_is_answered(target: &Target) {
+    let receiver = target.entity();
+    let socket = call(&receiver);
+    net::send(&socket, &hello(&receiver, 2), SendFlags::empty()).unwrap();
+    receiver.wait_until(|| receiver.counter("connections_refused") == 1);
+    let mut answer = [0; 64];
+    net::recv(&socket, &mut answer, RecvFlags::DONTWAIT).unwrap();
+    assert_eq!(answer[..16], hello(&receiver, 1)[..16]);
+}
+
+/// Its owner could shrink such a file, and the receiver would die of SIGBUS.
+pub(super) fn unsealed_ring_is_refused(target: &Target) {
+    let receiver = target.entity();
+    let ring = memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
+    ftruncate(&ring, 1 << 20).unwrap();
+    let (socket, files) = (call(&receiver), [ring.as_fd()]);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    let packet = hello(&receiver, 1);
+    net::sendmsg(
+        &socket,
+        &[IoSlice::new(&packet)],
+        &mut control,
+        SendFlags::empty(),
+    )
+    .unwrap();
+    receiver.wait_until(|| receiver.counter("strangers_dropped") == 1);
+    assert_eq!(receiver.counter("lanes"), 0);
+}

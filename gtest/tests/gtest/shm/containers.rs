@@ -1,0 +1,100 @@
+//! What containers and sandboxes take away.
+#![allow(unsafe_code)]
+
+use std::{env, fs, process};
+
+use ucrux::uct::{Address, Error};
+use ucrux_gtest::{Progress, Stream, Target};
+
+use super::assert_serves;
+
+const OWN_NETWORK: &[&str] = &["unshare", "-Urpifn"];
+
+pub(super) fn other_network_namespace_is_explained(target: &Target) {
+    let entity = target.entity();
+    let peer = target.peers_under(OWN_NETWORK).process(|target, link| {
+        let entity = target.entity();
+        link.send(entity.iface.address().as_bytes());
+        link.meet(&entity);
+    });
+    let address = Address::from_bytes(&peer.receive(&entity)).unwrap();
+    let error = entity.iface.check_reachable(&address).unwrap_err();
+    assert_eq!(error.kind(), Error::Unreachable);
+    assert!(error.to_string().contains("SHM_SOCKET_DIR"), "{error}");
+    assert_eq!(entity.iface.connect(&address).unwrap_err(), error);
+    peer.meet(&entity);
+    peer.join(&entity);
+}
+
+pub(super) fn socket_directory_joins_namespaces(target: &Target) {
+    let directory = env::temp_dir().join(format!("ucrux-shm-test-{}", process::id()));
+    fs::create_dir(&directory).unwrap();
+    let sockets = || fs::read_dir(&directory).unwrap().count();
+    let target = target.with("SHM_SOCKET_DIR", directory.display());
+    let entity = target.entity();
+    let stream = Stream::to(&entity, 0);
+    let mut peer = target.peers_under(OWN_NETWORK).process(|target, link| {
+        let entity = target.entity();
+        let endpoint = entity.connect_over(link);
+        Stream::new(0).send_many(&entity, &endpoint, 1000);
+        link.meet(&entity);
+    });
+    let _endpoint = entity.connect_over(&peer);
+    entity.wait_until(|| stream.received() == 1000);
+    peer.kill();
+    entity.wait_until(|| entity.failures.len() == 1);
+
+    // Opening an interface removes the dead peer's socket, and no live one.
+    entity.wait_until(|| {
+        drop(target.entity());
+        sockets() == 1
+    });
+    assert_serves(&target, &entity);
+    drop(entity);
+    assert_eq!(sockets(), 0);
+    fs::remove_dir(directory).unwrap();
+}
+
+pub(super) fn forbidden_membarrier_is_a_named_fallback(target: &Target) {
+    target.isolated(|target, _| {
+        forbid(libc::SYS_membarrier);
+        let entity = target.entity();
+        assert!(entity.md.fallbacks()[0].contains("membarrier"));
+        assert_eq!(entity.counter("fallbacks"), 1);
+        assert_serves(target, &entity);
+
+        let strict = target.with("STRICT", "y").context();
+        let error = strict.open_md("shm", "memory").unwrap_err();
+        assert!(error.to_string().contains("membarrier"), "{error}");
+    });
+}
+
+/// Makes a system call fail with `EPERM` on this thread.
+fn forbid(call: libc::c_long) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k: u32, skip_if_not| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip_if_not,
+        k,
+    };
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, call as u32, 1),
+        step(
+            BPF_RET | BPF_K,
+            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
+            0,
+        ),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the program and its steps outlive the call, which copies them.
+    let installed =
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(installed, 0);
+}

@@ -1,0 +1,31 @@
+//! The transport `shm`: the conformance suite in each of its modes, and its own cases.
+
+mod callers;
+mod containers;
+mod resources;
+
+use ucrux_gtest::{Entity, Progress, Stream, Target, cases};
+
+fn shm() -> Target {
+    Target::new("shm", "memory")
+}
+
+conformance!(default: crate::shm::shm());
+conformance!(fenced: crate::shm::shm().with("SHM_MEMBARRIER", "n").with("SHM_RING_SIZE", "64k").with("SHM_SEG_SIZE", 8256));
+conformance!(contained: crate::shm::shm().peers_under(&["unshare", "-Urpif"]));
+
+cases!(shm(), callers: rubbish_is_dropped, silent_callers_are_bounded, wrong_secret_is_refused,
+    other_version_is_answered, unsealed_ring_is_refused);
+cases!(shm(), containers: other_network_namespace_is_explained, socket_directory_joins_namespaces,
+    forbidden_membarrier_is_a_named_fallback);
+cases!(shm(), resources: silent_peers_are_small_and_not_polled, quiet_ring_is_given_back,
+    receiver_at_descriptor_limit, sender_at_descriptor_limit, dropped_region_is_given_back);
+
+/// Asserts that `receiver` still takes a new peer and its messages.
+#[track_caller]
+fn assert_serves(target: &Target, receiver: &Entity) {
+    let sender = target.entity();
+    let (endpoint, stream) = (sender.connect(receiver), Stream::to(receiver, 1));
+    stream.send_many(&(&sender, receiver), &endpoint, 10);
+    (&sender, receiver).wait_until(|| stream.is_delivered());
+}

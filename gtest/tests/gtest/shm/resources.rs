@@ -1,0 +1,156 @@
+//! Memory and descriptors. Each case has a process to itself, since it looks at all of it.
+
+use std::{fs, os::unix::fs::MetadataExt};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use ucrux::uct::{Access, Error};
+use ucrux_gtest::{Progress, Stream, Target, assert_stays_asleep};
+
+use super::assert_serves;
+
+/// The bytes of this process's anonymous and shared pages. A page mapped twice counts twice.
+fn resident() -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let kibibytes = |field: &str| {
+        let value = status.lines().find_map(|line| line.strip_prefix(field));
+        value
+            .unwrap()
+            .trim_end_matches("kB")
+            .trim()
+            .parse::<usize>()
+            .unwrap()
+    };
+    1024 * (kibibytes("RssAnon:") + kibibytes("RssShmem:"))
+}
+
+/// The resident bytes of each mapping of a ring.
+fn rings() -> Vec<usize> {
+    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let resident = |mapping: &str| {
+        let (_, rest) = mapping.split_once("Rss:").unwrap();
+        1024 * rest
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<usize>()
+            .unwrap()
+    };
+    maps.split("ucrux-ring").skip(1).map(resident).collect()
+}
+
+fn limit_descriptors(current: Option<u64>) {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = current.or(maximum);
+    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+}
+
+/// Takes every free descriptor.
+fn hoard_descriptors() -> Vec<fs::File> {
+    limit_descriptors(Some(128));
+    std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect()
+}
+
+pub(super) fn silent_peers_are_small_and_not_polled(target: &Target) {
+    target.isolated(|target, _| {
+        const PEERS: usize = 256;
+        limit_descriptors(None);
+        let pair = target.pair();
+        let stream = Stream::to(&pair.receiver, 0);
+        let before = resident();
+        let peers: Vec<_> = (0..PEERS)
+            .map(|_| pair.sender.connect(&pair.receiver))
+            .collect();
+        for endpoint in &peers {
+            stream.send_many(&pair, endpoint, 20);
+            pair.wait_until(|| stream.is_delivered());
+        }
+        assert_eq!(pair.receiver.counter("lanes"), PEERS as u64 + 1);
+        assert!(pair.receiver.counter("lanes_polled") > 0);
+        pair.wait_until(|| pair.receiver.counter("lanes_polled") <= 1);
+        let each = (resident() - before) / PEERS;
+        assert!(
+            each <= 16 << 10,
+            "both ends of a silent peer hold {each} bytes"
+        );
+
+        for endpoint in &peers {
+            stream.send_many(&pair, endpoint, 1);
+            pair.wait_until(|| stream.is_delivered());
+        }
+    });
+}
+
+pub(super) fn quiet_ring_is_given_back(target: &Target) {
+    target.isolated(|target, _| {
+        let pair = target.pair();
+        let stream = Stream::to(&pair.receiver, 0);
+        for _ in 0..2 {
+            stream.fill(&pair.endpoint);
+            assert!(rings().iter().any(|&bytes| bytes > 128 << 10));
+            pair.wait_until(|| stream.is_delivered());
+            pair.wait_until(|| rings().iter().all(|&bytes| bytes <= 8 << 10));
+        }
+        let ucrux_gtest::Pair {
+            endpoint, receiver, ..
+        } = pair;
+        drop(endpoint);
+        receiver.wait_until(|| rings().is_empty());
+    });
+}
+
+pub(super) fn dropped_region_is_given_back(target: &Target) {
+    target.isolated(|target, _| {
+        let entity = target.entity();
+        let is_arena = |path: &_| {
+            fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("ucrux-regions"))
+        };
+        let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let arena = descriptors
+            .map(|entry| entry.path())
+            .find(is_arena)
+            .unwrap();
+        let held = || fs::metadata(&arena).unwrap().blocks() * 512;
+        let region = entity.md.allocate(1 << 20, Access::WRITE).unwrap();
+        region.write(0, &vec![1; 1 << 20]).unwrap();
+        assert!(held() >= 1 << 20);
+        drop(region);
+        assert_eq!(held(), 0);
+    });
+}
+
+pub(super) fn receiver_at_descriptor_limit(target: &Target) {
+    target.isolated(|target, _| {
+        let pair = target.pair();
+        let late = target.entity();
+        // With no descriptor it cannot accept; with one it cannot receive the ring.
+        for spared in 0..2 {
+            let _refused = late.connect(&pair.receiver);
+            let mut hoard = hoard_descriptors();
+            hoard.truncate(hoard.len() - spared);
+            (&pair, &late).wait_until(|| late.failures.len() == 1);
+            assert_eq!(late.failures.take(), [(0, Error::LimitReached)]);
+            assert_stays_asleep(&pair.receiver.worker);
+            let stream = Stream::to(&pair.receiver, 0);
+            stream.send_many(&pair, &pair.endpoint, 100);
+            pair.wait_until(|| stream.is_delivered());
+        }
+        pair.assert_healthy();
+        assert_serves(target, &pair.receiver);
+    });
+}
+
+pub(super) fn sender_at_descriptor_limit(target: &Target) {
+    target.isolated(|target, _| {
+        let pair = target.pair();
+        let hoard = hoard_descriptors();
+        let error = pair
+            .sender
+            .iface
+            .connect(pair.receiver.iface.address())
+            .unwrap_err();
+        assert_eq!(error.kind(), Error::LimitReached);
+        assert!(error.to_string().contains("ulimit -n"), "{error}");
+        drop(hoard);
+        pair.another().assert_healthy();
+    });
+}
