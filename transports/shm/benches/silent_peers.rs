@@ -7,7 +7,8 @@ use std::{
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use ucrux::uct::{AmId, Worker};
+use ucrux_shm::Shm;
+use ucrux_uct::{AmId, Context, Worker};
 
 const CALLS: u32 = 5_000_000;
 const ID: AmId = AmId::new(0);
@@ -25,7 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 /// The best of five measurements, in nanoseconds. Each peer was busy before it fell silent.
 fn idle_call(peers: usize) -> Result<f64, Box<dyn Error>> {
-    let context = ucrux::builder().build()?;
+    let context = Context::builder().transport(Shm::new()).build()?;
     let md = context.open_md("shm", "memory")?;
     let (worker, far_worker) = (Worker::new(&context)?, Worker::new(&context)?);
     let (iface, far_iface) = (worker.open_iface(&md)?, far_worker.open_iface(&md)?);
