@@ -3,10 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt, mem,
-    sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     thread::{self, JoinHandle},
 };
 
@@ -22,7 +19,6 @@ use crate::{lock, sys::Origin};
 /// falls due first wakes it too, so an event that never completes delays no other.
 pub struct EventHandler {
     pub(super) registry: Arc<Registry>,
-    next_age: AtomicU64,
     origin: Origin,
 }
 
@@ -40,7 +36,7 @@ pub(super) struct Registry {
 
 #[derive(Default)]
 pub(super) struct Table {
-    /// By age.
+    /// By id, and so oldest first.
     held: BTreeMap<u64, Arc<dyn Held>>,
     /// The held events that have a callback to run, so that a pass skips the rest.
     due: BTreeSet<u64>,
@@ -59,15 +55,13 @@ impl EventHandler {
         };
         Self {
             registry: Arc::new(registry),
-            next_age: AtomicU64::new(0),
             origin: Origin::current(),
         }
     }
 
     /// A queued event whose callbacks this handler runs.
     pub fn event<T: Send + 'static>(&self) -> (Event<T>, Trigger<T>) {
-        let age = self.next_age.fetch_add(1, Ordering::Relaxed);
-        Event::new(Some((Arc::clone(&self.registry), age)))
+        Event::new(Some(Arc::clone(&self.registry)))
     }
 
     /// Runs the callbacks that are due on this thread, and returns their number. It never sleeps.
@@ -111,7 +105,7 @@ impl EventHandler {
 
 impl Registry {
     /// Returns false if nothing here would run the event's callbacks.
-    pub(super) fn hold(self: &Arc<Self>, age: u64, event: Arc<dyn Held>) -> bool {
+    pub(super) fn hold(self: &Arc<Self>, id: u64, event: Arc<dyn Held>) -> bool {
         let mut table = self.lock();
         if table.closed {
             return false;
@@ -131,17 +125,17 @@ impl Registry {
                 }
             }
         }
-        table.held.insert(age, event);
+        table.held.insert(id, event);
         true
     }
 
     /// Returns false if the last pass may have missed the event.
-    pub(super) fn mark_due(&self, age: u64) -> bool {
+    pub(super) fn mark_due(&self, id: u64) -> bool {
         let mut table = self.lock();
         if table.closed {
             return false;
         }
-        table.due.insert(age);
+        table.due.insert(id);
         if mem::take(&mut table.asleep) {
             drop(table);
             self.work.notify_one();
@@ -150,8 +144,8 @@ impl Registry {
     }
 
     /// The caller has the event too, so nothing is destroyed under the lock.
-    pub(super) fn release(&self, age: u64) {
-        self.lock().held.remove(&age);
+    pub(super) fn release(&self, id: u64) {
+        self.lock().held.remove(&id);
     }
 
     fn pass(&self) -> usize {

@@ -4,7 +4,10 @@ use std::{
     collections::VecDeque,
     fmt, future, mem,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU64, Ordering},
+    },
     task::{Poll, Waker},
     time::Duration,
 };
@@ -37,8 +40,9 @@ pub struct Trigger<T: Send + 'static>(Option<Event<T>>);
 type Callback<T> = Box<dyn FnOnce(&Event<T>) + Send>;
 
 struct Shared<T> {
-    /// The handler, and the event's age there. An event that the user completes has none.
-    registry: Option<(Arc<Registry>, u64)>,
+    id: u64,
+    /// An event that the user completes has no handler.
+    registry: Option<Arc<Registry>>,
     /// Taken before the registry's lock, and never held while foreign code runs.
     inner: Mutex<Inner<T>>,
     completed: Condvar,
@@ -71,7 +75,8 @@ impl<T: Send + 'static> Event<T> {
         Self::new(None)
     }
 
-    pub(super) fn new(registry: Option<(Arc<Registry>, u64)>) -> (Self, Trigger<T>) {
+    pub(super) fn new(registry: Option<Arc<Registry>>) -> (Self, Trigger<T>) {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let inner = Inner {
             state: State::Queued,
             result: None,
@@ -83,11 +88,17 @@ impl<T: Send + 'static> Event<T> {
             tasks: Vec::new(),
         };
         let event = Self(Arc::new(Shared {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             registry,
             inner: Mutex::new(inner),
             completed: Condvar::new(),
         }));
         (event.clone(), Trigger(Some(event)))
+    }
+
+    /// A number that no other event of the process has. An older event's is smaller.
+    pub fn id(&self) -> u64 {
+        self.0.id
     }
 
     /// How far it has come.
@@ -155,8 +166,8 @@ impl<T: Send + 'static> Event<T> {
         let place = inner.callbacks.partition_point(|(it, _)| *it <= state);
         inner.callbacks.insert(place, (state, callback));
         if state > inner.state {
-            if let Some((registry, age)) = self.0.registry.as_ref().filter(|_| !inner.held) {
-                inner.held = registry.hold(*age, self.0.clone());
+            if let Some(registry) = self.0.registry.as_ref().filter(|_| !inner.held) {
+                inner.held = registry.hold(self.0.id, self.0.clone());
             }
         } else if !is_in_hand {
             drop(inner);
@@ -169,7 +180,7 @@ impl<T: Send + 'static> Event<T> {
         change(&mut inner);
         let is_ours = inner.has_due()
             && !(self.0.registry.as_ref())
-                .is_some_and(|(registry, age)| inner.held && registry.mark_due(*age));
+                .is_some_and(|registry| inner.held && registry.mark_due(self.0.id));
         let (tasks, awaited) = match inner.state {
             State::Complete => (mem::take(&mut inner.tasks), inner.awaited),
             _ => (Vec::new(), false),
@@ -203,9 +214,9 @@ impl<T: Send + 'static> Event<T> {
         inner.dispatching = false;
         if inner.callbacks.is_empty()
             && mem::take(&mut inner.held)
-            && let Some((registry, age)) = &self.0.registry
+            && let Some(registry) = &self.0.registry
         {
-            registry.release(*age);
+            registry.release(self.0.id);
         }
         count
     }
@@ -232,6 +243,11 @@ impl<T: Send + 'static> Trigger<T> {
     /// Says that the work is over, and leaves `value` for [`Event::take`].
     pub fn complete(mut self, result: Result<()>, value: T) {
         self.finish(result, Some(value));
+    }
+
+    /// Says that the work failed, and has no value.
+    pub fn fail(mut self, error: Error) {
+        self.finish(Err(error), None);
     }
 
     fn finish(&mut self, result: Result<()>, value: Option<T>) {
