@@ -47,6 +47,7 @@ pub mod transports {
 pub fn builder() -> uct::ContextBuilder {
     uct::Context::builder()
         .settings(ucp::SETTINGS)
+        .settings(<ucp::event::EventSettings as config::Settings>::GROUP)
         .transport(transports::Loopback::new())
         .transport(transports::Shm::new())
         .transport(transports::Tcp::new())

@@ -19,6 +19,11 @@
 //!
 //! Callbacks run only inside [`Worker::progress`], or while the worker is dropped. They may call
 //! anything; a nested progress call does nothing.
+//!
+//! # Async and threads
+//!
+//! An [`AsyncWorker`] offers the operations as futures. A [`WorkerHandle`] offers them to any
+//! thread, as [events](event), with the worker on a progress thread of its own.
 
 mod active;
 mod address;
@@ -29,15 +34,18 @@ mod dispatch;
 mod endpoint;
 mod engine;
 mod envelope;
+mod future;
 mod key;
 mod listener;
 mod matching;
 mod path;
 mod query;
 mod receive;
+mod refusal;
 mod region;
 mod rma;
 mod settings;
+mod threaded;
 mod wire;
 mod worker;
 
@@ -48,6 +56,7 @@ pub use completion::{Callback, Completion, CompletionQueue, Level, Notify, Opera
 pub use context::Context;
 pub use endpoint::{Endpoint, EndpointOptions, EndpointRef};
 pub use envelope::{Envelope, MessageInfo, PeerId, Selector};
+pub use future::{AsyncEndpoint, AsyncListener, AsyncWorker, Idle, Request};
 pub use key::{Remote, RemoteKey};
 pub use listener::{ConnectionRequest, Listener, ListenerOptions};
 pub use path::{Method, Path, Paths};
@@ -56,6 +65,8 @@ pub use receive::{Claim, ReceiveId};
 pub use region::{Region, RegionOptions};
 pub use rma::Page;
 pub use settings::SETTINGS;
+pub use threaded::{EndpointHandle, ListenerHandle, WorkerHandle};
+pub use ucrux_ucs::event;
 pub use ucrux_uct::{
     Access, AtomicOp, AtomicWord, Counters, EndpointState, Error, Memory, MemoryType, Result,
     SetupError, WakeHandle,

@@ -1,6 +1,7 @@
 //! Connecting by socket address. The socket only introduces the two workers; they then pick their
 //! paths as they would from addresses.
 
+mod backlog;
 mod greeting;
 mod sockets;
 
@@ -11,6 +12,7 @@ use std::{
     rc::Rc,
 };
 
+pub(crate) use backlog::Backlog;
 use greeting::{Answer, Greeting};
 pub(crate) use sockets::Sockets;
 use ucrux_ucs::sys::Origin;

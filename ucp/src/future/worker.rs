@@ -1,0 +1,290 @@
+//! A worker for tasks: driving it, connecting and receiving.
+
+use std::{
+    cell::Cell,
+    fmt, future, io,
+    net::SocketAddr,
+    os::fd::{AsFd, BorrowedFd},
+    pin::pin,
+    rc::Rc,
+    task::{self, Poll},
+};
+
+use ucrux_ucs::defer;
+
+use super::{
+    AsyncEndpoint, AsyncListener, Idle, Request,
+    idle::{self, Watcher},
+    request::Tracker,
+};
+use crate::{
+    Buffer, Completion, Context, EndpointOptions, Error, ListenerOptions, Operation, PeerId,
+    Selector, SetupError, Worker, WorkerAddress, WorkerRef, listener::Backlog,
+};
+
+/// A [`Worker`] whose operations are futures. It and they stay on one thread.
+///
+/// They advance only while the worker is driven, by [`run`](Self::run),
+/// [`run_with`](Self::run_with) or [`block_on`](Self::block_on). Dropping the worker completes them
+/// as `Canceled`.
+pub struct AsyncWorker {
+    /// Declared first, so that it reports its last completions before the tracker closes.
+    worker: Worker,
+    tracker: Owner,
+    driven: Cell<bool>,
+}
+
+struct Owner(Rc<Tracker>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// Registers a task to be woken when the worker's descriptor is readable.
+type Reactor<'a> = dyn FnMut(&mut task::Context<'_>) -> Poll<io::Result<()>> + 'a;
+
+impl AsyncWorker {
+    /// A worker with an interface on each of the context's transports. Its queues have no limit,
+    /// so no request fails with `NoResource`: awaiting is the back-pressure.
+    pub fn new(context: &Context) -> Result<Self, SetupError> {
+        let worker = Worker::new(context)?;
+        Ok(Self {
+            tracker: Owner(Tracker::new(worker.handle())),
+            worker,
+            driven: Cell::new(false),
+        })
+    }
+
+    /// Drives the worker, for all tasks, until `main` ends. To drive it from a task of its own,
+    /// pass [`std::future::pending`].
+    ///
+    /// Dropping the future drops `main` and pauses the worker. It loses nothing else.
+    ///
+    /// # Errors
+    ///
+    /// `Busy` if the worker is being driven already. The cause, if the system refuses what sleeping
+    /// needs.
+    ///
+    /// # Panics
+    ///
+    /// With `Idle::Tokio`, outside a tokio runtime that has I/O enabled.
+    pub async fn run<F: Future>(&self, idle: Idle, main: F) -> Result<F::Output, SetupError> {
+        match idle {
+            Idle::Spin => self.drive(None, main).await,
+            Idle::Thread => {
+                let _turn = self.take_turn()?;
+                let watcher = Watcher::start(&self.worker).map_err(cannot_sleep)?;
+                let mut reactor = |context: &mut task::Context<'_>| {
+                    watcher.watch(context.waker());
+                    Poll::Pending
+                };
+                self.turns(Some(&mut reactor), main).await
+            }
+            #[cfg(feature = "tokio")]
+            Idle::Tokio => {
+                let reactor = idle::tokio_reactor(self.as_fd()).map_err(cannot_sleep)?;
+                self.run_with(reactor, main).await
+            }
+        }
+    }
+
+    /// Like [`run`](Self::run), and sleeps in a reactor of your choice. `poll_readable` must arrange
+    /// for the task to be woken when the worker's descriptor next becomes readable. It may be
+    /// edge-triggered, and may be `Ready` needlessly.
+    pub async fn run_with<F: Future>(
+        &self,
+        mut poll_readable: impl FnMut(&mut task::Context<'_>) -> Poll<io::Result<()>>,
+        main: F,
+    ) -> Result<F::Output, SetupError> {
+        let mut reactor = |context: &mut task::Context<'_>| match poll_readable(context) {
+            Poll::Pending => idle::poll_level(self.as_fd()),
+            ready => ready,
+        };
+        self.drive(Some(&mut reactor), main).await
+    }
+
+    /// Like [`run`](Self::run), with no executor: this thread sleeps on the worker's descriptor.
+    pub fn block_on<F: Future>(&self, main: F) -> Result<F::Output, SetupError> {
+        let mut reactor = |_: &mut task::Context<'_>| Poll::Pending;
+        let driven = self.drive(Some(&mut reactor), main);
+        idle::block_on(&self.worker, driven).map_err(cannot_sleep)?
+    }
+
+    fn take_turn(&self) -> Result<impl Drop, SetupError> {
+        if self.driven.replace(true) {
+            let message = "the worker is being driven already; await its requests directly";
+            return Err(SetupError::new(Error::Busy, message));
+        }
+        Ok(defer(|| {
+            self.driven.set(false);
+            self.tracker.0.driver.take();
+        }))
+    }
+
+    async fn drive<F: Future>(
+        &self,
+        reactor: Option<&mut Reactor<'_>>,
+        main: F,
+    ) -> Result<F::Output, SetupError> {
+        let _turn = self.take_turn()?;
+        self.turns(reactor, main).await
+    }
+
+    /// Makes one progress call for each poll, so that the executor's other tasks are not starved.
+    async fn turns<F: Future>(
+        &self,
+        mut reactor: Option<&mut Reactor<'_>>,
+        main: F,
+    ) -> Result<F::Output, SetupError> {
+        let tracker = &self.tracker.0;
+        let mut main = pin!(main);
+        future::poll_fn(|context| {
+            tracker.driver.take();
+            let outcome = main.as_mut().poll(context);
+            // Also after `main` has ended, since a transport may hold its last messages until then.
+            let was_idle = self.worker.progress() == 0;
+            if !was_idle {
+                tracker.wake_observers();
+            }
+            if outcome.is_ready() {
+                return outcome.map(Ok);
+            }
+            let sleeps = match reactor.as_deref_mut() {
+                Some(reactor) if was_idle => self.fall_asleep(reactor, context)?,
+                _ => false,
+            };
+            if !sleeps {
+                context.waker().wake_by_ref();
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Returns false if there is work after all.
+    fn fall_asleep(
+        &self,
+        reactor: &mut Reactor<'_>,
+        context: &mut task::Context<'_>,
+    ) -> Result<bool, SetupError> {
+        match self.worker.arm() {
+            Err(Error::Busy) => return Ok(false),
+            armed => armed?,
+        }
+        self.tracker.0.driver.set(Some(context.waker().clone()));
+        Ok(reactor(context).map_err(cannot_sleep)?.is_pending())
+    }
+
+    /// The address to give to peers.
+    pub fn address(&self) -> WorkerAddress {
+        self.worker.address()
+    }
+
+    /// Connects as [`WorkerRef::connect`] does, without waiting.
+    pub fn connect(&self, address: &WorkerAddress) -> Result<AsyncEndpoint, SetupError> {
+        self.connect_with(address, &EndpointOptions::default())
+    }
+
+    /// Like [`connect`](Self::connect), with options.
+    pub fn connect_with(
+        &self,
+        address: &WorkerAddress,
+        options: &EndpointOptions,
+    ) -> Result<AsyncEndpoint, SetupError> {
+        let owner = self.with(|worker| worker.connect_with(address, options))?;
+        Ok(AsyncEndpoint::owning(&self.tracker.0, owner))
+    }
+
+    /// Connects to a listener as [`Worker::connect_socket`] does, without waiting.
+    pub fn connect_socket(
+        &self,
+        address: SocketAddr,
+        options: &EndpointOptions,
+    ) -> Result<AsyncEndpoint, SetupError> {
+        let owner = self.with(|_| self.worker.connect_socket(address, options))?;
+        Ok(AsyncEndpoint::owning(&self.tracker.0, owner))
+    }
+
+    /// Listens at `address`. Port 0 picks a free port.
+    pub fn listen(
+        &self,
+        address: SocketAddr,
+        options: &ListenerOptions,
+    ) -> Result<AsyncListener, SetupError> {
+        let backlog = self.with(|_| Backlog::open(&self.worker, address, options))?;
+        let tracker = Rc::clone(&self.tracker.0);
+        Ok(AsyncListener { tracker, backlog })
+    }
+
+    /// The connection with `peer`, such as the source of a message. This does not keep it open.
+    pub fn endpoint(&self, peer: PeerId) -> AsyncEndpoint {
+        AsyncEndpoint::new(&self.tracker.0, peer)
+    }
+
+    /// Posts a receive now, as [`WorkerRef::recv`] does.
+    ///
+    /// Dropping the request cancels the receive and loses the buffer. If a message has matched, it
+    /// is lost too. To lose neither, await `&mut request`, or use [`Request::cancel`].
+    pub fn recv(&self, selector: impl Into<Selector>, buffer: impl Into<Buffer>) -> Request {
+        let (selector, buffer) = (selector.into(), buffer.into());
+        (self.tracker.0).start_receive(|notify| self.worker.recv(selector, buffer, notify))
+    }
+
+    /// Waits for a message that no posted receive takes, and receives it into a new vector of its
+    /// length. One of more than `limit` bytes is truncated.
+    ///
+    /// Dropping the future loses nothing until a message has been found, and that message after.
+    pub async fn recv_vec(&self, selector: impl Into<Selector>, limit: usize) -> Completion {
+        let selector = selector.into();
+        let found = self.until(|worker| {
+            let has_ended = |peer| !worker.endpoint(peer).state().is_alive();
+            // A receive that names a peer that has ended fails with the cause.
+            let len = (worker.peek(selector).map(|message| message.len))
+                .or_else(|| selector.source.is_some_and(has_ended).then_some(0))?;
+            Some(self.recv(selector, vec![0; len.min(limit)]))
+        });
+        found.await.await
+    }
+
+    /// Does [`WorkerRef::flush`]. Dropping the request loses only its result.
+    pub fn flush(&self) -> Request {
+        (self.tracker.0).start(Operation::Flush, |notify| Ok(self.worker.flush(notify)?))
+    }
+
+    /// Lends the worker for calls that do not wait, such as setting handlers, and has the driving
+    /// task follow them up. It does not hear of calls on a handle that is kept and used outside
+    /// this and the worker's callbacks.
+    pub fn with<T>(&self, call: impl FnOnce(&WorkerRef) -> T) -> T {
+        let _wake = defer(|| self.tracker.0.wake_driver());
+        call(&self.worker)
+    }
+
+    /// Waits until `condition` gives a value. It is tried at first, and then whenever the worker has
+    /// done something, so it suits probes and what handlers collect. Dropping the future loses
+    /// nothing.
+    pub async fn until<T>(&self, mut condition: impl FnMut(&WorkerRef) -> Option<T>) -> T {
+        self.tracker.0.until(|| condition(&self.worker)).await
+    }
+}
+
+fn cannot_sleep(error: io::Error) -> SetupError {
+    SetupError::os("sleep on the worker's descriptor", error)
+}
+
+/// The descriptor to register for [`AsyncWorker::run_with`]. Only poll it for reading.
+impl AsFd for AsyncWorker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.worker.as_fd()
+    }
+}
+
+impl fmt::Debug for AsyncWorker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AsyncWorker")
+            .field("address", &self.address())
+            .field("requests", &self.tracker.0.requests())
+            .finish()
+    }
+}
