@@ -72,7 +72,8 @@ pub(super) fn keep_sending(transports: &Context, link: &Link) -> Result<()> {
             .run(|done| side.endpoint.send(TAG, side.source.clone(), done))
             .is_ok()
     {}
-    Ok(())
+    // The other side may still have `theirs` mapped.
+    link.receive().map(drop)
 }
 
 struct Between {
