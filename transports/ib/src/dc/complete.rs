@@ -10,26 +10,16 @@ use crate::queue::{Completed, Fault};
 
 impl Dc {
     /// Returns false for the monitor's completions.
-    #[inline(always)]
     pub(super) fn complete(&mut self, done: Completed) -> bool {
-        let Some(index) = self.pool.find(done.qpn) else {
-            self.on_errand_done(done);
-            return done.fault.is_some();
-        };
-        let dci = &mut self.pool[index];
-        if done.fault.is_some() || dci.owner.is_none() || dci.queue.broken {
-            self.complete_any(index, done);
-            return true;
+        let index = self.pool.find(done.qpn);
+        match index {
+            Some(index) => self.complete_on(index, done),
+            None => self.on_errand_done(done),
         }
-        dci.queue.lane.retire(done, Ok(()), &mut self.resources);
-        if dci.queue.lane.is_idle() {
-            self.release(index);
-        }
-        true
+        index.is_some() || done.fault.is_some()
     }
 
-    #[inline(never)]
-    fn complete_any(&mut self, index: u16, done: Completed) {
+    fn complete_on(&mut self, index: u16, done: Completed) {
         let (is_shared, dci) = (self.pool.is_shared(), &mut self.pool[index]);
         let sender = if is_shared {
             dci.senders.pop_front().flatten()
@@ -66,7 +56,7 @@ impl Dc {
     fn on_work_lost(&mut self, id: EndpointId, fault: Option<Fault>, cause: Error) {
         match self.endpoints.get(id) {
             Some(endpoint) if fault == Some(Fault::Silence) => {
-                self.end_peer(endpoint.peer, Fault::Silence.into());
+                self.end_peer(endpoint.route.peer, Fault::Silence.into());
             }
             Some(_) => self.end_endpoint(id, cause),
             None => {}

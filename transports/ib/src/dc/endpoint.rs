@@ -1,11 +1,16 @@
 //! An endpoint's state, which stays small since there may be millions, and its way to post.
 
+use std::rc::Rc;
+
 use ucrux_uct::{AmId, Error, transport::EndpointId};
 
-use super::pool::{Dci, NO_DCI};
+use super::{
+    peers::Route,
+    pool::{Dci, NO_DCI},
+};
 use crate::{
     driver::{Outlet, Resources},
-    queue::{Destination, Record, Request},
+    queue::{Record, Request},
     wire::Tag,
 };
 
@@ -23,7 +28,7 @@ bitflags::bitflags! {
 }
 
 pub(crate) struct Endpoint {
-    pub(super) peer: u32,
+    pub(super) route: Rc<Route>,
     /// Its place among its peer's endpoints.
     pub(super) position: u32,
     pub(crate) window: i16,
@@ -46,7 +51,6 @@ pub(crate) struct DciOutlet<'a> {
     pub(super) dci: &'a mut Dci,
     pub(super) stack_top: &'a mut usize,
     pub(super) is_shared: bool,
-    pub(super) destination: &'a Destination,
     pub(super) resources: &'a mut Resources,
 }
 
@@ -73,11 +77,11 @@ impl Outlet for DciOutlet<'_> {
             dci.begin_turn(Some(id));
         } else if self.is_shared {
             endpoint.last = dci.queue.lane.next();
-            dci.note_sender(Some(id));
+            dci.senders.push_back(Some(id));
         }
         (dci.queue.lane).post(
             self.resources,
-            Some(self.destination),
+            Some(&endpoint.route.destination),
             request,
             record,
             true,

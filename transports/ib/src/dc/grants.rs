@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ahash::{AHashMap, RandomState};
+use ahash::{AHashMap, AHashSet, RandomState};
 use ucrux_uct::transport::EndpointId;
 
 use super::{
@@ -88,7 +88,7 @@ impl Requests {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Grant {
     peer: u32,
     claim: Claim,
@@ -98,6 +98,8 @@ pub(crate) struct Grant {
 #[derive(Default)]
 pub(crate) struct Grants {
     pub(crate) queue: VecDeque<Grant>,
+    /// The same as a set, so that repeated requests do not add to the delay that caused them.
+    queued: AHashSet<Grant>,
     /// Those in flight, oldest first.
     sent: VecDeque<Grant>,
     pub(super) dci: u16,
@@ -106,6 +108,12 @@ pub(crate) struct Grants {
 }
 
 impl Grants {
+    fn dequeue(&mut self) {
+        if let Some(grant) = self.queue.pop_front() {
+            self.queued.remove(&grant);
+        }
+    }
+
     pub(super) fn new(dci: u16) -> Self {
         Self {
             dci,
@@ -149,11 +157,17 @@ impl Dc {
             return None;
         }
         let peer = self.meet(from)?;
-        self.peers[peer].grants += 1;
         self.grants.rx_hard_req += 1;
-        self.grants.queue.push_back(Grant { peer, claim });
-        self.backlog = true;
+        self.queue_grant(Grant { peer, claim });
         Some(())
+    }
+
+    fn queue_grant(&mut self, grant: Grant) {
+        if self.grants.queued.insert(grant) {
+            self.grants.queue.push_back(grant);
+            self.peers[grant.peer].grants += 1;
+            self.backlog = true;
+        }
     }
 
     pub(super) fn on_grant(&mut self, claim: Claim) {
@@ -175,7 +189,7 @@ impl Dc {
         let mut sent = 0;
         while let Some(&grant) = self.grants.queue.front() {
             if self.peers[grant.peer].ended.is_some() || self.monitor.closing {
-                self.grants.queue.pop_front();
+                self.grants.dequeue();
                 self.forget_grant(grant);
                 continue;
             }
@@ -187,14 +201,18 @@ impl Dc {
             }
             let (is_shared, dci) = (self.pool.is_shared(), &mut self.pool[self.grants.dci]);
             if is_shared {
-                dci.note_sender(None);
+                dci.senders.push_back(None);
             }
-            let (to, body) = (&self.peers[grant.peer].destination, grant.claim.to_bytes());
+            let (to, body) = (
+                &self.peers[grant.peer].route.destination,
+                grant.claim.to_bytes(),
+            );
             let request = Request::notice(Notice::Grant, &body);
             dci.queue
                 .lane
                 .post(&self.resources, Some(to), request, None, true);
-            self.grants.sent.extend(self.grants.queue.pop_front());
+            self.grants.dequeue();
+            self.grants.sent.push_back(grant);
             self.grants.tx_pure_grant += 1;
             sent += 1;
         }
@@ -205,11 +223,8 @@ impl Dc {
     pub(super) fn on_grant_sent(&mut self, fault: Option<Fault>) {
         let grant = self.grants.sent.pop_front().expect("a grant is in flight");
         if fault == Some(Fault::Flushed) {
-            self.grants.queue.push_back(grant);
-            self.backlog = true;
-            return;
-        }
-        if fault == Some(Fault::Silence) {
+            self.queue_grant(grant);
+        } else if fault == Some(Fault::Silence) {
             self.end_peer(grant.peer, Fault::Silence.into());
         }
         self.forget_grant(grant);

@@ -6,6 +6,7 @@
 
 mod complete;
 mod endpoint;
+mod express;
 mod grants;
 mod monitor;
 mod notice;
@@ -27,7 +28,7 @@ pub(crate) use pool::NO_DCI;
 use pool::Pool;
 use ucrux_ucs::{arbiter::Rota, sys::random_secret};
 use ucrux_uct::{
-    Capabilities, Counters, Error, Result, SetupError,
+    AmId, Capabilities, Counters, Error, Result, SetupError,
     transport::{EndpointId, EndpointMap, Reader, Readiness, Ticket},
 };
 
@@ -160,7 +161,7 @@ impl Scheme for Dc {
         let key = self.peers.find_or_add(contact, &self.resources.path)?;
         let peer = &mut self.peers[key];
         let endpoint = Endpoint {
-            peer: key,
+            route: peer.route.clone(),
             position: peer.endpoints.len() as u32,
             window: self.resources.flow.size,
             dci: self.pool.assign(),
@@ -184,7 +185,8 @@ impl Scheme for Dc {
 
     fn disconnect(&mut self, id: EndpointId) {
         self.end_endpoint(id, Error::Closed);
-        let Endpoint { peer, position, .. } = self.endpoints.remove(id).expect("it was just ended");
+        let endpoint = self.endpoints.remove(id).expect("it was just ended");
+        let (peer, position) = (endpoint.route.peer, endpoint.position);
         let siblings = &mut self.peers[peer].endpoints;
         siblings.swap_remove(position as usize);
         if let Some(moved) = siblings
@@ -209,6 +211,20 @@ impl Scheme for Dc {
             }
     }
 
+    #[inline(always)]
+    fn send_at_once(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> bool {
+        self.post_small(id, am, header, payload).is_some()
+    }
+
+    #[inline(always)]
+    fn reap_at_once(&mut self) -> (usize, bool) {
+        let (count, has_more) = self.retire_plain();
+        if count > 0 {
+            self.adapter.hand_back_completions();
+        }
+        (count, has_more || self.backlog)
+    }
+
     fn make_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
         self.clear_the_way(id, traffic)
     }
@@ -226,7 +242,6 @@ impl Scheme for Dc {
             is_shared: self.pool.is_shared(),
             dci: &mut self.pool.dcis[usize::from(index)],
             stack_top: &mut self.pool.top,
-            destination: &self.peers[endpoint.peer].destination,
             endpoint,
             resources: &mut self.resources,
         }
@@ -260,7 +275,9 @@ impl Scheme for Dc {
     }
 
     fn check(&mut self, id: EndpointId) {
-        self.resources.keepalive.hurry(self.endpoints[id].peer);
+        self.resources
+            .keepalive
+            .hurry(self.endpoints[id].route.peer);
         self.run_errands();
     }
 

@@ -97,7 +97,7 @@ impl Dc {
             let (notice, contact) = (self.owed_notice(key), self.contact.to_bytes());
             let request =
                 notice.map_or(Request::probe(), |notice| Request::notice(notice, &contact));
-            let to = Some(&self.peers[key].destination);
+            let to = Some(&self.peers[key].route.destination);
             self.monitor
                 .queue
                 .lane

@@ -10,7 +10,7 @@ use super::peers::Contact;
 use crate::path::Location;
 
 /// Which request of which endpoint a grant answers.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Claim {
     pub(super) endpoint: u64,
     pub(super) sequence: u64,

@@ -1,6 +1,9 @@
 //! The remote interfaces that this one deals with. Endpoints to the same one share its entry.
 
-use std::ops::{Index, IndexMut};
+use std::{
+    ops::{Index, IndexMut},
+    rc::Rc,
+};
 
 use ahash::AHashMap;
 use slab::Slab;
@@ -22,12 +25,18 @@ pub(crate) struct Contact {
     pub(super) key: u64,
 }
 
-pub(super) struct Peer {
+/// What an endpoint needs of its peer to send, one pointer away.
+pub(super) struct Route {
     pub(super) destination: Destination,
+    pub(super) peer: u32,
+}
+
+pub(super) struct Peer {
+    pub(super) route: Rc<Route>,
     contact: Contact,
     /// The indices of the endpoints to it.
     pub(super) endpoints: SmallVec<[u32; 2]>,
-    /// Grants for it that are queued or in flight.
+    /// The grants for it that are queued or in flight.
     pub(super) grants: u32,
     /// How often it is probed while there are endpoints to it.
     pub(super) pace: Pace,
@@ -79,8 +88,10 @@ impl Peers {
         if let Some(key) = self.find(&contact) {
             return Ok(key);
         }
+        let destination = mlx5::resolve(path, contact.location, contact.target, contact.key)?;
+        let peer = self.entries.vacant_key() as u32;
         let key = self.entries.insert(Peer {
-            destination: mlx5::resolve(path, contact.location, contact.target, contact.key)?,
+            route: Rc::new(Route { destination, peer }),
             contact,
             endpoints: SmallVec::new(),
             grants: 0,

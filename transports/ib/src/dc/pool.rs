@@ -183,27 +183,24 @@ impl Pool {
         Some(index)
     }
 
+    /// Frees a DCI that has no owner any more.
     #[inline(always)]
-    pub(super) fn release(&mut self, index: u16) {
-        self[index].owner = None;
+    pub(super) fn push_free(&mut self, index: u16) {
         self.top -= 1;
         self.stack[self.top] = index;
     }
 
+    /// The DCI with that number, unless another's ends alike.
     #[inline(always)]
-    pub(super) fn find(&self, qpn: u32) -> Option<u16> {
-        let hint = self.hints[usize::from(qpn as u8)];
-        if self[hint].queue.qpn == qpn {
-            Some(hint)
-        } else {
-            self.search(qpn)
-        }
+    pub(super) fn guess(&self, qpn: u32) -> u16 {
+        self.hints[usize::from(qpn as u8)]
     }
 
-    #[cold]
-    fn search(&self, qpn: u32) -> Option<u16> {
-        let index = self.dcis.iter().position(|dci| dci.queue.qpn == qpn)?;
-        Some(index as u16)
+    pub(super) fn find(&self, qpn: u32) -> Option<u16> {
+        let mut candidates = [self.guess(qpn)]
+            .into_iter()
+            .chain(0..self.dcis.len() as u16);
+        candidates.find(|&index| self[index].queue.qpn == qpn)
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -212,11 +209,6 @@ impl Pool {
 }
 
 impl Dci {
-    #[inline(never)]
-    pub(super) fn note_sender(&mut self, sender: Option<EndpointId>) {
-        self.senders.push_back(sender);
-    }
-
     #[inline(always)]
     pub(super) fn begin_turn(&mut self, owner: Option<EndpointId>) {
         (self.owner, self.taken_at) = (owner, self.queue.lane.next());

@@ -45,7 +45,7 @@ impl Dc {
     pub(super) fn clear_the_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
         let flow = self.resources.flow;
         let endpoint = &mut self.endpoints[id];
-        if self.peers[endpoint.peer].greeted {
+        if self.peers[endpoint.route.peer].greeted {
             endpoint.flags.remove(Flags::GREET);
         }
         let is_open = traffic == Traffic::Memory || flow.admit(&mut endpoint.window);
@@ -127,11 +127,11 @@ impl Dc {
     /// Takes an idle DCI from its holder.
     #[inline(always)]
     pub(super) fn release(&mut self, index: u16) {
-        let owner = self.pool[index].owner;
+        let owner = self.pool[index].owner.take();
         if let Some(endpoint) = owner.and_then(|id| self.endpoints.get_mut(id)) {
             endpoint.dci = NO_DCI;
         }
-        self.pool.release(index);
+        self.pool.push_free(index);
     }
 
     #[cold]

@@ -40,34 +40,26 @@ impl<S: Scheme> Driver<S> {
         self.scheme.shared_mut().0
     }
 
-    /// Runs `operation` if the endpoint can post. The two paths never join, so that the fast one
-    /// keeps what it has looked up.
-    #[inline(always)]
-    fn submit<T>(
-        &mut self,
-        endpoint: EndpointId,
-        traffic: Traffic,
-        operation: impl FnOnce(S::Outlet<'_>) -> Result<T>,
-    ) -> Result<T> {
-        if self.scheme.is_clear(endpoint, traffic) {
-            return operation(self.scheme.outlet(endpoint));
-        }
-        self.submit_slowly(endpoint, traffic, operation)
-    }
-
-    #[cold]
     #[inline(never)]
-    fn submit_slowly<T>(
+    fn send_short(
         &mut self,
         endpoint: EndpointId,
-        traffic: Traffic,
-        operation: impl FnOnce(S::Outlet<'_>) -> Result<T>,
-    ) -> Result<T> {
-        self.scheme.make_way(endpoint, traffic)?;
-        operation(self.scheme.outlet(endpoint))
+        id: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<()> {
+        let mut outlet = self.claim(endpoint, Traffic::Message)?;
+        let (tag, payload) = (
+            outlet.stamp(id),
+            Payload {
+                word: Some(header),
+                ..Payload::inline(payload)
+            },
+        );
+        outlet.post(Request::Send(tag, payload), None);
+        Ok(())
     }
 
-    /// Like [`submit`](Self::submit) with one copy of `operation`, for those that are long anyway.
     #[inline(always)]
     fn claim(&mut self, endpoint: EndpointId, traffic: Traffic) -> Result<S::Outlet<'_>> {
         if !self.scheme.is_clear(endpoint, traffic) {
@@ -171,20 +163,10 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         header: u64,
         payload: &[u8],
     ) -> Result<()> {
-        self.submit(
-            endpoint,
-            Traffic::Message,
-            #[inline(always)]
-            move |mut outlet| {
-                let payload = Payload {
-                    word: Some(header),
-                    ..Payload::inline(payload)
-                };
-                let tag = outlet.stamp(id);
-                outlet.post(Request::Send(tag, payload), None);
-                Ok(())
-            },
-        )
+        if self.scheme.send_at_once(endpoint, id, header, payload) {
+            return Ok(());
+        }
+        self.send_short(endpoint, id, header, payload)
     }
 
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
@@ -219,15 +201,9 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
     }
 
     fn put_short(&mut self, endpoint: EndpointId, bytes: &[u8], to: Remote<'_>) -> Result<()> {
-        self.submit(
-            endpoint,
-            Traffic::Memory,
-            #[inline(always)]
-            move |outlet| {
-                outlet.post(Request::Write(to.into(), Payload::inline(bytes)), None);
-                Ok(())
-            },
-        )
+        let outlet = self.claim(endpoint, Traffic::Memory)?;
+        outlet.post(Request::Write(to.into(), Payload::inline(bytes)), None);
+        Ok(())
     }
 
     fn put_bcopy(

@@ -65,6 +65,14 @@ impl<S: Scheme> Driver<S> {
         self.reap()
     }
 
+    #[inline(always)]
+    fn reap(&mut self) -> usize {
+        match self.scheme.reap_at_once() {
+            (work, false) => work,
+            (work, true) => self.reap_the_rest(work),
+        }
+    }
+
     #[inline(never)]
     fn receive_and_reap(&mut self, mut inbox: Option<&mut Inbox>) -> usize {
         if self.intake.dead {
@@ -109,9 +117,8 @@ impl<S: Scheme> Driver<S> {
         }
     }
 
-    #[inline(always)]
-    fn reap(&mut self) -> usize {
-        let mut work = 0;
+    #[inline(never)]
+    fn reap_the_rest(&mut self, mut work: usize) -> usize {
         while let Some(done) = self.adapter().next_completion() {
             if done.fault.is_some() {
                 work += 1;

@@ -127,6 +127,19 @@ pub(crate) trait Scheme: Sized + 'static {
 
     fn disconnect(&mut self, id: EndpointId);
 
+    /// Sends a short message if nothing about it is unusual, and tells whether it did.
+    #[inline(always)]
+    fn send_at_once(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> bool {
+        false
+    }
+
+    /// Takes in completions while nothing about them is unusual. Returns how many, and whether
+    /// there may be more to take in or to [`serve`](Self::serve).
+    #[inline(always)]
+    fn reap_at_once(&mut self) -> (usize, bool) {
+        (0, true)
+    }
+
     /// The fast path: whether the endpoint can post with no more ado. It may say no when it could.
     fn is_clear(&self, id: EndpointId, traffic: Traffic) -> bool;
 

@@ -20,7 +20,7 @@ const ARMED: usize = 1;
 
 /// An entry that the device has finished writing. It is valid until it is handed back.
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     raw: *const mlx5_cqe64,
     op_own: u8,
 }
@@ -39,17 +39,17 @@ impl Entry {
 
     /// Whether it reports a send's success, and carries no data.
     #[inline(always)]
-    pub(super) fn is_bare_success(self) -> bool {
+    pub(crate) fn is_bare_success(self) -> bool {
         self.op_own < MLX5_INLINE_SCATTER_32
     }
 
     #[inline(always)]
-    pub(super) fn qpn(self) -> u32 {
+    pub(crate) fn qpn(self) -> u32 {
         u32::from_be(self.fields().sop_drop_qpn) & NUMBER_MASK
     }
 
     #[inline(always)]
-    pub(super) fn index(self) -> u16 {
+    pub(crate) fn index(self) -> u16 {
         u16::from_be(self.fields().wqe_counter)
     }
 
@@ -185,13 +185,19 @@ impl CompletionQueue {
     pub(super) fn take(&mut self) -> Option<Entry> {
         let entry = self.peek()?;
         barrier::observe();
+        self.skip();
+        Some(entry)
+    }
+
+    /// Moves past the entry that [`peek`](Self::peek) gave.
+    #[inline(always)]
+    pub(super) fn skip(&mut self) {
         self.consumed = self.consumed.wrapping_add(1);
         self.next = self.next.wrapping_add(self.stride);
         if self.next == self.end {
             std::hint::cold_path();
             (self.next, self.lap) = (self.first, !self.lap);
         }
-        Some(entry)
     }
 
     /// Lets the device use the entries taken so far again.

@@ -23,7 +23,7 @@ pub(crate) use ring::Mlx5Ring;
 use srq::ReceiveQueue;
 use ucrux_mlx5_sys::*;
 use ucrux_uct::{Error, Result, SetupError};
-pub(crate) use wqe::shape;
+pub(crate) use wqe::{MAX_SMALL_PAYLOAD, shape};
 
 use crate::{
     domain::Shape,
@@ -41,6 +41,24 @@ pub(crate) struct Mlx5 {
     completions: CompletionQueue,
     channel: Channel,
     doorbells: Doorbells,
+}
+
+impl Mlx5 {
+    #[inline(always)]
+    pub(crate) fn peek_completion(&self) -> Option<Entry> {
+        self.completions.peek().inspect(|_| barrier::observe())
+    }
+
+    #[inline(always)]
+    pub(crate) fn skip_completion(&mut self) {
+        self.completions.skip();
+    }
+
+    /// This must come between skipping completions and using the credits that they brought.
+    #[inline(always)]
+    pub(crate) fn hand_back_completions(&mut self) {
+        self.completions.hand_back();
+    }
 }
 
 // SAFETY: receive buffers and their completions go back to the device only in `recycle`. A send

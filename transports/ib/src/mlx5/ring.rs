@@ -10,8 +10,9 @@ use super::{
     wqe::{self, MAX_WQE, QpnField, ReplyLayout, UNIT},
 };
 use crate::{
-    queue::{Ring, Work},
+    queue::{Destination, Lane, Ring, Work},
     verbs::Qp,
+    wire::Tag,
 };
 
 const BLOCK: usize = MLX5_SEND_WQE_BB;
@@ -48,26 +49,31 @@ impl Register {
 
     /// # Safety
     ///
-    /// `wqe` holds that many `blocks`, and a queue pair of this register is alive.
+    /// `block` gives the `count` blocks of a work request, and a queue pair of this register is alive.
     #[inline(always)]
-    unsafe fn write(&self, wqe: *const u8, blocks: usize) {
-        let half = self.half.get();
+    unsafe fn write(&self, count: usize, block: impl Fn(usize) -> *const u8) {
+        let (half, blueflame) = (self.half.get(), self.blueflame);
         self.half
             .set(half.map_addr(|address| address ^ self.toggle));
         barrier::flush();
         // SAFETY: a half holds eight bytes, or with BlueFlame the longest work request. The stores
         // are volatile so that they stay whole and ascending.
         unsafe {
-            if self.blueflame {
-                let (mut from, mut to) = (wqe.cast::<[Wide; 4]>(), half.cast::<[Wide; 4]>());
-                for _ in 0..blocks {
-                    for (lane, value) in from.read().into_iter().enumerate() {
-                        to.cast::<Wide>().add(lane).write_volatile(value);
+            if blueflame {
+                for index in 0..count {
+                    let to = half.add(index * BLOCK).cast::<Wide>();
+                    for (lane, value) in block(index)
+                        .cast::<[Wide; 4]>()
+                        .read()
+                        .into_iter()
+                        .enumerate()
+                    {
+                        to.add(lane).write_volatile(value);
                     }
-                    (from, to) = (from.add(1), to.add(1));
                 }
             } else {
-                half.cast::<u64>().write_volatile(wqe.cast::<u64>().read());
+                half.cast::<u64>()
+                    .write_volatile(block(0).cast::<u64>().read());
             }
         }
         barrier::flush();
@@ -127,9 +133,26 @@ impl Mlx5Ring {
     }
 
     /// The unit `unit` of the work request at `index`.
+    #[inline(always)]
     fn unit(&self, index: u16, unit: usize) -> *mut u8 {
         let block = (usize::from(index) + unit * UNIT / BLOCK) & self.mask;
         self.start.wrapping_add(block * BLOCK + unit * UNIT % BLOCK)
+    }
+
+    /// Tells the device of the work request at `index`.
+    ///
+    /// # Safety
+    ///
+    /// It is in the ring, and `block` gives its `count` blocks.
+    #[inline(always)]
+    unsafe fn announce(&self, index: u16, count: usize, block: impl Fn(usize) -> *const u8) {
+        let end = index.wrapping_add(count as u16);
+        barrier::publish();
+        // SAFETY: the record and the register live as long as the queue pair.
+        unsafe {
+            self.record.write_volatile(u32::from(end).to_be());
+            self.register.write(count, block);
+        }
     }
 
     #[cold]
@@ -139,6 +162,23 @@ impl Mlx5Ring {
             let to = self.unit(index, block * BLOCK / UNIT);
             // SAFETY: the block is in the ring, and `post` was promised that it is free.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, BLOCK) };
+        }
+    }
+}
+
+impl Lane<Mlx5Ring> {
+    /// Posts a small message on a DCI that has room and no fence due.
+    #[inline(always)]
+    pub(crate) fn post_small(&mut self, to: &Destination, tag: Tag, header: u64, payload: &[u8]) {
+        assert!(payload.len() <= wqe::MAX_SMALL_PAYLOAD);
+        let (ring, index) = (&self.ring, self.next());
+        let blocks = [0, BLOCK / UNIT].map(|unit| ring.unit(index, unit));
+        let qpn = ring.qpn;
+        self.spend(index, 2);
+        // SAFETY: both blocks are in the ring, and the credit says that they are free.
+        unsafe {
+            wqe::encode_small(blocks, (index, qpn), to, (tag, header, payload));
+            self.ring.announce(index, 2, |block| blocks[block]);
         }
     }
 }
@@ -164,17 +204,14 @@ impl Ring for Mlx5Ring {
             wqe = self.scratch.0.as_mut_ptr();
         }
         // SAFETY: either place has room for the longest work request, and the caller vouches that
-        // the device is done with it. The record and the register live as long as the queue pair.
+        // the device is done with it.
         unsafe {
             let blocks = wqe::encode(wqe, index, self.qpn, work).div_ceil(BLOCK / UNIT);
             if may_wrap {
                 self.copy_from_scratch(index, blocks);
                 wqe = self.scratch.0.as_mut_ptr();
             }
-            barrier::publish();
-            let end = index.wrapping_add(blocks as u16);
-            self.record.write_volatile(u32::from(end).to_be());
-            self.register.write(wqe, blocks);
+            self.announce(index, blocks, |block| wqe.add(block * BLOCK));
             blocks as u16
         }
     }

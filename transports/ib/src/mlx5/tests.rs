@@ -73,6 +73,30 @@ fn encode(request: Request<'_>, addressed: bool, signal: bool, fence: bool) -> S
     let mut room = Room([0; MAX_WQE]);
     // SAFETY: the room is aligned and long enough.
     let units = unsafe { wqe::encode(room.0.as_mut_ptr(), 0xfedc, QpnField::new(0x12_3456), work) };
+    if let (
+        Request::Send(
+            tag,
+            Payload {
+                word: Some(word),
+                inline,
+                ..
+            },
+        ),
+        true,
+        false,
+    ) = (request, addressed, fence)
+        && inline.len() <= wqe::MAX_SMALL_PAYLOAD
+    {
+        let mut small = Room([0; MAX_WQE]);
+        let start = small.0.as_mut_ptr();
+        let (blocks, place) = (
+            [start, start.wrapping_add(64)],
+            (0xfedc, QpnField::new(0x12_3456)),
+        );
+        // SAFETY: the room holds two aligned blocks.
+        unsafe { wqe::encode_small(blocks, place, &destination, (tag, word, inline)) };
+        assert_eq!(small.0, room.0);
+    }
     room.0[..units * UNIT]
         .iter()
         .map(|byte| format!("{byte:02x}"))

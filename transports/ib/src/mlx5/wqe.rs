@@ -7,6 +7,7 @@ use ucrux_uct::{AtomicOp, transport::Atomic};
 use crate::{
     domain::Shape,
     queue::{Destination, Payload, Request, Segment, Target, Work},
+    wire::Tag,
 };
 
 pub(super) const UNIT: usize = 16;
@@ -14,6 +15,8 @@ pub(super) const UNIT: usize = 16;
 pub(super) const MAX_WQE: usize = 4 * MLX5_SEND_WQE_BB;
 
 const INLINE_HEADER: usize = size_of::<mlx5_wqe_inl_data_seg>();
+/// What a message of two blocks can carry after its 8-byte header.
+pub(crate) const MAX_SMALL_PAYLOAD: usize = MLX5_SEND_WQE_BB - INLINE_HEADER - 8;
 const AM_IOV: usize = 3;
 /// Operation modifiers of the masked atomics, by operand size.
 const MASKED_32: u8 = 0x08;
@@ -48,11 +51,11 @@ pub(super) fn destination(mut vector: mlx5_wqe_av, target: u32, key: u64) -> Des
 
 /// A queue pair's number as every one of its control segments has it.
 #[derive(Clone, Copy)]
-pub(super) struct QpnField(u32);
+pub(super) struct QpnField(u64);
 
 impl QpnField {
     pub(super) fn new(qpn: u32) -> Self {
-        Self((qpn << 8).to_be())
+        Self(u64::from(qpn) << 8)
     }
 }
 
@@ -91,18 +94,76 @@ pub(super) unsafe fn encode(wqe: *mut u8, index: u16, qpn: QpnField, work: Work<
     let units = cursor.len / UNIT;
     let flag = |set: bool, bit: u8| if set { bit } else { 0 };
     let flags = flag(work.signal, MLX5_WQE_CTRL_CQ_UPDATE) | flag(work.fence, MLX5_WQE_CTRL_FENCE);
-    let control = mlx5_wqe_ctrl_seg {
-        opmod_idx_opcode: (u32::from(modifier) << 24 | u32::from(index) << 8 | u32::from(opcode))
-            .to_be(),
-        qpn_ds: qpn.0 | (units as u32).to_be(),
-        signature: 0,
-        dci_stream_channel_id: [0; 2],
-        fm_ce_se: flags,
-        imm,
-    };
     // SAFETY: the first unit was left for it.
-    unsafe { wqe.cast::<mlx5_wqe_ctrl_seg>().write(control) };
+    unsafe {
+        wqe.cast::<Control>()
+            .write(control(index, qpn, (opcode, modifier), units, flags, imm))
+    };
     units
+}
+
+/// Writes a signalled DC message of two blocks, which need not be neighbours: what [`encode`] would.
+///
+/// # Safety
+///
+/// The blocks are aligned and writable, and `payload` has at most [`MAX_SMALL_PAYLOAD`] bytes.
+#[inline(always)]
+pub(super) unsafe fn encode_small(
+    [first, second]: [*mut u8; 2],
+    (index, qpn): (u16, QpnField),
+    destination: &Destination,
+    (tag, word, payload): (Tag, u64, &[u8]),
+) {
+    let units = (MLX5_SEND_WQE_BB + INLINE_HEADER + 8 + payload.len() + UNIT - 1) >> UNIT.ilog2();
+    let (opcode, flags) = ((MLX5_OPCODE_SEND_IMM, 0), MLX5_WQE_CTRL_CQ_UPDATE);
+    // SAFETY: a control segment and a destination fill a block, and the rest fits in one.
+    unsafe {
+        first.cast::<Control>().write(control(
+            index,
+            qpn,
+            opcode,
+            units,
+            flags,
+            tag.to_immediate(),
+        ));
+        write_inline(second, Some(word), payload);
+        first.add(UNIT).cast::<Destination>().write(*destination);
+    }
+}
+
+/// A control segment as two words, so that it takes two stores.
+type Control = [u64; 2];
+
+#[inline(always)]
+fn control(
+    index: u16,
+    qpn: QpnField,
+    (opcode, modifier): (u8, u8),
+    units: usize,
+    flags: u8,
+    imm: u32,
+) -> Control {
+    let start = u64::from(modifier) << 56 | u64::from(index) << 40 | u64::from(opcode) << 32;
+    let end = u64::from(flags) << 32 | u64::from(u32::from_be(imm));
+    [(start | qpn.0 | units as u64).to_be(), end.to_be()]
+}
+
+/// # Safety
+///
+/// `at` is aligned to a unit, and has room for the length, the word and the bytes.
+#[inline(always)]
+unsafe fn write_inline(at: *mut u8, word: Option<u64>, bytes: &[u8]) {
+    let word_len = if word.is_some() { 8 } else { 0 };
+    // SAFETY: the caller vouches for the room.
+    unsafe {
+        at.cast::<u32>()
+            .write(((word_len + bytes.len()) as u32 | MLX5_INLINE_SEG).to_be());
+        let data = at.add(INLINE_HEADER);
+        if let Some(word) = word {
+            data.cast::<u64>().write_unaligned(word.to_le());
+        }
+        copy_short(bytes, data.add(word_len));
+    }
 }
 
 #[inline(always)]
@@ -153,16 +214,8 @@ impl Cursor {
         let len = word_len + payload.inline.len();
         if len > 0 {
             let at = self.advance(INLINE_HEADER + len);
-            // SAFETY: `advance` found room for the length, the word and the bytes.
-            unsafe {
-                at.cast::<u32>()
-                    .write((len as u32 | MLX5_INLINE_SEG).to_be());
-                let data = at.add(INLINE_HEADER);
-                if let Some(word) = payload.word {
-                    data.cast::<u64>().write_unaligned(word.to_le());
-                }
-                copy_short(payload.inline, data.add(word_len));
-            }
+            // SAFETY: `advance` found the room.
+            unsafe { write_inline(at, payload.word, payload.inline) };
         }
         payload.for_each_segment(
             #[inline(always)]

@@ -166,11 +166,21 @@ impl<R: Ring> Lane<R> {
         );
         // SAFETY: there is a credit, and the record stays in the ledger until the completion.
         let slots = unsafe { self.ring.post(index, work) };
-        (self.newest, self.next) = (index, index.wrapping_add(slots));
-        self.available -= i32::from(slots);
+        self.spend(index, slots);
         if let Some(record) = record {
             self.ledger.push_back((index, record));
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn spend(&mut self, index: u16, slots: u16) {
+        (self.newest, self.next) = (index, index.wrapping_add(slots));
+        self.available -= i32::from(slots);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_fenced(&self, resources: &Resources) -> bool {
+        self.fence_beat != resources.fence_beat
     }
 
     /// Has the next work request wait for earlier ones.
@@ -197,11 +207,23 @@ impl<R: Ring> Lane<R> {
             // SAFETY: the completion is this ring's, and nothing was posted since it was read.
             unsafe { self.ring.deliver_reply(done.index, reply) };
         }
-        self.completed = done.index;
-        self.available = self.capacity - i32::from(self.in_flight());
-        if !self.ledger.is_empty() {
+        self.advance(done.index);
+        if self.holds_anything() {
             self.settle(result, resources);
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn holds_anything(&self) -> bool {
+        !self.ledger.is_empty()
+    }
+
+    /// Works the credits out anew from the completion of `index`, and tells whether it is idle.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, index: u16) -> bool {
+        self.completed = index;
+        self.available = self.capacity - i32::from(self.in_flight());
+        self.is_idle()
     }
 
     #[inline(never)]

@@ -13,7 +13,7 @@ use crate::cluster::{Cluster, Node};
 
 const MOVES: usize = 300;
 /// Rounds in which everything must end once the moves have; more means a deadlock.
-const PATIENCE: usize = 5000;
+const PATIENCE: usize = 50_000;
 
 struct Member {
     /// `None` once closed.
@@ -376,9 +376,9 @@ impl World {
         // Without faults no time passes, so that a timer cannot make up for a lost wake-up.
         let may_need_time = self.has_faults;
         let ended = (1..PATIENCE).any(|round| {
-            self.cluster.fabric.step();
+            let is_stuck = !self.cluster.fabric.step();
             self.nodes().for_each(Node::progress);
-            if may_need_time && round % 32 == 0 {
+            if may_need_time && round % if is_stuck { 8 } else { 512 } == 0 {
                 self.nodes()
                     .for_each(|node| node.pass_time(Duration::from_secs(1)));
             }

@@ -1,0 +1,94 @@
+//! The two commonest events, done without a call: a small message, and the completion of work that
+//! holds nothing. Anything unusual is left untouched for the general code, which does the same.
+
+use ucrux_uct::{AmId, transport::EndpointId};
+
+use super::{Dc, pool::NO_DCI};
+use crate::{mlx5::MAX_SMALL_PAYLOAD, wire::Tag};
+
+impl Dc {
+    #[inline(always)]
+    pub(super) fn post_small(
+        &mut self,
+        id: EndpointId,
+        am: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Option<()> {
+        let Self {
+            pool, resources, ..
+        } = self;
+        let endpoint = &mut self.endpoints[id];
+        if payload.len() > MAX_SMALL_PAYLOAD
+            || self.backlog
+            || !resources.may_send()
+            || !endpoint.flags.is_empty()
+            || endpoint.window <= resources.flow.hard
+        {
+            return None;
+        }
+        let window = endpoint.window - 1;
+        let dci = if endpoint.dci == NO_DCI {
+            let index = pool.next_free()?;
+            let dci = pool.dcis.get_mut(usize::from(index))?;
+            if dci.queue.lane.is_fenced(resources) {
+                return None;
+            }
+            pool.top += 1;
+            endpoint.dci = index;
+            dci.begin_turn(Some(id));
+            dci
+        } else {
+            // A shared DCI has no owner.
+            let dci = pool.dcis.get_mut(usize::from(endpoint.dci))?;
+            let lane = &dci.queue.lane;
+            if dci.owner.is_none() || !lane.has_room() || lane.is_fenced(resources) {
+                return None;
+            }
+            dci
+        };
+        endpoint.window = window;
+        (dci.queue.lane).post_small(
+            &endpoint.route.destination,
+            Tag::message(am, 0),
+            header,
+            payload,
+        );
+        Some(())
+    }
+
+    /// Returns how many it took, and whether it left any. There can be no more than the DCIs hold,
+    /// so the loop needs no bound.
+    #[inline(always)]
+    pub(super) fn retire_plain(&mut self) -> (usize, bool) {
+        let mut count = 0;
+        while let Some(entry) = self.adapter.peek_completion() {
+            if !entry.is_bare_success()
+                || self.retire_if_plain(entry.qpn(), entry.index()).is_none()
+            {
+                return (count, true);
+            }
+            self.adapter.skip_completion();
+            count += 1;
+        }
+        (count, false)
+    }
+
+    #[inline(always)]
+    fn retire_if_plain(&mut self, qpn: u32, newest: u16) -> Option<()> {
+        let index = self.pool.guess(qpn);
+        let dci = self.pool.dcis.get_mut(usize::from(index))?;
+        let (owner, queue) = (dci.owner?, &mut dci.queue);
+        if queue.qpn != qpn || queue.broken || queue.lane.holds_anything() {
+            return None;
+        }
+        if queue.lane.advance(newest) {
+            dci.owner = None;
+            if let Some(endpoint) = self.endpoints.get_mut(owner) {
+                endpoint.dci = NO_DCI;
+            }
+            self.pool.push_free(index);
+        }
+        Some(())
+    }
+}
