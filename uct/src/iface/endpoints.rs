@@ -54,7 +54,8 @@ impl IfaceCore {
     /// Whether the endpoint is alive and has no pending requests.
     #[inline]
     pub(crate) fn is_gate_open(&self, id: EndpointId) -> bool {
-        let endpoints = self.endpoints.borrow();
+        // An exclusive borrow has no count to keep.
+        let endpoints = self.endpoints.borrow_mut();
         let slot = endpoints.slots.get(id.index as usize);
         slot.is_some_and(|slot| slot.gate == id.generation.get())
     }

@@ -25,7 +25,7 @@ impl IfaceCore {
         if self.has_chores.get() {
             return self.do_chores(work);
         }
-        if work > 0 {
+        if work > 0 && self.needs_finish_poll.get() {
             self.finish_poll();
         }
         work

@@ -78,6 +78,7 @@ pub(crate) struct IfaceCore {
     /// The endpoint whose pending request is running.
     pub(super) running: Cell<Option<EndpointId>>,
     closed: Cell<bool>,
+    pub(super) needs_finish_poll: Cell<bool>,
     /// Whether the worker's descriptor includes the driver's.
     pub(super) watched: Cell<bool>,
     /// Copied from the attributes, to spare sends a pointer chase.
@@ -107,6 +108,7 @@ impl IfaceCore {
             express: ExpressLanes::default(),
             running: Cell::new(None),
             closed: Cell::new(false),
+            needs_finish_poll: Cell::new(true),
             watched: Cell::new(false),
             am_limits: md.attributes().am,
             tallies: Tallies::default(),
@@ -125,6 +127,7 @@ impl IfaceCore {
     }
 
     pub(super) fn install(&self, driver: Box<dyn IfaceDriver>) {
+        self.needs_finish_poll.set(driver.needs_finish_poll());
         self.driver.replace(Some(driver));
     }
 

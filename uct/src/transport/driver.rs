@@ -1,7 +1,12 @@
 //! A transport's side of an interface.
 #![allow(unsafe_code)]
 
-use std::{any::Any, os::fd::BorrowedFd, task::Poll, time::Instant};
+use std::{
+    any::Any,
+    os::fd::BorrowedFd,
+    task::Poll,
+    time::{Duration, Instant},
+};
 
 use super::{Atomic, EndpointId, Inbox, Packer, Reader, Ticket};
 use crate::{Access, AmId, Counters, Error, Iov, Piece, Remote, Result, SetupError, Span};
@@ -268,10 +273,22 @@ pub unsafe trait IfaceDriver: Any {
     /// and the callbacks have made their sends.
     fn finish_poll(&mut self) {}
 
+    /// Whether [`finish_poll`](Self::finish_poll) does anything. It is asked once, and false
+    /// spares most of those calls.
+    fn needs_finish_poll(&self) -> bool {
+        true
+    }
+
     /// Slow work: accepting, liveness, timers, undoing [`arm`](Self::arm). It runs before a poll,
     /// every few milliseconds and after each sleep. Returns how many things it did.
     fn tick(&mut self, now: Instant) -> usize {
         0
+    }
+
+    /// How long it can go without a tick while the worker is awake. It is asked once; zero means
+    /// as often as the scheduler ticks.
+    fn tick_period(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// A descriptor that becomes readable, after [`arm`](Self::arm), when there is work. It is the

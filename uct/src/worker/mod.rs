@@ -25,6 +25,9 @@ const TICK_NOW: u64 = u64::MAX;
 /// few calls: the read would be a third of an idle call. A slower caller reads it every time.
 const SPINNING: u32 = 64;
 const CALLS_PER_CLOCK_READ: u32 = 8;
+/// The same for calls that found work, where the read delays whatever follows from that.
+const BUSY: u32 = 8;
+const MAX_TICK_PERIOD: Duration = Duration::from_millis(100);
 
 /// One thread's progress engine: it drives its interfaces and runs their callbacks.
 ///
@@ -46,6 +49,8 @@ pub(crate) struct WorkerCore {
     untidy: Cell<bool>,
     closed: Cell<bool>,
     last_tick: Cell<u64>,
+    /// The shortest that any interface has asked for, in nanoseconds.
+    tick_period: Cell<u64>,
     calls_in_tick: Cell<u32>,
     pub(crate) alarm: Alarm,
     pub(crate) origin: Origin,
@@ -61,6 +66,7 @@ impl Worker {
             untidy: Cell::new(false),
             closed: Cell::new(false),
             last_tick: Cell::new(TICK_NOW),
+            tick_period: Cell::new(MAX_TICK_PERIOD.as_nanos() as u64),
             calls_in_tick: Cell::new(0),
             alarm: Alarm::new()?,
             origin: Origin::current(),
@@ -70,6 +76,8 @@ impl Worker {
     /// Opens an interface on `md`.
     pub fn open_iface(&self, md: &Md) -> Result<Iface, SetupError> {
         let iface = Iface::open(&self.0, md)?;
+        let period = iface.core().driver()?.tick_period().min(MAX_TICK_PERIOD);
+        (self.0.tick_period).update(|least| least.min(period.as_nanos() as u64));
         self.0.newcomers.borrow_mut().push(Rc::clone(iface.core()));
         self.0.tidy_soon();
         Ok(iface)
@@ -144,7 +152,8 @@ impl WorkerCore {
         let mut work = self.poll();
         let calls = self.calls_in_tick.get().wrapping_add(1);
         self.calls_in_tick.set(calls);
-        if calls < SPINNING || calls.is_multiple_of(CALLS_PER_CLOCK_READ) {
+        let many = if work == 0 { SPINNING } else { BUSY };
+        if calls < many || calls.is_multiple_of(CALLS_PER_CLOCK_READ) {
             work += self.tick_if_due();
         }
         work
@@ -153,9 +162,10 @@ impl WorkerCore {
     #[inline(never)]
     fn tick_if_due(&self) -> usize {
         let tick = scheduler_tick();
-        if self.last_tick.replace(tick) == tick {
+        if tick.wrapping_sub(self.last_tick.get()) <= self.tick_period.get() {
             return 0;
         }
+        self.last_tick.set(tick);
         self.calls_in_tick.set(0);
         self.tick()
     }
