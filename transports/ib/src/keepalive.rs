@@ -9,9 +9,9 @@ use ucrux_ucs::arbiter::Rota;
 
 use crate::settings::ReliableSettings;
 
-const PROBES_PER_TICK: u32 = 64;
+const PROBES_PER_TICK: u32 = 512;
 /// How soon a sleeping worker goes on with an unfinished round.
-const RESUME_AFTER: Duration = Duration::from_millis(10);
+const RESUME_AFTER: Duration = Duration::from_millis(40);
 
 /// How often a peer is probed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,8 +154,8 @@ mod tests {
 
         let start = Instant::now();
         let mut probes = vec![0; crowd as usize + 1];
-        for tick in 0..300 {
-            keepalive.tick(start + Duration::from_millis(4) * tick);
+        for tick in 0..30 {
+            keepalive.tick(start + Duration::from_millis(40) * tick);
             let due: Vec<_> = std::iter::from_fn(|| keepalive.next_due()).collect();
             assert!(due.len() <= PROBES_PER_TICK as usize);
             due.iter().for_each(|&peer| probes[peer as usize] += 1);

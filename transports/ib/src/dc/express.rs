@@ -31,9 +31,8 @@ impl Dc {
         let dci = if endpoint.dci == NO_DCI {
             let index = pool.next_free()?;
             let dci = pool.dcis.get_mut(usize::from(index))?;
-            if dci.queue.lane.is_fenced(resources) {
-                return None;
-            }
+            // An idle queue has nothing for a fence to wait for.
+            dci.queue.lane.fence_beat = resources.fence_beat;
             pool.top += 1;
             endpoint.dci = index;
             dci.begin_turn(Some(id));

@@ -4,7 +4,12 @@
 mod progress;
 mod scheme;
 
-use std::{mem::MaybeUninit, os::fd::BorrowedFd, task::Poll, time::Instant};
+use std::{
+    mem::MaybeUninit,
+    os::fd::BorrowedFd,
+    task::Poll,
+    time::{Duration, Instant},
+};
 
 use progress::Intake;
 pub(crate) use scheme::{Outlet, Resources, Scheme, Traffic};
@@ -17,6 +22,9 @@ use crate::{
     queue::{Adapter, Payload, Record, Reply, Request, Segment},
     settings::FenceMode,
 };
+
+/// Nothing here is due more often by default than the probes of peers on this host.
+const TICK_PERIOD: Duration = Duration::from_millis(40);
 
 pub(crate) struct Driver<S: Scheme> {
     pub(crate) scheme: S,
@@ -353,6 +361,10 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         self.poll_into(Some(inbox))
     }
 
+    fn needs_finish_poll(&self) -> bool {
+        false
+    }
+
     fn tick(&mut self, now: Instant) -> usize {
         #[cfg(feature = "testing")]
         if self.stepper.is_some() {
@@ -360,6 +372,17 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         }
         self.advance_to(now);
         0
+    }
+
+    fn tick_period(&self) -> Duration {
+        let local = self
+            .scheme
+            .shared()
+            .0
+            .path
+            .reliable
+            .local_keepalive_interval;
+        local.unwrap_or(TICK_PERIOD).min(TICK_PERIOD)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -171,9 +171,11 @@ impl Line {
                 move |_, done| assert_eq!(done.fetched::<u64>(), adds),
             ),
             Action::Flush => {
+                // After a cancel, a flush only waits for the operations to end.
+                let is_canceled = !endpoint.state().is_alive();
                 let verify = move |line: &Self, _: &Completion| {
                     let applied = line.word(COUNTER) >= adds && line.word(STAMP) >= stamp - 1;
-                    assert!(applied, "a flush finished early");
+                    assert!(applied || is_canceled, "a flush finished early");
                 };
                 self.watch(|done| endpoint.flush(Some(done)), verify)
             }
