@@ -11,7 +11,7 @@ use crate::settings::ReliableSettings;
 
 const PROBES_PER_TICK: u32 = 512;
 /// How soon a sleeping worker goes on with an unfinished round.
-const RESUME_AFTER: Duration = Duration::from_millis(40);
+const RESUME_AFTER: Duration = Duration::from_millis(50);
 
 /// How often a peer is probed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -154,7 +154,7 @@ ucrux_config::settings! {
         /// How often a peer on another host is probed; inf is never.
         keepalive_interval: Limit<Duration> = "1s", check = check_interval;
         /// How often a peer on this host is probed; inf is never.
-        local_keepalive_interval: Limit<Duration> = "40ms", check = check_interval;
+        local_keepalive_interval: Limit<Duration> = "50ms", check = check_interval;
         /// How long closing an interface may wait to deliver its last messages and to take leave of
         /// its peers. With 0 they see a failure.
         linger: Duration = "1s", check = |linger: &Duration| {

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Nothing here is due more often by default than the probes of peers on this host.
-const TICK_PERIOD: Duration = Duration::from_millis(40);
+const TICK_PERIOD: Duration = Duration::from_millis(50);
 
 pub(crate) struct Driver<S: Scheme> {
     pub(crate) scheme: S,
@@ -46,6 +46,31 @@ impl<S: Scheme> Driver<S> {
 
     fn resources(&mut self) -> &mut Resources {
         self.scheme.shared_mut().0
+    }
+
+    #[inline(always)]
+    fn send_small(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<()> {
+        if self.scheme.send_at_once(endpoint, id, header, payload) {
+            return Ok(());
+        }
+        self.send_short(endpoint, id, header, payload)
+    }
+
+    #[inline(never)]
+    fn send_with_payload(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: u64,
+        payload: &[u8],
+    ) -> Result<()> {
+        self.send_small(endpoint, id, header, payload)
     }
 
     #[inline(never)]
@@ -171,10 +196,11 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         header: u64,
         payload: &[u8],
     ) -> Result<()> {
-        if self.scheme.send_at_once(endpoint, id, header, payload) {
-            return Ok(());
+        // A bare header's lengths are all constants, so it gets a copy of the code to itself.
+        if !payload.is_empty() {
+            return self.send_with_payload(endpoint, id, header, payload);
         }
-        self.send_short(endpoint, id, header, payload)
+        self.send_small(endpoint, id, header, &[])
     }
 
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {

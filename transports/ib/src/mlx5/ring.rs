@@ -1,6 +1,6 @@
 //! A send queue's ring of 64-byte blocks, and its doorbell.
 
-use std::{cell::Cell, ptr, rc::Rc};
+use std::{cell::Cell, mem::transmute, ptr, rc::Rc};
 
 use ucrux_mlx5_sys::*;
 use ucrux_uct::{Error, SetupError, Span};
@@ -20,6 +20,8 @@ pub(super) const MAX_BLOCKS: u32 = (MAX_WQE / BLOCK) as u32;
 /// Blocks beyond the credits. The last credit admits the longest work request (3 more), with a
 /// request for a grant before it (2), and a completion does not tell how long its own was (3).
 const RESERVE: u32 = 8;
+
+type Block = [Wide; 4];
 
 /// A doorbell register. It has two halves, which all the queue pairs that share it use in turn.
 pub(super) struct Register {
@@ -51,7 +53,7 @@ impl Register {
     ///
     /// `block` gives the `count` blocks of a work request, and a queue pair of this register is alive.
     #[inline(always)]
-    unsafe fn write(&self, count: usize, block: impl Fn(usize) -> *const u8) {
+    unsafe fn write(&self, count: usize, block: impl Fn(usize) -> Block) {
         let (half, blueflame) = (self.half.get(), self.blueflame);
         self.half
             .set(half.map_addr(|address| address ^ self.toggle));
@@ -62,18 +64,13 @@ impl Register {
             if blueflame {
                 for index in 0..count {
                     let to = half.add(index * BLOCK).cast::<Wide>();
-                    for (lane, value) in block(index)
-                        .cast::<[Wide; 4]>()
-                        .read()
-                        .into_iter()
-                        .enumerate()
-                    {
+                    for (lane, value) in block(index).into_iter().enumerate() {
                         to.add(lane).write_volatile(value);
                     }
                 }
             } else {
-                half.cast::<u64>()
-                    .write_volatile(block(0).cast::<u64>().read());
+                let [start, _] = transmute::<Wide, [u64; 2]>(block(0)[0]);
+                half.cast::<u64>().write_volatile(start);
             }
         }
         barrier::flush();
@@ -145,7 +142,7 @@ impl Mlx5Ring {
     ///
     /// It is in the ring, and `block` gives its `count` blocks.
     #[inline(always)]
-    unsafe fn announce(&self, index: u16, count: usize, block: impl Fn(usize) -> *const u8) {
+    unsafe fn announce(&self, index: u16, count: usize, block: impl Fn(usize) -> Block) {
         let end = index.wrapping_add(count as u16);
         barrier::publish();
         // SAFETY: the record and the register live as long as the queue pair.
@@ -178,7 +175,16 @@ impl Lane<Mlx5Ring> {
         // SAFETY: both blocks are in the ring, and the credit says that they are free.
         unsafe {
             wqe::encode_small(blocks, (index, qpn), to, (tag, header, payload));
-            self.ring.announce(index, 2, |block| blocks[block]);
+            // Read before the barriers, the first block is still in registers.
+            let first = blocks[0].cast::<Block>().read();
+            let block = |number| {
+                if number == 0 {
+                    first
+                } else {
+                    blocks[1].cast::<Block>().read()
+                }
+            };
+            self.ring.announce(index, 2, block);
         }
     }
 }
@@ -211,7 +217,7 @@ impl Ring for Mlx5Ring {
                 self.copy_from_scratch(index, blocks);
                 wqe = self.scratch.0.as_mut_ptr();
             }
-            self.announce(index, blocks, |block| wqe.add(block * BLOCK));
+            self.announce(index, blocks, |block| wqe.cast::<Block>().add(block).read());
             blocks as u16
         }
     }

@@ -4,6 +4,7 @@ use ucrux_mlx5_sys::*;
 use ucrux_ucs::copy_short;
 use ucrux_uct::{AtomicOp, transport::Atomic};
 
+use super::barrier::Wide;
 use crate::{
     domain::Shape,
     queue::{Destination, Payload, Request, Segment, Target, Work},
@@ -51,11 +52,11 @@ pub(super) fn destination(mut vector: mlx5_wqe_av, target: u32, key: u64) -> Des
 
 /// A queue pair's number as every one of its control segments has it.
 #[derive(Clone, Copy)]
-pub(super) struct QpnField(u64);
+pub(super) struct QpnField(u32);
 
 impl QpnField {
     pub(super) fn new(qpn: u32) -> Self {
-        Self(u64::from(qpn) << 8)
+        Self((qpn << 8).to_be())
     }
 }
 
@@ -127,12 +128,15 @@ pub(super) unsafe fn encode_small(
             tag.to_immediate(),
         ));
         write_inline(second, Some(word), payload);
-        first.add(UNIT).cast::<Destination>().write(*destination);
+        first
+            .add(UNIT)
+            .cast::<[Wide; 3]>()
+            .write(std::ptr::from_ref(destination).cast::<[Wide; 3]>().read());
     }
 }
 
-/// A control segment as two words, so that it takes two stores.
-type Control = [u64; 2];
+/// A control segment as whole words, which spares it a store for each of its bytes.
+type Control = [u32; 4];
 
 #[inline(always)]
 fn control(
@@ -143,9 +147,13 @@ fn control(
     flags: u8,
     imm: u32,
 ) -> Control {
-    let start = u64::from(modifier) << 56 | u64::from(index) << 40 | u64::from(opcode) << 32;
-    let end = u64::from(flags) << 32 | u64::from(u32::from_be(imm));
-    [(start | qpn.0 | units as u64).to_be(), end.to_be()]
+    let start = u32::from(modifier) << 24 | u32::from(index) << 8 | u32::from(opcode);
+    [
+        start.to_be(),
+        qpn.0 | (units as u32).to_be(),
+        u32::from(flags).to_be(),
+        imm,
+    ]
 }
 
 /// # Safety

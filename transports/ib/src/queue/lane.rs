@@ -222,8 +222,12 @@ impl<R: Ring> Lane<R> {
     #[inline(always)]
     pub(crate) fn advance(&mut self, index: u16) -> bool {
         self.completed = index;
-        self.available = self.capacity - i32::from(self.in_flight());
-        self.is_idle()
+        self.available = self.capacity;
+        if self.is_idle() {
+            return true;
+        }
+        self.available -= i32::from(self.in_flight());
+        false
     }
 
     #[inline(never)]

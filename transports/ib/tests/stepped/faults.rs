@@ -10,7 +10,7 @@ use crate::cluster::{Cluster, Node};
 
 const ID: AmId = AmId::new(0);
 /// The pace of probes on one host.
-const INTERVAL: Duration = Duration::from_millis(40);
+const INTERVAL: Duration = Duration::from_millis(50);
 
 fn send(endpoint: &EndpointRef) -> Result<()> {
     endpoint.am_short(ID, 0, &[])
