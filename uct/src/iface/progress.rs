@@ -37,6 +37,10 @@ impl IfaceCore {
         if !self.arbiter.is_idle() {
             work += self.dispatch();
         }
+        // A request that stalled the interface during this dispatch may have had its turn in it.
+        if self.is_stalled() && self.arbiter.is_idle() {
+            self.set_stalled(false);
+        }
         if work + self.news.get() > 0 {
             self.finish_poll();
         }

@@ -1,6 +1,6 @@
 //! The exact order in which pending requests run.
 
-use ucrux::uct::{AmId, Endpoint, Error, Pending, Result, Step};
+use ucrux::uct::{AmId, Endpoint, Error, Pending, Result, Step, Writer};
 use ucrux_gtest::{Log, Stream};
 
 use super::{fail, frozen, run_out, thaw};
@@ -115,4 +115,22 @@ fn an_endless_request_does_not_trap_progress() {
     (0..ENDPOINT_WINDOW).for_each(|_| assert!(entity.worker.progress() > 0));
     assert!(stream.is_delivered());
     assert_eq!(entity.worker.arm(), Err(Error::Busy));
+}
+
+/// The second request is queued while the interface is busy, and runs in the same progress call.
+#[test]
+fn a_queue_that_empties_in_one_go_lets_direct_sends_through() {
+    let (entity, [first, second]) = frozen();
+    let (stream, handle) = (Stream::new(0), second.handle());
+    let follower = stream.request(Result::unwrap);
+    let leader = Pending::new(move |endpoint| {
+        let queue = |_: &mut Writer<'_>| handle.pending_add(&follower).unwrap();
+        endpoint.am_bcopy(AmId::new(1), queue).unwrap();
+        Step::Done
+    });
+    stream.block(&first, &leader);
+    thaw(&entity);
+    run_out(&entity);
+    assert_eq!(stream.sent(), ENDPOINT_WINDOW as u64 + 1);
+    assert_eq!(stream.send(&first), Ok(()));
 }
