@@ -66,7 +66,10 @@ impl Alarm {
 
     pub(crate) fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
         let added = self.poller.add(descriptor, 0, Interest::Read);
-        added.map_err(|_| Error::LimitReached)
+        added.map_err(|error| match Errno::from_io_error(&error) {
+            Some(Errno::NOSPC | Errno::NOMEM) => Error::LimitReached,
+            _ => Error::InvalidArgument,
+        })
     }
 
     pub(crate) fn unwatch(&self, descriptor: BorrowedFd<'_>) {

@@ -128,6 +128,10 @@ impl Worker {
 
     /// Makes the worker's sleep end whenever `descriptor` is readable. Call
     /// [`unwatch`](Self::unwatch) before closing it.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if it is watched already, or cannot be polled, like a plain file.
     pub fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
         self.0.alarm.watch(descriptor)
     }

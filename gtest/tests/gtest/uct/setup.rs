@@ -1,5 +1,10 @@
 //! Contexts, slower paths, and what may change threads.
 
+use std::{
+    fs::File,
+    os::{fd::AsFd, unix::net::UnixStream},
+};
+
 use ucrux::uct::*;
 
 use crate::deferred;
@@ -52,6 +57,16 @@ fn an_older_address_is_still_read() {
         .iface
         .check_reachable(&Address::from_bytes(&bytes).unwrap())
         .unwrap();
+}
+
+#[test]
+fn a_descriptor_that_cannot_be_watched_is_no_limit() {
+    let entity = deferred::target().entity();
+    let (socket, _other) = UnixStream::pair().unwrap();
+    let file = File::open("/dev/null").unwrap();
+    let outcomes = [socket.as_fd(), socket.as_fd(), file.as_fd()].map(|fd| entity.worker.watch(fd));
+    let refused = Err(Error::InvalidArgument);
+    assert_eq!(outcomes, [Ok(()), refused, refused]);
 }
 
 /// Whether a type is `Send`, and whether it is `Sync`: an inherent constant hides the trait's, but
