@@ -191,7 +191,7 @@ impl Driver {
                 None if outbound.is_calling() => self.unsettled.push(id),
                 None => {}
                 Some(End::Refused(cause)) => self.host.failed(id, cause),
-                Some(_) if self.inbound.has_mail_from(outbound.peer_name) => {
+                Some(_) if self.inbound.collect_mail_from(outbound.peer_name) => {
                     self.unsettled.push(id)
                 }
                 Some(End::PeerClosed) => self.host.peer_closed(id),

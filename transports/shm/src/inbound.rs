@@ -367,10 +367,16 @@ impl Inbound {
         }
     }
 
-    /// Whether messages from the interface named `sender` have yet to be delivered.
-    pub(crate) fn has_mail_from(&self, sender: u64) -> bool {
-        let mut lanes = self.lanes.iter();
-        lanes.any(|(_, lane)| lane.sender == sender && lane.ring.has_record())
+    /// Tells whether messages from the interface named `sender` have yet to be delivered, and sees
+    /// that they will be: a sender may have died before it rang the bell.
+    pub(crate) fn collect_mail_from(&mut self, sender: u64) -> bool {
+        let has_mail = |lane: &Lane| lane.sender == sender && lane.ring.has_record();
+        let Some((key, _)) = self.lanes.iter().find(|(_, lane)| has_mail(lane)) else {
+            return false;
+        };
+        self.vigil = None;
+        self.enlist(key);
+        true
     }
 
     pub(crate) fn needs_sweep(&self) -> bool {

@@ -1,22 +1,17 @@
 //! Callers that are not well-behaved peers.
 
-use std::{
-    io::IoSlice,
-    mem::MaybeUninit,
-    os::fd::{AsFd, OwnedFd},
-};
+use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::{
-    fs::{MemfdFlags, ftruncate, memfd_create},
-    net::{
-        self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-        SocketAddrUnix, SocketType,
-    },
+    fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create},
+    io::pwrite,
+    net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType},
 };
-use ucrux::uct::{Address, Error};
+use ucrux::uct::{Address, AmId, Error};
 use ucrux_gtest::{Entity, Progress, Target};
+use ucrux_ucs::record;
 
-use super::assert_serves;
+use super::{assert_serves, send_files};
 
 /// An address ends with the socket's name, the secret and one byte.
 const NAME_FROM_END: usize = 17;
@@ -91,18 +86,33 @@ pub(super) fn unsealed_ring_is_refused(target: &Target) {
     let receiver = target.entity();
     let ring = memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
     ftruncate(&ring, 1 << 20).unwrap();
-    let (socket, files) = (call(&receiver), [ring.as_fd()]);
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-    let packet = hello(&receiver, 1);
-    net::sendmsg(
-        &socket,
-        &[IoSlice::new(&packet)],
-        &mut control,
-        SendFlags::empty(),
-    )
-    .unwrap();
+    let socket = call(&receiver);
+    send_files(&socket, &hello(&receiver, 1), &[ring.as_fd()]);
     receiver.wait_until(|| receiver.counter("strangers_dropped") == 1);
     assert_eq!(receiver.counter("lanes"), 0);
+}
+
+/// A sender can be killed between writing a message and ringing the bell. If a child of its keeps
+/// the socket open, nothing ever announces that message.
+pub(super) fn unannounced_message_hides_no_end(target: &Target) {
+    const SENDER_IN_HELLO: usize = 24;
+    const FIRST_RECORD: u64 = 512;
+    let (receiver, peer) = (target.entity(), target.entity());
+    let (endpoint, messages) = (receiver.connect(&peer), receiver.record(AmId::new(0)));
+    (&receiver, &peer).wait_connected(&endpoint);
+
+    let ring = memfd_create("ring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap();
+    ftruncate(&ring, 1 << 20).unwrap();
+    fcntl_add_seals(&ring, SealFlags::SHRINK).unwrap();
+    let mut packet = hello(&receiver, 1);
+    packet[SENDER_IN_HELLO..][..8].copy_from_slice(&word_of(&peer, NAME_FROM_END).to_le_bytes());
+    let socket = call(&receiver);
+    send_files(&socket, &packet, &[ring.as_fd()]);
+    receiver.wait_until(|| receiver.counter("lanes") == 1);
+    receiver.settle();
+
+    pwrite(&ring, &record::encode(0, 0).to_ne_bytes(), FIRST_RECORD).unwrap();
+    drop(peer);
+    receiver.wait_until(|| !endpoint.state().is_alive());
+    assert_eq!(messages.len(), 1);
 }

@@ -4,6 +4,13 @@ mod callers;
 mod containers;
 mod resources;
 
+use std::{
+    io::IoSlice,
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use ucrux_gtest::{Entity, Progress, Stream, Target, cases};
 
 fn shm() -> Target {
@@ -15,7 +22,7 @@ conformance!(fenced: crate::shm::shm().with("SHM_MEMBARRIER", "n").with("SHM_RIN
 conformance!(contained: crate::shm::shm().peers_under(&["unshare", "-Urpif"]));
 
 cases!(shm(), callers: rubbish_is_dropped, silent_callers_are_bounded, wrong_secret_is_refused,
-    other_version_is_answered, unsealed_ring_is_refused);
+    other_version_is_answered, unsealed_ring_is_refused, unannounced_message_hides_no_end);
 cases!(shm(), containers: other_network_namespace_is_explained, socket_directory_joins_namespaces,
     forbidden_membarrier_is_a_named_fallback);
 cases!(shm(), resources: silent_peers_are_small_and_not_polled, quiet_ring_is_given_back,
@@ -28,4 +35,17 @@ fn assert_serves(target: &Target, receiver: &Entity) {
     let (endpoint, stream) = (sender.connect(receiver), Stream::to(receiver, 1));
     stream.send_many(&(&sender, receiver), &endpoint, 10);
     (&sender, receiver).wait_until(|| stream.is_delivered());
+}
+
+fn send_files(socket: impl AsFd, packet: &[u8], files: &[BorrowedFd<'_>]) {
+    let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(files.len()))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(files)));
+    sendmsg(
+        socket,
+        &[IoSlice::new(packet)],
+        &mut control,
+        SendFlags::empty(),
+    )
+    .unwrap();
 }
