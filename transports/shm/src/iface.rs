@@ -151,6 +151,8 @@ impl Driver {
 
     /// Handles whatever the sockets have to say, and returns how many did.
     fn serve_sockets(&mut self, now: Instant) -> usize {
+        let refuse = |socket, reason: &_| self.listener.refuse(socket, reason);
+        self.inbound.welcome_guests(&self.domain, refuse);
         let mut served = 0;
         for _ in 0..MAX_EVENT_BATCHES {
             let batch = self.poller.ready();

@@ -9,6 +9,7 @@ use std::{
 };
 
 use ahash::AHashMap;
+use rustix::io::Errno;
 use slab::Slab;
 use ucrux_ucs::sys::{Interest, Poller};
 use ucrux_uct::{
@@ -20,7 +21,7 @@ use crate::{
     barrier::HeavyBarrier,
     domain::Domain,
     memory::{BellMemory, RingMemory},
-    rendezvous::{Answer, Caller, Socket, Token, Welcome},
+    rendezvous::{Admission, Answer, Caller, Hello, Socket, Token, Welcome},
     ring::{Bell, Consumer, Run},
 };
 
@@ -84,6 +85,13 @@ impl Lane {
     }
 }
 
+/// A caller whose ring is mapped, and who has not been welcomed.
+struct Guest {
+    socket: Socket,
+    hello: Hello,
+    ring: Consumer<RingMemory>,
+}
+
 /// The one lane in use, while it is polled and empty. It spares an idle poll the walk to its ring.
 #[derive(Clone, Copy)]
 struct Vigil {
@@ -110,6 +118,8 @@ pub(crate) struct Inbound {
     host: Host,
     /// The newest endpoint to each peer, by the peer's name.
     ways_back: AHashMap<u64, EndpointId>,
+    /// They wait until the kernel lets this user pass more files.
+    guests: Vec<Guest>,
     barriers_issued: u64,
     corrupt_lanes: u64,
 }
@@ -131,48 +141,86 @@ impl Inbound {
             poller,
             host,
             ways_back: AHashMap::new(),
+            guests: Vec::new(),
             barriers_issued: 0,
             corrupt_lanes: 0,
         })
     }
 
-    /// Opens a lane for a caller.
-    pub(crate) fn admit(
-        &mut self,
-        domain: &Domain,
-        caller: Caller,
-    ) -> Result<(), (Socket, SetupError)> {
+    /// Opens a lane for a caller, now or when its welcome can be sent.
+    pub(crate) fn admit(&mut self, domain: &Domain, caller: Caller) -> Admission {
         let Caller {
             socket,
             hello,
             ring,
         } = caller;
-        self.vigil = None;
-        let key = self.lanes.vacant_key();
-        let welcome = || {
-            let ring = RingMemory::map(ring.as_fd(), hello.geometry)?;
-            let watched =
-                (self.poller).add(&socket, Token::Lane(key as u32).to_bits(), Interest::Read);
-            watched.map_err(|error| SetupError::os("watch a socket", error))?;
-            let answer = Answer::welcome(Welcome {
-                bell_group: (key % BELL_GROUPS) as u8,
-                arena_stamp: domain.arena.stamp(),
-            });
-            match socket.send(&answer, &[self.bell_file.as_fd(), domain.arena.file()]) {
-                // A caller that has left already still has messages to deliver.
-                Ok(()) | Err(rustix::io::Errno::PIPE | rustix::io::Errno::CONNRESET) => Ok(ring),
-                Err(error) => {
-                    self.poller.remove(&socket);
-                    Err(SetupError::os("pass memory files to a peer", error))
-                }
-            }
-        };
-        let ring = match welcome() {
+        let ring = match RingMemory::map(ring.as_fd(), hello.geometry) {
             Ok(ring) => Consumer::new(ring),
             Err(reason) => return Err((socket, reason)),
         };
+        self.welcome(
+            domain,
+            Guest {
+                socket,
+                hello,
+                ring,
+            },
+        )
+    }
+
+    /// Tries again to welcome the callers that wait, and gives `refuse` those that cannot be.
+    pub(crate) fn welcome_guests(
+        &mut self,
+        domain: &Domain,
+        mut refuse: impl FnMut(Socket, &SetupError),
+    ) {
+        for guest in std::mem::take(&mut self.guests) {
+            if let Err((socket, reason)) = self.welcome(domain, guest) {
+                refuse(socket, &reason);
+            }
+        }
+    }
+
+    fn welcome(&mut self, domain: &Domain, guest: Guest) -> Admission {
+        let key = self.lanes.vacant_key();
+        let token = Token::Lane(key as u32).to_bits();
+        if let Err(error) = self.poller.add(&guest.socket, token, Interest::Read) {
+            return Err((guest.socket, SetupError::os("watch a socket", error)));
+        }
+        let answer = Answer::welcome(Welcome {
+            bell_group: (key % BELL_GROUPS) as u8,
+            arena_stamp: domain.arena.stamp(),
+        });
+        let files = [self.bell_file.as_fd(), domain.arena.file()];
+        match guest.socket.send(&answer, &files) {
+            // A caller that has left already still has messages to deliver.
+            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            Err(Errno::TOOMANYREFS) if !guest.socket.take_wake_ups() => {}
+            Err(error) => {
+                self.poller.remove(&guest.socket);
+                if error != Errno::TOOMANYREFS {
+                    let reason = SetupError::os("pass memory files to a peer", error);
+                    return Err((guest.socket, reason));
+                }
+                self.guests.push(guest);
+                return Ok(());
+            }
+        }
+        self.open_lane(guest);
+        Ok(())
+    }
+
+    fn open_lane(
+        &mut self,
+        Guest {
+            socket,
+            hello,
+            ring,
+        }: Guest,
+    ) {
+        self.vigil = None;
         ring.claim();
-        self.lanes.insert(Lane {
+        let key = self.lanes.insert(Lane {
             ring,
             polled: false,
             listed: false,
@@ -187,7 +235,6 @@ impl Inbound {
         });
         self.to_visit.reserve(self.lanes.len());
         self.enlist(key);
-        Ok(())
     }
 
     /// Notes the endpoint on which messages from the interface named `peer` are likely answered.
@@ -442,7 +489,7 @@ impl Inbound {
         self.sleeps += 1;
         if !self.bell.fall_asleep(self.sleeps) || has_mail(self) {
             Sleep::No
-        } else if settled {
+        } else if settled && self.guests.is_empty() {
             Sleep::Soundly
         } else {
             Sleep::Briefly
@@ -465,7 +512,8 @@ impl Inbound {
 /// How a receiver may sleep.
 pub(crate) enum Sleep {
     No,
-    /// The heavy barrier failed, so a message in the making may wake nobody.
+    /// A welcome must be tried again; or the heavy barrier failed, so a message in the making may
+    /// wake nobody.
     Briefly,
     Soundly,
 }
@@ -473,5 +521,6 @@ pub(crate) enum Sleep {
 impl Drop for Inbound {
     fn drop(&mut self) {
         self.lanes.iter().for_each(|(_, lane)| lane.ring.close());
+        self.guests.iter().for_each(|guest| guest.ring.close());
     }
 }

@@ -31,7 +31,7 @@ pub(crate) enum End {
     Refused(Error),
 }
 
-/// A call that the peer's backlog has had no room for yet.
+/// A call that has found no room yet, in the peer's backlog or among the files in flight.
 struct Call {
     route: SocketAddrUnix,
     hello: Hello,
@@ -131,6 +131,13 @@ impl Outbound {
         match self.socket.send(&call.hello.encode(), &[call.ring.as_fd()]) {
             // A peer that has hung up already may have said why, which the next read finds.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
+            // A silent caller would be taken for a stranger, so hang up and call again later.
+            Err(Errno::TOOMANYREFS) => {
+                self.unwatch();
+                self.process = None;
+                self.socket = Socket::new()?;
+                return Ok(());
+            }
             Err(error) => return Err(failed(error.into())),
         }
         self.too_long = call.hello.geometry.max_message() + 1;

@@ -26,7 +26,8 @@ cases!(shm(), callers: rubbish_is_dropped, silent_callers_are_bounded, wrong_sec
 cases!(shm(), containers: other_network_namespace_is_explained, socket_directory_joins_namespaces,
     forbidden_membarrier_is_a_named_fallback);
 cases!(shm(), resources: silent_peers_are_small_and_not_polled, quiet_ring_is_given_back,
-    receiver_at_descriptor_limit, sender_at_descriptor_limit, dropped_region_is_given_back);
+    receiver_at_descriptor_limit, sender_at_descriptor_limit, dropped_region_is_given_back,
+    files_in_flight_only_delay_connecting);
 
 /// Asserts that `receiver` still takes a new peer and its messages.
 #[track_caller]

@@ -1,12 +1,21 @@
 //! Memory and descriptors. Each case has a process to itself, since it looks at all of it.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{
+    fs,
+    os::{
+        fd::AsFd,
+        unix::{fs::MetadataExt, net::UnixStream},
+    },
+};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use ucrux::uct::{Access, Error};
-use ucrux_gtest::{Progress, Stream, Target, assert_stays_asleep};
+use rustix::{
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+    thread::{CapabilitySet, capabilities, set_capabilities},
+};
+use ucrux::uct::{Access, EndpointState, Error};
+use ucrux_gtest::{EventLoop, Progress, Stream, Target, assert_stays_asleep};
 
-use super::assert_serves;
+use super::{assert_serves, send_files};
 
 /// The bytes of this process's anonymous and shared pages. A page mapped twice counts twice.
 fn resident() -> usize {
@@ -152,5 +161,46 @@ pub(super) fn sender_at_descriptor_limit(target: &Target) {
         assert!(error.to_string().contains("ulimit -n"), "{error}");
         drop(hoard);
         pair.another().assert_healthy();
+    });
+}
+
+/// The kernel counts the files in all of a user's sockets against the sender's open-file limit, so
+/// a job whose processes all connect at once reaches it while each has few files open.
+pub(super) fn files_in_flight_only_delay_connecting(target: &Target) {
+    target.isolated(|target, _| {
+        let (sender, receiver, leaver) = (target.entity(), target.entity(), target.entity());
+        // The answers to these calls have to wait, and the later call itself.
+        let (early, abandoned) = (sender.connect(&receiver), sender.connect(&leaver));
+        let (backlog, file) = (
+            UnixStream::pair().unwrap(),
+            fs::File::open("/dev/null").unwrap(),
+        );
+        send_files(&backlog.0, b"x", &[file.as_fd(); 129]);
+        let mut privileges = capabilities(None).unwrap();
+        privileges.effective = CapabilitySet::empty();
+        set_capabilities(None, privileges).unwrap();
+        limit_descriptors(Some(128));
+        let late = sender.connect(&receiver);
+        let streams = [Stream::to(&receiver, 0), Stream::to(&receiver, 1)];
+        streams[0].send(&early).unwrap();
+
+        let sleepers = (
+            EventLoop::new(&sender.worker),
+            EventLoop::new(&receiver.worker),
+        );
+        (&sleepers, &leaver).settle();
+        assert_eq!(
+            [early.state(), late.state()],
+            [EndpointState::Connecting; 2]
+        );
+        drop(leaver);
+        sleepers.wait_until(|| !abandoned.state().is_alive());
+        assert_eq!(abandoned.state(), EndpointState::PeerClosed);
+
+        drop(backlog);
+        sleepers.wait_connected(&early);
+        sleepers.wait_connected(&late);
+        streams[1].send(&late).unwrap();
+        sleepers.wait_until(|| streams.iter().all(Stream::is_delivered));
     });
 }

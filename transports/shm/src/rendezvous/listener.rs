@@ -178,7 +178,7 @@ impl Listener {
         None
     }
 
-    fn refuse(&mut self, socket: Socket, reason: &SetupError) {
+    pub(crate) fn refuse(&mut self, socket: Socket, reason: &SetupError) {
         let _ = socket.send(&Answer::refusal(reason.kind()), &[]);
         if matches!(reason.kind(), Error::Protocol | Error::InvalidAddress) {
             self.strangers_dropped += 1;
@@ -251,10 +251,12 @@ impl Drop for Listener {
     }
 }
 
-/// Takes a caller in, or hands its socket back with the reason.
-pub(crate) trait Admit: FnMut(Caller) -> Result<(), (Socket, SetupError)> {}
+/// A caller was taken in, or its socket is handed back with the reason.
+pub(crate) type Admission = Result<(), (Socket, SetupError)>;
 
-impl<F: FnMut(Caller) -> Result<(), (Socket, SetupError)>> Admit for F {}
+pub(crate) trait Admit: FnMut(Caller) -> Admission {}
+
+impl<F: FnMut(Caller) -> Admission> Admit for F {}
 
 fn spare_descriptor() -> std::io::Result<OwnedFd> {
     Ok(eventfd(0, EventfdFlags::CLOEXEC)?)

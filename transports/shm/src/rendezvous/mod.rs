@@ -8,7 +8,7 @@ mod socket;
 
 pub(crate) use address::{IfaceAddress, Locale};
 pub(crate) use handshake::{Answer, Hello, Welcome};
-pub(crate) use listener::{Caller, Listener};
+pub(crate) use listener::{Admission, Caller, Listener};
 pub(crate) use process::watch_peer_process;
 pub(crate) use socket::{Incoming, Socket};
 

@@ -4,6 +4,7 @@ use std::{
     io::{IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Once,
 };
 
 use rustix::{
@@ -67,6 +68,8 @@ impl Socket {
             .map_err(|error| SetupError::os("create a Unix socket", error))
     }
 
+    /// `ETOOMANYREFS` passes: it means that this user's processes together have more files in
+    /// flight than the open-file limit of this one.
     pub(crate) fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -80,6 +83,17 @@ impl Socket {
             SendFlags::NOSIGNAL,
         )
         .map(drop)
+        .inspect_err(|&error| {
+            static WARNING: Once = Once::new();
+            if error == Errno::TOOMANYREFS {
+                WARNING.call_once(|| {
+                    tracing::warn!(
+                        "shm connections wait until other processes of this user have taken the \
+                         files sent to them; raise the open-file limit with `ulimit -n`"
+                    );
+                });
+            }
+        })
     }
 
     pub(crate) fn receive(&self) -> Incoming {
