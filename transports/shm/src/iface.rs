@@ -97,8 +97,13 @@ impl Driver {
         }
     }
 
+    /// Does what follows each send through the driver.
     #[inline]
     fn discharge(&mut self, id: EndpointId, duty: Duty) {
+        // A sweep closes the express lanes, so the first send after it comes this way.
+        if !self.rings_need_sweep {
+            self.rings_need_sweep = true;
+        }
         if duty == Duty::Attend {
             self.attend(id);
         }
@@ -214,9 +219,6 @@ impl Driver {
                 outbound.sweep();
                 self.rings_need_sweep |= outbound.needs_sweep();
             }
-        } else {
-            // Sends do not keep track, so assume that there were some.
-            self.rings_need_sweep = true;
         }
     }
 }

@@ -27,7 +27,7 @@ cases!(shm(), containers: other_network_namespace_is_explained, socket_directory
     forbidden_membarrier_is_a_named_fallback);
 cases!(shm(), resources: silent_peers_are_small_and_not_polled, quiet_ring_is_given_back,
     receiver_at_descriptor_limit, sender_at_descriptor_limit, dropped_region_is_given_back,
-    files_in_flight_only_delay_connecting);
+    files_in_flight_only_delay_connecting, sleeper_gives_its_ring_back);
 
 /// Asserts that `receiver` still takes a new peer and its messages.
 #[track_caller]

@@ -6,6 +6,8 @@ use std::{
         fd::AsFd,
         unix::{fs::MetadataExt, net::UnixStream},
     },
+    thread,
+    time::Duration,
 };
 
 use rustix::{
@@ -13,7 +15,7 @@ use rustix::{
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
 use ucrux::uct::{Access, EndpointState, Error};
-use ucrux_gtest::{EventLoop, Progress, Stream, Target, assert_stays_asleep};
+use ucrux_gtest::{EventLoop, Progress, Stream, Target, assert_stays_asleep, is_readable};
 
 use super::{assert_serves, send_files};
 
@@ -104,6 +106,26 @@ pub(super) fn quiet_ring_is_given_back(target: &Target) {
         } = pair;
         drop(endpoint);
         receiver.wait_until(|| rings().is_empty());
+    });
+}
+
+/// The sender wakes after a long sleep, sends, and goes straight back to sleep.
+pub(super) fn sleeper_gives_its_ring_back(target: &Target) {
+    target.isolated(|target, _| {
+        let pair = target.pair();
+        let (stream, sender) = (Stream::to(&pair.receiver, 0), &pair.sender.worker);
+        sender.wait_until(|| sender.arm().is_ok());
+        thread::sleep(Duration::from_millis(1100));
+        sender.progress();
+        (0..16).for_each(|_| stream.send_large(&pair.endpoint).unwrap());
+        sender.arm().unwrap();
+        pair.receiver.wait_until(|| {
+            if is_readable(sender) {
+                sender.progress();
+                sender.wait_until(|| sender.arm().is_ok());
+            }
+            stream.is_delivered() && rings().iter().all(|&bytes| bytes <= 8 << 10)
+        });
     });
 }
 
