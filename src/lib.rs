@@ -37,7 +37,7 @@ pub use ucrux_uct as uct;
 /// The built-in transports, for a context that should have only some of them.
 pub mod transports {
     pub use ucrux_cuda::{CudaCopy, CudaIpc};
-    pub use ucrux_ib::{DcMlx5, RcMlx5};
+    pub use ucrux_ib::{DcMlx5, RcMlx5, RcVerbs};
     pub use ucrux_loopback::Loopback;
     pub use ucrux_shm::Shm;
     pub use ucrux_tcp::Tcp;
@@ -53,6 +53,7 @@ pub fn builder() -> uct::ContextBuilder {
         .transport(transports::Tcp::new())
         .transport(transports::RcMlx5::new())
         .transport(transports::DcMlx5::new())
+        .transport(transports::RcVerbs::new())
         .transport(transports::CudaCopy::new())
         .transport(transports::CudaIpc::new())
 }

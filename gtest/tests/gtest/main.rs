@@ -18,6 +18,7 @@ conformance!(external_paired: deferred::target().paired());
 mod cuda;
 mod fixture;
 mod ib;
+mod rc_verbs;
 mod shm;
 mod tcp;
 mod ucp;

@@ -56,7 +56,10 @@ impl<S: Scheme> MdDriver for Domain<S> {
             Capabilities::AM | Capabilities::ONE_SIDED | remote_memory | reach | S::CONNECTS;
         let is_coherent = port.device.atomic_cap == IBV_ATOMIC_GLOB;
         (attributes.capabilities).set(Capabilities::CPU_ATOMICS, is_coherent);
-        attributes.on_registered_memory = remote_memory;
+        if shape.put_short == 0 {
+            attributes.capabilities -= Capabilities::AM_SHORT | Capabilities::PUT_SHORT;
+        }
+        attributes.on_registered_memory = remote_memory & attributes.capabilities;
         attributes.memory_types = self.memory_types.clone();
         attributes.am = Limits::new(shape.am_short, segment, segment, shape.am_iov);
         attributes.max_am_header = shape.am_header;

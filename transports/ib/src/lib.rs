@@ -1,11 +1,12 @@
-//! The transports for InfiniBand and RoCE: [`DcMlx5`] and [`RcMlx5`].
+//! The transports for InfiniBand and RoCE: [`DcMlx5`], [`RcMlx5`] and [`RcVerbs`].
 //!
 //! They find libibverbs and libmlx5 at run time, and also list the software adapter `softnic0:1`,
 //! which the same code drives through another table of functions. From the bottom up:
 //!
 //! - `verbs` owns the library's objects, and `path` resolves a port's settings and addresses.
 //! - `queue` says what a send queue and a receive queue must do, and keeps the credits and the
-//!   ledger on top. `mlx5` implements it by writing to the device's rings.
+//!   ledger on top. `mlx5` implements it by writing to the device's rings, and `plain` by
+//!   calling libibverbs.
 //! - `driver` implements every operation, progress and closing, once, for any *scheme*.
 //! - `rc` and `dc` are the schemes: which send queue an endpoint uses, how its window is refilled,
 //!   and how a peer's death or leave is noticed.
@@ -18,6 +19,7 @@ mod gpu_direct;
 mod keepalive;
 mod mlx5;
 mod path;
+mod plain;
 mod queue;
 mod rc;
 mod settings;
@@ -27,4 +29,4 @@ mod transports;
 mod verbs;
 mod wire;
 
-pub use transports::{DcMlx5, RcMlx5};
+pub use transports::{DcMlx5, RcMlx5, RcVerbs};

@@ -89,17 +89,23 @@ pub(crate) struct Path {
     pub(crate) address: PortAddress,
     /// Gets and atomics in flight on one queue.
     pub(crate) rd_atomic: u8,
+    /// The longest inline send through plain verbs.
+    pub(crate) max_inline: u32,
     pkey_index: u16,
 }
 
 impl Path {
     pub(crate) fn new(
         port: Port,
-        ib: IbSettings,
+        mut ib: IbSettings,
         reliable: ReliableSettings,
         setup: &Setup,
     ) -> Result<Self, SetupError> {
         let (pkey_index, pkey) = port.find_pkey(ib.pkey.value())?;
+        let within = |wanted: u32, limit: i32| wanted.min(limit.max(2) as u32);
+        let device = &port.device;
+        ib.tx_queue_len = within(ib.tx_queue_len, device.max_qp_wr);
+        ib.rx_queue_len = within(ib.rx_queue_len, device.max_srq_wr.min(device.max_cqe));
         let active_mtu = port.attributes.active_mtu;
         let mtu = match ib.path_mtu {
             Mtu::Default => active_mtu,
@@ -135,6 +141,7 @@ impl Path {
             setup: setup.clone(),
             address,
             rd_atomic: rd_atomic.min(device_rd_atomic.clamp(1, 255) as u8),
+            max_inline: 0,
             pkey_index,
         })
     }

@@ -200,6 +200,12 @@ ucrux_config::inherit! {
     pub(crate) struct RcMlx5Reliable(ReliableSettings) in ["RC_MLX5_"] {}
     /// The connection settings as `rc_mlx5` reads them.
     pub(crate) struct RcMlx5Rc(RcSettings) in ["RC_MLX5_"] {}
+    /// The queue and path settings as `rc_verbs` reads them.
+    pub(crate) struct RcVerbsIb(IbSettings) in ["RC_VERBS_", "RC_"] {}
+    /// The reliability settings as `rc_verbs` reads them.
+    pub(crate) struct RcVerbsReliable(ReliableSettings) in ["RC_VERBS_"] {}
+    /// The connection settings as `rc_verbs` reads them.
+    pub(crate) struct RcVerbsRc(RcSettings) in ["RC_VERBS_"] {}
     /// The queue and path settings as `dc_mlx5` reads them.
     pub(crate) struct DcIb(IbSettings) in ["DC_MLX5_", "DC_", "RC_"] {
         tx_queue_len = "128";

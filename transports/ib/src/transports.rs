@@ -16,6 +16,7 @@ use crate::{
     gpu_direct,
     mlx5::Mlx5,
     path::Path,
+    plain::{self, Plain},
     rc::{self, Rc},
     settings::*,
     verbs::{Needs, discover, open_port},
@@ -92,6 +93,41 @@ impl Transport for RcMlx5 {
     }
 }
 
+/// The transport `rc_verbs`: each pair of endpoints has a reliable connection, on any vendor's card.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct RcVerbs;
+
+impl RcVerbs {
+    /// The transport, to add to a context.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl Transport for RcVerbs {
+    fn name(&self) -> &'static str {
+        "rc_verbs"
+    }
+
+    fn aliases(&self) -> &'static [&'static str] {
+        &["rc", "rc_v", "ib"]
+    }
+
+    fn settings(&self) -> Vec<&'static Group> {
+        groups([RcVerbsIb::GROUP, RcVerbsReliable::GROUP, RcVerbsRc::GROUP])
+    }
+
+    fn devices(&self, config: &Config) -> Result<Vec<Device>, SetupError> {
+        discover(config, Needs::Verbs)
+    }
+
+    fn open(&self, device: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
+        let settings = rc::read_settings::<RcVerbsIb, RcVerbsReliable, RcVerbsRc>(setup.config())?;
+        open::<Rc<Plain>>(Needs::Verbs, device, setup, settings)
+    }
+}
+
 /// The groups that all transports here read, and then one's `own`.
 fn groups(own: [&'static Group; 3]) -> Vec<&'static Group> {
     let shared = [
@@ -113,9 +149,12 @@ fn open<S: Scheme>(
 ) -> Result<Box<dyn MdDriver>, SetupError> {
     let port = open_port(setup.config(), needs, &device.name)?;
     let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma);
-    let path = Arc::new(Path::new(port, ib, reliable, setup)?);
+    let mut path = Path::new(port, ib, reliable, setup)?;
+    if needs == Needs::Verbs {
+        path.max_inline = plain::find_inline_limit(&path)?;
+    }
     Ok(Box::new(Domain::<S> {
-        path,
+        path: Arc::new(path),
         settings,
         memory_types,
     }))

@@ -220,17 +220,21 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         ticket: Ticket<'_>,
     ) -> Result<Poll<()>> {
         let mut outlet = self.claim(endpoint, Traffic::Message)?;
-        let (tag, payload) = (
-            outlet.stamp(id),
-            Payload {
-                pieces,
-                ..Payload::inline(header)
-            },
-        );
-        outlet.post(
-            Request::Send(tag, payload),
-            Some(Record::of(ticket.accept())),
-        );
+        let (mut payload, mut buffer) = (Payload::pieces(pieces), None);
+        if S::Adapter::MIXES_INLINE || header.is_empty() {
+            payload.inline = header;
+        } else {
+            let copy = buffer.insert(outlet.resources().buffers.take()?);
+            // SAFETY: the buffer is free, and no header is longer than the shortest buffer.
+            unsafe { (copy.as_ptr()).copy_from_nonoverlapping(header.as_ptr(), header.len()) };
+            payload.buffer = Some(copy.segment(header.len()));
+        }
+        let record = Record {
+            buffer,
+            ..Record::of(ticket.accept())
+        };
+        let tag = outlet.stamp(id);
+        outlet.post(Request::Send(tag, payload), Some(record));
         Ok(Poll::Pending)
     }
 

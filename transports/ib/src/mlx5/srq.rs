@@ -6,7 +6,7 @@
 use std::ptr::slice_from_raw_parts;
 
 use ucrux_mlx5_sys::*;
-use ucrux_rdma_core_sys::{ibv_srq, ibv_srq_attr, ibv_srq_init_attr};
+use ucrux_rdma_core_sys::ibv_srq;
 use ucrux_uct::SetupError;
 
 use super::{barrier, reveal, wqe};
@@ -29,22 +29,8 @@ pub(super) struct ReceiveQueue {
 impl ReceiveQueue {
     pub(super) fn new(resources: &mut Resources) -> Result<Self, SetupError> {
         let Resources { path, buffers, .. } = resources;
-        let (port, verbs) = (&path.port, path.port.context.verbs);
-        let wanted = path.ib.receive_buffers();
-        let attr = ibv_srq_attr {
-            max_wr: wanted,
-            max_sge: 1,
-            srq_limit: 0,
-        };
-        let mut attributes = ibv_srq_init_attr {
-            attr,
-            ..Default::default()
-        };
-        // SAFETY: the protection domain is live.
-        let srq = unsafe {
-            let srq = (verbs.create_srq)(port.pd.as_ptr(), &mut attributes);
-            (port.context).own("create a shared receive queue", srq, verbs.destroy_srq)?
-        };
+        let (port, wanted) = (&path.port, path.ib.receive_buffers());
+        let srq = port.create_srq(wanted)?;
         let mut layout = mlx5dv_srq::default();
         let objects = mlx5dv_obj {
             srq_in: srq.as_ptr(),

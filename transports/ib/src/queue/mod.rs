@@ -74,6 +74,9 @@ pub(crate) struct Completed {
 pub(crate) unsafe trait Adapter: Sized + 'static {
     type Ring: Ring;
 
+    /// Whether one work request can have both copied bytes and registered segments.
+    const MIXES_INLINE: bool = true;
+
     /// What fits in a work request of a connected queue pair.
     fn rc_shape(path: &Path) -> Shape;
 

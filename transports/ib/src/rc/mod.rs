@@ -117,7 +117,7 @@ impl<A: Adapter> Scheme for Rc<A> {
 
     fn open(mut resources: Resources, settings: &RcSettings) -> Result<Self, SetupError> {
         resources.flow = Flow::new(&resources.path, Some(settings.fc_soft_thresh));
-        let capacity = settings.tx_cq_len as i32;
+        let capacity = (settings.tx_cq_len as i32).min(resources.path.port.device.max_cqe);
         Ok(Self {
             endpoints: EndpointMap::default(),
             links: Slab::new(),
@@ -129,7 +129,7 @@ impl<A: Adapter> Scheme for Rc<A> {
             },
             debtors: Rota::default(),
             identity: random_secret()?,
-            adapter: A::open(&mut resources, settings.tx_cq_len)?,
+            adapter: A::open(&mut resources, capacity as u32)?,
             resources,
         })
     }

@@ -9,7 +9,7 @@ use std::{
 
 use ucrux_config::{Config, Ternary};
 use ucrux_mlx5_sys::Mlx5dv;
-use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, Verbs, ibv_device};
+use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
 use ucrux_uct::{Device, Error, SetupError};
 
 use super::{Context, Port, check, failure};
@@ -21,7 +21,6 @@ const SOFTNIC: &str = "softnic0:1";
 /// What a transport needs of a device.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Needs {
-    #[expect(dead_code, reason = "every transport here is for mlx5")]
     Verbs,
     Mlx5,
 }
@@ -65,6 +64,8 @@ impl Library {
             let opened = (std::slice::from_raw_parts(list, count as usize)
                 .iter()
                 .copied())
+            // Others, such as iWARP, connect only through a connection manager.
+            .filter(|&device| (*device).transport_type == IBV_TRANSPORT_IB)
             .filter(|&device| self.mlx5.is_none_or(|mlx5| (mlx5.is_supported)(device)))
             .map(|device| (device, CStr::from_ptr((*device).name.as_ptr())))
             .map(|(device, name)| (device, name.to_string_lossy().into_owned()))
@@ -123,8 +124,12 @@ pub(crate) fn discover(config: &Config, needs: Needs) -> Result<Vec<Device>, Set
 }
 
 fn active_ports(context: &Context) -> Result<Vec<u8>, SetupError> {
-    let mut active = Vec::new();
-    for number in 1..=context.query_device()?.phys_port_cnt {
+    let (device, mut active) = (context.query_device()?, Vec::new());
+    if device.max_srq == 0 {
+        let message = "the device has no shared receive queues; use tcp on it";
+        return Err(SetupError::new(Error::Unsupported, message));
+    }
+    for number in 1..=device.phys_port_cnt {
         if context.query_port(number)?.state == IBV_PORT_ACTIVE {
             active.push(number);
         }

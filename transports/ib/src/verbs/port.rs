@@ -132,10 +132,22 @@ impl Port {
         }
     }
 
+    /// A shared receive queue for `len` buffers of one segment.
+    pub(crate) fn create_srq(&self, len: u32) -> Result<Owned<ibv_srq>, SetupError> {
+        let (verbs, mut attributes) = (self.context.verbs, ibv_srq_init_attr::default());
+        (attributes.attr.max_wr, attributes.attr.max_sge) = (len, 1);
+        // SAFETY: the protection domain is live.
+        unsafe {
+            let srq = (verbs.create_srq)(self.pd.as_ptr(), &mut attributes);
+            (self.context).own("create a shared receive queue", srq, verbs.destroy_srq)
+        }
+    }
+
     /// Gives the device up. Each of its interfaces then fails all its endpoints.
     pub(crate) fn mark_failed(&self, reason: impl std::fmt::Display) {
-        tracing::error!("the RDMA device has failed: {reason}");
-        self.failed.store(true, Ordering::Relaxed);
+        if !self.failed.swap(true, Ordering::Relaxed) {
+            tracing::error!("the RDMA device has failed: {reason}");
+        }
     }
 
     /// Takes the device's events, and tells whether it has ever reported its own death. A queue's

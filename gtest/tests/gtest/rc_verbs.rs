@@ -1,0 +1,63 @@
+//! The transport `rc_verbs`, on the software adapter and on a device of the system's libibverbs.
+
+use rustix::{
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+    thread::{CapabilitySet, capabilities, set_capabilities},
+};
+use ucrux::uct::{Access, Error};
+use ucrux_gtest::{Progress, Stream, Target};
+
+fn emulated() -> Target {
+    let reason = "softnic's ibv_post_send allocates";
+    Target::new("rc_verbs", "softnic0:1")
+        .except("cost::short_sends_allocate_nothing", reason)
+        .except("cost::short_puts_allocate_nothing", reason)
+        .except("cost::pending_allocates_nothing", reason)
+}
+
+fn hardware() -> Target {
+    let reason = "the kernel keeps a parent's queue pairs alive for its child";
+    Target::hardware("rc_verbs").except("guest::fork_hides_no_death", reason)
+}
+
+conformance!(softnic: emulated());
+conformance!(device: hardware());
+
+mod device_limits {
+    ucrux_gtest::cases!(super::hardware(), super: locked_memory, oversized_queues_are_cut_to_fit);
+}
+
+fn locked_memory(target: &Target) {
+    target.isolated(|target, _| {
+        let pair = target.pair();
+        let (sender, stream) = (&pair.sender, Stream::to(&pair.receiver, 0));
+        // This capability, which root has, lifts the limit.
+        let mut rights = capabilities(None).unwrap();
+        rights.effective -= CapabilitySet::IPC_LOCK;
+        set_capabilities(None, rights).unwrap();
+        let (limit, current) = (getrlimit(Resource::Memlock), Some(64 << 10));
+        setrlimit(Resource::Memlock, Rlimit { current, ..limit }).unwrap();
+
+        for error in [
+            sender.md.allocate(1 << 20, Access::READ).unwrap_err(),
+            sender.worker.open_iface(&sender.md).unwrap_err(),
+        ] {
+            assert_eq!(error.kind(), Error::LimitReached, "{error}");
+            for part in ["RLIMIT_MEMLOCK", "64 KiB", "ulimit -l"] {
+                assert!(error.to_string().contains(part), "{error}");
+            }
+        }
+        stream.send_many(&pair, &pair.endpoint, 1000);
+        pair.wait_until(|| stream.is_delivered());
+
+        setrlimit(Resource::Memlock, limit).unwrap();
+        sender.md.allocate(1 << 20, Access::READ).unwrap();
+    });
+}
+
+fn oversized_queues_are_cut_to_fit(target: &Target) {
+    let pair = target.with("RC_TX_CQ_LEN", 1 << 20).pair();
+    let stream = Stream::to(&pair.receiver, 0);
+    stream.send_many(&pair, &pair.endpoint, 1000);
+    pair.wait_until(|| stream.is_delivered());
+}
