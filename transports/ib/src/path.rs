@@ -204,7 +204,7 @@ impl Path {
             max_dest_rd_atomic: self.rd_atomic,
             min_rnr_timer: encode_rnr_timer(self.reliable.rnr_timeout),
             timeout: encode_timeout(self.reliable.timeout),
-            retry_cnt: self.reliable.retry_count,
+            retry_cnt: self.reliable.retry_count.min(self.port.max_retries()),
             rnr_retry: self.reliable.rnr_retry_count,
             ..Default::default()
         }

@@ -18,6 +18,8 @@ use crate::settings::DeviceSettings;
 /// The bit of a partition key that marks full membership.
 const FULL_MEMBER: u16 = 0x8000;
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 pub(crate) struct Port {
     pub(crate) pd: Owned<ibv_pd>,
     pub(crate) context: Arc<Context>,
@@ -77,6 +79,14 @@ impl Port {
 
     pub(crate) fn has_atomics(&self) -> bool {
         self.device.atomic_cap != IBV_ATOMIC_NONE
+    }
+
+    /// The highest retry count. Soft-RoCE takes 7 to mean for ever, which would hide a dead peer.
+    pub(crate) fn max_retries(&self) -> u8 {
+        match self.device.vendor_id {
+            SOFT_ROCE_VENDOR => 6,
+            _ => 7,
+        }
     }
 
     /// Every right that peers can have here.
