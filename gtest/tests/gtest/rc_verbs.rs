@@ -29,12 +29,16 @@ mod device_limits {
 
 fn locked_memory(target: &Target) {
     target.isolated(|target, _| {
-        let pair = target.pair();
-        let (sender, stream) = (&pair.sender, Stream::to(&pair.receiver, 0));
-        // This capability, which root has, lifts the limit.
+        // This capability, which root has, lifts the limit. It goes first, since the kernel refuses
+        // some verbs on a device that was opened under other credentials.
         let mut rights = capabilities(None).unwrap();
         rights.effective -= CapabilitySet::IPC_LOCK;
         set_capabilities(None, rights).unwrap();
+        let pair = target
+            .with("IB_RX_QUEUE_LEN", 15)
+            .with("BLOCK_POOL_INITIAL_SIZE", "1m")
+            .pair();
+        let (sender, stream) = (&pair.sender, Stream::to(&pair.receiver, 0));
         let (limit, current) = (getrlimit(Resource::Memlock), Some(64 << 10));
         setrlimit(Resource::Memlock, Rlimit { current, ..limit }).unwrap();
 
