@@ -1,0 +1,7 @@
+//! The protocol layer.
+
+pub mod endpoint;
+pub mod memory;
+pub mod messages;
+pub mod sink;
+pub mod worker;

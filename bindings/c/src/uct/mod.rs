@@ -1,0 +1,8 @@
+//! The transport layer.
+
+pub mod completion;
+pub mod endpoint;
+pub mod iface;
+pub mod md;
+pub mod operations;
+pub mod worker;
