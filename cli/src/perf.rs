@@ -47,12 +47,24 @@ pub(crate) struct Args {
     /// The size of an active message's header [default: 8]
     #[arg(short = 'H')]
     header: Option<usize>,
-    /// Operations that may be unfinished [default: 32 in put_bw and get_bw, otherwise 1]
+    /// Operations that may be unfinished [default: 32 in the bandwidth tests but am_bw, otherwise 1]
     #[arg(short = 'O')]
     outstanding: Option<usize>,
     /// The memory, host or cuda; or the sender's and the receiver's, as in cuda,host
     #[arg(short = 'm')]
     memory: Option<MemoryTypes>,
+    /// In tag tests, receive with a wildcard
+    #[arg(short = 'C')]
+    wildcard: bool,
+    /// How tag and ucp tests wait
+    #[arg(short = 'E', default_value = "poll", value_parser = ["poll", "sleep"])]
+    wait_mode: String,
+    /// Handle the peer's failure; accepted, and always so
+    #[arg(short = 'e')]
+    _error_handling: bool,
+    /// Be able to sleep; accepted, and always so
+    #[arg(short = 'I')]
+    _wakeup: bool,
     /// Run on these CPUs only, such as 0 or 2,3
     #[arg(short = 'c', value_delimiter = ',')]
     cpus: Vec<usize>,
@@ -133,6 +145,8 @@ impl Args {
         params.header = self.header;
         params.outstanding = self.outstanding.unwrap_or(0);
         params.memory = self.memory;
+        params.wildcard = self.wildcard;
+        params.sleep = self.wait_mode == "sleep";
         params.verify = self.verify;
         params.time_each = self.time_each;
         Ok(params)

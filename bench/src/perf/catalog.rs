@@ -3,6 +3,7 @@
 use super::{
     Observer, Params,
     session::Session,
+    ucp,
     uct::{self, Kind},
 };
 use crate::{Failure, Result};
@@ -25,6 +26,7 @@ pub struct Test {
 #[derive(Clone, Copy, Debug)]
 enum Api {
     Uct(Kind),
+    Ucp(ucp::Kind),
 }
 
 /// Every test.
@@ -41,6 +43,15 @@ pub const TESTS: &[Test] = &[
     stream("put_bw", "put bandwidth and rate", 32, Api::Uct(Kind::Put)),
     stream("get_bw", "get bandwidth and rate", 32, Api::Uct(Kind::Get)),
     stream("add_mr", "atomic add rate", 1, Api::Uct(Kind::Add)),
+    ping_pong("tag_lat", "tagged message latency", Api::Ucp(ucp::Kind::Tag)),
+    stream("tag_bw", "tagged message bandwidth and rate", 32, Api::Ucp(ucp::Kind::Tag)),
+    ping_pong("tag_sync_lat", "synchronous tagged message latency", Api::Ucp(ucp::Kind::SyncTag)),
+    ping_pong("ucp_am_lat", "ucp active message latency", Api::Ucp(ucp::Kind::Message)),
+    stream("ucp_am_bw", "ucp active message bandwidth and rate", 32, Api::Ucp(ucp::Kind::Message)),
+    ping_pong("ucp_put_lat", "ucp put latency", Api::Ucp(ucp::Kind::Put)),
+    stream("ucp_put_bw", "ucp put bandwidth and rate", 32, Api::Ucp(ucp::Kind::Put)),
+    stream("ucp_get", "ucp get latency", 1, Api::Ucp(ucp::Kind::Get)),
+    stream("ucp_fadd", "ucp atomic fetch-and-add latency", 1, Api::Ucp(ucp::Kind::FetchAdd)),
 ];
 
 const fn stream(name: &'static str, summary: &'static str, outstanding: usize, api: Api) -> Test {
@@ -65,6 +76,7 @@ impl Test {
     pub(super) fn validate(&self, params: &Params) -> Result<()> {
         match self.api {
             Api::Uct(kind) => uct::validate(kind, params),
+            Api::Ucp(kind) => ucp::validate(kind, self.ping_pong, params),
         }
     }
 
@@ -72,6 +84,7 @@ impl Test {
     pub(super) fn run(&self, session: &Session<'_>, observer: Observer<'_>) -> Result<()> {
         match self.api {
             Api::Uct(kind) => uct::run(kind, session, observer),
+            Api::Ucp(kind) => ucp::run(kind, session, observer),
         }
     }
 

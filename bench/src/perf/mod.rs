@@ -13,6 +13,7 @@ mod memory;
 mod params;
 mod recorder;
 mod session;
+mod ucp;
 mod uct;
 
 pub use catalog::{TESTS, Test};

@@ -34,6 +34,10 @@ pub struct Params {
     pub outstanding: usize,
     /// `-m`: where the bytes live, if not in the transport's own kind of memory.
     pub memory: Option<MemoryTypes>,
+    /// `-C`: whether receives take any tag.
+    pub wildcard: bool,
+    /// `-E`: whether a test of the protocol layer sleeps when it has to wait.
+    pub sleep: bool,
     /// `--verify`: whether the data is checked.
     pub verify: bool,
     /// `--time-each`: whether a stream reads the clock after every operation.

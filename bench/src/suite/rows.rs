@@ -18,6 +18,10 @@ const CASES: &[Case] = &[
     ("self_rate", Rate,      "-l -t am_bw -x self -d memory",                 1.0,  2.0),
     ("tcp_lat",   Latency,   "-t am_lat -x tcp -d lo",                        1.05, 1.25),
     ("tcp_rate",  Rate,      "-t am_bw -x tcp -d lo",                         10.0, 30.0),
+    ("tag_lat",   Latency,   "UCX_NET_DEVICES=lo -t tag_lat",                 1.0,  1.2),
+    ("tag_rate",  Rate,      "UCX_NET_DEVICES=lo -t tag_bw",                  2.0,  4.0),
+    ("tag_bw",    Bandwidth, "UCX_NET_DEVICES=lo -t tag_bw -s 1048576",       1.5,  2.0),
+    ("tag_tcp_bw", Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_bw -s 1048576", 2.0, 3.5),
 ];
 
 /// The size of a message when no flag gives one.

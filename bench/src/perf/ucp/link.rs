@@ -1,0 +1,129 @@
+//! One side's connection to the other.
+
+use std::time::Duration;
+
+use ucrux::ucp::{
+    Completion, CompletionQueue, Context, Endpoint, EndpointState, Error, Worker, WorkerAddress,
+};
+
+use crate::{
+    Failure, Result,
+    perf::session::{Engine, Session},
+};
+
+pub(super) struct Link<'a> {
+    pub(super) session: &'a Session<'a>,
+    pub(super) endpoint: Endpoint,
+    pub(super) worker: Worker,
+    sleeps: bool,
+}
+
+impl<'a> Link<'a> {
+    pub(super) fn connect(session: &'a Session<'a>) -> Result<Self> {
+        let worker = Worker::new(&Context::new(session.context)?)?;
+        // The endpoint's state tells the story.
+        worker.set_error_handler(|_, _| {});
+        let theirs = session.exchange(worker.address().as_bytes())?;
+        Ok(Self {
+            session,
+            endpoint: worker.connect(&WorkerAddress::from_bytes(&theirs)?)?,
+            worker,
+            sleeps: session.params.sleep,
+        })
+    }
+
+    /// Makes progress, at least once, until `is_done`.
+    #[inline(always)]
+    pub(super) fn wait(&self, mut is_done: impl FnMut() -> bool) -> Result<()> {
+        match self.sleeps {
+            true => self.sleep_until(&mut is_done),
+            false => self.session.wait(self, is_done),
+        }
+    }
+
+    fn sleep_until(&self, is_done: &mut dyn FnMut() -> bool) -> Result<()> {
+        loop {
+            let work = self.progress();
+            if is_done() {
+                return Ok(());
+            }
+            if work == 0 {
+                self.check()?;
+                let slept = self.worker.wait(Some(Duration::from_secs(1)));
+                slept.map_err(|error| self.explain(error))?;
+            }
+        }
+    }
+
+    /// Repeats `operation` while it gives `NoResource`.
+    #[inline(always)]
+    pub(super) fn retry(&self, mut operation: impl FnMut() -> Result<(), Error>) -> Result<()> {
+        match operation() {
+            Ok(()) => Ok(()),
+            refused => self.retry_slowly(refused, &mut operation),
+        }
+    }
+
+    #[inline(never)]
+    fn retry_slowly(
+        &self,
+        mut outcome: Result<(), Error>,
+        operation: &mut dyn FnMut() -> Result<(), Error>,
+    ) -> Result<()> {
+        if outcome == Err(Error::NoResource) {
+            self.wait(|| {
+                outcome = operation();
+                outcome != Err(Error::NoResource)
+            })?;
+        }
+        outcome.map_err(|error| self.explain(error))
+    }
+
+    /// Waits for the next completion in `queue`, which must be a success.
+    #[inline(always)]
+    pub(super) fn next(&self, queue: &CompletionQueue) -> Result<Completion> {
+        loop {
+            match queue.pop() {
+                Some(Completion {
+                    result: Err(error), ..
+                }) => return Err(self.explain(error)),
+                Some(completion) => return Ok(completion),
+                None => self.wait(|| !queue.is_empty())?,
+            }
+        }
+    }
+
+    pub(super) fn flush(&self) -> Result<()> {
+        let done = CompletionQueue::new(1);
+        self.retry(|| self.endpoint.flush(done.notify(0)))?;
+        self.next(&done).map(drop)
+    }
+
+    /// The story behind an operation's `error`.
+    #[cold]
+    pub(super) fn explain(&self, error: impl Into<Error>) -> Failure {
+        let failed = || Failure::new(format_args!("an operation failed: {}", error.into()));
+        self.check().err().unwrap_or_else(failed)
+    }
+}
+
+impl Engine for Link<'_> {
+    #[inline(always)]
+    fn progress(&self) -> usize {
+        self.worker.progress()
+    }
+
+    fn check(&self) -> Result<()> {
+        let cause = match self.endpoint.state() {
+            state if state.is_alive() => return Ok(()),
+            EndpointState::Failed(cause) => cause,
+            _ => Error::PeerClosed,
+        };
+        Err(Failure::lost_peer(format_args!(
+            "the endpoint reports that {cause}"
+        )))
+    }
+
+    /// Every path watches its peer anyway.
+    fn probe(&self) {}
+}

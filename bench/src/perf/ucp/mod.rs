@@ -1,0 +1,57 @@
+//! The tests of the protocol layer. Their traffic is that of `ucx_perftest`.
+
+mod link;
+mod loops;
+mod slots;
+
+use ucrux::ucp::MemoryType;
+
+use super::{MemoryTypes, Observer, Params, session::Session};
+use crate::{Failure, Result};
+use link::Link;
+
+/// What a test does to its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Tag,
+    SyncTag,
+    Message,
+    Put,
+    Get,
+    FetchAdd,
+}
+
+/// More would only measure the allocator, and lets a client make a server allocate without bound.
+const MAX_OUTSTANDING: usize = 1 << 16;
+
+pub(super) fn validate(kind: Kind, ping_pong: bool, params: &Params) -> Result<()> {
+    let size = params.size();
+    let problem = match kind {
+        _ if params.transport.is_some() || params.device.is_some() => {
+            "chooses its own path; instead of -x and -d, set UCRUX_TLS and UCRUX_NET_DEVICES"
+        }
+        _ if params
+            .memory
+            .is_some_and(|it| it != MemoryTypes::both(MemoryType::Host)) =>
+        {
+            "needs host memory (-m)"
+        }
+        _ if params.outstanding > MAX_OUTSTANDING => "allows at most 65536 for -O",
+        _ if params.verify
+            && size.saturating_mul(params.outstanding.max(32)) > Params::MAX_SIZE =>
+        {
+            "needs a smaller -s or -O to verify, since each operation then has its own buffer"
+        }
+        Kind::Put | Kind::Get if size == 0 => "needs a size (-s) of at least 1",
+        Kind::Put if ping_pong && params.sleep => "watches memory, which wakes nobody; use -E poll",
+        Kind::Put if ping_pong && params.sizes.len() > 1 => "needs one size (-s), not a list",
+        Kind::FetchAdd if !matches!(size, 4 | 8) => "needs a size (-s) of 4 or 8",
+        _ => return Ok(()),
+    };
+    Err(Failure::usage(format_args!("{} {problem}", params.test)))
+}
+
+pub(super) fn run(kind: Kind, session: &Session<'_>, observer: Observer<'_>) -> Result<()> {
+    let link = Link::connect(session)?;
+    session.measure(&link, &mut loops::Side::new(kind, &link)?, observer)
+}

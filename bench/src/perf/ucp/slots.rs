@@ -1,0 +1,92 @@
+//! The local bytes of a test's operations.
+#![allow(unsafe_code)]
+
+use ucrux::ucp::{Buffer, Memory};
+
+use crate::{Failure, Result, perf::Params};
+
+/// As in `ucx_perftest`, all operations in one direction share one unregistered buffer. To verify,
+/// each of those that may be unfinished has its own.
+pub(super) struct Slots {
+    /// Leaked, so that it outlives any operation that a failure leaves behind.
+    memory: &'static Memory,
+    size: usize,
+    /// The pieces' lengths, if there are several.
+    pieces: Option<Vec<usize>>,
+    /// How many buffers there are, if verifying.
+    count: Option<u64>,
+}
+
+/// The byte at `offset` of the message with this sequence number. The last one is never the same
+/// for two numbers in a row.
+pub(super) fn pattern(number: u64, size: usize) -> impl Iterator<Item = u8> {
+    (0..size)
+        .rev()
+        .map(move |left| (number as usize + left + left / 256) as u8)
+}
+
+pub(super) fn check(number: u64, bytes: &[u8]) -> Result<()> {
+    match pattern(number, bytes.len())
+        .zip(bytes)
+        .position(|(wanted, found)| wanted != *found)
+    {
+        Some(offset) => Err(Failure::new(format_args!(
+            "byte {offset} of message {number} is wrong"
+        ))),
+        None => Ok(()),
+    }
+}
+
+impl Slots {
+    pub(super) fn new(params: &Params, outstanding: usize) -> Result<Self> {
+        let (size, count) = (params.size(), params.verify.then_some(outstanding + 1));
+        let memory = Memory::from(vec![1; (size * count.unwrap_or(1)).max(1)]);
+        Ok(Self {
+            memory: Box::leak(Box::new(memory)),
+            size,
+            pieces: (params.sizes.len() > 1).then(|| params.sizes.clone()),
+            count: count.map(|count| count as u64),
+        })
+    }
+
+    /// Whether every operation has the same contiguous bytes, which nobody checks.
+    pub(super) fn is_plain(&self) -> bool {
+        self.pieces.is_none() && self.count.is_none()
+    }
+
+    /// The buffer of plain slots.
+    #[inline(always)]
+    pub(super) fn plain(&self) -> Buffer {
+        // SAFETY: the bytes live for ever, and only the worker's thread reads or only writes them.
+        unsafe { Buffer::from_raw(self.memory.as_ptr(), self.size) }
+    }
+
+    /// The buffer for the operation with this sequence number.
+    #[inline(never)]
+    pub(super) fn buffer(&self, number: u64) -> Buffer {
+        let mut offset = self.offset(number);
+        let mut piece = |len: &usize| {
+            offset += len;
+            // SAFETY: as in `plain`; and a slot is checked or filled only between its operations.
+            unsafe { Buffer::from_raw(self.memory.as_ptr().add(offset - len), *len) }
+        };
+        match &self.pieces {
+            Some(pieces) => Buffer::list(pieces.iter().map(piece)),
+            None => piece(&self.size),
+        }
+    }
+
+    /// Like [`buffer`](Self::buffer), holding the message's pattern if verifying.
+    pub(super) fn filled(&self, number: u64) -> Buffer {
+        if self.count.is_some() {
+            let bytes: Vec<_> = pattern(number, self.size).collect();
+            (self.memory.write(self.offset(number), &bytes)).expect("a slot is inside");
+        }
+        self.buffer(number)
+    }
+
+    fn offset(&self, number: u64) -> usize {
+        self.count
+            .map_or(0, |count| (number % count) as usize * self.size)
+    }
+}
