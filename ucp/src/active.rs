@@ -108,7 +108,7 @@ impl WorkerRef {
 impl EndpointRef {
     /// Sends `header` and a copy of `bytes` to the peer's handler `id` now, or not at all, as
     /// [`inject`](Self::inject) does. It is fastest with a header under 65,536.
-    #[inline]
+    #[inline(always)]
     pub fn am_inject(&self, id: u16, header: u64, bytes: &[u8]) -> Result<()> {
         (self.core.engine.borrow_mut()).am_inject(self.peer, id, header, bytes)
     }

@@ -161,8 +161,8 @@ impl Buffer {
         }
     }
 
-    #[inline]
-    fn is_plain(&self) -> bool {
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
         matches!(self.owner, Owner::Caller | Owner::Vec(_))
     }
 
@@ -247,7 +247,7 @@ impl Buffer {
     }
 
     /// Copies as much of `bytes` to `offset` as fits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let bytes = &bytes[..bytes.len().min(self.len.saturating_sub(offset))];
         if !self.is_plain() {
@@ -462,11 +462,9 @@ impl From<Rejected> for Error {
     }
 }
 
-/// `bytes` and then zeros, without a call.
+/// Copies as much of `bytes` as fits to the start of `to`, without a call if that is little.
 #[inline(always)]
-pub(crate) fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
-    let mut padded = [0; N];
-    // SAFETY: at most `N` bytes are copied.
-    unsafe { ucrux_ucs::copy_short(&bytes[..bytes.len().min(N)], padded.as_mut_ptr()) };
-    padded
+pub(crate) fn copy_start(bytes: &[u8], to: &mut [u8]) {
+    // SAFETY: no more is copied than `to` holds.
+    unsafe { ucrux_ucs::copy_short(&bytes[..bytes.len().min(to.len())], to.as_mut_ptr()) };
 }

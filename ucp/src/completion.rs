@@ -1,10 +1,10 @@
 //! How the end of an operation is reported.
 
-use std::{cell::RefCell, collections::VecDeque, fmt, rc::Rc};
+use std::{cell::RefCell, fmt, rc::Rc};
 
 use ucrux_uct::{Error, Result};
 
-use crate::{Buffer, MessageInfo};
+use crate::{Buffer, MessageInfo, fifo::Fifo};
 
 /// How far a send or a put has come when it completes. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -203,14 +203,14 @@ pub struct CompletionQueue(Rc<Queue>);
 
 struct Queue {
     size: usize,
-    entries: RefCell<VecDeque<Completion>>,
+    entries: RefCell<Fifo<Completion>>,
 }
 
 impl CompletionQueue {
     /// A queue that is full at `size` unread completions, or at one if that is zero.
     pub fn new(size: usize) -> Self {
         let size = size.max(1);
-        let entries = RefCell::new(VecDeque::with_capacity(size.min(1024)));
+        let entries = RefCell::default();
         Self(Rc::new(Queue { size, entries }))
     }
 
@@ -221,7 +221,7 @@ impl CompletionQueue {
     }
 
     /// Takes the oldest completion. It does not call progress.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&self) -> Option<Completion> {
         self.0.entries.borrow_mut().pop_front()
     }
@@ -238,9 +238,9 @@ impl CompletionQueue {
         self.len() == 0
     }
 
-    #[inline]
-    pub(crate) fn push(&self, completion: Completion) {
-        self.0.entries.borrow_mut().push_back(completion);
+    #[inline(always)]
+    pub(crate) fn push_with(&self, build: impl FnOnce() -> Completion) {
+        self.0.entries.borrow_mut().push_with(build);
     }
 }
 

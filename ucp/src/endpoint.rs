@@ -155,7 +155,7 @@ impl EndpointRef {
     /// `TooLong` above [`max_inject`](crate::Context::max_inject). `NoResource` while the endpoint
     /// is connecting, earlier operations are waiting, or the peer is behind; [`send`](Self::send)
     /// would queue the message instead.
-    #[inline]
+    #[inline(always)]
     pub fn inject(&self, envelope: impl Into<Envelope>, bytes: &[u8]) -> Result<()> {
         (self.core.engine.borrow_mut()).inject(self.peer, &envelope.into(), bytes)
     }

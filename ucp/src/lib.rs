@@ -35,6 +35,7 @@ mod endpoint;
 mod engine;
 mod envelope;
 mod future;
+mod fifo;
 mod key;
 mod listener;
 mod matching;

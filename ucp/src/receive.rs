@@ -39,6 +39,17 @@ impl WorkerRef {
         self.post(selector.into(), buffer.into(), notify, None)
     }
 
+    /// Receives, now or not at all, the message that [`recv`](Self::recv) would take. It is the
+    /// fastest way to receive what has arrived: it has no completion, and needs no room in a queue.
+    ///
+    /// Gives `None`, and changes nothing, unless that message is all here, fits `into`, and is not
+    /// synchronous. Then call `recv`.
+    #[inline(always)]
+    pub fn try_recv(&self, selector: impl Into<Selector>, into: &mut [u8]) -> Option<MessageInfo> {
+        let selector = selector.into();
+        self.0.engine.borrow_mut().try_receive(selector, into)
+    }
+
     /// Receives messages one after another into `buffer`, until less than `least` bytes are left.
     ///
     /// Each has a completion whose buffer starts at the message. The last of them has `more` unset,

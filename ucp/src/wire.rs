@@ -23,7 +23,8 @@ pub(crate) const COMPACT: AmId = AmId::new(0);
 /// The start of a message. Argument: [`flags`]. Words: tag, data, length, the sender's request.
 /// The payload is the first fragment or, for a rendezvous, an offer to fetch it.
 pub(crate) const MESSAGE: AmId = AmId::new(1);
-/// The next fragment of the message or active message that came last.
+/// The next fragment of the message or active message that came last. Argument: the length of the
+/// padding before it.
 pub(crate) const MORE: AmId = AmId::new(2);
 /// A whole active message. Argument: its id, and above that a 16-bit header.
 pub(crate) const AM: AmId = AmId::new(3);
@@ -31,7 +32,8 @@ pub(crate) const AM: AmId = AmId::new(3);
 pub(crate) const AM_FIRST: AmId = AmId::new(4);
 /// Clear to send. Words: the sender's request, the receiver's request, the length wanted.
 pub(crate) const CLEAR: AmId = AmId::new(5);
-/// The next fragment of a rendezvous or a get. Word: the receiver's request.
+/// The next fragment of a rendezvous or a get. Argument: the length of the padding before it.
+/// Word: the receiver's request.
 pub(crate) const DATA: AmId = AmId::new(6);
 /// Argument: a status. Words: a request, a value.
 pub(crate) const ACK: AmId = AmId::new(7);

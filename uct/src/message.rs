@@ -111,6 +111,13 @@ impl<'a> Writer<'a> {
         self.buffer.len() - self.written
     }
 
+    /// The address at which the next byte goes. Long copies are fastest between addresses that are
+    /// equal modulo the size of a cache line.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.buffer.as_ptr().addr() + self.written
+    }
+
     /// Appends `bytes`.
     #[inline]
     pub fn put(&mut self, bytes: &[u8]) {

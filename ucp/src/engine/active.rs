@@ -113,7 +113,10 @@ impl Engine {
                 bytes: Cow::Borrowed(body.0),
             })),
             wire::AM_FIRST => engine.on_first(index, argument as u16, body),
-            _ => engine.on_more(index, body.0),
+            _ => engine.on_more(
+                index,
+                body.0.get(argument as usize..).ok_or(Error::Protocol)?,
+            ),
         })?
     }
 

@@ -28,7 +28,7 @@ pub(super) struct Outflow {
 #[derive(Default)]
 pub(super) struct Inflow {
     /// Credit that the peer has spent, and not got back.
-    owed: usize,
+    pub(super) owed: usize,
     /// How much is returned at a time.
     portion: usize,
     throttled: bool,
@@ -37,6 +37,12 @@ pub(super) struct Inflow {
 }
 
 impl Inflow {
+    /// What is owed after a message of this `cost`, unless that is enough to need an answer.
+    #[inline(always)]
+    pub(super) fn owed_after(&self, cost: usize) -> Option<usize> {
+        Some(self.owed + cost).filter(|&owed| owed < self.portion)
+    }
+
     /// A sender that waits has spent over half its window, so a quarter always gets it an answer.
     pub(super) fn new(window: usize) -> Self {
         Self {

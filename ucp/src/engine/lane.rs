@@ -8,6 +8,8 @@ use crate::{Buffer, wire};
 
 /// Packets up to this size are put together on the stack, and sent the short way.
 const STACK_PACKET: usize = 128;
+/// The size of a cache line.
+pub(super) const LINE: usize = 64;
 
 pub(super) struct Lane {
     pub(super) endpoint: uct::EndpointRef,
@@ -113,6 +115,28 @@ impl Lane {
             Some(bytes) => self.send(kind, header, words, &bytes[range]),
             None => self.send_with(kind, header, words, |writer| buffer.pack(range, writer)),
         }
+    }
+
+    /// Like [`send_from`](Self::send_from), with padding before the payload, whose length is the
+    /// packet's argument. It gives the copy a destination that is aligned like its source.
+    pub(super) fn send_aligned(
+        &self,
+        kind: AmId,
+        sender: u32,
+        words: &[u64],
+        (buffer, range): (&Buffer, Range<usize>),
+    ) -> Result<()> {
+        let source = buffer.span(range.start, range.len())?.as_ptr().addr();
+        let sent = self.endpoint.am_bcopy(kind, |writer| {
+            let padding = source.wrapping_sub(writer.address() + 8 * (1 + words.len())) % LINE;
+            writer.put(&wire::header(sender, padding as u32).to_le_bytes());
+            words
+                .iter()
+                .for_each(|word| writer.put(&word.to_le_bytes()));
+            writer.put(&[0; LINE][..padding]);
+            buffer.pack(range, writer);
+        });
+        sent.map(drop)
     }
 
     /// Sends a packet whose payload `pack` writes, which runs only if there is room.

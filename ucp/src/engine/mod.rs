@@ -18,14 +18,12 @@ mod rendezvous;
 mod request;
 mod select;
 mod send;
+mod short;
 mod target;
 mod transfer;
 mod wireup;
 
-use std::{
-    collections::VecDeque,
-    rc::{Rc, Weak},
-};
+use std::rc::{Rc, Weak};
 
 pub(crate) use active::Delivery;
 use ahash::AHashMap;
@@ -43,6 +41,7 @@ use crate::{
     address::{Entry, ID_MASK},
     completion::Sink,
     dispatch::Core,
+    fifo::Fifo,
     matching::{PostedQueue, UnexpectedQueue},
     wire::{self, Reader},
 };
@@ -59,7 +58,7 @@ pub(crate) struct Engine {
     receive_serial: u64,
     sends: Quota,
     receives: Quota,
-    pub(crate) due: VecDeque<Due>,
+    pub(crate) due: Fifo<Due>,
     chores: Chores,
     requests: Slab<Request>,
     request_serial: u32,
@@ -131,7 +130,7 @@ impl Engine {
             receive_serial: 0,
             sends: quota(options.send_queue),
             receives: quota(options.receive_queue),
-            due: VecDeque::with_capacity(64),
+            due: Fifo::default(),
             chores: Chores::default(),
             requests: Slab::new(),
             request_serial: 0,
@@ -166,7 +165,7 @@ impl Engine {
         self.with_sender(packet, |engine, peer, argument, body| match kind {
             wire::MESSAGE => engine.on_message(peer, argument, body),
             wire::CLEAR => engine.on_clear(peer, body),
-            wire::DATA => engine.on_data(peer, body),
+            wire::DATA => engine.on_data(peer, argument, body),
             wire::ACK => engine.on_ack(peer, argument, body),
             wire::PING => engine.on_ping(peer, argument, body),
             wire::CREDIT => engine.on_credit(peer, argument, body),
@@ -202,7 +201,7 @@ impl Engine {
         completion.context = notify.context;
         let is_wanted = !notify.errors_only || completion.result.is_err();
         match notify.sink {
-            Sink::Queue(queue) if is_wanted => queue.push(completion),
+            Sink::Queue(queue) if is_wanted => queue.push_with(|| completion),
             Sink::Callback(callback) if is_wanted => {
                 self.due.push_back(Due::Completion(callback, completion));
             }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Unexpected payloads up to this size need no allocation.
-const INLINE: usize = 32;
+pub(super) const INLINE: usize = 32;
 
 pub(crate) struct Receive {
     pub(crate) buffer: Buffer,
@@ -29,24 +29,24 @@ pub(crate) struct Receive {
 
 /// What is kept of a message until it is received.
 pub(crate) struct Arrival {
-    manner: Manner,
-    payload: Payload,
+    pub(super) manner: Manner,
+    pub(super) payload: Payload,
 }
 
-#[derive(Clone, Copy)]
-struct Manner {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Manner {
     /// The sender's request, if it waits to hear of the match; otherwise zero.
     reply_to: u64,
     is_rendezvous: bool,
 }
 
-enum Payload {
+pub(super) enum Payload {
     Inline([u8; INLINE]),
     Stash(usize),
 }
 
 impl Manner {
-    const PLAIN: Self = Self {
+    pub(super) const PLAIN: Self = Self {
         reply_to: 0,
         is_rendezvous: false,
     };
@@ -148,7 +148,9 @@ impl Engine {
 
     pub(crate) fn peek(&mut self, selector: &Selector) -> Option<MessageInfo> {
         let unexpected = &mut self.unexpected[usize::from(selector.tagged)];
-        let found = unexpected.find(selector).map(|place| unexpected.get(place));
+        let found = unexpected
+            .find(selector)
+            .map(|place| unexpected.get(place).0);
         self.chores.probed |= found.is_none();
         found
     }
@@ -192,8 +194,8 @@ impl Engine {
         count
     }
 
-    #[inline]
-    pub(crate) fn on_compact(&mut self, packet: &[u8]) {
+    #[inline(never)]
+    pub(super) fn on_any_compact(&mut self, packet: &[u8]) {
         self.with_sender(packet, |engine, index, tag, Reader(payload)| {
             let peer = &engine.peers[index];
             let mut envelope = peer.received_envelope;
@@ -277,7 +279,9 @@ impl Engine {
         payload: &[u8],
     ) -> Payload {
         if !manner.is_rendezvous && message.len <= INLINE && message.len == payload.len() {
-            return Payload::Inline(crate::buffer::padded(payload));
+            let mut inline = [0; INLINE];
+            crate::buffer::copy_start(payload, &mut inline);
+            return Payload::Inline(inline);
         }
         self.stash(index, message, manner, payload)
     }

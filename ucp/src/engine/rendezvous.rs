@@ -176,8 +176,14 @@ impl Engine {
     }
 
     /// Takes the next fragment of a rendezvous or an emulated get.
-    pub(super) fn on_data(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
+    pub(super) fn on_data(
+        &mut self,
+        index: usize,
+        padding: u32,
+        mut body: Reader<'_>,
+    ) -> Result<()> {
         let id = RequestId(body.word()?);
+        body.bytes(padding as usize)?;
         let Some(slot) = self.slot_of(index, id) else {
             return Ok(());
         };

@@ -4,6 +4,7 @@ use ucrux_uct::{Error, Result};
 
 use super::{
     Engine,
+    lane::LINE,
     peer::Peer,
     pump::Turn,
     request::{Awaits, Request, Step},
@@ -140,13 +141,12 @@ impl Engine {
             _ => (wire::MORE, &[][..]),
         };
         let lane = &peer.lanes[0];
-        // Whole cache lines keep every fragment's source and destination equally aligned.
         let end = request
             .len
-            .min(request.moved + (lane.room(words.len()) & !63));
-        lane.send_from(
+            .min(request.moved + lane.room(words.len()) / LINE * LINE - LINE);
+        lane.send_aligned(
             kind,
-            peer.header(0),
+            peer.remote_id,
             words,
             (&request.buffer, request.moved..end),
         )?;

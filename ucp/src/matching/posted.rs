@@ -1,9 +1,7 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
-
 use super::{Buckets, Key, Shape};
-use crate::{MessageInfo, Selector};
+use crate::{MessageInfo, Selector, fifo::Fifo};
 
 pub(crate) struct Posted<T> {
     pub(crate) selector: Selector,
@@ -15,7 +13,7 @@ pub(crate) struct Posted<T> {
 pub(crate) struct PostedQueue<T> {
     /// Older than everything in `recent`. No shape's buckets are empty.
     index: Vec<(Shape, Buckets<Posted<T>>)>,
-    recent: VecDeque<Posted<T>>,
+    recent: Fifo<Posted<T>>,
     /// Emptied buckets, kept for their memory.
     spare: Option<Buckets<Posted<T>>>,
 }
@@ -31,7 +29,7 @@ impl<T> Default for PostedQueue<T> {
     fn default() -> Self {
         Self {
             index: Vec::new(),
-            recent: VecDeque::new(),
+            recent: Fifo::default(),
             spare: None,
         }
     }
@@ -43,10 +41,16 @@ impl<T> PostedQueue<T> {
         self.recent.push_back(posted);
     }
 
+    /// Every receive, oldest first, unless some were passed over.
+    #[inline(always)]
+    pub(crate) fn in_order(&mut self) -> Option<&mut Fifo<Posted<T>>> {
+        self.index.is_empty().then_some(&mut self.recent)
+    }
+
     /// The oldest receive that takes `message`.
     #[inline]
     pub(crate) fn find(&mut self, message: &MessageInfo) -> Option<Place> {
-        if self.index.is_empty() && self.recent.front()?.selector.matches(message) {
+        if self.index.is_empty() && self.recent.front_mut()?.selector.matches(message) {
             return Some(Place::Front);
         }
         self.search(message)
@@ -103,19 +107,13 @@ impl<T> PostedQueue<T> {
     /// Removes the oldest `limit` receives that are `wanted`. It visits every receive.
     pub(crate) fn remove(&mut self, limit: usize, wanted: impl Fn(&Posted<T>) -> bool) -> Vec<T> {
         let buckets = self.index.drain(..).flat_map(|(_, buckets)| buckets.0);
-        let mut indexed: Vec<_> = buckets
+        let mut all: Vec<_> = buckets
             .flat_map(|(_, (first, rest))| rest.into_iter().chain([first]))
             .collect();
-        indexed.sort_unstable_by_key(|posted| std::cmp::Reverse(posted.serial));
-        (indexed.into_iter()).for_each(|posted| self.recent.push_front(posted));
-
-        if limit == 1 {
-            let found = self.recent.iter().position(wanted);
-            let removed = found.and_then(|at| self.recent.remove(at));
-            return removed.map(|posted| posted.receive).into_iter().collect();
-        }
+        all.sort_unstable_by_key(|posted| posted.serial);
+        all.extend(self.recent.drain());
         let mut removed = Vec::new();
-        for posted in std::mem::take(&mut self.recent) {
+        for posted in all {
             match removed.len() < limit && wanted(&posted) {
                 true => removed.push(posted.receive),
                 false => self.recent.push_back(posted),

@@ -1,11 +1,9 @@
 //! Messages that wait for a receive.
 
-use std::collections::VecDeque;
-
 use slab::Slab;
 
 use super::{Buckets, Shape};
-use crate::{MessageInfo, Selector};
+use crate::{MessageInfo, Selector, fifo::Fifo};
 
 /// More shapes than this start the index afresh, so that adding a message stays cheap.
 const MAX_VIEWS: usize = 8;
@@ -18,7 +16,7 @@ pub(crate) struct UnexpectedQueue<T> {
     views: Vec<(Shape, Buckets<(usize, u64)>)>,
     stale: usize,
     serial: u64,
-    recent: VecDeque<(MessageInfo, T)>,
+    recent: Fifo<(MessageInfo, T)>,
 }
 
 /// Where [`UnexpectedQueue::find`] found a message.
@@ -35,7 +33,7 @@ impl<T> Default for UnexpectedQueue<T> {
             views: Vec::new(),
             stale: 0,
             serial: 0,
-            recent: VecDeque::new(),
+            recent: Fifo::default(),
         }
     }
 }
@@ -46,10 +44,21 @@ impl<T> UnexpectedQueue<T> {
         self.recent.push_back((message, body));
     }
 
+    #[inline(always)]
+    pub(crate) fn push_with(&mut self, build: impl FnOnce() -> (MessageInfo, T)) -> &mut T {
+        &mut self.recent.push_with(build).1
+    }
+
+    /// Every message, oldest first, unless some were passed over.
+    #[inline(always)]
+    pub(crate) fn in_order(&mut self) -> Option<&mut Fifo<(MessageInfo, T)>> {
+        self.passed.is_empty().then_some(&mut self.recent)
+    }
+
     /// The oldest message that `selector` takes.
     #[inline]
     pub(crate) fn find(&mut self, selector: &Selector) -> Option<Place> {
-        if self.passed.is_empty() && selector.matches(&self.recent.front()?.0) {
+        if self.passed.is_empty() && selector.matches(&self.recent.front_mut()?.0) {
             return Some(Place::Front);
         }
         self.search(selector)
@@ -95,10 +104,13 @@ impl<T> UnexpectedQueue<T> {
         self.views.len() - 1
     }
 
-    pub(crate) fn get(&self, place: Place) -> MessageInfo {
+    pub(crate) fn get(&mut self, place: Place) -> (MessageInfo, &T) {
         match place {
-            Place::Front => self.recent[0].0,
-            Place::Passed(slot) => self.passed[slot].1,
+            Place::Front => {
+                let (message, body) = self.recent.front_mut().expect("just found");
+                (*message, body)
+            }
+            Place::Passed(slot) => (self.passed[slot].1, &self.passed[slot].2),
         }
     }
 

@@ -6,7 +6,8 @@ use std::{
 };
 
 use ucrux::ucp::{
-    Access, AtomicOp, Buffer, CompletionQueue, Error, Level, Notify, Region, RemoteKey, Selector,
+    Access, AtomicOp, Buffer, Completion, CompletionQueue, Error, Level, Notify, Region, RemoteKey,
+    Selector,
 };
 
 use super::{
@@ -199,17 +200,24 @@ impl<'a> Side<'a> {
 
     #[inline(always)]
     fn finish_receive(&self) -> Result<()> {
-        let done = self.link.next(&self.received)?;
-        if done.len != self.size {
-            return Err(Failure::new(format_args!(
-                "message {} has {} bytes",
-                done.context,
-                { done.len }
-            )));
+        if self.received.is_empty() {
+            self.link.wait(|| !self.received.is_empty())?;
         }
-        match self.verify {
-            true => slots::check(done.context, &done.buffer.into_vec()),
-            false => Ok(()),
+        match self.received.pop() {
+            Some(done) if done.len == self.size && done.result.is_ok() && !self.verify => Ok(()),
+            done => done.map_or(Ok(()), |done| self.inspect(done)),
+        }
+    }
+
+    #[cold]
+    fn inspect(&self, done: Completion) -> Result<()> {
+        let (number, len) = (done.context, done.len);
+        let bytes = done.into_vec().map_err(|error| self.link.explain(error))?;
+        match len == self.size {
+            true => slots::check(number, &bytes),
+            false => Err(Failure::new(format_args!(
+                "message {number} has {len} bytes"
+            ))),
         }
     }
 
@@ -276,15 +284,25 @@ impl<'a> Side<'a> {
         self.link.next(&self.received).map(drop)
     }
 
+    /// As with UCX, a receive that finds its message waiting is over at once, and the others are
+    /// posted, up to a window of them.
     #[inline(never)]
     fn receive_stream(&self, first: u64, end: u64) -> Result<()> {
-        let ahead = (first + self.window).min(end);
-        (first..ahead).try_for_each(|number| self.post(number))?;
-        for number in ahead..end {
-            self.finish_receive()?;
+        let (mut short, mut posted) = (self.short.clone(), 0);
+        for number in first..end {
+            if let Some(bytes) = &mut short
+                && self.link.worker.try_recv(self.selector, bytes).is_some()
+            {
+                continue;
+            }
             self.post(number)?;
+            posted += 1;
+            if posted == self.window {
+                self.finish_receive()?;
+                posted -= 1;
+            }
         }
-        (first..ahead).try_for_each(|_| self.finish_receive())
+        (0..posted).try_for_each(|_| self.finish_receive())
     }
 
     #[inline(never)]

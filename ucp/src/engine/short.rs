@@ -1,0 +1,130 @@
+//! The common cases of receiving a short message, done in place: the oldest receive takes it, or
+//! there is no receive; and a receive takes the oldest message. The rest is in `receive`.
+
+use std::{mem, rc::Rc};
+
+use super::{
+    Due, Engine,
+    receive::{Arrival, INLINE, Manner, Payload},
+};
+use crate::{
+    Completion, Envelope, MessageInfo, Operation, Selector, buffer::copy_start, completion::Sink,
+    wire::MESSAGE_COST,
+};
+
+impl Engine {
+    #[inline(always)]
+    pub(crate) fn on_compact(&mut self, packet: &[u8]) {
+        if self.arrive_in_order(packet).is_none() {
+            self.on_any_compact(packet);
+        }
+    }
+
+    /// Gives `None` if it has done nothing.
+    #[inline(always)]
+    fn arrive_in_order(&mut self, packet: &[u8]) -> Option<()> {
+        let (header, payload) = packet.split_first_chunk()?;
+        let header = u64::from_le_bytes(*header);
+        let index = self.peers.by_wire_id(header as u32)?;
+        let peer = &mut self.peers[index];
+        let (source, len, last) = (peer.id, payload.len(), &peer.received_envelope);
+        let (tag, data, flags) = (last.tag >> 32 << 32 | header >> 32, last.data, last.flags);
+        let message = move || MessageInfo {
+            envelope: Envelope { tag, data, flags },
+            len,
+            source,
+        };
+        let space = usize::from(last.is_tagged());
+        let owed = peer.inflow.owed_after(len + MESSAGE_COST)?;
+        let posted = self.posted[space].in_order()?;
+
+        let Some(oldest) = posted.front_mut() else {
+            (len <= INLINE).then_some(())?;
+            let arrival = self.unexpected[space].push_with(|| {
+                let (manner, payload) = (Manner::PLAIN, Payload::Inline([0; INLINE]));
+                (message(), Arrival { manner, payload })
+            });
+            if let Payload::Inline(inline) = &mut arrival.payload {
+                copy_start(payload, inline);
+            }
+            self.unexpected_bytes += len + MESSAGE_COST;
+            peer.inflow.owed = owed;
+            return Some(());
+        };
+        let (receive, notify) = (&mut oldest.receive.buffer, &mut oldest.receive.notify);
+        let is_simple = oldest.receive.multi.is_none() && !notify.errors_only && receive.is_plain();
+        (is_simple && len <= receive.len() && oldest.selector.matches(&message())).then_some(())?;
+        let (result, context) = (receive.write(0, payload), notify.context);
+        let mut completion = || Completion {
+            context,
+            operation: Operation::Receive,
+            result,
+            len,
+            message: Some(message()),
+            fetched: 0,
+            more: false,
+            buffer: mem::take(receive),
+        };
+        match &notify.sink {
+            Sink::Queue(queue) => queue.push_with(completion),
+            Sink::Callback(callback) => {
+                let callback = crate::Callback(Rc::clone(&callback.0));
+                self.due
+                    .push_with(|| Due::Completion(callback, completion()));
+            }
+            Sink::Nowhere => {}
+        }
+        posted.drop_front();
+        self.receives.used -= 1;
+        peer.inflow.owed = owed;
+        Some(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_receive(
+        &mut self,
+        selector: Selector,
+        into: &mut [u8],
+    ) -> Option<MessageInfo> {
+        if let Some(unexpected) = self.unexpected[usize::from(selector.tagged)].in_order()
+            && let (message, arrival) = unexpected.front_mut()?
+            && let Payload::Inline(inline) = &arrival.payload
+            && arrival.manner == Manner::PLAIN
+            && message.len <= into.len()
+            && selector.matches(message)
+        {
+            let message = *message;
+            copy_start(&inline[..message.len.min(INLINE)], into);
+            unexpected.drop_front();
+            self.unexpected_bytes -= message.len + MESSAGE_COST;
+            return Some(message);
+        }
+        self.try_receive_any(selector, into)
+    }
+
+    #[inline(never)]
+    fn try_receive_any(&mut self, selector: Selector, into: &mut [u8]) -> Option<MessageInfo> {
+        let unexpected = &mut self.unexpected[usize::from(selector.tagged)];
+        let place = unexpected.find(&selector);
+        self.chores.probed |= place.is_none();
+        let (message, arrival) = unexpected.get(place?);
+        let bytes = match &arrival.payload {
+            Payload::Inline(inline) => &inline[..],
+            Payload::Stash(stash) => &self.stashes[*stash],
+        };
+        (arrival.manner == Manner::PLAIN).then_some(())?;
+        copy_start(bytes.get(..message.len)?, into.get_mut(..message.len)?);
+        if let (
+            _,
+            Arrival {
+                payload: Payload::Stash(stash),
+                ..
+            },
+        ) = unexpected.take(place?)
+        {
+            self.stashes.remove(stash);
+        }
+        self.unexpected_bytes -= message.len + MESSAGE_COST;
+        Some(message)
+    }
+}
