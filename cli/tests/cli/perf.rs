@@ -106,6 +106,28 @@ fn every_test_verifies_between_processes() {
 }
 
 #[test]
+fn the_protocol_layers_tests_run_and_verify() {
+    for flags in [
+        "-t tag_lat -e -I -E sleep",
+        "-t tag_bw -C -s 100,900",
+        "-t tag_bw -s 300000 -O 4",
+        "-t tag_sync_lat -s 0",
+        "-t ucp_am_lat",
+        "-t ucp_am_bw -s 100000 -E sleep",
+        "-t ucp_put_lat",
+        "-t ucp_put_bw -s 5000",
+        "-t ucp_get -s 5000",
+        "-t ucp_fadd -s 4",
+    ] {
+        for verify in ["--verify", ""] {
+            let flags = format!("-n 20 -w 2 {verify} {flags}");
+            between_processes("env UCRUX_NET_DEVICES=lo", "", &flags);
+            run(ucrux(&format!("perf -l {flags}")).env("UCRUX_NET_DEVICES", "lo")).succeeded();
+        }
+    }
+}
+
+#[test]
 fn two_sides_can_share_a_cpu() {
     let cpu = format!("-c {}", rustix::thread::sched_getcpu());
     between_processes("", &cpu, &format!("{cpu} {SHM} -t am_lat -n 300"));

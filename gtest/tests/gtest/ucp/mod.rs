@@ -1,7 +1,11 @@
 //! The protocol layer: one suite for every transport, and then cases that need several.
 
 mod active;
+mod connect;
 mod fixture;
+mod lifetime;
+mod matching;
+mod resources;
 mod rma;
 mod tag;
 
@@ -31,6 +35,16 @@ macro_rules! suite {
                     every_size_arrives_in_order
                     a_handler_can_reply_and_replace_itself
                     one_above_the_peers_limit_fails_alone
+                }
+                lifetime {
+                    closing_finishes_accepted_work_first
+                    aborting_cancels_and_tells_the_peer
+                    dropping_a_worker_completes_everything
+                    killing_the_peer_at_each_step_of_a_rendezvous
+                }
+                resources {
+                    no_completion_is_lost_whatever_the_queues
+                    a_receiver_over_its_budget_slows_senders_without_deadlock
                 }
                 rma {
                     puts_and_gets_of_every_size_on_every_kind_of_memory

@@ -1,0 +1,187 @@
+//! Closing, aborting, and peers that die.
+
+use ucrux::ucp::{EndpointState, Error, Notify, Operation, Selector};
+use ucrux_gtest::{Link, Progress, Target, payload, skip};
+
+use super::fixture::{Duo, Node};
+
+/// Longer than any transport's buffers, so that a transfer can be caught in the middle.
+const LONG: usize = 24 << 20;
+
+fn needs_two_workers(target: &Target) {
+    if target.transport() == "self" {
+        skip("`self` reaches no other worker");
+    }
+}
+
+pub(crate) fn closing_finishes_accepted_work_first(target: &Target) {
+    let Duo {
+        endpoint,
+        sender,
+        receiver,
+        sent,
+    } = Duo::new(target);
+    let (both, handle) = ((&sender, &receiver), endpoint.handle());
+    endpoint
+        .send(1, payload(1, 600_000), sent.notify(1))
+        .unwrap();
+    endpoint.close(sent.notify(2));
+    assert_eq!(handle.inject(1, b"late"), Err(Error::Closed));
+    both.settle();
+    assert!(sent.is_empty());
+    receiver
+        .recv(1, vec![0; 600_000], receiver.notify(0))
+        .unwrap();
+    assert!(both.wait_for(|| receiver.queue.pop()).into_vec().unwrap() == payload(1, 600_000));
+    for operation in [Operation::Send, Operation::Close] {
+        let done = both.wait_for(|| sent.pop());
+        assert_eq!((done.operation, done.result), (operation, Ok(())));
+    }
+    both.wait_until(|| sender.count("peers") + receiver.count("peers") == 0);
+    assert!(
+        receiver
+            .ended
+            .take()
+            .iter()
+            .all(|(_, cause)| *cause == Error::PeerClosed)
+    );
+
+    let again = Duo::of(sender, receiver);
+    again.endpoint.send(2, vec![1], Notify::none()).unwrap();
+    drop(again.wait_for(|| again.receiver.claim(2)));
+}
+
+pub(crate) fn aborting_cancels_and_tells_the_peer(target: &Target) {
+    needs_two_workers(target);
+    let duo = Duo::new(target);
+    duo.endpoint
+        .send(1, vec![1; 600_000], duo.sent.notify(0))
+        .unwrap();
+    let source = duo.wait_for(|| duo.receiver.peek(1)).source;
+    duo.receiver
+        .recv(
+            Selector::tag(2).source(source),
+            vec![],
+            duo.receiver.notify(0),
+        )
+        .unwrap();
+    duo.endpoint.abort();
+    let canceled = duo.sender.wait_for(|| duo.sent.pop());
+    assert_eq!(
+        (canceled.result, canceled.buffer.as_slice().unwrap().len()),
+        (Err(Error::Canceled), 600_000)
+    );
+    assert_eq!(duo.endpoint.state(), EndpointState::Canceled);
+    assert!(duo.next_received().result.is_err());
+    duo.receiver
+        .recv(1, vec![0; 600_000], duo.receiver.notify(0))
+        .unwrap();
+    assert!(duo.next_received().result.is_err());
+    duo.assert_at_rest();
+}
+
+pub(crate) fn dropping_a_worker_completes_everything(target: &Target) {
+    let Duo {
+        endpoint,
+        sender,
+        receiver,
+        sent,
+    } = Duo::new(target);
+    endpoint.send(1, vec![1; 600_000], sent.notify(0)).unwrap();
+    sender.recv(2, vec![0; 8], sent.notify(0)).unwrap();
+    drop((sender, receiver));
+    assert_eq!(
+        [(); 2].map(|()| sent.pop().unwrap().result),
+        [Err(Error::Canceled); 2]
+    );
+    assert!(endpoint.inject(1, b"x").is_err());
+    assert_eq!(
+        endpoint
+            .worker()
+            .recv(1, vec![], Notify::none())
+            .unwrap_err()
+            .error,
+        Error::Closed
+    );
+}
+
+/// Sends a short message; then sends or receives a long one, a progress call for each note.
+fn victim(target: &Target, link: &Link) {
+    let node = Node::new(target);
+    let endpoint = node.connect_over(link);
+    endpoint
+        .send(2, b"last words".to_vec(), Notify::none())
+        .unwrap();
+    endpoint.flush(node.notify(0)).unwrap();
+    node.wait_for(|| node.queue.pop());
+    match link.receive_number(&node) {
+        0 => endpoint.send(1, vec![1; LONG], Notify::none()),
+        _ => node.recv(1, vec![0; LONG], Notify::none()).map(drop),
+    }
+    .unwrap();
+    loop {
+        link.meet(&());
+        node.progress();
+    }
+}
+
+/// The steps are: nothing sent, announced, matched, cleared or being fetched, and partly moved.
+pub(crate) fn killing_the_peer_at_each_step_of_a_rendezvous(target: &Target) {
+    needs_two_workers(target);
+    let node = Node::new(target);
+    for (we_send, steps) in [false, true]
+        .into_iter()
+        .flat_map(|role| (0..5).map(move |steps| (role, steps)))
+    {
+        let mut peer = target.process(victim);
+        let endpoint = node.connect_over(&peer);
+        node.wait_for(|| node.peek(2));
+        peer.send_number(we_send.into());
+        peer.meet(&());
+        let buffer = vec![2; LONG];
+        let address = buffer.as_ptr();
+        match we_send {
+            true => endpoint.send(1, buffer, node.notify(0)).unwrap(),
+            false => drop(
+                node.recv(
+                    Selector::tag(1).source(endpoint.peer()),
+                    buffer,
+                    node.notify(0),
+                )
+                .unwrap(),
+            ),
+        }
+        for _ in 0..steps {
+            node.progress();
+            peer.meet(&());
+        }
+        peer.kill();
+
+        let done = node.wait_for(|| node.queue.pop());
+        // A transport that needs no progress from the peer may have finished in time.
+        assert!(done.result.is_err() || steps > 0);
+        assert_eq!(
+            done.buffer
+                .as_slice()
+                .expect("nothing else holds it")
+                .as_ptr(),
+            address
+        );
+        node.wait_until(|| !node.ended.is_empty());
+        let [(who, cause)] = node.ended.take()[..] else {
+            panic!("the failure was reported more than once");
+        };
+        assert_eq!(
+            (who, endpoint.state()),
+            (endpoint.peer(), EndpointState::Failed(cause))
+        );
+        assert_eq!(endpoint.inject(1, b"x"), Err(cause));
+        assert!(
+            node.try_recv(Selector::tag(2).source(who), &mut [0; 10])
+                .is_some()
+        );
+        drop(endpoint);
+        node.wait_until(|| node.count("peers") == 0);
+        node.assert_at_rest();
+    }
+}
