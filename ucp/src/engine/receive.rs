@@ -302,7 +302,8 @@ impl Engine {
         let mut bytes = Vec::with_capacity(len);
         bytes.extend(payload);
         let stash = self.stashes.insert(bytes);
-        if payload.len() < len {
+        // Nothing would redirect an ended peer's fragments once the stash is received.
+        if payload.len() < len && !matches!(self.peers[index].phase, Phase::Ended(_)) {
             self.peers[index].incoming = Incoming::Stash(stash);
         }
         Payload::Stash(stash)
