@@ -152,7 +152,8 @@ fn a_gibibyte_arrives_over_shm_and_tcp() {
     let (block, len) = (payload(1, BLOCK), 1 << 30);
     let mut source = block.repeat(len / BLOCK + 1);
     source.truncate(len);
-    let (mut source, mut sink) = (Some(source), Some(vec![0; len]));
+    // A sink of zeros would get its pages, slowly, inside the wait.
+    let (mut source, mut sink) = (Some(source), Some(vec![1; len]));
     for (transport, device) in [("shm", "memory"), ("tcp", "lo")] {
         let duo = Duo::new(&super::fixture::only(transport, device));
         duo.receiver
