@@ -184,11 +184,10 @@ pub unsafe extern "C" fn ucrux_ucp_ep_flush(
     ep: Option<&ucrux_ucp_ep>,
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
     call(|| {
-        Ok(given(ep, "ep")?
-            .0
-            .flush(unsafe { Params::read(params) }?.notify())?)
+        // SAFETY: the header's contract on pointers.
+        let params = unsafe { Params::read(params) }?;
+        Ok(given(ep, "ep")?.0.flush(params.notify())?)
     })
 }
 

@@ -124,15 +124,12 @@ pub unsafe extern "C" fn ucrux_ucp_key_unpack(
     len: usize,
     out: Option<&mut MaybeUninit<*mut ucrux_ucp_key>>,
 ) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
-    let unpack = || {
-        Ok(ucrux_ucp_key(
-            given(ep, "ep")?
-                .0
-                .unpack_key(unsafe { bytes(packed, len) }?)?,
-        ))
-    };
-    call(|| create(out, unpack))
+    call(|| {
+        // SAFETY: the header's contract on pointers.
+        let packed = unsafe { bytes(packed, len) }?;
+        let ep = &given(ep, "ep")?.0;
+        create(out, || Ok(ucrux_ucp_key(ep.unpack_key(packed)?)))
+    })
 }
 
 /// Destroys the key.

@@ -264,15 +264,12 @@ pub unsafe extern "C" fn ucrux_uct_key_unpack(
     len: usize,
     out: Option<&mut MaybeUninit<*mut ucrux_uct_key>>,
 ) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
-    let unpack = || {
-        Ok(ucrux_uct_key(
-            given(md, "md")?
-                .0
-                .unpack_key(unsafe { bytes(packed, len) }?)?,
-        ))
-    };
-    call(|| create(out, unpack))
+    call(|| {
+        // SAFETY: the header's contract on pointers.
+        let packed = unsafe { bytes(packed, len) }?;
+        let md = &given(md, "md")?.0;
+        create(out, || Ok(ucrux_uct_key(md.unpack_key(packed)?)))
+    })
 }
 
 /// Destroys the key.

@@ -66,11 +66,11 @@ pub unsafe extern "C" fn ucrux_uct_am_short(
     payload: *const c_void,
     len: usize,
 ) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
     call(|| {
-        Ok(given(ep, "ep")?
-            .endpoint
-            .am_short(am_id(id)?, header, unsafe { bytes(payload, len) }?)?)
+        // SAFETY: the header's contract on pointers.
+        let payload = unsafe { bytes(payload, len) }?;
+        let endpoint = &given(ep, "ep")?.endpoint;
+        Ok(endpoint.am_short(am_id(id)?, header, payload)?)
     })
 }
 
@@ -121,12 +121,11 @@ pub unsafe extern "C" fn ucrux_uct_put_short(
     key: Option<&ucrux_uct_key>,
     offset: usize,
 ) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
     call(|| {
-        Ok(given(ep, "ep")?.endpoint.put_short(
-            unsafe { bytes(data, len) }?,
-            given(key, "key")?.0.at(offset),
-        )?)
+        // SAFETY: the header's contract on pointers.
+        let data = unsafe { bytes(data, len) }?;
+        let to = given(key, "key")?.0.at(offset);
+        Ok(given(ep, "ep")?.endpoint.put_short(data, to)?)
     })
 }
 
