@@ -1,0 +1,192 @@
+//! The calls that set an endpoint up and ask about it.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{c_int, c_void},
+    ptr,
+    rc::Rc,
+};
+
+use super::{Endpoint, This, atomic, message, rma};
+use crate::{
+    abi::*,
+    av::AddressVector,
+    counter::Counter,
+    cq::CompletionQueue,
+    domain::{Domain, DomainHandle},
+    error::{Errno, INVALID, NOT_OFFERED, Result, ensure},
+    info::{RX_FLAGS, Request, TX_FLAGS},
+    object::{Class, Handle, array, copy_out},
+};
+
+/// The provider's own option, a `bool`: the setting `USE_DEVICE_RDMA`.
+const OPT_USE_DEVICE_RDMA: c_int = -(0x0c7 << 16);
+/// The version of the API from which that option exists.
+const OPT_USE_DEVICE_RDMA_SINCE: u32 = version(1, 18);
+
+const BASE: fi_ops = fi_ops {
+    close: This::close as Slot,
+    bind: bind as Slot,
+    control: control as Slot,
+    ..fi_ops::UNSUPPORTED
+};
+
+const OPS: fi_ops_ep = fi_ops_ep {
+    cancel: cancel as Slot,
+    getopt: getopt as Slot,
+    setopt: setopt as Slot,
+    ..fi_ops_ep::UNSUPPORTED
+};
+
+const NAMES: fi_ops_cm = fi_ops_cm {
+    getname: getname as Slot,
+    ..fi_ops_cm::UNSUPPORTED
+};
+
+pub(crate) unsafe extern "C" fn open(
+    domain: &DomainHandle,
+    info: *const fi_info,
+    out: *mut *mut This,
+    context: *mut c_void,
+) -> c_int {
+    domain.enter(|domain| {
+        ensure(!info.is_null(), INVALID)?;
+        let endpoint = Rc::new(Endpoint::new(domain, &Request::read(info)?)?);
+        let header = fid_ep {
+            fid: fid::new(FI_CLASS_EP, context, &BASE),
+            ops: &OPS,
+            cm: &NAMES,
+            msg: &message::UNTAGGED,
+            rma: &rma::OPS,
+            tagged: &message::TAGGED,
+            atomic: &atomic::OPS,
+            collective: ptr::null(),
+        };
+        domain.endpoints.borrow_mut().push(Rc::clone(&endpoint));
+        This::open(out, header, domain, endpoint);
+        Ok(())
+    })
+}
+
+/// The state of `object`, whose class is `T`, if it belongs to `domain`.
+unsafe fn sibling<'a, T: Class + 'a>(object: *const fid, domain: &Rc<Domain>) -> Result<&'a Rc<T>> {
+    let handle = &*object.cast::<Handle<T>>();
+    ensure(Rc::ptr_eq(&handle.domain, domain), Errno(FI_EDOMAIN))?;
+    Ok(&handle.state)
+}
+
+unsafe extern "C" fn bind(this: &This, other: *const fid, flags: u64) -> c_int {
+    this.enter(|endpoint| {
+        ensure(endpoint.routes.get().is_none(), Errno(FI_EOPBADSTATE))?;
+        let (mut bindings, domain) = (endpoint.bindings.borrow_mut(), &this.domain);
+        match other.as_ref().ok_or(INVALID)?.fclass {
+            FI_CLASS_CQ => bindings.add_queue(sibling::<CompletionQueue>(other, domain)?, flags),
+            FI_CLASS_CNTR => bindings.add_counter(sibling::<Counter>(other, domain)?, flags),
+            FI_CLASS_AV => {
+                let vector = Rc::clone(sibling::<AddressVector>(other, domain)?);
+                endpoint.vector.set(vector).or(Err(INVALID))
+            }
+            FI_CLASS_EQ => Ok(()),
+            _ => Err(INVALID),
+        }
+    }) as c_int
+}
+
+unsafe extern "C" fn control(this: &This, command: c_int, argument: *mut u64) -> c_int {
+    this.enter(|endpoint| match command {
+        FI_ENABLE => endpoint.enable(),
+        FI_GETOPSFLAG | FI_SETOPSFLAG => {
+            let flags = argument.as_mut().ok_or(INVALID)?;
+            let (defaults, allowed) = match *flags & (FI_SEND | FI_RECV) {
+                FI_SEND => (&endpoint.tx_flags, TX_FLAGS),
+                FI_RECV => (&endpoint.rx_flags, RX_FLAGS),
+                _ => return Err(INVALID),
+            };
+            if command == FI_GETOPSFLAG {
+                *flags = defaults.get();
+                return Ok(());
+            }
+            ensure(
+                *flags & !(allowed | FI_SEND | FI_RECV) == 0,
+                Errno(FI_EBADFLAGS),
+            )?;
+            defaults.set(*flags & allowed);
+            Ok(())
+        }
+        _ => Err(NOT_OFFERED),
+    }) as c_int
+}
+
+unsafe extern "C" fn cancel(this: &This, context: u64) -> isize {
+    this.enter(|endpoint| {
+        // A receive that has matched, or any other operation, simply completes.
+        endpoint.worker.cancel_by_context(context);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn getname(this: &This, out: *mut u8, len: &mut usize) -> c_int {
+    this.enter(|endpoint| {
+        let address = endpoint.worker.compact_address()?;
+        ensure(copy_out(address.as_bytes(), out, len), Errno(FI_ETOOSMALL))
+    }) as c_int
+}
+
+enum Setting {
+    MinMultiRecv,
+    UseDeviceRdma,
+}
+
+impl Setting {
+    /// The option, if the caller's version of the API has it.
+    fn find(domain: &Domain, level: c_int, name: c_int) -> Result<Self> {
+        match (level, name) {
+            (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => Ok(Self::MinMultiRecv),
+            (FI_OPT_ENDPOINT, OPT_USE_DEVICE_RDMA) if domain.api >= OPT_USE_DEVICE_RDMA_SINCE => {
+                Ok(Self::UseDeviceRdma)
+            }
+            _ => Err(Errno(libc::ENOPROTOOPT)),
+        }
+    }
+}
+
+unsafe extern "C" fn getopt(
+    this: &This,
+    level: c_int,
+    name: c_int,
+    out: *mut u8,
+    len: &mut usize,
+) -> c_int {
+    this.enter(|endpoint| {
+        let value: &[u8] = match Setting::find(&this.domain, level, name)? {
+            Setting::MinMultiRecv => &endpoint.min_multi_recv.get().to_ne_bytes(),
+            Setting::UseDeviceRdma => &[endpoint.worker.uses_device_rdma().into()],
+        };
+        ensure(copy_out(value, out, len), Errno(FI_ETOOSMALL))
+    }) as c_int
+}
+
+unsafe extern "C" fn setopt(
+    this: &This,
+    level: c_int,
+    name: c_int,
+    value: *const u8,
+    len: usize,
+) -> c_int {
+    this.enter(|endpoint| {
+        match (
+            Setting::find(&this.domain, level, name)?,
+            array(value, len)?,
+        ) {
+            (Setting::MinMultiRecv, bytes) => {
+                let least = usize::from_ne_bytes(bytes.try_into().or(Err(INVALID))?);
+                endpoint.min_multi_recv.set(least);
+            }
+            (Setting::UseDeviceRdma, &[value]) => {
+                endpoint.worker.set_use_device_rdma(value != 0)?
+            }
+            (Setting::UseDeviceRdma, _) => return Err(INVALID),
+        }
+        Ok(())
+    }) as c_int
+}

@@ -1,0 +1,159 @@
+//! Endpoints: a ucp worker, and what it is bound to.
+
+mod atomic;
+mod control;
+mod message;
+mod peers;
+mod receive;
+mod report;
+mod rma;
+mod send;
+
+use std::{
+    cell::{Cell, OnceCell, RefCell},
+    collections::HashMap,
+    net::SocketAddr,
+    ptr,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+pub(crate) use atomic::query_atomic;
+pub(crate) use control::open;
+use ucrux::ucp::{self, Claim, Listener, ListenerOptions, Worker, WorkerOptions};
+
+use self::{
+    peers::Peers,
+    report::{Bindings, Routes},
+};
+use crate::{
+    abi::*,
+    av::AddressVector,
+    domain::Domain,
+    error::{Errno, NO_MATCH, Result, ensure},
+    info::{QUEUE_SIZE, Request, or},
+    name::Name,
+    object::{Class, Handle},
+};
+
+/// How long closing waits for earlier operations to leave.
+const LINGER: Duration = Duration::from_secs(1);
+const MIN_MULTI_RECV: usize = 64;
+
+pub(crate) struct Endpoint {
+    // The worker is dropped first, so that it says goodbye once and not on each connection.
+    pub(crate) worker: Worker,
+    peers: Rc<Peers>,
+    routes: OnceCell<Routes>,
+    caps: u64,
+    max_inject: usize,
+    /// The flags of calls that take none.
+    tx_flags: Cell<u64>,
+    rx_flags: Cell<u64>,
+    min_multi_recv: Cell<usize>,
+    bindings: RefCell<Bindings>,
+    vector: OnceCell<Rc<AddressVector>>,
+    /// Messages taken by `FI_PEEK | FI_CLAIM`, by context.
+    claims: RefCell<HashMap<u64, Claim>>,
+    _listener: Option<Listener>,
+}
+
+type This = Handle<Endpoint>;
+
+impl Endpoint {
+    fn new(domain: &Domain, request: &Request) -> Result<Self> {
+        let max_inject = domain.context.max_inject();
+        ensure(request.tx.inject_size <= max_inject, NO_MATCH)?;
+        let mut options = WorkerOptions::default();
+        options.send_queue = or(request.tx.size, QUEUE_SIZE);
+        options.receive_queue = or(request.rx.size, QUEUE_SIZE);
+        let worker = Worker::with_options(&domain.context, &options)?;
+        domain.waiters.watch(&worker)?;
+        let peers = Rc::default();
+        let listener = match request.source {
+            Some(Name::Socket(at)) if at.port() != 0 => Some(listen(&worker, at, &peers)?),
+            _ => None,
+        };
+        Ok(Self {
+            worker,
+            peers,
+            routes: OnceCell::new(),
+            caps: request.caps(),
+            max_inject,
+            tx_flags: request.tx.op_flags.into(),
+            rx_flags: request.rx.op_flags.into(),
+            min_multi_recv: MIN_MULTI_RECV.into(),
+            bindings: RefCell::default(),
+            vector: OnceCell::new(),
+            claims: RefCell::default(),
+            _listener: listener,
+        })
+    }
+
+    fn enable(&self) -> Result {
+        if self.routes.get().is_some() {
+            return Ok(());
+        }
+        let vector = self.vector.get().ok_or(Errno(FI_ENOAV))?;
+        let sources = (self.caps & FI_SOURCE != 0).then(|| Rc::clone(&self.peers));
+        let routes = Routes::new(&self.bindings.borrow(), self.caps, &sources)?;
+        rma::report_remote_writes(&self.worker, self.routes.get_or_init(|| routes));
+        for (index, name) in vector.names.borrow().iter().enumerate() {
+            self.peers.set(&self.worker, index, name.as_ref());
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_entry_changed(
+        &self,
+        vector: &AddressVector,
+        index: usize,
+        name: Option<&Name>,
+    ) {
+        let is_ours = self.vector.get().is_some_and(|it| ptr::eq(&**it, vector));
+        if is_ours && self.routes.get().is_some() {
+            self.peers.set(&self.worker, index, name);
+        }
+    }
+
+    #[inline(always)]
+    fn routes(&self) -> Result<&Routes> {
+        self.routes.get().ok_or(Errno(FI_EOPBADSTATE))
+    }
+
+    /// Lets sends that asked for no completion leave, and acknowledgements that peers wait for.
+    fn linger(&self) {
+        let flushed = ucp::CompletionQueue::new(1);
+        let deadline = Instant::now() + LINGER;
+        let started = self.worker.flush(flushed.notify(0)).is_ok();
+        while started && Instant::now() < deadline {
+            self.worker.progress();
+            if !flushed.is_empty() || self.worker.wait(Some(LINGER / 100)).is_err() {
+                break;
+            }
+        }
+    }
+}
+
+/// Accepts everyone who connects to `address`.
+fn listen(worker: &Worker, address: SocketAddr, peers: &Rc<Peers>) -> Result<Listener> {
+    let peers = Rc::clone(peers);
+    let accept = move |request: ucp::ConnectionRequest| match request.accept() {
+        Ok(endpoint) => peers.keep(endpoint),
+        Err(error) => tracing::warn!("cannot accept a peer: {error}"),
+    };
+    Ok(worker.listen(address, &ListenerOptions::default(), accept)?)
+}
+
+impl Class for Endpoint {
+    type Header = fid_ep;
+
+    fn detach(this: &Rc<Self>, domain: &Domain) {
+        (domain.endpoints.borrow_mut()).retain(|it| !Rc::ptr_eq(it, this));
+        if let Some(routes) = this.routes.get() {
+            // libfabric discards the unfinished operations of a closed endpoint.
+            routes.mute();
+            this.linger();
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! An endpoint's connections, by `fi_addr_t`.
+
+use std::{
+    cell::{Cell, Ref, RefCell},
+    collections::HashMap,
+    rc::Rc,
+};
+
+use ucrux::ucp::{
+    self, EndpointOptions, EndpointRef, EndpointState, Error, Notify, PeerId, Worker,
+};
+
+use crate::{
+    abi::{FI_ADDR_NOTAVAIL, FI_MORE},
+    error::{Errno, INVALID, Result},
+    name::Name,
+};
+
+/// The transport that holds bytes back until the next progress call, or until its socket has room.
+const GATHERING_TRANSPORT: &str = "tcp";
+/// How many injected bytes may be unconfirmed there. A socket's buffer takes at least that many.
+const MAX_UNCONFIRMED: usize = 32 << 10;
+/// More than the headers of an injected operation.
+const OVERHEAD: usize = 64;
+
+/// When the bytes that a connection accepts leave the process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Departure {
+    /// The connection is not open yet.
+    Unknown,
+    AtOnce,
+    Gathered,
+}
+
+pub(super) struct Peer {
+    pub(super) link: EndpointRef,
+    departure: Cell<Departure>,
+    backlog: Rc<Backlog>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    unconfirmed: Cell<usize>,
+    is_flushing: Cell<bool>,
+}
+
+impl Peer {
+    /// Whether what the connection has accepted arrives without further calls.
+    #[inline]
+    pub(super) fn departs_at_once(&self) -> bool {
+        self.departure.get() == Departure::AtOnce
+    }
+
+    /// Runs `inject`, of `len` bytes, such that they arrive even if the caller never calls in again.
+    #[inline(always)]
+    pub(super) fn inject(
+        &self,
+        worker: &Worker,
+        (len, flags): (usize, u64),
+        inject: impl FnOnce(&EndpointRef) -> ucp::Result<()>,
+    ) -> ucp::Result<()> {
+        if self.departs_at_once() {
+            return inject(&self.link);
+        }
+        let result = match self.backlog.unconfirmed.get() < MAX_UNCONFIRMED {
+            true => inject(&self.link),
+            false => self.confirm().and(Err(Error::NoResource)),
+        };
+        if result.is_ok() {
+            self.push_out(worker, len, flags);
+        }
+        result
+    }
+
+    #[inline(never)]
+    fn push_out(&self, worker: &Worker, len: usize, flags: u64) {
+        self.learn_path();
+        if self.departs_at_once() {
+            return;
+        }
+        self.backlog.unconfirmed.update(|it| it + len + OVERHEAD);
+        if self.backlog.unconfirmed.get() >= MAX_UNCONFIRMED / 2 {
+            // The next injection reports a failure.
+            let _ = self.confirm();
+        }
+        if flags & FI_MORE == 0 {
+            worker.progress();
+        }
+    }
+
+    /// Starts a flush that clears the present backlog, unless one is under way.
+    fn confirm(&self) -> ucp::Result<()> {
+        if self.backlog.is_flushing.get() {
+            return Ok(());
+        }
+        let (backlog, covered) = (Rc::clone(&self.backlog), self.backlog.unconfirmed.get());
+        self.link.flush(Notify::once(move |_| {
+            backlog.unconfirmed.update(|it| it - covered);
+            backlog.is_flushing.set(false);
+        }))?;
+        self.backlog.is_flushing.set(true);
+        Ok(())
+    }
+
+    /// Notes and logs the connection's path, once it has one.
+    pub(super) fn learn_path(&self) {
+        if self.departure.get() == Departure::Unknown
+            && self.link.state() == EndpointState::Connected
+            && let Some(path) = self.link.paths().messages
+        {
+            tracing::info!("messages to a peer take {path}");
+            self.departure.set(match path.transport {
+                GATHERING_TRANSPORT => Departure::Gathered,
+                _ => Departure::AtOnce,
+            });
+        }
+    }
+}
+
+enum Entry {
+    Vacant,
+    Unreachable(Error),
+    Peer(Peer),
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    entries: RefCell<Vec<Entry>>,
+    addresses: RefCell<HashMap<PeerId, u64>>,
+    /// A connection runs both ways, so it outlives its entry: the peer may still send on it.
+    owned: RefCell<HashMap<PeerId, ucp::Endpoint>>,
+}
+
+impl Peers {
+    /// The peer at `address`, or why it cannot be reached. `FI_EINVAL` if there is no such entry.
+    #[inline(always)]
+    pub(super) fn get(&self, address: u64) -> Result<ucp::Result<Ref<'_, Peer>>> {
+        let found = Ref::filter_map(self.entries.borrow(), |it| match it.get(address as usize) {
+            Some(Entry::Peer(peer)) => Some(peer),
+            _ => None,
+        });
+        found.map(Ok).or_else(|it| match it.get(address as usize) {
+            Some(&Entry::Unreachable(cause)) => Ok(Err(cause)),
+            _ => Err::<_, Errno>(INVALID),
+        })
+    }
+
+    pub(super) fn address_of(&self, peer: PeerId) -> u64 {
+        *self
+            .addresses
+            .borrow()
+            .get(&peer)
+            .unwrap_or(&FI_ADDR_NOTAVAIL)
+    }
+
+    /// Follows a change of the address vector.
+    pub(super) fn set(&self, worker: &Worker, index: usize, name: Option<&Name>) {
+        let entry = name.map_or(Entry::Vacant, |name| self.connect(worker, name));
+        let (mut entries, mut addresses) = (self.entries.borrow_mut(), self.addresses.borrow_mut());
+        if entries.len() <= index {
+            entries.resize_with(index + 1, || Entry::Vacant);
+        }
+        if let Entry::Peer(old) = &entries[index] {
+            addresses.remove(&old.link.peer());
+        }
+        if let Entry::Peer(new) = &entry {
+            addresses.insert(new.link.peer(), index as u64);
+        }
+        entries[index] = entry;
+    }
+
+    fn connect(&self, worker: &Worker, name: &Name) -> Entry {
+        let mut options = EndpointOptions::default();
+        options.lazy = true;
+        let connected = match name {
+            Name::Worker(address) => worker.connect_with(address, &options),
+            Name::Socket(address) => worker.connect_socket(*address, &options),
+        };
+        match connected {
+            Ok(endpoint) => {
+                let link = endpoint.handle();
+                self.keep(endpoint);
+                Entry::Peer(Peer {
+                    link,
+                    departure: Departure::Unknown.into(),
+                    backlog: Rc::default(),
+                })
+            }
+            Err(error) => {
+                tracing::warn!("{name} is out of reach: {error}");
+                Entry::Unreachable(error.kind())
+            }
+        }
+    }
+
+    /// Keeps a connection open until it ends by itself, or the endpoint is closed.
+    pub(super) fn keep(&self, endpoint: ucp::Endpoint) {
+        let mut owned = self.owned.borrow_mut();
+        if owned.len() == owned.capacity() {
+            let addresses = self.addresses.borrow();
+            let is_live = |it| matches!(it, EndpointState::Connecting | EndpointState::Connected);
+            owned.retain(|peer, it| is_live(it.state()) || addresses.contains_key(peer));
+        }
+        owned.entry(endpoint.peer()).or_insert(endpoint);
+    }
+}

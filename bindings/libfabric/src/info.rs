@@ -1,0 +1,309 @@
+//! What the provider offers, and how that is fitted to a caller's hints.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int};
+
+use ucrux::ucp::{self, SetupError};
+
+use crate::{
+    abi::*,
+    error::{Errno, NO_MATCH, Result, ensure},
+    name::Name,
+    object::{array, guard, or_zeros},
+    provider::NAME,
+};
+
+const MESSAGES: u64 = FI_MSG | FI_TAGGED;
+const MEMORY: u64 = FI_RMA | FI_ATOMIC;
+const MESSAGE_ROLES: u64 = FI_SEND | FI_RECV;
+const MEMORY_ROLES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
+const TX_CAPS: u64 = MESSAGES | MEMORY | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
+const RX_ONLY_CAPS: u64 = FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE;
+const RX_CAPS: u64 = MESSAGES | MEMORY | RX_ONLY_CAPS | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const CAPS: u64 = TX_CAPS | RX_CAPS | REACH;
+
+const LEVELS: u64 =
+    FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+/// The flags that may be an endpoint's defaults.
+pub(crate) const TX_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
+pub(crate) const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+
+/// Queues take memory only as they fill. An MPI spins on a full one, so the default is long.
+pub(crate) const QUEUE_SIZE: usize = 1 << 20;
+pub(crate) const IOV_LIMIT: usize = 16;
+const MAX_MESSAGE: usize = isize::MAX as usize;
+const MAX_OBJECTS: usize = 1 << 16;
+/// 64 fields of one bit: any bit can be matched or ignored.
+const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
+/// The flag with which libfabric's utility providers look for one to stack on.
+const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
+/// More than any release's structures need, so that members added since 1.17 read as zero.
+const ALLOCATION: usize = 1024;
+
+/// Hints, or an info that the caller may have altered.
+#[derive(Default)]
+pub(crate) struct Request {
+    pub(crate) info: fi_info,
+    pub(crate) tx: fi_tx_attr,
+    pub(crate) rx: fi_rx_attr,
+    ep: fi_ep_attr,
+    pub(crate) domain: fi_domain_attr,
+    pub(crate) source: Option<Name>,
+    destination: Option<Name>,
+}
+
+impl Request {
+    /// Reads `info`, which may be null. Gives `FI_ENODATA` if it asks for more than is offered.
+    pub(crate) unsafe fn read(info: *const fi_info) -> Result<Self> {
+        let info = or_zeros(info);
+        let name = |bytes: *mut u8, len| match bytes.is_null() {
+            true => Ok(None),
+            false => (Name::from_bytes(array(bytes, len)?).map(Some)).or(Err(NO_MATCH)),
+        };
+        let request = Self {
+            tx: or_zeros(info.tx_attr),
+            rx: or_zeros(info.rx_attr),
+            ep: or_zeros(info.ep_attr),
+            domain: or_zeros(info.domain_attr),
+            source: name(info.src_addr, info.src_addrlen)?,
+            destination: name(info.dest_addr, info.dest_addrlen)?,
+            info,
+        };
+        let fabric = or_zeros(info.fabric_attr);
+        ensure(
+            is_our_name(fabric.name) && is_our_name(request.domain.name),
+            NO_MATCH,
+        )?;
+        if let Some(hint) = request.first_unmet() {
+            tracing::info!("the libfabric provider cannot meet the hint {hint}");
+            return Err(NO_MATCH);
+        }
+        Ok(request)
+    }
+
+    fn first_unmet(&self) -> Option<&'static str> {
+        let (info, tx, rx, ep, domain) = (self.info, self.tx, self.rx, self.ep, self.domain);
+        let within = |asked: u64, offered: u64| asked & !offered == 0;
+        let ordered_size = ep.max_order_raw_size | ep.max_order_war_size | ep.max_order_waw_size;
+        let contexts = ep.tx_ctx_cnt.max(ep.rx_ctx_cnt);
+        let shared_contexts = domain.max_ep_stx_ctx | domain.max_ep_srx_ctx;
+        let checks = [
+            ("caps", within(info.caps | tx.caps | rx.caps, CAPS)),
+            ("domain caps", within(domain.caps, REACH)),
+            ("addr_format", info.addr_format == 0),
+            ("endpoint type", matches!(ep.kind, 0 | FI_EP_RDM)),
+            ("protocol", ep.protocol == 0),
+            ("max_msg_size", ep.max_msg_size <= MAX_MESSAGE),
+            ("max_order_*_size", ordered_size == 0),
+            ("ctx_cnt", contexts <= 1 && shared_contexts == 0),
+            (
+                "max_ep_*_ctx",
+                domain.max_ep_tx_ctx.max(domain.max_ep_rx_ctx) <= 1,
+            ),
+            ("auth_key", ep.auth_key_size | domain.auth_key_size == 0),
+            ("tx op_flags", within(tx.op_flags, TX_FLAGS)),
+            ("rx op_flags", within(rx.op_flags, RX_FLAGS)),
+            (
+                "msg_order",
+                within(tx.msg_order | rx.msg_order, FI_ORDER_SAS),
+            ),
+            ("comp_order", tx.comp_order | rx.comp_order == 0),
+            ("iov_limit", tx.iov_limit.max(rx.iov_limit) <= IOV_LIMIT),
+            ("rma_iov_limit", tx.rma_iov_limit <= 1),
+            ("mr_iov_limit", domain.mr_iov_limit <= 1),
+            ("cq_data_size", domain.cq_data_size <= size_of::<u64>()),
+            ("av_type", domain.av_type <= FI_AV_TABLE),
+            ("data_progress", domain.data_progress != FI_PROGRESS_AUTO),
+        ];
+        checks.iter().find(|(_, met)| !met).map(|&(hint, _)| hint)
+    }
+
+    /// The capabilities asked for, with those that they imply.
+    pub(crate) fn caps(&self) -> u64 {
+        let mut caps = self.info.caps | REACH;
+        if caps & (MESSAGES | MEMORY) == 0 {
+            return CAPS;
+        }
+        for (kinds, roles) in [(MESSAGES, MESSAGE_ROLES), (MEMORY, MEMORY_ROLES)] {
+            if caps & kinds != 0 && caps & roles == 0 {
+                caps |= roles;
+            }
+        }
+        caps
+    }
+
+    /// Opens the transports that serve this request.
+    pub(crate) fn open_context(&self) -> Result<ucp::Context> {
+        let mut hints = ucp::Hints::default();
+        if self.domain.threading != FI_THREAD_DOMAIN {
+            hints.threading = ucp::Threading::Multiple;
+        }
+        let context = ucp::Context::with_hints(&ucrux::builder().build()?, &hints)?;
+        ensure(self.tx.inject_size <= context.max_inject(), NO_MATCH)?;
+        Ok(context)
+    }
+
+    fn mr_mode(&self, api: u32) -> Result<u32> {
+        match self.domain.mr_mode {
+            mode @ (FI_MR_BASIC | FI_MR_SCALABLE) => Ok(mode),
+            0 if api < version(1, 5) => Ok(FI_MR_SCALABLE),
+            _ if api < version(1, 5) => Err(NO_MATCH),
+            // Newer callers list what they could live with, and the provider needs none of it.
+            mode if mode & FI_MR_BASIC != 0 => Ok(FI_MR_BASIC),
+            _ => Ok(0),
+        }
+    }
+
+    /// The info that answers this request, allocated as `fi_freeinfo` expects.
+    fn answer(&self, api: u32, inject_size: usize) -> Result<*mut fi_info> {
+        let (caps, mr_mode) = (self.caps(), self.mr_mode(api)?);
+        let tx = fi_tx_attr {
+            caps: caps & TX_CAPS,
+            op_flags: self.tx.op_flags,
+            msg_order: FI_ORDER_SAS,
+            inject_size,
+            size: or(self.tx.size, QUEUE_SIZE),
+            iov_limit: IOV_LIMIT,
+            rma_iov_limit: 1,
+            ..Default::default()
+        };
+        let rx = fi_rx_attr {
+            caps: caps & RX_CAPS,
+            op_flags: self.rx.op_flags,
+            msg_order: FI_ORDER_SAS,
+            size: or(self.rx.size, QUEUE_SIZE),
+            iov_limit: IOV_LIMIT,
+            ..Default::default()
+        };
+        let ep = fi_ep_attr {
+            kind: FI_EP_RDM,
+            max_msg_size: MAX_MESSAGE,
+            mem_tag_format: or(self.ep.mem_tag_format, ANY_TAG),
+            tx_ctx_cnt: 1,
+            rx_ctx_cnt: 1,
+            ..Default::default()
+        };
+        let domain = fi_domain_attr {
+            name: allocate(NAME.to_bytes()).cast(),
+            threading: or(self.domain.threading, FI_THREAD_SAFE),
+            control_progress: or(self.domain.control_progress, FI_PROGRESS_AUTO),
+            data_progress: FI_PROGRESS_MANUAL,
+            resource_mgmt: or(self.domain.resource_mgmt, FI_RM_ENABLED),
+            av_type: or(self.domain.av_type, FI_AV_TABLE),
+            mr_mode,
+            mr_key_size: size_of::<u64>(),
+            cq_data_size: size_of::<u64>(),
+            cq_cnt: MAX_OBJECTS,
+            ep_cnt: MAX_OBJECTS,
+            tx_ctx_cnt: MAX_OBJECTS,
+            rx_ctx_cnt: MAX_OBJECTS,
+            max_ep_tx_ctx: 1,
+            max_ep_rx_ctx: 1,
+            cntr_cnt: MAX_OBJECTS,
+            mr_iov_limit: 1,
+            caps: REACH,
+            mr_cnt: MAX_OBJECTS,
+            ..Default::default()
+        };
+        let fabric = fi_fabric_attr {
+            name: allocate(NAME.to_bytes()).cast(),
+            ..Default::default()
+        };
+        let mut info = fi_info {
+            caps,
+            tx_attr: allocate(&[tx]),
+            rx_attr: allocate(&[rx]),
+            ep_attr: allocate(&[ep]),
+            domain_attr: allocate(&[domain]),
+            fabric_attr: allocate(&[fabric]),
+            ..Default::default()
+        };
+        if let Some(name) = &self.source {
+            (info.src_addr, info.src_addrlen) = (allocate(&name.to_bytes()), Name::LEN);
+        }
+        if let Some(name) = &self.destination {
+            (info.dest_addr, info.dest_addrlen) = (allocate(&name.to_bytes()), Name::LEN);
+        }
+        Ok(allocate(&[info]))
+    }
+}
+
+/// `asked`, unless it is unspecified.
+pub(crate) fn or<T: Default + PartialEq>(asked: T, default: T) -> T {
+    if asked == T::default() {
+        default
+    } else {
+        asked
+    }
+}
+
+/// A copy of `items`, followed by zeros, that C may free.
+fn allocate<T: Copy>(items: &[T]) -> *mut T {
+    assert!(size_of_val(items) < ALLOCATION);
+    // SAFETY: `calloc` has no precondition.
+    let copy = unsafe { libc::calloc(1, ALLOCATION) }.cast::<T>();
+    assert!(!copy.is_null(), "out of memory");
+    // SAFETY: the new block is long enough, and aligned for any C type.
+    unsafe { copy.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
+    copy
+}
+
+pub(crate) unsafe fn is_our_name(name: *const c_char) -> bool {
+    name.is_null() || CStr::from_ptr(name) == NAME
+}
+
+/// The name for a node and a service, either of which may be null.
+pub(crate) unsafe fn resolve(
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+) -> Option<Name> {
+    let text = |text: *const c_char, default| match text.is_null() {
+        true => Some(default),
+        false => CStr::from_ptr(text).to_str().ok(),
+    };
+    let host = if flags & FI_SOURCE == 0 {
+        "127.0.0.1"
+    } else {
+        "0.0.0.0"
+    };
+    let numeric = flags & FI_NUMERICHOST != 0;
+    Name::resolve(text(node, host)?, text(service, "0")?, numeric)
+}
+
+/// A C program has no subscriber of its own, so the `LOG_` settings apply.
+fn start_logging() {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        let config = ucrux::config::Config::from_env().map_err(SetupError::from);
+        if let Err(error) = config.and_then(|it| ucrux_ucs::logging::init(&it)) {
+            eprintln!("ucrux: {error}");
+        }
+    });
+}
+
+pub(crate) unsafe extern "C" fn getinfo(
+    api: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    out: *mut *mut fi_info,
+) -> c_int {
+    guard(|| {
+        ensure(flags & CORE_PROVIDERS_ONLY == 0, NO_MATCH)?;
+        start_logging();
+        let mut request = Request::read(hints)?;
+        if !node.is_null() || !service.is_null() {
+            let name = Some(resolve(node, service, flags).ok_or(NO_MATCH)?);
+            match flags & FI_SOURCE {
+                0 => request.destination = name,
+                _ => request.source = name,
+            }
+        }
+        let context = request.open_context().or(Err(NO_MATCH))?;
+        *out = request.answer(api, context.max_inject())?;
+        Ok::<_, Errno>(())
+    }) as c_int
+}
