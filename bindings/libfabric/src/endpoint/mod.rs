@@ -137,6 +137,12 @@ impl Endpoint {
 
 /// Accepts everyone who connects to `address`.
 fn listen(worker: &Worker, address: SocketAddr, peers: &Rc<Peers>) -> Result<Listener> {
+    let known = Rc::clone(peers);
+    worker.set_am_handler(peers::INTRODUCTION, move |name| {
+        if name.len() == Name::LEN {
+            (known.clients.borrow_mut()).insert(name.to_vec(), name.source());
+        }
+    });
     let peers = Rc::clone(peers);
     let accept = move |request: ucp::ConnectionRequest| match request.accept() {
         Ok(endpoint) => peers.keep(endpoint),

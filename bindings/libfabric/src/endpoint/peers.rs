@@ -7,7 +7,7 @@ use std::{
 };
 
 use ucrux::ucp::{
-    self, EndpointOptions, EndpointRef, EndpointState, Error, Notify, PeerId, Worker,
+    self, EndpointOptions, EndpointRef, EndpointState, Error, Notify, PeerId, SetupError, Worker,
 };
 
 use crate::{
@@ -22,6 +22,9 @@ const GATHERING_TRANSPORT: &str = "tcp";
 const MAX_UNCONFIRMED: usize = 32 << 10;
 /// More than the headers of an injected operation.
 const OVERHEAD: usize = 64;
+
+/// The active message with which the client of a listener tells it its name.
+pub(super) const INTRODUCTION: u16 = 1;
 
 /// When the bytes that a connection accepts leave the process.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,6 +132,9 @@ pub(super) struct Peers {
     addresses: RefCell<HashMap<PeerId, u64>>,
     /// A connection runs both ways, so it outlives its entry: the peer may still send on it.
     owned: RefCell<HashMap<PeerId, ucp::Endpoint>>,
+    /// The listener's clients, by name. Connecting to one would make a second connection, which
+    /// the client's directed receives do not match.
+    pub(super) clients: RefCell<HashMap<Vec<u8>, PeerId>>,
 }
 
 impl Peers {
@@ -155,7 +161,7 @@ impl Peers {
 
     /// Follows a change of the address vector.
     pub(super) fn set(&self, worker: &Worker, index: usize, name: Option<&Name>) {
-        let entry = name.map_or(Entry::Vacant, |name| self.connect(worker, name));
+        let entry = name.map_or(Entry::Vacant, |name| self.entry_for(worker, name));
         let (mut entries, mut addresses) = (self.entries.borrow_mut(), self.addresses.borrow_mut());
         if entries.len() <= index {
             entries.resize_with(index + 1, || Entry::Vacant);
@@ -169,28 +175,38 @@ impl Peers {
         entries[index] = entry;
     }
 
-    fn connect(&self, worker: &Worker, name: &Name) -> Entry {
-        let mut options = EndpointOptions::default();
-        options.lazy = true;
-        let connected = match name {
-            Name::Worker(address) => worker.connect_with(address, &options),
-            Name::Socket(address) => worker.connect_socket(*address, &options),
-        };
-        match connected {
-            Ok(endpoint) => {
-                let link = endpoint.handle();
-                self.keep(endpoint);
-                Entry::Peer(Peer {
-                    link,
-                    departure: Departure::Unknown.into(),
-                    backlog: Rc::default(),
-                })
-            }
+    fn entry_for(&self, worker: &Worker, name: &Name) -> Entry {
+        match self.connect(worker, name) {
+            Ok(link) => Entry::Peer(Peer {
+                link,
+                departure: Departure::Unknown.into(),
+                backlog: Rc::default(),
+            }),
             Err(error) => {
                 tracing::warn!("{name} is out of reach: {error}");
                 Entry::Unreachable(error.kind())
             }
         }
+    }
+
+    fn connect(&self, worker: &Worker, name: &Name) -> ucp::Result<EndpointRef, SetupError> {
+        let mut options = EndpointOptions::default();
+        options.lazy = true;
+        let endpoint = match name {
+            Name::Worker(address) => match self.clients.borrow().get(address.as_bytes()) {
+                Some(&client) => return Ok(worker.endpoint(client)),
+                None => worker.connect_with(address, &options)?,
+            },
+            Name::Socket(address) => {
+                let server = worker.connect_socket(*address, &options)?;
+                let ours = worker.compact_address()?.as_bytes().to_vec();
+                (server.am_send(INTRODUCTION, 0, ours, Notify::none())).map_err(Error::from)?;
+                server
+            }
+        };
+        let link = endpoint.handle();
+        self.keep(endpoint);
+        Ok(link)
     }
 
     /// Keeps a connection open until it ends by itself, or the endpoint is closed.
@@ -200,6 +216,7 @@ impl Peers {
             let addresses = self.addresses.borrow();
             let is_live = |it| matches!(it, EndpointState::Connecting | EndpointState::Connected);
             owned.retain(|peer, it| is_live(it.state()) || addresses.contains_key(peer));
+            (self.clients.borrow_mut()).retain(|_, peer| owned.contains_key(peer));
         }
         owned.entry(endpoint.peer()).or_insert(endpoint);
     }

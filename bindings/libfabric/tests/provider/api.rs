@@ -1,0 +1,128 @@
+//! The provider as libfabric's headers, tools and callers see it.
+
+use std::{fs, path::PathBuf, process::Command, sync::OnceLock};
+
+use ucrux_rdma_core_sys::probe;
+
+use crate::fixture::{
+    SHM, TCP, Transport, assert_carried, compile, has, isolated, library, output_of, scratch,
+};
+
+fn has_headers() -> bool {
+    has(
+        "cc -E -include rdma/fabric.h -x c /dev/null",
+        "libfabric-dev",
+    )
+}
+
+fn tool(transport: Transport) -> Option<Command> {
+    has("command -v fi_info", "libfabric-bin").then(|| isolated(transport))?
+}
+
+#[test]
+fn every_size_offset_and_constant_matches_the_headers() {
+    let names = ["fi_atomic", "fi_cm", "fi_tagged", "providers/fi_prov"];
+    let header = scratch("libfabric.h");
+    fs::write(
+        &header,
+        names.map(|it| format!("#include <rdma/{it}.h>\n")).concat(),
+    )
+    .unwrap();
+    if has_headers() {
+        probe::assert_facts(
+            header.to_str().unwrap(),
+            ucrux_fi::FACTS,
+            &scratch("abi-probe"),
+        );
+    }
+}
+
+#[test]
+fn the_library_links_no_libfabric_and_no_driver() {
+    let needed = output_of(Command::new("ldd").arg(library()));
+    assert!(needed.contains("libc.so"), "{needed}");
+    for library in ["libfabric", "libibverbs", "libmlx5", "libcuda"] {
+        assert!(!needed.contains(library), "{needed}");
+    }
+}
+
+#[test]
+fn fi_info_lists_one_reliable_datagram_endpoint() {
+    let Some(mut command) = tool(SHM) else { return };
+    let listed = output_of(command.args(["fi_info", "-p", "ucrux"]));
+    assert_eq!(listed.matches("provider: ").count(), 1, "{listed}");
+    assert!(
+        listed.contains("provider: ucrux\n") && listed.contains("FI_EP_RDM"),
+        "{listed}"
+    );
+}
+
+#[test]
+fn fi_pingpong_verifies_its_data() {
+    const PAIR: &str = r#"
+        "$@" & server=$!
+        until ss -Hltn 'sport = 47592' | grep -q .; do kill -0 $server || exit 1; sleep 0.05; done
+        "$@" 127.0.0.1 && wait $server"#;
+    for (transport, mode) in [(SHM, "tagged"), (TCP, "msg")] {
+        let Some(mut command) = tool(transport) else {
+            return;
+        };
+        command.args([
+            "sh",
+            "-c",
+            PAIR,
+            "sh",
+            "fi_pingpong",
+            "-p",
+            "ucrux",
+            "-e",
+            "rdm",
+        ]);
+        let log = output_of(command.args(["-m", mode, "-c", "-I", "3"]));
+        assert_carried(&log, transport, 2);
+    }
+}
+
+/// Runs one case of the C program over each transport.
+fn run_case(name: &str, transports: &[Transport]) -> Option<()> {
+    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+    has_headers().then_some(())?;
+    let sources = ["cases.c", "setup.c", "messages.c", "memory.c", "faults.c"];
+    let program = PROGRAM.get_or_init(|| compile("cc", &sources, &["-lfabric", "-pthread"]));
+    for &transport in transports {
+        let log = output_of(isolated(transport)?.arg(program).arg(name));
+        assert_carried(&log, transport, 0);
+    }
+    Some(())
+}
+
+macro_rules! cases {
+    ($($transports:tt: $($name:ident),*;)*) => {$($(
+        #[test]
+        fn $name() {
+            run_case(stringify!($name), &$transports);
+        }
+    )*)*};
+}
+
+cases! {
+    [SHM]:
+        hints_are_carried_or_refused,
+        an_old_api_opens_an_endpoint,
+        an_altered_info_is_refused,
+        the_environment_overrules_an_option,
+        misuse_is_an_error,
+        every_completion_format_is_filled;
+    [SHM, TCP]:
+        tags_sources_and_data_match,
+        peek_claim_discard_and_cancel,
+        multi_receive_packs_messages,
+        selective_completion_and_counters,
+        full_queues_recover_and_lose_nothing,
+        threads_share_an_endpoint_and_sleep,
+        a_listener_is_reached_by_node_and_service,
+        reads_and_writes,
+        atomics,
+        completed_sends_need_no_further_call,
+        a_dead_peer_gives_errors;
+}

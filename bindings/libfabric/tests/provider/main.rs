@@ -1,0 +1,5 @@
+//! The built library, loaded by the system's libfabric and driven by C programs and by Open MPI.
+
+mod api;
+mod fixture;
+mod mpi;

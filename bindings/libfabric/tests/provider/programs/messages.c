@@ -1,0 +1,202 @@
+/* Messages, and the ways in which their completions are reported. */
+
+#include <pthread.h>
+
+#include "cases.h"
+
+static struct node a, b, c;
+
+CASE(every_completion_format_is_filled) {
+    const size_t words[] = {1, 3, 5, 6};
+    for (int i = 0; i < 4; i++) {
+        struct node node = {.format = FI_CQ_FORMAT_CONTEXT + i};
+        uint64_t entries[16] = {0}, byte;
+        const uint64_t flags = FI_RECV | FI_TAGGED | FI_REMOTE_CQ_DATA;
+        const uint64_t whole[] = {5, flags, 1, (uintptr_t)&byte, 6, 7};
+        open_node(&node);
+        introduce(&node, &node);
+        OK(fi_trecv(node.ep, &byte, 1, NULL, 0, 7, 0, CONTEXT(5)));
+        OK(RETRIED(fi_tinjectdata(node.ep, "x", 1, 6, 0, 7)));
+        EQUAL(RETRIED(fi_cq_read(node.rx, entries, 2)), 1);
+        for (size_t word = 0; word < 16; word++)
+            EQUAL(entries[word], word < words[i] ? whole[word] : 0);
+        close_node(&node);
+    }
+}
+
+CASE(tags_sources_and_data_match) {
+    char first[4], second[2], text[8];
+    struct iovec in[] = {{first, 4}, {second, 2}}, out[] = {{"ab", 2}, {"cde", 4}};
+    struct fi_cq_tagged_entry entry;
+    fi_addr_t source;
+    open_pair(&a, &b);
+    open_node(&c);
+    introduce(&b, &c);
+    introduce(&c, &b);
+
+    /* The older receive names another peer, so the newer takes the message. */
+    OK(fi_trecv(b.ep, text, 8, NULL, 1, 0x12, 0, CONTEXT(1)));
+    OK(fi_trecvv(b.ep, in, NULL, 2, FI_ADDR_UNSPEC, 0x10, 0x0f, CONTEXT(2)));
+    OK(fi_tsendv(a.ep, out, NULL, 2, 0, 0x12, CONTEXT(3)));
+    EQUAL(expect(b.rx, 2, 0).tag, 0x12);
+    CHECK(!memcmp(first, "abcd", 4) && !strcmp(second, "e"));
+    EQUAL(expect(a.tx, 3, 0).flags, FI_SEND | FI_TAGGED);
+
+    OK(fi_tsenddata(c.ep, "c", 2, NULL, 1ul << 60, 0, 0x12, NULL));
+    EQUAL(RETRIED(fi_cq_readfrom(b.rx, &entry, 1, &source)), 1);
+    CHECK(entry.op_context == CONTEXT(1) && entry.data == 1ul << 60 && source == 1);
+
+    OK(fi_recv(b.ep, text, 2, NULL, 0, CONTEXT(4)));
+    OK(RETRIED(fi_injectdata(a.ep, "12345", 5, 9, 0)));
+    struct fi_cq_err_entry error = expect(b.rx, 4, FI_ETRUNC);
+    CHECK(error.len == 2 && error.olen == 3 && error.data == 9);
+    CHECK(strstr(fi_cq_strerror(b.rx, error.prov_errno, NULL, NULL, 0), "longer"));
+}
+
+static void probe(uint64_t tag, uint64_t flags, char *text) {
+    struct iovec iov = {text, 8};
+    struct fi_msg_tagged msg = {&iov, NULL, !!text, 0, tag, 0, CONTEXT(tag), 0};
+    OK(fi_trecvmsg(b.ep, &msg, flags));
+}
+
+CASE(peek_claim_discard_and_cancel) {
+    char text[8];
+    open_pair(&a, &b);
+    for (int tag = 1; tag <= 4; tag++)
+        OK(RETRIED(fi_tinject(a.ep, "one", 4, 0, tag)));
+    OK(fi_trecv(b.ep, text, 8, NULL, 0, 4, 0, CONTEXT(4)));
+    expect(b.rx, 4, 0);
+
+    const uint64_t peeks[] = {FI_CLAIM, FI_CLAIM, FI_DISCARD};
+    for (int tag = 1; tag <= 3; tag++) {
+        probe(tag, FI_PEEK, NULL);
+        EQUAL(expect(b.rx, tag, 0).len, 4);
+        probe(tag, FI_PEEK | peeks[tag - 1], NULL);
+        expect(b.rx, tag, 0);
+        probe(tag, FI_PEEK, NULL);
+        expect(b.rx, tag, FI_ENOMSG);
+    }
+    text[0] = 0;
+    probe(1, FI_CLAIM, text);
+    expect(b.rx, 1, 0);
+    OK(strcmp(text, "one"));
+    probe(2, FI_CLAIM | FI_DISCARD, NULL);
+    expect(b.rx, 2, 0);
+
+    probe(9, 0, text);
+    OK(fi_cancel(&b.ep->fid, CONTEXT(9)));
+    expect(b.rx, 9, FI_ECANCELED);
+}
+
+CASE(multi_receive_packs_messages) {
+    char room[20];
+    size_t least = 8;
+    struct iovec iov = {room, sizeof room};
+    struct fi_msg msg = {&iov, NULL, 1, FI_ADDR_UNSPEC, CONTEXT(1), 0};
+    open_pair(&a, &b);
+    OK(fi_setopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, sizeof least));
+    OK(fi_recvmsg(b.ep, &msg, FI_MULTI_RECV));
+    for (int i = 0; i < 3; i++) {
+        OK(RETRIED(fi_inject(a.ep, &"abcdefg"[i], 5, 0)));
+        struct fi_cq_err_entry entry = expect(b.rx, 1, 0);
+        CHECK(entry.buf == room + 5 * i && entry.len == 5);
+        EQUAL(entry.flags, FI_RECV | FI_MSG | (i == 2 ? FI_MULTI_RECV : 0));
+    }
+    OK(memcmp(room, "abcdebcdefcdefg", 15));
+}
+
+CASE(selective_completion_and_counters) {
+    struct iovec iov = {"x", 1};
+    struct fi_msg msg = {&iov, NULL, 1, 0, CONTEXT(2), 0};
+    a.bind_flags = FI_SELECTIVE_COMPLETION;
+    open_pair(&a, &b);
+    OK(RETRIED(fi_inject(a.ep, "x", 1, 0)));
+    OK(fi_send(a.ep, "x", 1, NULL, 0, CONTEXT(1)));
+    OK(fi_sendmsg(a.ep, &msg, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+    /* Delivery needs the peer's progress. */
+    EQUAL(fi_cntr_wait(a.transmitted, 3, 20), -FI_ETIMEDOUT);
+    expect(a.tx, 2, 0);
+    OK(fi_cntr_wait(a.transmitted, 3, -1));
+    EQUAL(fi_cq_read(a.tx, NULL, 0), -FI_EAGAIN);
+    EQUAL(fi_cntr_readerr(a.transmitted), 0);
+}
+
+CASE(full_queues_recover_and_lose_nothing) {
+    enum { QUEUE = 10, COUNT = 200 };
+    static int out[COUNT][256], in[COUNT][256];
+    struct fi_info *hints = fi_allocinfo();
+    long sent = 0, reaped = 0, refusals = 0;
+    hints->caps = FI_MSG;
+    hints->tx_attr->size = hints->rx_attr->size = QUEUE;
+    a = (struct node){.cq_size = 2, .info = info_for(hints)};
+    b = (struct node){.cq_size = 2, .info = info_for(hints)};
+    open_pair(&a, &b);
+
+    /* All sends complete before any receive is posted. */
+    while (reaped < COUNT) {
+        ssize_t result = -FI_EAGAIN;
+        if (sent < COUNT) {
+            out[sent][255] = sent;
+            result = fi_tsend(a.ep, out[sent], sizeof *out, NULL, 0, 1, CONTEXT(1));
+            refusals += result == -FI_EAGAIN;
+        }
+        if (result == 0) {
+            sent++;
+        } else if (reaped < sent) {
+            EQUAL(result, -FI_EAGAIN);
+            expect(a.tx, 1, 0);
+            reaped++;
+        } else {
+            progress();
+        }
+    }
+    CHECK(refusals > 0);
+    for (int i = 0; i < COUNT; i++) {
+        OK(fi_trecv(b.ep, in[i], sizeof *in, NULL, 0, 1, 0, CONTEXT(i)));
+        expect(b.rx, i, 0);
+        EQUAL(in[i][255], i);
+    }
+
+    /* More receives finish than their completion queue is long. */
+    for (int i = 0; i < QUEUE; i++)
+        OK(fi_recv(b.ep, in[i], 1, NULL, 0, CONTEXT(i)));
+    EQUAL(fi_recv(b.ep, in[QUEUE], 1, NULL, 0, NULL), -FI_EAGAIN);
+    for (int i = 0; i < QUEUE; i++)
+        OK(RETRIED(fi_inject(a.ep, "x", 1, 0)));
+    for (int i = 0; i < QUEUE; i++)
+        expect(b.rx, i, 0);
+}
+
+enum { THREADS = 3, EACH = 100 };
+
+static void *inject_many(void *tag) {
+    for (int i = 0; i < EACH; i++)
+        OK(RETRIED(fi_tinject(a.ep, &i, sizeof i, 0, (uintptr_t)tag)));
+    return NULL;
+}
+
+static void *sleep_until_signaled(void *unused) {
+    struct fi_cq_tagged_entry entry;
+    EQUAL(fi_cq_sread(b.rx, &entry, 1, NULL, -1), -FI_EAGAIN);
+    return unused;
+}
+
+CASE(threads_share_an_endpoint_and_sleep) {
+    pthread_t threads[THREADS];
+    struct fi_cq_tagged_entry entry;
+    int next[THREADS] = {0}, value;
+    open_pair(&a, &b);
+    EQUAL(fi_cq_sread(b.rx, &entry, 1, NULL, 10), -FI_EAGAIN);
+    for (int i = 0; i < THREADS; i++)
+        OK(pthread_create(&threads[i], NULL, inject_many, CONTEXT(i)));
+    for (int i = 0; i < THREADS * EACH; i++) {
+        OK(fi_trecv(b.ep, &value, sizeof value, NULL, 0, 0, ~0ul, NULL));
+        EQUAL(fi_cq_sread(b.rx, &entry, 1, NULL, -1), 1);
+        EQUAL(value, next[entry.tag]++);
+    }
+    for (int i = 0; i < THREADS; i++)
+        OK(pthread_join(threads[i], NULL));
+    OK(pthread_create(threads, NULL, sleep_until_signaled, NULL));
+    OK(fi_cq_signal(b.rx));
+    OK(pthread_join(threads[0], NULL));
+}

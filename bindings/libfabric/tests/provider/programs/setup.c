@@ -1,0 +1,137 @@
+/* Hints, infos, options and the lives of objects. */
+
+#include "cases.h"
+
+#define OPT_USE_DEVICE_RDMA (-(0x0c7 << 16))
+
+#define REFUSED(change)                                                                    \
+    do {                                                                                   \
+        struct fi_info *hints = fi_allocinfo(), *answer;                                   \
+        hints->change;                                                                     \
+        EQUAL(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &answer), -FI_ENODATA); \
+    } while (0)
+
+CASE(hints_are_carried_or_refused) {
+    struct fi_info *wish = fi_allocinfo(), bare = {.caps = FI_TAGGED};
+    wish->caps = FI_MSG;
+    wish->tx_attr->op_flags = FI_COMPLETION | FI_DELIVERY_COMPLETE;
+    wish->rx_attr->op_flags = FI_COMPLETION;
+    wish->domain_attr->threading = FI_THREAD_DOMAIN;
+    struct fi_info *info = info_for(wish);
+    EQUAL(info->caps, FI_MSG | FI_SEND | FI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM);
+    EQUAL(info->tx_attr->op_flags, wish->tx_attr->op_flags);
+    EQUAL(info->rx_attr->op_flags, FI_COMPLETION);
+    EQUAL(info->domain_attr->threading, FI_THREAD_DOMAIN);
+    EQUAL(info->mode, 0);
+    CHECK(info_for(&bare)->caps & FI_TAGGED);
+    CHECK(!(info_for(NULL)->caps & FI_HMEM));
+
+    REFUSED(caps = FI_MSG | FI_MULTICAST);
+    REFUSED(caps = FI_MSG | FI_HMEM);
+    REFUSED(ep_attr->type = FI_EP_MSG);
+    REFUSED(tx_attr->msg_order = FI_ORDER_RAW);
+    REFUSED(tx_attr->inject_size = 1 << 20);
+    REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO);
+}
+
+CASE(an_old_api_opens_an_endpoint) {
+    struct node node = {0};
+    struct fi_info *hints = fi_allocinfo();
+    hints->caps = FI_MSG | FI_RMA;
+    hints->mode = FI_LOCAL_MR;
+    hints->domain_attr->mr_mode = FI_MR_BASIC;
+    OK(fi_getinfo(FI_VERSION(1, 1), NULL, NULL, 0, hints, &node.info));
+    EQUAL(node.info->domain_attr->mr_mode, FI_MR_BASIC);
+    open_node(&node);
+
+    /* Basic registration: the provider's key, and virtual addresses. */
+    struct fid_mr *mr;
+    long word = 0, value = 7;
+    introduce(&node, &node);
+    OK(fi_mr_reg(node.domain, &word, 8, FI_REMOTE_WRITE, 0, 0, 0, &mr, NULL));
+    OK(fi_write(node.ep, &value, 8, NULL, 0, (uintptr_t)&word, fi_mr_key(mr), CONTEXT(1)));
+    expect(node.tx, 1, 0);
+    EQUAL(word, 7);
+    OK(fi_close(&mr->fid));
+    close_node(&node);
+}
+
+CASE(an_altered_info_is_refused) {
+    struct node node = {0};
+    struct fid_ep *ep = NULL;
+    open_node(&node);
+    node.info->caps |= FI_MULTICAST;
+    EQUAL(fi_endpoint(node.domain, node.info, &ep, NULL), -FI_ENODATA);
+    CHECK(!ep);
+    close_node(&node);
+}
+
+/* Sets the option under one version of the API, and returns its value afterwards. */
+static bool set_option(uint32_t api, bool value, int result) {
+    struct node node = {.info = info_for(NULL)};
+    size_t len = sizeof value;
+    node.info->fabric_attr->api_version = api;
+    open_node(&node);
+    EQUAL(fi_setopt(&node.ep->fid, FI_OPT_ENDPOINT, OPT_USE_DEVICE_RDMA, &value, len), result);
+    fi_getopt(&node.ep->fid, FI_OPT_ENDPOINT, OPT_USE_DEVICE_RDMA, &value, &len);
+    close_node(&node);
+    return value;
+}
+
+CASE(the_environment_overrules_an_option) {
+    set_option(FI_VERSION(1, 17), false, -FI_ENOPROTOOPT);
+    EQUAL(set_option(FI_VERSION(1, 18), false, 0), false);
+    EQUAL(set_option(FI_VERSION(1, 18), true, 0), true);
+    setenv("UCRUX_USE_DEVICE_RDMA", "n", 1);
+    EQUAL(set_option(FI_VERSION(1, 18), false, 0), false);
+    EQUAL(set_option(FI_VERSION(1, 18), true, -FI_EINVAL), false);
+}
+
+CASE(misuse_is_an_error) {
+    static char bytes[1 << 16];
+    struct node node = {0};
+    struct fid_ep *unbound;
+    fi_addr_t address = 0;
+    size_t len = 0;
+    open_node(&node);
+    EQUAL(fi_getname(&node.ep->fid, NULL, &len), -FI_ETOOSMALL);
+    EQUAL(len, NAME_LEN);
+    EQUAL(fi_av_insert(node.av, bytes, 1, &address, 0, NULL), 0);
+    EQUAL(address, FI_ADDR_NOTAVAIL);
+    EQUAL(fi_send(node.ep, bytes, 1, NULL, 0, NULL), -FI_EINVAL);
+
+    introduce(&node, &node);
+    EQUAL(fi_send(node.ep, NULL, 1, NULL, 0, NULL), -FI_EINVAL);
+    EQUAL(RETRIED(fi_inject(node.ep, bytes, sizeof bytes, 0)), -FI_EMSGSIZE);
+    address = 0;
+    OK(fi_av_remove(node.av, &address, 1, 0));
+    EQUAL(fi_inject(node.ep, bytes, 1, 0), -FI_EINVAL);
+
+    OK(fi_endpoint(node.domain, node.info, &unbound, NULL));
+    EQUAL(fi_recv(unbound, bytes, 1, NULL, FI_ADDR_UNSPEC, NULL), -FI_EOPBADSTATE);
+    EQUAL(fi_enable(unbound), -FI_ENOAV);
+    OK(fi_close(&unbound->fid));
+    EQUAL(fi_close(&node.tx->fid), -FI_EBUSY);
+    EQUAL(fi_close(&node.domain->fid), -FI_EBUSY);
+    EQUAL(fi_close(&node.fabric->fid), -FI_EBUSY);
+    close_node(&node);
+}
+
+CASE(a_listener_is_reached_by_node_and_service) {
+    struct node server = {0}, client = {0};
+    char text[3];
+    OK(fi_getinfo(FI_VERSION(1, 17), "127.0.0.1", "9228", FI_SOURCE, NULL, &server.info));
+    OK(fi_getinfo(FI_VERSION(1, 17), "127.0.0.1", "9228", 0, NULL, &client.info));
+    open_node(&server);
+    open_node(&client);
+    EQUAL(fi_av_insert(client.av, client.info->dest_addr, 1, NULL, 0, NULL), 1);
+    OK(RETRIED(fi_inject(client.ep, "hi", 3, 0)));
+    OK(fi_recv(server.ep, text, 3, NULL, FI_ADDR_UNSPEC, CONTEXT(1)));
+    expect(server.rx, 1, 0);
+
+    introduce(&server, &client);
+    OK(fi_recv(client.ep, text, 3, NULL, 0, CONTEXT(2)));
+    OK(RETRIED(fi_inject(server.ep, "ho", 3, 0)));
+    expect(client.rx, 2, 0);
+    OK(strcmp(text, "ho"));
+}
