@@ -219,9 +219,8 @@ impl Request {
             fabric_attr: allocate(&[fabric]),
             ..Default::default()
         };
-        if let Some(name) = &self.source {
-            (info.src_addr, info.src_addrlen) = (allocate(&name.to_bytes()), Name::LEN);
-        }
+        let source = self.source.as_ref().unwrap_or(&Name::UNBOUND);
+        (info.src_addr, info.src_addrlen) = (allocate(&source.to_bytes()), Name::LEN);
         if let Some(name) = &self.destination {
             (info.dest_addr, info.dest_addrlen) = (allocate(&name.to_bytes()), Name::LEN);
         }

@@ -5,7 +5,7 @@
 
 use std::{
     fmt,
-    net::{SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
 };
 
 use ucrux::ucp::{Error, SetupError, WorkerAddress};
@@ -20,6 +20,9 @@ pub(crate) enum Name {
 
 impl Name {
     pub(crate) const LEN: usize = WorkerAddress::COMPACT_LEN;
+    /// The source address of an endpoint that does not listen.
+    pub(crate) const UNBOUND: Self =
+        Self::Socket(SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0));
 
     pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, SetupError> {
         let [SOCKET, text @ ..] = bytes else {
