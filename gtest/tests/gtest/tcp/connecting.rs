@@ -11,7 +11,8 @@ use super::{on, port, ranked};
 mod case {
     ucrux_gtest::cases!(super::on("lo"), super:
         simultaneous_connect, answer_shares_the_connection, restart_on_the_same_port, port_range,
-        close_before_the_handshake, close_with_a_full_queue, accepting_at_the_descriptor_limit,
+        close_before_the_handshake, close_while_both_connect, close_with_a_full_queue,
+        accepting_at_the_descriptor_limit,
     );
 }
 
@@ -99,6 +100,22 @@ fn close_before_the_handshake(target: &Target) {
         assert!(stream.sent() > 0);
         drop(sender);
         receiver.wait_until(|| stream.is_delivered() && receiver.counter("connections") == 0);
+    }
+}
+
+/// The receiver may choose the sender's socket and drop its own, which so must carry no message.
+fn close_while_both_connect(target: &Target) {
+    for sender_chooses in [true, false] {
+        let mut sides = ranked([target.entity(), target.entity()]);
+        sides.rotate_left(usize::from(!sender_chooses));
+        let [sender, receiver] = sides;
+        let (endpoint, back) = (sender.connect(&receiver), receiver.connect(&sender));
+        let stream = Stream::to(&receiver, 0);
+        stream.send(&endpoint).unwrap();
+        drop(sender);
+        receiver.wait_until(|| !back.state().is_alive());
+        assert_eq!(back.state(), EndpointState::PeerClosed);
+        assert!(stream.is_delivered());
     }
 }
 

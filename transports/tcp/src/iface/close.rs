@@ -24,9 +24,11 @@ impl Drop for Driver {
         let (start, linger) = (Instant::now(), self.domain.settings.linger);
         // Those who are connecting should see a goodbye rather than a failure.
         self.accept();
-        while !self.finish_dials(start.elapsed() >= WELCOME_WAIT.min(linger))
-            && start.elapsed() < linger
-        {
+        loop {
+            let elapsed = start.elapsed();
+            if self.finish_dials(elapsed >= WELCOME_WAIT.min(linger)) || elapsed >= linger {
+                break;
+            }
             thread::sleep(PAUSE);
         }
         let bye = &mut [0; MAX_CONTROL];
@@ -37,8 +39,10 @@ impl Drop for Driver {
             }
         }
 
+        let mut unreached = 0;
         self.connections.retain(|_, connection| {
             let Some(socket) = &connection.socket else {
+                unreached += usize::from(connection.session.has_output());
                 return false;
             };
             socket.prepare_to_close(connection.session.has_output());
@@ -52,10 +56,8 @@ impl Drop for Driver {
             }
             thread::sleep(PAUSE);
         }
-        let connections = self.connections.iter();
-        let cut_off = connections
-            .filter(|(_, it)| it.session.has_output())
-            .count();
+        let unfinished = (self.connections.iter()).filter(|(_, it)| it.session.has_output());
+        let cut_off = unreached + unfinished.count();
         if cut_off > 0 {
             tracing::warn!(
                 "closed a tcp interface before {cut_off} peers had taken what was sent to them; \
@@ -67,7 +69,7 @@ impl Drop for Driver {
 
 impl Driver {
     /// Finds sockets for the connections that have messages but are still being made, and tells
-    /// whether all have one. If `is_urgent`, a socket will do once the hello is sent.
+    /// whether all have one. If `is_urgent`, any socket that has carried a hello will do.
     fn finish_dials(&mut self, is_urgent: bool) -> bool {
         for key in 0..self.handshakes.capacity() {
             self.continue_handshake(key);
@@ -77,12 +79,12 @@ impl Driver {
         let dialing = connections.filter(|it| it.socket.is_none() && it.session.has_output());
         let mut waiting: Vec<_> = dialing.map(|connection| connection.peer).collect();
         waiting.retain(|&peer| {
+            // A peer may close the sockets that it made itself, but reads those made here.
             let usable = self.meeting(peer).filter(|(_, it)| match it.stage {
-                Stage::Proven => true,
-                Stage::Greeting => is_urgent,
+                Stage::Proven if it.route.is_some() => true,
+                Stage::Proven | Stage::Greeting => is_urgent,
                 Stage::Connecting(_) => false,
             });
-            // A peer may close the sockets that it made itself, but reads those made here.
             let best = usable.min_by_key(|(_, it)| (it.route.is_none(), it.stage != Stage::Proven));
             let best = best.map(|(key, _)| key);
             best.map(|key| self.establish(key)).is_none()
