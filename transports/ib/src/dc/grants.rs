@@ -230,6 +230,17 @@ impl Dc {
         self.forget_grant(grant);
     }
 
+    /// Stops the grants in flight if one is for `peer`, which has ended: a card would retry it for
+    /// seconds, with everyone else's behind. Those go again. Endpoints' work is not put at risk.
+    pub(super) fn recall_grants(&mut self, peer: u32) {
+        if self.grants.sent.iter().any(|grant| grant.peer == peer) {
+            let dci = &mut self.pool[self.grants.dci];
+            if dci.senders.iter().all(Option::is_none) {
+                dci.queue.give_up();
+            }
+        }
+    }
+
     fn forget_grant(&mut self, grant: Grant) {
         self.peers[grant.peer].grants -= 1;
         self.review_peer(grant.peer);

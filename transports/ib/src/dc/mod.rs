@@ -184,6 +184,10 @@ impl Scheme for Dc {
     }
 
     fn disconnect(&mut self, id: EndpointId) {
+        if self.endpoints[id].ended.is_some() {
+            // A card would hold the DCI for seconds, retrying a peer that is known to be gone.
+            self.cancel_work(id);
+        }
         self.end_endpoint(id, Error::Closed);
         let endpoint = self.endpoints.remove(id).expect("it was just ended");
         let (peer, position) = (endpoint.route.peer, endpoint.position);

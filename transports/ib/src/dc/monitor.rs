@@ -158,6 +158,7 @@ impl Dc {
             if self.peers[key].on_errand {
                 self.monitor.queue.give_up();
             }
+            self.recall_grants(key);
         }
         self.review_peer(key);
     }

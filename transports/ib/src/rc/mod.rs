@@ -65,6 +65,10 @@ impl<A: Adapter> Rc<A> {
                 self.debtors.push_back(key);
             }
         } else if link.endpoint.is_none() && link.lane.is_idle() {
+            if link.state != State::Unpaired {
+                // Only the error state returns the shared buffer of a message that is half in.
+                link.lane.ring.qp().flush();
+            }
             self.by_qpn.remove(&link.lane.ring.qp().number());
             self.debtors.remove(key);
             self.links.remove(key as usize);

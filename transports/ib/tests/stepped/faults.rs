@@ -2,6 +2,7 @@
 
 use std::{cell::Cell, rc::Rc, task::Poll, time::Duration};
 
+use ucrux_softnic::Chaos;
 use ucrux_uct::{
     Access, Address, AmId, Completion, EndpointRef, EndpointState, Error, Pending, Result, Step,
 };
@@ -151,6 +152,72 @@ fn grants_lost_behind_one_to_a_dead_peer_are_sent_again() {
         (b.counter("dci_resets"), b.counter("endpoints_failed")),
         (1, 0)
     );
+}
+
+/// Closes `node`. What is sent to it from now on gets no answer, as while a card retries.
+fn close_into_silence(node: Node) {
+    let adapter = node.adapter.clone();
+    drop(node);
+    adapter.pause(true);
+}
+
+#[test]
+fn a_grant_for_a_peer_that_has_closed_holds_up_no_other() {
+    for policy in ["dcs_quota", "rand"] {
+        // More messages follow the request than one poll takes, so it is answered before the goodbye.
+        let window = "IB_RX_QUEUE_LEN=255 RC_FC_WND_SIZE=80 RC_FC_HARD_THRESH=0.9";
+        let (cluster, [b, gone, live]) = dc(&format!("{window} DC_TX_POLICY={policy}"));
+        let _received = count_messages(&b);
+        let [(first, _), (second, _)] = [&gone, &live].map(|node| node.connect(&b));
+        (0..80).for_each(|_| send(&first).unwrap());
+        cluster.settle(&[&gone]);
+        close_into_silence(gone);
+        (0..80).for_each(|_| send(&second).unwrap());
+        cluster.settle(&[&live]);
+        cluster.settle(&[&b, &live]);
+        assert_eq!(live.inside().window(&second), 80, "{policy}");
+    }
+}
+
+#[test]
+fn closing_an_endpoint_whose_peer_is_gone_frees_its_dci_at_once() {
+    let (cluster, [a, gone, _]) = dc("");
+    let (endpoint, _) = a.connect(&gone);
+    cluster.settle(&[&a, &gone]);
+    close_into_silence(gone);
+    send(&endpoint).unwrap();
+    cluster.settle(&[&a]);
+    assert_eq!(endpoint.state(), EndpointState::PeerClosed);
+    drop(endpoint);
+    cluster.settle(&[&a]);
+    assert_eq!(a.counter("dcis_held"), 0);
+}
+
+#[test]
+fn a_connection_closed_in_mid_message_loses_no_receive_buffer() {
+    for seed in 0..8 {
+        let cluster = Cluster::new("rc_mlx5", seed, "IB_RX_QUEUE_LEN=1 IB_SEG_SIZE=64k");
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let (received, (endpoint, partner)) = (count_messages(&b), a.connect(&b));
+        cluster.fabric.set_chaos(Chaos {
+            delay: 0.7,
+            rnr: 0.0,
+        });
+        endpoint.am_bcopy(ID, |to| to.put(&[0; 64 << 10])).unwrap();
+        drop(partner);
+        while b.counter("queue_pairs") > 0 {
+            cluster.fabric.step();
+            b.progress();
+        }
+        cluster.fabric.set_chaos(Chaos::default());
+        cluster.settle(&[&a, &b]);
+
+        received.set(0);
+        let (endpoint, _partner) = a.connect(&b);
+        send(&endpoint).unwrap();
+        cluster.settle(&[&a, &b]);
+        assert_eq!(received.get(), 1, "seed {seed}");
+    }
 }
 
 #[test]

@@ -126,10 +126,11 @@ impl QueuePair {
         }
     }
 
-    /// Ends all traffic, with nothing left half done at either end.
+    /// Ends all traffic without completions. As on a card, a shared queue loses the entry of a
+    /// message that is half in, unless the error state came first.
     pub(super) fn stop(&mut self, shared: &mut Shared) {
         self.start_over(shared);
-        self.flush_incoming(shared);
+        self.incoming.clear();
     }
 
     pub(super) fn enter_error(&mut self, shared: &mut Shared) {
@@ -137,6 +138,7 @@ impl QueuePair {
             return;
         }
         self.attr.qp_state = IBV_QPS_ERR;
+        self.flush_incoming(shared);
         self.stop(shared);
         if self.spec.transport == Transport::Rc && matches!(self.receives, Receives::Shared(_)) {
             self.spec.events.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
