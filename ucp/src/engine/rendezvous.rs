@@ -17,7 +17,7 @@ use super::{
     transfer::Transfer,
 };
 use crate::{
-    Buffer, Page, RemoteKey,
+    Buffer, Operation, Page, RemoteKey,
     key::Key,
     wire::{self, Reader, flags},
 };
@@ -166,7 +166,9 @@ impl Engine {
             return Ok(());
         };
         let request = &mut self.requests[slot];
-        if request.awaits != Awaits::Match || len > request.len as u64 {
+        // A notice has no bytes to ask for, whatever the length of its pages.
+        let is_send = request.operation == Operation::Send;
+        if request.awaits != Awaits::Match || !is_send || !(1..=request.len as u64).contains(&len) {
             return Err(Error::Protocol);
         }
         (request.partner, request.len, request.moved) = (partner, len as usize, 0);
