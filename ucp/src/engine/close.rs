@@ -66,6 +66,13 @@ impl Engine {
         Ok(Turn::Advanced)
     }
 
+    pub(super) fn has_said_goodbye(&self, index: usize) -> bool {
+        let last = self.peers[index].ordered.back();
+        let last = last.and_then(|&id| self.slot_of(index, id));
+        last.map(|slot| &self.requests[slot])
+            .is_some_and(|it| it.operation == Operation::Close && it.step != Step::Goodbye)
+    }
+
     pub(super) fn on_goodbye(&mut self, index: usize, status: u32) -> Result<()> {
         // There is nobody left to tell.
         self.peers[index].remote_id = 0;

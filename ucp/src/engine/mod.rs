@@ -243,10 +243,7 @@ impl Engine {
     /// The peers that traffic has been, or is waiting to be, exchanged with.
     pub(crate) fn active_peers(&self) -> Vec<PeerId> {
         let is_active = |phase| matches!(phase, Phase::Wiring | Phase::Open);
-        let peers = self
-            .peers
-            .iter()
-            .filter(|it| is_active(it.phase) && !it.closing);
+        let peers = self.peers.iter().filter(|it| is_active(it.phase));
         peers.map(|peer| peer.id).collect()
     }
 }

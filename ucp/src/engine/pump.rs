@@ -242,10 +242,15 @@ impl Engine {
 
     pub(crate) fn flush(&mut self, peer: usize, notify: crate::Notify) {
         let buffer = crate::Buffer::default();
-        self.start(
-            peer,
-            super::Request::new(Operation::Flush, Step::Settle, buffer, notify),
-        );
+        let mut request = super::Request::new(Operation::Flush, Step::Settle, buffer, notify);
+        if !self.has_said_goodbye(peer) {
+            return self.start(peer, request);
+        }
+        // No packet may follow the goodbye, and the close waits for this, so it goes first.
+        request.step = Step::Flush;
+        let slot = self.enter(peer, request);
+        self.peers[peer].ordered.push_front(self.requests[slot].id);
+        self.kick(peer);
     }
 
     pub(crate) fn fence(&mut self, id: PeerId) -> Result<()> {

@@ -88,15 +88,22 @@ impl Engine {
         }
         self.check_memory(buffer)?;
         notify.ensure_room()?;
-        if let Some(source) = selector.source
-            && !(self.peers.find(source)).is_ok_and(|index| self.peers[index].phase == Phase::Open)
-            && self.unexpected[usize::from(selector.tagged)]
-                .find(selector)
-                .is_none()
-        {
-            return self.watch_source(source);
+        self.ensure_source(selector).or_else(|cause| {
+            let left = self.unexpected[usize::from(selector.tagged)].find(selector);
+            left.map(drop).ok_or(cause)
+        })
+    }
+
+    /// Fails if `selector` names a peer from which nothing more will come.
+    #[inline]
+    pub(crate) fn ensure_source(&mut self, selector: &Selector) -> Result<()> {
+        let Some(source) = selector.source else {
+            return Ok(());
+        };
+        match self.peers[self.peers.find(source)?].phase {
+            Phase::Open | Phase::Draining(_) => Ok(()),
+            _ => self.watch_source(source),
         }
-        Ok(())
     }
 
     pub(crate) fn admit_claimed(&self, buffer: &Buffer) -> Result<()> {
@@ -109,11 +116,7 @@ impl Engine {
     /// Connects to a peer that a receive names, since only then is its death noticed.
     #[cold]
     fn watch_source(&mut self, source: PeerId) -> Result<()> {
-        let index = self.peers.find(source)?;
-        match self.peers[index].phase {
-            Phase::Draining(_) => Ok(()),
-            _ => self.usable(source).map(drop),
-        }
+        self.usable(source).map(drop)
     }
 
     /// Posts an admitted receive, and returns its serial number.
@@ -132,6 +135,13 @@ impl Engine {
                     return serial;
                 }
             }
+        }
+        // A multi-receive may have been admitted for the last messages of a peer that has ended.
+        if receive.multi.is_some()
+            && let Err(cause) = self.ensure_source(&selector)
+        {
+            self.complete_receive(receive, None, Err(cause));
+            return serial;
         }
         self.posted[space].push(Posted {
             selector,

@@ -301,6 +301,8 @@ impl Engine {
             None => {
                 let result = match (operation, result) {
                     (Operation::Close, Err(Error::Closed | Error::PeerClosed)) => Ok(()),
+                    // It came after the goodbye, to which this is the answer.
+                    (Operation::Flush, Err(Error::PeerClosed)) if !request.counted => Ok(()),
                     _ => result,
                 };
                 let len = if result.is_ok() { request.len } else { 0 };

@@ -239,10 +239,10 @@ impl AsyncWorker {
     pub async fn recv_vec(&self, selector: impl Into<Selector>, limit: usize) -> Completion {
         let selector = selector.into();
         let found = self.until(|worker| {
-            let has_ended = |peer| !worker.endpoint(peer).state().is_alive();
+            let has_ended = || (worker.0.engine.borrow_mut().ensure_source(&selector)).is_err();
             // A receive that names a peer that has ended fails with the cause.
             let len = (worker.peek(selector).map(|message| message.len))
-                .or_else(|| selector.source.is_some_and(has_ended).then_some(0))?;
+                .or_else(|| has_ended().then_some(0))?;
             Some(self.recv(selector, vec![0; len.min(limit)]))
         });
         found.await.await

@@ -1,6 +1,13 @@
 //! Closing, aborting, and peers that die.
 
-use ucrux::ucp::{EndpointState, Error, Notify, Operation, Selector};
+use std::{
+    pin::pin,
+    task::{Context, Poll, Waker},
+    thread,
+    time::Duration,
+};
+
+use ucrux::ucp::{AsyncWorker, EndpointState, Error, Idle, Notify, Operation, Selector};
 use ucrux_gtest::{Link, Progress, Target, payload, skip};
 
 use super::fixture::{Duo, Node};
@@ -49,6 +56,106 @@ pub(crate) fn closing_finishes_accepted_work_first(target: &Target) {
     let again = Duo::of(sender, receiver);
     again.endpoint.send(2, vec![1], Notify::none()).unwrap();
     drop(again.wait_for(|| again.receiver.claim(2)));
+}
+
+pub(crate) fn a_workers_flush_covers_closing_connections(target: &Target) {
+    needs_two_workers(target);
+    // With one message the goodbye has left before the flush; with many it has not.
+    for count in [1, 300] {
+        let Duo {
+            endpoint,
+            sender,
+            receiver,
+            sent,
+        } = Duo::new(target);
+        for _ in 0..count {
+            endpoint.send(1, vec![1; 8000], sent.notify(0)).unwrap();
+        }
+        drop(endpoint);
+        sender.worker.flush(sender.notify(0)).unwrap();
+        let flushed = (&sender, &receiver).wait_for(|| sender.queue.pop());
+        assert_eq!((flushed.result, sent.len()), (Ok(()), count));
+        (&sender, &receiver).wait_until(|| sender.count("peers") == 0);
+    }
+}
+
+pub(crate) fn a_slow_receiver_gets_all_that_a_departed_peer_sent(target: &Target) {
+    needs_two_workers(target);
+    let duo = Duo::new(target);
+    let back = duo.receiver.connect(&duo.sender.address()).unwrap();
+    duo.settle();
+    let injects = (0..200).take_while(|_| duo.endpoint.inject(1, &[1; 8]).is_ok());
+    let count = injects.count();
+    for _ in 0..count {
+        let selector = Selector::tag(1).source(back.peer());
+        duo.receiver
+            .recv(selector, vec![0; 8], duo.receiver.notify(0))
+            .unwrap();
+    }
+    duo.endpoint.flush(duo.sent.notify(0)).unwrap();
+    duo.sender.settle();
+    duo.next_sent().result.unwrap();
+
+    let Duo {
+        endpoint,
+        sender,
+        receiver,
+        ..
+    } = duo;
+    drop((sender, endpoint));
+    receiver.wait_until(|| {
+        // Answering is how it may learn of the end before it has read everything.
+        let _ = back.send(2, vec![2], Notify::none());
+        thread::sleep(Duration::from_millis(25));
+        receiver.queue.len() == count
+    });
+    (0..count).for_each(|_| assert_eq!(receiver.queue.pop().unwrap().result, Ok(())));
+}
+
+pub(crate) fn receives_of_any_length_outlast_a_closing_connection(target: &Target) {
+    needs_two_workers(target);
+    let node = Node::new(target);
+    let worker = AsyncWorker::new(&node.context).unwrap();
+    let (back, endpoint) = (
+        node.connect(&worker.address()).unwrap(),
+        worker.connect(&node.address()).unwrap(),
+    );
+    let selector = Selector::tag(2).source(endpoint.peer());
+    // The close waits for this, which is never received.
+    drop(endpoint.send(1, vec![1; 600_000]));
+    drop(endpoint);
+    back.send(2, b"reply".to_vec(), Notify::none()).unwrap();
+    let main = async {
+        worker.until(|worker| worker.peek(2)).await;
+        worker.recv_vec(selector, 100).await.result.unwrap();
+        back.send(2, b"again".to_vec(), Notify::none()).unwrap();
+        worker.recv_vec(selector, 100).await.into_vec()
+    };
+    let mut run = pin!(worker.run(Idle::Spin, main));
+    let received =
+        node.wait_for(
+            || match run.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(received) => Some(received.unwrap()),
+                Poll::Pending => None,
+            },
+        );
+    assert_eq!(received, Ok(b"again".to_vec()));
+}
+
+pub(crate) fn a_multi_receive_ends_with_its_source(target: &Target) {
+    let duo = Duo::new(target);
+    duo.endpoint.send(1, vec![1], Notify::none()).unwrap();
+    let source = duo.wait_for(|| duo.receiver.peek(1)).source;
+    duo.receiver.endpoint(source).abort();
+    let (selector, notify) = (Selector::tag(1).source(source), duo.receiver.notify(0));
+    duo.receiver
+        .recv_multi(selector, vec![0; 64], 8, notify)
+        .unwrap();
+    let ends = [(); 2].map(|()| duo.receiver.queue.pop().map(|it| (it.result, it.more)));
+    assert_eq!(
+        ends,
+        [Some((Ok(()), true)), Some((Err(Error::Canceled), false))]
+    );
 }
 
 pub(crate) fn aborting_cancels_and_tells_the_peer(target: &Target) {

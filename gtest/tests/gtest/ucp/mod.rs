@@ -38,6 +38,10 @@ macro_rules! suite {
                 }
                 lifetime {
                     closing_finishes_accepted_work_first
+                    a_workers_flush_covers_closing_connections
+                    a_slow_receiver_gets_all_that_a_departed_peer_sent
+                    receives_of_any_length_outlast_a_closing_connection
+                    a_multi_receive_ends_with_its_source
                     aborting_cancels_and_tells_the_peer
                     dropping_a_worker_completes_everything
                     killing_the_peer_at_each_step_of_a_rendezvous
@@ -70,4 +74,5 @@ suite! {
     tcp: only("tcp", "lo");
     dc_mlx5: only("dc_mlx5", "softnic0:1");
     rc_mlx5: only("rc_mlx5", "softnic0:1");
+    rc_verbs: only("rc_verbs", "softnic0:1");
 }
