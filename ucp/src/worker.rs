@@ -42,7 +42,8 @@ impl Default for WorkerOptions {
 ///
 /// Nothing happens between calls to [`progress`](Self::progress), and no thread is started.
 /// Dropping it completes all unfinished operations as `Canceled`, and its peers see an orderly
-/// close. To let operations finish, [`flush`](WorkerRef::flush) first.
+/// close. To lose nothing, first wait for the sends to complete and then for a
+/// [`flush`](WorkerRef::flush), which by itself does not wait for a rendezvous.
 pub struct Worker {
     handle: WorkerRef,
     /// `None` only while being dropped.
@@ -222,8 +223,8 @@ impl WorkerRef {
         Ok(())
     }
 
-    /// Does [`EndpointRef::flush`](crate::EndpointRef::flush) for every peer, and completes once,
-    /// with the first error. It needs no room in the send queue.
+    /// Does [`EndpointRef::flush`](crate::EndpointRef::flush) for every peer, closing ones too, and
+    /// completes once, with the first error. It needs no room in the send queue.
     pub fn flush(&self, notify: Notify) -> Result<()> {
         notify.ensure_room()?;
         let peers = self.0.engine.borrow().active_peers();
@@ -257,7 +258,8 @@ impl WorkerRef {
     }
 
     /// The worker's counters. As they stand: `peers`, `sends`, `receives`, `requests` and
-    /// `unexpected_bytes`. So far: `rendezvous`, `emulated`, `fallbacks`, `throttled` and `dropped`.
+    /// `unexpected_bytes`. So far: `rendezvous`, `emulated`, `staged`, `fallbacks`, `throttled` and
+    /// `dropped`.
     pub fn counters(&self) -> Counters {
         self.0.engine.borrow().counters()
     }

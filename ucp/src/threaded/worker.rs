@@ -151,8 +151,8 @@ impl WorkerHandle {
     }
 
     /// Stops the progress thread, and then the event handler. Unfinished operations complete as
-    /// `Canceled` and later ones as `Closed`, with their buffers; to let them finish, wait for a
-    /// [`flush`](Self::flush) first.
+    /// `Canceled` and later ones as `Closed`, with their buffers; to lose nothing, first wait for
+    /// the sends and then for a [`flush`](Self::flush).
     pub fn shutdown(&self) {
         self.0.shutdown();
     }
