@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use ucrux::ucp::{
-    Completion, CompletionQueue, Context, Endpoint, EndpointState, Error, Worker, WorkerAddress,
+    Completion, CompletionQueue, Context, Endpoint, EndpointState, Error, Hints, Worker,
+    WorkerAddress,
 };
 
 use crate::{
@@ -20,7 +21,9 @@ pub(super) struct Link<'a> {
 
 impl<'a> Link<'a> {
     pub(super) fn connect(session: &'a Session<'a>) -> Result<Self> {
-        let worker = Worker::new(&Context::new(session.context)?)?;
+        let (mut hints, types) = (Hints::default(), super::memory_types(session.params));
+        hints.memory_types = vec![types.send, types.receive];
+        let worker = Worker::new(&Context::with_hints(session.context, &hints)?)?;
         // The endpoint's state tells the story.
         worker.set_error_handler(|_, _| {});
         let theirs = session.exchange(worker.address().as_bytes())?;

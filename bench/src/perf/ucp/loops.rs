@@ -52,9 +52,15 @@ impl<'a> Side<'a> {
         let (session, context) = (link.session, link.worker.context());
         let (params, window) = (session.params, session.max_outstanding());
         let (size, verify) = (params.size(), params.verify);
-        let mut memory = None;
+        let (mut memory, types) = (None, super::memory_types(params));
         if matches!(kind, Kind::Put | Kind::Get | Kind::FetchAdd) {
-            let ours = context.allocate(size, Access::READ_WRITE_ATOMIC)?;
+            let ours = match types.receive {
+                ucrux::ucp::MemoryType::Host => context.allocate(size, Access::READ_WRITE_ATOMIC),
+                _ => context.register(
+                    ucrux::Cuda::get()?.allocate(0, size)?,
+                    Access::READ | Access::WRITE,
+                ),
+            }?;
             if kind == Kind::Get {
                 let bytes: Vec<_> = slots::pattern(0, size).collect();
                 ours.write(0, &bytes).map_err(|error| link.explain(error))?;
@@ -72,7 +78,7 @@ impl<'a> Side<'a> {
                 let _ = seen.1.set(failure);
             }
         });
-        let source = Slots::new(params, window)?;
+        let source = Slots::new(params, window, types.send)?;
         let is_short = source.is_plain() && size <= context.max_inject() && kind != Kind::SyncTag;
         Ok(Self {
             kind,
@@ -82,7 +88,15 @@ impl<'a> Side<'a> {
             window: window as u64,
             short: is_short.then(|| vec![1; size]),
             source,
-            sink: Slots::new(params, window)?,
+            sink: Slots::new(
+                params,
+                window,
+                if kind == Kind::Get {
+                    types.send
+                } else {
+                    types.receive
+                },
+            )?,
             sent: CompletionQueue::new(usize::MAX),
             sending: Cell::new(0),
             received: CompletionQueue::new(usize::MAX),

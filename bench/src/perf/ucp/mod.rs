@@ -24,17 +24,18 @@ pub(super) enum Kind {
 /// More would only measure the allocator, and lets a client make a server allocate without bound.
 const MAX_OUTSTANDING: usize = 1 << 16;
 
+fn memory_types(params: &Params) -> MemoryTypes {
+    params.memory.unwrap_or(MemoryTypes::both(MemoryType::Host))
+}
+
 pub(super) fn validate(kind: Kind, ping_pong: bool, params: &Params) -> Result<()> {
     let size = params.size();
     let problem = match kind {
         _ if params.transport.is_some() || params.device.is_some() => {
             "chooses its own path; instead of -x and -d, set UCRUX_TLS and UCRUX_NET_DEVICES"
         }
-        _ if params
-            .memory
-            .is_some_and(|it| it != MemoryTypes::both(MemoryType::Host)) =>
-        {
-            "needs host memory (-m)"
+        Kind::FetchAdd if memory_types(params).receive != MemoryType::Host => {
+            "needs a target in host memory (-m)"
         }
         _ if params.outstanding > MAX_OUTSTANDING => "allows at most 65536 for -O",
         _ if params.verify

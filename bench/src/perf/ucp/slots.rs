@@ -1,7 +1,10 @@
 //! The local bytes of a test's operations.
 #![allow(unsafe_code)]
 
-use ucrux::ucp::{Buffer, Memory};
+use ucrux::{
+    Cuda,
+    ucp::{Buffer, Memory, MemoryType},
+};
 
 use crate::{Failure, Result, perf::Params};
 
@@ -38,9 +41,17 @@ pub(super) fn check(number: u64, bytes: &[u8]) -> Result<()> {
 }
 
 impl Slots {
-    pub(super) fn new(params: &Params, outstanding: usize) -> Result<Self> {
+    pub(super) fn new(
+        params: &Params,
+        outstanding: usize,
+        memory_type: MemoryType,
+    ) -> Result<Self> {
         let (size, count) = (params.size(), params.verify.then_some(outstanding + 1));
-        let memory = Memory::from(vec![1; (size * count.unwrap_or(1)).max(1)]);
+        let len = (size * count.unwrap_or(1)).max(1);
+        let memory = match memory_type {
+            MemoryType::Host => Memory::from(vec![1; len]),
+            _ => Cuda::get()?.allocate(0, len)?,
+        };
         Ok(Self {
             memory: Box::leak(Box::new(memory)),
             size,
@@ -49,9 +60,11 @@ impl Slots {
         })
     }
 
-    /// Whether every operation has the same contiguous bytes, which nobody checks.
+    /// Whether every operation has the same contiguous host bytes, which nobody checks.
     pub(super) fn is_plain(&self) -> bool {
-        self.pieces.is_none() && self.count.is_none()
+        self.pieces.is_none()
+            && self.count.is_none()
+            && self.memory.memory_type() == MemoryType::Host
     }
 
     /// The buffer of plain slots.
@@ -67,6 +80,10 @@ impl Slots {
         let mut offset = self.offset(number);
         let mut piece = |len: &usize| {
             offset += len;
+            if self.memory.memory_type() != MemoryType::Host {
+                let part = Buffer::from(self.memory.clone()).slice(offset - len..offset);
+                return part.expect("a slot is inside");
+            }
             // SAFETY: as in `plain`; and a slot is checked or filled only between its operations.
             unsafe { Buffer::from_raw(self.memory.as_ptr().add(offset - len), *len) }
         };
