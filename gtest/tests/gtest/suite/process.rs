@@ -107,9 +107,11 @@ pub(crate) fn orderly_close_is_no_failure(target: &Target) {
         let endpoint = entity.connect_over(link);
         Stream::new(0).send_many(&entity, &endpoint, 10);
         entity.flush(&endpoint).unwrap();
+        link.meet(&entity);
     });
     let (stream, endpoint) = (Stream::to(&entity, 0), entity.connect_over(&peer));
     endpoint.set_user_data(7);
+    peer.meet(&entity);
     peer.join(&entity);
     entity.wait_until(|| !endpoint.state().is_alive());
     entity.settle();
