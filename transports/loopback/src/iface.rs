@@ -49,6 +49,20 @@ impl Driver {
         &mut self.filling
     }
 
+    /// A poll that has messages. It is apart so that an idle one saves no registers.
+    #[inline(never)]
+    fn lend(&mut self, inbox: &mut Inbox) -> usize {
+        if self.lent.is_delivered() {
+            self.filling();
+            std::mem::swap(&mut self.filling, &mut self.lent);
+            self.filling.clear();
+            self.open_lane();
+        }
+        // SAFETY: nothing changes `lent` until a later poll swaps it back.
+        unsafe { self.lent.lend(inbox) };
+        0
+    }
+
     #[inline]
     fn open_lane(&mut self) {
         let rest = self.filling().rest();
@@ -145,18 +159,10 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        if self.lent.is_delivered() {
-            if self.filling.is_delivered() && self.lane.iter().all(ExpressLane::is_unused) {
-                return 0;
-            }
-            self.filling();
-            std::mem::swap(&mut self.filling, &mut self.lent);
-            self.filling.clear();
-            self.open_lane();
-        }
-        // SAFETY: nothing changes `lent` until a later poll swaps it back.
-        unsafe { self.lent.lend(inbox) };
-        0
+        let is_idle = self.lent.is_delivered()
+            && self.filling.is_delivered()
+            && self.lane.iter().all(ExpressLane::is_unused);
+        if is_idle { 0 } else { self.lend(inbox) }
     }
 
     fn arm(&mut self) -> Result<Option<Instant>> {

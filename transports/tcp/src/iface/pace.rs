@@ -24,14 +24,20 @@ impl Pace {
     /// passed over for a faster transport, so it rests more deeply.
     #[inline]
     pub(super) fn skips(&mut self, has_endpoints: bool) -> bool {
-        if self.polls_to_skip > 0 {
-            self.polls_to_skip -= 1;
+        if self.rests() {
             return true;
         }
         if self.quiet_ticks >= RESTFUL_TICKS {
             self.polls_to_skip = if has_endpoints { 31 } else { 1023 };
         }
         false
+    }
+
+    /// Whether a rest that has begun covers this poll.
+    #[inline]
+    pub(super) fn rests(&mut self) -> bool {
+        let left = self.polls_to_skip.checked_sub(1);
+        left.map(|left| self.polls_to_skip = left).is_some()
     }
 
     /// Whether this poll should ask epoll.
