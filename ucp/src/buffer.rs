@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt, mem,
+    fmt,
+    mem::{self, ManuallyDrop},
     ops::{Range, RangeBounds},
     ptr::{self, NonNull},
     sync::Arc,
@@ -22,7 +23,8 @@ pub struct Buffer {
     /// Meaningless for a list.
     start: *mut u8,
     len: usize,
-    owner: Owner,
+    /// Dropped by hand, so that a buffer without one costs no call.
+    owner: ManuallyDrop<Owner>,
 }
 
 enum Owner {
@@ -48,7 +50,31 @@ unsafe impl Send for Buffer {}
 // SAFETY: a shared buffer is only read.
 unsafe impl Sync for Buffer {}
 
+impl Drop for Buffer {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn release(_: Owner) {}
+
+        if !matches!(*self.owner, Owner::Caller) {
+            release(self.take_owner());
+        }
+    }
+}
+
 impl Buffer {
+    #[inline(always)]
+    fn new(start: *mut u8, len: usize, owner: Owner) -> Self {
+        let owner = ManuallyDrop::new(owner);
+        Self { start, len, owner }
+    }
+
+    /// The bytes stay valid only for as long as the result is kept.
+    #[inline(always)]
+    fn take_owner(&mut self) -> Owner {
+        mem::replace(&mut self.owner, Owner::Caller)
+    }
+
     /// Host memory that the caller owns. Making it allocates nothing.
     ///
     /// # Safety
@@ -64,8 +90,7 @@ impl Buffer {
         } else {
             start
         };
-        let owner = Owner::Caller;
-        Self { start, len, owner }
+        Self::new(start, len, Owner::Caller)
     }
 
     /// A scatter list: `parts`, one after another. Lists among them are flattened.
@@ -77,19 +102,13 @@ impl Buffer {
             len
         };
         let ends = parts.iter().map(end_of).collect();
-        Self {
-            start: ptr::dangling_mut(),
-            len,
-            owner: Owner::List(Box::new(List { parts, ends })),
-        }
+        let owner = Owner::List(Box::new(List { parts, ends }));
+        Self::new(ptr::dangling_mut(), len, owner)
     }
 
     pub(crate) fn of_region(region: &Arc<Registered>) -> Self {
-        Self {
-            start: region.memory.as_ptr(),
-            len: region.memory.len(),
-            owner: Owner::Region(Arc::clone(region)),
-        }
+        let owner = Owner::Region(Arc::clone(region));
+        Self::new(region.memory.as_ptr(), region.memory.len(), owner)
     }
 
     /// The part in `range`; `OutOfRange` if that is not inside, and `Unsupported` for a list.
@@ -117,7 +136,7 @@ impl Buffer {
     /// The first byte's address; for a list, that of its first part.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        match &self.owner {
+        match &*self.owner {
             Owner::List(list) => list.parts.first().map_or(self.start, |part| part.start),
             _ => self.start,
         }
@@ -133,7 +152,7 @@ impl Buffer {
     /// Where the bytes live. A list is on a device if any part is.
     #[inline]
     pub fn memory_type(&self) -> MemoryType {
-        match &self.owner {
+        match &*self.owner {
             Owner::Caller | Owner::Vec(_) | Owner::Lent(_) => MemoryType::Host,
             Owner::Memory(memory) => memory.memory_type(),
             Owner::Region(region) => region.memory.memory_type(),
@@ -142,28 +161,28 @@ impl Buffer {
     }
 
     /// The bytes as a vector: the one that the buffer was made from, or else a copy.
-    pub fn into_vec(self) -> Vec<u8> {
-        match self.owner {
-            Owner::Vec(mut vec) if vec.as_ptr() == self.start => {
+    pub fn into_vec(mut self) -> Vec<u8> {
+        match &mut *self.owner {
+            Owner::Vec(vec) if vec.as_ptr() == self.start => {
                 vec.truncate(self.len);
-                vec
+                mem::take(vec)
             }
-            Owner::List(list) => list.parts.into_iter().flat_map(Self::into_vec).collect(),
+            Owner::List(list) => list.parts.drain(..).flat_map(Self::into_vec).collect(),
             _ => self.read_all().unwrap_or_default(),
         }
     }
 
     /// The parts of a list, or else the buffer itself.
-    pub fn into_parts(self) -> Vec<Buffer> {
-        match self.owner {
-            Owner::List(list) => list.parts,
+    pub fn into_parts(mut self) -> Vec<Buffer> {
+        match &mut *self.owner {
+            Owner::List(list) => mem::take(&mut list.parts),
             _ => vec![self],
         }
     }
 
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
-        matches!(self.owner, Owner::Caller | Owner::Vec(_))
+        matches!(*self.owner, Owner::Caller | Owner::Vec(_))
     }
 
     #[inline]
@@ -176,7 +195,7 @@ impl Buffer {
         let mut copy = Vec::new();
         copy.try_reserve_exact(self.len)
             .map_err(|_| Error::OutOfMemory)?;
-        let parts = match &self.owner {
+        let parts = match &*self.owner {
             Owner::List(list) => &list.parts[..],
             _ => std::slice::from_ref(self),
         };
@@ -192,12 +211,12 @@ impl Buffer {
     }
 
     pub(crate) fn is_list(&self) -> bool {
-        matches!(self.owner, Owner::List(_))
+        matches!(*self.owner, Owner::List(_))
     }
 
     /// The shared memory behind it, and its offset there.
     fn memory(&self) -> Option<(&Memory, usize)> {
-        let memory = match &self.owner {
+        let memory = match &*self.owner {
             Owner::Lent(memory) | Owner::Memory(memory) => memory,
             Owner::Region(region) => &region.memory,
             _ => return None,
@@ -207,20 +226,21 @@ impl Buffer {
 
     /// The contiguous part that holds the byte at `offset`, and the offset within that part.
     pub(crate) fn part_at(&mut self, offset: usize) -> (&mut Self, usize) {
-        match self.owner {
-            Owner::List(ref mut list) => {
-                let (index, offset) = list.locate(offset);
-                (&mut list.parts[index], offset)
-            }
-            _ => (self, offset),
+        if !self.is_list() {
+            return (self, offset);
         }
+        let Owner::List(list) = &mut *self.owner else {
+            unreachable!("a list");
+        };
+        let (index, offset) = list.locate(offset);
+        (&mut list.parts[index], offset)
     }
 
     /// From one to `len` of the bytes at `offset`, which must be inside. Every copy by the
     /// processor goes through here.
     #[inline]
     pub(crate) fn span(&self, offset: usize, len: usize) -> Result<Span<'_>> {
-        let (part, offset) = match &self.owner {
+        let (part, offset) = match &*self.owner {
             Owner::List(list) => {
                 let (index, offset) = list.locate(offset);
                 (&list.parts[index], offset)
@@ -274,8 +294,8 @@ impl Buffer {
 
     /// Lets others keep a vector alive too, until [`reclaim`](Self::reclaim).
     fn lend(&mut self) {
-        if let Owner::Vec(vec) = &mut self.owner {
-            self.owner = Owner::Lent(Arc::new(mem::take(vec).into()));
+        if let Owner::Vec(vec) = &mut *self.owner {
+            *self.owner = Owner::Lent(Arc::new(mem::take(vec).into()));
         }
     }
 
@@ -299,9 +319,9 @@ impl Buffer {
 
     /// Makes lent vectors plain again, where nothing else holds them.
     pub(crate) fn reclaim(&mut self) {
-        match mem::replace(&mut self.owner, Owner::Caller) {
+        match self.take_owner() {
             Owner::Lent(memory) => {
-                self.owner = match Arc::try_unwrap(memory).map(Memory::into_vec) {
+                *self.owner = match Arc::try_unwrap(memory).map(Memory::into_vec) {
                     Ok(Ok(vec)) => Owner::Vec(vec),
                     Ok(Err(memory)) => Owner::Lent(Arc::new(memory)),
                     Err(memory) => Owner::Lent(memory),
@@ -309,9 +329,9 @@ impl Buffer {
             }
             Owner::List(mut list) => {
                 list.parts.iter_mut().for_each(Self::reclaim);
-                self.owner = Owner::List(list);
+                *self.owner = Owner::List(list);
             }
-            owner => self.owner = owner,
+            owner => *self.owner = owner,
         }
     }
 
@@ -321,7 +341,7 @@ impl Buffer {
         context: &Context,
         resource: usize,
     ) -> Option<(&uct::Region, usize)> {
-        let Owner::Region(region) = &self.owner else {
+        let Owner::Region(region) = &*self.owner else {
             return None;
         };
         Some((region.with(context, resource)?, self.memory()?.1))
@@ -330,7 +350,7 @@ impl Buffer {
     /// Takes up to `len` bytes off the front of a contiguous buffer.
     pub(crate) fn split_front(&mut self, len: usize) -> Self {
         self.lend();
-        let owner = match &self.owner {
+        let owner = match &*self.owner {
             Owner::Caller => Owner::Caller,
             Owner::Lent(memory) | Owner::Memory(memory) => Owner::Memory(Arc::clone(memory)),
             Owner::Region(region) => Owner::Region(Arc::clone(region)),
@@ -338,7 +358,7 @@ impl Buffer {
         };
         let (start, len) = (self.start, len.min(self.len));
         (self.start, self.len) = (start.wrapping_add(len), self.len - len);
-        Self { start, len, owner }
+        Self::new(start, len, owner)
     }
 }
 
@@ -407,11 +427,7 @@ impl Default for Buffer {
 impl From<Vec<u8>> for Buffer {
     #[inline]
     fn from(mut vec: Vec<u8>) -> Self {
-        Self {
-            start: vec.as_mut_ptr(),
-            len: vec.len(),
-            owner: Owner::Vec(vec),
-        }
+        Self::new(vec.as_mut_ptr(), vec.len(), Owner::Vec(vec))
     }
 }
 
@@ -423,11 +439,11 @@ impl From<String> for Buffer {
 
 impl From<Memory> for Buffer {
     fn from(memory: Memory) -> Self {
-        Self {
-            start: memory.as_ptr(),
-            len: memory.len(),
-            owner: Owner::Memory(Arc::new(memory)),
-        }
+        Self::new(
+            memory.as_ptr(),
+            memory.len(),
+            Owner::Memory(Arc::new(memory)),
+        )
     }
 }
 

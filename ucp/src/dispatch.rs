@@ -72,6 +72,14 @@ impl Core {
         });
     }
 
+    /// Whether a progress call has more to do than poll the transports.
+    #[inline(always)]
+    pub(crate) fn has_own_work(&self) -> bool {
+        let has_sockets = self.sockets.borrow().is_some();
+        let engine = self.engine.borrow();
+        has_sockets || engine.has_chores() || !engine.due.is_empty()
+    }
+
     /// Runs callbacks after each packet, so that one which posts a receive is in time for the next.
     #[inline(always)]
     fn handle(&self, packet: impl FnOnce(&mut Engine)) {

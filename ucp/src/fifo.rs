@@ -4,7 +4,7 @@
 //! the narrow stores before them. That costs more than the rest of a short message.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 pub(crate) struct Fifo<T> {
     /// Zero or a power of two of them. Those from `head` up to `tail`, wrapping, are initialized.
@@ -46,10 +46,12 @@ impl<T> Fifo<T> {
 
     #[inline(always)]
     pub(crate) fn push_with(&mut self, build: impl FnOnce() -> T) -> &mut T {
+        // Code to drop it if `grow` panics would pin what it holds to the stack.
+        let build = ManuallyDrop::new(build);
         if self.len() == self.slots.len() {
             self.grow();
         }
-        let (position, entry) = (self.tail, build());
+        let (position, entry) = (self.tail, ManuallyDrop::into_inner(build)());
         self.tail = position.wrapping_add(1);
         // SAFETY: there is a free slot.
         unsafe { self.slot(position) }.write(entry)
@@ -84,12 +86,26 @@ impl<T> Fifo<T> {
         self.vacate().map(|slot| unsafe { slot.assume_init_read() })
     }
 
+    pub(crate) fn pop_back(&mut self) -> Option<T> {
+        (!self.is_empty()).then(|| {
+            self.tail = self.tail.wrapping_sub(1);
+            // SAFETY: the last of some entries is initialized, and no longer counted.
+            unsafe { self.slot(self.tail).assume_init_read() }
+        })
+    }
+
     #[inline(always)]
     pub(crate) fn drop_front(&mut self) {
         if let Some(slot) = self.vacate() {
             // SAFETY: the entry is initialized, and no longer counted.
             unsafe { slot.assume_init_drop() };
         }
+    }
+
+    /// Removes the first entry without dropping it.
+    #[inline(always)]
+    pub(crate) fn forget_front(&mut self) {
+        self.vacate();
     }
 
     #[inline(always)]
@@ -128,8 +144,9 @@ mod tests {
     fn keeps_order_while_it_wraps_and_grows_and_drops_each_entry_once() {
         let (mut fifo, mut model, token) = (Fifo::default(), VecDeque::new(), Rc::new(()));
         for step in 0..1000 {
-            match step % 5 {
+            match step % 7 {
                 1 => assert_eq!(fifo.pop_front().map(|(step, _)| step), model.pop_front()),
+                5 => assert_eq!(fifo.pop_back().map(|(step, _)| step), model.pop_back()),
                 3 => {
                     fifo.drop_front();
                     model.pop_front();

@@ -1,6 +1,6 @@
 //! Posting, probing and cancelling receives.
 
-use std::{fmt, rc::Rc};
+use std::{fmt, mem::ManuallyDrop, rc::Rc};
 
 use ucrux_uct::Error;
 
@@ -77,16 +77,17 @@ impl WorkerRef {
         notify: Notify,
         multi: Option<Rc<usize>>,
     ) -> Result<ReceiveId, Rejected> {
-        let mut engine = self.0.engine.borrow_mut();
-        if let Err(error) = engine.admit_receive(&selector, &buffer, &notify) {
-            return Err(Rejected { error, buffer });
-        }
-        let receive = Receive {
+        // Code to drop it if the borrow panics would pin it to the stack.
+        let receive = ManuallyDrop::new(Receive {
             buffer,
             notify,
             multi,
-        };
-        Ok(ReceiveId(engine.post(selector, receive)))
+        });
+        let posted = self.0.engine.borrow_mut().post(selector, receive);
+        match posted {
+            Ok(serial) => Ok(ReceiveId(serial)),
+            Err((error, Receive { buffer, .. })) => Err(Rejected { error, buffer }),
+        }
     }
 
     /// Completes a receive as `Canceled`, unless a message has matched it. Returns whether it did.

@@ -92,14 +92,24 @@ impl Worker {
     /// happened; inside a callback it does nothing and returns zero.
     ///
     /// If a callback panics, the panic passes through and the worker stays usable.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&self) -> usize {
         let core = &*self.handle.0;
         if core.progressing.replace(true) {
             return 0;
         }
         let _leave = defer(|| core.progressing.set(false));
-        let mut work = self.transports().progress();
+        let work = self.transports().progress();
+        if core.has_own_work() {
+            return self.do_own_work(work);
+        }
+        work
+    }
+
+    /// The rest of a progress call, in which the transports did `work`.
+    #[inline(never)]
+    fn do_own_work(&self, mut work: usize) -> usize {
+        let core = &*self.handle.0;
         if core.sockets.borrow().is_some() {
             work += Sockets::poll(&self.handle.0);
         }

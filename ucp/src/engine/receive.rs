@@ -1,6 +1,6 @@
 //! Receiving tagged and untagged messages.
 
-use std::rc::Rc;
+use std::{mem::ManuallyDrop, rc::Rc};
 
 use ucrux_uct::{Error, Result};
 
@@ -71,9 +71,73 @@ impl Receive {
 }
 
 impl Engine {
+    /// Posts a receive, and returns its serial number. One that is refused is given back.
+    ///
+    /// It goes straight into the queue, and is taken back if it needs more than that. Passing it to
+    /// a call, even one that is rarely made, would have every receive built on the stack first.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        selector: Selector,
+        receive: ManuallyDrop<Receive>,
+    ) -> Result<u64, (Error, Receive)> {
+        let (space, serial) = (usize::from(selector.tagged), self.receive_serial + 1);
+        let only_waits = self.receives.used < self.receives.limit
+            && receive.buffer.is_plain()
+            && receive.notify.ensure_room().is_ok()
+            && selector.source.is_none_or(|source| self.is_open(source))
+            && self.unexpected[space].is_empty();
+        self.receive_serial = serial;
+        self.posted[space].push(Posted {
+            selector,
+            serial,
+            receive: ManuallyDrop::into_inner(receive),
+        });
+        match only_waits {
+            true => self.receives.used += 1,
+            false => self.review_newest(space)?,
+        }
+        Ok(serial)
+    }
+
+    #[inline(always)]
+    fn is_open(&self, peer: PeerId) -> bool {
+        (self.peers.find(peer)).is_ok_and(|index| self.peers[index].phase == Phase::Open)
+    }
+
+    /// Refuses the receive that was just queued, gives it the messages that wait, or leaves it.
+    #[inline(never)]
+    fn review_newest(&mut self, space: usize) -> Result<(), (Error, Receive)> {
+        let mut posted = self.posted[space].take_back();
+        let (selector, receive) = (&posted.selector, &posted.receive);
+        if let Err(error) = self.admit_receive(selector, &receive.buffer, &receive.notify) {
+            return Err((error, posted.receive));
+        }
+        self.receives.used += 1;
+        while let Some(place) = self.unexpected[space].find(&posted.selector) {
+            let (message, arrival) = self.unexpected[space].take(place);
+            match posted.receive.carve(message.len) {
+                Some(part) => self.accept_part(part, message, arrival),
+                None => {
+                    self.accept_arrival(posted.receive, message, arrival);
+                    return Ok(());
+                }
+            }
+        }
+        // A multi-receive may have been admitted for the last messages of a peer that has ended.
+        if posted.receive.multi.is_some()
+            && let Err(cause) = self.ensure_source(&posted.selector)
+        {
+            self.complete_receive(posted.receive, None, Err(cause));
+            return Ok(());
+        }
+        self.posted[space].push(posted);
+        Ok(())
+    }
+
     /// Checks that a receive can be accepted.
     #[inline]
-    pub(crate) fn admit_receive(
+    fn admit_receive(
         &mut self,
         selector: &Selector,
         buffer: &Buffer,
@@ -117,38 +181,6 @@ impl Engine {
     #[cold]
     fn watch_source(&mut self, source: PeerId) -> Result<()> {
         self.usable(source).map(drop)
-    }
-
-    /// Posts an admitted receive, and returns its serial number.
-    #[inline(always)]
-    pub(crate) fn post(&mut self, selector: Selector, mut receive: Receive) -> u64 {
-        let space = usize::from(selector.tagged);
-        self.receives.used += 1;
-        self.receive_serial += 1;
-        let serial = self.receive_serial;
-        while let Some(place) = self.unexpected[space].find(&selector) {
-            let (message, arrival) = self.unexpected[space].take(place);
-            match receive.carve(message.len) {
-                Some(part) => self.accept_part(part, message, arrival),
-                None => {
-                    self.accept_arrival(receive, message, arrival);
-                    return serial;
-                }
-            }
-        }
-        // A multi-receive may have been admitted for the last messages of a peer that has ended.
-        if receive.multi.is_some()
-            && let Err(cause) = self.ensure_source(&selector)
-        {
-            self.complete_receive(receive, None, Err(cause));
-            return serial;
-        }
-        self.posted[space].push(Posted {
-            selector,
-            serial,
-            receive,
-        });
-        serial
     }
 
     #[inline(never)]

@@ -1,16 +1,37 @@
 //! The common cases of receiving a short message, done in place: the oldest receive takes it, or
 //! there is no receive; and a receive takes the oldest message. The rest is in `receive`.
 
-use std::{mem, rc::Rc};
+use std::mem;
+
+use ucrux_uct::Result;
 
 use super::{
     Due, Engine,
-    receive::{Arrival, INLINE, Manner, Payload},
+    receive::{Arrival, INLINE, Manner, Payload, Receive},
 };
 use crate::{
-    Completion, Envelope, MessageInfo, Operation, Selector, buffer::copy_start, completion::Sink,
-    wire::MESSAGE_COST,
+    Buffer, Completion, Envelope, MessageInfo, Operation, Selector, buffer::copy_start,
+    completion::Sink, wire::MESSAGE_COST,
 };
+
+#[inline(always)]
+fn received(
+    context: u64,
+    result: Result<()>,
+    message: MessageInfo,
+    buffer: &mut Buffer,
+) -> Completion {
+    Completion {
+        context,
+        message: Some(message),
+        operation: Operation::Receive,
+        result,
+        len: message.len,
+        fetched: 0,
+        more: false,
+        buffer: mem::take(buffer),
+    }
+}
 
 impl Engine {
     #[inline(always)]
@@ -29,7 +50,7 @@ impl Engine {
         let peer = &mut self.peers[index];
         let (source, len, last) = (peer.id, payload.len(), &peer.received_envelope);
         let (tag, data, flags) = (last.tag >> 32 << 32 | header >> 32, last.data, last.flags);
-        let message = move || MessageInfo {
+        let message = MessageInfo {
             envelope: Envelope { tag, data, flags },
             len,
             source,
@@ -40,9 +61,9 @@ impl Engine {
 
         let Some(oldest) = posted.front_mut() else {
             (len <= INLINE).then_some(())?;
-            let arrival = self.unexpected[space].push_with(|| {
+            let arrival = self.unexpected[space].push_with(move || {
                 let (manner, payload) = (Manner::PLAIN, Payload::Inline([0; INLINE]));
-                (message(), Arrival { manner, payload })
+                (message, Arrival { manner, payload })
             });
             if let Payload::Inline(inline) = &mut arrival.payload {
                 copy_start(payload, inline);
@@ -51,30 +72,27 @@ impl Engine {
             peer.inflow.owed = owed;
             return Some(());
         };
-        let (receive, notify) = (&mut oldest.receive.buffer, &mut oldest.receive.notify);
-        let is_simple = oldest.receive.multi.is_none() && !notify.errors_only && receive.is_plain();
-        (is_simple && len <= receive.len() && oldest.selector.matches(&message())).then_some(())?;
-        let (result, context) = (receive.write(0, payload), notify.context);
-        let mut completion = || Completion {
-            context,
-            operation: Operation::Receive,
-            result,
-            len,
-            message: Some(message()),
-            fetched: 0,
-            more: false,
-            buffer: mem::take(receive),
-        };
-        match &notify.sink {
-            Sink::Queue(queue) => queue.push_with(completion),
-            Sink::Callback(callback) => {
-                let callback = crate::Callback(Rc::clone(&callback.0));
-                self.due
-                    .push_with(|| Due::Completion(callback, completion()));
+        let Receive {
+            buffer,
+            notify,
+            multi,
+        } = &mut oldest.receive;
+        let is_simple = multi.is_none() && !notify.errors_only && buffer.is_plain();
+        (is_simple && len <= buffer.len() && oldest.selector.matches(&message)).then_some(())?;
+        let (result, context) = (buffer.write(0, payload), notify.context);
+        match mem::take(&mut notify.sink) {
+            Sink::Queue(queue) => {
+                queue.push_with(move || received(context, result, message, buffer))
             }
-            Sink::Nowhere => {}
+            Sink::Callback(callback) => {
+                self.due.push_with(move || {
+                    Due::Completion(callback, received(context, result, message, buffer))
+                });
+            }
+            Sink::Nowhere => drop(mem::take(buffer)),
         }
-        posted.drop_front();
+        // Its sink and its buffer were all that it owned.
+        posted.forget_front();
         self.receives.used -= 1;
         peer.inflow.owed = owed;
         Some(())
@@ -99,7 +117,9 @@ impl Engine {
             self.unexpected_bytes -= message.len + MESSAGE_COST;
             return Some(message);
         }
-        self.try_receive_any(selector, into)
+        // Sharing one result with the call would have the common case write it to the stack too.
+        let message = self.try_receive_any(selector, into)?;
+        Some(MessageInfo { ..message })
     }
 
     #[inline(never)]

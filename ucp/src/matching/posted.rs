@@ -36,9 +36,15 @@ impl<T> Default for PostedQueue<T> {
 }
 
 impl<T> PostedQueue<T> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, posted: Posted<T>) {
         self.recent.push_back(posted);
+    }
+
+    /// Undoes the [`push`](Self::push) just before it.
+    #[inline]
+    pub(crate) fn take_back(&mut self) -> Posted<T> {
+        self.recent.pop_back().expect("just pushed")
     }
 
     /// Every receive, oldest first, unless some were passed over.

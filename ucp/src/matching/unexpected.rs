@@ -49,6 +49,11 @@ impl<T> UnexpectedQueue<T> {
         &mut self.recent.push_with(build).1
     }
 
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.passed.is_empty() && self.recent.is_empty()
+    }
+
     /// Every message, oldest first, unless some were passed over.
     #[inline(always)]
     pub(crate) fn in_order(&mut self) -> Option<&mut Fifo<(MessageInfo, T)>> {
