@@ -149,7 +149,10 @@ impl<'a> Side<'a> {
     #[inline(always)]
     fn send_tagged(&self, number: u64) -> Result<()> {
         match &self.short {
-            Some(bytes) => self.link.retry(|| self.link.endpoint.inject(TAG, bytes)),
+            Some(bytes) => self.link.retry(
+                #[inline(always)]
+                || self.link.endpoint.inject(TAG, bytes),
+            ),
             None => self.send_buffer(number),
         }
     }
@@ -198,11 +201,19 @@ impl<'a> Side<'a> {
 
     #[inline(always)]
     fn post(&self, number: u64) -> Result<()> {
-        let buffer = if self.sink.is_plain() {
-            self.sink.plain()
-        } else {
-            self.sink.buffer(number)
-        };
+        match self.sink.is_plain() {
+            true => self.post_into(self.sink.plain(), number),
+            false => self.post_into_slot(number),
+        }
+    }
+
+    #[inline(never)]
+    fn post_into_slot(&self, number: u64) -> Result<()> {
+        self.post_into(self.sink.buffer(number), number)
+    }
+
+    #[inline(always)]
+    fn post_into(&self, buffer: Buffer, number: u64) -> Result<()> {
         let posted = self
             .link
             .worker
@@ -217,18 +228,27 @@ impl<'a> Side<'a> {
         if self.received.is_empty() {
             self.link.wait(|| !self.received.is_empty())?;
         }
-        match self.received.pop() {
-            Some(done) if done.len == self.size && done.result.is_ok() && !self.verify => Ok(()),
-            done => done.map_or(Ok(()), |done| self.inspect(done)),
+        let Some(Completion {
+            context,
+            result,
+            len,
+            buffer,
+            ..
+        }) = self.received.pop()
+        else {
+            return Ok(());
+        };
+        match len == self.size && result.is_ok() && !self.verify {
+            true => Ok(()),
+            false => self.inspect(context, result.map(|()| len), buffer),
         }
     }
 
     #[cold]
-    fn inspect(&self, done: Completion) -> Result<()> {
-        let (number, len) = (done.context, done.len);
-        let bytes = done.into_vec().map_err(|error| self.link.explain(error))?;
+    fn inspect(&self, number: u64, len: Result<usize, Error>, buffer: Buffer) -> Result<()> {
+        let len = len.map_err(|error| self.link.explain(error))?;
         match len == self.size {
-            true => slots::check(number, &bytes),
+            true => slots::check(number, &buffer.into_vec()),
             false => Err(Failure::new(format_args!(
                 "message {number} has {len} bytes"
             ))),
@@ -330,11 +350,16 @@ impl<'a> Side<'a> {
             ),
             _ if session.test.ping_pong => self.ping_pong(
                 recorder,
+                #[inline(always)]
                 |it| self.send_tagged(it),
                 |number| self.post(number).and_then(|()| self.finish_receive()),
             ),
             (Kind::Message, Role::Client) => self.stream(recorder, |it| self.send_active(it)),
-            (_, Role::Client) => self.stream(recorder, |it| self.send_tagged(it)),
+            (_, Role::Client) => self.stream(
+                recorder,
+                #[inline(always)]
+                |it| self.send_tagged(it),
+            ),
             (Kind::Message, Role::Loopback) => {
                 recorder.repeat(|it| self.send_active(it))?;
                 self.await_active(sequence.end - 1)
