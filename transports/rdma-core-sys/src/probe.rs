@@ -24,7 +24,9 @@ pub fn skip(reason: &str) {
         std::env::var("CI").as_deref() != Ok("true"),
         "CI must provide this: {reason}"
     );
-    eprintln!("skipped: {reason}");
+    // The harness would swallow `eprintln!`.
+    let line = format!("skipped: {reason}\n");
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
 }
 
 /// Compiles `source` after `#include <header>` into `executable`, runs it and returns its output.
