@@ -26,12 +26,21 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Start with [`uct`], the transport layer. [`config`] holds the settings, and [`transports`] the
-//! transports that [`builder`] includes.
+//! | Module | For |
+//! |---|---|
+//! | [`ucp`] | Most programs: connecting, tags, messages of any size, futures |
+//! | [`uct`] | One transport at a time, as above; and [adding a transport](uct::transport) |
+//! | [`config`] | Reading, changing and declaring settings |
+//! | [`transports`] | The transports that [`builder`] includes |
+//! | [`block_pool`] | Buffers in memory that is registered once |
+//!
+//! What this crate's documentation shows is the stable API. Hidden items, `testing` features, and
+//! whatever else the `ucrux-*` packages export may change in any release.
 
 pub use ucrux_config as config;
 pub use ucrux_cuda::Cuda;
 pub use ucrux_ucp as ucp;
+pub use ucrux_ucs::block_pool;
 pub use ucrux_uct as uct;
 
 /// The built-in transports, for a context that should have only some of them.

@@ -148,8 +148,7 @@ fn describe_size(limit: usize) -> String {
 }
 
 fn names(capabilities: Capabilities) -> Vec<String> {
-    let named = capabilities.iter_names();
-    named.map(|(name, _)| name.to_lowercase()).collect()
+    capabilities.names().map(str::to_lowercase).collect()
 }
 
 fn memory_types(attributes: &Attributes) -> Vec<String> {

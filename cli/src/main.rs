@@ -16,7 +16,7 @@ use clap::Parser;
 use ucrux::{config::Config, uct::Context};
 use ucrux_bench::Result;
 
-use output::print;
+use output::{listing, print};
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
@@ -45,8 +45,8 @@ impl Command {
         match self {
             Self::Bench(args) => args.run(),
             Self::Perf(args) => args.run(),
-            Self::Info(args) => args.run(),
-            Self::Config(args) => args.run(),
+            Self::Info(args) => listing(args.run()),
+            Self::Config(args) => listing(args.run()),
             Self::GpuPeer => ucrux_bench::suite::serve_gpu_peer(&context()?),
             Self::Softnic(args) => args.run(),
         }
@@ -56,7 +56,7 @@ impl Command {
 fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(command) => command.run(),
-        Err(help) if !help.use_stderr() => print(help),
+        Err(help) if !help.use_stderr() => listing(print(help)),
         Err(error) => {
             let _ = error.print();
             return BAD_USAGE.into();

@@ -4,14 +4,27 @@ use std::{
     fmt::Display,
     io::{self, IsTerminal, Write},
     ops::Range,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use ucrux_bench::{Failure, Result};
+
+static READER_LEFT: AtomicBool = AtomicBool::new(false);
+
+/// The outcome of printing a listing. A reader that stops early, as `head` does, has all it wants,
+/// whereas a measurement that is cut short has failed.
+pub(crate) fn listing(printed: Result<()>) -> Result<()> {
+    match READER_LEFT.load(Relaxed) {
+        true => Ok(()),
+        false => printed,
+    }
+}
 
 pub(crate) fn print(text: impl Display) -> Result<()> {
     let mut stdout = io::stdout().lock();
     write!(stdout, "{text}")
         .and_then(|()| stdout.flush())
+        .inspect_err(|error| READER_LEFT.store(error.kind() == io::ErrorKind::BrokenPipe, Relaxed))
         .map_err(|error| Failure::os("write to standard output", error))
 }
 

@@ -4,6 +4,7 @@ use crate::config::Reader;
 use crate::{ConfigError, Value, text};
 
 /// A struct of settings, made by [`settings!`](crate::settings) or [`inherit!`](crate::inherit).
+/// Only those macros may implement it.
 pub trait Settings: Sized {
     /// The declaration, for checking and printing.
     const GROUP: &'static Group;

@@ -26,7 +26,7 @@
 //! - [`Config`] holds what the program, the environment and the file say, and picks the winner.
 //! - [`Value`] is the syntax of one type; [`choices!`] implements it for an enum.
 //! - [`inherit!`] reads a group again under more specific prefixes.
-//! - [`Description`] lists and prints the effective settings; [`markdown`] prints the reference.
+//! - [`Description`] lists and prints the effective settings.
 
 mod check;
 mod config;
@@ -44,9 +44,9 @@ pub use config::Config;
 pub use describe::{Description, Entry};
 pub use error::{ConfigError, Warning};
 pub use group::{Group, Settings};
+#[doc(hidden)]
 pub use reference::markdown;
 pub use source::Source;
-pub use std::time::Duration;
 pub use value::{AllowList, Auto, Bytes, Limit, PortRange, Ternary, Value};
 
 /// What the macros expand to. Not part of the API.

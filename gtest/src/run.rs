@@ -2,7 +2,6 @@
 
 use std::{
     fmt::Display,
-    io::{self, Write},
     panic::{self, AssertUnwindSafe},
 };
 
@@ -16,8 +15,7 @@ pub fn skip(reason: impl Display) -> ! {
 /// Like [`skip`], for want of a device or program that CI must have: with `CI=true` it fails.
 #[track_caller]
 pub fn skip_absent(reason: impl Display) -> ! {
-    let in_ci = std::env::var_os("CI").is_some_and(|value| value == "true");
-    assert!(!in_ci, "this may not be skipped when CI=true: {reason}");
+    ucrux_testkit::forbid_skip_in_ci(&reason);
     skip(reason)
 }
 
@@ -30,9 +28,7 @@ pub fn run(name: &str, body: impl FnOnce()) {
         panic::resume_unwind(cause);
     };
     let name = name.split_once("::").map_or(name, |(_binary, path)| path);
-    // The harness would swallow `eprintln!`.
-    let line = format!("skipped {name}: {reason}\n");
-    let _ = io::stderr().write_all(line.as_bytes());
+    ucrux_testkit::report_skip(name, reason);
 }
 
 /// Declares a test for each case: `cases!(target, module: first, second)` makes the tests `first`

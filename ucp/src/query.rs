@@ -12,9 +12,8 @@ use crate::{
 /// ask for an earlier one.
 pub const API_VERSION: u32 = 1;
 
-bitflags::bitflags! {
+ucrux_ucs::flags! {
     /// What a configuration can do.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Features: u32 {
         /// Tagged and untagged messages.
         const TAG = 1 << 0;
@@ -35,7 +34,7 @@ bitflags::bitflags! {
 
 impl Features {
     /// Every kind of operation. All configurations have them, emulated where need be.
-    pub const OPERATIONS: Self = Self::from_bits_retain(0xf);
+    pub const OPERATIONS: Self = Self(0xf);
 }
 
 /// How a program's threads use a worker.

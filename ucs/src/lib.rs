@@ -1,20 +1,34 @@
 //! Services under ucrux that know nothing of transports.
+//!
+//! Programs reach the documented items through the crate `ucrux`. The hidden ones serve ucrux's
+//! own crates, and may change in any release.
 
-pub mod arbiter;
 pub mod block_pool;
 mod copy;
 mod counters;
 mod defer;
 mod error;
 pub mod event;
+mod flags;
 mod lock;
+
+pub use counters::Counters;
+pub use error::{Error, Result, SetupError};
+
+#[doc(hidden)]
+pub mod arbiter;
+#[doc(hidden)]
 pub mod logging;
+#[doc(hidden)]
 pub mod racy;
+#[doc(hidden)]
 pub mod record;
+#[doc(hidden)]
 pub mod sys;
 
-pub use copy::copy_short;
-pub use counters::Counters;
-pub use defer::{Deferred, defer};
-pub use error::{Error, Result, SetupError};
-pub use lock::lock;
+#[doc(hidden)]
+pub use {
+    copy::copy_short,
+    defer::{Deferred, defer},
+    lock::lock,
+};

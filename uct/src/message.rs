@@ -114,6 +114,7 @@ impl<'a> Writer<'a> {
     /// The address at which the next byte goes. Long copies are fastest between addresses that are
     /// equal modulo the size of a cache line.
     #[inline]
+    #[doc(hidden)]
     pub fn address(&self) -> usize {
         self.buffer.as_ptr().addr() + self.written
     }

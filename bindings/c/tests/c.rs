@@ -2,10 +2,11 @@
 
 use std::{
     env, fs,
-    io::{self, Write},
     path::{Path, PathBuf},
     process::Command,
 };
+
+use ucrux_testkit::{output, skip};
 
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -15,25 +16,8 @@ fn have(programs: &[&str]) -> bool {
     let Some(absent) = programs.iter().find(is_absent) else {
         return true;
     };
-    assert!(env::var_os("CI").is_none(), "CI needs {absent}");
-    // The harness would swallow `eprintln!`.
-    let _ = writeln!(
-        io::stderr(),
-        "skipped a test of the C API: {absent} is not installed"
-    );
+    skip(format_args!("{absent} is not installed"));
     false
-}
-
-#[track_caller]
-fn output(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let errors = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.success(),
-        "{command:?}: {}\n{errors}",
-        output.status
-    );
-    String::from_utf8(output.stdout).unwrap()
 }
 
 /// Installs the library under a prefix of its own, and builds `source` as a user would.

@@ -2,7 +2,9 @@
 
 use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
 
-use crate::process::{Running, command, run, scratch, skip, ucrux, wait_until};
+use ucrux_testkit::skip;
+
+use crate::process::{Running, command, run, scratch, ucrux, wait_until};
 
 #[test]
 fn the_table_has_the_chosen_rows() {
@@ -35,7 +37,7 @@ fn json_and_a_plot_can_be_had_together() {
 #[test]
 fn a_comparison_divides_our_rate_by_that_of_ucx() {
     if command("ucx_info", "-v").output().is_err() {
-        return skip("UCX");
+        return skip("UCX is missing");
     }
     let document = run(&mut ucrux("bench self_rate --vs ucx --pairs 1 --json")).json();
     assert!(

@@ -3,7 +3,9 @@
 use ucrux::{config::Config, uct::Capabilities};
 use ucrux_bench::suite::routes;
 
-use crate::process::{HOST, Running, UCRUX, command, run, skip, ucrux};
+use ucrux_testkit::skip;
+
+use crate::process::{HOST, Running, UCRUX, command, run, ucrux};
 
 const SHM: &str = "-x shm -d memory";
 
@@ -138,7 +140,7 @@ fn each_side_can_have_its_own_namespaces() {
     let launcher = "unshare -Urpif --kill-child";
     let allowed = command("unshare", "-Urpif true").status();
     if !allowed.is_ok_and(|status| status.success()) {
-        return skip("`unshare -Urpif`");
+        return skip("`unshare -Urpif` does not work");
     }
     for test in ["am_bw", "put_lat"] {
         between_processes(launcher, "", &format!("{SHM} -t {test} -n 100 --verify"));

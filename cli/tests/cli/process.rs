@@ -50,14 +50,6 @@ pub(crate) fn wait_until(what: &str, mut is_done: impl FnMut() -> bool) {
     }
 }
 
-/// Says that a test lacks `what`, which continuous integration must have.
-pub(crate) fn skip(what: &str) {
-    assert!(env::var("CI").as_deref() != Ok("true"), "{what} is missing");
-    // The harness would swallow `eprintln!`.
-    let line = format!("skipped: {what} is missing\n");
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
-}
-
 /// A process, which is killed if the test ends first.
 pub(crate) struct Running {
     pub(crate) child: Child,

@@ -2,7 +2,9 @@
 
 use std::{env, fs, process::Command};
 
-use crate::process::{Ended, run, scratch, skip, ucrux};
+use ucrux_testkit::skip;
+
+use crate::process::{Ended, run, scratch, ucrux};
 
 /// Runs its arguments as a server and then as that server's client. They listen on every address,
 /// so they get a network of their own.
@@ -25,7 +27,7 @@ fn has(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
     let found = env::split_paths(&path).any(|directory| directory.join(program).is_file());
     if !found {
-        skip(program);
+        skip(format_args!("{program} is missing"));
     }
     found
 }
@@ -33,7 +35,7 @@ fn has(program: &str) -> bool {
 fn can_pair(program: &str) -> bool {
     let isolates = run(&mut softnic(&format!("{ISOLATED} ip link set lo up"))).status == Some(0);
     if !isolates {
-        skip("iproute2, or the right to make user namespaces,");
+        skip("iproute2, or the right to make user namespaces, is missing");
     }
     isolates && has(program)
 }

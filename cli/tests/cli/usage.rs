@@ -65,3 +65,17 @@ fn a_full_or_closed_output_is_an_error_and_no_panic() {
     let endless = format!("{LOOPBACK} -t am_bw -n 0");
     run(ucrux(&endless).stdout(closed())).failed(1, "Broken pipe");
 }
+
+#[test]
+fn a_listing_may_be_left_unread() {
+    for args in ["--help", "info", "info --json", "config"] {
+        let closed = io::pipe().unwrap().1;
+        let ended = run(ucrux(args).stdout(closed));
+        assert_eq!((ended.status, &*ended.stderr), (Some(0), ""), "{args}");
+    }
+}
+
+#[test]
+fn the_command_links_no_driver() {
+    ucrux_testkit::assert_needs_only_the_c_runtime(crate::process::UCRUX);
+}

@@ -6,8 +6,9 @@ mod printing;
 mod values;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use ucrux_config::{Auto, Bytes, Config, ConfigError, Duration, Group, Settings};
+use ucrux_config::{Auto, Bytes, Config, ConfigError, Group, Settings};
 
 ucrux_config::choices! {
     enum Policy {

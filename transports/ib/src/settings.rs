@@ -1,6 +1,8 @@
 //! The settings, and the prefixes under which each transport reads them.
 
-use ucrux_config::{Auto, Bytes, Duration, Limit, Ternary};
+use std::time::Duration;
+
+use ucrux_config::{Auto, Bytes, Limit, Ternary};
 
 /// Buffers are whole cache lines.
 pub(crate) const SEG_UNIT: usize = 64;

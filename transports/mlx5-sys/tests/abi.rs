@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use ucrux_mlx5_sys::{FACTS, Mlx5dv};
-use ucrux_rdma_core_sys::probe;
+use ucrux_testkit::{probe, skip};
 
 #[test]
 fn every_size_offset_and_constant_matches_the_header() {
@@ -15,6 +15,6 @@ fn every_size_offset_and_constant_matches_the_header() {
 fn every_pinned_symbol_is_in_the_library() {
     if let Err(reason) = Mlx5dv::system() {
         assert!(!reason.contains("lacks"), "{reason}");
-        probe::skip(reason);
+        skip(reason);
     }
 }

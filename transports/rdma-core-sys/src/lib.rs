@@ -19,8 +19,6 @@ mod constants;
 pub mod declare;
 mod inline;
 mod objects;
-#[cfg(feature = "testing")]
-pub mod probe;
 mod queries;
 mod queues;
 mod table;

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use ucrux_rdma_core_sys::{FACTS, Verbs, probe};
+use ucrux_rdma_core_sys::{FACTS, Verbs};
+use ucrux_testkit::{probe, skip};
 
 #[test]
 fn every_size_offset_and_constant_matches_the_header() {
@@ -14,6 +15,6 @@ fn every_size_offset_and_constant_matches_the_header() {
 fn every_pinned_symbol_is_in_the_library() {
     if let Err(reason) = Verbs::system() {
         assert!(!reason.contains("lacks"), "{reason}");
-        probe::skip(reason);
+        skip(reason);
     }
 }

@@ -1,8 +1,9 @@
 //! The settings of `tcp`.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-use ucrux_config::{Auto, Bytes, Duration, PortRange, Value};
+use ucrux_config::{Auto, Bytes, PortRange, Value};
 
 use crate::wire::address::MAX_CANDIDATES;
 

@@ -14,9 +14,8 @@ use crate::{
 const MEMORY_TYPES: [MemoryType; 2] = [MemoryType::Host, MemoryType::Cuda];
 const ALLOCATED: u8 = 1;
 
-bitflags::bitflags! {
+ucrux_ucs::flags! {
     /// What peers may do with a region. The empty set suits a region that is only used locally.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Access: u8 {
         /// Get from it.
         const READ = 1;

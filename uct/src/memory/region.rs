@@ -191,7 +191,8 @@ impl<'a> Iov<'a> {
     }
 }
 
-/// One copy of a list: see [`put_list`](crate::EndpointRef::put_list).
+/// One copy of a list: see [`put_list`](crate::EndpointRef::put_list). Like a range, it will
+/// never have more fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Piece {
     /// Its offset in the local bytes.

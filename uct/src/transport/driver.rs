@@ -94,6 +94,7 @@ pub unsafe trait IfaceDriver: Any {
 
     /// A message went through the endpoint's [`ExpressLane`](super::ExpressLane) while the lane's
     /// attention word was not zero.
+    #[doc(hidden)]
     fn attend(&mut self, endpoint: EndpointId) {}
 
     /// Sends what `packer` writes, and returns its length.
@@ -275,6 +276,7 @@ pub unsafe trait IfaceDriver: Any {
 
     /// Whether [`finish_poll`](Self::finish_poll) does anything. It is asked once, and false
     /// spares most of those calls.
+    #[doc(hidden)]
     fn needs_finish_poll(&self) -> bool {
         true
     }

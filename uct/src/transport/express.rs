@@ -29,6 +29,7 @@ static NO_ATTENTION: AtomicU64 = AtomicU64::new(0);
 /// A message that does not go that way reaches the driver as usual, which must close the lane to
 /// learn how far it got. Dropping the lane closes it.
 #[derive(Debug)]
+#[doc(hidden)]
 pub struct ExpressLane {
     pub(super) host: Host,
     pub(super) endpoint: EndpointId,

@@ -43,6 +43,7 @@ impl Host {
     }
 
     /// A closed express lane for the endpoint.
+    #[doc(hidden)]
     pub fn express_lane(&self, endpoint: EndpointId) -> ExpressLane {
         let host = self.clone();
         ExpressLane { host, endpoint }
@@ -51,6 +52,7 @@ impl Host {
     /// A hint that a message is about to be answered on the endpoint. Where its express lane is
     /// shared with another core, the cache line then travels while the handler runs.
     #[inline]
+    #[doc(hidden)]
     pub fn expect_reply(&self, endpoint: EndpointId) {
         self.0.express.expect_send(endpoint);
     }

@@ -30,6 +30,7 @@ pub struct Inbox {
 
 impl Inbox {
     /// How many pushes it takes.
+    #[doc(hidden)]
     pub const CAPACITY: usize = CAPACITY;
 
     pub(crate) fn new() -> Self {
@@ -77,6 +78,7 @@ impl Inbox {
     ///
     /// As for [`push`](Self::push), for each payload.
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn push_records(&mut self, id: AmId, first: *const [u8], count: u16) {
         self.runs[self.filled] = Run {
             start: first.cast(),

@@ -6,7 +6,8 @@
 //! its [`Host`] what happened. It never runs user code, except through a [`Packer`], so it needs no
 //! care about re-entry.
 //!
-//! The traits grow only by methods that have defaults.
+//! The traits grow only by methods that have defaults. Items that the documentation hides are fast
+//! paths and test hooks of the built-in transports, and may change in any release.
 
 mod domain;
 mod driver;
@@ -26,6 +27,7 @@ pub use domain::{KeyHandle, MdDriver, Registration, Transport};
 pub use driver::{IfaceDriver, MappedMemory, Readiness};
 pub use endpoint_map::{EndpointId, EndpointMap};
 pub use envelope::Reader;
+#[doc(hidden)]
 pub use express::ExpressLane;
 pub(crate) use express::ExpressLanes;
 pub use host::Host;
@@ -41,6 +43,7 @@ pub use crate::{atomic::Atomic, memory::Allocation};
 
 /// Lends an interface's driver to `inspect`, if it is a `D`: the way to a transport's own
 /// extensions and test hooks. Gives `None` while the driver is in use or closed.
+#[doc(hidden)]
 pub fn with_driver<D: IfaceDriver, R>(
     iface: &Iface,
     inspect: impl FnOnce(&mut D) -> R,
@@ -53,6 +56,7 @@ pub fn with_driver<D: IfaceDriver, R>(
 }
 
 /// The id by which its driver knows `endpoint`.
+#[doc(hidden)]
 pub fn endpoint_id(endpoint: &EndpointRef) -> EndpointId {
     endpoint.id
 }

@@ -58,7 +58,7 @@ pub(crate) struct WorkerCore {
 
 impl Worker {
     /// A worker with no interfaces.
-    pub fn new(_context: &Context) -> Result<Self, SetupError> {
+    pub fn new(#[allow(unused_variables)] context: &Context) -> Result<Self, SetupError> {
         Ok(Self(Rc::new(WorkerCore {
             ifaces: RefCell::default(),
             newcomers: RefCell::default(),

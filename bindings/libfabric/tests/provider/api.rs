@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command, sync::OnceLock};
 
-use ucrux_rdma_core_sys::probe;
+use ucrux_testkit::probe;
 
 use crate::fixture::{
     SHM, TCP, Transport, assert_carried, compile, has, isolated, library, output_of, scratch,
@@ -39,11 +39,7 @@ fn every_size_offset_and_constant_matches_the_headers() {
 
 #[test]
 fn the_library_links_no_libfabric_and_no_driver() {
-    let needed = output_of(Command::new("ldd").arg(library()));
-    assert!(needed.contains("libc.so"), "{needed}");
-    for library in ["libfabric", "libibverbs", "libmlx5", "libcuda"] {
-        assert!(!needed.contains(library), "{needed}");
-    }
+    ucrux_testkit::assert_needs_only_the_c_runtime(library());
 }
 
 #[test]

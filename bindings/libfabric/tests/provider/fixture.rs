@@ -8,7 +8,7 @@ use std::{
     sync::OnceLock,
 };
 
-use ucrux_rdma_core_sys::probe::skip;
+use ucrux_testkit::skip;
 
 /// The settings that make peers use one transport.
 #[derive(Clone, Copy)]
@@ -64,7 +64,7 @@ pub(crate) fn has(check: &str, what: &str) -> bool {
         .status();
     let is_there = status.is_ok_and(|it| it.success());
     if !is_there {
-        skip(&format!("this test needs {what}"));
+        skip(format_args!("this test needs {what}"));
     }
     is_there
 }

@@ -78,7 +78,7 @@ pub(crate) fn lacking_is_unsupported(target: &Target) {
     let pair = target.pair();
     let (iface, window) = (&pair.sender.iface, pair.window(8));
     let mut errors = Vec::new();
-    for operation in Operation::among(!iface.attributes().capabilities) {
+    for operation in Operation::among(Capabilities::all() - iface.attributes().capabilities) {
         let (local, done) = (pair.sender.buffer(0, 8), Completion::new());
         let refused =
             pair.retry(|| operation.start(&pair.endpoint, &local, window.key.at(0), &done));

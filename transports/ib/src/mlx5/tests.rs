@@ -3,7 +3,7 @@
 use std::ptr::without_provenance_mut;
 
 use ucrux_mlx5_sys::mlx5_wqe_av;
-use ucrux_rdma_core_sys::probe;
+use ucrux_testkit::probe;
 use ucrux_uct::{AmId, AtomicOp};
 
 use super::wqe::{self, MAX_WQE, QpnField, UNIT};

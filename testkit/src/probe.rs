@@ -1,11 +1,11 @@
-//! Checks declarations against the installed C headers. For tests only: failures panic.
+//! Checks declarations against the installed C headers.
 
 use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use crate::declare::Fact;
+use crate::skip;
 
 const PRELUDE: &str = r#"
 #include <stddef.h>
@@ -18,24 +18,15 @@ const PRELUDE: &str = r#"
 #define WIDTH(name, field) VALUE(sizeof(((name##_t *)0)->field))
 "#;
 
-/// Reports that a test needs something absent; where `CI=true`, that is a failure.
-pub fn skip(reason: &str) {
-    assert!(
-        std::env::var("CI").as_deref() != Ok("true"),
-        "CI must provide this: {reason}"
-    );
-    // The harness would swallow `eprintln!`.
-    let line = format!("skipped: {reason}\n");
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
-}
-
 /// Compiles `source` after `#include <header>` into `executable`, runs it and returns its output.
 ///
 /// Returns `None`, after [`skip`], if the header is not installed.
 pub fn run_c(header: &str, source: &str, executable: &Path) -> Option<String> {
     let include = format!("#include <{header}>\n");
     if compile(&include, Command::new("cc").arg("-fsyntax-only")).is_err() {
-        skip(&format!("<{header}> is missing; install libibverbs-dev"));
+        skip(format_args!(
+            "<{header}> is missing; install libibverbs-dev"
+        ));
         return None;
     }
     if let Err(errors) = compile(
@@ -74,8 +65,9 @@ fn compile(source: &str, cc: &mut Command) -> Result<(), String> {
     }
 }
 
-/// Asserts that the C compiler agrees with every fact, given `header`.
-pub fn assert_facts(header: &str, facts: &[&[Fact]], executable: &Path) {
+/// Asserts that the C compiler agrees with every fact, given `header`. A fact is a C expression and
+/// the value that our declarations take it to have.
+pub fn assert_facts(header: &str, facts: &[&[(&str, u64)]], executable: &Path) {
     let facts = facts.concat();
     let mut source = format!("{PRELUDE}int main(void) {{\n");
     for (expression, _) in &facts {
