@@ -16,7 +16,7 @@ mod sleep;
 mod stream;
 mod target;
 
-pub use allocator::allocations;
+pub use allocator::{allocations, heap_bytes};
 pub use data::{Log, contents, payload, sizes};
 pub use entity::{Connection, Entity, Pair, Window};
 pub use link::Link;

@@ -1,0 +1,263 @@
+//! Starts the members, disturbs them, and judges what they report.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::mpsc::{self, Receiver, Sender},
+    time::{Duration, Instant},
+};
+
+use rustix::process::Signal;
+
+use crate::{
+    Options, Outcome,
+    child::{Child, Event},
+    data::Random,
+    ensure,
+    protocol::{Order, Report, Totals},
+    usage::{self, Usage},
+};
+
+/// The members with numbers below this never end, so that a leak has time to show.
+const SURVIVORS: u64 = 2;
+const DISTURBANCES_PER_ROUND: usize = 6;
+
+/// Each run takes one value of each, so that seeds reach different protocols and shortages.
+const VARIED: [(&str, &[&str]); 6] = [
+    ("RNDV_THRESH", &["auto", "auto", "1k"]),
+    ("ZCOPY_THRESH", &["auto", "auto", "1k"]),
+    ("EAGER_WINDOW", &["1m", "64k"]),
+    ("UNEXPECTED_BUDGET", &["64m", "256k"]),
+    ("DC_NUM_DCI", &["8", "2"]),
+    ("RC_FC_WND_SIZE", &["512", "16"]),
+];
+
+struct Member {
+    child: Child,
+    address: Option<Vec<u8>>,
+    is_paused: bool,
+    is_settled: bool,
+}
+
+struct Supervisor<'a> {
+    options: &'a Options,
+    random: Random,
+    settings: Vec<(&'a str, &'a str)>,
+    events: (Sender<Event>, Receiver<Event>),
+    next_id: u64,
+    members: BTreeMap<u64, Member>,
+    /// Those that were killed or told to leave, until they have exited.
+    ending: BTreeMap<u64, Child>,
+    /// Each member that has yet to connect to a peer, and that peer.
+    unmet: BTreeSet<(u64, u64)>,
+    histories: [Vec<Usage>; SURVIVORS as usize],
+    totals: Totals,
+}
+
+pub(crate) fn run(options: &Options) -> Outcome {
+    let started = Instant::now();
+    let mut supervisor = Supervisor::new(options);
+    for _ in 0..options.processes {
+        supervisor.start_member()?;
+    }
+    supervisor.await_introductions()?;
+    while supervisor.histories[0].len() < 3 || started.elapsed().as_secs() < options.seconds {
+        supervisor.broadcast(&Order::Resume);
+        for _ in 0..DISTURBANCES_PER_ROUND {
+            let calm = Duration::from_millis(supervisor.random.below(400) as u64);
+            supervisor.listen(calm, |_| false)?;
+            supervisor.disturb()?;
+        }
+        supervisor.checkpoint()?;
+    }
+    supervisor.finish(started)
+}
+
+impl<'a> Supervisor<'a> {
+    fn new(options: &'a Options) -> Self {
+        let mut random = Random::new(options.seed);
+        let device = match &*options.transport {
+            "shm" | "tcp" => "lo",
+            _ => "softnic0:1",
+        };
+        let mut settings = vec![("TLS", &*options.transport), ("NET_DEVICES", device)];
+        settings.extend(VARIED.map(|(name, values)| (name, random.pick(values))));
+        Self {
+            options,
+            random,
+            settings,
+            events: mpsc::channel(),
+            next_id: 0,
+            members: BTreeMap::new(),
+            ending: BTreeMap::new(),
+            unmet: BTreeSet::new(),
+            histories: Default::default(),
+            totals: Totals::new(),
+        }
+    }
+
+    fn start_member(&mut self) -> Outcome {
+        let member = Member {
+            child: Child::start(self.next_id, &self.settings, self.events.0.clone())?,
+            address: None,
+            is_paused: false,
+            is_settled: false,
+        };
+        self.members.insert(self.next_id, member);
+        self.next_id += 1;
+        Ok(())
+    }
+
+    fn disturb(&mut self) -> Outcome {
+        let ids: Vec<u64> = self.members.keys().copied().collect();
+        let id = self.random.pick(&ids);
+        // Nobody may be about to call a dead member, whose port could be a stranger's by then.
+        let may_end = id >= SURVIVORS && self.unmet.iter().all(|&(_, peer)| peer != id);
+        let member = self.members.get_mut(&id).expect("it was listed");
+        let ending = match self.random.below(6) {
+            0..3 if may_end => {
+                member.child.signal(Signal::KILL)?;
+                "kills"
+            }
+            3 if may_end && !member.is_paused => {
+                member.child.order(&Order::Leave);
+                "departures"
+            }
+            _ if member.is_paused => return member.set_paused(false),
+            _ => {
+                *self.totals.entry("pauses".into()).or_default() += 1;
+                return member.set_paused(true);
+            }
+        };
+        *self.totals.entry(ending.into()).or_default() += 1;
+        self.retire(id);
+        self.start_member()
+    }
+
+    fn retire(&mut self, id: u64) {
+        let member = self.members.remove(&id).expect("it was live");
+        self.ending.insert(id, member.child);
+        self.unmet.retain(|&(member, _)| member != id);
+    }
+
+    fn checkpoint(&mut self) -> Outcome {
+        for member in self.members.values_mut() {
+            member.is_settled = false;
+            member.set_paused(false)?;
+        }
+        self.await_introductions()?;
+        let peers = self.members.keys().copied().collect();
+        self.broadcast(&Order::Settle { peers });
+        self.expect("a checkpoint", |this| {
+            this.ending.is_empty() && this.members.values().all(|member| member.is_settled)
+        })
+    }
+
+    fn await_introductions(&mut self) -> Outcome {
+        self.expect("starting", |this| {
+            this.unmet.is_empty() && this.members.values().all(|it| it.address.is_some())
+        })
+    }
+
+    /// Has all members leave at once, and prints the totals.
+    fn finish(mut self, started: Instant) -> Outcome {
+        self.broadcast(&Order::Leave);
+        while let Some(&id) = self.members.keys().next() {
+            self.retire(id);
+        }
+        self.expect("leaving", |this| this.ending.is_empty())?;
+
+        let usages: Outcome<Vec<_>> = self.histories.iter().map(|it| usage::judge(it)).collect();
+        let (usages, rounds) = (usages?, self.histories[0].len());
+        let (transport, seed) = (&self.options.transport, self.options.seed);
+        let seconds = started.elapsed().as_secs();
+        print!("passed transport={transport} seed={seed} seconds={seconds} rounds={rounds}");
+        for (name, count) in &self.totals {
+            print!(" {name}={count}");
+        }
+        println!();
+        for (id, usage) in usages.iter().enumerate() {
+            println!("  member {id}, early->late:{usage}");
+        }
+        Ok(())
+    }
+
+    fn broadcast(&self, order: &Order) {
+        (self.members.values()).for_each(|member| member.child.order(order));
+    }
+
+    /// Allows a member that hangs the time to say what it waits for.
+    fn expect(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) -> Outcome {
+        self.listen(self.options.deadline() * 3 / 2, &is_done)?;
+        ensure!(is_done(self), "{what} hangs");
+        Ok(())
+    }
+
+    fn listen(&mut self, limit: Duration, is_done: impl Fn(&Self) -> bool) -> Outcome {
+        let end = Instant::now() + limit;
+        while !is_done(self)
+            && let Some(left) = end.checked_duration_since(Instant::now())
+            && let Ok((id, report)) = self.events.1.recv_timeout(left)
+        {
+            self.take(id, report)?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, id: u64, report: Option<Report>) -> Outcome {
+        match report {
+            None => {
+                let child = self.ending.remove(&id);
+                child.ok_or(format!("member {id} ended unasked"))?.reap()?;
+            }
+            Some(Report::Ready(address)) => self.introduce(id, address),
+            Some(Report::Met(peer)) => drop(self.unmet.remove(&(id, peer))),
+            Some(Report::Lost { peer, cause }) => ensure!(
+                !self.members.contains_key(&peer) || !self.members.contains_key(&id),
+                "member {id} lost member {peer}, which lives: {cause}"
+            ),
+            Some(Report::Checked(totals)) => {
+                for (name, count) in totals {
+                    *self.totals.entry(name).or_default() += count;
+                }
+            }
+            Some(Report::Settled(usage)) => {
+                if let Some(history) = self.histories.get_mut(id as usize) {
+                    history.push(usage);
+                }
+                self.members.entry(id).and_modify(|it| it.is_settled = true);
+            }
+        }
+        Ok(())
+    }
+
+    /// Has a new member and each of the others connect to each other at once.
+    fn introduce(&mut self, id: u64, address: Vec<u8>) {
+        let Some(new) = self.members.get_mut(&id) else {
+            return;
+        };
+        new.address = Some(address);
+        for &other in self.members.keys().filter(|&&other| other != id) {
+            for (member, peer) in [(id, other), (other, id)] {
+                if let Some(address) = self.members[&peer].address.clone()
+                    && self.members[&member].address.is_some()
+                {
+                    let order = Order::Meet { peer, address };
+                    self.members[&member].child.order(&order);
+                    self.unmet.insert((member, peer));
+                }
+            }
+        }
+    }
+}
+
+impl Member {
+    fn set_paused(&mut self, is_paused: bool) -> Outcome {
+        self.is_paused = is_paused;
+        let signal = if is_paused {
+            Signal::STOP
+        } else {
+            Signal::CONT
+        };
+        self.child.signal(signal)
+    }
+}
