@@ -9,6 +9,7 @@ const LEFT: f64 = 70.0;
 const RIGHT: f64 = 520.0;
 const TOP: f64 = 45.0;
 const BOTTOM: f64 = 305.0;
+const MOST_TICKS: i32 = 12;
 /// These stay distinct with the common kinds of colour blindness.
 const COLOURS: [&str; 7] = [
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000",
@@ -40,18 +41,22 @@ impl Chart {
     fn draw(&self, svg: &mut String) {
         let points = || self.lines.iter().flat_map(drawable);
         let x = Axis::fit(points().map(|point| point.0), 2.0, LEFT, RIGHT);
-        let y = Axis::fit(points().map(|point| point.1), 10.0, BOTTOM, TOP);
+        let y = |base| Axis::fit(points().map(|point| point.1), base, BOTTOM, TOP);
+        let y = Some(y(2.0))
+            .filter(Axis::has_every_tick)
+            .unwrap_or_else(|| y(10.0));
         let middle = LEFT.midpoint(RIGHT);
         text(svg, (middle, TOP - 18.0), "middle", &self.title);
         text(svg, (middle, BOTTOM + 40.0), "middle", &self.x_label);
         for value in x.ticks() {
             let at = x.place(value);
             path(svg, [(at, TOP), (at, BOTTOM)], "#ddd", 1);
-            text(svg, (at, BOTTOM + 18.0), "middle", &value.to_string());
+            text(svg, (at, BOTTOM + 18.0), "middle", &abbreviate(value));
         }
         for value in y.ticks() {
             let at = y.place(value);
-            path(svg, [(LEFT, at), (RIGHT, at)], "#ddd", 1);
+            let colour = if value == 1.0 { "#999" } else { "#ddd" };
+            path(svg, [(LEFT, at), (RIGHT, at)], colour, 1);
             text(
                 svg,
                 (LEFT - 8.0, at + 4.0),
@@ -127,11 +132,25 @@ impl Axis {
         self.pixels.0 + fraction * (self.pixels.1 - self.pixels.0)
     }
 
+    fn has_every_tick(&self) -> bool {
+        self.high - self.low < MOST_TICKS
+    }
+
     fn ticks(&self) -> impl Iterator<Item = f64> {
-        let step = (self.high - self.low) as usize / 8 + 1;
+        let step = ((self.high - self.low) / MOST_TICKS) as usize + 1;
         let exponents = (self.low..=self.high).step_by(step);
         exponents.map(|exponent| self.base.powi(exponent))
     }
+}
+
+/// A power of two, with `K` or `M` for 1,024 or its square.
+fn abbreviate(value: f64) -> String {
+    let units = [(1_048_576.0, "M"), (1024.0, "K")];
+    let (unit, suffix) = units
+        .into_iter()
+        .find(|(unit, _)| value >= *unit)
+        .unwrap_or((1.0, ""));
+    format!("{}{suffix}", value / unit)
 }
 
 fn path(svg: &mut String, points: impl IntoIterator<Item = (f64, f64)>, colour: &str, width: u8) {
@@ -162,7 +181,7 @@ mod tests {
     #[test]
     fn a_line_spans_the_axes_and_its_name_stays_text() {
         let mut chart = Chart::new("title", "bytes");
-        let points = vec![(8.0, 1.0), (0.0, 5.0), (16.0, f64::NAN), (64.0, 10.0)];
+        let points = vec![(8.0, 1.0), (0.0, 5.0), (16.0, f64::NAN), (64.0, 16.0)];
         chart.lines.push(("<a&b>".into(), points));
         let svg = svg(&[chart]);
         assert!(svg.contains("points='70.0,305.0 520.0,45.0'"), "{svg}");

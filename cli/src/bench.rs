@@ -34,17 +34,18 @@ pub(crate) struct Args {
     /// The ucx_perftest to compare with [default: the one on PATH]
     #[arg(long, value_name = "PATH", requires = "vs")]
     ucx_perftest: Option<PathBuf>,
-    /// Pairs of runs in each row of a comparison
-    #[arg(long, default_value = "21", requires = "vs")]
-    pairs: NonZeroUsize,
+    /// Pairs of runs in each row of a comparison [default: 21, or 5 at each size of a plot]
+    #[arg(long, requires = "vs")]
+    pairs: Option<NonZeroUsize>,
     /// Read the clock after every operation of a stream, as ucx_perftest does
     #[arg(long)]
     time_each: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Also draw latency and bandwidth against message size
-    #[arg(long, value_name = "FILE.svg", conflicts_with = "vs")]
+    /// Also draw latency and bandwidth against message size; with --vs ucx, compare at every size
+    /// instead of on the rows with targets
+    #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 }
 
@@ -63,7 +64,11 @@ impl Args {
         let ucrux = Program::ucrux(self.time_each)?;
         match self.vs {
             None => self.survey(&context, &ucrux),
+            Some(Peer::Ucx) if self.plot.is_some() => self.compare_sizes(&ucrux),
             Some(Peer::Ucx) => self.compare(&context, &ucrux),
+            Some(Peer::Cuda) if self.plot.is_some() => Err(Failure::usage(
+                "the comparison with CUDA has no plot; leave out --plot",
+            )),
             Some(Peer::Cuda) => self.compare_with_cuda(&context, &ucrux),
         }
     }
@@ -72,14 +77,7 @@ impl Args {
         let mut routes = suite::routes(context);
         let rows =
             self.choose([suite::survey_rows(&routes), suite::gpu_survey_rows(context)].concat())?;
-        // A bad path should show before the measuring, and an old plot survive until there is a new one.
-        self.write_plot(|path| {
-            File::options()
-                .create(true)
-                .append(true)
-                .open(path)
-                .map(drop)
-        })?;
+        self.check_plot_path()?;
         let budget = SURVEY_TIME / rows.len() as u32;
         let outcomes = each_row(rows, |row, _| suite::measure(ucrux, row, budget));
         if self.json {
@@ -126,6 +124,17 @@ impl Args {
         self.write_plot(|path| fs::write(path, plot::svg(&charts)))
     }
 
+    /// A bad path should show before the measuring, and an old plot survive until there is a new one.
+    fn check_plot_path(&self) -> Result<()> {
+        self.write_plot(|path| {
+            File::options()
+                .create(true)
+                .append(true)
+                .open(path)
+                .map(drop)
+        })
+    }
+
     fn write_plot(&self, write: impl Fn(&Path) -> io::Result<()>) -> Result<()> {
         self.plot.iter().try_for_each(|path| {
             write(path)
@@ -138,19 +147,29 @@ impl Args {
         rows.retain(|row| row.is_available(context));
         let rows = self.choose(rows)?;
         let ucx = Program::ucx(self.ucx_perftest.as_deref())?;
-        let (version, pairs) = (ucx.ucx_version(), self.pairs.get());
+        let pairs = self.pairs();
         let outcomes = each_row(rows, |row, show| {
             suite::compare([ucrux, &ucx], row, pairs, |pair| {
                 show(&format!(", pair {} of {pairs}", pair + 1));
             })
         });
+        self.report_against_ucx(ucrux, &ucx, &outcomes)
+    }
+
+    fn report_against_ucx(
+        &self,
+        ucrux: &Program,
+        ucx: &Program,
+        outcomes: &[Outcome<Comparison>],
+    ) -> Result<()> {
+        let (version, pairs) = (ucx.ucx_version(), self.pairs());
         if self.json {
             let mut document =
-                self.json_document(ucrux, json_rows(&outcomes, |it| json_comparison("ucx", it)));
+                self.json_document(ucrux, json_rows(outcomes, |it| json_comparison("ucx", it)));
             document["pairs"] = pairs.into();
             document["ucx"] = json!({ "version": version, "path": ucx.path().to_string_lossy() });
             print_json(&document)?;
-            return first_failure(&outcomes);
+            return first_failure(outcomes);
         }
         print_line(format_args!(
             "{}\nagainst UCX {} ({}), {pairs} alternating pairs of runs\n",
@@ -158,7 +177,7 @@ impl Args {
             version.as_deref().unwrap_or("of unknown version"),
             ucx.path().display(),
         ))?;
-        print_comparison("UCX", &outcomes)?;
+        print_comparison("UCX", outcomes)?;
         print_line(match self.time_each {
             true => "Both programs read the clock after every send.",
             false => {
@@ -166,12 +185,12 @@ impl Args {
                       favours\nucrux where a send takes nanoseconds. --time-each makes them equal."
             }
         })?;
-        first_failure(&outcomes)
+        first_failure(outcomes)
     }
 
     fn compare_with_cuda(&self, context: &Context, ucrux: &Program) -> Result<()> {
         let rows = self.choose(suite::gpu_comparison_rows())?;
-        let (gpu, pairs) = (suite::gpu_name()?, self.pairs.get());
+        let (gpu, pairs) = (suite::gpu_name()?, self.pairs());
         let outcomes = each_row(rows, |row, _| suite::compare_with_cuda(context, row, pairs));
         if self.json {
             let rows = json_rows(&outcomes, |it| json_comparison("cuda", it));
@@ -194,6 +213,27 @@ impl Args {
             ))?;
         }
         first_failure(&outcomes)
+    }
+
+    fn compare_sizes(&self, ucrux: &Program) -> Result<()> {
+        let rows = self.choose(suite::swept_rows())?;
+        let (ucx, pairs) = (Program::ucx(self.ucx_perftest.as_deref())?, self.pairs());
+        self.check_plot_path()?;
+        let status = Status;
+        let show = |row: &Row| status.show(format_args!("{} at {} bytes", row.name, row.size));
+        let series = (rows.iter()).map(|row| suite::compare_sizes([ucrux, &ucx], row, pairs, show));
+        let series = series.collect::<Result<Vec<_>>>()?;
+        drop(status);
+        self.write_plot(|path| fs::write(path, plot::svg(&suite::comparison_charts(&series))))?;
+        let outcomes = series.iter().flat_map(|(row, points)| {
+            (points.iter()).map(|(size, comparison)| (row.with_size(*size), Ok(*comparison)))
+        });
+        self.report_against_ucx(ucrux, &ucx, &outcomes.collect::<Vec<_>>())
+    }
+
+    fn pairs(&self) -> usize {
+        let usual = if self.plot.is_some() { 5 } else { 21 };
+        self.pairs.map_or(usual, NonZeroUsize::get)
     }
 
     fn wants(&self, row: &Row) -> bool {
@@ -279,6 +319,7 @@ fn figure(row: &Row, speed: Speed) -> String {
 fn print_comparison(peer: &str, outcomes: &[Outcome<Comparison>]) -> Result<()> {
     let heading = [
         "row",
+        "size",
         "ucrux",
         peer,
         "ratio",
@@ -289,7 +330,7 @@ fn print_comparison(peer: &str, outcomes: &[Outcome<Comparison>]) -> Result<()> 
     ];
     let mut table = vec![words(heading)];
     table.extend(outcomes.iter().map(comparison_cells));
-    print_table(&table, 1..7)?;
+    print_table(&table, 1..8)?;
     print_line("\nThe ratio is the median of the pairs' ratios. Above 1, ucrux is faster.")
 }
 
@@ -305,6 +346,7 @@ fn comparison_cells((row, outcome): &Outcome<Comparison>) -> Vec<String> {
     };
     let mut cells = vec![
         row.name.clone(),
+        format!("{} B", row.size),
         figure(row, ours),
         figure(row, theirs),
         format!("{:.2}", ratio.median),

@@ -8,21 +8,22 @@ mod gpu;
 mod program;
 mod rows;
 mod statistics;
+mod sweep;
 
 use std::time::{Duration, Instant};
 
 pub use gpu::{compare_with_cuda, gpu_comparison_rows, gpu_name, gpu_survey_rows, serve_gpu_peer};
 pub use program::Program;
-pub use rows::{Metric, Route, Row, Target, comparison_rows, routes, survey_rows};
+pub use rows::{Metric, Route, Row, Target, comparison_rows, routes, survey_rows, swept_rows};
 pub use statistics::Quartiles;
+pub use sweep::{Series, compare_sizes, comparison_charts, sweep};
 
-use crate::{Result, perf::Speed, plot::Chart};
+use crate::{Result, perf::Speed};
 
 /// How many runs a figure is the median of, when time allows.
 const RUNS: usize = 7;
 const RUN_TIME: Duration = Duration::from_millis(100);
 const COMPARED_RUN_TIME: Duration = Duration::from_millis(150);
-const SWEEP_RUN_TIME: Duration = Duration::from_millis(30);
 
 /// The median speed of `row`, from as many runs as fit in `budget`.
 pub fn measure(program: &Program, row: &Row, budget: Duration) -> Result<Speed> {
@@ -87,38 +88,4 @@ fn compare_runs(
         theirs,
         ratio,
     })
-}
-
-/// Charts of latency and bandwidth against size, with a line for each route. It calls `on_row`
-/// before each point.
-pub fn sweep(
-    program: &Program,
-    routes: &[Route],
-    mut on_row: impl FnMut(&Row),
-) -> Result<[Chart; 2]> {
-    let mut chart = |title: &str, metric: Metric, value: fn(Speed) -> f64| -> Result<Chart> {
-        let mut chart = Chart::new(title, "message size (bytes)");
-        for route in routes {
-            let mut points = Vec::new();
-            for row in route.sweep_rows(metric) {
-                on_row(&row);
-                let iterations = program.iterations_for(&row, SWEEP_RUN_TIME)?;
-                let rates = (0..3).map(|_| program.run(&row, iterations));
-                let rate = Quartiles::of(rates.collect::<Result<_>>()?).median;
-                points.push((row.size as f64, value(Speed::new(rate, row.size))));
-            }
-            chart.lines.push((route.to_string(), points));
-        }
-        Ok(chart)
-    };
-    Ok([
-        chart("Active message latency (µs)", Metric::Latency, |speed| {
-            speed.latency * 1e6
-        })?,
-        chart(
-            "Active message bandwidth (GB/s)",
-            Metric::Bandwidth,
-            |speed| speed.bandwidth / 1e9,
-        )?,
-    ])
 }

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Metric, Row, child::Child};
+use super::{Row, child::Child};
 use crate::{Failure, Result, affinity::allowed_cpus};
 
 const HOST: &str = "127.0.0.1";
@@ -102,14 +102,9 @@ impl Program {
 
     /// About how many iterations of `row` take `time`.
     pub(super) fn iterations_for(&self, row: &Row, time: Duration) -> Result<u64> {
-        let messages = if row.metric == Metric::Latency {
-            2.0
-        } else {
-            1.0
-        };
         let mut iterations = FIRST_TRIAL;
         loop {
-            let fitting = self.run(row, iterations as u64)? / messages * time.as_secs_f64();
+            let fitting = row.iterations_in(time, self.run(row, iterations as u64)?);
             // A trial much shorter than the run says too little about it.
             if fitting < iterations * 10.0 {
                 return Ok((fitting as u64).max(1));

@@ -1,6 +1,6 @@
 //! What is measured: a table of cases with targets, and rows made from each transport's attributes.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use ucrux::uct::{Attributes, Capabilities, Context, Device, MemoryType};
 
@@ -22,6 +22,15 @@ const CASES: &[Case] = &[
     ("tag_rate",  Rate,      "UCX_NET_DEVICES=lo -t tag_bw",                  2.0,  4.0),
     ("tag_bw",    Bandwidth, "UCX_NET_DEVICES=lo -t tag_bw -s 1048576",       1.5,  2.0),
     ("tag_tcp_bw", Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_bw -s 1048576", 2.0, 3.5),
+];
+
+/// The rows that are compared with UCX at every size.
+#[rustfmt::skip]
+const SWEPT: &[(&str, Metric, &str)] = &[
+    ("tag_lat",     Latency,   "UCX_NET_DEVICES=lo -t tag_lat"),
+    ("tag_bw",      Bandwidth, "UCX_NET_DEVICES=lo -t tag_bw"),
+    ("tag_tcp_lat", Latency,   "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_lat"),
+    ("tag_tcp_bw",  Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_bw"),
 ];
 
 /// The size of a message when no flag gives one.
@@ -86,6 +95,22 @@ impl Row {
         row
     }
 
+    /// The same with messages of `size` bytes. It must not have a size among its flags.
+    pub fn with_size(&self, size: usize) -> Self {
+        let mut row = Self {
+            size,
+            ..self.clone()
+        };
+        row.words.extend(["-s".into(), size.to_string()]);
+        row
+    }
+
+    /// How many iterations take `time`, at `rate` messages each second.
+    pub(super) fn iterations_in(&self, time: Duration, rate: f64) -> f64 {
+        let messages = if self.metric == Latency { 2.0 } else { 1.0 };
+        rate / messages * time.as_secs_f64()
+    }
+
     /// The settings and flags, as a user would type them.
     pub fn command_line(&self) -> String {
         self.words.join(" ")
@@ -118,6 +143,15 @@ impl Row {
 /// The rows that have targets against UCX.
 pub fn comparison_rows() -> Vec<Row> {
     CASES.iter().map(Row::of_case).collect()
+}
+
+/// The rows for [`compare_sizes`](super::compare_sizes), at their smallest size.
+pub fn swept_rows() -> Vec<Row> {
+    let row = |&(name, metric, flags)| Row {
+        target: None,
+        ..Row::of_case(&(name, metric, flags, 1.0, 1.0))
+    };
+    SWEPT.iter().map(row).collect()
 }
 
 /// Latency, rate and bandwidth on each route, then the cases that choose their own transport.
