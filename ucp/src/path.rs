@@ -12,7 +12,7 @@ pub struct Path {
     pub device: String,
     /// How the bytes move.
     pub method: Method,
-    /// Why device memory is staged, where this side knows.
+    /// Why the method is a slower one, where this side knows.
     pub reason: Option<String>,
 }
 
@@ -22,7 +22,7 @@ pub struct Path {
 pub enum Method {
     /// In packets that both workers' progress copies. For a put, get or atomic, that is emulation.
     Packets,
-    /// By the transport's own puts, gets and atomics.
+    /// By the transport's own puts, gets and atomics, or by one copy between two processes.
     Direct,
     /// In packets, which reach device memory through pinned host buffers.
     Staged,

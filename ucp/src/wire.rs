@@ -30,7 +30,8 @@ pub(crate) const MORE: AmId = AmId::new(2);
 pub(crate) const AM: AmId = AmId::new(3);
 /// The start of an active message. Argument: its id. Words: header, length.
 pub(crate) const AM_FIRST: AmId = AmId::new(4);
-/// Clear to send. Words: the sender's request, the receiver's request, the length wanted.
+/// Clear to send. Argument: whether the receiver's system refuses single copies. Words: the sender's
+/// request, the receiver's request, the length wanted.
 pub(crate) const CLEAR: AmId = AmId::new(5);
 /// The next fragment of a rendezvous or a get. Argument: the length of the padding before it.
 /// Word: the receiver's request.
@@ -56,7 +57,12 @@ pub(crate) const ATOMIC: AmId = AmId::new(13);
 pub(crate) const HELLO: AmId = AmId::new(14);
 /// The connection is over. Argument: a status.
 pub(crate) const GOODBYE: AmId = AmId::new(15);
-pub(crate) const KINDS: u8 = 16;
+/// Asks the sender of a rendezvous to write a part of it. Words: the sender's request, the receiver's
+/// request, door and buffer address, and the part's start and end in the message.
+pub(crate) const SHARE: AmId = AmId::new(16);
+/// The answer to `SHARE`. Argument: whether writing failed. Word: the receiver's request.
+pub(crate) const WRITTEN: AmId = AmId::new(17);
+pub(crate) const KINDS: u8 = 18;
 
 /// The argument of [`MESSAGE`].
 pub(crate) mod flags {

@@ -54,5 +54,5 @@ pub use md::Md;
 pub use memory::{Access, Iov, Memory, MemoryType, Piece, Region, Remote, RemoteKey, Span};
 pub use message::{AmId, Message, OwnedMessage, Writer};
 pub use pending::{Pending, Step};
-pub use ucrux_ucs::{Counters, Error, Result, SetupError};
+pub use ucrux_ucs::{Counters, Error, Result, SetupError, sys::Passage};
 pub use worker::{WakeHandle, Worker};

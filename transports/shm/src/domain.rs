@@ -24,6 +24,7 @@ const MAX_IOV: usize = 16;
 pub(crate) struct Domain {
     pub(crate) geometry: Geometry,
     pub(crate) max_poll: u16,
+    pub(crate) single_copy: bool,
     pub(crate) barrier: Option<HeavyBarrier>,
     pub(crate) locale: Locale,
     pub(crate) arena: Arc<Arena>,
@@ -35,6 +36,7 @@ impl Domain {
         Ok(Self {
             geometry: settings.geometry(setup.config())?,
             max_poll: settings.fifo_max_poll,
+            single_copy: settings.single_copy,
             barrier: HeavyBarrier::register(settings.membarrier, setup)?,
             locale: Locale::here(&settings.socket_dir)?,
             arena: Arena::create()?,
@@ -46,8 +48,8 @@ impl MdDriver for Domain {
     fn attributes(&self) -> Attributes {
         let message = self.geometry.max_message();
         let mut attributes = Attributes::default();
-        // Nothing works on registered memory: the kernel's cross-process copies check no key, are
-        // often forbidden, and can hit a stranger that has inherited a dead peer's process id.
+        // Nothing works on registered memory: the kernel's cross-process copies check no key, and
+        // are often forbidden.
         attributes.capabilities = Capabilities::AM
             | Capabilities::REMOTE_MEMORY
             | Capabilities::CONNECT_TO_IFACE

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_ucs::sys::Poller;
+use ucrux_ucs::sys::{Poller, Process};
 use ucrux_uct::{
     Access, AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
     transport::{
@@ -311,6 +311,11 @@ unsafe impl IfaceDriver for Driver {
         self.serve_sockets(Instant::now());
         self.settle();
         Ok(())
+    }
+
+    fn peer_process(&self, id: EndpointId) -> Result<Option<Process>, SetupError> {
+        let wanted = self.domain.single_copy;
+        wanted.then(|| self.endpoints[id].process()).transpose()
     }
 
     fn readiness(&mut self, id: EndpointId) -> Readiness {

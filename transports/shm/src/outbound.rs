@@ -6,19 +6,20 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     ptr,
     rc::Rc,
+    sync::Arc,
 };
 
 use rustix::{io::Errno, net::SocketAddrUnix};
 use ucrux_ucs::{
     copy_short,
     record::HEADER,
-    sys::{Interest, Poller, page_size},
+    sys::{Interest, Poller, Process, page_size},
 };
 use ucrux_uct::{AmId, Error, Result, SetupError, transport::ExpressLane};
 
 use crate::{
     memory::{BellMemory, RingMemory, Windows},
-    rendezvous::{Answer, Hello, Incoming, Socket, Token, watch_peer_process},
+    rendezvous::{Answer, Hello, Incoming, Socket, Token, peer_process, watch_peer_process},
     ring::{Duty, Medium, Producer},
 };
 
@@ -65,7 +66,7 @@ pub(crate) struct Outbound {
     freed_at: u64,
     index: u32,
     socket: Socket,
-    process: Option<OwnedFd>,
+    process: Option<Arc<OwnedFd>>,
     poller: Rc<Poller>,
 }
 
@@ -122,7 +123,9 @@ impl Outbound {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
             Err(error) => return Err(failed(error.into())),
         }
-        self.process = watch_peer_process(&self.socket).map_err(failed)?;
+        self.process = watch_peer_process(&self.socket)
+            .map_err(failed)?
+            .map(Arc::new);
         let watch = |fd, token: Token| self.poller.add(fd, token.to_bits(), Interest::Read);
         watch(self.socket.as_fd(), Token::Endpoint(self.index)).map_err(failed)?;
         if let Some(process) = &self.process {
@@ -283,6 +286,10 @@ impl Outbound {
     fn unwatch(&self) {
         self.poller.remove(&self.socket);
         self.process.iter().for_each(|fd| self.poller.remove(fd));
+    }
+
+    pub(crate) fn process(&self) -> Result<Process, SetupError> {
+        peer_process(&self.socket, self.process.as_ref())
     }
 
     /// The peer's regions, once it has welcomed this side.

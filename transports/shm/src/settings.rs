@@ -26,6 +26,9 @@ ucrux_config::settings! {
         socket_dir: String = "";
         /// Whether to use `membarrier`, which spares senders a locked instruction per message.
         membarrier: Ternary = "try";
+        /// Whether long messages may be copied straight between two processes, where the system
+        /// allows it, instead of through the ring.
+        single_copy: bool = "y";
     }
 }
 

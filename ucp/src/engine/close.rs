@@ -121,6 +121,7 @@ impl Engine {
         let peer = &mut self.peers[index];
         let id = peer.id;
         peer.phase = Phase::Ended(cause);
+        peer.single_copy.close();
         (peer.ordered, peer.replies, peer.control) = Default::default();
         // `missing` stays, so that the remaining fragments are recognized and dropped.
         peer.incoming = Incoming::Nothing;

@@ -26,13 +26,13 @@ pub(super) struct Lane {
 pub(super) struct Packet {
     kind: AmId,
     argument: u32,
-    words: [u64; 3],
+    words: [u64; 6],
     count: u8,
 }
 
 impl Packet {
     pub(super) fn new<const N: usize>(kind: AmId, argument: u32, given: [u64; N]) -> Self {
-        let mut words = [0; 3];
+        let mut words = [0; 6];
         words[..N].copy_from_slice(&given);
         Self {
             kind,

@@ -19,6 +19,7 @@ mod request;
 mod select;
 mod send;
 mod short;
+mod single_copy;
 mod target;
 mod transfer;
 mod wireup;
@@ -99,6 +100,7 @@ struct Quota {
 #[derive(Default)]
 struct Tallies {
     rendezvous: u64,
+    single_copies: u64,
     emulated: u64,
     staged: u64,
     fallbacks: u64,
@@ -164,7 +166,9 @@ impl Engine {
         }
         self.with_sender(packet, |engine, peer, argument, body| match kind {
             wire::MESSAGE => engine.on_message(peer, argument, body),
-            wire::CLEAR => engine.on_clear(peer, body),
+            wire::CLEAR => engine.on_clear(peer, argument, body),
+            wire::SHARE => engine.on_share(peer, body),
+            wire::WRITTEN => engine.on_written(peer, argument, body),
             wire::DATA => engine.on_data(peer, argument, body),
             wire::ACK => engine.on_ack(peer, argument, body),
             wire::PING => engine.on_ping(peer, argument, body),
@@ -229,6 +233,7 @@ impl Engine {
             ("requests", self.requests.len() as u64),
             ("unexpected_bytes", self.unexpected_bytes as u64),
             ("rendezvous", tallies.rendezvous),
+            ("single_copies", tallies.single_copies),
             ("emulated", tallies.emulated),
             ("staged", tallies.staged),
             ("fallbacks", tallies.fallbacks),

@@ -13,6 +13,7 @@ use super::{
     flow::{Inflow, Outflow},
     lane::{Lane, Packet},
     request::RequestId,
+    single_copy::SingleCopy,
     wireup::Wireup,
 };
 use crate::{Envelope, PeerId};
@@ -72,6 +73,7 @@ pub(super) struct Peer {
     pub(super) inflow: Inflow,
     /// The length from which messages use a rendezvous.
     pub(super) rendezvous_from: usize,
+    pub(super) single_copy: SingleCopy,
     /// The user's operations, which start in order.
     pub(super) ordered: VecDeque<RequestId>,
     /// What the peer asked for. It takes turns with `ordered`, so neither can hold up the other.
@@ -108,6 +110,7 @@ impl Peer {
             outflow: Outflow::default(),
             inflow: Inflow::default(),
             rendezvous_from: 0,
+            single_copy: SingleCopy::default(),
             ordered: VecDeque::new(),
             replies: VecDeque::new(),
             control: VecDeque::new(),

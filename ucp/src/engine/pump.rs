@@ -183,6 +183,8 @@ impl Engine {
             Step::Activate => self.activate(slot)?,
             Step::More | Step::Stream => self.send_fragment(slot)?,
             Step::Transfer => self.transfer(slot)?,
+            Step::Read => self.read_piece(slot),
+            Step::Write => self.write_piece(slot),
             Step::Serve => self.serve(slot)?,
             Step::Atomic => self.apply_atomic(slot)?,
             Step::Settle => self.settle(slot)?,

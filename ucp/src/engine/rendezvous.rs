@@ -2,7 +2,8 @@
 //!
 //! The sender announces the message and, where a path can read its buffer, offers a key to it: the
 //! number of its resource, an offset, and the key. The receiver either fetches the bytes and sends
-//! `ACK`, or sends `CLEAR` and gets them as `DATA`.
+//! `ACK`, or sends `CLEAR` and gets them as `DATA`. Within a host the offer is instead for a
+//! [single copy](super::single_copy).
 
 use std::sync::{Arc, OnceLock};
 
@@ -17,7 +18,7 @@ use super::{
     transfer::Transfer,
 };
 use crate::{
-    Buffer, Operation, Page, RemoteKey,
+    Buffer, Page, RemoteKey,
     key::Key,
     wire::{self, Reader, flags},
 };
@@ -44,16 +45,25 @@ impl Engine {
 
     pub(super) fn offer(&mut self, slot: usize, len: usize) -> Result<()> {
         let fallbacks = self.tallies.fallbacks;
-        let offer = self.expose(slot, len).unwrap_or_default();
+        // A short message is here only for lack of credit, and is not worth an offer.
+        let request = &self.requests[slot];
+        let is_long = len > 0 && len >= self.rendezvous_from(request.peer, &request.buffer);
+        let address = is_long
+            .then(|| self.offer_address(slot))
+            .transpose()?
+            .flatten();
+        let key = (is_long && address.is_none()).then(|| self.expose(slot, len));
         if self.tallies.fallbacks > fallbacks && self.context.0.strict {
             return Err(Error::Unsupported);
         }
+        let key = key.flatten().unwrap_or_default();
+        let offer = address.as_ref().map_or(&key[..], |address| address);
         let request = &mut self.requests[slot];
         let peer = &mut self.peers[request.peer];
         let (envelope, lane) = (request.envelope, &peer.lanes[0]);
         let header = peer.header(envelope.flags | flags::RENDEZVOUS);
         let words = [envelope.tag, envelope.data, len as u64, request.id.0];
-        lane.send(wire::MESSAGE, header, &words, &offer)?;
+        lane.send(wire::MESSAGE, header, &words, offer)?;
         peer.sent_envelope = envelope;
         (request.step, request.awaits) = (Step::Done, Awaits::Match);
         self.tallies.rendezvous += 1;
@@ -63,9 +73,7 @@ impl Engine {
     /// Makes a send's buffer readable by the peer, and returns the offer.
     fn expose(&mut self, slot: usize, len: usize) -> Option<Vec<u8>> {
         let request = &self.requests[slot];
-        // A short message is here only for lack of credit, and is not worth a registration.
-        let is_long = len > 0 && len >= self.rendezvous_from(request.peer, &request.buffer);
-        if !is_long || request.buffer.is_list() {
+        if request.buffer.is_list() {
             return None;
         }
         let local = match request.buffer.memory_type() {
@@ -102,12 +110,12 @@ impl Engine {
             self.requests[slot].awaits = Awaits::Nothing;
             return self.try_finish(slot);
         }
+        if self.take_address(slot, offer) {
+            return;
+        }
         let offer = self.take_offer(index, Reader(offer));
         let Some((key, remote)) = offer.filter(|(key, _)| self.can_fetch(slot, key)) else {
-            return self.tell(
-                index,
-                Packet::new(wire::CLEAR, 0, [partner, id.0, len as u64]),
-            );
+            return self.ask_for_packets(slot);
         };
         let request = &mut self.requests[slot];
         request.transfer = Some(Transfer::new(
@@ -116,6 +124,25 @@ impl Engine {
         ));
         (request.step, request.awaits) = (Step::Transfer, Awaits::Nothing);
         self.reply(index, Job::Request(id));
+    }
+
+    /// Has the whole message of the receive in `slot` sent as `DATA`.
+    pub(super) fn ask_for_packets(&mut self, slot: usize) {
+        let request = &mut self.requests[slot];
+        (request.step, request.awaits, request.part) = (Step::Done, Awaits::Data, None);
+        let (index, words) = (
+            request.peer,
+            [request.partner, request.id.0, request.len as u64],
+        );
+        let is_refused = self.peers[index].single_copy.refusal.is_some();
+        self.tell(index, Packet::new(wire::CLEAR, is_refused.into(), words));
+    }
+
+    /// Fails both sides of a rendezvous, none of whose bytes are moving.
+    pub(super) fn decline(&mut self, slot: usize, error: Error) {
+        let request = &self.requests[slot];
+        self.tell(request.peer, Packet::ack(request.partner, Err(error), 0));
+        self.fail(slot, error);
     }
 
     /// Whether the receive in `slot` can use an offer, which matters where device memory takes part.
@@ -160,20 +187,26 @@ impl Engine {
         Some((RemoteKey(Arc::new(key)), offset))
     }
 
-    pub(super) fn on_clear(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
+    pub(super) fn on_clear(
+        &mut self,
+        index: usize,
+        is_refused: u32,
+        mut body: Reader<'_>,
+    ) -> Result<()> {
         let [id, partner, len] = body.words()?;
         let Some(slot) = self.slot_of(index, RequestId(id)) else {
             return Ok(());
         };
         let request = &mut self.requests[slot];
-        // A notice has no bytes to ask for, whatever the length of its pages.
-        let is_send = request.operation == Operation::Send;
-        if request.awaits != Awaits::Match || !is_send || !(1..=request.len as u64).contains(&len) {
+        if !request.awaits_match() || !(1..=request.len as u64).contains(&len) {
             return Err(Error::Protocol);
         }
         (request.partner, request.len, request.moved) = (partner, len as usize, 0);
         (request.step, request.awaits) = (Step::Stream, Awaits::Nothing);
-        self.reply(index, Job::Request(RequestId(id)));
+        match (is_refused != 0).then(|| self.note_peer_refusal(index)) {
+            Some(Err(error)) => self.decline(slot, error),
+            _ => self.reply(index, Job::Request(RequestId(id))),
+        }
         Ok(())
     }
 

@@ -4,7 +4,10 @@ use std::rc::Rc;
 
 use ucrux_uct::{self as uct, Error, MemoryType, Result};
 
-use super::{Engine, atomic::AtomicJob, device::OnDevice, lane::Packet, transfer::Transfer};
+use super::{
+    Engine, atomic::AtomicJob, device::OnDevice, lane::Packet, single_copy::Part,
+    transfer::Transfer,
+};
 use crate::{
     Buffer, Completion, Envelope, Level, MessageInfo, Notify, Operation, PeerId, wire::Reader,
 };
@@ -32,6 +35,9 @@ pub(super) enum Step {
     Stream,
     /// Puts or gets the next piece.
     Transfer,
+    /// Copies the next piece of a rendezvous out of the peer's process, or into it.
+    Read,
+    Write,
     /// Answers an emulated get with the next fragment.
     Serve,
     Atomic,
@@ -54,6 +60,8 @@ pub(super) enum Awaits {
     /// An `ACK` after the peer fetched the bytes, or a `CLEAR` to send them.
     Match,
     Data,
+    /// The peer's word that it has stopped writing into the buffer.
+    Written,
 }
 
 pub(super) struct Request {
@@ -82,6 +90,7 @@ pub(super) struct Request {
     pub(super) message: Option<MessageInfo>,
     pub(super) multi: Option<Rc<usize>>,
     pub(super) transfer: Option<Transfer>,
+    pub(super) part: Option<Part>,
     pub(super) atomic: Option<AtomicJob>,
     /// The buffer, as offered for the receiver to fetch.
     pub(super) exposed: Option<uct::Region>,
@@ -112,11 +121,18 @@ impl Request {
             message: None,
             multi: None,
             transfer: None,
+            part: None,
             atomic: None,
             exposed: None,
             notice: None,
             device: None,
         }
+    }
+
+    /// Whether it is a send that was announced, and whose bytes the receiver may ask for. A notice
+    /// has none, whatever the length of its pages.
+    pub(super) fn awaits_match(&self) -> bool {
+        self.awaits == Awaits::Match && self.operation == Operation::Send
     }
 }
 
@@ -270,11 +286,9 @@ impl Engine {
 
     fn finish(&mut self, mut request: Request) {
         let index = request.peer;
-        if let Some(transfer) = request.transfer.take() {
-            drop(transfer);
-            if request.operation == Operation::Receive {
-                self.tell(index, Packet::ack(request.partner, request.result, 0));
-            }
+        let has_fetched = request.transfer.take().is_some() || request.part.is_some();
+        if has_fetched && request.operation == Operation::Receive {
+            self.tell(index, Packet::ack(request.partner, request.result, 0));
         }
         if let Some(device) = request.device.take() {
             device.release(&mut request.buffer);

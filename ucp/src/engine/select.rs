@@ -275,12 +275,20 @@ impl Engine {
             })
         };
         let lost = |local| Some((self.resource(local).to_string(), reason(local)?));
-        let bulk = open.and_then(|(index, _)| self.bulk_resource(index));
+        let direct = open.and_then(|(index, _)| self.bulk_resource(index));
+        let single_copy = open.map_or(Ok(false), |(_, peer)| peer.has_single_copy());
+        let direct = main.filter(|_| single_copy == Ok(true)).or(direct);
         let messages = main.map(|local| self.path(local, Method::Packets));
         Paths {
-            bulk: bulk
+            bulk: direct
                 .map(|local| self.path(local, Method::Direct))
-                .or(messages.clone()),
+                .or_else(|| {
+                    let reason = single_copy.err();
+                    Some(Path {
+                        reason,
+                        ..messages.clone()?
+                    })
+                }),
             messages,
             rendezvous_threshold: open.map_or(0, |(_, peer)| peer.rendezvous_from),
             fell_back: wireup.is_some_and(|it| it.fell_back),

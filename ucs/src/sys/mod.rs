@@ -1,9 +1,11 @@
 //! Thin, safe wrappers of the system services that transports share.
 
 mod mapping;
+mod passage;
 mod poller;
 
 pub use mapping::{Mapping, page_size};
+pub use passage::{Passage, Process};
 pub use poller::{Interest, Poller, Ready};
 use rustix::{io::retry_on_intr, process::Pid, rand, time};
 

@@ -6,8 +6,8 @@ mod rma;
 use std::{fmt, ops::Deref, rc::Rc, task::Poll};
 
 use crate::{
-    Address, Capabilities, Completion, Counters, Error, Iov, Limits, Pending, Result, SetupError,
-    Writer,
+    Address, Capabilities, Completion, Counters, Error, Iov, Limits, Passage, Pending, Result,
+    SetupError, Writer,
     iface::{IfaceCore, Tally},
     transport::{EndpointId, Holds, IfaceDriver, Packer, Ticket, envelope::Kind},
 };
@@ -197,6 +197,18 @@ impl EndpointRef {
     /// request that is running stays.
     pub fn pending_purge(&self, each: impl FnMut(Pending)) {
         self.iface.pending_purge(self.id, each);
+    }
+
+    /// Opens this end of a [`Passage`] to the peer's process, for copies that need no registration.
+    /// There is none unless the transport is for one host.
+    ///
+    /// # Errors
+    ///
+    /// Why there is none, although the transport has them.
+    pub fn passage(&self) -> Result<Option<Passage>, SetupError> {
+        self.state().ensure_alive()?;
+        let process = self.iface.driver()?.peer_process(self.id)?;
+        process.map(Passage::open).transpose()
     }
 
     /// The endpoint's counters: `pending` and `in_flight` as they stand, then the transport's own.

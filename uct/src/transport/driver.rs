@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use ucrux_ucs::sys::Process;
+
 use super::{Atomic, EndpointId, Inbox, Packer, Reader, Ticket};
 use crate::{Access, AmId, Counters, Error, Iov, Piece, Remote, Result, SetupError, Span};
 
@@ -256,6 +258,12 @@ pub unsafe trait IfaceDriver: Any {
     /// It cannot be refused for lack of resources.
     fn check(&mut self, endpoint: EndpointId) -> Result<()> {
         Ok(())
+    }
+
+    /// The process behind a connected endpoint, as the kernel names it, if the two may copy
+    /// between their memories. An error says why they cannot, although the user wants them to.
+    fn peer_process(&self, endpoint: EndpointId) -> Result<Option<Process>, SetupError> {
+        Ok(None)
     }
 
     /// Asked before a request is queued on an empty queue, and around each turn of a queued one.

@@ -70,7 +70,7 @@ pub(super) fn forbidden_membarrier_is_a_named_fallback(target: &Target) {
 }
 
 /// Makes a system call fail with `EPERM` on this thread.
-fn forbid(call: libc::c_long) {
+pub(super) fn forbid(call: libc::c_long) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
     let step = |code: u32, k: u32, skip_if_not| libc::sock_filter {
         code: code as u16,

@@ -3,6 +3,7 @@
 mod callers;
 mod containers;
 mod resources;
+mod single_copy;
 
 use std::{
     io::IoSlice,
@@ -28,6 +29,9 @@ cases!(shm(), containers: other_network_namespace_is_explained, socket_directory
 cases!(shm(), resources: silent_peers_are_small_and_not_polled, quiet_ring_is_given_back,
     receiver_at_descriptor_limit, sender_at_descriptor_limit, dropped_region_is_given_back,
     files_in_flight_only_delay_connecting, sleeper_gives_its_ring_back);
+cases!(crate::ucp::fixture::only("shm", "memory"), single_copy: it_is_used_unless_turned_off,
+    a_refusal_is_a_named_fallback, another_pid_namespace_gets_packets,
+    a_paused_sender_cannot_write_after_an_abort, an_aborted_send_is_not_read_later);
 
 /// Asserts that `receiver` still takes a new peer and its messages.
 #[track_caller]

@@ -2,7 +2,7 @@
 
 mod active;
 mod connect;
-mod fixture;
+pub(crate) mod fixture;
 mod lifetime;
 mod matching;
 mod resources;

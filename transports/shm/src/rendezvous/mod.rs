@@ -9,7 +9,7 @@ mod socket;
 pub(crate) use address::{IfaceAddress, Locale};
 pub(crate) use handshake::{Answer, Hello, Welcome};
 pub(crate) use listener::{Admission, Caller, Listener};
-pub(crate) use process::watch_peer_process;
+pub(crate) use process::{peer_process, watch_peer_process};
 pub(crate) use socket::{Incoming, Socket};
 
 /// What a descriptor in an interface's poller stands for.

@@ -1,12 +1,15 @@
-//! Watching the process behind a socket.
+//! Naming and watching the process behind a socket.
 #![allow(unsafe_code)]
 
 use std::{
     io,
     os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+    sync::Arc,
 };
 
-use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
+use ucrux_ucs::sys::Process;
+use ucrux_uct::{Error, SetupError};
 
 use super::Socket;
 
@@ -18,9 +21,7 @@ const SO_PEERPIDFD: libc::c_int = 77;
 /// none for this process itself, or where the kernel cannot name the peer (before Linux 5.3, or 6.5
 /// across process namespaces). `ESRCH` means that the peer is gone already.
 pub(crate) fn watch_peer_process(socket: &Socket) -> io::Result<Option<OwnedFd>> {
-    // SAFETY: this option's value is a `ucred`, which is plain integers.
-    let credentials: libc::ucred = unsafe { socket_option(socket, libc::SO_PEERCRED) }?;
-    let pid = Pid::from_raw(credentials.pid);
+    let pid = Pid::from_raw(credentials(socket)?.pid);
     if pid == Some(getpid()) {
         return Ok(None);
     }
@@ -37,6 +38,34 @@ pub(crate) fn watch_peer_process(socket: &Socket) -> io::Result<Option<OwnedFd>>
             _ => Ok(None),
         },
     }
+}
+
+/// The listening process, for copies to and from it; `watch` is from [`watch_peer_process`].
+///
+/// It must be this user's. Otherwise a privileged process would copy on a lesser one's word.
+pub(crate) fn peer_process(
+    socket: &Socket,
+    watch: Option<&Arc<OwnedFd>>,
+) -> Result<Process, SetupError> {
+    let peer = credentials(socket).map_err(|error| SetupError::os("identify a peer", error))?;
+    let other = watch.and_then(|watch| Process::new(peer.pid as u32, Arc::clone(watch)));
+    let why = match other {
+        _ if peer.pid == getpid().as_raw_pid() => return Ok(Process::current()),
+        _ if peer.uid != geteuid().as_raw() => "it belongs to another user",
+        Some(process) => return Ok(process),
+        None if peer.pid == 0 => "it is in another pid namespace",
+        None => "this kernel cannot watch it (pidfd)",
+    };
+    let message = format!(
+        "a single copy to the peer's process is impossible, since {why}; change that, or set \
+         SHM_SINGLE_COPY=n"
+    );
+    Err(SetupError::new(Error::Unsupported, message))
+}
+
+fn credentials(socket: &Socket) -> io::Result<libc::ucred> {
+    // SAFETY: this option's value is a `ucred`, which is plain integers.
+    unsafe { socket_option(socket, libc::SO_PEERCRED) }
 }
 
 /// # Safety
