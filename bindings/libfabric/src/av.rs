@@ -5,17 +5,19 @@ use std::{
     cell::RefCell,
     collections::BTreeSet,
     ffi::{c_char, c_int, c_void},
+    mem::MaybeUninit,
     ptr,
     rc::Rc,
 };
 
 use crate::{
     abi::*,
+    c::{self, Out, Text},
     domain::{Domain, DomainHandle},
     error::{Errno, INVALID, NOT_OFFERED, Result, ensure},
     info::{self, or},
     name::Name,
-    object::{Class, Handle, array, copy_out, copy_text, guard},
+    object::{Class, Handle, guard},
 };
 
 #[derive(Default)]
@@ -62,27 +64,33 @@ impl AddressVector {
 
 impl This {
     /// Inserts those of `names` that are good, and returns how many were.
-    unsafe fn insert(
+    fn insert(
         &self,
         names: impl Iterator<Item = Result<Name>>,
-        addresses: *mut u64,
-        flags: u64,
-        statuses: *mut c_int,
-    ) -> Result<usize> {
-        ensure(flags & !(FI_MORE | FI_SYNC_ERR) == 0, Errno(FI_EBADFLAGS))?;
-        ensure(flags & FI_SYNC_ERR == 0 || !statuses.is_null(), INVALID)?;
+        addresses: &mut [MaybeUninit<u64>],
+        statuses: &mut [MaybeUninit<c_int>],
+    ) -> usize {
         let mut inserted = 0;
         for (index, name) in names.enumerate() {
             let address = name.map(|name| self.state.insert(&self.domain, name));
             inserted += usize::from(address.is_ok());
-            if !addresses.is_null() {
-                *addresses.add(index) = address.unwrap_or(FI_ADDR_NOTAVAIL);
+            if let Some(out) = addresses.get_mut(index) {
+                out.write(address.unwrap_or(FI_ADDR_NOTAVAIL));
             }
-            if flags & FI_SYNC_ERR != 0 {
-                *statuses.add(index) = address.err().map_or(0, |Errno(number)| number);
+            if let Some(out) = statuses.get_mut(index) {
+                out.write(address.err().map_or(0, |Errno(number)| number));
             }
         }
-        Ok(inserted)
+        inserted
+    }
+}
+
+/// An insertion's array of statuses, which is null unless the flags make its context one.
+fn statuses(flags: u64, context: *mut c_int) -> Result<*mut c_int> {
+    ensure(flags & !(FI_MORE | FI_SYNC_ERR) == 0, Errno(FI_EBADFLAGS))?;
+    match flags & FI_SYNC_ERR {
+        0 => Ok(ptr::null_mut()),
+        _ => ensure(!context.is_null(), INVALID).map(|()| context),
     }
 }
 
@@ -100,10 +108,10 @@ const OPS: fi_ops_av = fi_ops_av {
     ..fi_ops_av::UNSUPPORTED
 };
 
-pub(crate) unsafe extern "C" fn open(
+pub(crate) extern "C" fn open(
     domain: &DomainHandle,
     attr: Option<&mut fi_av_attr>,
-    out: *mut *mut This,
+    out: Out<*mut This>,
     context: *mut c_void,
 ) -> c_int {
     domain.enter(|domain| {
@@ -126,26 +134,37 @@ unsafe extern "C" fn insert(
     count: usize,
     addresses: *mut u64,
     flags: u64,
-    statuses: *mut c_int,
+    context: *mut c_int,
 ) -> c_int {
     this.enter(|_| {
-        let names = array(names, count)?.iter();
-        let names = names.map(|bytes| Ok(Name::from_bytes(bytes)?));
-        this.insert(names, addresses, flags, statuses)
+        let statuses = statuses(flags, context)?;
+        // SAFETY: `fi_av_insert` has `count` names, and room for as many of each result it wants.
+        let (names, addresses, statuses) = unsafe {
+            (
+                c::array(names, count)?,
+                c::room(addresses, count),
+                c::room(statuses, count),
+            )
+        };
+        let names = names.iter().map(|it| Ok(Name::from_bytes(it)?));
+        Ok(this.insert(names, addresses, statuses))
     }) as c_int
 }
 
 unsafe extern "C" fn insertsvc(
     this: &This,
-    node: *const c_char,
-    service: *const c_char,
+    node: Text,
+    service: Text,
     address: *mut u64,
     flags: u64,
-    status: *mut c_int,
+    context: *mut c_int,
 ) -> c_int {
     this.enter(|_| {
+        let status = statuses(flags, context)?;
+        // SAFETY: `fi_av_insertsvc` has room for one of each result that it wants.
+        let (address, status) = unsafe { (c::room(address, 1), c::room(status, 1)) };
         let name = info::resolve(node, service, 0).ok_or(Errno(libc::EADDRNOTAVAIL));
-        this.insert([name].into_iter(), address, flags, status)
+        Ok(this.insert([name].into_iter(), address, status))
     }) as c_int
 }
 
@@ -156,7 +175,9 @@ unsafe extern "C" fn remove(
     _flags: u64,
 ) -> c_int {
     this.enter(|vector| {
-        array(addresses, count)?.iter().try_for_each(|&address| {
+        // SAFETY: `fi_av_remove` lists `count` addresses.
+        let addresses = unsafe { c::array(addresses, count) }?;
+        addresses.iter().try_for_each(|&address| {
             vector.lookup(address)?;
             vector.set(&this.domain, address as usize, None);
             vector.free.borrow_mut().insert(address as usize);
@@ -167,7 +188,10 @@ unsafe extern "C" fn remove(
 
 unsafe extern "C" fn lookup(this: &This, address: u64, out: *mut u8, len: &mut usize) -> c_int {
     this.enter(|vector| {
-        copy_out(&vector.lookup(address)?.to_bytes(), out, len);
+        let name = vector.lookup(address)?.to_bytes();
+        // SAFETY: `fi_av_lookup` has a buffer of `len` bytes.
+        c::copy_out(&name, unsafe { c::room(out, *len) });
+        *len = name.len();
         Ok(())
     }) as c_int
 }
@@ -179,7 +203,9 @@ unsafe extern "C" fn straddr(
     len: &mut usize,
 ) -> *const c_char {
     let status = guard(|| {
-        copy_text(&Name::from_bytes(name)?.to_string(), out, len);
+        let text = Name::from_bytes(name)?.to_string();
+        // SAFETY: `fi_av_straddr` has a buffer of `len` bytes.
+        *len = c::copy_text(&text, unsafe { c::room(out.cast(), *len) });
         Ok(())
     });
     if status == 0 { out } else { ptr::null() }

@@ -1,5 +1,4 @@
 //! Completion counters.
-#![allow(unsafe_code)]
 
 use std::{
     cell::Cell,
@@ -10,9 +9,10 @@ use std::{
 
 use crate::{
     abi::*,
+    c::Out,
     domain::DomainHandle,
     error::{Errno, INVALID, NOT_OFFERED, Result, ensure},
-    object::{Class, Handle, guard, or_zeros},
+    object::{Class, Handle, guard},
     wait::{self, Deadline, Waiter},
 };
 
@@ -42,6 +42,11 @@ impl Counter {
         count.update(|it| it.wrapping_add(1));
     }
 
+    /// Whether it has moved since the caller last read it, or asked this.
+    pub(crate) fn has_changed(&self) -> bool {
+        self.seen.replace(self.values()) != self.values()
+    }
+
     fn values(&self) -> (u64, u64) {
         (self.successes.get(), self.failures.get())
     }
@@ -51,7 +56,7 @@ impl This {
     pub(crate) fn try_wait(&self) -> Result {
         let counter = &self.state;
         let waiter = counter.waiter.as_ref().ok_or(INVALID)?;
-        let has_changed = || counter.seen.replace(counter.values()) != counter.values();
+        let has_changed = || counter.has_changed();
         self.domain.locked(|| waiter.arm(&self.domain, has_changed))
     }
 
@@ -91,10 +96,10 @@ const OPS: fi_ops_cntr = fi_ops_cntr {
     ..fi_ops_cntr::UNSUPPORTED
 };
 
-pub(crate) unsafe extern "C" fn open(
+pub(crate) extern "C" fn open(
     domain: &DomainHandle,
-    attr: *const fi_cntr_attr,
-    out: *mut *mut This,
+    attr: Option<&fi_cntr_attr>,
+    out: Out<*mut This>,
     context: *mut c_void,
 ) -> c_int {
     domain.enter(|domain| {
@@ -111,36 +116,35 @@ pub(crate) unsafe extern "C" fn open(
     })
 }
 
-unsafe extern "C" fn control(this: &This, command: c_int, out: *mut c_int) -> c_int {
-    let descriptor = this.state.waiter.as_ref().map(|it| it.as_fd());
-    guard(|| wait::query(descriptor, command).map(|answer| *out = answer)) as c_int
+extern "C" fn control(this: &This, command: c_int, out: Option<Out<c_int>>) -> c_int {
+    guard(|| wait::query(this.state.waiter.as_ref().map(AsFd::as_fd), command, out)) as c_int
 }
 
-unsafe extern "C" fn read(this: &This) -> u64 {
+extern "C" fn read(this: &This) -> u64 {
     this.read().0
 }
 
-unsafe extern "C" fn readerr(this: &This) -> u64 {
+extern "C" fn readerr(this: &This) -> u64 {
     this.read().1
 }
 
-unsafe extern "C" fn add(this: &This, value: u64) -> c_int {
+extern "C" fn add(this: &This, value: u64) -> c_int {
     this.change(|it| it.successes.update(|old| old.wrapping_add(value)))
 }
 
-unsafe extern "C" fn adderr(this: &This, value: u64) -> c_int {
+extern "C" fn adderr(this: &This, value: u64) -> c_int {
     this.change(|it| it.failures.update(|old| old.wrapping_add(value)))
 }
 
-unsafe extern "C" fn set(this: &This, value: u64) -> c_int {
+extern "C" fn set(this: &This, value: u64) -> c_int {
     this.change(|it| it.successes.set(value))
 }
 
-unsafe extern "C" fn seterr(this: &This, value: u64) -> c_int {
+extern "C" fn seterr(this: &This, value: u64) -> c_int {
     this.change(|it| it.failures.set(value))
 }
 
-unsafe extern "C" fn wait(this: &This, threshold: u64, timeout: c_int) -> c_int {
+extern "C" fn wait(this: &This, threshold: u64, timeout: c_int) -> c_int {
     let (counter, domain) = (&this.state, &this.domain);
     guard(|| {
         let waiter = counter.waiter.as_ref().ok_or(INVALID)?;

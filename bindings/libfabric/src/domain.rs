@@ -1,23 +1,25 @@
 //! Domains: a ucp context, the lock round everything made from it, and progress.
-#![allow(unsafe_code)]
 
 use std::{
     cell::RefCell,
     ffi::{c_int, c_void},
     rc::Rc,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use ucrux::ucp;
 
 use crate::{
     abi::*,
-    av, counter, cq,
+    av,
+    c::{self, Closing, Out},
+    counter, cq,
     endpoint::{self, Endpoint},
     error::{BUSY, INVALID, Result, ensure},
-    info::Request,
-    memory,
-    object::guard,
+    info::{Info, Request},
+    memory::{self, Regions},
+    object::{AnyObject, Object, guard},
+    poll,
     provider::Fabric,
     wait::Waiters,
 };
@@ -27,10 +29,26 @@ pub(crate) struct Domain {
     /// The version of the API that the caller was written for.
     pub(crate) api: u32,
     pub(crate) mr_mode: u32,
+    pub(crate) has_hmem: bool,
+    pub(crate) regions: Regions,
     pub(crate) endpoints: RefCell<Vec<Rc<Endpoint>>>,
     pub(crate) waiters: Waiters,
     /// `None` under `FI_THREAD_DOMAIN`, where the caller makes one call at a time.
     lock: Option<Mutex<()>>,
+}
+
+/// One call's use of a domain. It ends by waking the sleepers: the call may have brought what they
+/// wait for, or disarmed a worker.
+pub(crate) struct Turn<'a> {
+    waiters: &'a Waiters,
+    _held: Option<MutexGuard<'a, ()>>,
+}
+
+impl Drop for Turn<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.waiters.wake_all();
+    }
 }
 
 impl Domain {
@@ -41,23 +59,34 @@ impl Domain {
         call()
     }
 
-    /// Like [`locked`](Self::locked), and then wakes the sleepers: `call` may have brought what they
-    /// wait for, or disarmed a worker.
+    /// Whether a call needs no [`Turn`], as there is neither a lock nor a sleeper.
     #[inline(always)]
-    pub(crate) fn exclusively<R>(&self, call: impl FnOnce() -> R) -> R {
-        self.locked(|| {
-            let result = call();
-            self.waiters.wake_all();
-            result
-        })
+    pub(crate) fn is_undisturbed(&self) -> bool {
+        self.lock.is_none() && !self.waiters.any_armed.get()
+    }
+
+    /// Keeps other threads out of the domain until the result is dropped.
+    #[inline(always)]
+    pub(crate) fn take_turn(&self) -> Turn<'_> {
+        Turn {
+            waiters: &self.waiters,
+            _held: self.lock.as_ref().map(ucrux_ucs::lock),
+        }
     }
 
     /// Progresses every endpoint, and returns how many things happened.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn progress(&self) -> usize {
-        let endpoints = self.endpoints.borrow();
-        endpoints.iter().map(|it| it.worker.progress()).sum()
+        match &self.endpoints.borrow()[..] {
+            [only] => only.worker.progress(),
+            all => progress_each(all),
+        }
     }
+}
+
+#[inline(never)]
+fn progress_each(endpoints: &[Rc<Endpoint>]) -> usize {
+    endpoints.iter().map(|it| it.worker.progress()).sum()
 }
 
 #[repr(C)]
@@ -70,7 +99,10 @@ pub(crate) struct DomainHandle {
 impl DomainHandle {
     /// Runs `call` with the domain to itself.
     pub(crate) fn enter(&self, call: impl FnOnce(&Rc<Domain>) -> Result) -> c_int {
-        guard(|| self.state.exclusively(|| call(&self.state))) as c_int
+        guard(|| {
+            let _turn = self.state.take_turn();
+            call(&self.state)
+        }) as c_int
     }
 }
 
@@ -85,21 +117,24 @@ const OPS: fi_ops_domain = fi_ops_domain {
     cq_open: cq::open as Slot,
     endpoint: endpoint::open as Slot,
     cntr_open: counter::open as Slot,
+    poll_open: poll::open as Slot,
     query_atomic: endpoint::query_atomic as Slot,
     ..fi_ops_domain::UNSUPPORTED
 };
 
-pub(crate) unsafe extern "C" fn open(
+pub(crate) extern "C" fn open(
     fabric: &Fabric,
-    info: *const fi_info,
-    out: *mut *mut DomainHandle,
+    info: Option<&Info>,
+    out: Out<*mut DomainHandle>,
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        let request = Request::read(info)?;
+        let (request, api) = (Request::read(info)?, fabric.header.api_version);
         let state = Rc::new(Domain {
-            context: request.open_context()?,
-            api: fabric.header.api_version,
+            context: request.open_context(api)?,
+            api,
+            has_hmem: request.has_hmem(),
+            regions: Regions::default(),
             mr_mode: request.domain.mr_mode,
             endpoints: RefCell::default(),
             waiters: Waiters::default(),
@@ -110,30 +145,27 @@ pub(crate) unsafe extern "C" fn open(
             ops: &OPS,
             mr: &memory::OPS,
         };
-        *out = Box::into_raw(Box::new(DomainHandle {
+        let handle = DomainHandle {
             header,
             state,
             _fabric: Arc::clone(&fabric.users),
-        }));
+        };
+        c::give(out, handle);
         Ok(())
     }) as c_int
 }
 
-unsafe extern "C" fn close(this: *mut DomainHandle) -> c_int {
+extern "C" fn close(this: Closing<DomainHandle>) -> c_int {
     guard(|| {
-        let state = &(*this).state;
+        let state = &this.state;
         ensure(state.locked(|| Rc::strong_count(state)) == 1, BUSY)?;
-        drop(Box::from_raw(this));
+        this.free();
         Ok(())
     }) as c_int
 }
 
 /// Accepts an event queue, which gets no events: every control call finishes before it returns.
-unsafe extern "C" fn bind(_: &DomainHandle, other: &fid, flags: u64) -> c_int {
-    guard(|| {
-        ensure(
-            other.fclass == FI_CLASS_EQ && flags & FI_REG_MR == 0,
-            INVALID,
-        )
-    }) as c_int
+extern "C" fn bind(_: &DomainHandle, other: AnyObject, flags: u64) -> c_int {
+    let is_for_events = matches!(other.get(), Some(Object::Events(_)));
+    guard(|| ensure(is_for_events && flags & FI_REG_MR == 0, INVALID)) as c_int
 }

@@ -4,6 +4,7 @@
 use std::{
     collections::VecDeque,
     ffi::{c_char, c_int, c_void},
+    mem::MaybeUninit,
     os::fd::AsFd,
     sync::{Arc, Mutex},
 };
@@ -12,9 +13,10 @@ use ucrux_ucs::lock;
 
 use crate::{
     abi::*,
+    c::{self, Closing, Out},
     error::{AGAIN, Errno, INVALID, Result, ensure},
     info::{QUEUE_SIZE, or},
-    object::{array, copy_out, guard, or_zeros},
+    object::guard,
     provider::Fabric,
     wait::{self, Deadline, Flag},
 };
@@ -35,19 +37,19 @@ impl EventQueue {
         ensure(lock(&self.events).is_empty(), AGAIN)
     }
 
-    unsafe fn take(
+    fn take(
         &self,
-        kind: *mut u32,
-        out: *mut u8,
-        mut len: usize,
+        kind: Option<Out<u32>>,
+        out: &mut [MaybeUninit<u8>],
         flags: u64,
     ) -> Result<usize> {
         let mut events = lock(&self.events);
         let (first, bytes) = events.front().ok_or(AGAIN)?;
-        ensure(copy_out(bytes, out, &mut len), Errno(FI_ETOOSMALL))?;
-        if !kind.is_null() {
-            *kind = *first;
+        ensure(c::copy_out(bytes, out), Errno(FI_ETOOSMALL))?;
+        if let Some(kind) = kind {
+            kind.write(*first);
         }
+        let len = bytes.len();
         events.pop_front_if(|_| flags & FI_PEEK == 0);
         if events.is_empty() {
             self.wait_object.iter().for_each(Flag::lower);
@@ -71,16 +73,16 @@ const OPS: fi_ops_eq = fi_ops_eq {
     ..fi_ops_eq::UNSUPPORTED
 };
 
-pub(crate) unsafe extern "C" fn open(
+pub(crate) extern "C" fn open(
     fabric: &Fabric,
-    attr: *const fi_eq_attr,
-    out: *mut *mut EventQueue,
+    attr: Option<&fi_eq_attr>,
+    out: Out<*mut EventQueue>,
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
         let attr = or_zeros(attr);
         let fid = fid::new(FI_CLASS_EQ, context, &BASE);
-        *out = Box::into_raw(Box::new(EventQueue {
+        let queue = EventQueue {
             header: fid_eq { fid, ops: &OPS },
             events: Mutex::default(),
             size: or(attr.size, QUEUE_SIZE),
@@ -88,32 +90,35 @@ pub(crate) unsafe extern "C" fn open(
                 .then(Flag::new)
                 .transpose()?,
             _fabric: Arc::clone(&fabric.users),
-        }));
+        };
+        c::give(out, queue);
         Ok(())
     }) as c_int
 }
 
-unsafe extern "C" fn close(this: *mut EventQueue) -> c_int {
-    drop(Box::from_raw(this));
-    0
+extern "C" fn close(this: Closing<EventQueue>) -> c_int {
+    guard(|| {
+        this.free();
+        Ok(())
+    }) as c_int
 }
 
-unsafe extern "C" fn control(this: &EventQueue, command: c_int, out: *mut c_int) -> c_int {
-    let descriptor = this.wait_object.as_ref().map(Flag::as_fd);
-    guard(|| wait::query(descriptor, command).map(|answer| *out = answer)) as c_int
+extern "C" fn control(this: &EventQueue, command: c_int, out: Option<Out<c_int>>) -> c_int {
+    guard(|| wait::query(this.wait_object.as_ref().map(Flag::as_fd), command, out)) as c_int
 }
 
 unsafe extern "C" fn read(
     this: &EventQueue,
-    kind: *mut u32,
+    kind: Option<Out<u32>>,
     out: *mut u8,
     len: usize,
     flags: u64,
 ) -> isize {
-    guard(|| this.take(kind, out, len, flags))
+    // SAFETY: `fi_eq_read` has a buffer of `len` bytes.
+    guard(|| this.take(kind, unsafe { c::room(out, len) }, flags))
 }
 
-unsafe extern "C" fn readerr(_: &EventQueue, _out: *mut c_void, _flags: u64) -> isize {
+extern "C" fn readerr(_: &EventQueue, _out: *mut c_void, _flags: u64) -> isize {
     guard::<()>(|| Err(AGAIN))
 }
 
@@ -127,7 +132,8 @@ unsafe extern "C" fn write(
     guard(|| {
         let mut events = lock(&this.events);
         ensure(events.len() < this.size, AGAIN)?;
-        events.push_back((kind, array(bytes, len)?.to_vec()));
+        // SAFETY: `fi_eq_write` has an event of `len` bytes.
+        events.push_back((kind, unsafe { c::array(bytes, len) }?.to_vec()));
         this.wait_object.iter().for_each(Flag::raise);
         Ok(len)
     })
@@ -135,7 +141,7 @@ unsafe extern "C" fn write(
 
 unsafe extern "C" fn sread(
     this: &EventQueue,
-    kind: *mut u32,
+    mut kind: Option<Out<u32>>,
     out: *mut u8,
     len: usize,
     timeout: c_int,
@@ -144,8 +150,10 @@ unsafe extern "C" fn sread(
     guard(|| {
         let wait_object = this.wait_object.as_ref().ok_or(INVALID)?;
         let deadline = Deadline::after(timeout);
+        // SAFETY: `fi_eq_sread` has a buffer of `len` bytes.
+        let out = unsafe { c::room(out, len) };
         loop {
-            match this.take(kind, out, len, flags) {
+            match this.take(kind.as_deref_mut(), out, flags) {
                 Err(AGAIN) if deadline.sleep_on(wait_object) => {}
                 result => return result,
             }
@@ -153,7 +161,7 @@ unsafe extern "C" fn sread(
     })
 }
 
-unsafe extern "C" fn strerror(
+extern "C" fn strerror(
     _: &EventQueue,
     _number: c_int,
     _data: *const c_void,

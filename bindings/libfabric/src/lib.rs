@@ -12,18 +12,18 @@
 //!
 //! # Safety
 //!
-//! An `unsafe fn` here is a slot of a libfabric function table, or takes such a slot's arguments.
-//! Its contract is that call's manual page: handles are open, pointers are valid for the lengths
-//! given, buffers stay valid until their operations complete, and threads keep to the domain's
-//! threading level. That one reason covers every unsafe operation in its body, so those are not
-//! wrapped one by one.
-
-#![allow(unsafe_op_in_unsafe_fn)]
+//! An `extern "C"` function here is a slot of a libfabric function table. C keeps to that call's
+//! manual page, and to the domain's threading level. Where a parameter's type can say what that
+//! promises, it does: references, and the wrappers in `c`. The slots that remain `unsafe` take a
+//! pointer with a separate length, or a structure of pointers. Whatever can panic runs inside
+//! `object::guard`.
 
 mod abi;
 mod av;
+mod c;
 mod counter;
 mod cq;
+mod device;
 mod domain;
 mod endpoint;
 mod eq;
@@ -32,8 +32,8 @@ mod info;
 mod memory;
 mod name;
 mod object;
+mod poll;
 mod provider;
-mod wait;
-
 #[cfg(feature = "testing")]
-pub use abi::FACTS;
+pub mod testing;
+mod wait;

@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::{
+    cell::RefCell,
+    collections::BTreeMap,
     ffi::{c_int, c_void},
-    ptr::{self, NonNull},
+    ptr::NonNull,
     rc::Rc,
 };
 
@@ -11,44 +13,97 @@ use ucrux::ucp::{self, Access, Buffer, Error, Memory, RegionOptions};
 
 use crate::{
     abi::*,
+    c::{Out, array},
+    device::driver,
     domain::{Domain, DomainHandle},
-    error::{Errno, INVALID, NOT_OFFERED, Result, ensure},
+    error::{BUSY, Errno, INVALID, NOT_OFFERED, Result, ensure},
     info::IOV_LIMIT,
-    object::{Class, Handle, array},
+    object::{Class, Handle},
 };
 
-/// The buffer of an operation. Every one is made here; host memory needs no descriptor.
-#[inline(always)]
-pub(crate) unsafe fn buffer(start: *mut u8, len: usize, _desc: Desc) -> Result<Buffer> {
-    ensure(!start.is_null() || len == 0, INVALID)?;
-    Ok(Buffer::from_raw(start, len))
-}
+/// A domain's regions of device memory, by descriptor. Any other descriptor means host memory.
+#[derive(Default)]
+pub(crate) struct Regions(RefCell<BTreeMap<Desc, ucp::Region>>);
 
-/// The buffer for a scatter list. `descs` may be null.
-#[inline]
-pub(crate) unsafe fn gather(iov: *const iovec, descs: *const Desc, count: usize) -> Result<Buffer> {
-    ensure(count <= IOV_LIMIT, INVALID)?;
-    let mut parts = array(iov, count)?.iter().enumerate().map(|(index, it)| {
-        let desc = if descs.is_null() {
-            ptr::null_mut()
-        } else {
-            *descs.add(index)
-        };
-        buffer(it.iov_base, it.iov_len, desc)
-    });
-    match count {
-        0 | 1 => parts.next().unwrap_or_else(|| Ok(Buffer::default())),
-        _ => parts.collect::<Result<Vec<_>>>().map(Buffer::list),
+impl Regions {
+    /// The buffer of an operation, which refers to the caller's bytes and copies none.
+    ///
+    /// # Safety
+    ///
+    /// Unless `desc` is of device memory, as for [`Buffer::from_raw`]; but `start` may be null.
+    #[inline(always)]
+    pub(crate) unsafe fn buffer(&self, start: *mut u8, len: usize, desc: Desc) -> Result<Buffer> {
+        if !desc.is_null()
+            && let Some(buffer) = self.on_device(start, len, desc)
+        {
+            return buffer;
+        }
+        ensure(!start.is_null() || len == 0, INVALID)?;
+        // SAFETY: it is host memory, for which the caller vouches.
+        Ok(unsafe { Buffer::from_raw(start, len) })
+    }
+
+    #[inline(never)]
+    fn on_device(&self, start: *mut u8, len: usize, desc: Desc) -> Option<Result<Buffer>> {
+        let regions = self.0.borrow();
+        let region = regions.get(&desc).filter(|_| len > 0)?;
+        let offset = start.addr().wrapping_sub(region.as_ptr().addr());
+        Some((region.buffer(offset..offset.saturating_add(len))).or(Err(INVALID)))
+    }
+
+    /// The buffer for a scatter list.
+    ///
+    /// # Safety
+    ///
+    /// Each list must be null or have `count` items, and each piece must suit [`Self::buffer`].
+    #[inline]
+    pub(crate) unsafe fn gather(
+        &self,
+        iov: *const iovec,
+        descs: *const Desc,
+        count: usize,
+    ) -> Result<Buffer> {
+        ensure(count <= IOV_LIMIT, INVALID)?;
+        // SAFETY: the caller vouches for both lengths.
+        let (iov, descs) = unsafe { (array(iov, count)?, array(descs, count).unwrap_or(&[])) };
+        let total = iov
+            .iter()
+            .try_fold(0usize, |sum, it| sum.checked_add(it.iov_len));
+        ensure(total.is_some(), Errno(libc::EMSGSIZE))?;
+        let mut parts = iov.iter().enumerate().map(|(index, it)| {
+            let desc = descs.get(index).copied().unwrap_or_default();
+            // SAFETY: the caller vouches for each piece.
+            unsafe { self.buffer(it.iov_base, it.iov_len, desc) }
+        });
+        match count {
+            0 | 1 => parts.next().unwrap_or_else(|| Ok(Buffer::default())),
+            _ => parts.collect::<Result<Vec<_>>>().map(Buffer::list),
+        }
     }
 }
 
-/// A memory region. One that peers have no access to needs no registration.
+/// A memory region, whose address is its descriptor.
 pub(crate) struct Region {
-    _registered: Option<ucp::Region>,
+    /// Host memory that peers have access to. Other host memory needs no registration.
+    _exposed: Option<ucp::Region>,
+}
+
+fn descriptor(region: &Rc<Region>) -> Desc {
+    Rc::as_ptr(region).cast_mut().cast()
 }
 
 impl Class for Region {
     type Header = fid_mr;
+
+    /// The caller may free device memory next, so no copy may be using it.
+    fn detach(this: &Rc<Self>, domain: &Domain) -> Result {
+        let mut regions = domain.regions.0.borrow_mut();
+        if let Some(Err(region)) = regions.remove(&descriptor(this)).map(ucp::Region::revoke) {
+            regions.insert(descriptor(this), region);
+            return Err(BUSY);
+        }
+        Ok(())
+    }
 }
 
 type This = Handle<Region>;
@@ -65,70 +120,92 @@ pub(crate) const OPS: fi_ops_mr = fi_ops_mr {
     ..fi_ops_mr::UNSUPPORTED
 };
 
-unsafe fn register(domain: &Domain, attr: &fi_mr_attr) -> Result<Option<ucp::Region>> {
-    let [part] = array(attr.mr_iov, attr.iov_count)? else {
-        return Err(INVALID);
-    };
+fn options(domain: &Domain, attr: &fi_mr_attr, start: *mut u8) -> RegionOptions {
     let mut options = RegionOptions::default();
-    (options.access).set(Access::READ, attr.access & FI_REMOTE_READ != 0);
-    (options.access).set(
-        Access::WRITE | Access::ATOMIC,
-        attr.access & FI_REMOTE_WRITE != 0,
-    );
-    if options.access.is_empty() {
-        return Ok(None);
+    for (flag, rights) in [
+        (FI_REMOTE_READ, Access::READ),
+        (FI_REMOTE_WRITE, Access::WRITE | Access::ATOMIC),
+    ] {
+        options.access.set(rights, attr.access & flag != 0);
     }
-    if domain.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) == 0 {
+    if attr.iface != FI_HMEM_SYSTEM {
+        options.access.set(Access::ATOMIC, false);
+    }
+    if domain.mr_mode & (FI_MR_BASIC | FI_MR_PROV_KEY) == 0 && !options.access.is_empty() {
         options.id = Some(attr.requested_key);
     }
     if domain.mr_mode & (FI_MR_BASIC | FI_MR_VIRT_ADDR) != 0 {
-        options.origin = part.iov_base.addr() as u64;
+        options.origin = start.addr() as u64;
     }
-    let start = NonNull::new(part.iov_base).or((part.iov_len == 0).then(NonNull::dangling));
-    let bytes = NonNull::slice_from_raw_parts(start.ok_or(INVALID)?, part.iov_len);
-    match domain.context.register(Memory::from_raw(bytes), options) {
+    options
+}
+
+/// # Safety
+///
+/// `attr` must list `iov_count` pieces, which stay allocated for as long as the result lives.
+unsafe fn register(domain: &Domain, attr: &fi_mr_attr) -> Result<Option<ucp::Region>> {
+    // SAFETY: the caller vouches for the list's length.
+    let &[iovec { iov_base, iov_len }] = (unsafe { array(attr.mr_iov, attr.iov_count) })? else {
+        return Err(INVALID);
+    };
+    let options = options(domain, attr, iov_base);
+    let memory = match attr.iface {
+        FI_HMEM_SYSTEM if options.access.is_empty() => return Ok(None),
+        FI_HMEM_SYSTEM => {
+            let start = NonNull::new(iov_base).or((iov_len == 0).then(NonNull::dangling));
+            let bytes = NonNull::slice_from_raw_parts(start.ok_or(INVALID)?, iov_len);
+            // SAFETY: the bytes outlive the region, and no buffer is made that could outlive it.
+            unsafe { Memory::from_raw(bytes) }
+        }
+        FI_HMEM_CUDA => {
+            // SAFETY: the bytes outlive the region, which closes only once it has been revoked.
+            unsafe { driver::cuda()?.memory_from_raw(iov_base.addr() as u64, iov_len) }?
+        }
+        _ => return Err(NOT_OFFERED),
+    };
+    match domain.context.register(memory, options) {
         Err(error) if error.kind() == Error::Busy => Err(Errno(FI_ENOKEY)),
         registered => Ok(Some(registered?)),
     }
 }
 
-unsafe fn open(domain: &DomainHandle, attr: &fi_mr_attr, flags: u64, out: *mut *mut This) -> c_int {
+unsafe extern "C" fn regattr(
+    domain: &DomainHandle,
+    given: *const fi_mr_attr,
+    flags: u64,
+    out: Out<*mut This>,
+) -> c_int {
     domain.enter(|domain| {
-        ensure(flags == 0, Errno(FI_EBADFLAGS))?;
-        ensure(attr.iface == FI_HMEM_SYSTEM, NOT_OFFERED)?;
-        let registered = register(domain, attr)?;
-        let key = registered
-            .as_ref()
-            .map_or(attr.requested_key, ucp::Region::id);
+        ensure(!given.is_null(), INVALID)?;
+        let hints = FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC;
+        ensure(flags & !hints == 0, Errno(FI_EBADFLAGS))?;
+        let mut attr = fi_mr_attr::default();
+        // SAFETY: every version's structure has these members. Older ones end after the context,
+        // and a caller that asked for `FI_HMEM` has `iface`.
+        unsafe {
+            (attr.mr_iov, attr.iov_count) = ((*given).mr_iov, (*given).iov_count);
+            (attr.access, attr.requested_key) = ((*given).access, (*given).requested_key);
+            attr.context = (*given).context;
+            if domain.has_hmem && flags & FI_HMEM_HOST_ALLOC == 0 {
+                attr.iface = (*given).iface;
+            }
+        }
+        // SAFETY: the caller keeps registered memory allocated until it has closed the region.
+        let mut registered = unsafe { register(domain, &attr) }?;
+        let key = (registered.as_ref()).map_or(attr.requested_key, ucp::Region::id);
+        let on_device = registered.take_if(|_| attr.iface != FI_HMEM_SYSTEM);
         let region = Rc::new(Region {
-            _registered: registered,
+            _exposed: registered,
         });
         let header = fid_mr {
             fid: fid::new(FI_CLASS_MR, attr.context, &BASE),
-            mem_desc: Rc::as_ptr(&region).cast_mut().cast(),
+            mem_desc: descriptor(&region),
             key,
         };
+        (domain.regions.0.borrow_mut()).extend(on_device.map(|it| (header.mem_desc, it)));
         This::open(out, header, domain, region);
         Ok(())
     })
-}
-
-unsafe extern "C" fn regattr(
-    domain: &DomainHandle,
-    attr: *const fi_mr_attr,
-    flags: u64,
-    out: *mut *mut This,
-) -> c_int {
-    // Older callers' structures end after the context, and `iface` counts only under `FI_HMEM`.
-    let attr = fi_mr_attr {
-        mr_iov: (*attr).mr_iov,
-        iov_count: (*attr).iov_count,
-        access: (*attr).access,
-        requested_key: (*attr).requested_key,
-        context: (*attr).context,
-        ..Default::default()
-    };
-    open(domain, &attr, flags, out)
 }
 
 unsafe extern "C" fn regv(
@@ -139,7 +216,7 @@ unsafe extern "C" fn regv(
     _offset: u64,
     requested_key: u64,
     flags: u64,
-    out: *mut *mut This,
+    out: Out<*mut This>,
     context: *mut c_void,
 ) -> c_int {
     let attr = fi_mr_attr {
@@ -150,7 +227,8 @@ unsafe extern "C" fn regv(
         context,
         ..Default::default()
     };
-    open(domain, &attr, flags, out)
+    // SAFETY: the structure is whole, and holds only what `fi_mr_regv` was given.
+    unsafe { regattr(domain, &attr, flags, out) }
 }
 
 unsafe extern "C" fn reg(
@@ -161,9 +239,10 @@ unsafe extern "C" fn reg(
     offset: u64,
     key: u64,
     flags: u64,
-    out: *mut *mut This,
+    out: Out<*mut This>,
     context: *mut c_void,
 ) -> c_int {
     let part = iovec { iov_base, iov_len };
-    regv(domain, &part, 1, access, offset, key, flags, out, context)
+    // SAFETY: the list has one piece, which is what `fi_mr_reg` was given.
+    unsafe { regv(domain, &part, 1, access, offset, key, flags, out, context) }
 }

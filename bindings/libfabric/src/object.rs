@@ -1,18 +1,22 @@
-//! The boundary with C: handles, the domain's lock, and the barrier that stops panics.
+//! Handles, the domain's lock, and the barrier that stops panics.
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::{c_char, c_int, c_void},
+    ffi::{c_int, c_void},
+    marker::PhantomData,
     panic::{AssertUnwindSafe, catch_unwind},
-    ptr,
     rc::Rc,
-    slice,
 };
 
 use crate::{
     abi::*,
+    av::AddressVector,
+    c::{self, Closing, Out},
+    counter::Counter,
+    cq::CompletionQueue,
     domain::Domain,
-    error::{BUSY, Errno, INVALID, Result, ensure},
+    eq::EventQueue,
+    error::{BUSY, Errno, Result, ensure},
 };
 
 /// What a call gives when it succeeds: nothing, or a count.
@@ -37,10 +41,11 @@ impl Success for usize {
 /// Runs `call`, and gives its result as C expects it. A panic becomes `FI_EOTHER`.
 #[inline(always)]
 pub(crate) fn guard<S: Success>(call: impl FnOnce() -> Result<S>) -> isize {
-    match catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(Errno(FI_EOTHER))) {
-        Ok(success) => success.value(),
-        Err(Errno(number)) => -(number as isize),
-    }
+    let answer = catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || call().map_or_else(|Errno(number)| -(number as isize), S::value),
+    ));
+    answer.unwrap_or(-(FI_EOTHER as isize))
 }
 
 /// The state of one class of a domain's objects.
@@ -48,8 +53,10 @@ pub(crate) trait Class: Sized {
     /// The structure that C sees, which starts with a `fid`.
     type Header;
 
-    /// Undoes what the domain knows of the object, before it is closed.
-    fn detach(_this: &Rc<Self>, _domain: &Domain) {}
+    /// Undoes what the domain knows of the object, or refuses to have it closed.
+    fn detach(_this: &Rc<Self>, _domain: &Domain) -> Result {
+        Ok(())
+    }
 }
 
 /// An object of a domain. Its reference counts and state are touched only under the domain's lock.
@@ -62,37 +69,80 @@ pub(crate) struct Handle<T: Class> {
 
 impl<T: Class> Handle<T> {
     /// Gives C a new object.
-    pub(crate) unsafe fn open(
-        out: *mut *mut Self,
-        header: T::Header,
-        domain: &Rc<Domain>,
-        state: Rc<T>,
-    ) {
+    pub(crate) fn open(out: Out<*mut Self>, header: T::Header, domain: &Rc<Domain>, state: Rc<T>) {
         let domain = Rc::clone(domain);
-        *out = Box::into_raw(Box::new(Self {
+        let handle = Self {
             header,
             domain,
             state,
-        }));
+        };
+        c::give(out, handle);
     }
 
     /// Runs `call` on the object with the domain to itself.
     #[inline(always)]
     pub(crate) fn enter<S: Success>(&self, call: impl FnOnce(&T) -> Result<S>) -> isize {
-        guard(|| self.domain.exclusively(|| call(&self.state)))
+        guard(
+            #[inline(always)]
+            move || match self.domain.is_undisturbed() {
+                true => call(&self.state),
+                false => self.in_turn(call),
+            },
+        )
+    }
+
+    #[inline(never)]
+    fn in_turn<R>(&self, call: impl FnOnce(&T) -> R) -> R {
+        let _turn = self.domain.take_turn();
+        call(&self.state)
+    }
+
+    /// Its state, for another object of `domain` to keep.
+    pub(crate) fn within(&self, domain: &Rc<Domain>) -> Result<&Rc<T>> {
+        ensure(Rc::ptr_eq(&self.domain, domain), Errno(FI_EDOMAIN))?;
+        Ok(&self.state)
     }
 
     /// The slot `close`. An object that another is bound to stays open.
-    pub(crate) unsafe extern "C" fn close(this: *mut Self) -> c_int {
-        // The domain's own handle outlives its objects, and keeps this alive.
-        let domain = &*Rc::as_ptr(&(*this).domain);
-        let close = || {
-            T::detach(&(*this).state, domain);
-            ensure(Rc::strong_count(&(*this).state) == 1, BUSY)?;
-            drop(Box::from_raw(this));
+    pub(crate) extern "C" fn close(this: Closing<Self>) -> c_int {
+        // SAFETY: the domain's own handle keeps it alive, and is closed only after this returns.
+        // Cloning the `Rc` instead would touch its count outside the lock.
+        let domain = unsafe { &*Rc::as_ptr(&this.domain) };
+        guard(|| {
+            let _turn = domain.take_turn();
+            T::detach(&this.state, domain)?;
+            ensure(Rc::strong_count(&this.state) == 1, BUSY)?;
+            this.free();
             Ok(())
-        };
-        guard(|| domain.exclusively(close)) as c_int
+        }) as c_int
+    }
+}
+
+/// An argument that is null, or any of this provider's open objects. It has no constructor.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct AnyObject<'a>(*const fid, PhantomData<&'a fid>);
+
+/// The objects that can be bound, polled or waited on.
+pub(crate) enum Object<'a> {
+    Queue(&'a Handle<CompletionQueue>),
+    Counter(&'a Handle<Counter>),
+    Vector(&'a Handle<AddressVector>),
+    Events(&'a EventQueue),
+}
+
+impl<'a> AnyObject<'a> {
+    pub(crate) fn get(self) -> Option<Object<'a>> {
+        // SAFETY: an object starts with its `fid`, and each class is given to one type only.
+        unsafe {
+            Some(match self.0.as_ref()?.fclass {
+                FI_CLASS_CQ => Object::Queue(&*self.0.cast()),
+                FI_CLASS_CNTR => Object::Counter(&*self.0.cast()),
+                FI_CLASS_AV => Object::Vector(&*self.0.cast()),
+                FI_CLASS_EQ => Object::Events(&*self.0.cast()),
+                _ => return None,
+            })
+        }
     }
 }
 
@@ -103,41 +153,5 @@ impl fid {
             context,
             ops,
         }
-    }
-}
-
-/// A C array, which may be null if it is empty.
-#[inline]
-pub(crate) unsafe fn array<'a, T>(start: *const T, len: usize) -> Result<&'a [T]> {
-    if len == 0 {
-        return Ok(&[]);
-    }
-    ensure(!start.is_null(), INVALID)?;
-    Ok(slice::from_raw_parts(start, len))
-}
-
-/// An optional structure. An absent one is all zeros, which means "unspecified" throughout.
-pub(crate) unsafe fn or_zeros<T: Copy + Default>(attributes: *const T) -> T {
-    attributes.as_ref().copied().unwrap_or_default()
-}
-
-/// Copies as much of `bytes` as `len` has room for, and sets `len` to the whole length. Returns
-/// whether all of it fitted.
-pub(crate) unsafe fn copy_out(bytes: &[u8], to: *mut u8, len: &mut usize) -> bool {
-    let count = if to.is_null() {
-        0
-    } else {
-        bytes.len().min(*len)
-    };
-    ptr::copy_nonoverlapping(bytes.as_ptr(), to, count);
-    *len = bytes.len();
-    count == bytes.len()
-}
-
-/// Like [`copy_out`] for text, which ends in NUL even where it is cut short.
-pub(crate) unsafe fn copy_text(text: &str, to: *mut c_char, len: &mut usize) {
-    let room = *len;
-    if !copy_out(&[text.as_bytes(), &[0]].concat(), to.cast(), len) && !to.is_null() && room > 0 {
-        *to.add(room - 1) = 0;
     }
 }

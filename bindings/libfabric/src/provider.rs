@@ -9,17 +9,20 @@ use std::{
 
 use crate::{
     abi::*,
-    counter::Counter,
-    cq::CompletionQueue,
-    domain,
-    eq::{self, EventQueue},
+    c::{self, Closing, Out},
+    domain, eq,
     error::{BUSY, INVALID, NO_MATCH, ensure},
     info,
-    object::{Handle, array, guard},
+    object::{AnyObject, Object, guard},
 };
 
 /// The name of the provider, its fabric and its domain.
 pub(crate) const NAME: &CStr = c"ucrux";
+
+/// Whether a name, which may be left open, is that one.
+pub(crate) fn is_our_name(name: Option<&CStr>) -> bool {
+    name.is_none_or(|it| it == NAME)
+}
 
 /// libfabric writes into the provider's description.
 struct Description(UnsafeCell<fi_provider>);
@@ -75,37 +78,35 @@ const OPS: fi_ops_fabric = fi_ops_fabric {
 
 unsafe extern "C" fn open(
     attr: &fi_fabric_attr,
-    out: *mut *mut Fabric,
+    out: Out<*mut Fabric>,
     context: *mut c_void,
 ) -> c_int {
     guard(|| {
-        ensure(info::is_our_name(attr.name), NO_MATCH)?;
+        // SAFETY: the name in a fabric's attributes is null or a string.
+        ensure(is_our_name(unsafe { c::text(attr.name) }), NO_MATCH)?;
         let header = fid_fabric {
             fid: fid::new(FI_CLASS_FABRIC, context, &BASE),
             ops: &OPS,
             api_version: attr.api_version,
         };
         let users = Arc::default();
-        *out = Box::into_raw(Box::new(Fabric { header, users }));
+        c::give(out, Fabric { header, users });
         Ok(())
     }) as c_int
 }
 
-unsafe extern "C" fn close(fabric: *mut Fabric) -> c_int {
-    guard(|| {
-        ensure(Arc::strong_count(&(*fabric).users) == 1, BUSY)?;
-        drop(Box::from_raw(fabric));
-        Ok(())
-    }) as c_int
+extern "C" fn close(fabric: Closing<Fabric>) -> c_int {
+    guard(|| ensure(Arc::strong_count(&fabric.users) == 1, BUSY).map(|()| fabric.free())) as c_int
 }
 
-unsafe extern "C" fn trywait(_: &Fabric, objects: *const *const fid, count: c_int) -> c_int {
+unsafe extern "C" fn trywait(_: &Fabric, objects: *const AnyObject, count: c_int) -> c_int {
     guard(|| {
-        let objects = array(objects, count.try_into().or(Err(INVALID))?)?;
-        objects.iter().try_for_each(|&it| match (*it).fclass {
-            FI_CLASS_CQ => (*it.cast::<Handle<CompletionQueue>>()).try_wait(),
-            FI_CLASS_CNTR => (*it.cast::<Handle<Counter>>()).try_wait(),
-            FI_CLASS_EQ => (*it.cast::<EventQueue>()).try_wait(),
+        // SAFETY: `fi_trywait` lists `count` open objects.
+        let objects = unsafe { c::array(objects, count.try_into().or(Err(INVALID))?) }?;
+        objects.iter().try_for_each(|it| match it.get() {
+            Some(Object::Queue(queue)) => queue.try_wait(),
+            Some(Object::Counter(counter)) => counter.try_wait(),
+            Some(Object::Events(events)) => events.try_wait(),
             _ => Err(INVALID),
         })
     }) as c_int

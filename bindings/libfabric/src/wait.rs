@@ -15,8 +15,9 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, p
 
 use crate::{
     abi::*,
+    c::Out,
     domain::Domain,
-    error::{AGAIN, Errno, NOT_OFFERED, Result, ensure},
+    error::{AGAIN, Errno, INVALID, NOT_OFFERED, Result, ensure},
 };
 
 /// Threads that wait on the same object can take each other's wake-up, so none sleeps for longer.
@@ -85,15 +86,21 @@ pub(crate) fn is_waitable(kind: u32) -> Result<bool> {
     }
 }
 
-/// The answer to a control command about the wait object `descriptor`.
-pub(crate) fn query(descriptor: Option<BorrowedFd<'_>>, command: c_int) -> Result<c_int> {
-    match (command, descriptor) {
-        (FI_GETWAIT, Some(descriptor)) => Ok(descriptor.as_raw_fd()),
-        (FI_GETWAIT, None) => Err(Errno(libc::ENODATA)),
-        (FI_GETWAITOBJ, Some(_)) => Ok(FI_WAIT_FD as c_int),
-        (FI_GETWAITOBJ, None) => Ok(FI_WAIT_NONE as c_int),
-        _ => Err(NOT_OFFERED),
-    }
+/// Answers a control command about the wait object `descriptor`.
+pub(crate) fn query(
+    descriptor: Option<BorrowedFd>,
+    command: c_int,
+    out: Option<Out<c_int>>,
+) -> Result {
+    let answer = match (command, descriptor) {
+        (FI_GETWAIT, Some(descriptor)) => descriptor.as_raw_fd(),
+        (FI_GETWAIT, None) => return Err(Errno(libc::ENODATA)),
+        (FI_GETWAITOBJ, Some(_)) => FI_WAIT_FD as c_int,
+        (FI_GETWAITOBJ, None) => FI_WAIT_NONE as c_int,
+        _ => return Err(NOT_OFFERED),
+    };
+    out.ok_or(INVALID)?.write(answer);
+    Ok(())
 }
 
 pub(crate) struct Waiter {
@@ -178,7 +185,7 @@ impl AsFd for Waiter {
 #[derive(Default)]
 pub(crate) struct Waiters {
     all: RefCell<Vec<Weak<Waiter>>>,
-    any_armed: Cell<bool>,
+    pub(crate) any_armed: Cell<bool>,
 }
 
 impl Waiters {

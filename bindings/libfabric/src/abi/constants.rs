@@ -26,6 +26,9 @@ ucrux_rdma_core_sys::c_constants! {
         FI_DELIVERY_COMPLETE = 1 << 28,
         FI_COMMIT_COMPLETE = 1 << 30,
         FI_MATCH_COMPLETE = 1 << 31,
+        FI_HMEM_HOST_ALLOC = 1 << 45,
+        FI_HMEM_DEVICE_ONLY = 1 << 46,
+        FI_HMEM = 1 << 47,
         FI_LOCAL_COMM = 1 << 51,
         FI_REMOTE_COMM = 1 << 52,
         FI_NUMERICHOST = 1 << 55,
@@ -51,6 +54,7 @@ ucrux_rdma_core_sys::c_constants! {
         FI_CLASS_EQ = 13,
         FI_CLASS_CQ = 14,
         FI_CLASS_CNTR = 15,
+        FI_CLASS_POLL = 17,
     }
     u32 {
         FI_EP_RDM = 3,
@@ -65,7 +69,9 @@ ucrux_rdma_core_sys::c_constants! {
         FI_MR_SCALABLE = 2,
         FI_MR_VIRT_ADDR = 16,
         FI_MR_PROV_KEY = 64,
+        FI_MR_HMEM = 1024,
         FI_HMEM_SYSTEM = 0,
+        FI_HMEM_CUDA = 1,
         FI_WAIT_NONE = 0,
         FI_WAIT_UNSPEC = 1,
         FI_WAIT_FD = 3,

@@ -16,6 +16,11 @@ pub use types::*;
 pub const FACTS: &[&[ucrux_rdma_core_sys::declare::Fact]] =
     &[constants::FACTS, tables::FACTS, types::FACTS];
 
+/// An optional structure. An absent one is all zeros, which means "unspecified" throughout.
+pub fn or_zeros<T: Copy + Default>(attributes: Option<&T>) -> T {
+    attributes.copied().unwrap_or_default()
+}
+
 /// C's `FI_VERSION`.
 pub const fn version(major: u32, minor: u32) -> u32 {
     major << 16 | minor

@@ -152,6 +152,11 @@ ucrux_rdma_core_sys::c_types! {
         ops: *const fi_ops_cntr,
     }
 
+    struct fid_poll {
+        fid: fid,
+        ops: *const fi_ops_poll,
+    }
+
     struct fid_mr {
         fid: fid,
         mem_desc: *mut c_void,

@@ -10,13 +10,11 @@ use std::{
 use super::{Endpoint, This, atomic, message, rma};
 use crate::{
     abi::*,
-    av::AddressVector,
-    counter::Counter,
-    cq::CompletionQueue,
+    c::{self, Out},
     domain::{Domain, DomainHandle},
     error::{Errno, INVALID, NOT_OFFERED, Result, ensure},
-    info::{RX_FLAGS, Request, TX_FLAGS},
-    object::{Class, Handle, array, copy_out},
+    info::{Info, RX_FLAGS, Request, TX_FLAGS},
+    object::{AnyObject, Object},
 };
 
 /// The provider's own option, a `bool`: the setting `USE_DEVICE_RDMA`.
@@ -43,14 +41,14 @@ const NAMES: fi_ops_cm = fi_ops_cm {
     ..fi_ops_cm::UNSUPPORTED
 };
 
-pub(crate) unsafe extern "C" fn open(
+pub(crate) extern "C" fn open(
     domain: &DomainHandle,
-    info: *const fi_info,
-    out: *mut *mut This,
+    info: Option<&Info>,
+    out: Out<*mut This>,
     context: *mut c_void,
 ) -> c_int {
     domain.enter(|domain| {
-        ensure(!info.is_null(), INVALID)?;
+        ensure(info.is_some(), INVALID)?;
         let endpoint = Rc::new(Endpoint::new(domain, &Request::read(info)?)?);
         let header = fid_ep {
             fid: fid::new(FI_CLASS_EP, context, &BASE),
@@ -68,26 +66,18 @@ pub(crate) unsafe extern "C" fn open(
     })
 }
 
-/// The state of `object`, whose class is `T`, if it belongs to `domain`.
-unsafe fn sibling<'a, T: Class + 'a>(object: *const fid, domain: &Rc<Domain>) -> Result<&'a Rc<T>> {
-    let handle = &*object.cast::<Handle<T>>();
-    ensure(Rc::ptr_eq(&handle.domain, domain), Errno(FI_EDOMAIN))?;
-    Ok(&handle.state)
-}
-
-unsafe extern "C" fn bind(this: &This, other: *const fid, flags: u64) -> c_int {
+extern "C" fn bind(this: &This, other: AnyObject, flags: u64) -> c_int {
     this.enter(|endpoint| {
         ensure(endpoint.routes.get().is_none(), Errno(FI_EOPBADSTATE))?;
         let (mut bindings, domain) = (endpoint.bindings.borrow_mut(), &this.domain);
-        match other.as_ref().ok_or(INVALID)?.fclass {
-            FI_CLASS_CQ => bindings.add_queue(sibling::<CompletionQueue>(other, domain)?, flags),
-            FI_CLASS_CNTR => bindings.add_counter(sibling::<Counter>(other, domain)?, flags),
-            FI_CLASS_AV => {
-                let vector = Rc::clone(sibling::<AddressVector>(other, domain)?);
+        match other.get().ok_or(INVALID)? {
+            Object::Queue(queue) => bindings.add_queue(queue.within(domain)?, flags),
+            Object::Counter(counter) => bindings.add_counter(counter.within(domain)?, flags),
+            Object::Vector(vector) => {
+                let vector = Rc::clone(vector.within(domain)?);
                 endpoint.vector.set(vector).or(Err(INVALID))
             }
-            FI_CLASS_EQ => Ok(()),
-            _ => Err(INVALID),
+            Object::Events(_) => Ok(()),
         }
     }) as c_int
 }
@@ -96,7 +86,8 @@ unsafe extern "C" fn control(this: &This, command: c_int, argument: *mut u64) ->
     this.enter(|endpoint| match command {
         FI_ENABLE => endpoint.enable(),
         FI_GETOPSFLAG | FI_SETOPSFLAG => {
-            let flags = argument.as_mut().ok_or(INVALID)?;
+            // SAFETY: the argument of these two commands is a word of flags.
+            let flags = unsafe { argument.as_mut() }.ok_or(INVALID)?;
             let (defaults, allowed) = match *flags & (FI_SEND | FI_RECV) {
                 FI_SEND => (&endpoint.tx_flags, TX_FLAGS),
                 FI_RECV => (&endpoint.rx_flags, RX_FLAGS),
@@ -113,11 +104,13 @@ unsafe extern "C" fn control(this: &This, command: c_int, argument: *mut u64) ->
             defaults.set(*flags & allowed);
             Ok(())
         }
+        #[cfg(feature = "testing")]
+        crate::testing::PANIC => panic!("a test asked for this panic"),
         _ => Err(NOT_OFFERED),
     }) as c_int
 }
 
-unsafe extern "C" fn cancel(this: &This, context: u64) -> isize {
+extern "C" fn cancel(this: &This, context: u64) -> isize {
     this.enter(|endpoint| {
         // A receive that has matched, or any other operation, simply completes.
         endpoint.worker.cancel_by_context(context);
@@ -125,10 +118,23 @@ unsafe extern "C" fn cancel(this: &This, context: u64) -> isize {
     })
 }
 
+/// Copies `value` as far as it fits, and sets `len` to its length.
+///
+/// # Safety
+///
+/// `out` must be null, or have room for `len` bytes.
+unsafe fn answer(value: &[u8], out: *mut u8, len: &mut usize) -> Result {
+    // SAFETY: the caller vouches for the room.
+    let fits = c::copy_out(value, unsafe { c::room(out, *len) });
+    *len = value.len();
+    ensure(fits, Errno(FI_ETOOSMALL))
+}
+
 unsafe extern "C" fn getname(this: &This, out: *mut u8, len: &mut usize) -> c_int {
     this.enter(|endpoint| {
         let address = endpoint.worker.compact_address()?;
-        ensure(copy_out(address.as_bytes(), out, len), Errno(FI_ETOOSMALL))
+        // SAFETY: `fi_getname` has a buffer of `len` bytes.
+        unsafe { answer(address.as_bytes(), out, len) }
     }) as c_int
 }
 
@@ -162,7 +168,8 @@ unsafe extern "C" fn getopt(
             Setting::MinMultiRecv => &endpoint.min_multi_recv.get().to_ne_bytes(),
             Setting::UseDeviceRdma => &[endpoint.worker.uses_device_rdma().into()],
         };
-        ensure(copy_out(value, out, len), Errno(FI_ETOOSMALL))
+        // SAFETY: `fi_getopt` has a buffer of `len` bytes.
+        unsafe { answer(value, out, len) }
     }) as c_int
 }
 
@@ -174,10 +181,9 @@ unsafe extern "C" fn setopt(
     len: usize,
 ) -> c_int {
     this.enter(|endpoint| {
-        match (
-            Setting::find(&this.domain, level, name)?,
-            array(value, len)?,
-        ) {
+        // SAFETY: `fi_setopt` has a value of `len` bytes.
+        let value = unsafe { c::array(value, len) }?;
+        match (Setting::find(&this.domain, level, name)?, value) {
             (Setting::MinMultiRecv, bytes) => {
                 let least = usize::from_ne_bytes(bytes.try_into().or(Err(INVALID))?);
                 endpoint.min_multi_recv.set(least);

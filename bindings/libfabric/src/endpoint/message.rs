@@ -1,15 +1,9 @@
 //! The slots of `fi_msg` and `fi_tagged`.
-#![allow(unsafe_code)]
 
-use ucrux::ucp::Envelope;
+use ucrux::ucp::{Buffer, Envelope};
 
-use super::{This, send::Call};
-use crate::{
-    abi::*,
-    error::Errno,
-    memory::{buffer, gather},
-    object::array,
-};
+use super::{This, send::Call, slots::slots};
+use crate::{abi::*, error::Errno};
 
 pub(super) const UNTAGGED: fi_ops_msg = fi_ops_msg {
     recv: recv as Slot,
@@ -45,252 +39,69 @@ fn with_data_if_flagged(envelope: Envelope, data: u64, flags: u64) -> Envelope {
     }
 }
 
-unsafe extern "C" fn recv(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    from: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| it.receive(it.rx_call(from, context), buffer(start, len, desc)?))
-}
+slots! {
+    owning fn recv | recvv(it, buffer, from, context) {
+        it.receive(it.rx_call(from, context), buffer)
+    }
 
-unsafe extern "C" fn recvv(
-    this: &This,
-    iov: *const iovec,
-    descs: *const Desc,
-    count: usize,
-    from: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| it.receive(it.rx_call(from, context), gather(iov, descs, count)?))
-}
+    described fn recvmsg(it, buffer, msg: &fi_msg, flags) {
+        it.receive(Call::new(msg.addr, msg.context, flags), buffer()?)
+    }
 
-unsafe extern "C" fn recvmsg(this: &This, msg: &fi_msg, flags: u64) -> isize {
-    let call = Call::new(msg.addr, msg.context, flags);
-    this.enter(|it| it.receive(call, gather(msg.msg_iov, msg.desc, msg.iov_count)?))
-}
+    owning fn send | sendv(it, buffer, to, context) {
+        it.send(it.tx_call(to, context), Envelope::untagged(), buffer)
+    }
 
-unsafe extern "C" fn send(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    to: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| {
-        it.send(
-            it.tx_call(to, context),
-            Envelope::untagged(),
-            buffer(start, len, desc)?,
-        )
-    })
-}
+    owning fn senddata(it, buffer, data, to, context) {
+        it.send(it.tx_call(to, context), Envelope::untagged().with_data(data), buffer)
+    }
 
-unsafe extern "C" fn sendv(
-    this: &This,
-    iov: *const iovec,
-    descs: *const Desc,
-    count: usize,
-    to: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| {
-        it.send(
-            it.tx_call(to, context),
-            Envelope::untagged(),
-            gather(iov, descs, count)?,
-        )
-    })
-}
+    described fn sendmsg(it, buffer, msg: &fi_msg, flags) {
+        let envelope = with_data_if_flagged(Envelope::untagged(), msg.data, flags);
+        it.send(Call::new(msg.addr, msg.context, flags), envelope, buffer()?)
+    }
 
-unsafe extern "C" fn sendmsg(this: &This, msg: &fi_msg, flags: u64) -> isize {
-    let call = Call::new(msg.addr, msg.context, flags);
-    let envelope = with_data_if_flagged(Envelope::untagged(), msg.data, flags);
-    this.enter(|it| {
-        it.send(
-            call,
-            envelope,
-            gather(msg.msg_iov, msg.desc, msg.iov_count)?,
-        )
-    })
-}
+    borrowing fn inject(it, bytes, to) {
+        it.inject(to, Envelope::untagged(), bytes)
+    }
 
-unsafe extern "C" fn senddata(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    data: u64,
-    to: u64,
-    context: u64,
-) -> isize {
-    let envelope = Envelope::untagged().with_data(data);
-    this.enter(|it| it.send(it.tx_call(to, context), envelope, buffer(start, len, desc)?))
-}
+    borrowing fn injectdata(it, bytes, data, to) {
+        it.inject(to, Envelope::untagged().with_data(data), bytes)
+    }
 
-unsafe extern "C" fn inject(this: &This, start: *const u8, len: usize, to: u64) -> isize {
-    this.enter(|it| it.inject(to, Envelope::untagged(), array(start, len)?))
-}
+    owning fn trecv | trecvv(it, buffer, from, tag, ignore, context) {
+        it.receive_tagged(it.rx_call(from, context), tag, ignore, buffer)
+    }
 
-unsafe extern "C" fn injectdata(
-    this: &This,
-    start: *const u8,
-    len: usize,
-    data: u64,
-    to: u64,
-) -> isize {
-    this.enter(|it| it.inject(to, Envelope::untagged().with_data(data), array(start, len)?))
-}
-
-unsafe extern "C" fn trecv(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    from: u64,
-    tag: u64,
-    ignore: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| {
-        it.receive_tagged(
-            it.rx_call(from, context),
-            tag,
-            ignore,
-            buffer(start, len, desc)?,
-        )
-    })
-}
-
-unsafe extern "C" fn trecvv(
-    this: &This,
-    iov: *const iovec,
-    descs: *const Desc,
-    count: usize,
-    from: u64,
-    tag: u64,
-    ignore: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| {
-        it.receive_tagged(
-            it.rx_call(from, context),
-            tag,
-            ignore,
-            gather(iov, descs, count)?,
-        )
-    })
-}
-
-unsafe extern "C" fn trecvmsg(this: &This, msg: &fi_msg_tagged, flags: u64) -> isize {
-    let call = Call::new(msg.addr, msg.context, flags);
-    this.enter(|it| {
-        if flags & FI_PEEK != 0 {
-            return it.peek(call, msg.tag, msg.ignore);
-        }
-        // A discarding call need not describe a buffer.
-        let count = if flags & FI_DISCARD == 0 {
-            msg.iov_count
-        } else {
-            0
-        };
-        let buffer = gather(msg.msg_iov, msg.desc, count)?;
+    described fn trecvmsg(it, buffer, msg: &fi_msg_tagged, flags) {
+        let call = Call::new(msg.addr, msg.context, flags);
         match flags & (FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) {
-            0 => it.receive_tagged(call, msg.tag, msg.ignore, buffer),
-            _ if flags & FI_CLAIM != 0 => it.receive_claimed(call, buffer),
+            _ if flags & FI_PEEK != 0 => it.peek(call, msg.tag, msg.ignore),
+            0 => it.receive_tagged(call, msg.tag, msg.ignore, buffer()?),
+            FI_CLAIM => it.receive_claimed(call, buffer()?),
+            both if both == FI_CLAIM | FI_DISCARD => it.receive_claimed(call, Buffer::default()),
             _ => Err(Errno(FI_EBADFLAGS)),
         }
-    })
-}
+    }
 
-unsafe extern "C" fn tsend(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    to: u64,
-    tag: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| {
-        it.send(
-            it.tx_call(to, context),
-            Envelope::tagged(tag),
-            buffer(start, len, desc)?,
-        )
-    })
-}
+    owning fn tsend | tsendv(it, buffer, to, tag, context) {
+        it.send(it.tx_call(to, context), Envelope::tagged(tag), buffer)
+    }
 
-unsafe extern "C" fn tsendv(
-    this: &This,
-    iov: *const iovec,
-    descs: *const Desc,
-    count: usize,
-    to: u64,
-    tag: u64,
-    context: u64,
-) -> isize {
-    this.enter(|it| {
-        it.send(
-            it.tx_call(to, context),
-            Envelope::tagged(tag),
-            gather(iov, descs, count)?,
-        )
-    })
-}
+    owning fn tsenddata(it, buffer, data, to, tag, context) {
+        it.send(it.tx_call(to, context), Envelope::tagged(tag).with_data(data), buffer)
+    }
 
-unsafe extern "C" fn tsendmsg(this: &This, msg: &fi_msg_tagged, flags: u64) -> isize {
-    let call = Call::new(msg.addr, msg.context, flags);
-    let envelope = with_data_if_flagged(Envelope::tagged(msg.tag), msg.data, flags);
-    this.enter(|it| {
-        it.send(
-            call,
-            envelope,
-            gather(msg.msg_iov, msg.desc, msg.iov_count)?,
-        )
-    })
-}
+    described fn tsendmsg(it, buffer, msg: &fi_msg_tagged, flags) {
+        let envelope = with_data_if_flagged(Envelope::tagged(msg.tag), msg.data, flags);
+        it.send(Call::new(msg.addr, msg.context, flags), envelope, buffer()?)
+    }
 
-unsafe extern "C" fn tsenddata(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    data: u64,
-    to: u64,
-    tag: u64,
-    context: u64,
-) -> isize {
-    let envelope = Envelope::tagged(tag).with_data(data);
-    this.enter(|it| it.send(it.tx_call(to, context), envelope, buffer(start, len, desc)?))
-}
+    borrowing fn tinject(it, bytes, to, tag) {
+        it.inject(to, Envelope::tagged(tag), bytes)
+    }
 
-unsafe extern "C" fn tinject(
-    this: &This,
-    start: *const u8,
-    len: usize,
-    to: u64,
-    tag: u64,
-) -> isize {
-    this.enter(|it| it.inject(to, Envelope::tagged(tag), array(start, len)?))
-}
-
-unsafe extern "C" fn tinjectdata(
-    this: &This,
-    start: *const u8,
-    len: usize,
-    data: u64,
-    to: u64,
-    tag: u64,
-) -> isize {
-    this.enter(|it| {
-        it.inject(
-            to,
-            Envelope::tagged(tag).with_data(data),
-            array(start, len)?,
-        )
-    })
+    borrowing fn tinjectdata(it, bytes, data, to, tag) {
+        it.inject(to, Envelope::tagged(tag).with_data(data), bytes)
+    }
 }

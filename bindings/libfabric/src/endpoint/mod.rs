@@ -8,6 +8,7 @@ mod receive;
 mod report;
 mod rma;
 mod send;
+mod slots;
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
@@ -41,7 +42,8 @@ const LINGER: Duration = Duration::from_secs(1);
 const MIN_MULTI_RECV: usize = 64;
 
 pub(crate) struct Endpoint {
-    // The worker is dropped first, so that it says goodbye once and not on each connection.
+    // The worker is dropped first, so that it says goodbye once and not on each connection, and so
+    // that the routes can discard what it cancels.
     pub(crate) worker: Worker,
     peers: Rc<Peers>,
     routes: OnceCell<Routes>,
@@ -64,6 +66,7 @@ impl Endpoint {
     fn new(domain: &Domain, request: &Request) -> Result<Self> {
         let max_inject = domain.context.max_inject();
         ensure(request.tx.inject_size <= max_inject, NO_MATCH)?;
+        ensure(domain.has_hmem || !request.has_hmem(), NO_MATCH)?;
         let mut options = WorkerOptions::default();
         options.send_queue = or(request.tx.size, QUEUE_SIZE);
         options.receive_queue = or(request.rx.size, QUEUE_SIZE);
@@ -154,12 +157,13 @@ fn listen(worker: &Worker, address: SocketAddr, peers: &Rc<Peers>) -> Result<Lis
 impl Class for Endpoint {
     type Header = fid_ep;
 
-    fn detach(this: &Rc<Self>, domain: &Domain) {
+    fn detach(this: &Rc<Self>, domain: &Domain) -> Result {
         (domain.endpoints.borrow_mut()).retain(|it| !Rc::ptr_eq(it, this));
         if let Some(routes) = this.routes.get() {
             // libfabric discards the unfinished operations of a closed endpoint.
             routes.mute();
             this.linger();
         }
+        Ok(())
     }
 }

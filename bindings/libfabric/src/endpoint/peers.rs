@@ -12,7 +12,7 @@ use ucrux::ucp::{
 
 use crate::{
     abi::{FI_ADDR_NOTAVAIL, FI_MORE},
-    error::{Errno, INVALID, Result},
+    error::{INVALID, Result},
     name::Name,
 };
 
@@ -138,17 +138,30 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    /// The peer at `address`, or why it cannot be reached. `FI_EINVAL` if there is no such entry.
     #[inline(always)]
-    pub(super) fn get(&self, address: u64) -> Result<ucp::Result<Ref<'_, Peer>>> {
+    pub(super) fn reachable(&self, address: u64) -> Option<Ref<'_, Peer>> {
         let found = Ref::filter_map(self.entries.borrow(), |it| match it.get(address as usize) {
             Some(Entry::Peer(peer)) => Some(peer),
             _ => None,
         });
-        found.map(Ok).or_else(|it| match it.get(address as usize) {
-            Some(&Entry::Unreachable(cause)) => Ok(Err(cause)),
-            _ => Err::<_, Errno>(INVALID),
-        })
+        found.ok()
+    }
+
+    /// The peer at `address`, or why it cannot be reached. `FI_EINVAL` if there is no such entry.
+    #[inline(always)]
+    pub(super) fn get(&self, address: u64) -> Result<ucp::Result<Ref<'_, Peer>>> {
+        match self.reachable(address) {
+            Some(peer) => Ok(Ok(peer)),
+            None => self.obstacle(address).map(Err),
+        }
+    }
+
+    #[cold]
+    fn obstacle(&self, address: u64) -> Result<Error> {
+        match self.entries.borrow().get(address as usize) {
+            Some(&Entry::Unreachable(cause)) => Ok(cause),
+            _ => Err(INVALID),
+        }
     }
 
     pub(super) fn address_of(&self, peer: PeerId) -> u64 {

@@ -28,16 +28,23 @@ impl Endpoint {
     #[inline(always)]
     fn post(&self, kind: Kind, call: Call, selector: Selector, buffer: Buffer) -> Result {
         let route = self.routes()?.of(kind);
-        let notify = route.notify(call.context, route.admit(call.flags)?);
-        let posted = self.source(call.address)?.and_then(|source| {
-            let (selector, least) = (selector.source(source), self.min_multi_recv.get());
-            match kind {
-                Kind::MultiReceive => self.worker.recv_multi(selector, buffer, least, notify)?,
-                _ => self.worker.recv(selector, buffer, notify)?,
-            };
-            Ok(())
-        });
-        posted.or_else(|error| route.refuse(call.context, error))
+        let is_loud = route.admit(call.flags)?;
+        let selector = match self.source(call.address)? {
+            Ok(source) => selector.source(source),
+            Err(error) => return route.refuse(call.context, error),
+        };
+        let (notify, least) = (
+            route.notify(call.context, is_loud),
+            self.min_multi_recv.get(),
+        );
+        let posted = match kind {
+            Kind::MultiReceive => self.worker.recv_multi(selector, buffer, least, notify),
+            _ => self.worker.recv(selector, buffer, notify),
+        };
+        match posted {
+            Ok(_) => Ok(()),
+            Err(rejected) => route.refuse(call.context, rejected.error),
+        }
     }
 
     pub(super) fn receive(&self, call: Call, buffer: Buffer) -> Result {
@@ -97,8 +104,7 @@ impl Endpoint {
             }
             entry.tagged.tag = tag;
             entry.failure = Some(Failure {
-                errno: Errno(libc::ENOMSG),
-                provider_number: 0,
+                cause: None,
                 overflow: 0,
             });
         }

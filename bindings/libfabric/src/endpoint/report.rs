@@ -9,7 +9,7 @@ use crate::{
     abi::*,
     counter::Counter,
     cq::{CompletionQueue, Entry, Failure},
-    error::{self, Errno, INVALID, Result, ensure},
+    error::{Errno, INVALID, Result, ensure},
 };
 
 #[derive(Clone)]
@@ -90,24 +90,13 @@ impl Reporter {
     /// An entry for an operation that succeeded.
     #[inline(always)]
     pub(super) fn entry(&self, op_context: u64, message: Option<&MessageInfo>) -> Entry {
-        let mut entry = Entry {
-            tagged: fi_cq_tagged_entry {
-                op_context,
-                flags: self.flags,
-                ..Default::default()
-            },
-            source: FI_ADDR_NOTAVAIL,
-            failure: None,
-        };
-        if let Some(message) = message {
-            (entry.tagged.len, entry.tagged.tag) = (message.len, message.envelope.tag());
-            if let Some(data) = message.envelope.data() {
-                entry.tagged.flags |= FI_REMOTE_CQ_DATA;
-                entry.tagged.data = data;
-            }
-            entry.source = self.source(message.source);
-        }
-        entry
+        self.attribute(Entry::new(self.flags, op_context, message), message)
+    }
+
+    #[inline(always)]
+    fn attribute(&self, entry: Entry, message: Option<&MessageInfo>) -> Entry {
+        let source = message.map_or(FI_ADDR_NOTAVAIL, |it| self.source(it.source));
+        Entry { source, ..entry }
     }
 
     #[inline(always)]
@@ -142,16 +131,16 @@ impl Reporter {
     pub(super) fn finish(&self, context: u64, result: ucp::Result<()>, is_loud: bool) {
         match result {
             Ok(()) => self.succeed(context, is_loud),
-            Err(error) => self.fail(self.entry(context, None), error, 0),
+            Err(error) => self.fail(context, error),
         }
     }
 
     #[cold]
-    fn fail(&self, mut entry: Entry, error: Error, overflow: usize) {
+    fn fail(&self, context: u64, error: Error) {
+        let mut entry = self.entry(context, None);
         entry.failure = Some(Failure {
-            errno: error.into(),
-            provider_number: error::provider_number(error),
-            overflow,
+            cause: Some(error),
+            overflow: 0,
         });
         self.count(false);
         self.push(entry);
@@ -172,21 +161,13 @@ impl Reporter {
 
     #[inline(always)]
     fn complete(&self, completion: &Completion, is_loud: bool) {
-        let mut entry = self.entry(completion.context, completion.message.as_ref());
-        let overflow = entry.tagged.len.saturating_sub(completion.len);
-        entry.tagged.len -= overflow;
-        if self.flags & FI_RECV != 0 {
-            entry.tagged.buf = completion.buffer.as_ptr();
-        }
-        if completion.more {
-            entry.tagged.flags &= !FI_MULTI_RECV;
-        }
-        if let Err(error) = completion.result {
-            return self.fail(entry, error, overflow);
-        }
-        self.count(true);
-        // The caller must hear when a multi-receive's buffer is free.
-        if is_loud || entry.tagged.flags & FI_MULTI_RECV != 0 {
+        let entry = self.attribute(
+            Entry::of(self.flags, completion),
+            completion.message.as_ref(),
+        );
+        self.count(entry.failure.is_none());
+        // The caller must also hear when a multi-receive's buffer is free.
+        if is_loud || entry.failure.is_some() || entry.tagged.flags & FI_MULTI_RECV != 0 {
             self.push(entry);
         }
     }
@@ -197,10 +178,16 @@ pub(super) struct Route {
     reporter: Rc<Reporter>,
     loud: Callback,
     quiet: Callback,
+    /// The queue, if it can take loud completions as receipts, which is quicker than `loud`.
+    receipts: Option<Rc<CompletionQueue>>,
 }
 
 impl Route {
     fn new(reporter: Reporter) -> Self {
+        let is_plain = reporter.flags == FI_RECV | FI_TAGGED
+            && reporter.counter.is_none()
+            && reporter.sources.is_none();
+        let receipts = reporter.queue.clone().filter(|_| is_plain);
         let reporter = Rc::new(reporter);
         let [loud, quiet] = [true, false].map(|is_loud| {
             let reporter = Rc::clone(&reporter);
@@ -210,12 +197,17 @@ impl Route {
             reporter,
             loud,
             quiet,
+            receipts,
         }
     }
 
     #[inline(always)]
     pub(super) fn notify(&self, context: u64, is_loud: bool) -> Notify {
-        if is_loud { &self.loud } else { &self.quiet }.notify(context)
+        match (is_loud, &self.receipts) {
+            (true, Some(queue)) => queue.receipt(context),
+            (true, None) => self.loud.notify(context),
+            (false, _) => self.quiet.notify(context),
+        }
     }
 
     pub(super) fn share(&self) -> Rc<Reporter> {
@@ -297,8 +289,21 @@ impl Routes {
         &self.0[kind as usize]
     }
 
+    /// Nothing is reported from now on. No other endpoint may progress until these are dropped.
     pub(super) fn mute(&self) {
         self.0.iter().for_each(|it| it.is_muted.set(true));
+        if let Some(queue) = &self.of(Kind::TaggedReceive).receipts {
+            queue.enter_receipts();
+        }
+    }
+}
+
+impl Drop for Routes {
+    fn drop(&mut self) {
+        let route = self.of(Kind::TaggedReceive);
+        if let (Some(queue), true) = (&route.receipts, route.is_muted.get()) {
+            queue.discard_receipts();
+        }
     }
 }
 

@@ -7,12 +7,12 @@ use super::{
     Endpoint, This,
     report::{Kind, Route, Routes},
     send::Call,
+    slots::slots,
 };
 use crate::{
     abi::*,
+    c::array,
     error::{INVALID, Result, ensure},
-    memory::{buffer, gather},
-    object::array,
 };
 
 /// The active message that follows a write with remote completion data. Its header is the data, and
@@ -116,143 +116,51 @@ impl Endpoint {
     }
 }
 
-/// The two ends of the access that `msg` describes.
-unsafe fn ends(msg: &fi_msg_rma) -> Result<(Remote<'static>, Buffer)> {
-    let [remote] = array(msg.rma_iov, msg.rma_iov_count)? else {
+/// Where the `len` bytes of the access that `msg` describes lie at the peer.
+///
+/// # Safety
+///
+/// `msg` must list `rma_iov_count` remote pieces.
+unsafe fn remote(msg: &fi_msg_rma, len: usize) -> Result<Remote<'static>> {
+    // SAFETY: the caller vouches for the list's length.
+    let [remote] = (unsafe { array(msg.rma_iov, msg.rma_iov_count) })? else {
         return Err(INVALID);
     };
-    let buffer = gather(msg.msg_iov, msg.desc, msg.iov_count)?;
-    ensure(buffer.len() <= remote.len, INVALID)?;
-    Ok((Remote::by_id(remote.key, remote.addr), buffer))
+    ensure(len <= remote.len, INVALID).map(|()| Remote::by_id(remote.key, remote.addr))
 }
 
-unsafe extern "C" fn read(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    peer: u64,
-    offset: u64,
-    key: u64,
-    context: u64,
-) -> isize {
-    let from = Remote::by_id(key, offset);
-    this.enter(|it| it.read(it.tx_call(peer, context), from, buffer(start, len, desc)?))
-}
+slots! {
+    owning fn read | readv(it, buffer, peer, offset, key, context) {
+        it.read(it.tx_call(peer, context), Remote::by_id(key, offset), buffer)
+    }
 
-unsafe extern "C" fn readv(
-    this: &This,
-    iov: *const iovec,
-    descs: *const Desc,
-    count: usize,
-    peer: u64,
-    offset: u64,
-    key: u64,
-    context: u64,
-) -> isize {
-    let from = Remote::by_id(key, offset);
-    this.enter(|it| it.read(it.tx_call(peer, context), from, gather(iov, descs, count)?))
-}
-
-unsafe extern "C" fn readmsg(this: &This, msg: &fi_msg_rma, flags: u64) -> isize {
-    this.enter(|it| {
-        let (from, buffer) = ends(msg)?;
+    described fn readmsg(it, buffer, msg: &fi_msg_rma, flags) {
+        let buffer = buffer()?;
+        // SAFETY: `fi_readmsg` gave this structure.
+        let from = unsafe { remote(msg, buffer.len()) }?;
         it.read(Call::new(msg.addr, msg.context, flags), from, buffer)
-    })
-}
+    }
 
-unsafe extern "C" fn write(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    peer: u64,
-    offset: u64,
-    key: u64,
-    context: u64,
-) -> isize {
-    let to = Remote::by_id(key, offset);
-    this.enter(|it| {
-        it.write(
-            it.tx_call(peer, context),
-            to,
-            buffer(start, len, desc)?,
-            None,
-        )
-    })
-}
+    owning fn write | writev(it, buffer, peer, offset, key, context) {
+        it.write(it.tx_call(peer, context), Remote::by_id(key, offset), buffer, None)
+    }
 
-unsafe extern "C" fn writev(
-    this: &This,
-    iov: *const iovec,
-    descs: *const Desc,
-    count: usize,
-    peer: u64,
-    offset: u64,
-    key: u64,
-    context: u64,
-) -> isize {
-    let to = Remote::by_id(key, offset);
-    this.enter(|it| {
-        it.write(
-            it.tx_call(peer, context),
-            to,
-            gather(iov, descs, count)?,
-            None,
-        )
-    })
-}
+    owning fn writedata(it, buffer, data, peer, offset, key, context) {
+        it.write(it.tx_call(peer, context), Remote::by_id(key, offset), buffer, Some(data))
+    }
 
-unsafe extern "C" fn writemsg(this: &This, msg: &fi_msg_rma, flags: u64) -> isize {
-    let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
-    this.enter(|it| {
-        let (to, buffer) = ends(msg)?;
+    described fn writemsg(it, buffer, msg: &fi_msg_rma, flags) {
+        let (buffer, data) = (buffer()?, (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data));
+        // SAFETY: `fi_writemsg` gave this structure.
+        let to = unsafe { remote(msg, buffer.len()) }?;
         it.write(Call::new(msg.addr, msg.context, flags), to, buffer, data)
-    })
-}
+    }
 
-unsafe extern "C" fn writedata(
-    this: &This,
-    start: *mut u8,
-    len: usize,
-    desc: Desc,
-    data: u64,
-    peer: u64,
-    offset: u64,
-    key: u64,
-    context: u64,
-) -> isize {
-    let to = Remote::by_id(key, offset);
-    this.enter(|it| {
-        it.write(
-            it.tx_call(peer, context),
-            to,
-            buffer(start, len, desc)?,
-            Some(data),
-        )
-    })
-}
+    borrowing fn inject(it, bytes, peer, offset, key) {
+        it.inject_write(peer, Remote::by_id(key, offset), bytes, None)
+    }
 
-unsafe extern "C" fn inject(
-    this: &This,
-    start: *const u8,
-    len: usize,
-    peer: u64,
-    offset: u64,
-    key: u64,
-) -> isize {
-    this.enter(|it| it.inject_write(peer, Remote::by_id(key, offset), array(start, len)?, None))
-}
-
-unsafe extern "C" fn injectdata(
-    this: &This,
-    start: *const u8,
-    len: usize,
-    data: u64,
-    peer: u64,
-    offset: u64,
-    key: u64,
-) -> isize {
-    let to = Remote::by_id(key, offset);
-    this.enter(|it| it.inject_write(peer, to, array(start, len)?, Some(data)))
+    borrowing fn injectdata(it, bytes, data, peer, offset, key) {
+        it.inject_write(peer, Remote::by_id(key, offset), bytes, Some(data))
+    }
 }

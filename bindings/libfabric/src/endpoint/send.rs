@@ -90,12 +90,28 @@ impl Endpoint {
         match flags & FI_INJECT {
             0 => Ok(buffer),
             _ if buffer.len() > self.max_inject => Err(Error::TooLong),
-            _ => Ok(buffer.into_vec().into()),
+            _ => {
+                // A copy from a device that fails comes out empty.
+                let (len, copy) = (buffer.len(), buffer.into_vec());
+                (copy.len() == len).then(|| copy.into()).ok_or(Error::Io)
+            }
         }
     }
 
     #[inline(always)]
     pub(super) fn inject(&self, address: u64, envelope: Envelope, bytes: &[u8]) -> Result {
+        if let (Some(routes), Some(peer)) = (self.routes.get(), self.peers.reachable(address))
+            && peer.departs_at_once()
+            && peer.link.inject(envelope, bytes).is_ok()
+        {
+            routes.of(kind_of(envelope)).succeed(0, false);
+            return Ok(());
+        }
+        self.inject_anyhow(address, envelope, bytes)
+    }
+
+    #[inline(never)]
+    fn inject_anyhow(&self, address: u64, envelope: Envelope, bytes: &[u8]) -> Result {
         let inject = |link: &EndpointRef, _: &Route| link.inject(envelope, bytes);
         let route = self.inject_with(kind_of(envelope), (address, bytes.len()), inject)?;
         route.succeed(0, false);

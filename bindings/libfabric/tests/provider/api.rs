@@ -31,7 +31,7 @@ fn every_size_offset_and_constant_matches_the_headers() {
     if has_headers() {
         probe::assert_facts(
             header.to_str().unwrap(),
-            ucrux_fi::FACTS,
+            ucrux_fi::testing::FACTS,
             &scratch("abi-probe"),
         );
     }
@@ -83,7 +83,14 @@ fn fi_pingpong_verifies_its_data() {
 fn run_case(name: &str, transports: &[Transport]) -> Option<()> {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
     has_headers().then_some(())?;
-    let sources = ["cases.c", "setup.c", "messages.c", "memory.c", "faults.c"];
+    let sources = [
+        "cases.c",
+        "setup.c",
+        "messages.c",
+        "memory.c",
+        "faults.c",
+        "device.c",
+    ];
     let program = PROGRAM.get_or_init(|| compile("cc", &sources, &["-lfabric", "-pthread"]));
     for &transport in transports {
         let log = output_of(isolated(transport)?.arg(program).arg(name));
@@ -108,10 +115,15 @@ cases! {
         an_altered_info_is_refused,
         the_environment_overrules_an_option,
         misuse_is_an_error,
+        a_panic_is_an_error,
+        device_memory_is_offered_only_when_asked_for_and_usable,
+        the_atomics_that_are_advertised_are_those_that_work,
+        a_poll_set_names_what_has_news,
         every_completion_format_is_filled;
     [SHM, TCP]:
         tags_sources_and_data_match,
         peek_claim_discard_and_cancel,
+        plain_tagged_receives_complete_in_order,
         multi_receive_packs_messages,
         selective_completion_and_counters,
         full_queues_recover_and_lose_nothing,
@@ -119,6 +131,9 @@ cases! {
         a_listener_is_reached_by_node_and_service,
         reads_and_writes,
         atomics,
-        completed_sends_need_no_further_call,
+        device_buffers_move_in_messages_reads_and_writes,
+        injections_need_no_further_call,
+        reported_sends_need_no_further_call,
+        a_peer_that_dies_behind_a_full_queue_ends_the_retries,
         a_dead_peer_gives_errors;
 }

@@ -26,7 +26,7 @@ pub(crate) const SHM: Transport = Transport {
 };
 pub(crate) const TCP: Transport = Transport {
     name: "tcp",
-    tls: "self,tcp",
+    tls: "self,tcp,cuda_copy",
     devices: "lo",
 };
 pub(crate) const DC: Transport = Transport {

@@ -2,4 +2,5 @@
 
 mod api;
 mod fixture;
+mod hmem;
 mod mpi;

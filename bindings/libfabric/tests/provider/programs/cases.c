@@ -30,6 +30,13 @@ struct fi_info *info_for(struct fi_info *hints) {
     return info;
 }
 
+struct fi_info *info_as_for_mpi(void) {
+    struct fi_info *hints = fi_allocinfo();
+    hints->caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV;
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    return info_for(hints);
+}
+
 void open_node(struct node *node) {
     struct fi_av_attr av = {.type = FI_AV_TABLE};
     struct fi_cntr_attr counter = {.wait_obj = FI_WAIT_UNSPEC};
@@ -42,10 +49,10 @@ void open_node(struct node *node) {
     OK(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
     OK(fi_domain(node->fabric, node->info, &node->domain, NULL));
     OK(fi_av_open(node->domain, &av, &node->av, NULL));
-    OK(fi_cq_open(node->domain, &cq, &node->tx, NULL));
+    OK(fi_cq_open(node->domain, &cq, &node->tx, &node->tx));
     OK(fi_endpoint(node->domain, node->info, &node->ep, NULL));
     OK(fi_cq_open(node->domain, &cq, &node->rx, NULL));
-    OK(fi_cntr_open(node->domain, &counter, &node->transmitted, NULL));
+    OK(fi_cntr_open(node->domain, &counter, &node->transmitted, &node->transmitted));
     OK(fi_ep_bind(node->ep, &node->av->fid, 0));
     OK(fi_ep_bind(node->ep, &node->tx->fid, FI_TRANSMIT | node->bind_flags));
     OK(fi_ep_bind(node->ep, &node->rx->fid, FI_RECV | node->bind_flags));

@@ -53,6 +53,8 @@ void equal(long actual, long expected, const char *text, const char *file, int l
 
 /* The answer to `hints`; with none, everything that is offered. */
 struct fi_info *info_for(struct fi_info *hints);
+/* One thread, and no sources: what takes the provider's shortest paths. */
+struct fi_info *info_as_for_mpi(void);
 void open_node(struct node *node);
 void close_node(struct node *node);
 /* Appends the name of `other` to the address vector of `node`. */

@@ -79,3 +79,71 @@ CASE(atomics) {
     EQUAL(fi_atomicvalid(a.ep, FI_DOUBLE, FI_SUM, &count), -FI_EOPNOTSUPP);
     EQUAL(fi_atomic(a.ep, local, 2, NULL, 0, 0, KEY, FI_INT64, FI_SUM, NULL), -FI_EMSGSIZE);
 }
+
+enum family { PLAIN, FETCH, COMPARE };
+enum form { SINGLE, LIST, MESSAGE, INJECTED };
+
+/* Applies an atomic to the window's first element. The comparand is what that holds. */
+static ssize_t apply(enum family family, enum form form, enum fi_datatype type, enum fi_op op,
+                     uint64_t *old) {
+    static uint64_t value[4] = {6}, expected[4] = {12};
+    struct fi_ioc operand = {value, 1}, compare = {expected, 1}, result = {old, 1};
+    struct fi_rma_ioc remote = {0, 1, KEY};
+    struct fi_msg_atomic msg = {&operand, NULL, 1, 0, &remote, 1, type, op, NULL, 0};
+    if (family == PLAIN)
+        return form == SINGLE    ? fi_atomic(a.ep, value, 1, NULL, 0, 0, KEY, type, op, NULL)
+               : form == LIST    ? fi_atomicv(a.ep, &operand, NULL, 1, 0, 0, KEY, type, op, NULL)
+               : form == MESSAGE ? fi_atomicmsg(a.ep, &msg, 0)
+                                 : fi_inject_atomic(a.ep, value, 1, 0, 0, KEY, type, op);
+    if (family == FETCH && form == SINGLE)
+        return fi_fetch_atomic(a.ep, value, 1, NULL, old, NULL, 0, 0, KEY, type, op, NULL);
+    if (family == FETCH && form == LIST)
+        return fi_fetch_atomicv(a.ep, &operand, NULL, 1, &result, NULL, 1, 0, 0, KEY, type, op, NULL);
+    if (family == FETCH)
+        return fi_fetch_atomicmsg(a.ep, &msg, &result, NULL, 1, 0);
+    if (form == SINGLE)
+        return fi_compare_atomic(a.ep, value, 1, NULL, expected, NULL, old, NULL, 0, 0, KEY, type, op,
+                                 NULL);
+    if (form == LIST)
+        return fi_compare_atomicv(a.ep, &operand, NULL, 1, &compare, NULL, 1, &result, NULL, 1, 0, 0,
+                                  KEY, type, op, NULL);
+    return fi_compare_atomicmsg(a.ep, &msg, &compare, NULL, 1, &result, NULL, 1, 0);
+}
+
+/* Checks that both queries and every form of call agree, and returns whether they offer it. */
+static bool check_atomic(enum family family, enum fi_datatype type, enum fi_op op) {
+    const uint64_t flags[] = {0, FI_FETCH_ATOMIC, FI_COMPARE_ATOMIC};
+    const uint64_t after[FI_ATOMIC_OP_LAST] = {
+        [FI_SUM] = 18,         [FI_BOR] = 14,         [FI_BAND] = 4,  [FI_BXOR] = 10,
+        [FI_ATOMIC_READ] = 12, [FI_ATOMIC_WRITE] = 6, [FI_CSWAP] = 6,
+    };
+    struct fi_atomic_attr attr;
+    size_t count;
+    int verdict = family == PLAIN   ? fi_atomicvalid(a.ep, type, op, &count)
+                  : family == FETCH ? fi_fetch_atomicvalid(a.ep, type, op, &count)
+                                    : fi_compare_atomicvalid(a.ep, type, op, &count);
+    EQUAL(fi_query_atomic(a.domain, type, op, &attr, flags[family]), verdict);
+    for (enum form form = SINGLE; form <= (family == PLAIN ? INJECTED : MESSAGE); form++) {
+        uint64_t old[4] = {0}, done = fi_cntr_read(a.transmitted);
+        window[0] = 12;
+        EQUAL(RETRIED(apply(family, form, type, op, old)), verdict);
+        if (verdict != 0)
+            continue;
+        while (fi_cntr_read(a.transmitted) == done)
+            progress();
+        CHECK(count == 1 && attr.count == 1 && attr.size == (type < FI_INT64 ? 4 : 8));
+        EQUAL(window[0], after[op]);
+        EQUAL(old[0], family == PLAIN ? 0 : 12);
+    }
+    return verdict == 0;
+}
+
+CASE(the_atomics_that_are_advertised_are_those_that_work) {
+    int offered = 0;
+    open_window();
+    for (enum family family = PLAIN; family <= COMPARE; family++)
+        for (enum fi_datatype type = 0; type < FI_DATATYPE_LAST; type++)
+            for (enum fi_op op = 0; op < FI_ATOMIC_OP_LAST; op++)
+                offered += check_atomic(family, type, op);
+    EQUAL(offered, 4 * (5 + 6 + 1));
+}

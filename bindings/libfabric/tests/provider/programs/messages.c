@@ -8,11 +8,12 @@ static struct node a, b, c;
 
 CASE(every_completion_format_is_filled) {
     const size_t words[] = {1, 3, 5, 6};
-    for (int i = 0; i < 4; i++) {
-        struct node node = {.format = FI_CQ_FORMAT_CONTEXT + i};
+    for (int round = 0; round < 8; round++) {
+        int i = round % 4;
+        struct node node = {.format = FI_CQ_FORMAT_CONTEXT + i, .info = round < 4 ? NULL : info_as_for_mpi()};
         uint64_t entries[16] = {0}, byte;
         const uint64_t flags = FI_RECV | FI_TAGGED | FI_REMOTE_CQ_DATA;
-        const uint64_t whole[] = {5, flags, 1, (uintptr_t)&byte, 6, 7};
+        const uint64_t whole[] = {5, flags, 1, 0, 6, 7};
         open_node(&node);
         introduce(&node, &node);
         OK(fi_trecv(node.ep, &byte, 1, NULL, 0, 7, 0, CONTEXT(5)));
@@ -86,6 +87,68 @@ CASE(peek_claim_discard_and_cancel) {
     probe(9, 0, text);
     OK(fi_cancel(&b.ep->fid, CONTEXT(9)));
     expect(b.rx, 9, FI_ECANCELED);
+}
+
+CASE(plain_tagged_receives_complete_in_order) {
+    char text[8];
+    struct fi_cq_tagged_entry entries[4];
+    struct fid_ep *other;
+    b.info = info_as_for_mpi();
+    open_pair(&a, &b);
+    for (int tag = 1; tag <= 4; tag++) {
+        OK(fi_trecv(b.ep, text, tag == 3 ? 1 : 8, NULL, 0, tag, 0, CONTEXT(tag)));
+        OK(RETRIED(fi_tinjectdata(a.ep, "one", 4, 10 + tag, 0, tag)));
+    }
+    for (int count = 0; count < 2;)
+        count += RETRIED(fi_cq_read(b.rx, entries + count, 4 - count));
+    CHECK(entries[0].tag == 1 && entries[1].data == 12 && entries[1].op_context == CONTEXT(2));
+    EQUAL(expect(b.rx, 3, FI_ETRUNC).olen, 3);
+    EQUAL(expect(b.rx, 4, 0).flags, FI_RECV | FI_TAGGED | FI_REMOTE_CQ_DATA);
+
+    /* A lone failure, and then one that a peek's answer must not overtake. */
+    for (int tag = 5; tag <= 6; tag++) {
+        probe(tag, 0, text);
+        OK(fi_cancel(&b.ep->fid, CONTEXT(tag)));
+        if (tag == 6)
+            probe(7, FI_PEEK, NULL);
+        expect(b.rx, tag, FI_ECANCELED);
+    }
+    expect(b.rx, 7, FI_ENOMSG);
+
+    /* Closing an endpoint discards its receives, and nothing else in the queue. */
+    OK(fi_endpoint(b.domain, b.info, &other, NULL));
+    OK(fi_ep_bind(other, &b.av->fid, 0));
+    OK(fi_ep_bind(other, &b.rx->fid, FI_TRANSMIT | FI_RECV));
+    OK(fi_enable(other));
+    OK(fi_trecv(other, text, 8, NULL, FI_ADDR_UNSPEC, 8, 0, CONTEXT(8)));
+    probe(9, 0, text);
+    OK(fi_cancel(&b.ep->fid, CONTEXT(9)));
+    OK(fi_close(&other->fid));
+    expect(b.rx, 9, FI_ECANCELED);
+    EQUAL(fi_cq_read(b.rx, entries, 4), -FI_EAGAIN);
+}
+
+CASE(a_poll_set_names_what_has_news) {
+    struct fi_poll_attr attr = {0};
+    struct fid_poll *set;
+    void *news[3];
+    int count;
+    open_pair(&a, &b);
+    OK(fi_poll_open(a.domain, &attr, &set));
+    OK(fi_poll_add(set, &a.rx->fid, 0));
+    OK(fi_poll_add(set, &a.tx->fid, 0));
+    OK(fi_poll_add(set, &a.transmitted->fid, 0));
+    EQUAL(fi_poll_add(set, &b.rx->fid, 0), -FI_EDOMAIN);
+    EQUAL(fi_poll(set, news, 3), 0);
+    OK(fi_send(a.ep, "x", 1, NULL, 0, CONTEXT(1)));
+    while (!(count = fi_poll(set, news, 1)))
+        progress();
+    CHECK(count == 1 && news[0] == &a.tx);
+    OK(fi_poll_del(set, &a.tx->fid, 0));
+    CHECK(fi_poll(set, news, 3) == 1 && news[0] == &a.transmitted);
+    EQUAL(fi_poll(set, news, 3), 0);
+    OK(fi_close(&set->fid));
+    close_node(&a);
 }
 
 CASE(multi_receive_packs_messages) {

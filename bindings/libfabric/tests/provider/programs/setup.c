@@ -23,6 +23,7 @@ CASE(hints_are_carried_or_refused) {
     EQUAL(info->rx_attr->op_flags, FI_COMPLETION);
     EQUAL(info->domain_attr->threading, FI_THREAD_DOMAIN);
     EQUAL(info->mode, 0);
+    EQUAL(info->domain_attr->av_type, FI_AV_UNSPEC);
     CHECK(info_for(&bare)->caps & FI_TAGGED);
     CHECK(!(info_for(NULL)->caps & FI_HMEM));
 
@@ -103,6 +104,8 @@ CASE(misuse_is_an_error) {
     introduce(&node, &node);
     EQUAL(fi_send(node.ep, NULL, 1, NULL, 0, NULL), -FI_EINVAL);
     EQUAL(RETRIED(fi_inject(node.ep, bytes, sizeof bytes, 0)), -FI_EMSGSIZE);
+    struct iovec endless[] = {{bytes, SIZE_MAX}, {bytes, 2}};
+    EQUAL(fi_sendv(node.ep, endless, NULL, 2, 0, NULL), -FI_EMSGSIZE);
     address = 0;
     OK(fi_av_remove(node.av, &address, 1, 0));
     EQUAL(fi_inject(node.ep, bytes, 1, 0), -FI_EINVAL);
@@ -115,6 +118,19 @@ CASE(misuse_is_an_error) {
     EQUAL(fi_close(&node.domain->fid), -FI_EBUSY);
     EQUAL(fi_close(&node.fabric->fid), -FI_EBUSY);
     close_node(&node);
+}
+
+CASE(a_panic_is_an_error) {
+    enum { PANIC = -1 };
+    struct node nodes[] = {{0}, {.info = info_as_for_mpi()}};
+    for (struct node *node = nodes; node < nodes + 2; node++) {
+        open_node(node);
+        introduce(node, node);
+        EQUAL(fi_control(&node->ep->fid, PANIC, NULL), -FI_EOTHER);
+        OK(fi_send(node->ep, "x", 1, NULL, 0, CONTEXT(1)));
+        expect(node->tx, 1, 0);
+        close_node(node);
+    }
 }
 
 CASE(a_listener_is_reached_by_node_and_service) {

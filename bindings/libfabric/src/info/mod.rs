@@ -1,15 +1,19 @@
 //! What the provider offers, and how that is fitted to a caller's hints.
-#![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int};
+mod read;
 
+use std::ffi::c_int;
+
+pub(crate) use read::Info;
 use ucrux::ucp::{self, SetupError};
 
 use crate::{
     abi::*,
+    c::{Out, Text, allocate},
+    device,
     error::{Errno, NO_MATCH, Result, ensure},
     name::Name,
-    object::{array, guard, or_zeros},
+    object::guard,
     provider::NAME,
 };
 
@@ -38,8 +42,6 @@ const MAX_OBJECTS: usize = 1 << 16;
 const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 /// The flag with which libfabric's utility providers look for one to stack on.
 const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
-/// More than any release's structures need, so that members added since 1.17 read as zero.
-const ALLOCATION: usize = 1024;
 
 /// Hints, or an info that the caller may have altered.
 #[derive(Default)]
@@ -54,27 +56,9 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// Reads `info`, which may be null. Gives `FI_ENODATA` if it asks for more than is offered.
-    pub(crate) unsafe fn read(info: *const fi_info) -> Result<Self> {
-        let info = or_zeros(info);
-        let name = |bytes: *mut u8, len| match bytes.is_null() {
-            true => Ok(None),
-            false => (Name::from_bytes(array(bytes, len)?).map(Some)).or(Err(NO_MATCH)),
-        };
-        let request = Self {
-            tx: or_zeros(info.tx_attr),
-            rx: or_zeros(info.rx_attr),
-            ep: or_zeros(info.ep_attr),
-            domain: or_zeros(info.domain_attr),
-            source: name(info.src_addr, info.src_addrlen)?,
-            destination: name(info.dest_addr, info.dest_addrlen)?,
-            info,
-        };
-        let fabric = or_zeros(info.fabric_attr);
-        ensure(
-            is_our_name(fabric.name) && is_our_name(request.domain.name),
-            NO_MATCH,
-        )?;
+    /// Gives `FI_ENODATA` if `info` asks for more than is offered.
+    pub(crate) fn read(info: Option<&Info>) -> Result<Self> {
+        let request = info.map(Info::copy).transpose()?.unwrap_or_default();
         if let Some(hint) = request.first_unmet() {
             tracing::info!("the libfabric provider cannot meet the hint {hint}");
             return Err(NO_MATCH);
@@ -89,7 +73,15 @@ impl Request {
         let contexts = ep.tx_ctx_cnt.max(ep.rx_ctx_cnt);
         let shared_contexts = domain.max_ep_stx_ctx | domain.max_ep_srx_ctx;
         let checks = [
-            ("caps", within(info.caps | tx.caps | rx.caps, CAPS)),
+            (
+                "caps",
+                within(info.caps | tx.caps | rx.caps, self.offered()),
+            ),
+            // Only a descriptor tells device memory from the host's.
+            (
+                "mr_mode",
+                !self.has_hmem() || domain.mr_mode & FI_MR_HMEM != 0,
+            ),
             ("domain caps", within(domain.caps, REACH)),
             ("addr_format", info.addr_format == 0),
             ("endpoint type", matches!(ep.kind, 0 | FI_EP_RDM)),
@@ -119,11 +111,23 @@ impl Request {
         checks.iter().find(|(_, met)| !met).map(|&(hint, _)| hint)
     }
 
+    pub(crate) fn has_hmem(&self) -> bool {
+        (self.info.caps | self.tx.caps | self.rx.caps) & FI_HMEM != 0
+    }
+
+    /// Device memory has no atomics, so a caller gets one or the other.
+    fn offered(&self) -> u64 {
+        match self.has_hmem() {
+            true => CAPS & !FI_ATOMIC | FI_HMEM,
+            false => CAPS,
+        }
+    }
+
     /// The capabilities asked for, with those that they imply.
     pub(crate) fn caps(&self) -> u64 {
-        let mut caps = self.info.caps | REACH;
+        let mut caps = self.info.caps | REACH | self.offered() & FI_HMEM;
         if caps & (MESSAGES | MEMORY) == 0 {
-            return CAPS;
+            return self.offered();
         }
         for (kinds, roles) in [(MESSAGES, MESSAGE_ROLES), (MEMORY, MEMORY_ROLES)] {
             if caps & kinds != 0 && caps & roles == 0 {
@@ -134,24 +138,25 @@ impl Request {
     }
 
     /// Opens the transports that serve this request.
-    pub(crate) fn open_context(&self) -> Result<ucp::Context> {
+    pub(crate) fn open_context(&self, api: u32) -> Result<ucp::Context> {
         let mut hints = ucp::Hints::default();
         if self.domain.threading != FI_THREAD_DOMAIN {
             hints.threading = ucp::Threading::Multiple;
         }
-        let context = ucp::Context::with_hints(&ucrux::builder().build()?, &hints)?;
+        let context = device::open_context(hints, self.has_hmem(), api)?;
         ensure(self.tx.inject_size <= context.max_inject(), NO_MATCH)?;
         Ok(context)
     }
 
     fn mr_mode(&self, api: u32) -> Result<u32> {
+        let needed = if self.has_hmem() { FI_MR_HMEM } else { 0 };
         match self.domain.mr_mode {
             mode @ (FI_MR_BASIC | FI_MR_SCALABLE) => Ok(mode),
             0 if api < version(1, 5) => Ok(FI_MR_SCALABLE),
             _ if api < version(1, 5) => Err(NO_MATCH),
-            // Newer callers list what they could live with, and the provider needs none of it.
-            mode if mode & FI_MR_BASIC != 0 => Ok(FI_MR_BASIC),
-            _ => Ok(0),
+            // Newer callers list what they could live with, which is more than is needed.
+            mode if mode & FI_MR_BASIC != 0 => Ok(FI_MR_BASIC | needed),
+            _ => Ok(needed),
         }
     }
 
@@ -159,7 +164,7 @@ impl Request {
     fn answer(&self, api: u32, inject_size: usize) -> Result<*mut fi_info> {
         let (caps, mr_mode) = (self.caps(), self.mr_mode(api)?);
         let tx = fi_tx_attr {
-            caps: caps & TX_CAPS,
+            caps: caps & (TX_CAPS | FI_HMEM),
             op_flags: self.tx.op_flags,
             msg_order: FI_ORDER_SAS,
             inject_size,
@@ -169,7 +174,7 @@ impl Request {
             ..Default::default()
         };
         let rx = fi_rx_attr {
-            caps: caps & RX_CAPS,
+            caps: caps & (RX_CAPS | FI_HMEM),
             op_flags: self.rx.op_flags,
             msg_order: FI_ORDER_SAS,
             size: or(self.rx.size, QUEUE_SIZE),
@@ -190,7 +195,7 @@ impl Request {
             control_progress: or(self.domain.control_progress, FI_PROGRESS_AUTO),
             data_progress: FI_PROGRESS_MANUAL,
             resource_mgmt: or(self.domain.resource_mgmt, FI_RM_ENABLED),
-            av_type: or(self.domain.av_type, FI_AV_TABLE),
+            av_type: self.domain.av_type,
             mr_mode,
             mr_key_size: size_of::<u64>(),
             cq_data_size: size_of::<u64>(),
@@ -237,31 +242,9 @@ pub(crate) fn or<T: Default + PartialEq>(asked: T, default: T) -> T {
     }
 }
 
-/// A copy of `items`, followed by zeros, that C may free.
-fn allocate<T: Copy>(items: &[T]) -> *mut T {
-    assert!(size_of_val(items) < ALLOCATION);
-    // SAFETY: `calloc` has no precondition.
-    let copy = unsafe { libc::calloc(1, ALLOCATION) }.cast::<T>();
-    assert!(!copy.is_null(), "out of memory");
-    // SAFETY: the new block is long enough, and aligned for any C type.
-    unsafe { copy.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
-    copy
-}
-
-pub(crate) unsafe fn is_our_name(name: *const c_char) -> bool {
-    name.is_null() || CStr::from_ptr(name) == NAME
-}
-
 /// The name for a node and a service, either of which may be null.
-pub(crate) unsafe fn resolve(
-    node: *const c_char,
-    service: *const c_char,
-    flags: u64,
-) -> Option<Name> {
-    let text = |text: *const c_char, default| match text.is_null() {
-        true => Some(default),
-        false => CStr::from_ptr(text).to_str().ok(),
-    };
+pub(crate) fn resolve<'a>(node: Text<'a>, service: Text<'a>, flags: u64) -> Option<Name> {
+    let text = |text: Text<'a>, default| text.get().map_or(Some(default), |it| it.to_str().ok());
     let host = if flags & FI_SOURCE == 0 {
         "127.0.0.1"
     } else {
@@ -282,27 +265,27 @@ fn start_logging() {
     });
 }
 
-pub(crate) unsafe extern "C" fn getinfo(
+pub(crate) extern "C" fn getinfo(
     api: u32,
-    node: *const c_char,
-    service: *const c_char,
+    node: Text,
+    service: Text,
     flags: u64,
-    hints: *const fi_info,
-    out: *mut *mut fi_info,
+    hints: Option<&Info>,
+    out: Out<*mut fi_info>,
 ) -> c_int {
     guard(|| {
         ensure(flags & CORE_PROVIDERS_ONLY == 0, NO_MATCH)?;
         start_logging();
         let mut request = Request::read(hints)?;
-        if !node.is_null() || !service.is_null() {
+        if node.get().or(service.get()).is_some() {
             let name = Some(resolve(node, service, flags).ok_or(NO_MATCH)?);
             match flags & FI_SOURCE {
                 0 => request.destination = name,
                 _ => request.source = name,
             }
         }
-        let context = request.open_context().or(Err(NO_MATCH))?;
-        *out = request.answer(api, context.max_inject())?;
+        let context = request.open_context(api).or(Err(NO_MATCH))?;
+        out.write(request.answer(api, context.max_inject())?);
         Ok::<_, Errno>(())
     }) as c_int
 }

@@ -1,0 +1,121 @@
+//! What C passes by pointer.
+//!
+//! The wrappers here have no constructor. A value of one is always an argument of a libfabric call,
+//! and so is what that call's manual page says it is.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{CStr, c_char},
+    marker::PhantomData,
+    mem::MaybeUninit,
+    ops::Deref,
+    ptr::NonNull,
+    slice,
+};
+
+use crate::error::{INVALID, Result, ensure};
+
+/// More than any release's structures need, so that members added since 1.17 read as zero.
+const ALLOCATION: usize = 1024;
+
+/// Where a call leaves a result.
+pub(crate) type Out<'a, T> = &'a mut MaybeUninit<T>;
+
+/// A string, or null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
+
+impl<'a> Text<'a> {
+    pub(crate) fn get(self) -> Option<&'a CStr> {
+        // SAFETY: a string argument ends in NUL, and lasts as long as the call.
+        unsafe { text(self.0) }
+    }
+}
+
+/// The argument of `fi_close`.
+#[repr(transparent)]
+pub(crate) struct Closing<T>(NonNull<T>);
+
+impl<T> Closing<T> {
+    pub(crate) fn free(self) {
+        // SAFETY: `give` boxed it, and nothing uses an object during or after its close.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl<T> Deref for Closing<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the object is open until `free` consumes this.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+/// Gives C a new object, which it owns until [`Closing::free`].
+pub(crate) fn give<T>(out: Out<*mut T>, object: T) {
+    out.write(Box::into_raw(Box::new(object)));
+}
+
+/// # Safety
+///
+/// `start` must be null, or a string that stays unchanged for `'a`.
+pub(crate) unsafe fn text<'a>(start: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: it is not null, so the caller vouches for it.
+    (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) })
+}
+
+/// An array to read. `FI_EINVAL` if it is null but not empty.
+///
+/// # Safety
+///
+/// `start` must be null, or hold `len` items that stay unchanged for `'a`.
+#[inline(always)]
+pub(crate) unsafe fn array<'a, T>(start: *const T, len: usize) -> Result<&'a [T]> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    ensure(!start.is_null(), INVALID)?;
+    // SAFETY: it is not null, so the caller vouches for it.
+    Ok(unsafe { slice::from_raw_parts(start, len) })
+}
+
+/// An array to fill, which is empty if it is null.
+///
+/// # Safety
+///
+/// `start` must be null, or have room for `len` items that nothing else touches for `'a`.
+#[inline(always)]
+pub(crate) unsafe fn room<'a, T>(start: *mut T, len: usize) -> &'a mut [MaybeUninit<T>] {
+    if start.is_null() || len == 0 {
+        return &mut [];
+    }
+    // SAFETY: it is not null, so the caller vouches for it; and it need not be initialized.
+    unsafe { slice::from_raw_parts_mut(start.cast(), len) }
+}
+
+/// Copies as much of `bytes` as fits, and returns whether that was all.
+pub(crate) fn copy_out(bytes: &[u8], to: &mut [MaybeUninit<u8>]) -> bool {
+    let count = bytes.len().min(to.len());
+    to[..count].write_copy_of_slice(&bytes[..count]);
+    count == bytes.len()
+}
+
+/// Copies `text`, which ends in NUL even where it is cut short. Returns the room that it needs.
+pub(crate) fn copy_text(text: &str, to: &mut [MaybeUninit<u8>]) -> usize {
+    let kept = &text.as_bytes()[..text.len().min(to.len().saturating_sub(1))];
+    copy_out(&[kept, &[0]].concat(), to);
+    text.len() + 1
+}
+
+/// A copy of `items`, followed by zeros, that C may free.
+pub(crate) fn allocate<T: Copy>(items: &[T]) -> *mut T {
+    assert!(size_of_val(items) < ALLOCATION);
+    // SAFETY: `calloc` has no precondition.
+    let copy = unsafe { libc::calloc(1, ALLOCATION) }.cast::<T>();
+    assert!(!copy.is_null(), "out of memory");
+    // SAFETY: the new block is long enough, and aligned for any C type.
+    unsafe { copy.copy_from_nonoverlapping(items.as_ptr(), items.len()) };
+    copy
+}
