@@ -31,6 +31,8 @@ const SURVEYED: &[Case] = &[
     ("cuda_ipc_lat", Latency,   "-t get -x cuda_ipc -d cuda -D zcopy", 0.0, 0.0),
     ("cuda_ipc_bw",  Bandwidth, "-t put_bw -x cuda_ipc -d cuda -D zcopy -s 67108864", 0.0, 0.0),
     ("cuda_copy_bw", Bandwidth, "-l -t put_bw -x cuda_copy -d cuda -m cuda,host -D zcopy -s 16777216", 0.0, 0.0),
+    ("cuda_tag_lat", Latency,   "UCX_NET_DEVICES=lo -t tag_lat -m cuda", 0.0, 0.0),
+    ("cuda_tag_bw",  Bandwidth, "UCX_NET_DEVICES=lo -t tag_bw -m cuda -s 16777216", 0.0, 0.0),
 ];
 
 /// Does a row's operation once and waits for it: through ucrux, or with plain calls.
@@ -48,8 +50,9 @@ const COMPARED: &[(Case, usize, Contest)] = &[
     (("copy_bw",   Bandwidth, "a copy to pageable memory",   2.0,  2.0),   LARGE,        transports::to_host),
     (("tag_bw",    Bandwidth, "a copy from a peer's memory", 0.9,  1.0),   LARGE,        protocols::to_device),
     (("get_pages", Bandwidth, "a copy for each page",        50.0, 150.0), PAGES * PAGE, protocols::pages),
-    (("tag_pinned", Bandwidth, "a copy to pageable memory",  2.0,  2.0),   LARGE,        protocols::to_host::<true>),
-    (("tag_staged", Bandwidth, "a copy to pageable memory",  2.0,  2.0),   LARGE,        protocols::to_host::<false>),
+    (("tag_pinned", Bandwidth, "a copy to pageable memory",  2.0,  2.0),   LARGE,        protocols::to_region),
+    (("tag_host",  Bandwidth, "a copy to pageable memory",   2.0,  2.0),   LARGE,        protocols::to_memory),
+    (("tag_staged", Bandwidth, "a copy to pageable memory",  2.0,  2.0),   LARGE,        protocols::to_raw_bytes),
 ];
 
 fn row(case: &Case) -> Row {
@@ -60,6 +63,9 @@ fn row(case: &Case) -> Row {
 
 /// The survey's rows, if there is a GPU.
 pub fn gpu_survey_rows(context: &Context) -> Vec<Row> {
+    if context.open_md("cuda_copy", "cuda").is_err() {
+        return Vec::new();
+    }
     let rows = SURVEYED.iter().map(row);
     rows.filter(|row| row.is_available(context)).collect()
 }
@@ -104,12 +110,17 @@ pub fn compare_with_cuda(context: &Context, row: &Row, pairs: usize) -> Result<C
 
 /// `len` bytes that differ from page to page.
 fn pattern(len: usize) -> Vec<u8> {
+    /// No two pages start at the same place in it.
+    const PERIOD: usize = (1 << 20) + 8;
     let word = |index: u64| {
         (index + 1)
             .wrapping_mul(0x9e37_79b9_7f4a_7c15)
             .to_le_bytes()
     };
-    (0..len as u64 / 8).flat_map(word).collect()
+    let period: Vec<u8> = (0..len.min(PERIOD) as u64 / 8).flat_map(word).collect();
+    let mut bytes = period.repeat(len.div_ceil(PERIOD));
+    bytes.truncate(len);
+    bytes
 }
 
 /// Each page's offset in the source and in the destination, both scattered.
@@ -127,18 +138,8 @@ fn scattered(source: &[u8]) -> Vec<u8> {
     bytes
 }
 
-/// Stands for `bytes` in a check between processes.
-fn digest(bytes: &[u8]) -> u64 {
-    let mix = |sum: u64, word: &[u8; 8]| {
-        (sum ^ u64::from_le_bytes(*word))
-            .wrapping_mul(0x0100_0000_01b3)
-            .rotate_left(29)
-    };
-    bytes.as_chunks().0.iter().fold(0, mix)
-}
-
-fn check(arrived: u64, expected: &[u8]) -> Result<()> {
-    match arrived == digest(expected) {
+fn check(is_right: bool) -> Result<()> {
+    match is_right {
         true => Ok(()),
         false => Err(Failure::new("verification failed: the bytes differ")),
     }

@@ -12,7 +12,7 @@ use ucrux::{
 use ucrux_cuda::plain::Plain;
 
 use super::{
-    Comparison, LARGE, PAGE, Timer, check, digest, page_offsets, pattern,
+    Comparison, LARGE, PAGE, Timer, check, page_offsets, pattern,
     peer::{Link, Peer},
     scattered,
     transports::{address, contents, copy_plainly, pages_between},
@@ -114,7 +114,17 @@ impl Between {
             &mut || side.run(|done| side.worker.recv(TAG, buffer(), done)),
             plain,
         ])?;
-        check(digest(&contents(ours)?), &pattern(LARGE)).map(|()| comparison)
+        check(contents(ours)? == pattern(LARGE)).map(|()| comparison)
+    }
+
+    fn receive_on_host(
+        &self,
+        time: Timer<'_>,
+        ours: &Memory,
+        buffer: impl Fn() -> Buffer,
+    ) -> Result<Comparison> {
+        let (theirs, from) = (Memory::new(LARGE)?, address(&self.side.source));
+        self.receive(time, (ours, buffer), (&theirs, from))
     }
 }
 
@@ -132,24 +142,28 @@ pub(super) fn to_device(context: &Context, time: Timer<'_>) -> Result<Comparison
     )
 }
 
-/// A region is pinned before the clock starts. Any other host memory is staged.
-pub(super) fn to_host<const REGION: bool>(
-    context: &Context,
-    time: Timer<'_>,
-) -> Result<Comparison> {
-    let (it, ours, theirs) = (
-        Between::connect(context)?,
-        Memory::new(LARGE)?,
-        Memory::new(LARGE)?,
-    );
-    let region = REGION
-        .then(|| it.side.context.register(ours.clone(), Access::empty()))
-        .transpose()?;
-    let buffer = || match &region {
-        Some(region) => region.buffer(..).expect("the whole is inside"),
-        None => ours.clone().into(),
-    };
-    it.receive(time, (&ours, buffer), (&theirs, address(&it.side.source)))
+/// A region is pinned before the clock starts.
+pub(super) fn to_region(context: &Context, time: Timer<'_>) -> Result<Comparison> {
+    let (it, ours) = (Between::connect(context)?, Memory::new(LARGE)?);
+    let region = it.side.context.register(ours.clone(), Access::empty())?;
+    it.receive_on_host(time, &ours, || {
+        region.buffer(..).expect("the whole is inside")
+    })
+}
+
+/// A `Memory` is pinned by its first message, which is not timed.
+pub(super) fn to_memory(context: &Context, time: Timer<'_>) -> Result<Comparison> {
+    let ours = Memory::new(LARGE)?;
+    Between::connect(context)?.receive_on_host(time, &ours, || ours.clone().into())
+}
+
+/// These, like a vector, are staged.
+pub(super) fn to_raw_bytes(context: &Context, time: Timer<'_>) -> Result<Comparison> {
+    let ours = Memory::new(LARGE)?;
+    // SAFETY: the memory outlives the worker, and is read only after the last receive.
+    let buffer = || unsafe { Buffer::from_raw(ours.as_ptr(), LARGE) };
+    let it = Between::connect(context)?;
+    it.receive_on_host(time, &ours, buffer)
 }
 
 pub(super) fn pages(context: &Context, time: Timer<'_>) -> Result<Comparison> {
@@ -162,5 +176,5 @@ pub(super) fn pages(context: &Context, time: Timer<'_>) -> Result<Comparison> {
     let plain =
         &mut || unsafe { copy_plainly(&it.plain, pages_between(address(&theirs), it.imported)) };
     let comparison = time([&mut || side.run(get), plain])?;
-    check(digest(&contents(&ours)?), &scattered(&pattern(LARGE))).map(|()| comparison)
+    check(contents(&ours)? == scattered(&pattern(LARGE))).map(|()| comparison)
 }

@@ -13,7 +13,7 @@ use ucrux::{
 use ucrux_cuda::plain::Plain;
 
 use super::{
-    Comparison, LARGE, PAGE, Timer, check, digest, page_offsets, pattern,
+    Comparison, LARGE, PAGE, Timer, check, page_offsets, pattern,
     peer::{Link, Peer},
     scattered,
 };
@@ -58,22 +58,20 @@ struct Sender {
     worker: Worker,
     iface: Iface,
     source: Region,
-    bytes: Vec<u8>,
     done: Completion,
 }
 
 impl Sender {
     fn open(context: &Context, transport: &str, len: usize) -> Result<Self> {
         let (md, worker) = (context.open_md(transport, "cuda")?, Worker::new(context)?);
-        let (source, bytes) = (md.allocate(len, Access::empty())?, pattern(len));
-        source.write(0, &bytes)?;
+        let source = md.allocate(len, Access::empty())?;
+        source.write(0, &pattern(len))?;
         let (iface, done) = (worker.open_iface(&md)?, Completion::new());
         Ok(Self {
             md,
             worker,
             iface,
             source,
-            bytes,
             done,
         })
     }
@@ -93,7 +91,8 @@ impl Sender {
     }
 }
 
-/// Offers one buffer to ucrux and another to plain calls, and later says what the first holds.
+/// Offers one buffer to ucrux and another to plain calls, and later says whether the first holds
+/// the pattern: whole, or in scattered pages.
 pub(super) fn offer_memory(context: &Context, link: &Link) -> Result<()> {
     let [len] = link.receive_words()?;
     let (md, worker) = (context.open_md("cuda_ipc", "cuda")?, Worker::new(context)?);
@@ -105,8 +104,14 @@ pub(super) fn offer_memory(context: &Context, link: &Link) -> Result<()> {
     link.send(iface.address().as_bytes())?;
     link.send(&ours.pack_key())?;
     link.send_words(&Plain::new(cuda)?.export(&theirs)?)?;
-    link.receive()?;
-    link.send_words(&[digest(&contents(&ours)?)])?;
+    let [in_pages] = link.receive_words()?;
+    let whole = pattern(len as usize);
+    let expected = if in_pages == 0 {
+        whole
+    } else {
+        scattered(&whole)
+    };
+    link.send_words(&[(contents(&ours)? == expected).into()])?;
     link.receive().map(drop)
 }
 
@@ -138,10 +143,9 @@ impl Between {
         })
     }
 
-    fn check(&self, expected: &[u8]) -> Result<()> {
-        self.peer.link.send(&[])?;
-        let [arrived] = self.peer.link.receive_words()?;
-        check(arrived, expected)
+    fn check(&self, in_pages: bool) -> Result<()> {
+        self.peer.link.send_words(&[in_pages.into()])?;
+        check(self.peer.link.receive_words()? == [1])
     }
 }
 
@@ -151,7 +155,7 @@ pub(super) fn ipc<const LEN: usize>(context: &Context, time: Timer<'_>) -> Resul
     // SAFETY: both buffers have that length, and are device memory.
     let plain = &mut || unsafe { copy_plainly(&it.plain, whole) };
     let comparison = time([&mut || it.sender.put(&it.endpoint, &it.key), plain])?;
-    it.check(&it.sender.bytes).map(|()| comparison)
+    it.check(false).map(|()| comparison)
 }
 
 pub(super) fn pages(context: &Context, time: Timer<'_>) -> Result<Comparison> {
@@ -167,7 +171,7 @@ pub(super) fn pages(context: &Context, time: Timer<'_>) -> Result<Comparison> {
     let pages = || pages_between(it.imported, address(&sender.source));
     // SAFETY: the pages lie inside both buffers, which are device memory.
     let comparison = time([ours, &mut || unsafe { copy_plainly(&it.plain, pages()) }])?;
-    it.check(&scattered(&sender.bytes)).map(|()| comparison)
+    it.check(true).map(|()| comparison)
 }
 
 /// Our destination is registered, and so pinned, before the clock starts.
@@ -186,5 +190,5 @@ pub(super) fn to_host(context: &Context, time: Timer<'_>) -> Result<Comparison> 
     // SAFETY: both buffers have that length, and lend no slice.
     let plain = &mut || unsafe { copy_plainly(&plain, whole) };
     let comparison = time([&mut || sender.put(&endpoint, &key), plain])?;
-    check(digest(&contents(&ours)?), &sender.bytes).map(|()| comparison)
+    check(contents(&ours)? == pattern(LARGE)).map(|()| comparison)
 }
