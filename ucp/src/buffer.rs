@@ -214,6 +214,14 @@ impl Buffer {
         matches!(*self.owner, Owner::List(_))
     }
 
+    /// The [`Memory`] that it was made from.
+    pub(crate) fn whole_memory(&self) -> Option<&Memory> {
+        match &*self.owner {
+            Owner::Memory(memory) => Some(memory),
+            _ => None,
+        }
+    }
+
     /// The shared memory behind it, and its offset there.
     fn memory(&self) -> Option<(&Memory, usize)> {
         let memory = match &*self.owner {

@@ -6,6 +6,7 @@ use ucrux_ucs::sys::Origin;
 
 use crate::{
     Access, Attributes, Device, Error, Memory, MemoryType, Region, RemoteKey, SetupError,
+    memory::Kept,
     transport::{MdDriver, Setup, envelope::Format},
 };
 
@@ -106,6 +107,23 @@ impl Md {
         self.require(memory.memory_type())?;
         let registration = self.driver().register(&memory, access)?;
         Ok(Region::new(self, (memory, registration), access, false))
+    }
+
+    /// Registers host memory for local use until it is freed, so that registering it again finds
+    /// its pages pinned. Only the first call for a memory has an effect.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` unless the memory owns its pages and shares them with no other process.
+    #[doc(hidden)]
+    pub fn keep_registered(&self, memory: &Memory) -> Result<(), SetupError> {
+        self.require(MemoryType::Host)?;
+        let kept = memory.kept().ok_or(Error::Unsupported)?;
+        if kept.get().is_none() {
+            let registration = self.driver().register(memory, Access::empty())?;
+            let _ = kept.set(Kept::new(self, registration));
+        }
+        Ok(())
     }
 
     /// Reads what a peer's [`Region::pack_key`] gave.

@@ -14,6 +14,9 @@
 //! | `domain`, `iface` | What the two transports share |
 //! | `copy`, `ipc` | How each of them reaches a remote region |
 
+// `scripts/gpu-check --stand-in` sets `stand_in_library`.
+#![cfg_attr(feature = "testing", allow(unexpected_cfgs))]
+
 mod copy;
 mod domain;
 mod driver;
@@ -21,6 +24,7 @@ mod iface;
 mod ipc;
 mod memory;
 mod pin;
+#[cfg(feature = "plain")]
 #[doc(hidden)]
 pub mod plain;
 mod queue;
@@ -31,6 +35,7 @@ pub use memory::Cuda;
 
 /// A stand-in for the driver, for tests. It is outside the stability promise.
 #[cfg(feature = "testing")]
+#[doc(hidden)]
 pub mod testing {
-    pub use crate::driver::double::{allocate_unexportable, copy, cuda, ipc};
+    pub use crate::driver::double::{allocate_unexportable, allocate_unmappable, copy, cuda, ipc};
 }

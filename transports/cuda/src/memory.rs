@@ -32,6 +32,28 @@ impl Cuda {
     /// `len` zeroed bytes on GPU number `gpu`. They are freed with the last clone, or later if a
     /// peer still has them mapped.
     pub fn allocate(self, gpu: usize, len: usize) -> Result<Memory, SetupError> {
+        // SAFETY: the call stores one address.
+        self.allocate_by(gpu, len, |address, len| unsafe {
+            (self.0.api.allocate)(address, len)
+        })
+    }
+
+    /// Memory that the driver moves between host and GPU, and cannot export.
+    #[cfg(feature = "testing")]
+    pub(crate) fn allocate_managed(self, len: usize) -> Result<Memory, SetupError> {
+        const ATTACH_GLOBAL: u32 = 1;
+        // SAFETY: the call stores one address.
+        self.allocate_by(0, len, |address, len| unsafe {
+            (self.0.api.allocate_managed)(address, len, ATTACH_GLOBAL)
+        })
+    }
+
+    fn allocate_by(
+        self,
+        gpu: usize,
+        len: usize,
+        allocate: impl FnOnce(*mut u64, usize) -> Status,
+    ) -> Result<Memory, SetupError> {
         let (runtime, api) = (self.0, self.0.api);
         let count = runtime.gpus.len();
         if gpu >= count {
@@ -41,9 +63,7 @@ impl Cuda {
         runtime.retired.release_unclaimed();
         let failed = |status| api.error(format_args!("allocate {len} bytes on GPU {gpu}"), status);
         let _entered = runtime.enter(gpu).map_err(failed)?;
-        // SAFETY: the call stores one address.
-        let address = output(|address| unsafe { (api.allocate)(address, len.max(1)) });
-        let address = address.map_err(failed)?;
+        let address = output(|address| allocate(address, len.max(1))).map_err(failed)?;
         let bytes = DeviceBytes {
             runtime,
             gpu,
@@ -52,7 +72,7 @@ impl Cuda {
             owned: true,
         };
         // SAFETY: the range was just allocated.
-        let zero = |stream| unsafe { (api.fill)(address, 0, len.max(1), stream) };
+        let zero = |stream| unsafe { (api.fill)(address, 0, len.max(1), stream) }.ok();
         runtime.run(gpu, zero).map_err(failed)?;
         Ok(Memory::from_allocation(bytes))
     }
@@ -62,7 +82,7 @@ impl Cuda {
     ///
     /// # Errors
     ///
-    /// `InvalidArgument` if `address` is not in such memory.
+    /// `InvalidArgument` if the bytes are not in such memory.
     ///
     /// # Safety
     ///
@@ -70,10 +90,15 @@ impl Cuda {
     /// operations in flight included. Where peers have a key, that is until
     /// [`Region::revoke`](ucrux_uct::Region::revoke) has succeeded.
     pub unsafe fn memory_from_raw(self, address: u64, len: usize) -> Result<Memory, SetupError> {
-        let gpu = self.locate(address)?.gpu;
+        let facts = self.locate(address)?;
+        // Mapped ranges may lie side by side, so only plain allocations have a known end.
+        if facts.exportable && !facts.covers(address, len) {
+            let message = format!("{len} bytes at {address:#x} run past their allocation's end");
+            return Err(SetupError::new(Error::InvalidArgument, message));
+        }
         Ok(Memory::from_allocation(DeviceBytes {
             runtime: self.0,
-            gpu,
+            gpu: facts.gpu,
             address,
             len,
             owned: false,
@@ -125,7 +150,7 @@ impl DeviceBytes {
         &self,
         offset: usize,
         len: usize,
-        copy: impl FnOnce(u64, Handle) -> Status,
+        copy: impl FnOnce(u64, Handle) -> Result<(), Status>,
     ) -> Result<()> {
         if offset > self.len || len > self.len - offset {
             return Err(Error::OutOfRange);
@@ -158,7 +183,7 @@ unsafe impl Allocation for DeviceBytes {
         let (to, len) = (address_of(into.as_mut_ptr()), into.len());
         // SAFETY: `access` checks the range, and waits for the copy.
         self.access(offset, len, |from, stream| unsafe {
-            (self.runtime.api.copy)(to, from, len, stream)
+            self.runtime.copy((to, from, len), stream)
         })
     }
 
@@ -166,7 +191,7 @@ unsafe impl Allocation for DeviceBytes {
         let (from, len) = (address_of(bytes.as_ptr()), bytes.len());
         // SAFETY: `access` checks the range, and waits for the copy.
         self.access(offset, len, |to, stream| unsafe {
-            (self.runtime.api.copy)(to, from, len, stream)
+            self.runtime.copy((to, from, len), stream)
         })
     }
 }

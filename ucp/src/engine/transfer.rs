@@ -177,9 +177,12 @@ impl Engine {
             );
             let to = route.key.at((to.offset - key.origin) as usize);
             if able.contains(Capabilities::PUT_SHORT) && bytes.len() <= limits.max_short {
-                return lane.endpoint.put_short(bytes, to);
-            }
-            if able.contains(Capabilities::PUT_BCOPY) && bytes.len() <= limits.max_bcopy {
+                match lane.endpoint.put_short(bytes, to) {
+                    // A peer's GPU turns out to be beyond reach only when its memory is mapped.
+                    Err(Error::Unsupported) => {}
+                    result => return result,
+                }
+            } else if able.contains(Capabilities::PUT_BCOPY) && bytes.len() <= limits.max_bcopy {
                 return lane
                     .endpoint
                     .put_bcopy(|writer| writer.put(bytes), to)
@@ -242,9 +245,11 @@ impl Engine {
                 self.put_from_device(slot, &mut transfer, &mut buffer, key.is_some())
             }
             _ if on_device => self.get_in_packets(slot, &mut transfer, key.is_some()),
-            Some(route) => self.move_directly(slot, &mut transfer, &mut buffer, route),
-            None if is_put => self.put_in_packets(index, &mut transfer, &buffer, key.is_some()),
-            None => self.get_in_packets(slot, &mut transfer, key.is_some()),
+            Some(route) if !is_special => {
+                self.move_directly(slot, &mut transfer, &mut buffer, route)
+            }
+            _ if is_put => self.put_in_packets(index, &mut transfer, &buffer, key.is_some()),
+            _ => self.get_in_packets(slot, &mut transfer, key.is_some()),
         };
         transfer.key = key;
         let is_over = transfer.next.is_at_end(&transfer.pages);

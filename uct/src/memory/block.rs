@@ -1,10 +1,17 @@
 //! Shared ownership of bytes that others may touch.
 #![allow(unsafe_code)]
 
-use std::{any::Any, fmt, ops::RangeBounds, ptr::NonNull, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    ops::RangeBounds,
+    ptr::NonNull,
+    sync::{Arc, OnceLock},
+};
 
 use ucrux_ucs::sys::Mapping;
 
+use super::region::Kept;
 use crate::{AtomicOp, AtomicWord, Error, Result, SetupError, Span};
 
 /// Where memory lives.
@@ -118,7 +125,13 @@ unsafe impl Allocation for Foreign {
 pub struct Memory {
     bytes: Foreign,
     memory_type: MemoryType,
-    owner: Arc<dyn Allocation>,
+    owner: Arc<Owner<dyn Allocation>>,
+}
+
+struct Owner<A: ?Sized> {
+    /// Dropped before the bytes are.
+    kept: OnceLock<Kept>,
+    allocation: A,
 }
 
 impl Memory {
@@ -134,10 +147,11 @@ impl Memory {
 
     /// Memory owned by `allocation`, which is dropped with the last clone.
     pub fn from_allocation(allocation: impl Allocation) -> Self {
-        let owner = Arc::new(allocation);
+        let kept = OnceLock::new();
+        let owner = Arc::new(Owner { kept, allocation });
         Self {
-            bytes: Foreign(owner.bytes()),
-            memory_type: owner.memory_type(),
+            bytes: Foreign(owner.allocation.bytes()),
+            memory_type: owner.allocation.memory_type(),
             owner,
         }
     }
@@ -190,7 +204,7 @@ impl Memory {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         match self.memory_type {
             MemoryType::Host => self.span(offset..)?.read(into),
-            _ => self.owner.read_device(offset, into),
+            _ => self.owner.allocation.read_device(offset, into),
         }
     }
 
@@ -199,7 +213,7 @@ impl Memory {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         match self.memory_type {
             MemoryType::Host => self.span(offset..)?.write(bytes),
-            _ => self.owner.write_device(offset, bytes),
+            _ => self.owner.allocation.write_device(offset, bytes),
         }
     }
 
@@ -213,18 +227,27 @@ impl Memory {
     /// operation in flight.
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
         let on_host = self.memory_type == MemoryType::Host;
-        Arc::get_mut(&mut self.owner).filter(|owner| on_host && !owner.is_exposed())?;
+        Arc::get_mut(&mut self.owner).filter(|owner| on_host && !owner.allocation.is_exposed())?;
         // SAFETY: this is the only handle, it is borrowed mutably, and the bytes are not exposed.
         Some(unsafe { self.bytes.0.as_mut() })
     }
 
     /// The vector that this memory was made from, if nothing else can reach it.
     pub fn into_vec(mut self) -> Result<Vec<u8>, Self> {
-        let owner = Arc::get_mut(&mut self.owner).map(|owner| owner as &mut dyn Any);
-        match owner.and_then(|owner| owner.downcast_mut::<Heap>()) {
-            Some(heap) => Ok(std::mem::take(&mut heap.owner)),
-            None => Err(self),
-        }
+        let Some(Owner { kept, allocation }) = Arc::get_mut(&mut self.owner) else {
+            return Err(self);
+        };
+        let Some(heap) = (allocation as &mut dyn Any).downcast_mut::<Heap>() else {
+            return Err(self);
+        };
+        kept.take();
+        Ok(std::mem::take(&mut heap.owner))
+    }
+
+    /// The place for a lasting registration, if the pages are this memory's alone and stay put.
+    pub(crate) fn kept(&self) -> Option<&OnceLock<Kept>> {
+        let is_private = !self.owner.allocation.is_exposed();
+        (is_private && self.memory_type == MemoryType::Host).then_some(&self.owner.kept)
     }
 }
 

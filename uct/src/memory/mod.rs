@@ -7,6 +7,6 @@ mod span;
 
 pub use block::{Allocation, Memory, MemoryType};
 pub use key::{Access, Remote, RemoteKey};
-pub(crate) use region::Registered;
 pub use region::{Iov, Piece, Region};
+pub(crate) use region::{Kept, Registered};
 pub use span::Span;

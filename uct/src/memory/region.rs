@@ -55,6 +55,27 @@ impl Drop for Registered {
     }
 }
 
+/// A registration without remote access, which its memory holds.
+pub(crate) struct Kept {
+    registration: Option<Box<dyn Registration>>,
+    md: Md,
+}
+
+impl Kept {
+    pub(crate) fn new(md: &Md, registration: Box<dyn Registration>) -> Self {
+        let (md, registration) = (md.clone(), Some(registration));
+        Self { registration, md }
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let is_stuck =
+            |it: &mut Box<dyn Registration>| self.md.is_inherited() || it.abandon().is_err();
+        std::mem::forget(self.registration.take_if(is_stuck));
+    }
+}
+
 impl Region {
     pub(crate) fn new(
         md: &Md,

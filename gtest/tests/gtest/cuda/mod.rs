@@ -78,7 +78,8 @@ macro_rules! over {
                 crate::cuda::$driver("cuda_copy").with("TLS", $transports).with("NET_DEVICES", "lo"),
                 crate::cuda::protocols:
                 messages, other_messages, puts_gets_and_pages, to_itself, sender_is_killed,
-                only_when_asked_for, unexportable_memory,
+                only_when_asked_for, unexportable_memory, unmappable_memory,
+                host_memory_stays_pinned,
             );
         }
     };
@@ -98,8 +99,8 @@ macro_rules! on_driver {
                 ucrux_gtest::cases!(
                     crate::cuda::$driver("cuda_copy"), crate::cuda::transports:
                     processor_stays_off, pairings, lists, lists_are_checked, queue_and_cancel,
-                    sleeper_sees_copies_end, pins_are_shared, foreign_memory, across_gpus,
-                    revocation_waits_for_copies,
+                    sleeper_sees_copies_end, pins_are_shared, pins_overlap, foreign_memory,
+                    across_gpus, revocation_waits_for_copies,
                 );
             }
 
@@ -109,6 +110,7 @@ macro_rules! on_driver {
                     lists, queue_and_cancel, revocation_waits_for_copies, host_is_not_exported,
                     processes_in_every_pairing, freed_after_importer_lets_go,
                     freed_after_importer_is_killed, exporter_dies_or_closes, cache_is_bounded,
+                    golden_formats,
                 );
             }
         }

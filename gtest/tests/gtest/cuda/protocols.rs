@@ -1,5 +1,7 @@
 //! Device buffers in the protocol layer. The target's settings choose the transports.
 
+use std::cell::Cell;
+
 use ucrux::ucp::{
     self, Access, Buffer, Completion, CompletionQueue, Context, Endpoint, Envelope, Error, Hints,
     Level, Memory,
@@ -22,11 +24,15 @@ struct Side {
     context: Context,
     queue: CompletionQueue,
     cuda: ucrux::Cuda,
+    /// What progress has reported so far.
+    events: Cell<usize>,
 }
 
 impl Progress for Side {
     fn progress(&self) -> usize {
-        self.worker.progress()
+        let events = self.worker.progress();
+        self.events.update(|earlier| earlier + events);
+        events
     }
 }
 
@@ -46,6 +52,7 @@ impl Side {
             context,
             queue,
             cuda,
+            events: Cell::new(0),
         }
     }
 
@@ -255,7 +262,7 @@ pub(crate) fn puts_gets_and_pages(target: &Target) {
                 let (from, notice) = (local.buffer(..).unwrap(), Some(Envelope::tagged(5)));
                 side.succeed(|done| endpoint.put_pages(from, key.at(0), pages(), notice, done));
                 link.meet(side);
-                let into = side.memory(near, 3, LEN);
+                let (into, events) = (side.memory(near, 3, LEN), side.events.get());
                 let got =
                     side.succeed(|done| endpoint.get_pages(into, key.at(0), pages(), None, done));
                 let (sent, mut expected) = (payload(2, LEN), payload(3, LEN));
@@ -265,6 +272,7 @@ pub(crate) fn puts_gets_and_pages(target: &Target) {
                 assert!(got.into_vec() == expected, "{near} and {far}");
                 if side.has_ipc() && far == Cuda {
                     assert_eq!(side.counter("emulated"), emulated);
+                    assert!(side.events.get() - events < 100, "a copy for each page");
                 }
                 // Nothing follows this one, and it must land all the same.
                 side.retry(|| endpoint.put_inject(b"last", key.at(0)))
@@ -293,7 +301,8 @@ pub(crate) fn puts_gets_and_pages(target: &Target) {
                 }
                 assert!(contents(&region) == expected, "{near} and {far}");
                 link.meet(side);
-                side.wait_until(|| contents(&region).starts_with(b"last"));
+                let mut start = [0; 4];
+                side.wait_until(|| region.read(0, &mut start).is_ok() && start == *b"last");
                 link.meet(side);
                 drop(region);
                 link.meet(side);
@@ -371,14 +380,86 @@ pub(crate) fn only_when_asked_for(target: &Target) {
     assert!(unmet.to_string().contains("memory_types = cuda"), "{unmet}");
 }
 
-pub(crate) fn unexportable_memory(target: &Target) {
-    if driver(target).gpus().next() != Some("stand-in") || !Side::new(target).has_ipc() {
-        skip("it needs cuda_ipc and the stand-in's pool");
+fn require_ipc(target: &Target) {
+    if !Side::new(target).has_ipc() {
+        skip("it needs cuda_ipc");
+    }
+}
+
+/// A large message goes straight into a `Memory` that it half fills, which stays pinned.
+pub(crate) fn host_memory_stays_pinned(target: &Target) {
+    const LEN: usize = 2 << 20;
+    require_ipc(target);
+    between!(
+        target,
+        |side, endpoint, _| {
+            let source = side.memory(Cuda, 1, LEN);
+            for staged in [0, 0, 1, 2] {
+                side.succeed(|done| endpoint.send(1, source.clone(), done));
+                assert_eq!(side.counter("staged"), staged);
+            }
+        },
+        |side, _, _| {
+            let (expected, mut memory) = (payload(1, LEN), Memory::from(vec![0; LEN]));
+            let receive = |buffer: Buffer| side.succeed(|done| side.worker.recv(1, buffer, done));
+            for _ in 0..2 {
+                receive(memory.clone().into());
+                let bytes = memory.as_mut_slice().expect("the pin holds no clone");
+                assert!(*bytes == expected);
+                bytes.fill(0);
+            }
+            // It is unpinned by now, and a vector is staged.
+            assert!(receive(memory.into_vec().unwrap().into()).into_vec() == expected);
+            let mostly_idle = receive(Memory::new(3 * LEN).unwrap().into());
+            assert!(mostly_idle.into_vec()[..LEN] == expected);
+        }
+    );
+}
+
+/// As between two GPUs that cannot reach each other.
+pub(crate) fn unmappable_memory(target: &Target) {
+    const LEN: usize = 100_000;
+    require_ipc(target);
+    if driver(target).gpus().next() != Some("stand-in") {
+        skip("only the stand-in refuses on demand");
     }
     between!(
         target,
         |side, endpoint, link| {
-            let memory = testing::allocate_unexportable(100_000);
+            let memory = testing::allocate_unmappable(LEN);
+            memory.write(0, &payload(1, LEN)).unwrap();
+            side.succeed(|done| endpoint.send(1, memory.clone(), done));
+            let region = side.context.register(memory, READ_WRITE).unwrap();
+            link.send(&region.pack_key());
+            link.meet(side);
+            assert!(contents(&region) == [b"last", &payload(2, LEN)[4..]].concat());
+        },
+        |side, endpoint, link| {
+            let device = |seed| side.memory(Cuda, seed, LEN);
+            let got = side.succeed(|done| side.worker.recv(1, device(0), done));
+            assert!(got.into_vec() == payload(1, LEN));
+            let key = endpoint.unpack_key(&link.receive(side)).unwrap();
+            for kind in [Cuda, Host] {
+                let (from, into) = (side.memory(kind, 2, LEN), side.memory(kind, 0, LEN));
+                side.succeed(|done| endpoint.put(from, key.at(0), done.at(Level::Delivered)));
+                let got = side.succeed(|done| endpoint.get(into, key.at(0), done));
+                assert!(got.into_vec() == payload(2, LEN), "{kind}");
+            }
+            side.retry(|| endpoint.put_inject(b"last", key.at(0)))
+                .unwrap();
+            endpoint.flush(side.queue.notify(0)).unwrap();
+            side.wait_for(|| side.queue.pop()).result.unwrap();
+            link.meet(side);
+        }
+    );
+}
+
+pub(crate) fn unexportable_memory(target: &Target) {
+    require_ipc(target);
+    between!(
+        target,
+        |side, endpoint, link| {
+            let memory = testing::allocate_unexportable(side.cuda, 100_000);
             memory.write(0, &payload(1, 100_000)).unwrap();
             let path = endpoint.path_from(&memory).unwrap();
             assert_eq!(path.method, Method::Staged);

@@ -1,10 +1,10 @@
 //! What the conformance suite cannot ask of `cuda_copy` and `cuda_ipc`.
 #![allow(unsafe_code)]
 
-use std::{rc::Rc, task::Poll};
+use std::{fs, os::unix::fs::MetadataExt, rc::Rc, task::Poll};
 
 use ucrux::uct::{
-    Access, AtomicOp, Completion, EndpointState, Error, Memory,
+    Access, Address, AtomicOp, Completion, EndpointState, Error, Memory,
     MemoryType::{self, Cuda, Host},
     Pending, Piece, Step,
 };
@@ -253,20 +253,42 @@ pub(crate) fn pins_are_shared(target: &Target) {
     assert_eq!(pair.sender.counter("kernel_launches"), 1);
 }
 
+/// The driver pins no byte twice, and refuses a copy that is partly pinned.
+pub(crate) fn pins_overlap(target: &Target) {
+    const LEN: usize = 400_000;
+    let (pair, bytes) = (target.with("STRICT", "y").pair(), payload(1, LEN));
+    let register = |range: std::ops::Range<usize>| {
+        // SAFETY: the vector outlives the regions, which are only read.
+        let part = unsafe { Memory::from_raw(bytes[range].into()) };
+        pair.sender.md.register(part, Access::empty()).unwrap()
+    };
+    let (window, inner) = (pair.window(LEN), register(100_000..200_000));
+    window.region.write(0, &bytes).unwrap();
+    assert!(contents(&window.region) == bytes);
+
+    let outer = register(1..300_001);
+    drop(inner);
+    let (from, to) = (outer.iov(..).unwrap(), window.key.at(0));
+    pair.complete(|done| pair.endpoint.put_zcopy(&[from], to, Some(done)))
+        .unwrap();
+    assert!(contents(&window.region)[..300_000] == bytes[1..300_001]);
+}
+
 pub(crate) fn foreign_memory(target: &Target) {
     let (cuda, on_host) = (driver(target), [0_u8; 8]);
     let owner = cuda.allocate(0, 100).unwrap();
-    // SAFETY: the owner outlives the part, and the other call is refused.
-    let (part, refused) = unsafe {
-        let part = cuda.memory_from_raw(owner.as_ptr().addr() as u64 + 10, 3);
-        (
-            part,
-            cuda.memory_from_raw(on_host.as_ptr().addr() as u64, 8),
-        )
-    };
+    let [part, too_long, not_device] = [
+        (owner.as_ptr().addr() + 10, 3),
+        (owner.as_ptr().addr() + 10, 1 << 30),
+        (on_host.as_ptr().addr(), 8),
+    ]
+    // SAFETY: the owner outlives the part, and the others are refused.
+    .map(|(address, len)| unsafe { cuda.memory_from_raw(address as u64, len) });
     part.unwrap().write(0, b"abc").unwrap();
     assert_eq!(&contents(&owner)[9..14], b"\0abc\0");
-    assert_eq!(refused.unwrap_err().kind(), Error::InvalidArgument);
+    for refused in [too_long, not_device] {
+        assert_eq!(refused.unwrap_err().kind(), Error::InvalidArgument);
+    }
     assert_eq!(cuda.allocate(99, 1).unwrap_err().kind(), Error::NoDevice);
     assert_eq!(
         cuda.allocate(0, 1 << 50).unwrap_err().kind(),
@@ -321,6 +343,47 @@ pub(crate) fn host_is_not_exported(target: &Target) {
         .unwrap_err();
     assert_eq!(refused.kind(), Error::Unsupported);
     assert!(refused.to_string().contains("use `shm`"), "{refused}");
+}
+
+/// Version 1 of the address and the key, as later releases must read them.
+pub(crate) fn golden_formats(target: &Target) {
+    let words = |words: &[u64]| words.iter().flat_map(|it| it.to_le_bytes()).collect();
+    let address = |body: Vec<u8>| [&b"ui\x01\x08cuda_ipc\x38\0"[..], &body].concat();
+    // Its address and length; READ, in CUDA memory, allocated; its label and secret.
+    let key = |start: u64, secret: u64| {
+        let (head, label): (Vec<u8>, Vec<u8>) = (words(&[start, 99]), words(&[1, secret]));
+        [&b"uk\x01\x08cuda_ipc\x23\0"[..], &head, &[1, 1, 1], &label].concat()
+    };
+    let word = |bytes: &[u8], at: usize| u64::from_le_bytes(*bytes[at..].first_chunk().unwrap());
+
+    let entity = target.entity();
+    let own = entity.iface.address().as_bytes();
+    let [boot, descriptor, ledger, secret] = [14, 38, 46, 62].map(|at| word(own, at));
+    let namespace = fs::metadata("/proc/self/ns/pid").unwrap().ino();
+    let pid = std::process::id().into();
+    let fields = [boot, namespace, pid, descriptor, ledger, 0, secret];
+    assert_eq!(own, address(words(&fields)));
+    let file = fs::read_link(format!("/proc/self/fd/{descriptor}")).unwrap();
+    let expected = format!("/memfd:ucrux-cuda-{ledger:016x} (deleted)");
+    assert_eq!(file.as_os_str(), &*expected);
+    let foreign = Address::from_bytes(&address(words(&[1, 2, 3, 4, 5, 6, 7]))).unwrap();
+    let refused = entity.iface.check_reachable(&foreign).unwrap_err();
+    assert!(refused.to_string().contains("another host"), "{refused}");
+
+    let region = entity.md.allocate(99, Access::READ).unwrap();
+    let own = region.pack_key();
+    assert_eq!(own, key(region.as_ptr().addr() as u64, word(&own, 41)));
+    let read = entity.md.unpack_key(&key(0x7000, 5)).unwrap();
+    assert_eq!(
+        (
+            read.address(),
+            read.len(),
+            read.access(),
+            read.memory_type()
+        ),
+        (0x7000, 99, Access::READ, Cuda)
+    );
+    assert_eq!(read.at(0).key_words(), [1, 5]);
 }
 
 pub(crate) fn processes_in_every_pairing(target: &Target) {
@@ -462,7 +525,7 @@ pub(crate) fn exporter_dies_or_closes(target: &Target) {
     for dies in [true, false] {
         let (entity, mut peer) = (target.entity(), target.process(exporter));
         let endpoint = entity.connect_over(&peer);
-        let address = ucrux::uct::Address::from_bytes(&peer.receive(&entity)).unwrap();
+        let address = Address::from_bytes(&peer.receive(&entity)).unwrap();
         let keys = [(); 8].map(|()| entity.md.unpack_key(&peer.receive(&entity)).unwrap());
         let (local, ends) = (entity.buffer(0, 8), Log::new());
         let log = ends.clone();

@@ -40,6 +40,7 @@ pub(crate) const EVENT_DISABLE_TIMING: u32 = 2;
 /// Host memory that every context can use, and that kernels can address.
 pub(crate) const HOST_PORTABLE_AND_MAPPED: u32 = 1 | 2;
 pub(crate) const IPC_LAZY_PEER_ACCESS: u32 = 1;
+pub(crate) const CAPTURE_RELAXED: u32 = 2;
 pub(crate) const MEMORY_HOST: u64 = 1;
 pub(crate) const MEMORY_DEVICE: u64 = 2;
 
@@ -58,6 +59,7 @@ pub(crate) mod attribute {
 macro_rules! functions {
     ($($field:ident = $symbol:literal: fn($($argument:ty),*);)*) => {
         /// The functions of `libcuda`, or of something that stands in for it.
+        #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "some serve tests"))]
         pub(crate) struct Api {
             $(pub(crate) $field: unsafe extern "C" fn($($argument),*) -> Status,)*
         }
@@ -88,8 +90,10 @@ functions! {
     push_context = c"cuCtxPushCurrent_v2": fn(Handle);
     pop_context = c"cuCtxPopCurrent_v2": fn(*mut Handle);
     current_device = c"cuCtxGetDevice": fn(*mut i32);
+    swap_capture_mode = c"cuThreadExchangeStreamCaptureMode": fn(*mut u32);
     memory_info = c"cuMemGetInfo_v2": fn(*mut usize, *mut usize);
     allocate = c"cuMemAlloc_v2": fn(*mut u64, usize);
+    allocate_managed = c"cuMemAllocManaged": fn(*mut u64, usize, u32);
     free = c"cuMemFree_v2": fn(u64);
     allocate_host = c"cuMemHostAlloc": fn(*mut u64, usize, u32);
     free_host = c"cuMemFreeHost": fn(u64);

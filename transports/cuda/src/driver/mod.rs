@@ -51,7 +51,7 @@ impl Source {
         let api = match self {
             Self::System => Api::system()?,
             #[cfg(feature = "testing")]
-            Self::Double => &double::API,
+            Self::Double => &double::functions::API,
         };
         let started = STARTED[self as usize].get_or_init(|| Runtime::start(api));
         let runtime = started.as_ref().map_err(Clone::clone)?;
@@ -84,14 +84,12 @@ pub(crate) struct Gpu {
     pub(crate) kernel: OnceLock<Result<Handle, Status>>,
 }
 
-/// What the driver knows about an address. An unknown one gives zeroes.
+/// What the driver knows about an address. An unknown one has no memory type.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Facts {
     pub(crate) memory_type: u64,
     pub(crate) gpu: usize,
     pub(crate) context: Handle,
-    /// Where kernels see it.
-    pub(crate) device_address: u64,
     /// Names its allocation, and is never used again in this process.
     pub(crate) buffer: u64,
     pub(crate) base: u64,
@@ -165,7 +163,19 @@ impl Runtime {
         let context = self.context(gpu)?;
         // SAFETY: the context is retained for ever.
         unsafe { (self.api.push_context)(context) }.ok()?;
-        Ok(Entered(self.api, PhantomData))
+        Ok(Entered(self.relax()))
+    }
+
+    /// Keeps this thread's calls from spoiling a graph that the program is capturing meanwhile.
+    pub(crate) fn relax(&self) -> Relaxed {
+        let mut mode = api::CAPTURE_RELAXED;
+        // SAFETY: the call swaps one integer.
+        let _ = unsafe { (self.api.swap_capture_mode)(&raw mut mode) };
+        Relaxed {
+            api: self.api,
+            earlier_mode: mode,
+            _thread: PhantomData,
+        }
     }
 
     /// A new stream of the current GPU, which waits for no other.
@@ -178,51 +188,77 @@ impl Runtime {
     pub(crate) fn run(
         &self,
         gpu: usize,
-        enqueue: impl FnOnce(Handle) -> Status,
+        enqueue: impl FnOnce(Handle) -> Result<(), Status>,
     ) -> Result<(), Status> {
         let entered = self.enter(gpu)?;
         let stream = once(&self.gpus[gpu].stream, || self.new_stream(&entered))?;
-        enqueue(stream).ok()?;
+        // After a failure, a part may have been enqueued.
+        let enqueued = enqueue(stream);
         // SAFETY: the stream is never destroyed.
-        unsafe { (self.api.wait_for_stream)(stream) }.ok()
+        enqueued.and(unsafe { (self.api.wait_for_stream)(stream) }.ok())
+    }
+
+    /// Enqueues a copy. The driver refuses one that crosses the edge of a pinned range, so such a
+    /// copy is made in parts.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be the current GPU's, and the ranges valid until it has made the copy.
+    pub(crate) unsafe fn copy(
+        &self,
+        (mut to, mut from, mut len): (u64, u64, usize),
+        stream: Handle,
+    ) -> Result<(), Status> {
+        let pins = self.pins.read();
+        while len > 0 {
+            let part = (len as u64).min(pins.to_edge(to)).min(pins.to_edge(from));
+            // SAFETY: the caller vouches for the ranges.
+            unsafe { (self.api.copy)(to, from, part as usize, stream) }.ok()?;
+            (to, from, len) = (to + part, from + part, len - part as usize);
+        }
+        Ok(())
+    }
+
+    fn attributes<const N: usize>(
+        &self,
+        asked: [u32; N],
+        address: u64,
+    ) -> Result<[u64; N], Status> {
+        let mut values = [0; N];
+        let places = values.each_mut().map(std::ptr::from_mut);
+        // SAFETY: no attribute is wider than its place. Narrower ones fill its low bytes.
+        unsafe { (self.api.pointer_attributes)(N as u32, asked.as_ptr(), places.as_ptr(), address) }
+            .ok()
+            .map(|()| values)
     }
 
     pub(crate) fn facts(&self, address: u64) -> Result<Facts, Status> {
-        const ASKED: [u32; 8] = [
-            attribute::MEMORY_TYPE,
-            attribute::DEVICE_ORDINAL,
-            attribute::CONTEXT,
-            attribute::DEVICE_POINTER,
-            attribute::BUFFER_ID,
-            attribute::RANGE_START,
-            attribute::RANGE_SIZE,
-            attribute::IPC_CAPABLE,
+        use attribute::*;
+        let asked = [
+            MEMORY_TYPE,
+            DEVICE_ORDINAL,
+            CONTEXT,
+            BUFFER_ID,
+            RANGE_START,
+            RANGE_SIZE,
+            IPC_CAPABLE,
         ];
-        let mut values = [0_u64; ASKED.len()];
-        let places = values.each_mut().map(std::ptr::from_mut);
-        // SAFETY: no attribute is wider than its place. Narrower ones fill its low bytes.
-        unsafe { (self.api.pointer_attributes)(8, ASKED.as_ptr(), places.as_ptr(), address) }
-            .ok()?;
-        let [
-            memory_type,
-            gpu,
-            context,
-            device_address,
-            buffer,
-            base,
-            size,
-            exportable,
-        ] = values;
+        let [memory_type, gpu, context, buffer, base, size, exportable] =
+            self.attributes(asked, address)?;
         Ok(Facts {
             memory_type,
             gpu: gpu as usize,
             context: Handle(context as usize),
-            device_address,
             buffer,
             base,
             size,
             exportable: exportable != 0,
         })
+    }
+
+    /// Whether the current GPU's kernels see pinned memory at its host address.
+    pub(crate) fn is_addressable(&self, address: u64, _: &Entered) -> bool {
+        self.attributes([attribute::DEVICE_POINTER], address) == Ok([address])
     }
 
     /// Logs a failure on the data path, whose error has no room for words.
@@ -235,12 +271,26 @@ impl Runtime {
 }
 
 /// While it lives, a GPU's context is current on this thread.
-pub(crate) struct Entered(&'static Api, PhantomData<*const ()>);
+pub(crate) struct Entered(Relaxed);
 
 impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: this pops what `enter` pushed.
-        let _ = output(|context| unsafe { (self.0.pop_context)(context) });
+        let _ = output(|context| unsafe { (self.0.api.pop_context)(context) });
+    }
+}
+
+/// See [`Runtime::relax`].
+pub(crate) struct Relaxed {
+    api: &'static Api,
+    earlier_mode: u32,
+    _thread: PhantomData<*const ()>,
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        // SAFETY: the call swaps one integer.
+        let _ = unsafe { (self.api.swap_capture_mode)(&raw mut self.earlier_mode) };
     }
 }
 

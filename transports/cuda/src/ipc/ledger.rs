@@ -212,3 +212,37 @@ impl Drop for Claim {
         self.ledger.layout().claims[self.index].store(0, Release);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{fs::File, os::unix::fs::FileExt};
+
+    use super::*;
+
+    /// Other releases map the same file, so a change here needs a new format version.
+    #[test]
+    fn golden_layout() {
+        let (ledger, file) = Ledger::create("golden").unwrap();
+        let (ledger, file) = (Rc::new(ledger), File::from(file));
+        let export = Export {
+            access: Access::READ | Access::WRITE,
+            len: 4,
+            offset: 5,
+            base: 6,
+            buffer: 7,
+            gpu_uuid: [8, 9],
+            handle: IpcHandle([10, 11, 12, 13, 14, 15, 16, 17]),
+        };
+        ledger.publish([1, 2], &export);
+        let _claims = [Subject::Label(1), Subject::Buffer(7)].map(|it| ledger.claim(it).unwrap());
+        let word = |index: u64| {
+            let mut bytes = [0; 8];
+            file.read_exact_at(&mut bytes, index * 8).unwrap();
+            u64::from_ne_bytes(bytes)
+        };
+        let pid = u64::from(std::process::id()) << 41;
+        assert_eq!([0, 1, 2].map(word), [2, pid | 2, pid | 15]);
+        assert!((65_553..65_569).map(word).eq(2..18));
+        assert_eq!(file.metadata().unwrap().len(), 8_912_904);
+    }
+}

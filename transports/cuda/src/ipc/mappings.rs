@@ -46,7 +46,8 @@ struct Id {
 }
 
 struct Entry {
-    mapped: Rc<Mapped>,
+    /// `None` if the driver refused, as it does between GPUs that cannot reach each other.
+    mapped: Option<Rc<Mapped>>,
     ledger: Rc<Ledger>,
     /// The keys through which it was used.
     keys: HashMap<Pass, Weak<()>>,
@@ -89,8 +90,12 @@ impl Mappings {
             gpu,
         };
         if !self.entries.contains_key(&id) {
+            let mapped = match self.map(ledger, export, gpu) {
+                Err(Error::Unsupported) => None,
+                mapped => Some(Rc::new(mapped?)),
+            };
             let entry = Entry {
-                mapped: Rc::new(self.map(ledger, export, gpu)?),
+                mapped,
                 ledger: Rc::clone(ledger),
                 keys: HashMap::new(),
                 keyless_since: None,
@@ -104,7 +109,7 @@ impl Mappings {
         if let Some(KeyLife(life)) = remote.key_attachment() {
             entry.keys.insert(remote.key_words(), Arc::downgrade(life));
         }
-        Ok(Rc::clone(&entry.mapped))
+        entry.mapped.clone().ok_or(Error::Unsupported)
     }
 
     #[cold]
@@ -161,7 +166,8 @@ impl Mappings {
     }
 
     pub(super) fn counters(&self, counters: &mut Counters) {
-        counters.push("mappings", self.entries.len() as u64);
+        let mapped = self.entries.values().filter(|entry| entry.mapped.is_some());
+        counters.push("mappings", mapped.count() as u64);
         counters.push("mappings_opened", self.opened);
     }
 }

@@ -211,7 +211,7 @@ impl<T> Queue<T> {
             return copies.filter(|copy| copy.len > 0).try_for_each(|copy| {
                 self.copy_calls += 1;
                 // SAFETY: as for `start`.
-                unsafe { (self.runtime.api.copy)(copy.to, copy.from, copy.len, stream) }.ok()
+                unsafe { self.runtime.copy((copy.to, copy.from, copy.len), stream) }
             });
         };
         self.kernel_launches += 1;
@@ -239,8 +239,10 @@ impl<T> Queue<T> {
     /// The oldest operation and its outcome, if it is over.
     #[inline]
     pub(crate) fn finished(&mut self) -> Option<(T, Result<()>)> {
+        let event = self.entries.front()?.event;
+        let _relaxed = self.runtime.relax();
         // SAFETY: the event is alive. It knows its own context.
-        let status = unsafe { (self.runtime.api.query_event)(self.entries.front()?.event) };
+        let status = unsafe { (self.runtime.api.query_event)(event) };
         if status == Status::NOT_READY {
             return None;
         }

@@ -10,6 +10,9 @@ use crate::{
 
 /// A card may hand a reply of up to this size to the processor, and so refuses it for a device.
 const SHORT_GET: usize = 64;
+/// From here on, a transfer pins its host memory for good. Staging is bound by one core's copying,
+/// which is several times slower than the bus.
+const KEEP_PINNED_FROM: usize = 2 << 20;
 
 impl Engine {
     /// The resource by which the peer can fetch a rendezvous from such memory.
@@ -34,7 +37,6 @@ impl Engine {
     }
 
     /// Whether [`move_on_device`](Self::move_on_device) can take `pages` of `buffer` over `route`.
-    /// Host memory qualifies only as a region, which is pinned already.
     pub(in crate::engine) fn goes_directly(
         &mut self,
         slot: usize,
@@ -74,10 +76,16 @@ impl Engine {
         let is_region = buffer.registration(&self.context, lane.local).is_some();
         if buffer.is_list()
             || !resource.md.attributes().memory_types.contains(&memory_type)
-            || (memory_type == MemoryType::Host && !is_region)
             || (resource.is_rdma_device() && !peer.use_device_rdma)
             || (!has_lists && !is_put && pages.iter().any(|page| page.len <= SHORT_GET))
         {
+            return Ok(false);
+        }
+        let is_pageable = memory_type == MemoryType::Host
+            && !is_region
+            && !keep_pinned(&resource.md, buffer, pages);
+        // Pinning for one message costs more than staging. A put or get must not need the peer.
+        if is_pageable && request.operation == Operation::Receive {
             return Ok(false);
         }
         let device = request.device.get_or_insert_default();
@@ -209,6 +217,15 @@ impl Engine {
         path.reason = Some(why);
         Some(path)
     }
+}
+
+/// Pins host memory until it is freed, if the transfer is large and fills half of a `Memory`.
+/// Nothing else tells when it is freed.
+fn keep_pinned(md: &uct::Md, buffer: &Buffer, pages: &[Page]) -> bool {
+    let moved: usize = pages.iter().map(|page| page.len).sum();
+    buffer.whole_memory().is_some_and(|memory| {
+        moved >= KEEP_PINNED_FROM.max(memory.len() / 2) && md.keep_registered(memory).is_ok()
+    })
 }
 
 fn copy_list(
