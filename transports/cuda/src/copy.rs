@@ -75,7 +75,8 @@ struct CopyDomain {
     targets: Targets,
 }
 
-impl MdDriver for CopyDomain {
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl MdDriver for CopyDomain {
     fn attributes(&self) -> Attributes {
         Domain::attributes(Capabilities::empty(), 25e9)
     }

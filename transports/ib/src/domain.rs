@@ -37,7 +37,8 @@ pub(crate) struct Domain<S: Scheme> {
     pub(crate) memory_types: Vec<MemoryType>,
 }
 
-impl<S: Scheme> MdDriver for Domain<S> {
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl<S: Scheme> MdDriver for Domain<S> {
     fn attributes(&self) -> Attributes {
         let Path { port, reliable, .. } = &*self.path;
         let (shape, segment) = (S::shape(&self.path), self.path.ib.seg_size.0);
@@ -85,13 +86,19 @@ impl<S: Scheme> MdDriver for Domain<S> {
             | right(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
             | right(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC);
         let port = &self.path.port;
-        // SAFETY: the core keeps the memory for as long as the registration, and lends no slice of
-        // it while peers have rights. A new region is live.
+        let _memory = (!access.is_empty()).then(|| memory.clone());
+        // SAFETY: where peers have rights, the clone keeps the memory, and keeps it from lending a
+        // slice. Otherwise only operations use it, and they hold it. A new region is live.
         unsafe {
             let region = port.register(start, memory.len(), rights & port.remote_rights())?;
             let ibv_mr { lkey, rkey, .. } = *region.as_ptr();
             let region = Some(region);
-            Ok(Box::new(Keys { region, lkey, rkey }))
+            Ok(Box::new(Keys {
+                region,
+                _memory,
+                lkey,
+                rkey,
+            }))
         }
     }
 
@@ -108,6 +115,8 @@ impl<S: Scheme> MdDriver for Domain<S> {
 #[derive(Default)]
 struct Keys {
     region: Option<Owned<ibv_mr>>,
+    /// Held while peers have rights, and dropped after the region.
+    _memory: Option<Memory>,
     lkey: u32,
     rkey: u32,
 }

@@ -67,7 +67,9 @@ struct Domain {
     keys: KeyTable,
 }
 
-impl MdDriver for Domain {
+#[allow(unsafe_code)]
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl MdDriver for Domain {
     fn attributes(&self) -> Attributes {
         let (message, pieces) = (self.max_message, 16);
         let mut attributes = Attributes::default();

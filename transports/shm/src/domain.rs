@@ -44,7 +44,9 @@ impl Domain {
     }
 }
 
-impl MdDriver for Domain {
+#[allow(unsafe_code)]
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl MdDriver for Domain {
     fn attributes(&self) -> Attributes {
         let message = self.geometry.max_message();
         let mut attributes = Attributes::default();

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
@@ -149,6 +150,21 @@ impl Drop for QueueMemory {
     }
 }
 
+/// Copies where the compiler cannot see it, since the program may touch its memory during a
+/// transfer. With Rust's own copies, that race would be undefined.
+///
+/// # Safety
+/// `from` is readable and `to` writable for `len` bytes.
+unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
+    type Copier = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+    unsafe extern "C" {
+        fn memmove(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
+    }
+    static COPIER: Copier = memmove;
+    // SAFETY: the static is initialized, and the caller vouches for the ranges.
+    unsafe { ptr::read_volatile(&COPIER)(to.cast(), from.cast(), len) };
+}
+
 /// A range of the program's memory that the card may touch.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dma {
@@ -184,7 +200,7 @@ impl Dma {
         bytes.reserve(self.len);
         // SAFETY: the range is mapped, and the bytes copied fill the room just reserved.
         unsafe {
-            ptr::copy_nonoverlapping(
+            racy_copy(
                 self.as_ptr(0),
                 bytes.as_mut_ptr().add(bytes.len()),
                 self.len,
@@ -200,11 +216,11 @@ impl Dma {
         // SAFETY: the range is mapped and as long as `bytes`, and a whole word is aligned.
         unsafe {
             if let Some((body, word)) = bytes.split_last_chunk().filter(|_| ends_aligned) {
-                ptr::copy_nonoverlapping(body.as_ptr(), self.as_ptr(0), body.len());
+                racy_copy(body.as_ptr(), self.as_ptr(0), body.len());
                 AtomicU64::from_ptr(self.as_ptr(body.len()))
                     .store(u64::from_ne_bytes(*word), Ordering::Release);
             } else if let Some((&last, body)) = bytes.split_last() {
-                ptr::copy_nonoverlapping(body.as_ptr(), self.as_ptr(0), body.len());
+                racy_copy(body.as_ptr(), self.as_ptr(0), body.len());
                 AtomicU8::from_ptr(self.as_ptr(body.len())).store(last, Ordering::Release);
             }
         }

@@ -92,7 +92,9 @@ struct Domain {
     setup: Setup,
 }
 
-impl MdDriver for Domain {
+#[allow(unsafe_code)]
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl MdDriver for Domain {
     fn attributes(&self) -> Attributes {
         let device = self.network.device();
         let copied = self.settings.tx_seg_size.0.min(MAX_COPIED);

@@ -25,7 +25,8 @@ impl<'a> Span<'a> {
     ///
     /// # Safety
     ///
-    /// They must stay readable and writable for `'a`, with no Rust reference to them in use.
+    /// They must stay readable for `'a`. If they may be written meanwhile, through the span or
+    /// otherwise, they must be writable, with no Rust reference to them in use.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
         let memory = PhantomData;

@@ -36,7 +36,14 @@ pub trait Transport: Send + Sync + 'static {
 }
 
 /// A transport opened on a device. It outlives its registrations and interfaces.
-pub trait MdDriver: Send + Sync {
+///
+/// # Safety
+///
+/// Interfaces rely on the core's checks, so the attributes must allow nothing that they cannot do.
+/// Each must report to the `Host` that it was opened with, and get only registrations and keys of
+/// its own domain. A registration that gives access must itself keep its memory allocated, and from
+/// lending a slice, until it is revoked. Holding a clone does both.
+pub unsafe trait MdDriver: Send + Sync {
     /// What its interfaces can do. The core refuses operations outside these.
     fn attributes(&self) -> Attributes;
 

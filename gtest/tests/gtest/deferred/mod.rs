@@ -58,7 +58,9 @@ impl Transport for Deferred {
 
 struct Domain(KeyTable);
 
-impl MdDriver for Domain {
+#[allow(unsafe_code)]
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl MdDriver for Domain {
     fn attributes(&self) -> Attributes {
         let mut attributes = Attributes::default();
         attributes.capabilities = (Capabilities::AM

@@ -88,7 +88,9 @@ impl Transport for Far<Tcp> {
     }
 }
 
-impl MdDriver for Far<Box<dyn MdDriver>> {
+#[allow(unsafe_code)]
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl MdDriver for Far<Box<dyn MdDriver>> {
     fn attributes(&self) -> Attributes {
         self.0.attributes()
     }

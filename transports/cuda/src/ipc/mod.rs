@@ -87,7 +87,9 @@ struct IpcDomain {
     exports: Arc<export::Exports>,
 }
 
-impl MdDriver for IpcDomain {
+#[allow(unsafe_code)]
+// SAFETY: the attributes, keys and interfaces are those of one domain.
+unsafe impl MdDriver for IpcDomain {
     fn attributes(&self) -> Attributes {
         Domain::attributes(Capabilities::INTER_PROCESS, 300e9)
     }
