@@ -5,10 +5,11 @@ use std::{
     io::ErrorKind,
     os::{
         fd::{AsFd, AsRawFd},
-        unix::fs::{MetadataExt, OpenOptionsExt},
+        unix::fs::OpenOptionsExt,
     },
 };
 
+use ucrux_ucs::sys::{boot_id, namespace_id};
 use ucrux_uct::{Error, SetupError, transport::Reader};
 
 use super::ledger::{Ledger, Pass};
@@ -33,11 +34,9 @@ pub(super) fn file_name(ledger: u64) -> String {
 impl IfaceAddress {
     pub(super) fn here(file: impl AsRawFd, ledger: u64, pass: Pass) -> Result<Self, SetupError> {
         let failed = |error| SetupError::os("read /proc, which cuda_ipc needs", error);
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").map_err(failed)?;
-        let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or_default();
         Ok(Self {
-            boot: (boot >> 64) as u64 ^ boot as u64,
-            pid_namespace: fs::metadata("/proc/self/ns/pid").map_err(failed)?.ino(),
+            boot: boot_id().map_err(failed)?,
+            pid_namespace: namespace_id("pid").map_err(failed)?,
             pid: std::process::id().into(),
             descriptor: file.as_raw_fd() as u64,
             ledger,

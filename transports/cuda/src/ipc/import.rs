@@ -7,6 +7,7 @@ use std::{
     time::Instant,
 };
 
+use ucrux_ucs::sys::ProcessWatch;
 use ucrux_uct::{
     Access, Counters, Error, Remote, Result, SetupError,
     transport::{EndpointId, EndpointMap, Host, Reader},
@@ -18,7 +19,6 @@ use super::{
     export::Published,
     ledger::{Claim, Ledger, Pass},
     mappings::{Mapped, Mappings},
-    process::Process,
 };
 use crate::{
     driver::Runtime,
@@ -30,7 +30,7 @@ use crate::{
 struct Peer {
     ledger: Rc<Ledger>,
     /// `None` for this process.
-    process: Option<Process>,
+    process: Option<ProcessWatch>,
     endpoints: usize,
 }
 
@@ -92,7 +92,7 @@ unsafe impl Peers for Importer {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 // Finding the ledger afterwards proves that this is the right process.
-                let process = Process::watch(address.pid).ok_or_else(gone)?;
+                let process = ProcessWatch::watch(address.pid).ok_or_else(gone)?;
                 new.insert(Peer {
                     ledger: Rc::new(address.open_ledger()?),
                     process: (address.pid != self.address.pid).then_some(process),

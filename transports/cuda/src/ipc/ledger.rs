@@ -13,9 +13,9 @@ use std::{
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use ucrux_ucs::sys::Mapping;
+use ucrux_ucs::sys::ProcessWatch;
 use ucrux_uct::{Access, Error, SetupError};
 
-use super::process::Process;
 use crate::driver::api::IpcHandle;
 
 pub(super) const LABELS: usize = 1 << 16;
@@ -191,7 +191,7 @@ impl Ledger {
             if claim == 0 || claim % (1 << SUBJECT_BITS) != subject.to_bits() {
                 return false;
             }
-            let owner = Process::watch(claim >> SUBJECT_BITS);
+            let owner = ProcessWatch::watch(claim >> SUBJECT_BITS);
             let running = owner.is_some_and(|owner| owner.is_running());
             if !running {
                 let _ = place.compare_exchange(claim, 0, SeqCst, Relaxed);

@@ -10,7 +10,6 @@ mod export;
 mod import;
 mod ledger;
 mod mappings;
-mod process;
 
 use std::{sync::Arc, time::Duration};
 

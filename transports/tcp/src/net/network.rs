@@ -1,13 +1,10 @@
 //! This host's place in the network: what to tell peers, and how to reach them.
 
-use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::unix::fs::MetadataExt,
-};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use rustix::net::{SocketFlags, SocketType, connect, socket_with};
 use ucrux_config::Auto;
+use ucrux_ucs::sys::{boot_id, namespace_id};
 use ucrux_uct::{Error, SetupError};
 
 use super::{
@@ -34,7 +31,7 @@ impl Network {
             let message = format!("the network interface {name:?} is down; see `ip address`");
             return Err(SetupError::new(Error::NoDevice, message));
         }
-        let stack = stack_identity();
+        let stack = boot_id().unwrap_or(0) ^ namespace_id("net").unwrap_or(0);
         Ok(Self { devices, stack })
     }
 
@@ -126,12 +123,4 @@ fn has_route(to: SocketAddr) -> Result<bool, SetupError> {
         Err(rustix::io::Errno::AFNOSUPPORT) => Ok(false),
         Err(error) => Err(SetupError::os("look up a route", error)),
     }
-}
-
-/// A number for this boot of this kernel and the calling thread's network namespace.
-fn stack_identity() -> u64 {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0);
-    let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |it| it.ino());
-    (boot >> 64) as u64 ^ boot as u64 ^ namespace
 }
