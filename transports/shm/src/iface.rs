@@ -187,6 +187,14 @@ impl Driver {
 
     /// Repeats calls, and reports each end once the peer's last messages have been delivered.
     fn settle(&mut self) {
+        // One that has ended never gets room, and would keep every poll on its slow path.
+        if !self.unsettled.is_empty() {
+            self.waiting.retain(|&id| {
+                let outbound = &mut self.endpoints[id];
+                outbound.waiting = outbound.end.is_none();
+                outbound.waiting
+            });
+        }
         for id in std::mem::take(&mut self.unsettled) {
             let Some(outbound) = self.endpoints.get_mut(id) else {
                 continue;

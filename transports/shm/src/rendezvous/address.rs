@@ -1,13 +1,9 @@
 //! Where an interface listens, and who can get there.
 
-use std::{
-    fs,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use rustix::net::SocketAddrUnix;
-use ucrux_ucs::sys::random_secret;
+use ucrux_ucs::sys::{boot_id, namespace_id, random_secret};
 use ucrux_uct::{Error, SetupError, transport::Reader};
 
 /// Stands for a host or namespace that `/proc` does not reveal. Connecting then decides.
@@ -25,15 +21,12 @@ pub(crate) struct Locale {
 
 impl Locale {
     pub(crate) fn here(socket_dir: &str) -> Result<Self, SetupError> {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        let boot = boot.and_then(|id| u128::from_str_radix(&id.trim().replace('-', ""), 16).ok());
-        let namespace = fs::metadata("/proc/thread-self/ns/net");
         // An absolute path keeps working after the program changes directory.
         let socket_dir = (!socket_dir.is_empty()).then(|| std::path::absolute(socket_dir));
         let unresolved = |error| SetupError::os("resolve SHM_SOCKET_DIR", error);
         Ok(Self {
-            boot: boot.map_or(UNKNOWN, |id| (id >> 64) as u64 ^ id as u64),
-            network_namespace: namespace.map_or(UNKNOWN, |namespace| namespace.ino()),
+            boot: boot_id().unwrap_or(UNKNOWN),
+            network_namespace: namespace_id("net").unwrap_or(UNKNOWN),
             socket_dir: socket_dir.transpose().map_err(unresolved)?,
         })
     }
@@ -125,4 +118,20 @@ impl IfaceAddress {
         };
         bytes.finish().map(|()| address)
     }
+}
+
+#[test]
+fn version_one_keeps_its_bytes() {
+    let address = IfaceAddress {
+        boot: 0x11,
+        network_namespace: 0x22,
+        name: 0x33,
+        secret: 0x44,
+        in_directory: true,
+    };
+    let mut bytes = Vec::new();
+    address.pack(&mut bytes);
+    let words = [0x11, 0x22, 0x33, 0x44].map(u64::to_le_bytes);
+    assert_eq!(bytes, [words.as_flattened(), &[1]].concat());
+    assert_eq!(socket_name(address.name), "ucrux-shm-0000000000000033");
 }

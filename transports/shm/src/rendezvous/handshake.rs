@@ -173,6 +173,27 @@ mod tests {
         let golden = [b"ucruxshm", words.map(u64::to_le_bytes).as_flattened()].concat();
         assert_eq!(hello().encode()[..], golden);
         assert_eq!(Hello::decode(&golden, 0x1111), Ok(hello()));
+
+        let answer =
+            |words: [u64; 7]| [b"ucruxshm", words.map(u64::to_le_bytes).as_flattened()].concat();
+        let welcome = Welcome {
+            bell_group: 5,
+            arena_stamp: 0x3333,
+        };
+        let golden = answer([1, 0, 5, 0x3333, 0, 0, 0]);
+        assert_eq!(Answer::welcome(welcome)[..], golden);
+        assert_eq!(Answer::decode(&golden), Ok(welcome));
+        let causes = [
+            Error::InvalidAddress,
+            Error::LimitReached,
+            Error::OutOfMemory,
+            Error::Protocol,
+        ];
+        for (code, cause) in (1..).zip(causes) {
+            let golden = answer([1, code, 0, 0, 0, 0, 0]);
+            assert_eq!(Answer::refusal(cause)[..], golden);
+            assert_eq!(Answer::decode(&golden).unwrap_err().kind(), cause);
+        }
     }
 
     #[test]
