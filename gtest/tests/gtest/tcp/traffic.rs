@@ -13,6 +13,7 @@ mod case {
         idle_peer_holds_no_buffer, dry_pool, mutual_floods_of_gets, long_pause_is_no_failure,
         revoked_during_a_get, revoked_during_a_put, cancel_keeps_the_stream_in_step,
         fence_protects_a_long_get, refusal_spares_other_endpoints,
+        refusals_outnumber_the_buffer,
     );
 }
 
@@ -238,4 +239,35 @@ fn refusal_spares_other_endpoints(target: &Target) {
     assert_eq!(sibling.endpoint.state(), EndpointState::Connected);
     assert_eq!(pair.sender.failures.len(), 1);
     assert!(pair.receiver.counter("accesses_refused") > 1000);
+}
+
+/// The target's output is blocked while it owes more refusals than its buffer holds.
+fn refusals_outnumber_the_buffer(target: &Target) {
+    const COUNT: u64 = 4000;
+    let pair = target.pair();
+    let (back, Window { key, region }) = (pair.reversed(), pair.window(8));
+    let doomed: Vec<_> = (0..COUNT)
+        .map(|_| pair.sender.connect(&pair.receiver))
+        .collect();
+    pair.settle();
+    drop(region);
+    let flood = Stream::to(&pair.sender, 1);
+    pair.receiver.wait_until(|| {
+        let before = flood.sent();
+        pair.receiver.settle();
+        flood.fill(&back.endpoint);
+        flood.sent() == before
+    });
+    // The sender does not progress, and so reads nothing.
+    for endpoint in &doomed {
+        endpoint.put_short(&[1], key.at(0)).unwrap();
+    }
+    assert!(pair.sender.iface.flush().unwrap().is_pending());
+    pair.receiver.wait_until(|| {
+        pair.receiver.counter("accesses_refused") == COUNT || !back.endpoint.state().is_alive()
+    });
+    pair.wait_until(|| doomed.iter().all(|it| !it.state().is_alive()));
+    assert!(doomed.iter().all(|it| it.check() == Err(Error::InvalidKey)));
+    pair.wait_until(|| flood.is_delivered());
+    assert_in_step(&pair);
 }

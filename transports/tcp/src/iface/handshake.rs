@@ -232,7 +232,10 @@ impl Driver {
         let connection = &mut self.connections[key];
         connection.is_local = socket.enter_service(&self.domain.settings);
         connection.socket = Some(socket);
-        (connection.session.endpoints().iter()).for_each(|&it| self.shared.host.connected(it));
+        connection
+            .session
+            .endpoints()
+            .for_each(|it| self.shared.host.connected(it));
         self.watch_socket(key);
         if self.connections.contains(key) {
             self.probe(key);

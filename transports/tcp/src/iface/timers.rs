@@ -70,7 +70,9 @@ impl Driver {
         let (session, watch) = (&mut connection.session, &mut connection.watch);
         if session.awaits_only_delivery() && socket.unacknowledged() == 0 {
             session.on_delivered(&self.shared);
-            (session.endpoints().iter()).for_each(|&it| self.shared.host.writable(it));
+            session
+                .endpoints()
+                .for_each(|it| self.shared.host.writable(it));
         }
         if watch.is_on && watch.next_look.is_none_or(|due| now >= due) {
             if watch.finds_lost(socket.health(), now, self.domain.settings.peer_timeout) {

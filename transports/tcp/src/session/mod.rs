@@ -11,7 +11,10 @@ mod reads;
 mod send;
 mod target;
 
-use std::{collections::VecDeque, ptr};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ptr,
+};
 
 use ucrux_uct::{
     Error, Result, Span,
@@ -41,6 +44,8 @@ const COPY_BELOW: usize = 2 << 10;
 const MAX_READS: usize = 128;
 /// The most flush frames that may await theirs.
 const MAX_ASKS: usize = 16;
+/// The most refusals that may wait for a peer to read, beside those that fit in the buffer.
+const MAX_REFUSALS: usize = 1 << 16;
 /// Replies may fill the buffer this far. The rest is for this side's own control frames.
 const REPLY_LIMIT: usize = CAPACITY - 1024;
 
@@ -86,27 +91,32 @@ pub(crate) struct Session {
     fenced: bool,
     flushes: Flushes,
     target: Target,
-    endpoints: Vec<EndpointId>,
+    /// By their indices.
+    endpoints: BTreeMap<u32, EndpointId>,
     /// An endpoint was turned away, and must hear when to try again.
     starved: bool,
 }
 
 impl Session {
     pub(crate) fn attach(&mut self, endpoint: EndpointId) {
-        self.endpoints.push(endpoint);
+        self.endpoints.insert(endpoint.index(), endpoint);
     }
 
-    pub(crate) fn endpoints(&self) -> &[EndpointId] {
-        &self.endpoints
+    pub(crate) fn endpoints(&self) -> impl Iterator<Item = EndpointId> {
+        self.endpoints.values().copied()
+    }
+
+    fn is_attached(&self, endpoint: EndpointId) -> bool {
+        self.endpoints.get(&endpoint.index()) == Some(&endpoint)
     }
 
     /// Completes all of an endpoint's operations now, and forgets it. What it sent still goes out,
     /// so without a `cause` its sends succeed and only the rest is cancelled.
     pub(crate) fn detach(&mut self, endpoint: EndpointId, cause: Option<Error>, shared: &Shared) {
-        let Some(position) = self.endpoints.iter().rposition(|&it| it == endpoint) else {
+        if !self.is_attached(endpoint) {
             return;
-        };
-        self.endpoints.swap_remove(position);
+        }
+        self.endpoints.remove(&endpoint.index());
         (self.output).let_go_of(endpoint, cause.map_or(Ok(()), Err), shared);
         let cause = cause.unwrap_or(Error::Canceled);
         let reads = self.reads.iter_mut();
@@ -116,7 +126,7 @@ impl Session {
 
     /// The target refused an access, which ends that endpoint alone.
     fn fail_endpoint(&mut self, endpoint: EndpointId, cause: Error, shared: &Shared) {
-        if self.endpoints.contains(&endpoint) {
+        if self.is_attached(endpoint) {
             self.detach(endpoint, Some(cause), shared);
             shared.host.failed(endpoint, cause);
         }
@@ -128,7 +138,7 @@ impl Session {
         self.input.abandon(&mut shared.buffers);
         (self.reads.iter_mut()).for_each(|read| read.fail(cause, shared));
         self.flushes.fail(None, cause, shared);
-        for endpoint in self.endpoints {
+        for endpoint in self.endpoints.into_values() {
             match cause {
                 Error::PeerClosed => shared.host.peer_closed(endpoint),
                 _ => shared.host.failed(endpoint, cause),
@@ -158,7 +168,8 @@ impl Session {
     fn wake_if_room(&mut self, shared: &Shared) {
         if self.starved && self.has_room() {
             self.starved = false;
-            (self.endpoints.iter()).for_each(|&endpoint| shared.host.writable(endpoint));
+            self.endpoints()
+                .for_each(|endpoint| shared.host.writable(endpoint));
         }
     }
 

@@ -35,9 +35,9 @@ pub(super) enum Source {
         endpoint: EndpointId,
         operation: Option<Operation>,
     },
-    /// The rest of such a piece, whose memory had to be released.
+    /// The rest of such a piece, whose memory had to be released; or a frame without room.
     Copy(Memory),
-    /// The same, when there was no memory for the copy. The stream cannot go on.
+    /// Such a rest, when there was no memory for the copy. The stream cannot go on.
     Lost,
     /// The answer to a get. A [`Frame::Done`] must be the next thing in the buffer.
     Region { grant: Grant, offset: usize },
@@ -85,6 +85,10 @@ impl Output {
     #[inline]
     pub(super) fn own_payload(&self) -> usize {
         self.own_payload
+    }
+
+    pub(super) fn insert_count(&self) -> usize {
+        self.inserts.len()
     }
 
     #[inline]

@@ -5,8 +5,8 @@ use ucrux_uct::{
     transport::{Atomic, Grant, KeyTable},
 };
 
-use super::{COPY_BELOW, GATHER, REPLY_LIMIT, Session, Shared, output::Source};
-use crate::wire::frame::{Frame, MAX_VALUE, Place};
+use super::{COPY_BELOW, GATHER, MAX_REFUSALS, REPLY_LIMIT, Session, Shared, output::Source};
+use crate::wire::frame::{Frame, MAX_CONTROL, MAX_VALUE, Place};
 
 #[derive(Default)]
 pub(super) struct Target {
@@ -52,7 +52,8 @@ impl Session {
         Ok(())
     }
 
-    /// Refuses an access that expects no answer.
+    /// Refuses an access that expects no answer. The peer does not count those, so a refusal must
+    /// not take the room that is reserved for answers.
     #[cold]
     pub(super) fn refuse(&mut self, place: Place, cause: Error, shared: &mut Shared) -> Result<()> {
         shared.refusals += 1;
@@ -64,7 +65,17 @@ impl Session {
             return Ok(());
         }
         refused.push(endpoint);
-        self.reply(Frame::Refused { endpoint, cause }, shared)
+        let frame = Frame::Refused { endpoint, cause };
+        if self.output.buffered() < GATHER {
+            return self.reply(frame, shared);
+        }
+        if self.output.insert_count() >= MAX_REFUSALS {
+            return Err(Error::Protocol);
+        }
+        let mut bytes = vec![0; MAX_CONTROL];
+        let len = frame.encode(&mut bytes);
+        self.output.insert(len, Source::Copy(bytes.into()));
+        Ok(())
     }
 
     fn answer(&mut self, value: Result<&[u8]>, shared: &mut Shared) -> Result<()> {
