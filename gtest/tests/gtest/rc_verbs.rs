@@ -16,8 +16,7 @@ fn emulated() -> Target {
 }
 
 fn hardware() -> Target {
-    let reason = "the kernel keeps a parent's queue pairs alive for its child";
-    Target::hardware("rc_verbs").except("guest::fork_hides_no_death", reason)
+    Target::hardware("rc_verbs")
 }
 
 conformance!(softnic: emulated());

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ucrux_ucs::arbiter::Rota;
 
-use crate::settings::ReliableSettings;
+use crate::{neighbours::Neighbours, settings::ReliableSettings};
 
 const PROBES_PER_TICK: u32 = 512;
 /// How soon a sleeping worker goes on with an unfinished round.
@@ -42,6 +42,8 @@ struct Round {
 }
 
 pub(crate) struct Keepalive {
+    pub(crate) neighbours: Neighbours,
+    next_look: Option<Instant>,
     rounds: [Round; 2],
     urgent: Rota,
     budget: u32,
@@ -58,6 +60,8 @@ impl Keepalive {
                 period: period.value(),
                 ..Round::default()
             }),
+            neighbours: Neighbours::default(),
+            next_look: None,
             urgent: Rota::default(),
             budget: 0,
         }
@@ -79,6 +83,7 @@ impl Keepalive {
     pub(crate) fn forget(&mut self, peer: u32) {
         self.leave_rounds(peer);
         self.urgent.remove(peer);
+        self.neighbours.forget(peer);
     }
 
     fn leave_rounds(&mut self, peer: u32) {
@@ -107,6 +112,17 @@ impl Keepalive {
                 (round.left, round.next_start) = (round.count, Some(now + period));
             }
         }
+    }
+
+    /// Whether any neighbour is dead. It looks twice in a round of probes on this host, so that a
+    /// worker which sleeps between rounds looks in each.
+    pub(crate) fn look_for_deaths(&mut self, now: Instant) -> bool {
+        let period = self.rounds[Pace::ThisHost as usize].period;
+        let Some(period) = period.filter(|_| self.next_look.is_none_or(|next| now >= next)) else {
+            return false;
+        };
+        self.next_look = Some(now + period / 2);
+        self.neighbours.look()
     }
 
     /// The next peer that is due.

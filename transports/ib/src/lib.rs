@@ -18,6 +18,7 @@ mod flow;
 mod gpu_direct;
 mod keepalive;
 mod mlx5;
+mod neighbours;
 mod path;
 mod plain;
 mod queue;

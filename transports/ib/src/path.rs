@@ -3,7 +3,10 @@
 use std::{net::Ipv6Addr, time::Duration};
 
 use ucrux_rdma_core_sys::*;
-use ucrux_ucs::{block_pool::BlockPoolSettings, sys::random_secret};
+use ucrux_ucs::{
+    block_pool::BlockPoolSettings,
+    sys::{boot_id, random_secret},
+};
 use ucrux_uct::{
     Error, SetupError,
     transport::{Reader, Setup},
@@ -131,7 +134,8 @@ impl Path {
             pkey,
             mtu: mtu as u8,
             seg_size: ib.seg_size.0,
-            host: host_id()? as u16 >> 5,
+            // Without `/proc`, peers count as remote.
+            host: boot_id().or_else(|_| random_secret())? as u16 >> 5,
         };
         Ok(Self {
             port,
@@ -211,13 +215,6 @@ impl Path {
     }
 }
 
-/// Tells hosts apart. Without `/proc` it is random, and every peer counts as remote.
-fn host_id() -> Result<u64, SetupError> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let id = u128::from_str_radix(&boot.trim().replace('-', ""), 16);
-    id.map_or_else(|_| random_secret(), |id| Ok(id as u64))
-}
-
 /// The nearest code; `n` stands for 4.096 µs × 2ⁿ, and 0 would mean never.
 fn encode_timeout(timeout: Duration) -> u8 {
     (timeout.as_secs_f64() / 4.096e-6)
@@ -240,6 +237,27 @@ fn encode_rnr_timer(delay: Duration) -> u8 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn version_one_keeps_its_bytes() {
+        let address = PortAddress {
+            location: Location {
+                lid: 0x0201,
+                gid: [3; 16],
+            },
+            pkey: 0x7fff,
+            seg_size: 8192,
+            host: 0x401,
+            mtu: 5,
+            gid_type: 2,
+        };
+        let mut bytes = Vec::new();
+        address.pack(&mut bytes);
+        assert_eq!(
+            bytes,
+            [&[1, 2][..], &[3; 16], &[0xff, 0x7f, 0x80, 0, 0x36, 0x80]].concat()
+        );
+    }
 
     #[test]
     fn timers_have_the_codes_of_the_specification() {

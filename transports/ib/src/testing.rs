@@ -14,6 +14,7 @@ use crate::{
     driver::{Driver, Scheme},
     flow::Flow,
     mlx5::{Mlx5, Mlx5Ring},
+    neighbours::ProcessName,
     queue::{Lane, Ring},
     rc::Rc,
 };
@@ -174,6 +175,12 @@ impl Internals<'_> {
     /// Hands out free resources, without the rest of a poll.
     pub fn serve(self) {
         with_either!(self.0, driver => driver.scheme.serve());
+    }
+
+    /// Tells the peers that it meets from now on that it lives in the process `pid`.
+    pub fn pose_as(self, pid: u32) {
+        let process = ProcessName::of(pid);
+        with_either!(self.0, driver => driver.scheme.shared_mut().0.process = process);
     }
 
     /// Acts as if the device had reported its own death.

@@ -78,3 +78,18 @@ impl Tag {
         all.into_iter().find(|&notice| Self::notice(notice) == self)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{Notice::*, *};
+
+    #[test]
+    fn version_one_keeps_its_bytes() {
+        let bytes = |tag: Tag| tag.to_immediate().to_ne_bytes();
+        let flags = [0, Tag::SOFT_REQUEST, Tag::HARD_REQUEST, Tag::GRANT];
+        let messages = flags.map(|flag| bytes(Tag::message(AmId::new(31), flag)));
+        assert_eq!(messages, [0x1f, 0x3f, 0x5f, 0x9f].map(|it| [it, 0, 0, 0]));
+        let notices = [Grant, Goodbye, Request, Hello, Leave].map(|it| bytes(Tag::notice(it)));
+        assert_eq!(notices, [1, 2, 3, 4, 5].map(|it| [0, it, 0, 0]));
+    }
+}

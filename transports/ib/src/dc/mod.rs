@@ -22,7 +22,7 @@ use std::{
 use endpoint::{DciOutlet, Endpoint, Flags};
 use grants::{Grants, Requests};
 use monitor::Monitor;
-use notice::{Claim, parse_request};
+use notice::{Claim, parse_greeting, parse_request};
 use peers::{Contact, Peers};
 pub(crate) use pool::NO_DCI;
 use pool::Pool;
@@ -89,9 +89,8 @@ impl Dc {
             Notice::Request => {
                 parse_request(body).and_then(|(claim, from)| self.on_request(claim, from))
             }
-            Notice::Hello | Notice::Leave | Notice::Goodbye => {
-                self.on_greeting(notice, Contact::parse(body)?)
-            }
+            Notice::Hello | Notice::Leave | Notice::Goodbye => parse_greeting(body)
+                .and_then(|(from, process)| self.on_greeting(notice, from, process)),
         }
     }
 }
@@ -303,6 +302,10 @@ impl Scheme for Dc {
     #[inline(always)]
     fn on_completion(&mut self, done: Completed) -> bool {
         self.complete(done)
+    }
+
+    fn on_death(&mut self, peer: u32) {
+        self.end_peer(peer, Error::ConnectionReset);
     }
 
     #[inline(always)]

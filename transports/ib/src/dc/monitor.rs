@@ -9,10 +9,11 @@ use std::collections::VecDeque;
 use ucrux_rdma_core_sys::ibv_qp_attr;
 use ucrux_uct::{Error, SetupError};
 
-use super::{Dc, peers::Contact, pool::Initiator};
+use super::{Dc, notice::greeting_body, peers::Contact, pool::Initiator};
 use crate::{
     keepalive::Pace,
     mlx5::Mlx5,
+    neighbours::ProcessName,
     path::Path,
     queue::{Completed, Fault, Request},
     wire::Notice,
@@ -94,9 +95,9 @@ impl Dc {
             if std::mem::replace(&mut self.peers[key].on_errand, true) {
                 continue;
             }
-            let (notice, contact) = (self.owed_notice(key), self.contact.to_bytes());
-            let request =
-                notice.map_or(Request::probe(), |notice| Request::notice(notice, &contact));
+            let notice = self.owed_notice(key);
+            let body = greeting_body(self.contact, self.resources.process);
+            let request = notice.map_or(Request::probe(), |notice| Request::notice(notice, &body));
             let to = Some(&self.peers[key].route.destination);
             self.monitor
                 .queue
@@ -163,7 +164,12 @@ impl Dc {
         self.review_peer(key);
     }
 
-    pub(super) fn on_greeting(&mut self, notice: Notice, from: Contact) -> Option<()> {
+    pub(super) fn on_greeting(
+        &mut self,
+        notice: Notice,
+        from: Contact,
+        process: ProcessName,
+    ) -> Option<()> {
         let key = match (notice, self.peers.find(&from)) {
             (_, Some(key)) => key,
             (Notice::Hello, None) => self.meet(from)?,
@@ -173,6 +179,9 @@ impl Dc {
             self.end_peer(key, Error::PeerClosed);
         } else {
             self.peers[key].watching = notice == Notice::Hello;
+            if notice == Notice::Hello {
+                self.resources.keepalive.neighbours.watch(key, process);
+            }
             self.review_peer(key);
         }
         Some(())

@@ -2,12 +2,12 @@
 //!
 //! | Notice | Body |
 //! |---|---|
-//! | Hello, Leave, Goodbye | the sender's [`Contact`] |
+//! | Hello, Leave, Goodbye | the sender's [`Contact`], then its process |
 //! | Request | a [`Claim`], then the sender's contact |
 //! | Grant | the request's claim |
 
 use super::peers::Contact;
-use crate::path::Location;
+use crate::{neighbours::ProcessName, path::Location};
 
 /// Which request of which endpoint a grant answers.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -58,6 +58,21 @@ impl Contact {
     }
 }
 
+pub(super) fn greeting_body(
+    from: Contact,
+    process: ProcessName,
+) -> [u8; Contact::LEN + ProcessName::LEN] {
+    let mut body = [0; _];
+    body[..Contact::LEN].copy_from_slice(&from.to_bytes());
+    body[Contact::LEN..].copy_from_slice(&process.to_bytes());
+    body
+}
+
+pub(super) fn parse_greeting(body: &[u8]) -> Option<(Contact, ProcessName)> {
+    let (contact, process) = body.split_last_chunk()?;
+    Some((Contact::parse(contact)?, ProcessName::from_bytes(*process)))
+}
+
 pub(super) fn request_body(claim: Claim, from: Contact) -> [u8; Claim::LEN + Contact::LEN] {
     let mut body = [0; Claim::LEN + Contact::LEN];
     body[..Claim::LEN].copy_from_slice(&claim.to_bytes());
@@ -73,6 +88,37 @@ pub(super) fn parse_request(body: &[u8]) -> Option<(Claim, Contact)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn version_one_keeps_its_bytes() {
+        let contact = Contact {
+            location: Location {
+                lid: 0x0e0d,
+                gid: [15; 16],
+            },
+            target: 0x0b_0a09,
+            key: 0x0807_0605_0403_0201,
+        };
+        let golden_contact = [
+            &[1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 0, 13, 14][..],
+            &[15; 16],
+        ]
+        .concat();
+        let process = ProcessName::from_bytes(*b"pid_birthmar");
+        let greeting = [&golden_contact[..], b"pid_birthmar"].concat();
+        assert_eq!(greeting_body(contact, process)[..], greeting);
+        assert!(parse_greeting(&greeting) == Some((contact, process)));
+
+        let claim = Claim {
+            endpoint: 0x11,
+            sequence: 0x22,
+        };
+        let grant = [0x11, 0, 0, 0, 0, 0, 0, 0, 0x22, 0, 0, 0, 0, 0, 0, 0];
+        let request = [&grant[..], &golden_contact].concat();
+        assert_eq!(claim.to_bytes(), grant);
+        assert_eq!(request_body(claim, contact)[..], request);
+        assert!(parse_request(&request) == Some((claim, contact)));
+    }
 
     #[test]
     fn only_a_whole_request_with_a_possible_target_is_read() {

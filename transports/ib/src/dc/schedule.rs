@@ -9,7 +9,7 @@ use ucrux_uct::{
     transport::{EndpointId, Readiness},
 };
 
-use super::{Dc, endpoint::Flags, pool::NO_DCI};
+use super::{Dc, endpoint::Flags, notice::greeting_body, pool::NO_DCI};
 use crate::{
     driver::{Outlet, Scheme, Traffic},
     queue::Request,
@@ -57,9 +57,9 @@ impl Dc {
             // and close before the monitor's hello arrived, and so seem to have died.
             self.require_room(id)?;
             self.endpoints[id].flags.remove(Flags::GREET);
-            let contact = self.contact.to_bytes();
+            let body = greeting_body(self.contact, self.resources.process);
             self.outlet(id)
-                .post(Request::notice(Notice::Hello, &contact), None);
+                .post(Request::notice(Notice::Hello, &body), None);
         }
         let is_low = flow.enabled && (window == flow.hard || window <= 0);
         if traffic == Traffic::Message && is_low && !self.requests.contains(id) {

@@ -14,15 +14,22 @@ const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 /// How long a closing interface spins before it naps.
 const SPIN: Duration = Duration::from_micros(500);
 
+/// A failure that waits until the arrivals before it are in: one of them may be the peer's last
+/// message, or its goodbye.
+#[derive(Clone, Copy)]
+enum Held {
+    Completion(Completed),
+    /// The processes of some peers have exited.
+    Deaths,
+}
+
 /// What one poll leaves for the next.
 pub(super) struct Intake {
     /// Set when the next poll has more to do than look at the two queues.
     unfinished: bool,
     skipped_completions: bool,
-    /// A failure that waits until the arrivals before it are in: one of them may be the peer's
-    /// last message, or its goodbye.
-    held: Option<Completed>,
-    /// The polls after which those have come in, even if new ones never stop coming.
+    held: Option<Held>,
+    /// The polls after which the arrivals before that have come in, even if new ones never stop coming.
     patience: u32,
     next_health_check: Instant,
     dead: bool,
@@ -103,8 +110,7 @@ impl<S: Scheme> Driver<S> {
             if arrivals == BATCH && self.intake.patience > 0 {
                 return work;
             }
-            self.intake.held = None;
-            self.scheme.on_completion(failure);
+            self.release(failure);
             work += 1;
         }
         // A message reaches its handler sooner without the look at the other queue.
@@ -143,9 +149,26 @@ impl<S: Scheme> Driver<S> {
             self.scheme.on_completion(failure);
             return false;
         }
+        self.put_off(Held::Completion(failure));
+        true
+    }
+
+    fn put_off(&mut self, failure: Held) {
         self.intake.patience = self.resources().path.ib.receive_buffers() / BATCH as u32 + 2;
         (self.intake.held, self.intake.unfinished) = (Some(failure), true);
-        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn release(&mut self, failure: Held) {
+        self.intake.held = None;
+        match failure {
+            Held::Completion(failure) => _ = self.scheme.on_completion(failure),
+            Held::Deaths => {
+                let dead = self.resources().keepalive.neighbours.take_dead();
+                dead.into_iter().for_each(|peer| self.scheme.on_death(peer));
+            }
+        }
     }
 
     pub(crate) fn advance_to(&mut self, now: Instant) {
@@ -161,6 +184,9 @@ impl<S: Scheme> Driver<S> {
         self.resources().now = now;
         self.resources().keepalive.tick(now);
         self.scheme.tick();
+        if self.intake.held.is_none() && self.resources().keepalive.look_for_deaths(now) {
+            self.put_off(Held::Deaths);
+        }
     }
 
     pub(crate) fn abort(&mut self) {

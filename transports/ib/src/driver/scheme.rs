@@ -15,6 +15,7 @@ use crate::{
     domain::Shape,
     flow::Flow,
     keepalive::Keepalive,
+    neighbours::ProcessName,
     path::Path,
     queue::{Adapter, Buffer, Buffers, Completed, Record, Request},
     wire::Tag,
@@ -28,6 +29,8 @@ pub(crate) struct Resources {
     pub(crate) fence_beat: u64,
     pub(crate) flow: Flow,
     pub(crate) keepalive: Keepalive,
+    /// What peers are told to watch.
+    pub(crate) process: ProcessName,
     /// The time of the last tick, which spares the data path the clock.
     pub(crate) now: Instant,
     /// Arrivals that failed or made no sense.
@@ -50,6 +53,7 @@ impl Resources {
             fence_beat: 0,
             flow: Flow::new(path, None),
             keepalive: Keepalive::new(&path.reliable),
+            process: ProcessName::of(std::process::id()),
             now: Instant::now(),
             rx_dropped: 0,
             sink: buffers.take_for_good()?,
@@ -169,6 +173,9 @@ pub(crate) trait Scheme: Sized + 'static {
 
     /// Takes in a completion, and tells whether it was of any interest to the user.
     fn on_completion(&mut self, done: Completed) -> bool;
+
+    /// Ends a peer of the keepalive, whose process has exited.
+    fn on_death(&mut self, peer: u32);
 
     /// Gives free resources to whatever waits for them, and returns how many things it did. It ends
     /// each poll, so it must be cheap when nothing waits.

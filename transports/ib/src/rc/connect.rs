@@ -1,7 +1,7 @@
 //! Creating and pairing connections.
 //!
-//! An endpoint's address is its port's, then its queue pair's number, its first sequence number
-//! and the gets that it answers at once.
+//! An endpoint's address is its port's, then its queue pair's number, its first sequence number,
+//! the gets that it answers at once, and its process.
 
 use std::ops::Deref;
 
@@ -16,6 +16,7 @@ use ucrux_uct::{
 use super::{Link, Rc, link::State};
 use crate::{
     keepalive::Pace,
+    neighbours::ProcessName,
     queue::{Adapter, Lane, Ring},
     settings::{IbSettings, RcSettings, ReliableSettings},
 };
@@ -58,6 +59,7 @@ impl<A: Adapter> Rc<A> {
         path.address.pack(address);
         address.extend([qpn, psn].map(u32::to_le_bytes).as_flattened());
         address.push(path.rd_atomic);
+        address.extend(self.resources.process.to_bytes());
 
         let link = Link::new(Lane::new(ring, path), id, self.resources.flow.size, psn);
         let key = self.links.insert(link) as u32;
@@ -78,6 +80,7 @@ impl<A: Adapter> Rc<A> {
         else {
             return Err(partner.invalid("names no possible queue pair"));
         };
+        let process = ProcessName::from_bytes(partner.array()?);
         partner.finish()?;
 
         let link = &mut self.links[key as usize];
@@ -98,6 +101,9 @@ impl<A: Adapter> Rc<A> {
         link.state = State::Open;
         let pace = Pace::new(path.is_on_this_host(&peer));
         self.resources.keepalive.watch(key, pace);
+        if pace == Pace::ThisHost {
+            self.resources.keepalive.neighbours.watch(key, process);
+        }
         Ok(())
     }
 }

@@ -3,12 +3,17 @@
 //! Requests for a grant ride on messages. A soft one is answered on the next message the other
 //! way, and a hard one at once.
 
+mod closing;
 mod connect;
 mod link;
 
-use std::{task::Poll, time::Duration};
+use std::{
+    task::Poll,
+    time::{Duration, Instant},
+};
 
 use ahash::AHashMap;
+use closing::Closing;
 pub(crate) use connect::read_settings;
 pub(crate) use link::{Budget, Debts, Link};
 use link::{LinkOutlet, State};
@@ -37,6 +42,7 @@ pub(crate) struct Rc<A: Adapter> {
     pub(crate) budget: Budget,
     /// Links whose debts wait for the budget.
     pub(crate) debtors: Rota,
+    closing: Closing<A::Ring>,
     /// Tells the interfaces of one port apart.
     identity: u64,
     adapter: A,
@@ -65,13 +71,12 @@ impl<A: Adapter> Rc<A> {
                 self.debtors.push_back(key);
             }
         } else if link.endpoint.is_none() && link.lane.is_idle() {
-            if link.state != State::Unpaired {
-                // Only the error state returns the shared buffer of a message that is half in.
-                link.lane.ring.qp().flush();
-            }
             self.by_qpn.remove(&link.lane.ring.qp().number());
             self.debtors.remove(key);
-            self.links.remove(key as usize);
+            let link = self.links.remove(key as usize);
+            if link.state != State::Unpaired {
+                self.closing.add(link.lane.ring, &self.resources);
+            }
         }
     }
 
@@ -132,6 +137,7 @@ impl<A: Adapter> Scheme for Rc<A> {
                 moderation: settings.tx_cq_moderation,
             },
             debtors: Rota::default(),
+            closing: Closing::default(),
             identity: random_secret()?,
             adapter: A::open(&mut resources, capacity as u32)?,
             resources,
@@ -331,6 +337,11 @@ impl<A: Adapter> Scheme for Rc<A> {
         !was_flushed || was_full
     }
 
+    fn on_death(&mut self, key: u32) {
+        self.end(key, Error::ConnectionReset);
+        self.give_up(key);
+    }
+
     #[inline(always)]
     fn serve(&mut self) -> usize {
         while self.budget.available > 0
@@ -343,6 +354,11 @@ impl<A: Adapter> Scheme for Rc<A> {
 
     fn tick(&mut self) {
         self.probe_due_links();
+        self.closing.sweep(&self.resources);
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.closing.deadline(&self.resources)
     }
 
     fn wind_down(&mut self, _: bool) -> bool {

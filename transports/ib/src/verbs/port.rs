@@ -12,7 +12,7 @@ use std::{
 use ucrux_rdma_core_sys::*;
 use ucrux_uct::{Error, SetupError};
 
-use super::{Context, Library, Owned, check, gid, set_nonblocking};
+use super::{Context, Library, Owned, Qp, check, gid, set_nonblocking};
 use crate::settings::DeviceSettings;
 
 /// The bit of a partition key that marks full membership.
@@ -160,9 +160,14 @@ impl Port {
         }
     }
 
-    /// Takes the device's events, and tells whether it has ever reported its own death. A queue's
-    /// errors also show in its completions, so those events are only logged.
+    /// Whether the device has ever reported its own death.
     pub(crate) fn has_failed(&self) -> bool {
+        self.take_events();
+        self.failed.load(Ordering::Relaxed)
+    }
+
+    /// A queue's errors also show in its completions, so those events are only logged.
+    pub(crate) fn take_events(&self) {
         let (verbs, mut event) = (self.context.verbs, ibv_async_event::default());
         // SAFETY: the context is open, and its descriptor does not block.
         while unsafe { (verbs.get_async_event)(self.context.as_ptr(), &mut event) } == 0 {
@@ -170,12 +175,13 @@ impl Port {
                 IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
                     self.mark_failed(format_args!("it reported event {}", event.event_type));
                 }
+                // SAFETY: the event names a queue pair, which lives until it is acknowledged.
+                IBV_EVENT_QP_LAST_WQE_REACHED => unsafe { Qp::mark_drained(event.element.cast()) },
                 IBV_EVENT_PORT_ERR => tracing::warn!("an RDMA port went down"),
                 event => tracing::debug!(event, "the RDMA device reported an event"),
             }
             // SAFETY: the event was just taken.
             unsafe { (verbs.ack_async_event)(&mut event) };
         }
-        self.failed.load(Ordering::Relaxed)
     }
 }

@@ -1,5 +1,11 @@
 //! A queue pair and its states.
 
+use std::{
+    ffi::c_void,
+    ptr,
+    sync::atomic::{AtomicPtr, Ordering},
+};
+
 use ucrux_rdma_core_sys::*;
 use ucrux_uct::SetupError;
 
@@ -52,8 +58,35 @@ impl Qp {
         }
     }
 
+    /// Whether the device has reported that it holds no more buffers of the shared receive queue.
+    pub(crate) fn is_drained(&self) -> bool {
+        // SAFETY: the queue pair is live.
+        let mark = unsafe { drained_mark(self.0.as_ptr()) };
+        !mark.load(Ordering::Acquire).is_null()
+    }
+
+    /// Takes note of that report, which any thread on the device may be the one to read.
+    ///
+    /// # Safety
+    ///
+    /// `qp` is live.
+    pub(super) unsafe fn mark_drained(qp: *mut ibv_qp) {
+        // SAFETY: the caller's.
+        unsafe { drained_mark(qp) }.store(ptr::dangling_mut(), Ordering::Release);
+    }
+
     /// Stops the queue pair and empties it, without completions.
     pub(crate) fn reset(&self) -> Result<(), SetupError> {
         self.enter(IBV_QPS_RESET, ibv_qp_attr::default(), 0)
     }
+}
+
+/// The word that libibverbs leaves to a queue pair's user. It starts as null.
+///
+/// # Safety
+///
+/// `qp` is live for as long as the result is used.
+unsafe fn drained_mark<'a>(qp: *mut ibv_qp) -> &'a AtomicPtr<c_void> {
+    // SAFETY: the caller's, and nothing else uses the word once the queue pair is made.
+    unsafe { AtomicPtr::from_ptr(&raw mut (*qp).qp_context) }
 }

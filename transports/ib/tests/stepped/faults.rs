@@ -1,10 +1,17 @@
 //! Recovery, liveness and scheduling, each with the one fault or order of events that matters.
 
-use std::{cell::Cell, rc::Rc, task::Poll, time::Duration};
+use std::{
+    cell::Cell,
+    process::{Command, Stdio},
+    rc::Rc,
+    task::Poll,
+    time::Duration,
+};
 
 use ucrux_softnic::Chaos;
 use ucrux_uct::{
-    Access, Address, AmId, Completion, EndpointRef, EndpointState, Error, Pending, Result, Step,
+    Access, Address, AmId, AtomicOp, Completion, EndpointRef, EndpointState, Error, Pending,
+    Result, Step,
 };
 
 use crate::cluster::{Cluster, Node};
@@ -354,4 +361,58 @@ fn a_request_that_never_sends_does_not_keep_its_dci() {
     a.pass_time(Duration::from_millis(4));
     cluster.settle(&[&a, &b]);
     assert_eq!(received.get(), 2);
+}
+
+#[test]
+fn a_neighbour_s_exit_ends_it_after_its_messages_though_its_queues_still_answer() {
+    for transport in ["dc_mlx5", "rc_mlx5"] {
+        let cluster = Cluster::new(transport, 0, "IB_RX_QUEUE_LEN=255");
+        let [a, orphaned, live] = [(); 3].map(|()| cluster.node());
+        let mut process = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        orphaned.inside().pose_as(process.id());
+        let ((doomed, back), (other, _partner)) = (a.connect(&orphaned), a.connect(&live));
+        let back = back.unwrap_or_else(|| orphaned.connect(&a).0);
+        let (received, received_at_failure) = (count_messages(&a), Rc::new(Cell::new(None)));
+        let (count, note) = (Rc::clone(&received), Rc::clone(&received_at_failure));
+        (a.iface).set_error_handler(move |_, _| assert_eq!(note.replace(Some(count.get())), None));
+        cluster.settle(&[&a, &orphaned, &live]);
+        probe(&cluster, &a);
+        assert_eq!(doomed.state(), EndpointState::Connected);
+
+        // More than one poll takes in.
+        (0..150).for_each(|_| send(&back).unwrap());
+        cluster.settle(&[&orphaned]);
+        assert!(process.wait().unwrap().success());
+        probe(&cluster, &a);
+        assert_eq!(doomed.check(), Err(Error::ConnectionReset));
+        assert_eq!(received_at_failure.get(), Some(150));
+        assert_eq!(other.state(), EndpointState::Connected);
+    }
+}
+
+/// Send queues and the receive queue count their entries in 16 bits.
+#[test]
+fn work_in_flight_survives_the_wrap_of_the_queues_indices() {
+    const ROUND: u32 = 37;
+    for transport in ["dc_mlx5", "rc_mlx5"] {
+        let cluster = Cluster::new(transport, 0, "IB_RX_QUEUE_LEN=255 RC_FC_ENABLE=n");
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let ((endpoint, _partner), received) = (a.connect(&b), count_messages(&b));
+        let region = b.md.allocate(8, Access::ATOMIC).unwrap();
+        let key = a.md.unpack_key(&region.pack_key()).unwrap();
+        cluster.settle(&[&a, &b]);
+        let (fetched, flushed) = (Completion::new(), Completion::new());
+        for round in 0..(1 << 16) / ROUND + 20 {
+            (0..ROUND).for_each(|_| send(&endpoint).unwrap());
+            let fetch = endpoint.atomic_fetch(AtomicOp::Add(1u64), key.at(0), &fetched);
+            assert_eq!(fetch, Ok(Poll::Pending));
+            assert_eq!(endpoint.flush(Some(&flushed)), Ok(Poll::Pending));
+            cluster.fabric.settle();
+            [&a, &b].into_iter().for_each(Node::progress);
+            assert_eq!(flushed.status(), Poll::Ready(Ok(())));
+            assert_eq!(fetched.fetched::<u64>(), u64::from(round));
+            assert_eq!(received.get(), (round + 1) * ROUND);
+        }
+        cluster.settle(&[&a, &b]);
+    }
 }

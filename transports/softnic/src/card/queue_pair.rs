@@ -70,6 +70,8 @@ pub(crate) struct QueuePair {
     pub(super) receives: Receives,
     /// Messages of which only a part has come.
     pub(super) incoming: BTreeMap<Source, Incoming>,
+    /// It is in error, and has yet to give those up.
+    is_draining: bool,
 }
 
 impl QueuePair {
@@ -82,6 +84,7 @@ impl QueuePair {
             requester: Requester::default(),
             receives,
             incoming: BTreeMap::new(),
+            is_draining: false,
         }
     }
 
@@ -90,7 +93,7 @@ impl QueuePair {
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        !self.send.is_idle()
+        !self.send.is_idle() || self.is_draining
     }
 
     /// Receives posted in error are flushed too, and they ring no doorbell.
@@ -120,6 +123,9 @@ impl QueuePair {
         if !self.is_failed() {
             self.issue(shared);
         }
+        if self.is_draining {
+            self.drain(shared);
+        }
         if self.is_failed() {
             self.flush_sends(shared);
             self.flush_receives(shared);
@@ -127,10 +133,11 @@ impl QueuePair {
     }
 
     /// Ends all traffic without completions. As on a card, a shared queue loses the entry of a
-    /// message that is half in, unless the error state came first.
+    /// message that is half in, unless the error state has returned it.
     pub(super) fn stop(&mut self, shared: &mut Shared) {
         self.start_over(shared);
         self.incoming.clear();
+        self.is_draining = false;
     }
 
     pub(super) fn enter_error(&mut self, shared: &mut Shared) {
@@ -138,8 +145,17 @@ impl QueuePair {
             return;
         }
         self.attr.qp_state = IBV_QPS_ERR;
+        self.start_over(shared);
+        self.is_draining = !self.incoming.is_empty();
+        if !self.is_draining {
+            self.drain(shared);
+        }
+    }
+
+    /// As on a card, the entries of messages that are half in come back some time after the error.
+    fn drain(&mut self, shared: &mut Shared) {
+        self.is_draining = false;
         self.flush_incoming(shared);
-        self.stop(shared);
         if self.spec.transport == Transport::Rc && matches!(self.receives, Receives::Shared(_)) {
             self.spec.events.raise(IBV_EVENT_QP_LAST_WQE_REACHED);
         }

@@ -1,0 +1,103 @@
+//! Watching the processes of peers on this host.
+//!
+//! A card takes seconds to give up on a dead peer, and never does while a child that the peer forked
+//! keeps its queues open. The kernel knows at once.
+
+use std::fs;
+
+use ahash::{AHashMap, AHashSet};
+use ucrux_ucs::sys::{ProcessWatch, boot_id, namespace_id};
+
+/// Names a process to others of its host and pid namespace, and none to anybody else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct ProcessName {
+    /// Zero if `/proc` does not tell enough.
+    pid: u32,
+    /// A hash of the boot, the namespace and the time at which the process started.
+    birthmark: u64,
+}
+
+impl ProcessName {
+    pub(crate) const LEN: usize = 12;
+
+    pub(crate) fn of(pid: u32) -> Self {
+        birthmark(pid).map_or_else(Self::default, |birthmark| Self { pid, birthmark })
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; Self::LEN] {
+        let both = u128::from(self.birthmark) << 32 | u128::from(self.pid);
+        std::array::from_fn(|index| both.to_le_bytes()[index])
+    }
+
+    pub(crate) fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
+        let [a, b, c, d, birthmark @ ..] = bytes;
+        Self {
+            pid: u32::from_le_bytes([a, b, c, d]),
+            birthmark: u64::from_le_bytes(birthmark),
+        }
+    }
+
+    /// `None` for this process, and for one that is elsewhere or gone.
+    fn open(self) -> Option<ProcessWatch> {
+        let pid = Some(self.pid).filter(|&pid| pid != std::process::id())?;
+        // In this order, a process that takes over the id in between is not mistaken for it.
+        ProcessWatch::watch(pid.into()).filter(|_| Self::of(pid) == self)
+    }
+}
+
+fn birthmark(pid: u32) -> Option<u64> {
+    let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = status.rsplit(|&byte| byte == b')').next()?;
+    let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
+    let started: u64 = fields.nth(19)?.parse().ok()?;
+    Some(boot_id().ok()? ^ namespace_id("pid").ok()?.rotate_left(32) ^ started)
+}
+
+/// Peers by their keys. All those in one process share a descriptor.
+#[derive(Default)]
+pub(crate) struct Neighbours {
+    processes: AHashMap<ProcessName, (ProcessWatch, AHashSet<u32>)>,
+    names: AHashMap<u32, ProcessName>,
+    dead: AHashSet<u32>,
+}
+
+impl Neighbours {
+    /// Does nothing unless `name` is that of a process here.
+    pub(crate) fn watch(&mut self, peer: u32, name: ProcessName) {
+        if self.names.get(&peer) == Some(&name) {
+            return;
+        }
+        self.forget(peer);
+        if !self.processes.contains_key(&name) {
+            let process = name.open().map(|process| (process, AHashSet::new()));
+            self.processes.extend(process.map(|it| (name, it)));
+        }
+        if let Some((_, peers)) = self.processes.get_mut(&name) {
+            peers.insert(peer);
+            self.names.insert(peer, name);
+        }
+    }
+
+    pub(crate) fn forget(&mut self, peer: u32) {
+        self.dead.remove(&peer);
+        if let Some(name) = self.names.remove(&peer)
+            && let Some((_, peers)) = self.processes.get_mut(&name)
+            && peers.remove(&peer)
+            && peers.is_empty()
+        {
+            self.processes.remove(&name);
+        }
+    }
+
+    /// Asks the kernel about each process, and tells whether any peer is dead.
+    pub(crate) fn look(&mut self) -> bool {
+        let exited = (self.processes).extract_if(|_, (process, _)| !process.is_running());
+        self.dead.extend(exited.flat_map(|(_, (_, peers))| peers));
+        !self.dead.is_empty()
+    }
+
+    /// The peers whose processes had exited at a look, and that were not forgotten since.
+    pub(crate) fn take_dead(&mut self) -> AHashSet<u32> {
+        std::mem::take(&mut self.dead)
+    }
+}
