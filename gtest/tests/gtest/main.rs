@@ -16,8 +16,11 @@ conformance!(external_paired: deferred::target().paired());
 
 // Tests of one transport or layer, a module each.
 mod cuda;
+mod faults;
 mod fixture;
+mod formats;
 mod ib;
+mod limits;
 mod rc_verbs;
 mod shm;
 mod tcp;

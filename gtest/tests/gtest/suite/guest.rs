@@ -35,7 +35,7 @@ fn entries(directory: &str) -> BTreeSet<std::path::PathBuf> {
 }
 
 /// Runs `child` in a forked copy of this process, which exits with 0 unless it panics.
-fn fork(child: impl FnOnce()) -> Pid {
+pub(crate) fn fork(child: impl FnOnce()) -> Pid {
     // SAFETY: the harness's other thread only waits, so the child finds no lock held.
     let pid = unsafe { libc::fork() };
     if pid == 0 {
