@@ -67,12 +67,12 @@ pub fn assert_needs_only_the_c_runtime(artefact: impl AsRef<Path>) {
 }
 
 /// Asserts that `current` has exactly the lines of a list of promises, in any order. The list may
-/// have comments, which start with `#`.
+/// have comments, which start with `#` and a space.
 #[track_caller]
 pub fn assert_promises_kept(list: impl AsRef<Path>, current: impl IntoIterator<Item = String>) {
     let list = list.as_ref();
     let text = std::fs::read_to_string(list).unwrap_or_else(|error| panic!("{list:?}: {error}"));
-    let promised = (text.lines()).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let promised = (text.lines()).filter(|line| !line.is_empty() && !line.starts_with("# "));
     let promised: BTreeSet<_> = promised.map(String::from).collect();
     let current = BTreeSet::from_iter(current);
     let only_in = |one: &BTreeSet<String>, other| -> String {

@@ -48,7 +48,7 @@ static ucrux_ucp_ep *connect_over(int link)
     check(ucrux_ucp_worker_address(worker, address, &len));
     if (write(link, address, len) < 0 || (received = read(link, address, sizeof address)) <= 0)
         exit(1);
-    check(ucrux_ucp_ep_connect(worker, address, (size_t)received, &ep));
+    check(ucrux_ucp_ep_connect(worker, address, (size_t)received, NULL, &ep));
     return ep;
 }
 

@@ -4,6 +4,7 @@ use std::{
     ffi::{CStr, c_char, c_void},
     fmt::Display,
     mem::MaybeUninit,
+    ops::Range,
     ptr::{self, NonNull},
     slice,
     time::Duration,
@@ -65,6 +66,17 @@ pub(crate) unsafe fn bytes<'a>(start: *const c_void, len: usize) -> Result<&'a [
 pub(crate) unsafe fn memory(start: *mut c_void, len: usize) -> Result<Memory, Failure> {
     // SAFETY: the caller vouches for the bytes.
     Ok(unsafe { Memory::from_raw(extent(start.cast(), len)?) })
+}
+
+/// The range of a region, which starts at `region`, that a caller's buffer claims to be.
+#[inline]
+pub(crate) fn range_in(
+    region: *const u8,
+    start: *const c_void,
+    len: usize,
+) -> Result<Range<usize>, Error> {
+    let offset = start.addr().wrapping_sub(region.addr());
+    Ok(offset..offset.checked_add(len).ok_or(Error::OutOfRange)?)
 }
 
 pub(crate) unsafe fn text<'a>(string: *const c_char, name: &str) -> Result<&'a str, Failure> {
@@ -149,7 +161,7 @@ pub(crate) unsafe fn revoke<T>(
     }
     Err(SetupError::new(
         Error::Busy,
-        "an operation uses the region; progress, and try again",
+        "an operation uses the region; progress, read its completion, and try again",
     )
     .into())
 }
@@ -165,7 +177,7 @@ pub(crate) unsafe trait Extensible: Sized {}
 unsafe fn stated_size<T: Extensible>(start: *const T) -> Result<usize, Failure> {
     // SAFETY: every version of the struct starts with its size.
     match unsafe { start.cast::<usize>().read() } {
-        size if (size_of::<usize>()..=4096).contains(&size) => Ok(size),
+        size @ 1..=4096 if size.is_multiple_of(size_of::<usize>()) => Ok(size),
         size => Err(invalid(format_args!(
             "a struct's `size` is {size}; set it to its sizeof"
         ))),
@@ -191,7 +203,8 @@ pub(crate) unsafe fn parameters<T: Extensible>(start: *const T) -> Result<T, Fai
     }
 }
 
-/// Fills as much of an older or newer struct as both sides know, and leaves its size alone.
+/// Fills as much of an older or newer struct as both sides know, and zeroes the rest. Its size
+/// stays.
 pub(crate) unsafe fn fill<T: Extensible>(
     out: *mut T,
     value: impl FnOnce() -> Result<T, Failure>,
@@ -201,6 +214,7 @@ pub(crate) unsafe fn fill<T: Extensible>(
     unsafe {
         let size = stated_size(out)?;
         let value = value()?;
+        out.cast::<u8>().write_bytes(0, size);
         ptr::copy_nonoverlapping(
             (&raw const value).cast::<u8>(),
             out.cast(),

@@ -15,6 +15,9 @@ use crate::{
     status::{c_string, call, destroy, ucrux_status},
 };
 
+/// The version of the API that this header declares.
+pub const UCRUX_API_VERSION: u32 = 1;
+
 /// Peers may get from the region.
 pub const UCRUX_ACCESS_READ: u32 = 1;
 /// Peers may put into the region.
@@ -38,6 +41,12 @@ pub struct ucrux_context_params {
 
 // SAFETY: it starts with its size, and is integers and pointers without padding.
 unsafe impl Extensible for ucrux_context_params {}
+
+/// The release of the library, such as `0.1.0`. The string is never freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
 
 /// Reads the environment, and starts logging as `LOG_LEVEL` and `LOG_FILE` say.
 #[unsafe(no_mangle)]
@@ -73,8 +82,8 @@ pub extern "C" fn ucrux_context_destroy(context: Option<Box<ucrux_context>>) {
 
 /// Calls `each` for every device of every transport. The strings last until it returns.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucrux_context_devices(
-    context: Option<&ucrux_context>,
+pub unsafe extern "C" fn ucrux_context_devices(
+    context: *const ucrux_context,
     each: Option<
         extern "C" fn(
             arg: *mut c_void,
@@ -87,7 +96,9 @@ pub extern "C" fn ucrux_context_devices(
 ) -> ucrux_status {
     call(|| {
         let each = given(each, "each")?;
-        for found in given(context, "context")?.0.discover() {
+        // SAFETY: the header's contract on pointers. It is not used once `each` may have freed it.
+        let discovered = given(unsafe { context.as_ref() }, "context")?.0.discover();
+        for found in discovered {
             let transport = c_string(&found.transport);
             for device in found.devices.into_iter().flatten() {
                 each(

@@ -6,9 +6,13 @@
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 #![allow(missing_debug_implementations, clippy::too_many_arguments)]
 
+#[cfg(panic = "abort")]
+compile_error!("the C API turns a panic into a status, so it needs `panic = \"unwind\"`");
+
 mod arguments;
 pub mod atomic;
 pub mod context;
+mod engine;
 pub mod status;
 pub mod ucp;
 pub mod uct;

@@ -221,3 +221,18 @@ pub extern "C" fn ucrux_last_error() -> *const c_char {
     });
     message.unwrap_or(c"".as_ptr())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::CStr;
+
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_a_status_with_a_message() {
+        assert_eq!(call::<()>(|| panic!("on purpose")), UCRUX_ERR_INTERNAL);
+        // SAFETY: the message is terminated, and lasts until the next failure.
+        let message = unsafe { CStr::from_ptr(ucrux_last_error()) };
+        assert!(message.to_str().unwrap().contains("panicked"));
+    }
+}

@@ -59,7 +59,7 @@ static uint32_t send_one(void *ep, ucrux_status status)
 
 static void note_end(void *ended, ucrux_uct_ep *ep, ucrux_status cause)
 {
-    EXPECT(cause == UCRUX_ERR_PEER_CLOSED);
+    EXPECT(cause == UCRUX_ERR_PEER_CLOSED && ucrux_uct_ep_user_data(ep) == ended);
     *(ucrux_uct_ep **)ended = ep;
 }
 
@@ -88,6 +88,9 @@ static void bad_arguments(ucrux_context *context)
     params.known.size = sizeof(size_t); /* An older struct, which ends before the settings. */
     OK(ucrux_context_create(&params.known, &other));
     ucrux_context_destroy(other);
+    params.known.size = sizeof(size_t) + 4; /* No struct ends inside a pointer. */
+    FAILS(ucrux_context_create(&params.known, &other), UCRUX_ERR_INVALID_ARGUMENT, "sizeof");
+    EXPECT(strchr(ucrux_version(), '.'));
     FAILS(ucrux_uct_md_open(NULL, "shm", "memory", &md), UCRUX_ERR_INVALID_ARGUMENT, "`context`");
     FAILS(ucrux_uct_md_open(context, "smh", "memory", &md), UCRUX_ERR_NO_DEVICE, "shm");
     EXPECT(md == NULL);
@@ -127,6 +130,7 @@ static void transport_layer(ucrux_context *context, const char *transport, const
     if (attributes.capabilities & UCRUX_CAP_CONNECT_TO_IFACE) {
         OK(ucrux_uct_iface_address(far, packed, &len));
         FAILS(ucrux_uct_ep_connect(near, packed, 9, &ep), UCRUX_ERR_INVALID_ADDRESS, "truncated");
+        OK(ucrux_uct_iface_check_reachable(near, packed, len));
         OK(ucrux_uct_ep_connect(near, packed, len, &ep));
     } else {
         OK(ucrux_uct_ep_create(near, &ep));
@@ -155,8 +159,11 @@ static void transport_layer(ucrux_context *context, const char *transport, const
             continue;
     } while ((status = ucrux_uct_ep_pending_add(ep, request)) == UCRUX_ERR_BUSY);
     OK(status);
+    OK(ucrux_uct_ep_counter(ep, "pending", &sent));
+    EXPECT(ucrux_uct_pending_is_queued(request) && sent == 1);
     while (strcmp(mail.last + 8, "queued") != 0)
         PROGRESS();
+    EXPECT(!ucrux_uct_pending_is_queued(request));
     OK(ucrux_uct_iface_counter(near, "am_sent", &sent));
     EXPECT(sent == (uint64_t)mail.count);
 
@@ -174,6 +181,17 @@ static void transport_layer(ucrux_context *context, const char *transport, const
     COMPLETE(ucrux_uct_get_bcopy(ep, got, 10, key, 0, done));
     COMPLETE(ucrux_uct_get_zcopy(ep, &piece, 1, key, 0, done));
     EXPECT(strcmp(got, "Zero copy") == 0 && strcmp(mine, got) == 0);
+    COMPLETE(ucrux_uct_get_short(ep, got, 4, key, 21, done));
+    if (status == UCRUX_IN_PROGRESS)
+        OK(ucrux_uct_completion_reply(done, got, 4));
+    EXPECT(strcmp(got, "copy copy") == 0);
+    EXPECT(ucrux_uct_get_short(ep, packed, 65, key, 0, done) == UCRUX_ERR_TOO_LONG);
+    EXPECT(ucrux_uct_completion_reply(done, packed, 65) == UCRUX_ERR_TOO_LONG);
+    /* Only the transports of GPUs have lists. */
+    ucrux_uct_piece list[] = {{0, 40, 4}};
+    EXPECT(!(attributes.capabilities & UCRUX_CAP_LISTS) && attributes.max_list == 0);
+    EXPECT(ucrux_uct_put_list(ep, &piece, key, list, 1, done) == UCRUX_ERR_UNSUPPORTED);
+    EXPECT(ucrux_uct_get_list(ep, &outside, key, list, 1, done) == UCRUX_ERR_OUT_OF_RANGE);
     COMPLETE(ucrux_uct_atomic_fetch(ep, UCRUX_ATOMIC_COMPARE_SWAP, 8, 9, 5, key, 32, &old, done));
     if (status == UCRUX_IN_PROGRESS)
         OK(ucrux_uct_completion_fetched(done, &old));
@@ -183,6 +201,7 @@ static void transport_layer(ucrux_context *context, const char *transport, const
     OK(ucrux_uct_worker_waker(worker, &waker));
     OK(ucrux_waker_wake(waker));
     EXPECT(ucrux_uct_worker_arm(worker) == UCRUX_ERR_BUSY && ucrux_uct_worker_fd(worker) > 2);
+    OK(ucrux_uct_ep_set_user_data(ep, &ended));
     ucrux_uct_iface_destroy(far);
     while (ended != ep)
         PROGRESS();
@@ -219,6 +238,158 @@ static ucrux_ucp_completion finish(ucrux_status started)
     return done;
 }
 
+static void scatter_lists(ucrux_ucp_ep *ep)
+{
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue, .flags = UCRUX_FLAG_IOV};
+    char head[3], tail[8];
+    ucrux_ucp_iov from[] = {{"scat", 4, NULL}, {NULL, 0, NULL}, {"tered", 6, NULL}};
+    ucrux_ucp_iov into[] = {{head, sizeof head, NULL}, {tail, sizeof tail, NULL}};
+    ucrux_ucp_iov endless[] = {{head, SIZE_MAX / 2, NULL}, {head, SIZE_MAX / 2, NULL}};
+
+    OK(finish(ucrux_ucp_send(ep, 0x40, from, 3, &params)).status);
+    EXPECT(finish(ucrux_ucp_recv(server, 0x40, into, 2, &params)).len == 10);
+    EXPECT(memcmp(head, "sca", 3) == 0 && strcmp(tail, "ttered") == 0);
+    FAILS(ucrux_ucp_send(ep, 0x40, endless, 2, &params), UCRUX_ERR_INVALID_ARGUMENT, "long");
+    FAILS(ucrux_ucp_inject(ep, 0x40, from, 3, &params), UCRUX_ERR_INVALID_ARGUMENT, "scatter");
+}
+
+static void multi_receive(ucrux_ucp_ep *ep)
+{
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue};
+    ucrux_ucp_completion first, last;
+    char room[10];
+
+    OK(ucrux_ucp_recv_multi(server, 0x50, room, sizeof room, 4, &params));
+    first = finish(ucrux_ucp_inject(ep, 0x50, "one", 4, NULL));
+    last = finish(ucrux_ucp_inject(ep, 0x50, "two", 4, NULL));
+    EXPECT(first.start == room && first.flags == UCRUX_FLAG_MORE && last.flags == 0);
+    EXPECT(strcmp(first.start, "one") == 0 && strcmp(last.start, "two") == 0);
+}
+
+static void answering(uint64_t source)
+{
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue};
+    ucrux_ucp_ep *back;
+
+    OK(ucrux_ucp_ep_of_peer(server, source, &back));
+    OK(finish(ucrux_ucp_send(back, 0x60, NULL, 0, &params)).status);
+    ucrux_ucp_ep_destroy(back);
+    OK(finish(ucrux_ucp_recv(client, 0x60, NULL, 0, &params)).status);
+    OK(ucrux_ucp_ep_of_peer(server, UINT64_MAX, &back));
+    EXPECT(ucrux_ucp_send(back, 0x60, NULL, 0, &params) < 0);
+    FAILS(ucrux_ucp_ep_close(back, NULL), UCRUX_ERR_INVALID_ARGUMENT, "of_peer");
+}
+
+static void count_offer(void *count, const ucrux_ucp_offer *offer)
+{
+    EXPECT(offer->features & UCRUX_FEATURE_INTER_PROCESS && strstr(offer->devices, "shm/memory"));
+    ++*(uint32_t *)count;
+}
+
+static void hints(ucrux_context *context)
+{
+    ucrux_ucp_context_params needs = {.size = sizeof needs, .api_version = UCRUX_API_VERSION};
+    struct {
+        ucrux_ucp_attributes known;
+        size_t future;
+    } has = {{.size = sizeof has}, 1};
+    ucrux_ucp_context *ucp;
+
+    needs.features = UCRUX_FEATURE_TAG | UCRUX_FEATURE_INTER_PROCESS;
+    OK(ucrux_ucp_query(context, &needs, count_offer, &needs.offer));
+    FAILS(ucrux_ucp_context_create(context, &needs, &ucp), UCRUX_ERR_INVALID_ARGUMENT, "below 1");
+    needs.offer = 0;
+    OK(ucrux_ucp_context_create(context, &needs, &ucp));
+    OK(ucrux_ucp_context_query(ucp, &has.known));
+    EXPECT(has.known.features & UCRUX_FEATURE_RMA && has.known.max_inject >= 8 && has.future == 0);
+    ucrux_ucp_context_destroy(ucp);
+    needs.features = UCRUX_FEATURE_INTER_HOST;
+    FAILS(ucrux_ucp_context_create(context, &needs, &ucp), UCRUX_ERR_UNSUPPORTED, "INTER_HOST");
+    needs.features = 0;
+    needs.api_version++;
+    EXPECT(ucrux_ucp_context_create(context, &needs, &ucp) == UCRUX_ERR_VERSION_MISMATCH);
+}
+
+/* Everything that a callback runs for, which it destroys. */
+struct doomed {
+    ucrux_ucp_worker *worker;
+    ucrux_ucp_ep *ep;
+    ucrux_ucp_sink *sink;
+    ucrux_uct_worker *uct_worker;
+    ucrux_uct_iface *iface;
+    ucrux_uct_ep *uct_ep;
+    int calls;
+};
+
+static void destroy_protocol_layer(void *arg, const ucrux_ucp_completion *done)
+{
+    struct doomed *all = arg;
+
+    if (all->calls++ == 0) {
+        OK(done->status);
+        EXPECT(ucrux_ucp_worker_progress(all->worker) == 0);
+        ucrux_ucp_ep_destroy(all->ep);
+        ucrux_ucp_sink_destroy(all->sink);
+        ucrux_ucp_worker_destroy(all->worker);
+    } else {
+        /* As a program would that posts a new receive for each one that ends. */
+        EXPECT(done->status == UCRUX_ERR_CANCELED);
+        EXPECT(ucrux_ucp_recv(all->worker, 2, NULL, 0, NULL) == UCRUX_ERR_CLOSED);
+        EXPECT(ucrux_ucp_worker_progress(all->worker) == UCRUX_ERR_CLOSED);
+    }
+}
+
+static void destroy_transport_layer(void *arg, const void *data, size_t len)
+{
+    struct doomed *all = arg;
+
+    all->calls++;
+    ucrux_uct_worker_destroy(all->uct_worker);
+    ucrux_uct_iface_destroy(all->iface);
+    ucrux_uct_ep_destroy(all->uct_ep);
+    EXPECT(len == 12 && strcmp((const char *)data + 8, "bye") == 0);
+}
+
+static void destroying_in_callbacks(ucrux_context *context)
+{
+    ucrux_ucp_context_params synchronous = {.size = sizeof synchronous, .level = UCRUX_LEVEL_MATCHED};
+    ucrux_ucp_ep_params lazy = {.size = sizeof lazy, .flags = UCRUX_EP_LAZY};
+    ucrux_ucp_params params = {.size = sizeof params};
+    struct doomed all = {0};
+    ucrux_ucp_context *ucp;
+    ucrux_uct_md *md;
+    char address[4096];
+    size_t len = sizeof address;
+
+    OK(ucrux_ucp_context_create(context, &synchronous, &ucp));
+    OK(ucrux_ucp_worker_create(ucp, NULL, &all.worker));
+    ucrux_ucp_context_destroy(ucp);
+    OK(ucrux_ucp_worker_address(all.worker, address, &len));
+    OK(ucrux_ucp_ep_connect(all.worker, address, len, &lazy, &all.ep));
+    OK(ucrux_ucp_sink_create_callback(destroy_protocol_layer, &all, &all.sink));
+    params.sink = all.sink;
+    OK(ucrux_ucp_recv(all.worker, 2, NULL, 0, &params));
+    OK(ucrux_ucp_send(all.ep, 1, NULL, 0, &params));
+    while (ucrux_ucp_probe(all.worker, 1, NULL, &(ucrux_ucp_completion){.size = 8}, NULL) != UCRUX_OK)
+        EXPECT(ucrux_ucp_worker_progress(all.worker) >= 0 && all.calls == 0);
+    OK(ucrux_ucp_recv(all.worker, 1, NULL, 0, NULL));
+    while (all.calls == 0)
+        EXPECT(ucrux_ucp_worker_progress(all.worker) >= 0);
+    EXPECT(all.calls == 2);
+
+    len = sizeof address;
+    OK(ucrux_uct_md_open(context, "self", "memory", &md));
+    OK(ucrux_uct_worker_create(context, &all.uct_worker));
+    OK(ucrux_uct_iface_open(all.uct_worker, md, &all.iface));
+    ucrux_uct_md_destroy(md);
+    OK(ucrux_uct_iface_set_am_handler(all.iface, 0, destroy_transport_layer, &all));
+    OK(ucrux_uct_iface_address(all.iface, address, &len));
+    OK(ucrux_uct_ep_connect(all.iface, address, len, &all.uct_ep));
+    OK(ucrux_uct_am_short(all.uct_ep, 0, 0, "bye", 4));
+    OK(ucrux_uct_am_short(all.uct_ep, 0, 0, "unheard", 8));
+    EXPECT(ucrux_uct_worker_progress(all.uct_worker) > 0 && all.calls == 3);
+}
+
 static void protocol_layer(ucrux_context *context)
 {
     ucrux_ucp_context *ucp;
@@ -230,6 +401,8 @@ static void protocol_layer(ucrux_context *context)
     ucrux_ucp_completion done = {.size = sizeof done};
     ucrux_ucp_params params = {.size = sizeof params, .context = &done};
     ucrux_ucp_page pages[] = {{0, 12, 2}, {2, 8, 4}};
+    ucrux_ucp_listener_params door = {sizeof door, take_endpoint, NULL, &accepted, "pw", 2};
+    ucrux_ucp_ep_params guest = {.size = sizeof guest, .token = "pw", .token_len = 2};
     struct mail mail = {0};
     uint64_t words[4] = {40, 0, 0, 0}, notice = 9;
     char text[4096] = "", got[8] = "";
@@ -240,9 +413,9 @@ static void protocol_layer(ucrux_context *context)
     OK(ucrux_ucp_worker_create(ucp, NULL, &server));
     OK(ucrux_ucp_sink_create_queue(4, &queue));
     params.sink = queue;
-    OK(ucrux_ucp_listener_create(server, "127.0.0.1:0", "pw", 2, NULL, take_endpoint, &accepted, &listener));
+    OK(ucrux_ucp_listener_create(server, "127.0.0.1:0", &door, &listener));
     sprintf(text, "127.0.0.1:%d", ucrux_ucp_listener_port(listener));
-    OK(ucrux_ucp_ep_connect_socket(client, text, "pw", 2, &ep));
+    OK(ucrux_ucp_ep_connect_socket(client, text, &guest, &ep));
     while (!accepted || ucrux_ucp_ep_state(ep) == UCRUX_IN_PROGRESS)
         progress_both();
     OK(ucrux_ucp_ep_paths(ep, text, &len));
@@ -267,6 +440,13 @@ static void protocol_layer(ucrux_context *context)
     while (strcmp(mail.last, "active") != 0)
         progress_both();
 
+    OK(ucrux_ucp_am_inject(ep, 300, 77, "at once", 8));
+    while (strcmp(mail.last, "at once") != 0)
+        progress_both();
+    scatter_lists(ep);
+    multi_receive(ep);
+    answering(ucrux_ucp_ep_peer(accepted));
+
     len = sizeof text;
     OK(ucrux_ucp_region_register(ucp, words, sizeof words, ALL_RIGHTS, &region));
     OK(ucrux_ucp_region_pack_key(region, text, &len));
@@ -276,6 +456,12 @@ static void protocol_layer(ucrux_context *context)
     EXPECT(finish(ucrux_ucp_recv(server, notice, NULL, 0, &params)).tag == notice);
     OK(finish(ucrux_ucp_get(ep, got, 6, key, 8, &params)).status);
     EXPECT(words[0] == 42 && strcmp(got, "pages") == 0);
+
+    OK(ucrux_ucp_put_inject(ep, "P", 1, key, 8));
+    OK(ucrux_ucp_atomic_inject(ep, UCRUX_ATOMIC_XOR, 8, 3, 0, key, 0));
+    OK(finish(ucrux_ucp_worker_flush(client, &params)).status);
+    OK(finish(ucrux_ucp_get_pages(ep, got, 6, key, pages, 2, NULL, &params)).status);
+    EXPECT(words[0] == 41 && memcmp(got, "s\0Page", 6) == 0);
 
     params.region = region;
     OK(ucrux_ucp_recv(server, 0x30, words, 8, &params));
@@ -305,7 +491,9 @@ int main(int argc, char **argv)
     OK(ucrux_context_create(&params, &context));
     bad_arguments(context);
     transport_layer(context, argv[1], argv[2]);
+    hints(context);
     protocol_layer(context);
+    destroying_in_callbacks(context);
     ucrux_context_destroy(context);
     return 0;
 }

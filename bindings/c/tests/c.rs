@@ -1,14 +1,19 @@
 //! The header, and C programs built against the installed library.
 
 use std::{
-    env, fs,
+    env, fs, mem,
     path::{Path, PathBuf},
     process::Command,
 };
 
-use ucrux_testkit::{output, skip};
+use ucrux::{
+    ucp::Features,
+    uct::{Access, Capabilities},
+};
+use ucrux_testkit::{assert_needs_only_the_c_runtime, assert_promises_kept, output, skip};
 
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+const SHARED: &str = "$(pkg-config --cflags --libs ucrux)";
 
 /// Whether every program is installed. If not, the test is skipped, which in CI is a failure.
 fn have(programs: &[&str]) -> bool {
@@ -20,15 +25,48 @@ fn have(programs: &[&str]) -> bool {
     false
 }
 
+fn shared_library() -> PathBuf {
+    env::current_exe().unwrap().with_file_name("libucrux_c.so")
+}
+
+/// The header's constants, functions and struct fields, one to a line, each field with its place.
+fn declarations() -> Vec<String> {
+    let header = fs::read_to_string(Path::new(CRATE).join("include/ucrux.h")).unwrap();
+    let (_, header) = header.split_once("#include <stdint.h>").unwrap();
+    let (mut found, mut statement, mut fields) = (Vec::new(), String::new(), None);
+    for line in header.lines().map(str::trim) {
+        if line.starts_with("#define") {
+            found.push(line.to_owned());
+        } else if let Some(name) = line
+            .strip_prefix("typedef struct ")
+            .and_then(|it| it.strip_suffix(" {"))
+        {
+            fields = Some((name, 0));
+        } else if line.starts_with('}') {
+            fields = None;
+        } else if !(line.is_empty() || line.starts_with(['#', '/']) || line.starts_with("extern")) {
+            statement += line;
+            if !line.ends_with(';') {
+                statement.push(' ');
+            } else if let Some((name, place)) = &mut fields {
+                found.push(format!("{name} {place}: {}", mem::take(&mut statement)));
+                *place += 1;
+            } else {
+                found.push(mem::take(&mut statement).replace("struct ", ""));
+            }
+        }
+    }
+    found
+}
+
 /// Installs the library under a prefix of its own, and builds `source` as a user would.
 fn build(source: &str, link: &str) -> PathBuf {
     let prefix =
         Path::new(env!("CARGO_TARGET_TMPDIR")).join(Path::new(source).file_stem().unwrap());
-    let libraries = env::current_exe().unwrap().with_file_name("");
     output(
         Command::new(Path::new(CRATE).join("install"))
             .arg(&prefix)
-            .arg(libraries),
+            .arg(shared_library().with_file_name("")),
     );
     let program = prefix.join("program");
     let compile = format!(r#"cc -std=c99 -Wall -Wextra -Wpedantic -Werror -g -o "$1" "$2" {link}"#);
@@ -40,6 +78,13 @@ fn build(source: &str, link: &str) -> PathBuf {
             .env("PKG_CONFIG_PATH", prefix.join("lib/pkgconfig")),
     );
     program
+}
+
+fn bounded(program: &Path) -> Command {
+    let mut command = Command::new("timeout");
+    command.arg("60").arg(program).env("UCRUX_TLS", "self,shm");
+    command.env("LD_LIBRARY_PATH", program.with_file_name("lib"));
+    command
 }
 
 fn under_valgrind(program: &Path) -> Command {
@@ -84,20 +129,57 @@ fn the_header_is_current() {
 }
 
 #[test]
+fn every_promised_declaration_is_kept_and_exported() {
+    let declarations = declarations();
+    let list = Path::new(CRATE).join("tests/promised.txt");
+    let symbols = output(
+        Command::new("nm")
+            .args(["-Dj", "--defined-only"])
+            .arg(shared_library()),
+    );
+    let mut exported: Vec<_> = symbols.lines().collect();
+    let mut declared: Vec<_> = (declarations.iter().filter(|it| !it.contains(':')))
+        .filter_map(|it| it.split_once('(')?.0.rsplit([' ', '*']).next())
+        .collect();
+    exported.sort_unstable();
+    declared.sort_unstable();
+    assert_eq!(exported, declared);
+    assert_promises_kept(list, declarations);
+}
+
+#[test]
+fn flags_have_the_values_that_they_have_in_rust() {
+    let declarations = declarations();
+    let check = |kind: &str, name: &str, bits: u64| {
+        let line = format!("#define UCRUX_{kind}_{name} {bits}");
+        assert!(declarations.contains(&line), "the header lacks {line}");
+    };
+    for (name, flag) in Capabilities::all().names().zip(Capabilities::all().iter()) {
+        check("CAP", name, flag.bits());
+    }
+    for (name, flag) in Features::all().names().zip(Features::all().iter()) {
+        check("FEATURE", name, flag.bits().into());
+    }
+    for (name, flag) in Access::all().names().zip(Access::all().iter()) {
+        check("ACCESS", name, flag.bits().into());
+    }
+}
+
+#[test]
+fn the_library_links_no_driver() {
+    assert_needs_only_the_c_runtime(shared_library());
+}
+
+#[test]
 fn the_example_runs_on_the_shared_library() {
     if !have(&["pkg-config"]) {
         return;
     }
-    let program = build(
-        "examples/two_processes.c",
-        "$(pkg-config --cflags --libs ucrux)",
+    let program = build("examples/two_processes.c", SHARED);
+    assert_eq!(
+        output(&mut bounded(&program)),
+        "the client wrote: hello from C\n"
     );
-    let mut plain = Command::new("timeout");
-    plain
-        .arg("60")
-        .arg(&program)
-        .env("LD_LIBRARY_PATH", program.with_file_name("lib"));
-    assert_eq!(output(&mut plain), "the client wrote: hello from C\n");
     if have(&["valgrind"]) {
         assert_eq!(
             output(&mut under_valgrind(&program)),
@@ -107,12 +189,26 @@ fn the_example_runs_on_the_shared_library() {
 }
 
 #[test]
+fn the_program_in_the_manual_runs() {
+    if !have(&["pkg-config"]) {
+        return;
+    }
+    let page = fs::read_to_string(Path::new(CRATE).join("../../docs/c.md")).unwrap();
+    let code = page.split("```").find_map(|it| it.strip_prefix("c\n"));
+    let source = concat!(env!("CARGO_TARGET_TMPDIR"), "/manual.c");
+    fs::write(source, code.unwrap()).unwrap();
+    let program = build(source, SHARED);
+    assert_eq!(output(&mut bounded(&program)), "hello\n");
+}
+
+#[test]
 fn the_api_works_on_the_static_library() {
     if !have(&["pkg-config"]) {
         return;
     }
     let link = "$(pkg-config --static --cflags --libs ucrux | sed s/-lucrux/-l:libucrux.a/)";
     let program = build("tests/api.c", link);
+    assert_needs_only_the_c_runtime(&program);
     for target in [["shm", "memory"], ["tcp", "lo"], ["rc_mlx5", "softnic0:1"]] {
         output(Command::new(&program).args(target));
     }

@@ -5,20 +5,81 @@ use std::{
     mem::MaybeUninit,
 };
 
-use ucrux::ucp::{Endpoint, EndpointOptions, Listener, ListenerOptions, WorkerAddress};
+use ucrux::ucp::{
+    Endpoint, EndpointOptions, EndpointRef, Listener, ListenerOptions, PeerId, WorkerAddress,
+};
 
 use super::{
-    sink::{Params, ucrux_ucp_params},
+    params::{Params, ucrux_ucp_params},
     worker::ucrux_ucp_worker,
 };
 use crate::{
-    arguments::{bytes, copy_out, create, given, invalid, text},
+    arguments::{Extensible, bytes, copy_out, create, given, invalid, parameters, text},
+    engine::running,
     status::{Failure, c_string, call, destroy, ucrux_status},
     uct::completion::status_of,
 };
 
+/// Sends nothing until the endpoint is used, or a receive names its peer.
+pub const UCRUX_EP_LAZY: u64 = 1;
+
 /// A connection to one peer, which runs both ways.
-pub struct ucrux_ucp_ep(pub(super) Endpoint);
+pub struct ucrux_ucp_ep(pub(super) EndpointRef, Option<Endpoint>);
+
+impl From<Endpoint> for ucrux_ucp_ep {
+    fn from(owner: Endpoint) -> Self {
+        Self(owner.handle(), Some(owner))
+    }
+}
+
+/// How an endpoint is connected.
+#[repr(C)]
+pub struct ucrux_ucp_ep_params {
+    /// The size of this struct.
+    pub size: usize,
+    /// `UCRUX_EP_` flags.
+    pub flags: u64,
+    /// What to show to a listener that asks for a token.
+    pub token: *const c_void,
+    /// Its length.
+    pub token_len: usize,
+}
+
+// SAFETY: it starts with its size, and is integers and pointers without padding.
+unsafe impl Extensible for ucrux_ucp_ep_params {}
+
+unsafe fn options(params: *const ucrux_ucp_ep_params) -> Result<EndpointOptions, Failure> {
+    // SAFETY: the caller vouches for the struct.
+    let params = unsafe { parameters(params) }?;
+    if params.flags & !UCRUX_EP_LAZY != 0 {
+        return Err(invalid("`flags` is not made of UCRUX_EP_ flags"));
+    }
+    let mut options = EndpointOptions::default();
+    options.lazy = params.flags & UCRUX_EP_LAZY != 0;
+    // SAFETY: the caller vouches for the token too.
+    options.token = unsafe { bytes(params.token, params.token_len) }?.to_vec();
+    Ok(options)
+}
+
+/// How a listener treats clients.
+#[repr(C)]
+pub struct ucrux_ucp_listener_params {
+    /// The size of this struct.
+    pub size: usize,
+    /// Is given each new connection, and owns its endpoint. It may not be NULL.
+    pub accepted: Option<extern "C" fn(arg: *mut c_void, ep: Box<ucrux_ucp_ep>)>,
+    /// May refuse a client by its address, before that.
+    pub admit: Option<extern "C" fn(arg: *mut c_void, client: *const c_char) -> bool>,
+    /// The argument of both.
+    pub arg: *mut c_void,
+    /// What clients must show. It is not encrypted.
+    pub token: *const c_void,
+    /// Its length.
+    pub token_len: usize,
+}
+
+// SAFETY: it starts with its size, and is integers and nullable pointers without padding.
+unsafe impl Extensible for ucrux_ucp_listener_params {}
 
 /// Waits for clients at a socket address.
 pub struct ucrux_ucp_listener(Listener);
@@ -39,72 +100,81 @@ pub unsafe extern "C" fn ucrux_ucp_ep_connect(
     worker: Option<&ucrux_ucp_worker>,
     address: *const c_void,
     len: usize,
+    params: *const ucrux_ucp_ep_params,
     out: Option<&mut MaybeUninit<*mut ucrux_ucp_ep>>,
 ) -> ucrux_status {
     call(|| {
         create(out, || {
             // SAFETY: the header's contract on pointers.
-            let address = WorkerAddress::from_bytes(unsafe { bytes(address, len) }?)?;
-            Ok(ucrux_ucp_ep(given(worker, "worker")?.0.connect(&address)?))
+            let (address, options) = unsafe { (bytes(address, len)?, options(params)?) };
+            let address = WorkerAddress::from_bytes(address)?;
+            Ok(running(worker)?.connect_with(&address, &options)?.into())
         })
     })
 }
 
-/// Connects to a listener at an address such as `127.0.0.1:7000`, and shows it the token.
+/// Connects to a listener at an address such as `127.0.0.1:7000`, without blocking.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_ep_connect_socket(
     worker: Option<&ucrux_ucp_worker>,
     address: *const c_char,
-    token: *const c_void,
-    token_len: usize,
+    params: *const ucrux_ucp_ep_params,
     out: Option<&mut MaybeUninit<*mut ucrux_ucp_ep>>,
 ) -> ucrux_status {
     call(|| {
         create(out, || {
             // SAFETY: the header's contract on pointers.
-            let (address, token) = unsafe { (socket_address(address)?, bytes(token, token_len)?) };
-            let mut options = EndpointOptions::default();
-            options.token = token.to_vec();
-            Ok(ucrux_ucp_ep(
-                given(worker, "worker")?
-                    .0
-                    .connect_socket(address, &options)?,
-            ))
+            let (address, options) = unsafe { (socket_address(address)?, options(params)?) };
+            Ok(running(worker)?.connect_socket(address, &options)?.into())
         })
     })
 }
 
-/// Listens for clients that show the token, which may be empty. Port 0 picks a free port. `admit`,
-/// unless NULL, may refuse a client by its address; `accepted` then owns the endpoint.
+/// Makes a handle to the connection with `peer`, such as the source of a message, to answer on. It
+/// does not keep the connection open, so destroy it rather than closing it.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_ucp_ep_of_peer(
+    worker: Option<&ucrux_ucp_worker>,
+    peer: u64,
+    out: Option<&mut MaybeUninit<*mut ucrux_ucp_ep>>,
+) -> ucrux_status {
+    call(|| {
+        create(out, || {
+            let peer = PeerId::from_bits(peer).ok_or_else(|| invalid("no peer is 0"))?;
+            Ok(ucrux_ucp_ep(running(worker)?.endpoint(peer), None))
+        })
+    })
+}
+
+/// Listens for clients at an address such as `0.0.0.0:7000`. Port 0 picks a free port.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_listener_create(
     worker: Option<&ucrux_ucp_worker>,
     address: *const c_char,
-    token: *const c_void,
-    token_len: usize,
-    admit: Option<extern "C" fn(arg: *mut c_void, client: *const c_char) -> bool>,
-    accepted: Option<extern "C" fn(arg: *mut c_void, ep: Box<ucrux_ucp_ep>)>,
-    arg: *mut c_void,
+    params: *const ucrux_ucp_listener_params,
     out: Option<&mut MaybeUninit<*mut ucrux_ucp_listener>>,
 ) -> ucrux_status {
     call(|| {
         create(out, || {
             // SAFETY: the header's contract on pointers.
-            let (address, token) = unsafe { (socket_address(address)?, bytes(token, token_len)?) };
-            let (accepted, mut options) =
-                (given(accepted, "accepted")?, ListenerOptions::default());
-            options.token = token.to_vec();
-            let listener = given(worker, "worker")?
-                .0
-                .listen(address, &options, move |request| {
-                    let client = c_string(&request.client());
-                    // If accepting fails, the client is told why.
-                    if admit.is_none_or(|admit| admit(arg, client.as_ptr()))
-                        && let Ok(endpoint) = request.accept()
-                    {
-                        accepted(arg, Box::new(ucrux_ucp_ep(endpoint)));
-                    }
-                });
+            let (address, params) = unsafe { (socket_address(address)?, parameters(params)?) };
+            let (accepted, admit, arg) = (
+                given(params.accepted, "accepted")?,
+                params.admit,
+                params.arg,
+            );
+            let mut options = ListenerOptions::default();
+            // SAFETY: as above.
+            options.token = unsafe { bytes(params.token, params.token_len) }?.to_vec();
+            let listener = running(worker)?.listen(address, &options, move |request| {
+                let client = c_string(&request.client());
+                // If accepting fails, the client is told why.
+                if admit.is_none_or(|admit| admit(arg, client.as_ptr()))
+                    && let Ok(endpoint) = request.accept()
+                {
+                    accepted(arg, Box::new(endpoint.into()));
+                }
+            });
             Ok(ucrux_ucp_listener(listener?))
         })
     })
@@ -123,22 +193,28 @@ pub extern "C" fn ucrux_ucp_listener_destroy(listener: Option<Box<ucrux_ucp_list
 }
 
 /// Destroys the handle, and completes once the accepted operations have finished and the connection
-/// has closed. If `params` is invalid, the endpoint is closed all the same.
+/// has closed. After a failure the handle is destroyed all the same.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_ep_close(
     ep: Option<Box<ucrux_ucp_ep>>,
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
     call(|| {
+        let not_ours = || invalid("a handle from ucrux_ucp_ep_of_peer cannot close the connection");
+        let owner = given(ep, "ep")?.1.ok_or_else(not_ours)?;
         // SAFETY: the header's contract on pointers.
-        given(ep, "ep")?
-            .0
-            .close(unsafe { Params::read(params) }?.notify());
+        owner.close(unsafe { Params::read(params) }?.notify());
         Ok(())
     })
 }
 
-/// Ends the connection without waiting for the peer. The handle must still be closed.
+/// Like `ucrux_ucp_ep_close`, without a completion.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_ucp_ep_destroy(ep: Option<Box<ucrux_ucp_ep>>) {
+    destroy(ep);
+}
+
+/// Ends the connection without waiting for the peer. The handle must still be destroyed.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_ucp_ep_abort(ep: Option<&ucrux_ucp_ep>) -> ucrux_status {
     call(|| {

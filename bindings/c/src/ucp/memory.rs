@@ -5,14 +5,14 @@ use std::{ffi::c_void, mem::MaybeUninit, ptr};
 use ucrux::ucp::{Page, Region, RemoteKey};
 
 use super::{
+    context::ucrux_ucp_context,
     endpoint::ucrux_ucp_ep,
-    sink::{Params, ucrux_ucp_params},
-    worker::ucrux_ucp_context,
+    params::{Params, ucrux_ucp_params},
 };
 use crate::{
     arguments::{access, bytes, copy_out, create, elements, given, memory},
     atomic::{self, Atomic},
-    status::{call, destroy, ucrux_status},
+    status::{Failure, call, destroy, ucrux_status},
 };
 
 /// Memory that every transport of a context knows.
@@ -25,7 +25,7 @@ pub struct ucrux_ucp_region {
 /// A peer's key, unpacked for one endpoint.
 pub struct ucrux_ucp_key(RemoteKey);
 
-/// One piece of a list that is put.
+/// One piece of a list that is put or got.
 #[repr(C)]
 pub struct ucrux_ucp_page {
     /// Its offset in the buffer.
@@ -125,10 +125,11 @@ pub unsafe extern "C" fn ucrux_ucp_key_unpack(
     out: Option<&mut MaybeUninit<*mut ucrux_ucp_key>>,
 ) -> ucrux_status {
     call(|| {
-        // SAFETY: the header's contract on pointers.
-        let packed = unsafe { bytes(packed, len) }?;
-        let ep = &given(ep, "ep")?.0;
-        create(out, || Ok(ucrux_ucp_key(ep.unpack_key(packed)?)))
+        create(out, || {
+            // SAFETY: the header's contract on pointers.
+            let packed = unsafe { bytes(packed, len) }?;
+            Ok(ucrux_ucp_key(given(ep, "ep")?.0.unpack_key(packed)?))
+        })
     })
 }
 
@@ -136,6 +137,22 @@ pub unsafe extern "C" fn ucrux_ucp_key_unpack(
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_ucp_key_destroy(key: Option<Box<ucrux_ucp_key>>) {
     destroy(key);
+}
+
+/// Writes a copy of a few bytes now, or not at all. A flush tells when they are there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_put_inject(
+    ep: Option<&ucrux_ucp_ep>,
+    data: *const c_void,
+    len: usize,
+    key: Option<&ucrux_ucp_key>,
+    offset: u64,
+) -> ucrux_status {
+    call(|| {
+        let (endpoint, to) = (&given(ep, "ep")?.0, given(key, "key")?.0.at(offset));
+        // SAFETY: the header's contract on pointers.
+        Ok(endpoint.put_inject(unsafe { bytes(data, len) }?, to)?)
+    })
 }
 
 /// Writes the buffer at `offset` in the peer's region.
@@ -180,6 +197,15 @@ pub unsafe extern "C" fn ucrux_ucp_get(
     })
 }
 
+unsafe fn list(pages: *const ucrux_ucp_page, count: usize) -> Result<Vec<Page>, Failure> {
+    let page = |page: &ucrux_ucp_page| Page::new(page.local, page.remote, page.len);
+    // SAFETY: the caller vouches for the pages.
+    Ok(unsafe { elements(pages, count) }?
+        .iter()
+        .map(page)
+        .collect())
+}
+
 /// Writes a list of pages with one completion. Unless `notice` is NULL, an empty message with that
 /// tag follows once they are all there.
 #[unsafe(no_mangle)]
@@ -195,20 +221,37 @@ pub unsafe extern "C" fn ucrux_ucp_put_pages(
 ) -> ucrux_status {
     // SAFETY: the header's contract on pointers.
     call(|| unsafe {
-        let params = Params::read(params)?;
-        let page = |page: &ucrux_ucp_page| Page::new(page.local, page.remote, page.len);
-        let pages: Vec<_> = elements(pages, count)?.iter().map(page).collect();
+        let (endpoint, remote) = (&given(ep, "ep")?.0, given(key, "key")?.0.at(0));
+        let (params, pages) = (Params::read(params)?, list(pages, count)?);
         let (buffer, notice) = (
             params.buffer(data, len)?,
             notice.map(|tag| params.envelope(*tag)),
         );
-        Ok(given(ep, "ep")?.0.put_pages(
-            buffer,
-            given(key, "key")?.0.at(0),
-            pages,
-            notice,
-            params.notify(),
-        )?)
+        Ok(endpoint.put_pages(buffer, remote, pages, notice, params.notify())?)
+    })
+}
+
+/// Like `ucrux_ucp_put_pages`, the other way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_get_pages(
+    ep: Option<&ucrux_ucp_ep>,
+    into: *mut c_void,
+    len: usize,
+    key: Option<&ucrux_ucp_key>,
+    pages: *const ucrux_ucp_page,
+    count: usize,
+    notice: Option<&u64>,
+    params: *const ucrux_ucp_params,
+) -> ucrux_status {
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe {
+        let (endpoint, remote) = (&given(ep, "ep")?.0, given(key, "key")?.0.at(0));
+        let (params, pages) = (Params::read(params)?, list(pages, count)?);
+        let (buffer, notice) = (
+            params.buffer(into, len)?,
+            notice.map(|tag| params.envelope(*tag)),
+        );
+        Ok(endpoint.get_pages(buffer, remote, pages, notice, params.notify())?)
     })
 }
 
@@ -231,6 +274,26 @@ pub unsafe extern "C" fn ucrux_ucp_atomic(
         match atomic::decode(op, width, operand, expected)? {
             Atomic::Narrow(op) => Ok(endpoint.atomic(op, at, notify)?),
             Atomic::Wide(op) => Ok(endpoint.atomic(op, at, notify)?),
+        }
+    })
+}
+
+/// Applies the operation now, or not at all, and fetches nothing. A flush tells when it has been.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_ucp_atomic_inject(
+    ep: Option<&ucrux_ucp_ep>,
+    op: u32,
+    width: usize,
+    operand: u64,
+    expected: u64,
+    key: Option<&ucrux_ucp_key>,
+    offset: u64,
+) -> ucrux_status {
+    call(|| {
+        let (endpoint, at) = (&given(ep, "ep")?.0, given(key, "key")?.0.at(offset));
+        match atomic::decode(op, width, operand, expected)? {
+            Atomic::Narrow(op) => Ok(endpoint.atomic_inject(op, at)?),
+            Atomic::Wide(op) => Ok(endpoint.atomic_inject(op, at)?),
         }
     })
 }

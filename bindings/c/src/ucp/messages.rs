@@ -1,16 +1,18 @@
 //! Tagged, untagged and active messages.
 
-use std::{ffi::c_void, mem::MaybeUninit, task::Poll};
+use std::{ffi::c_void, mem::MaybeUninit, ptr, task::Poll};
 
 use ucrux::ucp::Claim;
 
 use super::{
     endpoint::ucrux_ucp_ep,
-    sink::{Params, ucrux_ucp_completion, ucrux_ucp_params},
+    params::{Params, ucrux_ucp_params},
+    sink::ucrux_ucp_completion,
     worker::ucrux_ucp_worker,
 };
 use crate::{
-    arguments::{bytes, create, fill, given},
+    arguments::{bytes, fill, given},
+    engine::running,
     status::{call, destroy, ucrux_status},
 };
 
@@ -28,9 +30,10 @@ pub unsafe extern "C" fn ucrux_ucp_inject(
 ) -> ucrux_status {
     // SAFETY: the header's contract on pointers.
     call(|| unsafe {
+        let params = Params::read(params)?;
         Ok(given(ep, "ep")?
             .0
-            .inject(Params::read(params)?.envelope(tag), bytes(data, len)?)?)
+            .inject(params.envelope(tag), params.injected(data, len)?)?)
     })
 }
 
@@ -67,11 +70,31 @@ pub unsafe extern "C" fn ucrux_ucp_recv(
     // SAFETY: the header's contract on pointers.
     call(|| unsafe {
         let params = Params::read(params)?;
-        given(worker, "worker")?.0.recv(
+        running(worker)?.recv(
             params.selector(tag),
             params.buffer(into, len)?,
             params.notify(),
         )?;
+        Ok(())
+    })
+}
+
+/// Receives messages one after another into the buffer, until less than `least` bytes are left. Each
+/// has a completion. The last lacks `UCRUX_FLAG_MORE`, and from then on the whole buffer is free.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_recv_multi(
+    worker: Option<&ucrux_ucp_worker>,
+    tag: u64,
+    into: *mut c_void,
+    len: usize,
+    least: usize,
+    params: *const ucrux_ucp_params,
+) -> ucrux_status {
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe {
+        let params = Params::read(params)?;
+        let (selector, buffer) = (params.selector(tag), params.buffer(into, len)?);
+        running(worker)?.recv_multi(selector, buffer, least, params.notify())?;
         Ok(())
     })
 }
@@ -85,9 +108,7 @@ pub extern "C" fn ucrux_ucp_cancel(
 ) -> ucrux_status {
     call(|| {
         Ok(found(
-            given(worker, "worker")?
-                .0
-                .cancel_by_context(context.addr() as u64),
+            running(worker)?.cancel_by_context(context.addr() as u64),
         ))
     })
 }
@@ -110,19 +131,16 @@ pub unsafe extern "C" fn ucrux_ucp_probe(
     out: *mut ucrux_ucp_completion,
     claim: Option<&mut MaybeUninit<*mut ucrux_ucp_claim>>,
 ) -> ucrux_status {
-    call(|| {
-        // SAFETY: the header's contract on pointers.
-        let (worker, selector) = (
-            &given(worker, "worker")?.0,
-            unsafe { Params::read(params) }?.selector(tag),
-        );
+    let claim = claim.map(|claim| claim.write(ptr::null_mut()));
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe {
+        let (worker, selector) = (running(worker)?, Params::read(params)?.selector(tag));
         let message = worker.peek(selector);
-        // SAFETY: the header's contract on pointers.
-        unsafe { fill(out, || Ok(ucrux_ucp_completion::of_message(message))) }?;
-        if claim.is_some()
+        fill(out, || Ok(ucrux_ucp_completion::of_message(message)))?;
+        if let Some(claim) = claim
             && let Some(claimed) = worker.claim(selector)
         {
-            create(claim, || Ok(ucrux_ucp_claim(claimed)))?;
+            *claim = Box::into_raw(Box::new(ucrux_ucp_claim(claimed)));
         }
         Ok(found(message.is_some()))
     })
@@ -162,7 +180,7 @@ pub extern "C" fn ucrux_ucp_set_am_handler(
     arg: *mut c_void,
 ) -> ucrux_status {
     call(|| {
-        let worker = &given(worker, "worker")?.0;
+        let worker = running(worker)?;
         match handler {
             Some(handler) => worker.set_am_handler(id, move |message| {
                 handler(
@@ -176,6 +194,23 @@ pub extern "C" fn ucrux_ucp_set_am_handler(
             None => worker.clear_am_handler(id),
         }
         Ok(())
+    })
+}
+
+/// Sends a copy of a short active message now, or not at all. It has no completion.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_am_inject(
+    ep: Option<&ucrux_ucp_ep>,
+    id: u16,
+    header: u64,
+    data: *const c_void,
+    len: usize,
+) -> ucrux_status {
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe {
+        Ok(given(ep, "ep")?
+            .0
+            .am_inject(id, header, bytes(data, len)?)?)
     })
 }
 

@@ -1,33 +1,14 @@
-//! Where completions go, and the parameters that every operation takes.
+//! Where completions go.
 
 use std::{ffi::c_void, mem::MaybeUninit, ptr, task::Poll};
 
-use ucrux::ucp::{
-    Buffer, Callback, Completion, CompletionQueue, Envelope, Error, Level, MessageInfo, Notify,
-    PeerId, Selector,
-};
+use ucrux::ucp::{Callback, Completion, CompletionQueue, Envelope, MessageInfo, Notify};
 
-use super::memory::ucrux_ucp_region;
+use super::params::{UCRUX_FLAG_DATA, UCRUX_FLAG_MORE, UCRUX_FLAG_UNTAGGED};
 use crate::{
-    arguments::{Extensible, create, extent, fill, given, invalid, parameters},
-    status::{Failure, Success, call, destroy, ucrux_status},
+    arguments::{Extensible, create, fill, given, invalid},
+    status::{Success, call, destroy, ucrux_status},
 };
-
-/// A send or put completes when its buffer is free.
-pub const UCRUX_LEVEL_LOCAL: u32 = 0;
-/// It completes when the bytes will arrive even if this process exits.
-pub const UCRUX_LEVEL_TRANSMITTED: u32 = 1;
-/// It completes when the peer has the bytes.
-pub const UCRUX_LEVEL_DELIVERED: u32 = 2;
-/// A send completes when a receive has matched it.
-pub const UCRUX_LEVEL_MATCHED: u32 = 3;
-
-/// The message has no tag, or the receive takes such messages.
-pub const UCRUX_FLAG_UNTAGGED: u32 = 1;
-/// The message carries `data`.
-pub const UCRUX_FLAG_DATA: u32 = 2;
-/// Only a failure is reported.
-pub const UCRUX_FLAG_ERRORS_ONLY: u32 = 4;
 
 enum Sink {
     Callback(Callback),
@@ -36,6 +17,15 @@ enum Sink {
 
 /// Takes the completions of any number of operations: a callback, or a queue.
 pub struct ucrux_ucp_sink(Sink);
+
+impl ucrux_ucp_sink {
+    pub(super) fn notify(&self, context: u64) -> Notify {
+        match &self.0 {
+            Sink::Callback(callback) => callback.notify(context),
+            Sink::Queue(queue) => queue.notify(context),
+        }
+    }
+}
 
 /// The end of one operation, or a message that a probe found.
 #[repr(C)]
@@ -46,7 +36,7 @@ pub struct ucrux_ucp_completion {
     pub context: *mut c_void,
     /// How it ended.
     pub status: ucrux_status,
-    /// Of a message: `UCRUX_FLAG_UNTAGGED` and `UCRUX_FLAG_DATA`.
+    /// Of a message: `UCRUX_FLAG_UNTAGGED`, `UCRUX_FLAG_DATA` and `UCRUX_FLAG_MORE`.
     pub flags: u32,
     /// How many bytes moved.
     pub len: usize,
@@ -58,6 +48,8 @@ pub struct ucrux_ucp_completion {
     pub source: u64,
     /// A message's data, or an atomic's old value.
     pub data: u64,
+    /// Where the bytes start, which tells apart the messages of `ucrux_ucp_recv_multi`.
+    pub start: *mut c_void,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers without padding.
@@ -78,6 +70,7 @@ impl ucrux_ucp_completion {
             tag: envelope.tag(),
             source: message.map_or(0, |message| message.source.to_bits()),
             data: envelope.data().unwrap_or(0),
+            start: ptr::null_mut(),
         }
     }
 
@@ -87,120 +80,18 @@ impl ucrux_ucp_completion {
         Self {
             context: ptr::with_exposed_provenance_mut(completion.context as usize),
             status: completion.result.status(),
+            flags: of_message.flags | (u32::from(completion.more) * UCRUX_FLAG_MORE),
             len: completion.len,
+            start: match completion.buffer.is_empty() {
+                true => ptr::null_mut(),
+                false => completion.buffer.as_ptr().cast(),
+            },
             data: if completion.message.is_some() {
                 of_message.data
             } else {
                 completion.fetched
             },
             ..of_message
-        }
-    }
-}
-
-/// How an operation is done. Each takes the fields that apply to it.
-#[repr(C)]
-pub struct ucrux_ucp_params {
-    /// The size of this struct.
-    pub size: usize,
-    /// Where its one completion goes. Without a sink nobody hears when the buffer is free.
-    pub sink: *const ucrux_ucp_sink,
-    /// Comes back in the completion.
-    pub context: *mut c_void,
-    /// A `UCRUX_LEVEL_` value.
-    pub level: u32,
-    /// `UCRUX_FLAG_` flags.
-    pub flags: u32,
-    /// A region that the buffer lies in, which spares registering it.
-    pub region: *const ucrux_ucp_region,
-    /// With `UCRUX_FLAG_DATA`, a word that travels beside the tag.
-    pub data: u64,
-    /// The bits of the tag that a receive or probe ignores.
-    pub ignore: u64,
-    /// The one peer that a receive or probe is for; by default, any.
-    pub source: u64,
-}
-
-// SAFETY: it starts with its size, and is integers and pointers without padding.
-unsafe impl Extensible for ucrux_ucp_params {}
-
-/// Parameters that were checked, and whose pointers are valid.
-pub(super) struct Params(ucrux_ucp_params, Level);
-
-impl Params {
-    #[inline]
-    pub(super) unsafe fn read(params: *const ucrux_ucp_params) -> Result<Self, Failure> {
-        // SAFETY: the caller vouches for the struct.
-        let params = unsafe { parameters(params) }?;
-        if params.flags & !(UCRUX_FLAG_UNTAGGED | UCRUX_FLAG_DATA | UCRUX_FLAG_ERRORS_ONLY) != 0 {
-            return Err(invalid("`flags` is not made of UCRUX_FLAG_ flags"));
-        }
-        let level = match params.level {
-            UCRUX_LEVEL_LOCAL => Level::Local,
-            UCRUX_LEVEL_TRANSMITTED => Level::Transmitted,
-            UCRUX_LEVEL_DELIVERED => Level::Delivered,
-            UCRUX_LEVEL_MATCHED => Level::Matched,
-            _ => return Err(invalid("`level` is not a UCRUX_LEVEL_ value")),
-        };
-        Ok(Self(params, level))
-    }
-
-    fn has(&self, flag: u32) -> bool {
-        self.0.flags & flag != 0
-    }
-
-    pub(super) fn notify(&self) -> Notify {
-        let context = self.0.context.expose_provenance() as u64;
-        // SAFETY: `read` demands valid pointers.
-        let notify = match unsafe { self.0.sink.as_ref() }.map(|sink| &sink.0) {
-            Some(Sink::Callback(callback)) => callback.notify(context),
-            Some(Sink::Queue(queue)) => queue.notify(context),
-            None => Notify::none(),
-        };
-        let notify = notify.at(self.1);
-        if self.has(UCRUX_FLAG_ERRORS_ONLY) {
-            notify.errors_only()
-        } else {
-            notify
-        }
-    }
-
-    pub(super) fn envelope(&self, tag: u64) -> Envelope {
-        let envelope = if self.has(UCRUX_FLAG_UNTAGGED) {
-            Envelope::untagged()
-        } else {
-            Envelope::tagged(tag)
-        };
-        if self.has(UCRUX_FLAG_DATA) {
-            envelope.with_data(self.0.data)
-        } else {
-            envelope
-        }
-    }
-
-    pub(super) fn selector(&self, tag: u64) -> Selector {
-        let selector = if self.has(UCRUX_FLAG_UNTAGGED) {
-            Selector::untagged()
-        } else {
-            Selector::masked(tag, !self.0.ignore)
-        };
-        selector.source(PeerId::from_bits(self.0.source))
-    }
-
-    /// The caller's bytes, which must stay valid until the operation completes.
-    pub(super) unsafe fn buffer(
-        &self,
-        start: *const c_void,
-        len: usize,
-    ) -> Result<Buffer, Failure> {
-        let start = extent(start.cast::<u8>(), len)?.as_ptr().cast::<u8>();
-        // SAFETY: `read` demands valid pointers, and the caller vouches for the bytes.
-        unsafe {
-            let Some(ucrux_ucp_region { region, .. }) = self.0.region.as_ref() else {
-                return Ok(Buffer::from_raw(start, len));
-            };
-            let offset = start.addr().wrapping_sub(region.as_ptr().addr());
-            Ok(region.buffer(offset..offset.checked_add(len).ok_or(Error::OutOfRange)?)?)
         }
     }
 }

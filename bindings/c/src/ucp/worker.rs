@@ -1,4 +1,4 @@
-//! Contexts and workers.
+//! Workers.
 
 use std::{
     ffi::{c_char, c_int, c_void},
@@ -6,32 +6,30 @@ use std::{
     os::fd::AsRawFd,
 };
 
-use ucrux::ucp::{Context, Error, Hints, PeerId, Worker, WorkerOptions};
+use ucrux::ucp::{Error, PeerId, Worker, WorkerOptions};
 
+use super::{
+    context::ucrux_ucp_context,
+    params::{Params, ucrux_ucp_params},
+};
 use crate::{
     arguments::{Extensible, copy_out, create, given, parameters, read_counter, timeout},
-    context::ucrux_context,
-    status::{call, code, destroy, ucrux_status},
+    engine::{self, Engine, Handle, running},
+    status::{call, code, ucrux_status},
     waker::ucrux_waker,
 };
 
-/// The open transports, which workers share.
-pub struct ucrux_ucp_context(pub(super) Context);
-
 /// One thread's progress engine. Callbacks run only in its progress calls, and when it is destroyed.
-pub struct ucrux_ucp_worker(pub(super) Worker);
+pub struct ucrux_ucp_worker(Engine<Worker>);
 
-/// What a program needs of the protocol layer.
-#[repr(C)]
-pub struct ucrux_ucp_context_params {
-    /// The size of this struct.
-    pub size: usize,
-    /// How many peers a worker will have, if known.
-    pub expected_peers: usize,
+impl Handle for ucrux_ucp_worker {
+    type Worker = Worker;
+
+    #[inline]
+    fn engine(&self) -> &Engine<Worker> {
+        &self.0
+    }
 }
-
-// SAFETY: it starts with its size, and is integers and pointers without padding.
-unsafe impl Extensible for ucrux_ucp_context_params {}
 
 /// How a worker is made.
 #[repr(C)]
@@ -47,39 +45,10 @@ pub struct ucrux_ucp_worker_params {
 // SAFETY: it starts with its size, and is integers and pointers without padding.
 unsafe impl Extensible for ucrux_ucp_worker_params {}
 
-/// Opens every transport that the settings allow.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucrux_ucp_context_create(
-    context: Option<&ucrux_context>,
-    params: *const ucrux_ucp_context_params,
-    out: Option<&mut MaybeUninit<*mut ucrux_ucp_context>>,
-) -> ucrux_status {
-    call(|| {
-        create(out, || {
-            let mut hints = Hints::default();
-            // SAFETY: the header's contract on pointers.
-            override_with(
-                &mut hints.expected_peers,
-                unsafe { parameters(params) }?.expected_peers,
-            );
-            Ok(ucrux_ucp_context(Context::with_hints(
-                &given(context, "context")?.0,
-                &hints,
-            )?))
-        })
-    })
-}
-
 fn override_with(default: &mut usize, parameter: usize) {
     if parameter != 0 {
         *default = parameter;
     }
-}
-
-/// Destroys the handle. Its workers and regions stay open.
-#[unsafe(no_mangle)]
-pub extern "C" fn ucrux_ucp_context_destroy(context: Option<Box<ucrux_ucp_context>>) {
-    destroy(context);
 }
 
 /// Makes a worker with an interface on each transport.
@@ -95,18 +64,19 @@ pub unsafe extern "C" fn ucrux_ucp_worker_create(
             let (params, mut options) = (unsafe { parameters(params) }?, WorkerOptions::default());
             override_with(&mut options.send_queue, params.send_queue);
             override_with(&mut options.receive_queue, params.receive_queue);
-            Ok(ucrux_ucp_worker(Worker::with_options(
-                &given(context, "context")?.0,
-                &options,
-            )?))
+            let worker = Worker::with_options(&given(context, "context")?.0, &options)?;
+            Ok(ucrux_ucp_worker(Engine::new(worker)))
         })
     })
 }
 
 /// Closes the worker, and completes its unfinished operations as cancelled.
+/// Their callbacks get `UCRUX_ERR_CLOSED` from it. Inside one of its callbacks,
+/// it takes effect as progress returns.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucrux_ucp_worker_destroy(worker: Option<Box<ucrux_ucp_worker>>) {
-    destroy(worker);
+pub unsafe extern "C" fn ucrux_ucp_worker_destroy(worker: *mut ucrux_ucp_worker) {
+    // SAFETY: the header's contract on pointers.
+    unsafe { engine::destroy(worker) }
 }
 
 /// Copies the address for peers to `buffer`, which has room for `*len` bytes. Sets `*len` to the
@@ -118,11 +88,11 @@ pub unsafe extern "C" fn ucrux_ucp_worker_address(
     len: Option<&mut usize>,
 ) -> ucrux_status {
     // SAFETY: the header's contract on pointers.
-    call(|| unsafe { copy_out(given(worker, "worker")?.0.address().as_bytes(), buffer, len) })
+    call(|| unsafe { copy_out(running(worker)?.address().as_bytes(), buffer, len) })
 }
 
 /// Calls `handler` once for each peer that fails, and with `UCRUX_ERR_PEER_CLOSED` for each that
-/// closes in good order.
+/// closes in good order. NULL ignores them.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_ucp_worker_set_error_handler(
     worker: Option<&ucrux_ucp_worker>,
@@ -130,12 +100,26 @@ pub extern "C" fn ucrux_ucp_worker_set_error_handler(
     arg: *mut c_void,
 ) -> ucrux_status {
     call(|| {
-        let (worker, handler) = (&given(worker, "worker")?.0, given(handler, "handler")?);
-        let report = move |peer: PeerId, cause| handler(arg, peer.to_bits(), code(cause));
+        let worker = running(worker)?;
+        let report = move |peer: PeerId, cause| {
+            if let Some(handler) = handler {
+                handler(arg, peer.to_bits(), code(cause));
+            }
+        };
         worker.set_error_handler(report);
         worker.set_peer_closed_handler(move |peer| report(peer, Error::PeerClosed));
         Ok(())
     })
+}
+
+/// Does `ucrux_ucp_ep_flush` for every peer, and completes once, with the first error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_worker_flush(
+    worker: Option<&ucrux_ucp_worker>,
+    params: *const ucrux_ucp_params,
+) -> ucrux_status {
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe { Ok(running(worker)?.flush(Params::read(params)?.notify())?) })
 }
 
 /// Reads a counter, such as `rendezvous`.
@@ -146,31 +130,26 @@ pub unsafe extern "C" fn ucrux_ucp_worker_counter(
     value: Option<&mut MaybeUninit<u64>>,
 ) -> ucrux_status {
     // SAFETY: the header's contract on pointers.
-    call(|| unsafe { read_counter(&given(worker, "worker")?.0.counters(), name, value) })
+    call(|| unsafe { read_counter(&running(worker)?.counters(), name, value) })
 }
 
 /// Runs the worker's callbacks. Returns how many things happened, or a negative status.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucrux_ucp_worker_progress(worker: Option<&ucrux_ucp_worker>) -> i32 {
-    call(|| {
-        Ok(given(worker, "worker")?
-            .0
-            .progress()
-            .try_into()
-            .unwrap_or(i32::MAX))
-    })
+pub unsafe extern "C" fn ucrux_ucp_worker_progress(worker: *mut ucrux_ucp_worker) -> i32 {
+    // SAFETY: the header's contract on pointers.
+    unsafe { engine::progress(worker, Worker::progress) }
 }
 
 /// The descriptor that arming prepares, or a negative status. Only poll it for reading.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_ucp_worker_fd(worker: Option<&ucrux_ucp_worker>) -> c_int {
-    call(|| Ok(given(worker, "worker")?.0.as_raw_fd()))
+    call(|| Ok(running(worker)?.as_raw_fd()))
 }
 
 /// Makes the descriptor readable at the next event. After `UCRUX_ERR_BUSY`, progress instead.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_ucp_worker_arm(worker: Option<&ucrux_ucp_worker>) -> ucrux_status {
-    call(|| Ok(given(worker, "worker")?.0.arm()?))
+    call(|| Ok(running(worker)?.arm()?))
 }
 
 /// Sleeps until there may be work, for at most `milliseconds` unless that is negative.
@@ -179,7 +158,7 @@ pub extern "C" fn ucrux_ucp_worker_wait(
     worker: Option<&ucrux_ucp_worker>,
     milliseconds: i64,
 ) -> ucrux_status {
-    call(|| Ok(given(worker, "worker")?.0.wait(timeout(milliseconds))?))
+    call(|| Ok(running(worker)?.wait(timeout(milliseconds))?))
 }
 
 /// Makes a waker for the worker.
@@ -188,9 +167,5 @@ pub extern "C" fn ucrux_ucp_worker_waker(
     worker: Option<&ucrux_ucp_worker>,
     out: Option<&mut MaybeUninit<*mut ucrux_waker>>,
 ) -> ucrux_status {
-    call(|| {
-        create(out, || {
-            Ok(ucrux_waker(given(worker, "worker")?.0.wake_handle()))
-        })
-    })
+    call(|| create(out, || Ok(ucrux_waker(running(worker)?.wake_handle()))))
 }

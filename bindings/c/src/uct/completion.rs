@@ -5,7 +5,7 @@ use std::{ffi::c_void, mem::MaybeUninit, task::Poll};
 use ucrux::uct::{Completion, EndpointState, Error, Pending, Step};
 
 use crate::{
-    arguments::{create, given},
+    arguments::{copy_out, create, given},
     status::{Success, call, code, destroy, ucrux_status},
 };
 
@@ -38,20 +38,27 @@ pub(crate) fn status_of(state: EndpointState) -> ucrux_status {
     }
 }
 
-/// Makes a completion. Unless NULL, `callback` runs each time the last operation finishes.
+/// Makes a completion. Unless NULL, `callback` runs each time the last operation finishes,
+/// with the first error since its previous run.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_uct_completion_create(
     callback: Option<extern "C" fn(arg: *mut c_void, status: ucrux_status)>,
     arg: *mut c_void,
     out: Option<&mut MaybeUninit<*mut ucrux_uct_completion>>,
 ) -> ucrux_status {
-    let completion = match callback {
-        Some(callback) => {
-            Completion::with_callback(move |finished| callback(arg, finished.result().status()))
-        }
-        None => Completion::new(),
+    let with_callback = |callback: extern "C" fn(*mut c_void, ucrux_status)| {
+        Completion::with_callback(move |finished| {
+            let status = finished.result().status();
+            finished.completion().reset();
+            callback(arg, status);
+        })
     };
-    call(|| create(out, || Ok(ucrux_uct_completion(completion))))
+    let make = || {
+        Ok(ucrux_uct_completion(
+            callback.map(with_callback).unwrap_or_default(),
+        ))
+    };
+    call(|| create(out, make))
 }
 
 /// Destroys the handle. The callback still runs for operations that are under way.
@@ -85,6 +92,21 @@ pub extern "C" fn ucrux_uct_completion_fetched(
     })
 }
 
+/// Copies the first `len` bytes that the latest short get read after returning `UCRUX_IN_PROGRESS`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_uct_completion_reply(
+    done: Option<&ucrux_uct_completion>,
+    into: *mut c_void,
+    mut len: usize,
+) -> ucrux_status {
+    call(|| {
+        let reply = given(done, "done")?.0.reply();
+        let reply = reply.get(..len).ok_or(Error::TooLong)?;
+        // SAFETY: the header's contract on pointers.
+        unsafe { copy_out(reply, into, Some(&mut len)) }
+    })
+}
+
 /// Makes a request. `run` returns a `UCRUX_STEP_` value. If its `status` is negative, the endpoint
 /// has ended and may have been destroyed, and this is the request's last turn.
 #[unsafe(no_mangle)]
@@ -107,6 +129,12 @@ pub extern "C" fn ucrux_uct_pending_create(
             Ok(ucrux_uct_pending(request))
         })
     })
+}
+
+/// Whether the request is in a queue, as it is while it runs too.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_uct_pending_is_queued(request: Option<&ucrux_uct_pending>) -> bool {
+    request.is_some_and(|request| request.0.is_queued())
 }
 
 /// Destroys the handle. A request that is queued still runs.

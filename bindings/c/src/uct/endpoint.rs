@@ -1,6 +1,11 @@
 //! Endpoints: their life, ordering and queues.
 
-use std::{ffi::c_void, mem::MaybeUninit, ptr};
+use std::{
+    cell::Cell,
+    ffi::{c_char, c_void},
+    mem::MaybeUninit,
+    ptr,
+};
 
 use ucrux::uct::{Address, Endpoint};
 
@@ -9,7 +14,7 @@ use super::{
     iface::ucrux_uct_iface,
 };
 use crate::{
-    arguments::{bytes, copy_out, given, invalid},
+    arguments::{bytes, copy_out, given, invalid, read_counter},
     status::{Failure, call, destroy, ucrux_status},
 };
 
@@ -18,19 +23,24 @@ pub struct ucrux_uct_ep {
     pub(super) endpoint: Endpoint,
     /// For one of a pair.
     address: Option<Address>,
+    user_data: Cell<*mut c_void>,
 }
 
 /// Makes an endpoint whose user data is its handle, by which the error handler names it.
 fn open(
     out: Option<&mut MaybeUninit<*mut ucrux_uct_ep>>,
-    make: impl FnOnce() -> Result<ucrux_uct_ep, Failure>,
+    make: impl FnOnce() -> Result<(Endpoint, Option<Address>), Failure>,
 ) -> ucrux_status {
     call(|| {
         let out = given(out, "out")?.write(ptr::null_mut());
-        let ep = make()?;
-        let endpoint = ep.endpoint.handle();
-        *out = Box::into_raw(Box::new(ep));
-        endpoint.set_user_data(out.expose_provenance() as u64);
+        let (endpoint, address) = make()?;
+        let handle = endpoint.handle();
+        *out = Box::into_raw(Box::new(ucrux_uct_ep {
+            endpoint,
+            address,
+            user_data: Cell::default(),
+        }));
+        handle.set_user_data(out.expose_provenance() as u64);
         Ok(())
     })
 }
@@ -47,10 +57,7 @@ pub unsafe extern "C" fn ucrux_uct_ep_connect(
         // SAFETY: the header's contract on pointers.
         let address = Address::from_bytes(unsafe { bytes(address, len) }?)?;
         let endpoint = given(iface, "iface")?.0.connect(&address)?;
-        Ok(ucrux_uct_ep {
-            endpoint,
-            address: None,
-        })
+        Ok((endpoint, None))
     })
 }
 
@@ -62,10 +69,7 @@ pub extern "C" fn ucrux_uct_ep_create(
 ) -> ucrux_status {
     open(out, || {
         let (endpoint, address) = given(iface, "iface")?.0.create_endpoint()?;
-        Ok(ucrux_uct_ep {
-            endpoint,
-            address: Some(address),
-        })
+        Ok((endpoint, Some(address)))
     })
 }
 
@@ -108,6 +112,32 @@ pub extern "C" fn ucrux_uct_ep_destroy(ep: Option<Box<ucrux_uct_ep>>) {
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_uct_ep_state(ep: Option<&ucrux_uct_ep>) -> ucrux_status {
     call(|| Ok(status_of(given(ep, "ep")?.endpoint.state())))
+}
+
+/// Stores a pointer with the endpoint, for an error handler to find its owner by.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_uct_ep_set_user_data(
+    ep: Option<&ucrux_uct_ep>,
+    value: *mut c_void,
+) -> ucrux_status {
+    call(|| given(ep, "ep").map(|ep| ep.user_data.set(value)))
+}
+
+/// The stored pointer, which is NULL at first and for no endpoint.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_uct_ep_user_data(ep: Option<&ucrux_uct_ep>) -> *mut c_void {
+    ep.map_or(ptr::null_mut(), |ep| ep.user_data.get())
+}
+
+/// Reads a counter, such as `pending`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_uct_ep_counter(
+    ep: Option<&ucrux_uct_ep>,
+    name: *const c_char,
+    value: Option<&mut MaybeUninit<u64>>,
+) -> ucrux_status {
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe { read_counter(&given(ep, "ep")?.endpoint.counters(), name, value) })
 }
 
 /// Finishes once all earlier operations have. `done` may be NULL, here and elsewhere.

@@ -6,11 +6,12 @@ use std::{
     ptr,
 };
 
-use ucrux::uct::{AmId, EndpointRef, Error, Iface};
+use ucrux::uct::{Address, AmId, EndpointRef, Error, Iface};
 
 use super::{endpoint::ucrux_uct_ep, md::ucrux_uct_md, worker::ucrux_uct_worker};
 use crate::{
-    arguments::{copy_out, create, given, invalid, read_counter},
+    arguments::{bytes, copy_out, create, given, invalid, read_counter},
+    engine::running,
     status::{Failure, call, code, destroy, ucrux_status},
 };
 
@@ -32,7 +33,7 @@ pub extern "C" fn ucrux_uct_iface_open(
     call(|| {
         create(out, || {
             Ok(ucrux_uct_iface(
-                given(worker, "worker")?.0.open_iface(&given(md, "md")?.0)?,
+                running(worker)?.open_iface(&given(md, "md")?.0)?,
             ))
         })
     })
@@ -56,6 +57,20 @@ pub unsafe extern "C" fn ucrux_uct_iface_address(
     call(|| unsafe { copy_out(given(iface, "iface")?.0.address().as_bytes(), buffer, len) })
 }
 
+/// `UCRUX_OK` if the interface at a peer's address is within reach. It sends nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_uct_iface_check_reachable(
+    iface: Option<&ucrux_uct_iface>,
+    address: *const c_void,
+    len: usize,
+) -> ucrux_status {
+    call(|| {
+        // SAFETY: the header's contract on pointers.
+        let address = Address::from_bytes(unsafe { bytes(address, len) }?)?;
+        Ok(given(iface, "iface")?.0.check_reachable(&address)?)
+    })
+}
+
 /// Calls `handler` with each message for `id`; NULL removes it. The bytes last until it returns.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_uct_iface_set_am_handler(
@@ -77,7 +92,7 @@ pub extern "C" fn ucrux_uct_iface_set_am_handler(
 }
 
 /// Calls `handler` once for each endpoint that fails, and with `UCRUX_ERR_PEER_CLOSED` for each
-/// whose peer closes in good order.
+/// whose peer closes in good order. NULL ignores them.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_uct_iface_set_error_handler(
     iface: Option<&ucrux_uct_iface>,
@@ -85,13 +100,12 @@ pub extern "C" fn ucrux_uct_iface_set_error_handler(
     arg: *mut c_void,
 ) -> ucrux_status {
     call(|| {
-        let (iface, handler) = (&given(iface, "iface")?.0, given(handler, "handler")?);
+        let iface = &given(iface, "iface")?.0;
         let report = move |endpoint: &EndpointRef, cause| {
-            handler(
-                arg,
-                ptr::with_exposed_provenance_mut(endpoint.user_data() as usize),
-                code(cause),
-            );
+            let ep = ptr::with_exposed_provenance_mut(endpoint.user_data() as usize);
+            if let Some(handler) = handler {
+                handler(arg, ep, code(cause));
+            }
         };
         iface.set_error_handler(report);
         iface.set_peer_closed_handler(move |endpoint| report(endpoint, Error::PeerClosed));

@@ -14,61 +14,6 @@ use crate::{
     status::{call, destroy, ucrux_status},
 };
 
-/// The capability `AM_SHORT` of the transport layer.
-pub const UCRUX_CAP_AM_SHORT: u64 = 0x1;
-/// The capability `AM_BCOPY` of the transport layer.
-pub const UCRUX_CAP_AM_BCOPY: u64 = 0x2;
-/// The capability `AM_ZCOPY` of the transport layer.
-pub const UCRUX_CAP_AM_ZCOPY: u64 = 0x4;
-/// The capability `PUT_SHORT` of the transport layer.
-pub const UCRUX_CAP_PUT_SHORT: u64 = 0x8;
-/// The capability `PUT_BCOPY` of the transport layer.
-pub const UCRUX_CAP_PUT_BCOPY: u64 = 0x10;
-/// The capability `PUT_ZCOPY` of the transport layer.
-pub const UCRUX_CAP_PUT_ZCOPY: u64 = 0x20;
-/// The capability `GET_SHORT` of the transport layer.
-pub const UCRUX_CAP_GET_SHORT: u64 = 0x40;
-/// The capability `GET_BCOPY` of the transport layer.
-pub const UCRUX_CAP_GET_BCOPY: u64 = 0x80;
-/// The capability `GET_ZCOPY` of the transport layer.
-pub const UCRUX_CAP_GET_ZCOPY: u64 = 0x100;
-/// The capability `ADD32` of the transport layer.
-pub const UCRUX_CAP_ADD32: u64 = 0x10000;
-/// The capability `AND32` of the transport layer.
-pub const UCRUX_CAP_AND32: u64 = 0x20000;
-/// The capability `OR32` of the transport layer.
-pub const UCRUX_CAP_OR32: u64 = 0x40000;
-/// The capability `XOR32` of the transport layer.
-pub const UCRUX_CAP_XOR32: u64 = 0x80000;
-/// The capability `SWAP32` of the transport layer.
-pub const UCRUX_CAP_SWAP32: u64 = 0x100000;
-/// The capability `CSWAP32` of the transport layer.
-pub const UCRUX_CAP_CSWAP32: u64 = 0x200000;
-/// The capability `ADD64` of the transport layer.
-pub const UCRUX_CAP_ADD64: u64 = 0x1000000;
-/// The capability `AND64` of the transport layer.
-pub const UCRUX_CAP_AND64: u64 = 0x2000000;
-/// The capability `OR64` of the transport layer.
-pub const UCRUX_CAP_OR64: u64 = 0x4000000;
-/// The capability `XOR64` of the transport layer.
-pub const UCRUX_CAP_XOR64: u64 = 0x8000000;
-/// The capability `SWAP64` of the transport layer.
-pub const UCRUX_CAP_SWAP64: u64 = 0x10000000;
-/// The capability `CSWAP64` of the transport layer.
-pub const UCRUX_CAP_CSWAP64: u64 = 0x20000000;
-/// The capability `CONNECT_TO_IFACE` of the transport layer.
-pub const UCRUX_CAP_CONNECT_TO_IFACE: u64 = 0x100000000;
-/// The capability `CONNECT_TO_ENDPOINT` of the transport layer.
-pub const UCRUX_CAP_CONNECT_TO_ENDPOINT: u64 = 0x200000000;
-/// The capability `INTER_PROCESS` of the transport layer.
-pub const UCRUX_CAP_INTER_PROCESS: u64 = 0x400000000;
-/// The capability `INTER_HOST` of the transport layer.
-pub const UCRUX_CAP_INTER_HOST: u64 = 0x800000000;
-/// The capability `ONE_SIDED` of the transport layer.
-pub const UCRUX_CAP_ONE_SIDED: u64 = 0x1000000000;
-/// The capability `CPU_ATOMICS` of the transport layer.
-pub const UCRUX_CAP_CPU_ATOMICS: u64 = 0x2000000000;
-
 /// One transport opened on one device.
 pub struct ucrux_uct_md(pub(super) Md);
 
@@ -116,6 +61,8 @@ pub struct ucrux_uct_attributes {
     pub latency: f64,
     /// An estimate, in bytes per second.
     pub bandwidth: f64,
+    /// How many pieces one list may have.
+    pub max_list: usize,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers without padding.
@@ -171,6 +118,7 @@ pub unsafe extern "C" fn ucrux_uct_md_query(
             max_am_header: attributes.max_am_header,
             latency: attributes.latency.as_secs_f64(),
             bandwidth: attributes.bandwidth,
+            max_list: attributes.max_list,
         })
     };
     // SAFETY: the header's contract on pointers.
@@ -265,10 +213,11 @@ pub unsafe extern "C" fn ucrux_uct_key_unpack(
     out: Option<&mut MaybeUninit<*mut ucrux_uct_key>>,
 ) -> ucrux_status {
     call(|| {
-        // SAFETY: the header's contract on pointers.
-        let packed = unsafe { bytes(packed, len) }?;
-        let md = &given(md, "md")?.0;
-        create(out, || Ok(ucrux_uct_key(md.unpack_key(packed)?)))
+        create(out, || {
+            // SAFETY: the header's contract on pointers.
+            let packed = unsafe { bytes(packed, len) }?;
+            Ok(ucrux_uct_key(given(md, "md")?.0.unpack_key(packed)?))
+        })
     })
 }
 

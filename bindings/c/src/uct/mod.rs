@@ -1,5 +1,6 @@
 //! The transport layer.
 
+pub mod capabilities;
 pub mod completion;
 pub mod endpoint;
 pub mod iface;

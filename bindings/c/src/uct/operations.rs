@@ -3,7 +3,7 @@
 use std::{ffi::c_void, mem::MaybeUninit};
 
 use smallvec::SmallVec;
-use ucrux::uct::{Error, Iov, Writer};
+use ucrux::uct::{Error, Iov, MAX_GET_SHORT, Piece, Writer};
 
 use super::{
     completion::{ucrux_uct_completion, unwrap},
@@ -12,7 +12,7 @@ use super::{
     md::{ucrux_uct_key, ucrux_uct_region},
 };
 use crate::{
-    arguments::{bytes, elements, given, memory},
+    arguments::{bytes, copy_out, elements, extent, given, memory, range_in},
     atomic::{self, Atomic},
     status::{Failure, call, ucrux_status},
 };
@@ -28,18 +28,43 @@ pub struct ucrux_uct_iov {
     pub region: *const ucrux_uct_region,
 }
 
+/// One copy of a list.
+#[repr(C)]
+pub struct ucrux_uct_piece {
+    /// Its offset in the local bytes.
+    pub local: usize,
+    /// Its offset in the peer's region.
+    pub remote: usize,
+    /// Its length.
+    pub len: usize,
+}
+
+unsafe fn in_region<'a>(iov: &ucrux_uct_iov) -> Result<Iov<'a>, Failure> {
+    // SAFETY: the caller vouches for the region.
+    let region = &given(unsafe { iov.region.as_ref() }, "region")?.region;
+    Ok(region.iov(range_in(region.as_ptr(), iov.start, iov.len)?)?)
+}
+
 unsafe fn registered<'a>(
     iov: *const ucrux_uct_iov,
     count: usize,
 ) -> Result<SmallVec<[Iov<'a>; 4]>, Failure> {
     // SAFETY: the caller vouches for the pieces and their regions.
-    let piece = |piece: &ucrux_uct_iov| unsafe {
-        let region = &given(piece.region.as_ref(), "region")?.region;
-        let offset = piece.start.addr().wrapping_sub(region.as_ptr().addr());
-        Ok(region.iov(offset..offset.checked_add(piece.len).ok_or(Error::OutOfRange)?)?)
-    };
-    // SAFETY: as above.
-    unsafe { elements(iov, count) }?.iter().map(piece).collect()
+    unsafe {
+        elements(iov, count)?
+            .iter()
+            .map(|it| in_region(it))
+            .collect()
+    }
+}
+
+unsafe fn list(pieces: *const ucrux_uct_piece, count: usize) -> Result<Vec<Piece>, Failure> {
+    let piece = |&ucrux_uct_piece { local, remote, len }: &_| Piece { local, remote, len };
+    // SAFETY: the caller vouches for the pieces.
+    Ok(unsafe { elements(pieces, count) }?
+        .iter()
+        .map(piece)
+        .collect())
 }
 
 unsafe fn packer(
@@ -169,6 +194,32 @@ pub unsafe extern "C" fn ucrux_uct_put_zcopy(
     })
 }
 
+/// Reads a few bytes: into `into` after `UCRUX_OK`, or later through `ucrux_uct_completion_reply` on
+/// `done`, which may not be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_uct_get_short(
+    ep: Option<&ucrux_uct_ep>,
+    into: *mut c_void,
+    mut len: usize,
+    key: Option<&ucrux_uct_key>,
+    offset: usize,
+    done: Option<&ucrux_uct_completion>,
+) -> ucrux_status {
+    call(|| {
+        let (endpoint, from) = (&given(ep, "ep")?.endpoint, given(key, "key")?.0.at(offset));
+        extent(into.cast::<u8>(), len)?;
+        // The caller's bytes may be uninitialized, so they cannot be lent as a slice.
+        let mut reply = [0; MAX_GET_SHORT];
+        let reply = reply.get_mut(..len).ok_or(Error::TooLong)?;
+        let started = endpoint.get_short(reply, from, &given(done, "done")?.0)?;
+        if started.is_ready() {
+            // SAFETY: the header's contract on pointers.
+            unsafe { copy_out(reply, into, Some(&mut len)) }?;
+        }
+        Ok(started)
+    })
+}
+
 /// Fills `into`, which need not be registered, and must stay valid until the operation finishes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_uct_get_bcopy(
@@ -209,6 +260,42 @@ pub unsafe extern "C" fn ucrux_uct_get_zcopy(
             given(key, "key")?.0.at(offset),
             unwrap(done),
         )?)
+    })
+}
+
+/// Writes pieces that are scattered on both sides, as one operation. Needs `UCRUX_CAP_LISTS`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_uct_put_list(
+    ep: Option<&ucrux_uct_ep>,
+    local: Option<&ucrux_uct_iov>,
+    key: Option<&ucrux_uct_key>,
+    pieces: *const ucrux_uct_piece,
+    count: usize,
+    done: Option<&ucrux_uct_completion>,
+) -> ucrux_status {
+    call(|| {
+        let (endpoint, remote) = (&given(ep, "ep")?.endpoint, given(key, "key")?.0.at(0));
+        // SAFETY: the header's contract on pointers.
+        let (local, pieces) = unsafe { (in_region(given(local, "local")?)?, list(pieces, count)?) };
+        Ok(endpoint.put_list(local, remote, &pieces, unwrap(done))?)
+    })
+}
+
+/// Like `ucrux_uct_put_list`, the other way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_uct_get_list(
+    ep: Option<&ucrux_uct_ep>,
+    local: Option<&ucrux_uct_iov>,
+    key: Option<&ucrux_uct_key>,
+    pieces: *const ucrux_uct_piece,
+    count: usize,
+    done: Option<&ucrux_uct_completion>,
+) -> ucrux_status {
+    call(|| {
+        let (endpoint, remote) = (&given(ep, "ep")?.endpoint, given(key, "key")?.0.at(0));
+        // SAFETY: the header's contract on pointers.
+        let (local, pieces) = unsafe { (in_region(given(local, "local")?)?, list(pieces, count)?) };
+        Ok(endpoint.get_list(local, remote, &pieces, unwrap(done))?)
     })
 }
 

@@ -7,12 +7,22 @@ use ucrux::uct::Worker;
 use crate::{
     arguments::{create, given, timeout},
     context::ucrux_context,
-    status::{call, destroy, ucrux_status},
+    engine::{self, Engine, Handle, running},
+    status::{call, ucrux_status},
     waker::ucrux_waker,
 };
 
 /// One thread's progress engine. Callbacks run only in its progress calls, and when it is destroyed.
-pub struct ucrux_uct_worker(pub(super) Worker);
+pub struct ucrux_uct_worker(Engine<Worker>);
+
+impl Handle for ucrux_uct_worker {
+    type Worker = Worker;
+
+    #[inline]
+    fn engine(&self) -> &Engine<Worker> {
+        &self.0
+    }
+}
 
 /// Makes a worker with no interfaces.
 #[unsafe(no_mangle)]
@@ -22,41 +32,38 @@ pub extern "C" fn ucrux_uct_worker_create(
 ) -> ucrux_status {
     call(|| {
         create(out, || {
-            Ok(ucrux_uct_worker(Worker::new(
-                &given(context, "context")?.0,
-            )?))
+            let worker = Worker::new(&given(context, "context")?.0)?;
+            Ok(ucrux_uct_worker(Engine::new(worker)))
         })
     })
 }
 
 /// Closes the worker's interfaces, and completes their unfinished operations as cancelled.
+/// Their callbacks get `UCRUX_ERR_CLOSED` from it. Inside one of its callbacks,
+/// it takes effect as progress returns.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucrux_uct_worker_destroy(worker: Option<Box<ucrux_uct_worker>>) {
-    destroy(worker);
+pub unsafe extern "C" fn ucrux_uct_worker_destroy(worker: *mut ucrux_uct_worker) {
+    // SAFETY: the header's contract on pointers.
+    unsafe { engine::destroy(worker) }
 }
 
 /// Runs the worker's callbacks. Returns how many things happened, or a negative status.
 #[unsafe(no_mangle)]
-pub extern "C" fn ucrux_uct_worker_progress(worker: Option<&ucrux_uct_worker>) -> i32 {
-    call(|| {
-        Ok(given(worker, "worker")?
-            .0
-            .progress()
-            .try_into()
-            .unwrap_or(i32::MAX))
-    })
+pub unsafe extern "C" fn ucrux_uct_worker_progress(worker: *mut ucrux_uct_worker) -> i32 {
+    // SAFETY: the header's contract on pointers.
+    unsafe { engine::progress(worker, Worker::progress) }
 }
 
 /// The descriptor that arming prepares, or a negative status. Only poll it for reading.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_uct_worker_fd(worker: Option<&ucrux_uct_worker>) -> c_int {
-    call(|| Ok(given(worker, "worker")?.0.as_raw_fd()))
+    call(|| Ok(running(worker)?.as_raw_fd()))
 }
 
 /// Makes the descriptor readable at the next event. After `UCRUX_ERR_BUSY`, progress instead.
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_uct_worker_arm(worker: Option<&ucrux_uct_worker>) -> ucrux_status {
-    call(|| Ok(given(worker, "worker")?.0.arm()?))
+    call(|| Ok(running(worker)?.arm()?))
 }
 
 /// Sleeps until there may be work, for at most `milliseconds` unless that is negative.
@@ -65,7 +72,7 @@ pub extern "C" fn ucrux_uct_worker_wait(
     worker: Option<&ucrux_uct_worker>,
     milliseconds: i64,
 ) -> ucrux_status {
-    call(|| Ok(given(worker, "worker")?.0.wait(timeout(milliseconds))?))
+    call(|| Ok(running(worker)?.wait(timeout(milliseconds))?))
 }
 
 /// Makes a waker for the worker.
@@ -74,9 +81,5 @@ pub extern "C" fn ucrux_uct_worker_waker(
     worker: Option<&ucrux_uct_worker>,
     out: Option<&mut MaybeUninit<*mut ucrux_waker>>,
 ) -> ucrux_status {
-    call(|| {
-        create(out, || {
-            Ok(ucrux_waker(given(worker, "worker")?.0.wake_handle()))
-        })
-    })
+    call(|| create(out, || Ok(ucrux_waker(running(worker)?.wake_handle()))))
 }

@@ -1,0 +1,190 @@
+//! The parameters that every operation takes.
+
+use std::ffi::c_void;
+
+use ucrux::ucp::{Buffer, Envelope, Level, Notify, PeerId, Selector};
+
+use super::{memory::ucrux_ucp_region, sink::ucrux_ucp_sink};
+use crate::{
+    arguments::{Extensible, bytes, elements, extent, invalid, parameters, range_in},
+    status::Failure,
+};
+
+/// A send or put completes when its buffer is free.
+pub const UCRUX_LEVEL_LOCAL: u32 = 1;
+/// It completes when the bytes will arrive even if this process exits.
+pub const UCRUX_LEVEL_TRANSMITTED: u32 = 2;
+/// It completes when the peer has the bytes.
+pub const UCRUX_LEVEL_DELIVERED: u32 = 3;
+/// A send completes when a receive has matched it.
+pub const UCRUX_LEVEL_MATCHED: u32 = 4;
+
+/// The message has no tag, or the receive takes such messages.
+pub const UCRUX_FLAG_UNTAGGED: u32 = 1;
+/// The message carries `data`.
+pub const UCRUX_FLAG_DATA: u32 = 2;
+/// Only a failure is reported.
+pub const UCRUX_FLAG_ERRORS_ONLY: u32 = 4;
+/// The buffer is a scatter list: its pointer is to `ucrux_ucp_iov`s, and its length is their count.
+pub const UCRUX_FLAG_IOV: u32 = 8;
+/// In a completion: more of the same `ucrux_ucp_recv_multi` follow.
+pub const UCRUX_FLAG_MORE: u32 = 16;
+
+/// One part of a scatter list. The list itself is copied, and so is free when the call returns.
+#[repr(C)]
+pub struct ucrux_ucp_iov {
+    /// Its first byte.
+    pub start: *mut c_void,
+    /// Its length.
+    pub len: usize,
+    /// A region that it lies in, or NULL.
+    pub region: *const ucrux_ucp_region,
+}
+
+/// How an operation is done. Each takes the fields that apply to it.
+#[repr(C)]
+pub struct ucrux_ucp_params {
+    /// The size of this struct.
+    pub size: usize,
+    /// Where its one completion goes. Without a sink nobody hears when the buffer is free.
+    pub sink: *const ucrux_ucp_sink,
+    /// Comes back in the completion.
+    pub context: *mut c_void,
+    /// A `UCRUX_LEVEL_` value; by default, the context's.
+    pub level: u32,
+    /// `UCRUX_FLAG_` flags.
+    pub flags: u32,
+    /// A region that the buffer lies in, which spares registering it.
+    pub region: *const ucrux_ucp_region,
+    /// With `UCRUX_FLAG_DATA`, a word that travels beside the tag.
+    pub data: u64,
+    /// The bits of the tag that a receive or probe ignores.
+    pub ignore: u64,
+    /// The one peer that a receive or probe is for; by default, any.
+    pub source: u64,
+}
+
+// SAFETY: it starts with its size, and is integers and pointers without padding.
+unsafe impl Extensible for ucrux_ucp_params {}
+
+pub(super) fn level(level: u32) -> Result<Option<Level>, Failure> {
+    Ok(match level {
+        0 => None,
+        UCRUX_LEVEL_LOCAL => Some(Level::Local),
+        UCRUX_LEVEL_TRANSMITTED => Some(Level::Transmitted),
+        UCRUX_LEVEL_DELIVERED => Some(Level::Delivered),
+        UCRUX_LEVEL_MATCHED => Some(Level::Matched),
+        _ => return Err(invalid("`level` is not a UCRUX_LEVEL_ value")),
+    })
+}
+
+/// Parameters that were checked, and whose pointers are valid.
+pub(super) struct Params(ucrux_ucp_params, Option<Level>);
+
+impl Params {
+    #[inline]
+    pub(super) unsafe fn read(params: *const ucrux_ucp_params) -> Result<Self, Failure> {
+        // SAFETY: the caller vouches for the struct.
+        let params = unsafe { parameters(params) }?;
+        let known = UCRUX_FLAG_UNTAGGED | UCRUX_FLAG_DATA | UCRUX_FLAG_ERRORS_ONLY | UCRUX_FLAG_IOV;
+        if params.flags & !known != 0 {
+            return Err(invalid("`flags` is not made of UCRUX_FLAG_ flags"));
+        }
+        let level = level(params.level)?;
+        Ok(Self(params, level))
+    }
+
+    fn has(&self, flag: u32) -> bool {
+        self.0.flags & flag != 0
+    }
+
+    pub(super) fn notify(&self) -> Notify {
+        let context = self.0.context.expose_provenance() as u64;
+        // SAFETY: `read` demands valid pointers.
+        let sink = unsafe { self.0.sink.as_ref() };
+        let mut notify = sink.map_or_else(Notify::none, |sink| sink.notify(context));
+        if let Some(level) = self.1 {
+            notify = notify.at(level);
+        }
+        if self.has(UCRUX_FLAG_ERRORS_ONLY) {
+            notify.errors_only()
+        } else {
+            notify
+        }
+    }
+
+    pub(super) fn envelope(&self, tag: u64) -> Envelope {
+        let envelope = if self.has(UCRUX_FLAG_UNTAGGED) {
+            Envelope::untagged()
+        } else {
+            Envelope::tagged(tag)
+        };
+        if self.has(UCRUX_FLAG_DATA) {
+            envelope.with_data(self.0.data)
+        } else {
+            envelope
+        }
+    }
+
+    pub(super) fn selector(&self, tag: u64) -> Selector {
+        let selector = if self.has(UCRUX_FLAG_UNTAGGED) {
+            Selector::untagged()
+        } else {
+            Selector::masked(tag, !self.0.ignore)
+        };
+        selector.source(PeerId::from_bits(self.0.source))
+    }
+
+    /// The caller's bytes, which must stay valid until the operation completes.
+    pub(super) unsafe fn buffer(
+        &self,
+        start: *const c_void,
+        len: usize,
+    ) -> Result<Buffer, Failure> {
+        // SAFETY: `read` demands valid pointers, and the caller vouches for the bytes or the list.
+        unsafe {
+            if !self.has(UCRUX_FLAG_IOV) {
+                return contiguous(start, len, self.0.region);
+            }
+            let parts = elements(start.cast::<ucrux_ucp_iov>(), len)?;
+            let total = parts
+                .iter()
+                .try_fold(0_isize, |sum, it| sum.checked_add_unsigned(it.len));
+            total.ok_or_else(|| invalid("the list is impossibly long"))?;
+            let parts = parts
+                .iter()
+                .map(|it| contiguous(it.start, it.len, it.region));
+            Ok(Buffer::list(parts.collect::<Result<Vec<_>, _>>()?))
+        }
+    }
+
+    /// The caller's bytes, for a function that copies them at once.
+    pub(super) unsafe fn injected<'a>(
+        &self,
+        start: *const c_void,
+        len: usize,
+    ) -> Result<&'a [u8], Failure> {
+        if self.has(UCRUX_FLAG_IOV) {
+            return Err(invalid("a scatter list cannot be injected; send it"));
+        }
+        // SAFETY: the caller vouches for the bytes.
+        unsafe { bytes(start, len) }
+    }
+}
+
+unsafe fn contiguous(
+    start: *const c_void,
+    len: usize,
+    region: *const ucrux_ucp_region,
+) -> Result<Buffer, Failure> {
+    let bytes = extent(start.cast::<u8>(), len)?;
+    // SAFETY: the caller vouches for the region and the bytes.
+    unsafe {
+        match region.as_ref() {
+            Some(ucrux_ucp_region { region, .. }) if len > 0 => {
+                Ok(region.buffer(range_in(region.as_ptr(), start, len)?)?)
+            }
+            _ => Ok(Buffer::from_raw(bytes.as_ptr().cast(), len)),
+        }
+    }
+}
