@@ -66,3 +66,16 @@ pub fn builder() -> uct::ContextBuilder {
         .transport(transports::CudaCopy::new())
         .transport(transports::CudaIpc::new())
 }
+
+/// The manual's examples, as tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/block-pool.md")]
+    struct BlockPool;
+    #[doc = include_str!("../docs/from-ucx.md")]
+    struct FromUcx;
+    #[doc = include_str!("../docs/writing-a-transport.md")]
+    struct WritingATransport;
+}

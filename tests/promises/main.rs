@@ -1,5 +1,7 @@
 //! Samples of what releases have promised. A sample is never changed: add one for a new version.
 
+mod layers;
+
 use std::{path::Path, time::Duration};
 
 use ucrux::{

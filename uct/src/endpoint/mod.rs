@@ -205,6 +205,7 @@ impl EndpointRef {
     /// # Errors
     ///
     /// Why there is none, although the transport has them.
+    #[doc(hidden)]
     pub fn passage(&self) -> Result<Option<Passage>, SetupError> {
         self.state().ensure_alive()?;
         let process = self.iface.driver()?.peer_process(self.id)?;
