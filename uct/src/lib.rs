@@ -54,5 +54,7 @@ pub use md::Md;
 pub use memory::{Access, Iov, Memory, MemoryType, Piece, Region, Remote, RemoteKey, Span};
 pub use message::{AmId, Message, OwnedMessage, Writer};
 pub use pending::{Pending, Step};
-pub use ucrux_ucs::{Counters, Error, Result, SetupError, sys::Passage};
+#[doc(hidden)]
+pub use ucrux_ucs::sys::Passage;
+pub use ucrux_ucs::{Counters, Error, Result, SetupError};
 pub use worker::{WakeHandle, Worker};

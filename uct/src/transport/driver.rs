@@ -262,6 +262,7 @@ pub unsafe trait IfaceDriver: Any {
 
     /// The process behind a connected endpoint, as the kernel names it, if the two may copy
     /// between their memories. An error says why they cannot, although the user wants them to.
+    #[doc(hidden)]
     fn peer_process(&self, endpoint: EndpointId) -> Result<Option<Process>, SetupError> {
         Ok(None)
     }
