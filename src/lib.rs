@@ -56,7 +56,7 @@ pub mod transports {
 pub fn builder() -> uct::ContextBuilder {
     uct::Context::builder()
         .settings(ucp::SETTINGS)
-        .settings(<ucp::event::EventSettings as config::Settings>::GROUP)
+        .settings(<ucrux_ucs::event::EventSettings as config::Settings>::GROUP)
         .transport(transports::Loopback::new())
         .transport(transports::Shm::new())
         .transport(transports::Tcp::new())
@@ -72,6 +72,10 @@ pub fn builder() -> uct::ContextBuilder {
 mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
+    #[doc = include_str!("../docs/ucp.md")]
+    struct Ucp;
+    #[doc = include_str!("../docs/async.md")]
+    struct Async;
     #[doc = include_str!("../docs/block-pool.md")]
     struct BlockPool;
     #[doc = include_str!("../docs/from-ucx.md")]

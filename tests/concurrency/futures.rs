@@ -221,3 +221,20 @@ fn a_short_exchange_allocates_nothing() {
     };
     assert_eq!(worker.block_on(main), Ok(0));
 }
+
+#[test]
+fn a_request_that_finds_its_queue_full_fails_with_its_buffer() {
+    let mut options = ucrux::ucp::WorkerOptions::default();
+    (options.send_queue, options.receive_queue) = (1, 1);
+    let context = crate::fixture::context(&[("TLS", "self")]);
+    let worker = AsyncWorker::with_options(&context, &options).unwrap();
+    let endpoint = worker.connect(&worker.address()).unwrap();
+    let _waiting = (endpoint.send(1, vec![0; LONG]), worker.recv(2, vec![]));
+    for request in [endpoint.send(1, vec![0; 8]), worker.recv(2, vec![0; 8])] {
+        let refused = worker.block_on(request).unwrap();
+        assert_eq!(
+            (refused.result, refused.buffer.len()),
+            (Err(Error::NoResource), 8)
+        );
+    }
+}

@@ -1,10 +1,17 @@
 //! Handles, the progress thread and events.
 
-use std::{sync::mpsc, thread};
+use std::{
+    sync::{
+        atomic::{AtomicUsize, Ordering::SeqCst},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
 
 use ucrux::ucp::{
     Access, AtomicOp, Completion, Context, EndpointHandle, Envelope, Error, Level, Page,
-    WorkerHandle,
+    WorkerHandle, WorkerOptions,
     event::{Event, EventHandler, State},
 };
 
@@ -196,5 +203,38 @@ fn the_last_handle_may_be_dropped_on_either_of_its_threads() {
             drop(resume);
             assert_eq!(unfinished.wait(), Err(Error::Canceled));
         }
+    });
+}
+
+#[test]
+fn a_thread_that_outruns_the_progress_thread_waits_for_it() {
+    const QUEUE: usize = 16 << 10;
+    bounded(|| {
+        let mut options = WorkerOptions::default();
+        options.receive_queue = QUEUE;
+        let worker = WorkerHandle::spawn_with(&context(&[("TLS", "self")]), &options).unwrap();
+        let ((resume, paused), posted) = (mpsc::channel::<()>(), AtomicUsize::new(0));
+        let pause = worker.execute(move |_| paused.recv());
+        while pause.state() == State::Queued {
+            thread::yield_now();
+        }
+        thread::scope(|scope| {
+            let flood = scope.spawn(|| {
+                for _ in 0..QUEUE {
+                    worker.recv(1, vec![]);
+                    posted.fetch_add(1, SeqCst);
+                }
+                worker.recv(1, vec![0; 8])
+            });
+            while posted.load(SeqCst) < QUEUE {
+                thread::sleep(Duration::from_millis(1));
+            }
+            thread::sleep(Duration::from_millis(50));
+            let has_waited = !flood.is_finished();
+            drop(resume);
+            let last = flood.join().unwrap();
+            assert_eq!((has_waited, last.wait()), (true, Err(Error::NoResource)));
+            assert_eq!(last.take().unwrap().buffer.len(), 8);
+        });
     });
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use ucrux_config::Config;
+use ucrux_ucs::defer;
 use ucrux_uct::{self as uct, AmId, Error};
 
 use crate::{
@@ -145,6 +146,21 @@ impl Core {
             }
         }
         count
+    }
+
+    /// Runs what is due in a worker that is closed, for which no progress call will come.
+    pub(crate) fn run_last(&self) {
+        if self.progressing.replace(true) {
+            return;
+        }
+        let _leave = defer(|| self.progressing.set(false));
+        // A second panic would abort. A callback that is running cannot be run, however often it
+        // is tried, so the rounds are counted.
+        for _ in (0..8).take_while(|_| !std::thread::panicking()) {
+            self.run_due();
+        }
+        let unrun = std::mem::take(&mut self.engine.borrow_mut().due);
+        drop(unrun);
     }
 
     #[cold]

@@ -105,13 +105,20 @@ impl Endpoint {
         self.handle.clone()
     }
 
-    /// Gives up this endpoint. If it is the connection's last, new operations are refused, those
-    /// that were accepted finish, and then the connection closes both ways and `notify` hears so.
+    /// Gives up this endpoint. If it is this worker's last to the peer, `notify` hears once the
+    /// accepted operations are over and will arrive even if this process exits.
+    ///
+    /// The connection closes with it, unless the peer has an endpoint of its own from
+    /// [`connect`](WorkerRef::connect): then it lasts until the peer closes that.
     ///
     /// A rendezvous finishes only when the peer receives it; to give up on that, call
-    /// [`abort`](EndpointRef::abort).
+    /// [`abort`](EndpointRef::abort). If the worker was dropped, `notify` hears `Closed` within this
+    /// call.
     pub fn close(mut self, notify: Notify) {
         self.release(notify);
+        if self.core.engine.borrow().closed {
+            self.core.run_last();
+        }
     }
 
     fn release(&mut self, notify: Notify) {
@@ -182,13 +189,14 @@ impl EndpointRef {
 
     /// Completes once the earlier puts, gets and atomics have taken effect, and the earlier messages
     /// will arrive even if this process exits. It does not wait for a rendezvous. It reports an
-    /// emulated put or atomic that the target refused.
+    /// emulated put or atomic that the target refused, unless its own completion did.
     pub fn flush(&self, notify: Notify) -> Result<()> {
         let start = |engine: &mut Engine, peer, _, notify| engine.flush(peer, notify);
         Ok(self.submit(Buffer::default(), notify, |_, _| Ok(()), start)?)
     }
 
-    /// Makes operations after this call take effect at the peer after those before it.
+    /// Makes operations after this call take effect at the peer after those before it. That covers
+    /// notices, and the bytes of each message whose receive was posted. It never waits for a receive.
     pub fn fence(&self) -> Result<()> {
         self.core.engine.borrow_mut().fence(self.peer)
     }

@@ -17,8 +17,8 @@
 //!
 //! # Callbacks
 //!
-//! Callbacks run only inside [`Worker::progress`], or while the worker is dropped. They may call
-//! anything; a nested progress call does nothing.
+//! Callbacks run only inside [`Worker::progress`], while the worker is dropped, or in an
+//! [`Endpoint::close`] after that. They may call anything; a nested progress call does nothing.
 //!
 //! # Async and threads
 //!
@@ -60,16 +60,20 @@ pub use envelope::{Envelope, MessageInfo, PeerId, Selector};
 pub use future::{AsyncEndpoint, AsyncListener, AsyncWorker, Idle, Request};
 pub use key::{Remote, RemoteKey};
 pub use listener::{ConnectionRequest, Listener, ListenerOptions};
-pub use path::{Method, Path, Paths};
-pub use query::{API_VERSION, Features, Hints, Offer, Threading, query};
+pub use path::{Method, Path, Paths, UnusedPath};
+pub use query::{API_VERSION, Features, Hints, Offer, query};
 pub use receive::{Claim, ReceiveId};
 pub use region::{Region, RegionOptions};
 pub use rma::Page;
 pub use settings::SETTINGS;
 pub use threaded::{EndpointHandle, ListenerHandle, WorkerHandle};
-pub use ucrux_ucs::event;
 pub use ucrux_uct::{
     Access, AtomicOp, AtomicWord, Counters, EndpointState, Error, Memory, MemoryType, Result,
     SetupError, WakeHandle,
 };
 pub use worker::{Worker, WorkerOptions, WorkerRef};
+
+/// What the operations of a [`WorkerHandle`] return, and what runs their callbacks.
+pub mod event {
+    pub use ucrux_ucs::event::{Event, EventHandler, State, Trigger};
+}

@@ -40,8 +40,20 @@ pub struct Paths {
     pub rendezvous_threshold: usize,
     /// Whether a better path was in reach, and failed.
     pub fell_back: bool,
-    /// Each other transport and device, with the reason that it does not carry messages.
-    pub lost: Vec<(String, String)>,
+    /// Every other transport and device.
+    pub unused: Vec<UnusedPath>,
+}
+
+/// A transport on a device that does not carry a peer's messages.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UnusedPath {
+    /// The transport's name.
+    pub transport: &'static str,
+    /// This side's device.
+    pub device: String,
+    /// Why not, for people to read.
+    pub reason: String,
 }
 
 impl fmt::Display for Path {
@@ -56,6 +68,12 @@ impl fmt::Display for Path {
     }
 }
 
+impl fmt::Display for UnusedPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}: {}", self.transport, self.device, self.reason)
+    }
+}
+
 impl fmt::Display for Paths {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.messages, &self.bulk) {
@@ -65,6 +83,6 @@ impl fmt::Display for Paths {
             }
             _ => write!(f, "not connected")?,
         }
-        (self.lost.iter()).try_for_each(|(path, reason)| write!(f, "\nnot {path}: {reason}"))
+        (self.unused.iter()).try_for_each(|it| write!(f, "\nnot {it}"))
     }
 }

@@ -37,18 +37,10 @@ impl Features {
     pub const OPERATIONS: Self = Self(0xf);
 }
 
-/// How a program's threads use a worker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Threading {
-    /// One at a time.
-    #[default]
-    Single,
-    /// Several at once, through a handle or a binding that synchronizes them.
-    Multiple,
-}
-
 /// What a program needs. The default asks for every operation on host memory.
+///
+/// Threading needs no hint: every configuration serves a [`Worker`](crate::Worker) on each thread, and
+/// a [`WorkerHandle`](crate::WorkerHandle) that threads share.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Hints {
@@ -56,8 +48,6 @@ pub struct Hints {
     pub features: Features,
     /// The kinds of memory that buffers may be in. No other kind is offered.
     pub memory_types: Vec<MemoryType>,
-    /// How threads will use workers.
-    pub threading: Threading,
     /// The level of operations whose [`Notify`](crate::Notify) names none.
     pub level: Level,
     /// The version of this API that the program was written for.
@@ -71,7 +61,6 @@ impl Default for Hints {
         Self {
             features: Features::OPERATIONS,
             memory_types: vec![MemoryType::Host],
-            threading: Threading::default(),
             level: Level::default(),
             api_version: API_VERSION,
             expected_peers: 0,

@@ -7,6 +7,7 @@ use ucrux_uct::Error;
 use crate::{
     Buffer, MessageInfo, Notify, Rejected, Selector, WorkerRef,
     engine::{Arrival, Receive},
+    matching::Label,
 };
 
 /// Names a posted receive, for [`WorkerRef::cancel`].
@@ -93,15 +94,13 @@ impl WorkerRef {
     /// Completes a receive as `Canceled`, unless a message has matched it. Returns whether it did.
     pub fn cancel(&self, ReceiveId(serial): ReceiveId) -> bool {
         let mut engine = self.0.engine.borrow_mut();
-        engine.withdraw(1, Error::Canceled, |posted| posted.serial == serial) > 0
+        engine.withdraw(Label::Serial(serial), Error::Canceled)
     }
 
     /// Like [`cancel`](Self::cancel), for one receive whose [`Notify`] has this context.
     pub fn cancel_by_context(&self, context: u64) -> bool {
         let mut engine = self.0.engine.borrow_mut();
-        engine.withdraw(1, Error::Canceled, |posted| {
-            posted.receive.notify.context == context
-        }) > 0
+        engine.withdraw(Label::Context(context), Error::Canceled)
     }
 
     /// The message that a receive with `selector` would take now. It does not call progress.

@@ -15,6 +15,9 @@ use crate::{Buffer, Context, context::Resource, key};
 /// [`Memory`] that every transport of a [`Context`] knows: a target for peers that have its key,
 /// and a buffer that needs no registration when it is used. It dereferences to the memory.
 ///
+/// Any other buffer is registered anew for each large transfer, so keep buffers that are used often
+/// in a region. One that messages are sent from needs [`Access::READ`], since receivers fetch them.
+///
 /// Dropping it revokes the key once its buffers are gone too.
 pub struct Region(Arc<Registered>);
 

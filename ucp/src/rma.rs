@@ -32,8 +32,9 @@ impl Page {
 /// that memory, the peer's worker applies it in its progress; [`path_to`](Self::path_to) says which.
 ///
 /// An access that the key rules out is refused at once. One that only the target can refuse changes
-/// no byte either. If it was emulated, a get or atomic fails, and so does the next flush after a put;
-/// otherwise the transport may fail the whole connection.
+/// no byte either. If it was emulated, the operation fails; a put that does not wait for delivery has
+/// completed by then, so the next flush fails instead. Otherwise the transport may fail the whole
+/// connection.
 impl EndpointRef {
     /// Reads what the peer's [`Region::pack_key`](crate::Region::pack_key) gave, for use with this
     /// connection.

@@ -1,6 +1,8 @@
 //! The protocol layer's settings.
 
-use ucrux_config::{AllowList, Auto, Bytes, Group, Settings as _};
+use std::time::Duration;
+
+use ucrux_config::{AllowList, Auto, Bytes, Group, Limit, Settings as _};
 
 /// The protocol layer's settings, for [`ucrux_uct::ContextBuilder::settings`].
 pub const SETTINGS: &Group = Settings::GROUP;
@@ -39,10 +41,17 @@ ucrux_config::settings! {
         /// it slows their senders.
         unexpected_budget: Bytes = "64m";
         /// How many bytes one peer may send ahead of the receiver's leave.
-        eager_window: Bytes = "1m", check = |size: &Bytes| match size.0 {
-            crate::wire::MIN_WINDOW..=0x4000_0000 => Ok(()),
-            _ => Err("from 64k to 1g"),
+        eager_window: Bytes = "1m", check = |size: &Bytes| {
+            crate::wire::WINDOWS.contains(&size.0).then_some(()).ok_or("from 64k to 1g")
         };
+        /// How many messages of one peer may wait at that peer for their receives, and still be
+        /// matched in any order. Its later operations wait their turn.
+        max_unmatched: u32 = "65536", check = |count: &u32| match count {
+            0 => Err("1 or more"),
+            _ => Ok(()),
+        };
+        /// How long connecting waits for the peer's first answer, which it gives in its progress.
+        connect_timeout: Limit<Duration> = "2m";
         /// The longest active message that a worker accepts.
         am_max_size: Bytes = "2g";
     }

@@ -4,6 +4,8 @@
 //! sender, in its high half an argument. Then come the packet's 64-bit words, and its payload. All
 //! integers are little-endian.
 
+use std::ops::RangeInclusive;
+
 use ucrux_uct::{AmId, AtomicOp, Error};
 
 /// Addresses, keys and the first packet carry it.
@@ -13,9 +15,15 @@ pub(crate) const MAX_HEAD: usize = 48;
 /// A transport carries messages only if its packets hold a worker's address.
 pub(crate) const MIN_PACKET: usize = 1024;
 pub(crate) const MAX_INJECT: usize = 4096;
-pub(crate) const MIN_WINDOW: usize = 64 << 10;
+/// The sizes that a window of credit may have.
+pub(crate) const WINDOWS: RangeInclusive<usize> = 64 << 10..=1 << 30;
 /// What a message costs in credit, and in the budget, on top of its bytes.
 pub(crate) const MESSAGE_COST: usize = 96;
+/// The longest offer of a rendezvous.
+pub(crate) const MAX_OFFER: usize = 512;
+/// How many [`GET`] packets may be sent ahead of [`SERVED`], and how many pieces each may name.
+pub(crate) const MAX_GETS: usize = 256;
+pub(crate) const MAX_GET_PIECES: usize = 128;
 
 /// A whole message whose envelope differs from its predecessor's only in the low half of the tag,
 /// which is the argument.
@@ -38,15 +46,14 @@ pub(crate) const CLEAR: AmId = AmId::new(5);
 pub(crate) const DATA: AmId = AmId::new(6);
 /// Argument: a status. Words: a request, a value.
 pub(crate) const ACK: AmId = AmId::new(7);
-/// Asks for an `ACK` behind all earlier replies. Argument: whether that should report refused puts
-/// and atomics. Word: the request.
+/// Asks for an `ACK` behind all earlier replies. Argument: one of [`ping`]. Word: the request.
 pub(crate) const PING: AmId = AmId::new(8);
-/// Argument: returned credit. Word: whether the receiver is over its budget.
+/// Argument: returned credit. Word: whether only injects may spend credit.
 pub(crate) const CREDIT: AmId = AmId::new(9);
-/// An inject is waiting for credit.
-pub(crate) const STARVED: AmId = AmId::new(10);
-/// Words: region, start and end of the whole operation. Payload: offset, length and bytes of each
-/// piece.
+/// Argument: how many more [`GET`] packets were answered.
+pub(crate) const SERVED: AmId = AmId::new(10);
+/// Argument: the high half of the request, if it will ask how it went. Words: region, start and end
+/// of the whole operation. Payload: offset, length and bytes of each piece.
 pub(crate) const PUT: AmId = AmId::new(11);
 /// Words: region, start and end of the whole operation, request. Payload: offset and length of each
 /// piece.
@@ -62,7 +69,20 @@ pub(crate) const GOODBYE: AmId = AmId::new(15);
 pub(crate) const SHARE: AmId = AmId::new(16);
 /// The answer to `SHARE`. Argument: whether writing failed. Word: the receiver's request.
 pub(crate) const WRITTEN: AmId = AmId::new(17);
-pub(crate) const KINDS: u8 = 18;
+/// Argument: how often the sender has taken or given up its hold on the connection.
+pub(crate) const HOLD: AmId = AmId::new(18);
+pub(crate) const KINDS: u8 = 19;
+
+/// The argument of [`PING`].
+pub(crate) mod ping {
+    pub(crate) const DELIVERY: u32 = 0;
+    /// The answer reports a refusal that nothing has reported yet.
+    pub(crate) const FLUSH: u32 = 1;
+    /// The answer reports the refusal of the request's own put.
+    pub(crate) const PUT: u32 = 2;
+    /// The answer waits for the bytes of the messages that receives have matched.
+    pub(crate) const FENCE: u32 = 3;
+}
 
 /// The argument of [`MESSAGE`].
 pub(crate) mod flags {

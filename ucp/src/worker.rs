@@ -13,27 +13,33 @@ use ucrux_ucs::{defer, sys::Origin};
 use ucrux_uct::{self as uct, Counters, Error, Result, SetupError, WakeHandle};
 
 use crate::{
-    Buffer, Callback, Completion, Context, Notify, Operation, PeerId, SETTINGS, WorkerAddress,
+    Buffer, Callback, Completion, CompletionQueue, Context, Notify, Operation, PeerId, SETTINGS,
+    WorkerAddress,
     dispatch::{Core, Handlers},
     engine::Engine,
     listener::Sockets,
 };
 
-/// How a worker is made. By default its queues are as long as memory allows.
+/// How a worker is made.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WorkerOptions {
-    /// How many sends, puts, gets, atomics and flushes may be unfinished. More get `NoResource`.
+    /// How many sends, puts, gets, atomics and flushes may be unfinished. More get `NoResource`. The
+    /// default is the most: 1,048,576.
     pub send_queue: usize,
-    /// How many receives may be unfinished. More get `NoResource`.
+    /// How many receives may be unfinished. More get `NoResource`. The default is 1,048,576.
     pub receive_queue: usize,
+}
+
+impl WorkerOptions {
+    pub(crate) const MAX_SEND_QUEUE: usize = 1 << 20;
 }
 
 impl Default for WorkerOptions {
     fn default() -> Self {
         Self {
-            send_queue: usize::MAX,
-            receive_queue: usize::MAX,
+            send_queue: Self::MAX_SEND_QUEUE,
+            receive_queue: 1 << 20,
         }
     }
 }
@@ -63,8 +69,11 @@ impl Worker {
 
     /// Like [`new`](Self::new), with queues of chosen sizes.
     pub fn with_options(context: &Context, options: &WorkerOptions) -> Result<Self, SetupError> {
-        if options.send_queue == 0 || options.receive_queue == 0 {
-            let message = "a worker's send and receive queues need room for one operation or more";
+        let most = WorkerOptions::MAX_SEND_QUEUE;
+        if !(1..=most).contains(&options.send_queue) || options.receive_queue == 0 {
+            let message = format!(
+                "a worker's send queue holds 1 to {most} operations, and its receive queue 1 or more"
+            );
             return Err(SetupError::new(Error::InvalidArgument, message));
         }
         let transports = uct::Worker::new(context.transports())?;
@@ -143,6 +152,36 @@ impl Worker {
         let chore = chore.map(|time| time.saturating_duration_since(Instant::now()));
         self.transports()
             .wait(timeout.into_iter().chain(chore).min())
+    }
+
+    /// Calls [`progress`](Self::progress) until `queue` has a completion, and takes it. It sleeps
+    /// while there is no work.
+    ///
+    /// # Errors
+    ///
+    /// `TimedOut` once `timeout` has passed, which stops no operation. `Busy` inside a callback.
+    pub fn wait_for_completion(
+        &self,
+        queue: &CompletionQueue,
+        timeout: Option<Duration>,
+    ) -> Result<Completion> {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        if self.handle.0.progressing.get() {
+            return Err(Error::Busy);
+        }
+        loop {
+            let was_idle = self.progress() == 0;
+            if let Some(completion) = queue.pop() {
+                return Ok(completion);
+            }
+            let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+            if left == Some(Duration::ZERO) {
+                return Err(Error::TimedOut);
+            }
+            if was_idle {
+                self.wait(left)?;
+            }
+        }
     }
 
     /// A handle with which any thread can wake this worker.
@@ -235,7 +274,14 @@ impl WorkerRef {
 
     /// Does [`EndpointRef::flush`](crate::EndpointRef::flush) for every peer, closing ones too, and
     /// completes once, with the first error. It needs no room in the send queue.
+    ///
+    /// # Errors
+    ///
+    /// `Closed` once the worker is dropped, and `NoResource` if the completion queue is full.
     pub fn flush(&self, notify: Notify) -> Result<()> {
+        if self.0.engine.borrow().closed {
+            return Err(Error::Closed);
+        }
         notify.ensure_room()?;
         let peers = self.0.engine.borrow().active_peers();
         let finish = {
@@ -268,8 +314,8 @@ impl WorkerRef {
     }
 
     /// The worker's counters. As they stand: `peers`, `sends`, `receives`, `requests` and
-    /// `unexpected_bytes`. So far: `rendezvous`, `emulated`, `staged`, `fallbacks`, `throttled` and
-    /// `dropped`.
+    /// `unexpected_bytes`. So far: `rendezvous`, `single_copies`, `emulated`, `staged`, `registrations`, `fallbacks`,
+    /// `throttled` and `dropped`.
     pub fn counters(&self) -> Counters {
         self.0.engine.borrow().counters()
     }
@@ -299,13 +345,7 @@ impl Drop for Worker {
             closed: true,
             ..Handlers::default()
         }));
-        // A second panic would abort. A callback that is running cannot be run, however often it
-        // is tried, so the rounds are counted.
-        for _ in (0..8).take_while(|_| !std::thread::panicking()) {
-            core.run_due();
-        }
-        let unrun = mem::take(&mut core.engine.borrow_mut().due);
-        drop(unrun);
+        core.run_last();
     }
 }
 

@@ -2,6 +2,7 @@
 #![cfg_attr(not(feature = "testing"), allow(unreachable_pub))]
 
 use ucrux::{
+    config::Config,
     ucp::{self, Hints, MemoryType},
     uct::Capabilities,
 };
@@ -37,10 +38,14 @@ impl Circumstances {
     }
 }
 
-/// Opens a context for `hints`, and for CUDA memory if that is `requested`. Only then does the
+/// Opens a context for host memory, and for CUDA memory if that is `requested`. Only then does the
 /// driver start.
-pub(crate) fn open_context(mut hints: Hints, requested: bool, api: u32) -> Result<ucp::Context> {
-    let transports = driver::builder().build()?;
+pub(crate) fn open_context(requested: bool, api: u32) -> Result<ucp::Context> {
+    let mut config = Config::from_env().map_err(ucp::SetupError::from)?;
+    // A rank may compute for hours before it answers. The environment's value stands.
+    let _ = config.set_option(ucp::SETTINGS, "CONNECT_TIMEOUT", "inf");
+    let transports = driver::builder().config(config).build()?;
+    let mut hints = Hints::default();
     if !requested {
         return Ok(ucp::Context::with_hints(&transports, &hints)?);
     }

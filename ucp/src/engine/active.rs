@@ -89,7 +89,8 @@ impl Engine {
         let peer = &self.peers[request.peer];
         let (lane, len) = (&peer.lanes[0], request.len);
         let first = len.min(lane.room(2));
-        if first < len && peer.wireup.as_ref().is_some_and(|it| len > it.am_max_size) {
+        let limits = peer.wireup.as_ref().and_then(|it| it.limits);
+        if first < len && limits.is_some_and(|it| len > it.am_max_size) {
             return Err(Error::TooLong);
         }
         let header = peer.header(request.envelope.data as u32);

@@ -1,6 +1,7 @@
 //! Work that no packet or transport event brings about, and that progress therefore looks after.
 
 use std::{
+    collections::VecDeque,
     mem,
     task::Poll,
     time::{Duration, Instant},
@@ -19,6 +20,8 @@ use crate::PeerId;
 const DRAIN_LIMIT: Duration = Duration::from_millis(20);
 /// How often a sleeping worker tries again to revoke a key.
 const REVOKE_RETRY: Duration = Duration::from_millis(1);
+/// A worker that notices a deadline later than this was not being driven.
+const ABSENCE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Chores {
@@ -26,14 +29,17 @@ pub(super) struct Chores {
     /// The list that `woken` last was, kept for its memory.
     spare: Vec<PeerId>,
     rare: Vec<Chore>,
-    /// Whether a probe has found nothing since the last trickle of credit.
-    pub(super) probed: bool,
+    throttled: Vec<PeerId>,
+    /// Peers that were greeted, and when they must have answered; soonest first.
+    unanswered: VecDeque<(PeerId, Instant)>,
 }
 
 enum Chore {
     Hello(PeerId),
     Drain(PeerId, Instant),
-    Throttled(PeerId),
+    /// There is one of each while its list has entries.
+    Throttled,
+    Unanswered,
     Finish(usize, RequestId),
     /// The packet is `None` once it is sent.
     Farewell(Lane, u32, Option<Packet>),
@@ -54,9 +60,17 @@ impl Chores {
     }
 
     pub(super) fn throttle(&mut self, peer: PeerId) {
-        if !(self.rare.iter()).any(|it| matches!(it, Chore::Throttled(known) if *known == peer)) {
-            self.rare.push(Chore::Throttled(peer));
+        if self.throttled.is_empty() {
+            self.rare.push(Chore::Throttled);
         }
+        self.throttled.push(peer);
+    }
+
+    pub(super) fn await_answer(&mut self, peer: PeerId, deadline: Instant) {
+        if self.unanswered.is_empty() {
+            self.rare.push(Chore::Unanswered);
+        }
+        self.unanswered.push_back((peer, deadline));
     }
 
     pub(super) fn retry_finish(&mut self, peer: usize, request: RequestId) {
@@ -131,10 +145,13 @@ impl Engine {
                 }
                 false
             }
-            Chore::Throttled(id) => self
-                .peers
-                .find(id)
-                .is_ok_and(|it| self.review_throttled(it)),
+            Chore::Throttled if self.is_over_budget() => true,
+            Chore::Throttled => {
+                let peers = mem::take(&mut self.chores.throttled);
+                peers.into_iter().for_each(|peer| self.relieve(peer));
+                false
+            }
+            Chore::Unanswered => self.expire_unanswered(),
             Chore::Finish(peer, id) => self.slot_of(peer, id).is_some_and(|slot| {
                 self.try_finish(slot);
                 false
@@ -143,6 +160,33 @@ impl Engine {
                 !say_farewell(lane, sender, packet)
             }
         }
+    }
+
+    /// Gives up on the peers that have not answered in time. Returns whether others still may.
+    fn expire_unanswered(&mut self) -> bool {
+        let now = Instant::now();
+        while let Some(&(id, deadline)) = self.chores.unanswered.front() {
+            let silent = (self.peers.find(id).ok()).filter(|&index| self.is_silent(index));
+            if silent.is_some() && now < deadline {
+                return true;
+            }
+            self.chores.unanswered.pop_front();
+            match (silent, self.answer_deadline()) {
+                (None, _) => {}
+                // It is this side that was away, and the peer may have been waiting for it.
+                (Some(_), Some(later)) if now > deadline + ABSENCE => {
+                    self.chores.unanswered.push_back((id, later));
+                }
+                (Some(index), _) => {
+                    tracing::warn!(
+                        "a peer did not answer within CONNECT_TIMEOUT: it does not call progress, \
+                         or has no path back; check TLS and NET_DEVICES there, and its log"
+                    );
+                    self.cut_off(index, Error::TimedOut);
+                }
+            }
+        }
+        false
     }
 
     /// When a sleeping worker next has a chore; `Busy` if it has work now. Chores that wait for a
@@ -157,7 +201,12 @@ impl Engine {
             return Err(Error::Busy);
         }
         let time = |chore: &Chore| match *chore {
-            Chore::Throttled(id) => self.trickle_due(self.peers.find(id).ok()?),
+            Chore::Throttled => (!self.is_over_budget()).then(Instant::now),
+            Chore::Unanswered => self
+                .chores
+                .unanswered
+                .front()
+                .map(|&(_, deadline)| deadline),
             Chore::Finish(..) => Some(Instant::now() + REVOKE_RETRY),
             Chore::Hello(_) | Chore::Drain(..) | Chore::Farewell(..) => None,
         };

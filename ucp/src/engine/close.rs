@@ -5,15 +5,15 @@ use ucrux_uct::{Error, Result};
 use super::{
     Due, Engine, Phase,
     lane::Packet,
-    peer::Incoming,
+    peer::{Incoming, NO_WIRE_ID},
     pump::Turn,
-    request::{Request, Step},
+    request::{Request, RequestId, Step},
 };
-use crate::{Buffer, Completion, Notify, Operation, PeerId, wire};
+use crate::{Buffer, Completion, Notify, Operation, PeerId, matching::Label, wire};
 
 impl Engine {
-    /// Gives up one endpoint's share in a peer. The last one closes the connection, once everything
-    /// that was accepted has completed.
+    /// Gives up one endpoint's share in a peer. The last one on either side closes the connection,
+    /// once everything that was accepted has completed.
     pub(crate) fn close(&mut self, id: PeerId, notify: Notify) {
         let index = self
             .peers
@@ -25,10 +25,22 @@ impl Engine {
             self.peers[index].owners == 0 && !self.closed
         });
         let Some(index) = is_last else {
-            let closed = Completion::new(Operation::Close, Ok(()), 0, Buffer::default());
+            let result = if self.closed {
+                Err(Error::Closed)
+            } else {
+                Ok(())
+            };
+            let closed = Completion::new(Operation::Close, result, 0, Buffer::default());
             return self.complete(notify, closed);
         };
-        self.forget_address(index);
+        let peer = &self.peers[index];
+        match peer.holds.by_peer() && peer.ensure_alive().is_ok() {
+            true => self.start_release(index, notify),
+            false => self.close_for_good(index, notify),
+        }
+    }
+
+    pub(super) fn close_for_good(&mut self, index: usize, notify: Notify) {
         let peer = &mut self.peers[index];
         peer.closing = true;
         let mut request = Request::new(Operation::Close, Step::Goodbye, Buffer::default(), notify);
@@ -46,19 +58,33 @@ impl Engine {
 
     pub(crate) fn abort(&mut self, id: PeerId) {
         if let Ok(index) = self.peers.find(id) {
-            self.end(index, Error::Canceled);
+            self.cut_off(index, Error::Canceled);
         }
+    }
+
+    /// Ends a connection, and takes no further packet from it. After any other end, what the peer
+    /// had sent is still welcome.
+    #[cold]
+    pub(super) fn cut_off(&mut self, index: usize, cause: Error) {
+        self.peers[index].wire_id = NO_WIRE_ID;
+        self.end(index, cause);
     }
 
     pub(super) fn say_goodbye(&mut self, slot: usize) -> Result<Turn> {
         let request = &mut self.requests[slot];
         let peer = &mut self.peers[request.peer];
+        if peer.holds.by_peer() {
+            // Word of its endpoint has come since.
+            (peer.closing, request.barrier, request.step) = (false, false, Step::Release);
+            self.await_operations(slot);
+            return Ok(Turn::Advanced);
+        }
         if peer.ordered.len() > 1 {
-            // A notice that follows a transfer has joined the queue since.
+            // A flush of the worker, or an earlier close, has joined the queue since.
             peer.ordered.rotate_left(1);
             return Ok(Turn::Advanced);
         }
-        if peer.requests > 1 || !peer.replies.is_empty() {
+        if peer.requests.len() > 1 || !peer.replies.is_empty() {
             return Ok(Turn::Waits);
         }
         Packet::new(wire::GOODBYE, 0, []).send(&peer.lanes[0], peer.remote_id)?;
@@ -70,7 +96,7 @@ impl Engine {
         let last = self.peers[index].ordered.back();
         let last = last.and_then(|&id| self.slot_of(index, id));
         last.map(|slot| &self.requests[slot])
-            .is_some_and(|it| it.operation == Operation::Close && it.step != Step::Goodbye)
+            .is_some_and(|it| it.is_goodbye() && it.step != Step::Goodbye)
     }
 
     pub(super) fn on_goodbye(&mut self, index: usize, status: u32) -> Result<()> {
@@ -97,10 +123,10 @@ impl Engine {
     /// From now on, connecting to the peer's worker makes a new connection.
     fn forget_address(&mut self, index: usize) {
         let peer = &self.peers[index];
-        match &peer.wireup {
-            Some(it) if self.by_worker.get(&it.address.worker) != Some(&peer.id) => {}
-            Some(it) => drop(self.by_worker.remove(&it.address.worker)),
-            None => self.by_worker.retain(|_, id| *id != peer.id),
+        if let Some(wireup) = &peer.wireup
+            && self.by_worker.get(&wireup.address.worker) == Some(&peer.id)
+        {
+            self.by_worker.remove(&wireup.address.worker);
         }
     }
 
@@ -122,7 +148,7 @@ impl Engine {
         let id = peer.id;
         peer.phase = Phase::Ended(cause);
         peer.single_copy.close();
-        (peer.ordered, peer.replies, peer.control) = Default::default();
+        (peer.ordered, peer.notices, peer.replies, peer.control) = Default::default();
         // `missing` stays, so that the remaining fragments are recognized and dropped.
         peer.incoming = Incoming::Nothing;
         for lane in std::mem::take(&mut peer.lanes) {
@@ -133,20 +159,19 @@ impl Engine {
         if let Some(wireup) = &mut peer.wireup {
             wireup.disconnect();
         }
-        self.withdraw(usize::MAX, cause, |posted| {
-            posted.selector.source == Some(id)
-        });
-        let requests = self
-            .requests
-            .iter()
-            .filter(|(_, request)| request.peer == index);
-        let mut slots: Vec<_> = requests
-            .map(|(slot, it)| (it.operation == Operation::Close, it.id.0, slot))
-            .collect();
-        slots.sort_unstable();
-        slots
-            .into_iter()
-            .for_each(|(.., slot)| self.fail(slot, cause));
+        while self.withdraw(Label::Source(id), cause) {}
+        let place = |&slot: &usize| {
+            let request = &self.requests[slot];
+            (request.operation == Operation::Close, request.id.0)
+        };
+        let mut requests: Vec<_> = self.peers[index].requests.iter().map(place).collect();
+        requests.sort_unstable();
+        for (_, id) in requests {
+            // The end of one may have brought about that of a close.
+            if let Some(slot) = self.slot_of(index, RequestId(id)) {
+                self.fail(slot, cause);
+            }
+        }
         if !matches!(cause, Error::Closed | Error::Canceled) && !self.peers[index].closing {
             self.due.push_back(Due::Ended(id, cause));
         }
@@ -169,16 +194,10 @@ impl Engine {
     /// Lets an ended peer's close complete, and frees its slot once nothing refers to it.
     pub(super) fn tidy_ended(&mut self, index: usize) {
         let peer = &self.peers[index];
-        if peer.closing && peer.requests == 1 {
-            let last = self
-                .requests
-                .iter()
-                .find(|(_, request)| request.peer == index);
-            if let Some((slot, _)) = last {
-                self.try_finish(slot);
-            }
-        } else if peer.requests == 0 && peer.owners == 0 {
-            self.peers.remove(index);
+        match peer.requests[..] {
+            [last] if peer.closing => self.try_finish(last),
+            [] if peer.owners == 0 => self.peers.remove(index),
+            _ => {}
         }
     }
 
@@ -186,7 +205,7 @@ impl Engine {
     pub(crate) fn shut_down(&mut self) -> Vec<ucrux_uct::Iface> {
         self.closed = true;
         self.receives.limit = 0;
-        self.withdraw(usize::MAX, Error::Canceled, |_| true);
+        self.withdraw_all();
         for index in self
             .peers
             .iter()
@@ -207,8 +226,10 @@ impl Engine {
             .map(|(slot, it)| (it.operation == Operation::Close, slot))
             .collect();
         slots.sort_unstable();
-        slots
-            .into_iter()
-            .for_each(|(_, slot)| self.fail(slot, Error::Canceled));
+        for (_, slot) in slots {
+            if self.requests.contains(slot) {
+                self.fail(slot, Error::Canceled);
+            }
+        }
     }
 }

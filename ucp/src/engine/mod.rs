@@ -9,9 +9,14 @@ mod chores;
 mod close;
 mod device;
 mod flow;
+mod hello;
+mod hold;
 mod lane;
 mod meet;
+mod order;
+mod pair;
 mod peer;
+mod post;
 mod pump;
 mod receive;
 mod rendezvous;
@@ -55,7 +60,7 @@ pub(crate) struct Engine {
     /// What unexpected messages hold, by the measure of credit.
     unexpected_bytes: usize,
     /// The bytes of unexpected messages that are too long to keep inline.
-    stashes: Slab<Vec<u8>>,
+    stashes: Slab<receive::Stash>,
     receive_serial: u64,
     sends: Quota,
     receives: Quota,
@@ -80,7 +85,7 @@ pub(crate) struct Engine {
     pub(crate) address: WorkerAddress,
     pub(crate) context: Context,
     core: Weak<Core>,
-    closed: bool,
+    pub(crate) closed: bool,
 }
 
 /// Something that needs the user's code.
@@ -103,9 +108,11 @@ struct Tallies {
     single_copies: u64,
     emulated: u64,
     staged: u64,
+    registrations: u64,
     fallbacks: u64,
     throttled: u64,
     dropped: u64,
+    warned_of_unmatched: bool,
 }
 
 impl Engine {
@@ -173,8 +180,9 @@ impl Engine {
             wire::ACK => engine.on_ack(peer, argument, body),
             wire::PING => engine.on_ping(peer, argument, body),
             wire::CREDIT => engine.on_credit(peer, argument, body),
-            wire::STARVED => engine.on_starved(peer),
-            wire::PUT => engine.on_put(peer, body),
+            wire::SERVED => engine.on_served(peer, argument),
+            wire::HOLD => engine.on_hold(peer, argument),
+            wire::PUT => engine.on_put(peer, argument, body),
             wire::GET => engine.on_get(peer, body),
             wire::ATOMIC => engine.on_atomic(peer, argument, body),
             wire::GOODBYE => engine.on_goodbye(peer, argument),
@@ -196,7 +204,7 @@ impl Engine {
             return None;
         };
         let handled = handle(self, peer, (header >> 32) as u32, body);
-        handled.map_err(|error| self.end(peer, error)).ok()
+        handled.map_err(|error| self.cut_off(peer, error)).ok()
     }
 
     /// Hands a completion to the user.
@@ -236,6 +244,7 @@ impl Engine {
             ("single_copies", tallies.single_copies),
             ("emulated", tallies.emulated),
             ("staged", tallies.staged),
+            ("registrations", tallies.registrations),
             ("fallbacks", tallies.fallbacks),
             ("throttled", tallies.throttled),
             ("dropped", tallies.dropped),

@@ -11,9 +11,12 @@ use ucrux_uct::{EndpointState, Error, Pending, Result};
 use super::{
     Engine,
     flow::{Inflow, Outflow},
+    hold::Holds,
     lane::{Lane, Packet},
+    order::Order,
     request::RequestId,
     single_copy::SingleCopy,
+    target::Refusals,
     wireup::Wireup,
 };
 use crate::{Envelope, PeerId};
@@ -21,6 +24,8 @@ use crate::{Envelope, PeerId};
 /// A wire id is an index of this many bits, under the low bits of the slot's generation.
 const INDEX_BITS: u32 = 22;
 const INDEX_MASK: u32 = (1 << INDEX_BITS) - 1;
+/// Its index is that of no slot.
+pub(super) const NO_WIRE_ID: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -59,7 +64,7 @@ pub(super) struct Peer {
     pub(super) wire_id: u32,
     pub(super) remote_id: u32,
     pub(super) phase: Phase,
-    /// Whether the last endpoint was closed.
+    /// Whether its goodbye is on the way.
     pub(super) closing: bool,
     /// Whether it is on the list of peers to pump.
     pub(super) woken: bool,
@@ -76,6 +81,8 @@ pub(super) struct Peer {
     pub(super) single_copy: SingleCopy,
     /// The user's operations, which start in order.
     pub(super) ordered: VecDeque<RequestId>,
+    /// Transfers that are over, and whose notices go between two of those.
+    pub(super) notices: VecDeque<RequestId>,
     /// What the peer asked for. It takes turns with `ordered`, so neither can hold up the other.
     pub(super) replies: VecDeque<Job>,
     /// Small packets that go before both.
@@ -84,13 +91,16 @@ pub(super) struct Peer {
     pub(super) incoming: Incoming,
     /// How many bytes `incoming` still needs.
     pub(super) missing: usize,
-    /// Emulated accesses that were sent, and those of them known to be over.
+    /// How many packets of emulated accesses were sent.
     pub(super) emulated: u64,
-    pub(super) emulated_done: u64,
-    /// Why one of the peer's emulated puts or atomics was refused, until it asks.
+    pub(super) order: Order,
+    /// Why the peer's latest emulated puts or atomics were refused.
     pub(super) refusal: Option<Error>,
+    pub(super) refusals: Refusals,
     pub(super) owners: u32,
-    pub(super) requests: u32,
+    pub(super) holds: Holds,
+    /// The slots of its requests, in no order.
+    pub(super) requests: Vec<usize>,
     pub(super) wireup: Option<Box<Wireup>>,
 }
 
@@ -112,16 +122,19 @@ impl Peer {
             rendezvous_from: 0,
             single_copy: SingleCopy::default(),
             ordered: VecDeque::new(),
+            notices: VecDeque::new(),
             replies: VecDeque::new(),
             control: VecDeque::new(),
             pending: None,
             incoming: Incoming::Nothing,
             missing: 0,
             emulated: 0,
-            emulated_done: 0,
+            order: Order::default(),
             refusal: None,
+            refusals: Refusals::default(),
             owners: 0,
-            requests: 0,
+            holds: Holds::default(),
+            requests: Vec::new(),
             wireup: None,
         }
     }
@@ -181,7 +194,7 @@ impl Peers {
     }
 
     pub(super) fn remove(&mut self, index: usize) {
-        self.slots[index] = Peer::new(self.slots[index].id, u32::MAX, Phase::Vacant);
+        self.slots[index] = Peer::new(self.slots[index].id, NO_WIRE_ID, Phase::Vacant);
         self.vacant.push_back(index);
     }
 
@@ -192,6 +205,12 @@ impl Peers {
             Some(peer) if peer.id == id => Ok(id.index()),
             _ => Err(Error::Closed),
         }
+    }
+
+    /// The slot of `id`, unless that is vacant.
+    #[inline]
+    pub(super) fn find_present(&self, id: PeerId) -> Option<usize> {
+        (self.find(id).ok()).filter(|&index| self.slots[index].phase != Phase::Vacant)
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use super::{
     peer::Job,
     request::{Awaits, RequestId, Step},
 };
-use crate::{Level, Operation, PeerId, wire};
+use crate::PeerId;
 
 /// Rounds in one turn. It bounds how long a large transfer keeps a call, or other peers, waiting.
 const ROUNDS: usize = 8;
@@ -140,12 +140,23 @@ impl Engine {
             }
             more = !self.peers[index].replies.is_empty();
         }
+        if let Some(&id) = self.peers[index].notices.front()
+            && !self.is_in_message(index)
+        {
+            let turn = self.take_turn(index, id)?;
+            if turn.is_none() {
+                self.peers[index].notices.pop_front();
+            }
+            more |= turn != Some(Turn::Waits);
+        }
         if let Some(&id) = self.peers[index].ordered.front() {
             let turn = self.take_turn(index, id)?;
             if turn.is_none() {
                 self.peers[index].ordered.pop_front();
             }
-            more |= turn != Some(Turn::Waits) && !self.peers[index].ordered.is_empty();
+            let peer = &self.peers[index];
+            more |=
+                turn != Some(Turn::Waits) && !(peer.ordered.is_empty() && peer.notices.is_empty());
         }
         Ok(more)
     }
@@ -180,14 +191,15 @@ impl Engine {
         match self.requests[slot].step {
             Step::Announce => return self.announce(slot),
             Step::Goodbye => return self.say_goodbye(slot),
+            Step::Release => self.release(slot)?,
             Step::Activate => self.activate(slot)?,
             Step::More | Step::Stream => self.send_fragment(slot)?,
-            Step::Transfer => self.transfer(slot)?,
+            Step::Transfer => return self.transfer_in_order(slot),
             Step::Read => self.read_piece(slot),
             Step::Write => self.write_piece(slot),
             Step::Serve => self.serve(slot)?,
             Step::Atomic => self.apply_atomic(slot)?,
-            Step::Settle => self.settle(slot)?,
+            Step::Settle => return self.settle(slot),
             Step::Ping => self.ping(slot)?,
             Step::Flush => self.flush_lanes(slot)?,
             Step::Done => {}
@@ -195,76 +207,10 @@ impl Engine {
         Ok(Turn::Advanced)
     }
 
-    /// Goes on from a request's last byte to the level at which it should complete.
-    pub(super) fn reach_level(&mut self, slot: usize) {
-        let request = &mut self.requests[slot];
-        request.step = match request.level {
-            _ if request.awaits != Awaits::Nothing => Step::Done,
-            _ if request.notice.is_some() => Step::Settle,
-            Level::Local => Step::Done,
-            Level::Transmitted => Step::Flush,
-            _ if request.transfer.is_some() => Step::Settle,
-            _ => Step::Ping,
-        };
-    }
-
-    fn ping(&mut self, slot: usize) -> Result<()> {
-        let request = &mut self.requests[slot];
-        let peer = &self.peers[request.peer];
-        Packet::new(wire::PING, 0, [request.id.0]).send(&peer.lanes[0], peer.remote_id)?;
-        (request.step, request.awaits) = (Step::Done, Awaits::Ack);
-        Ok(())
-    }
-
-    fn settle(&mut self, slot: usize) -> Result<()> {
-        let request = &mut self.requests[slot];
-        let peer = &self.peers[request.peer];
-        if peer.emulated != peer.emulated_done {
-            // A fence has no completion to report a refusal with, so it leaves that to a flush.
-            let reports = !request.barrier;
-            let ping = Packet::new(wire::PING, reports.into(), [request.id.0]);
-            ping.send(&peer.lanes[0], peer.remote_id)?;
-            request.awaits = Awaits::Settled(if reports { peer.emulated } else { 0 });
-        }
-        request.step = Step::Flush;
-        Ok(())
-    }
-
-    fn flush_lanes(&mut self, slot: usize) -> Result<()> {
-        let done = self.native(slot);
-        let request = &mut self.requests[slot];
-        for (index, lane) in self.peers[request.peer].lanes.iter().enumerate() {
-            self.blocked_lane = index;
-            // Whether it is over shows in `done`.
-            let _ = lane.endpoint.flush(Some(&done))?;
-        }
-        request.step = Step::Done;
-        Ok(())
-    }
-
-    pub(crate) fn flush(&mut self, peer: usize, notify: crate::Notify) {
-        let buffer = crate::Buffer::default();
-        let mut request = super::Request::new(Operation::Flush, Step::Settle, buffer, notify);
-        if !self.has_said_goodbye(peer) {
-            return self.start(peer, request);
-        }
-        // No packet may follow the goodbye, and the close waits for this, so it goes first.
-        request.step = Step::Flush;
-        let slot = self.enter(peer, request);
-        self.peers[peer].ordered.push_front(self.requests[slot].id);
-        self.kick(peer);
-    }
-
-    pub(crate) fn fence(&mut self, id: PeerId) -> Result<()> {
-        let index = self.usable(id)?;
-        let peer = &self.peers[index];
-        if peer.is_clear() && peer.lanes.len() == 1 && peer.emulated == peer.emulated_done {
-            return peer.lanes[0].endpoint.fence();
-        }
-        let (buffer, notify) = Default::default();
-        let mut request = super::Request::new(Operation::Flush, Step::Settle, buffer, notify);
-        request.barrier = true;
-        self.enqueue(index, request);
-        Ok(())
+    /// Whether the peer is in the middle of a message's fragments, which no other may come between.
+    fn is_in_message(&self, index: usize) -> bool {
+        let head = self.peers[index].ordered.front();
+        (head.and_then(|&id| self.slot_of(index, id)))
+            .is_some_and(|slot| self.requests[slot].step == Step::More)
     }
 }

@@ -1,18 +1,19 @@
-//! Receiving tagged and untagged messages.
+//! Messages that arrive: matching them, keeping them, and giving them to their receives.
 
-use std::{mem::ManuallyDrop, rc::Rc};
+use std::rc::Rc;
 
 use ucrux_uct::{Error, Result};
 
 use super::{
     Engine, Phase,
+    flow::Charge,
     lane::Packet,
     peer::Incoming,
     request::{Awaits, Request, Step},
 };
 use crate::{
-    Buffer, Completion, Envelope, MessageInfo, Notify, Operation, PeerId, Selector,
-    matching::Posted,
+    Buffer, Completion, Envelope, MessageInfo, Notify, Operation, PeerId,
+    matching::HasContext,
     wire::{MESSAGE_COST, Reader, flags},
 };
 
@@ -45,6 +46,18 @@ pub(super) enum Payload {
     Stash(usize),
 }
 
+/// The bytes of a waiting message, or the offer of a rendezvous.
+pub(super) struct Stash {
+    pub(super) bytes: Vec<u8>,
+    charge: Charge,
+}
+
+impl HasContext for Receive {
+    fn context(&self) -> u64 {
+        self.notify.context
+    }
+}
+
 impl Manner {
     pub(super) const PLAIN: Self = Self {
         reply_to: 0,
@@ -60,7 +73,7 @@ impl Manner {
 impl Receive {
     /// The part of a multi-receive for a message of `len` bytes, if the rest should stay posted.
     #[inline]
-    fn carve(&mut self, len: usize) -> Option<Self> {
+    pub(super) fn carve(&mut self, len: usize) -> Option<Self> {
         let least = **self.multi.as_ref()?;
         (self.buffer.len().saturating_sub(len) >= least).then(|| Self {
             buffer: self.buffer.split_front(len),
@@ -71,171 +84,6 @@ impl Receive {
 }
 
 impl Engine {
-    /// Posts a receive, and returns its serial number. One that is refused is given back.
-    ///
-    /// It goes straight into the queue, and is taken back if it needs more than that. Passing it to
-    /// a call, even one that is rarely made, would have every receive built on the stack first.
-    #[inline(always)]
-    pub(crate) fn post(
-        &mut self,
-        selector: Selector,
-        receive: ManuallyDrop<Receive>,
-    ) -> Result<u64, (Error, Receive)> {
-        let (space, serial) = (usize::from(selector.tagged), self.receive_serial + 1);
-        let only_waits = self.receives.used < self.receives.limit
-            && receive.buffer.is_plain()
-            && receive.notify.ensure_room().is_ok()
-            && selector.source.is_none_or(|source| self.is_open(source))
-            && self.unexpected[space].is_empty();
-        self.receive_serial = serial;
-        self.posted[space].push(Posted {
-            selector,
-            serial,
-            receive: ManuallyDrop::into_inner(receive),
-        });
-        match only_waits {
-            true => self.receives.used += 1,
-            false => self.review_newest(space)?,
-        }
-        Ok(serial)
-    }
-
-    #[inline(always)]
-    fn is_open(&self, peer: PeerId) -> bool {
-        (self.peers.find(peer)).is_ok_and(|index| self.peers[index].phase == Phase::Open)
-    }
-
-    /// Refuses the receive that was just queued, gives it the messages that wait, or leaves it.
-    #[inline(never)]
-    fn review_newest(&mut self, space: usize) -> Result<(), (Error, Receive)> {
-        let mut posted = self.posted[space].take_back();
-        let (selector, receive) = (&posted.selector, &posted.receive);
-        if let Err(error) = self.admit_receive(selector, &receive.buffer, &receive.notify) {
-            return Err((error, posted.receive));
-        }
-        self.receives.used += 1;
-        while let Some(place) = self.unexpected[space].find(&posted.selector) {
-            let (message, arrival) = self.unexpected[space].take(place);
-            match posted.receive.carve(message.len) {
-                Some(part) => self.accept_part(part, message, arrival),
-                None => {
-                    self.accept_arrival(posted.receive, message, arrival);
-                    return Ok(());
-                }
-            }
-        }
-        // A multi-receive may have been admitted for the last messages of a peer that has ended.
-        if posted.receive.multi.is_some()
-            && let Err(cause) = self.ensure_source(&posted.selector)
-        {
-            self.complete_receive(posted.receive, None, Err(cause));
-            return Ok(());
-        }
-        self.posted[space].push(posted);
-        Ok(())
-    }
-
-    /// Checks that a receive can be accepted.
-    #[inline]
-    fn admit_receive(
-        &mut self,
-        selector: &Selector,
-        buffer: &Buffer,
-        notify: &Notify,
-    ) -> Result<()> {
-        if self.receives.used >= self.receives.limit {
-            return Err(if self.closed {
-                Error::Closed
-            } else {
-                Error::NoResource
-            });
-        }
-        self.check_memory(buffer)?;
-        notify.ensure_room()?;
-        self.ensure_source(selector).or_else(|cause| {
-            let left = self.unexpected[usize::from(selector.tagged)].find(selector);
-            left.map(drop).ok_or(cause)
-        })
-    }
-
-    /// Fails if `selector` names a peer from which nothing more will come.
-    #[inline]
-    pub(crate) fn ensure_source(&mut self, selector: &Selector) -> Result<()> {
-        let Some(source) = selector.source else {
-            return Ok(());
-        };
-        match self.peers[self.peers.find(source)?].phase {
-            Phase::Open | Phase::Draining(_) => Ok(()),
-            _ => self.watch_source(source),
-        }
-    }
-
-    pub(crate) fn admit_claimed(&self, buffer: &Buffer) -> Result<()> {
-        match self.closed {
-            true => Err(Error::Closed),
-            false => self.check_memory(buffer),
-        }
-    }
-
-    /// Connects to a peer that a receive names, since only then is its death noticed.
-    #[cold]
-    fn watch_source(&mut self, source: PeerId) -> Result<()> {
-        self.usable(source).map(drop)
-    }
-
-    #[inline(never)]
-    fn accept_part(&mut self, part: Receive, message: MessageInfo, arrival: Arrival) {
-        self.accept_arrival(part, message, arrival);
-    }
-
-    pub(crate) fn peek(&mut self, selector: &Selector) -> Option<MessageInfo> {
-        let unexpected = &mut self.unexpected[usize::from(selector.tagged)];
-        let found = unexpected
-            .find(selector)
-            .map(|place| unexpected.get(place).0);
-        self.chores.probed |= found.is_none();
-        found
-    }
-
-    pub(crate) fn claim(&mut self, selector: &Selector) -> Option<(MessageInfo, Arrival)> {
-        let unexpected = &mut self.unexpected[usize::from(selector.tagged)];
-        let found = unexpected
-            .find(selector)
-            .map(|place| unexpected.take(place));
-        self.chores.probed |= found.is_none();
-        found
-    }
-
-    pub(crate) fn receive_claimed(
-        &mut self,
-        receive: Receive,
-        message: MessageInfo,
-        arrival: Arrival,
-    ) {
-        self.receives.used += 1;
-        self.accept_part(receive, message, arrival);
-    }
-
-    /// Fails up to `limit` posted receives of each kind that are `wanted`, and returns how many.
-    pub(crate) fn withdraw(
-        &mut self,
-        limit: usize,
-        cause: Error,
-        wanted: impl Fn(&Posted<Receive>) -> bool,
-    ) -> usize {
-        let mut count = 0;
-        for space in 0..self.posted.len() {
-            if count == limit {
-                break;
-            }
-            for receive in self.posted[space].remove(limit - count, &wanted) {
-                self.complete_receive(receive, None, Err(cause));
-                count += 1;
-            }
-        }
-        count
-    }
-
     #[inline(never)]
     pub(super) fn on_any_compact(&mut self, packet: &[u8]) {
         self.with_sender(packet, |engine, index, tag, Reader(payload)| {
@@ -259,6 +107,9 @@ impl Engine {
     ) -> Result<()> {
         let [tag, data, len, reply_to] = body.words()?;
         let is_rendezvous = argument & flags::RENDEZVOUS != 0;
+        if is_rendezvous {
+            self.admit_announcement(index, body.0.len())?;
+        }
         let (peer, len, flags) = (
             &mut self.peers[index],
             len as usize,
@@ -320,7 +171,8 @@ impl Engine {
         manner: Manner,
         payload: &[u8],
     ) -> Payload {
-        if !manner.is_rendezvous && message.len <= INLINE && message.len == payload.len() {
+        let is_short = message.len <= INLINE && message.len == payload.len();
+        if is_short && !manner.is_rendezvous && !self.peers[index].inflow.is_watched() {
             let mut inline = [0; INLINE];
             crate::buffer::copy_start(payload, &mut inline);
             return Payload::Inline(inline);
@@ -343,7 +195,8 @@ impl Engine {
         };
         let mut bytes = Vec::with_capacity(len);
         bytes.extend(payload);
-        let stash = self.stashes.insert(bytes);
+        let charge = self.charge(index, (!manner.is_rendezvous).then(|| manner.cost(message)));
+        let stash = self.stashes.insert(Stash { bytes, charge });
         // Nothing would redirect an ended peer's fragments once the stash is received.
         if payload.len() < len && !matches!(self.peers[index].phase, Phase::Ended(_)) {
             self.peers[index].incoming = Incoming::Stash(stash);
@@ -352,16 +205,29 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn accept_arrival(&mut self, receive: Receive, message: MessageInfo, arrival: Arrival) {
+    pub(super) fn accept_arrival(
+        &mut self,
+        receive: Receive,
+        message: MessageInfo,
+        arrival: Arrival,
+    ) {
         let Arrival { manner, payload } = arrival;
         self.unexpected_bytes -= manner.cost(&message);
         match payload {
             Payload::Inline(bytes) => self.accept(receive, message, manner, &bytes[..message.len]),
             Payload::Stash(stash) => {
-                let bytes = self.stashes.remove(stash);
+                let bytes = self.unstash(stash, message.source);
                 self.accept_slowly(receive, message, manner, &bytes);
             }
         }
+    }
+
+    /// Takes out the bytes of a message that no longer counts as unexpected.
+    #[inline(never)]
+    pub(super) fn unstash(&mut self, stash: usize, source: PeerId) -> Vec<u8> {
+        let Stash { bytes, charge } = self.stashes.remove(stash);
+        self.discharge(source, charge);
+        bytes
     }
 
     /// Gives a receive its message, of which `payload` has come so far.
@@ -373,7 +239,8 @@ impl Engine {
         manner: Manner,
         payload: &[u8],
     ) {
-        if manner.reply_to != 0 || manner.is_rendezvous || payload.len() < message.len {
+        let is_whole = manner == Manner::PLAIN && payload.len() == message.len;
+        if !is_whole || receive.buffer.is_deferred() {
             return self.accept_slowly(receive, message, manner, payload);
         }
         let result = receive.buffer.write(0, payload);
@@ -388,6 +255,7 @@ impl Engine {
         manner: Manner,
         payload: &[u8],
     ) {
+        receive.buffer.fit(message.len);
         let source = self.peers.find(message.source);
         let source = source.and_then(|index| match self.peers[index].phase {
             Phase::Draining(_) if !manner.is_rendezvous => Ok(index),
@@ -434,7 +302,7 @@ impl Engine {
         let peer = &mut self.peers[index];
         let is_last = peer.missing == 0;
         match peer.incoming {
-            Incoming::Stash(stash) => self.stashes[stash].extend(fragment),
+            Incoming::Stash(stash) => self.stashes[stash].bytes.extend(fragment),
             Incoming::Request(id) => {
                 if let Some(slot) = self.slot_of(index, id) {
                     let request = &mut self.requests[slot];

@@ -89,6 +89,7 @@ impl Engine {
                 if request.exposed.is_none() {
                     let md = self.ifaces[local].md();
                     let registered = md.register(request.buffer.share(0..len), Access::READ);
+                    self.tallies.registrations += 1;
                     self.tallies.fallbacks += u64::from(registered.is_err());
                     request.exposed = registered.ok();
                 }

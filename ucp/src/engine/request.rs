@@ -20,6 +20,11 @@ impl RequestId {
     fn slot(self) -> usize {
         self.0 as u32 as usize
     }
+
+    /// It is never zero either.
+    pub(super) fn serial(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
 }
 
 /// What a request does at its next turn.
@@ -46,6 +51,8 @@ pub(super) enum Step {
     /// Asks for word that the peer has everything so far.
     Ping,
     Flush,
+    /// Gives up this side's hold on the connection.
+    Release,
     Goodbye,
     Done,
 }
@@ -67,6 +74,8 @@ pub(super) enum Awaits {
 pub(super) struct Request {
     pub(super) id: RequestId,
     pub(super) peer: usize,
+    /// Its place among the peer's requests.
+    place: u32,
     pub(super) operation: Operation,
     pub(super) step: Step,
     pub(super) awaits: Awaits,
@@ -76,6 +85,11 @@ pub(super) struct Request {
     pub(super) counted: bool,
     /// Whether later operations wait until it has completed.
     pub(super) barrier: bool,
+    /// Whether it is among the peer's announced sends, its owed notices, and the operations that a
+    /// close waits for.
+    pub(super) is_announced: bool,
+    pub(super) owes_notice: bool,
+    pub(super) precedes_close: bool,
     pub(super) buffer: Buffer,
     pub(super) notify: Notify,
     /// How many bytes are to move, and have.
@@ -104,6 +118,7 @@ impl Request {
         Self {
             id: RequestId(0),
             peer: 0,
+            place: 0,
             operation,
             step,
             awaits: Awaits::Nothing,
@@ -111,6 +126,9 @@ impl Request {
             result: Ok(()),
             counted: false,
             barrier: false,
+            is_announced: false,
+            owes_notice: false,
+            precedes_close: false,
             len: buffer.len(),
             moved: 0,
             buffer,
@@ -133,6 +151,11 @@ impl Request {
     /// has none, whatever the length of its pages.
     pub(super) fn awaits_match(&self) -> bool {
         self.awaits == Awaits::Match && self.operation == Operation::Send
+    }
+
+    /// Whether it is the close that ends the connection.
+    pub(super) fn is_goodbye(&self) -> bool {
+        self.operation == Operation::Close && self.barrier
     }
 }
 
@@ -161,8 +184,10 @@ impl Engine {
         self.request_serial = self.request_serial.checked_add(1).unwrap_or(1);
         let slot = self.requests.vacant_key();
         request.id = RequestId(u64::from(self.request_serial) << 32 | slot as u64);
-        request.peer = peer;
-        self.peers[peer].requests += 1;
+        (request.peer, request.place) = (peer, self.peers[peer].requests.len() as u32);
+        let peer = &mut self.peers[peer];
+        peer.requests.push(slot);
+        peer.order.receiving += u32::from(request.operation == Operation::Receive);
         self.requests.insert(request)
     }
 
@@ -231,10 +256,10 @@ impl Engine {
         let result = crate::wire::result(status);
         match std::mem::replace(&mut request.awaits, Awaits::Nothing) {
             Awaits::Settled(count) => {
-                let done = &mut self.peers[peer].emulated_done;
-                *done = count.max(*done);
+                let by_flush = request.operation == Operation::Flush && !request.barrier;
+                self.peers[peer].order.note_settled(count, by_flush);
             }
-            Awaits::Data if result.is_ok() => return Err(Error::Protocol),
+            Awaits::Data | Awaits::Written if result.is_ok() => return Err(Error::Protocol),
             _ => request.fetched = value,
         }
         match result {
@@ -259,7 +284,8 @@ impl Engine {
         if request.step != Step::Done
             || request.awaits != Awaits::Nothing
             || (self.natives.get(slot)).is_some_and(|native| native.outstanding() > 0)
-            || (request.operation == Operation::Close && peer.requests > 1)
+            || (request.is_goodbye() && peer.requests.len() > 1)
+            || (request.operation == Operation::Close && peer.holds.awaited > 0)
         {
             return;
         }
@@ -269,18 +295,19 @@ impl Engine {
             request.exposed = Some(region);
             return self.chores.retry_finish(request.peer, request.id);
         }
-        if let (Some(notice), Ok(())) = (request.notice.take(), request.result) {
-            (request.envelope, request.step) = (notice, Step::Announce);
-            request.transfer = None;
-            peer.ordered.push_back(request.id);
-            let peer = request.peer;
-            return self.wake(peer);
-        }
-        if request.operation == Operation::Close && peer.ensure_alive().is_ok() {
+        if request.is_goodbye() && peer.ensure_alive().is_ok() {
             let peer = request.peer;
             return self.end(peer, Error::Closed);
         }
+        if request.notice.is_some() && self.queue_notice(slot) {
+            return;
+        }
         let request = self.requests.remove(slot);
+        let slots = &mut self.peers[request.peer].requests;
+        slots.swap_remove(request.place as usize);
+        if let Some(&moved) = slots.get(request.place as usize) {
+            self.requests[moved].place = request.place;
+        }
         self.finish(request);
     }
 
@@ -325,8 +352,16 @@ impl Engine {
                 self.complete(notify, completion);
             }
         }
-        let peer = &mut self.peers[index];
-        peer.requests -= 1;
+        match operation {
+            Operation::Receive => self.end_receiving(index),
+            Operation::Get if !request.counted => self.end_get(index),
+            _ if request.is_announced => self.end_announcement(index),
+            _ => {}
+        }
+        if request.precedes_close {
+            self.end_awaited(index);
+        }
+        let peer = &self.peers[index];
         if request.barrier || peer.closing || peer.ensure_alive().is_err() {
             self.wake(index);
         }

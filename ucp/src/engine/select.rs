@@ -6,7 +6,7 @@ use ucrux_uct::{Capabilities, Error, SetupError};
 
 use super::{Engine, Phase, lane::Lane, transfer};
 use crate::{
-    Method, Operation, Path, Paths, PeerId, RemoteKey, WorkerAddress,
+    Method, Operation, Path, Paths, PeerId, RemoteKey, UnusedPath, WorkerAddress,
     context::Resource,
     key::{Key, Route},
     wire::MESSAGE_COST,
@@ -274,7 +274,14 @@ impl Engine {
                 (_, Some(way)) => format!("it is slower, at about {:?} a message", way.cost),
             })
         };
-        let lost = |local| Some((self.resource(local).to_string(), reason(local)?));
+        let unused = |local| {
+            let md = &self.resource(local).md;
+            reason(local).map(|reason| UnusedPath {
+                transport: md.transport(),
+                device: md.device().name.clone(),
+                reason,
+            })
+        };
         let direct = open.and_then(|(index, _)| self.bulk_resource(index));
         let single_copy = open.map_or(Ok(false), |(_, peer)| peer.has_single_copy());
         let direct = main.filter(|_| single_copy == Ok(true)).or(direct);
@@ -292,7 +299,7 @@ impl Engine {
             messages,
             rendezvous_threshold: open.map_or(0, |(_, peer)| peer.rendezvous_from),
             fell_back: wireup.is_some_and(|it| it.fell_back),
-            lost: (0..self.ifaces.len()).filter_map(lost).collect(),
+            unused: (0..self.ifaces.len()).filter_map(unused).collect(),
         }
     }
 

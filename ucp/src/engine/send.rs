@@ -37,8 +37,9 @@ impl Engine {
         self.check_inject(bytes)?;
         let index = self.clear(id)?;
         let peer = &mut self.peers[index];
-        if peer.outflow.credit < bytes.len() + MESSAGE_COST {
-            return Err(self.starve(index));
+        let cost = bytes.len() + MESSAGE_COST;
+        if peer.outflow.credit < cost {
+            peer.outflow.draw_on_reserve(cost)?;
         }
         peer.send_whole(envelope, bytes)
     }
@@ -92,7 +93,13 @@ impl Engine {
         let has_credit = len + MESSAGE_COST <= peer.outflow.credit;
         let is_long = !is_notice && len >= self.rendezvous_from(request.peer, &request.buffer);
         if is_long || (!has_credit && peer.outflow.tight) {
+            let index = request.peer;
+            if !self.may_announce(index) {
+                return Ok(Turn::Waits);
+            }
             self.offer(slot, len)?;
+            self.requests[slot].is_announced = true;
+            self.peers[index].outflow.announced += 1;
             return Ok(Turn::Advanced);
         }
         if !has_credit {

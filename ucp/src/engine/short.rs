@@ -125,26 +125,18 @@ impl Engine {
     #[inline(never)]
     fn try_receive_any(&mut self, selector: Selector, into: &mut [u8]) -> Option<MessageInfo> {
         let unexpected = &mut self.unexpected[usize::from(selector.tagged)];
-        let place = unexpected.find(&selector);
-        self.chores.probed |= place.is_none();
-        let (message, arrival) = unexpected.get(place?);
+        let place = unexpected.find(&selector)?;
+        let (message, arrival) = unexpected.get(place);
         let bytes = match &arrival.payload {
             Payload::Inline(inline) => &inline[..],
-            Payload::Stash(stash) => &self.stashes[*stash],
+            Payload::Stash(stash) => &self.stashes[*stash].bytes,
         };
         (arrival.manner == Manner::PLAIN).then_some(())?;
         copy_start(bytes.get(..message.len)?, into.get_mut(..message.len)?);
-        if let (
-            _,
-            Arrival {
-                payload: Payload::Stash(stash),
-                ..
-            },
-        ) = unexpected.take(place?)
-        {
-            self.stashes.remove(stash);
-        }
         self.unexpected_bytes -= message.len + MESSAGE_COST;
+        if let Payload::Stash(stash) = unexpected.take(place).1.payload {
+            self.unstash(stash, message.source);
+        }
         Some(message)
     }
 }

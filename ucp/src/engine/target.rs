@@ -7,9 +7,9 @@ use ucrux_uct::{Access, Error, MemoryType, Result};
 use super::{
     Engine,
     lane::Packet,
-    peer::Job,
+    peer::{Job, Peer},
     request::{Request, Step},
-    transfer::{Pages, Transfer},
+    transfer::{PIECE_HEAD, Pages, Transfer},
 };
 use crate::{
     Operation, Page, Remote,
@@ -26,9 +26,40 @@ fn read_piece(body: &mut Reader<'_>, extent: &Range<u64>) -> Result<Page> {
         .ok_or(Error::Protocol)
 }
 
+/// Whom a peer's refused puts and atomics are reported to.
+#[derive(Default)]
+pub(super) struct Refusals {
+    /// The mark of the latest ones, which `Peer::refusal` is about. Zero stands for all that do not
+    /// ask how they went.
+    mark: u32,
+    /// The first refusal before those that nothing has reported.
+    earlier: Option<Error>,
+}
+
+impl Peer {
+    pub(super) fn take_refusal_of(&mut self, mark: u32) -> Option<Error> {
+        self.refusal.take_if(|_| self.refusals.mark == mark)
+    }
+
+    pub(super) fn take_any_refusal(&mut self) -> Option<Error> {
+        self.refusals.earlier.take().or(self.refusal.take())
+    }
+}
+
 impl Engine {
-    pub(super) fn on_put(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
+    /// Blames the refusals that follow on the put with this `mark`.
+    fn attribute_to(&mut self, index: usize, mark: u32) {
+        if self.peers[index].refusals.mark != mark {
+            self.land_puts();
+            let peer = &mut self.peers[index];
+            let earlier = peer.take_any_refusal();
+            peer.refusals = Refusals { mark, earlier };
+        }
+    }
+
+    pub(super) fn on_put(&mut self, index: usize, mark: u32, mut body: Reader<'_>) -> Result<()> {
         let [region, start, end] = body.words()?;
+        self.attribute_to(index, mark);
         let mut device = None;
         let targets = &self.context.0.targets;
         let applied = targets.with(region, Access::WRITE, start..end, |memory, origin| {
@@ -64,6 +95,7 @@ impl Engine {
 
     pub(super) fn on_get(&mut self, index: usize, mut body: Reader<'_>) -> Result<()> {
         let [region, start, end, partner] = body.words()?;
+        self.admit_get(index, body.0.len() / PIECE_HEAD)?;
         let mut pages = Pages::new();
         while !body.0.is_empty() {
             pages.push(read_piece(&mut body, &(start..end))?);
@@ -160,22 +192,11 @@ impl Engine {
                 }
             });
         if partner == 0 {
+            self.attribute_to(index, 0);
             return self.note_refusal(index, old.map(drop));
         }
+        self.admit_question(index)?;
         self.tell(index, Packet::ack(partner, old.map(drop), old.unwrap_or(0)));
-        Ok(())
-    }
-
-    pub(super) fn on_ping(
-        &mut self,
-        index: usize,
-        reports: u32,
-        mut body: Reader<'_>,
-    ) -> Result<()> {
-        self.land_puts();
-        let refusal = self.peers[index].refusal.take_if(|_| reports != 0);
-        let ack = Packet::ack(body.word()?, refusal.map_or(Ok(()), Err), 0);
-        self.reply(index, Job::Packet(ack));
         Ok(())
     }
 }

@@ -212,7 +212,7 @@ impl Engine {
             return Err(Error::Unsupported);
         }
         let peer = &mut self.peers[index];
-        send(&peer.lanes[0], peer.header(0))?;
+        send(&peer.lanes[0], peer.header(peer.order.put_mark))?;
         peer.emulated += 1;
         self.tallies.emulated += 1;
         Ok(())
@@ -297,14 +297,16 @@ impl Engine {
         let words = [transfer.region, extent.start, extent.end, request.id.0];
         self.emulate(index, has_key, |lane, header| {
             lane.send_with(wire::GET, header, &words, |writer| {
-                while writer.remaining() >= PIECE_HEAD
-                    && let Some(piece) = transfer.next.take(&transfer.pages, usize::MAX)
-                {
+                let room = (writer.remaining() / PIECE_HEAD).min(wire::MAX_GET_PIECES);
+                let next = || transfer.next.take(&transfer.pages, usize::MAX);
+                for piece in std::iter::from_fn(next).take(room) {
                     writer.put(&piece.remote.to_le_bytes());
                     writer.put(&(piece.len as u64).to_le_bytes());
                 }
             })
-        })
+        })?;
+        self.peers[index].outflow.gets += 1;
+        Ok(())
     }
 
     /// Gives the transport the next piece, in the cheapest layout that it has for it.
@@ -362,6 +364,7 @@ impl Engine {
             && part.registration(&self.context, lane.local).is_none()
             && !matches!(transfer.staged, Some((start, _)) if start == part_start)
         {
+            self.tallies.registrations += 1;
             match resource
                 .md
                 .register(part.share(0..part.len()), Access::empty())

@@ -6,16 +6,19 @@
 //!
 //! While there is no such lane to try, because the peer's address is only compact or because the
 //! best candidate is a pair of endpoints that are not connected yet, `HELLO` takes any *carrier*.
-//!
-//! A `HELLO` holds the sender's whole state, which only grows, so repeats and overtaking do no harm.
-//! Argument: the wire version. Words: the sender's wire id for the receiver, its attempt, the last
-//! attempt that it heard, its window, its longest active message. Payload: its address, then for
-//! each pair its own resource, the receiver's, whether it is connected, and the endpoint's address,
-//! which is empty if the pair has failed.
 
-use ucrux_uct::{self as uct, Address, Error, Result, SetupError};
+use std::time::Instant;
 
-use super::{Engine, Phase, flow::Inflow, lane::Lane, select::Candidate};
+use ucrux_uct::{self as uct, Error, Result, SetupError};
+
+use super::{
+    Engine, Phase,
+    flow::Inflow,
+    hello::{Hello, Limits},
+    lane::Lane,
+    pair::Pair,
+    select::Candidate,
+};
 use crate::{
     PeerId, WorkerAddress,
     wire::{self, Reader},
@@ -29,50 +32,14 @@ pub(super) struct Wireup {
     pub(super) fell_back: bool,
     trial: Option<Lane>,
     carrier: Option<Lane>,
-    pairs: Vec<Pair>,
+    pub(super) pairs: Vec<Pair>,
     attempt: u64,
     heard: u64,
     /// Whether our state has changed since it was last sent.
-    owes_hello: bool,
-    window: usize,
-    pub(super) am_max_size: usize,
-}
-
-struct Pair {
-    ends: (usize, usize),
-    /// `None` if it failed.
-    endpoint: Option<(uct::Endpoint, Address)>,
-    is_connected: bool,
-    peer_is_connected: bool,
-}
-
-struct Hello<'a> {
-    wire_id: u32,
-    attempt: u64,
-    heard: u64,
-    window: usize,
-    am_max_size: usize,
-    address: WorkerAddress,
-    pairs: Reader<'a>,
-}
-
-impl<'a> Hello<'a> {
-    fn read(mut body: Reader<'a>) -> Result<Self> {
-        let [wire_id, attempt, heard, window, am_max_size] = body.words()?;
-        let address = WorkerAddress::from_bytes(body.field()?).map_err(|error| error.kind())?;
-        if wire_id as u32 == 0 || !address.is_full() || window < wire::MIN_WINDOW as u64 {
-            return Err(Error::Protocol);
-        }
-        Ok(Self {
-            wire_id: wire_id as u32,
-            attempt,
-            heard,
-            window: window as usize,
-            am_max_size: am_max_size as usize,
-            address,
-            pairs: body,
-        })
-    }
+    pub(super) owes_hello: bool,
+    /// The peer's, once it has answered.
+    pub(super) limits: Option<Limits>,
+    is_started: bool,
 }
 
 impl Wireup {
@@ -91,7 +58,7 @@ impl Wireup {
         self.pairs.clear();
     }
 
-    fn give_up(&mut self, local: usize, error: SetupError) {
+    pub(super) fn give_up(&mut self, local: usize, error: SetupError) {
         tracing::debug!("a path to a peer failed: {error}");
         self.trial.take_if(|lane| lane.local == local);
         self.carrier.take_if(|lane| lane.local == local);
@@ -109,12 +76,9 @@ impl Engine {
         address: &WorkerAddress,
         lazily: bool,
     ) -> Result<PeerId, SetupError> {
-        let known = self
-            .by_worker
-            .get(&address.worker)
-            .map(|&id| self.peers.find(id));
-        let index = match known {
-            Some(index) => index?,
+        let known = self.by_worker.get(&address.worker).map(|id| id.index());
+        let index = match known.filter(|&index| !self.peers[index].closing) {
+            Some(index) => index,
             None => {
                 let index = self.add_peer()?;
                 if let Err(error) = self.locate(index, address.clone()) {
@@ -126,6 +90,9 @@ impl Engine {
             }
         };
         self.peers[index].owners += 1;
+        if address.worker != self.address.worker {
+            self.hold(index);
+        }
         if !lazily && self.peers[index].phase == Phase::Idle {
             self.wire_up(index);
         }
@@ -176,19 +143,31 @@ impl Engine {
                     attempt: 0,
                     heard: 0,
                     owes_hello: true,
-                    window: 0,
-                    am_max_size: 0,
+                    limits: None,
+                    is_started: false,
                 }));
             }
         }
         Ok(())
     }
 
-    fn wireup(&mut self, index: usize) -> &mut Wireup {
+    pub(super) fn wireup(&mut self, index: usize) -> &mut Wireup {
         self.peers[index]
             .wireup
             .as_mut()
             .expect("the peer was located")
+    }
+
+    /// When a peer that is greeted now must have answered.
+    pub(super) fn answer_deadline(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.context.0.settings.connect_timeout.value()?)
+    }
+
+    /// Whether nothing has come from a peer that was greeted. One that has answered has a path, and
+    /// from then on may be as slow as it likes.
+    pub(super) fn is_silent(&self, index: usize) -> bool {
+        let peer = &self.peers[index];
+        peer.phase == Phase::Wiring && peer.wireup.as_ref().is_some_and(|it| it.limits.is_none())
     }
 
     /// Does whatever the peer's wire-up can do now.
@@ -197,6 +176,12 @@ impl Engine {
         let peer = &mut self.peers[index];
         if peer.phase == Phase::Idle {
             peer.phase = Phase::Wiring;
+        }
+        if let (id, Some(wireup)) = (peer.id, &mut peer.wireup)
+            && !std::mem::replace(&mut wireup.is_started, true)
+            && let Some(deadline) = self.answer_deadline()
+        {
+            self.chores.await_answer(id, deadline);
         }
         while self.peers[index].wireup.is_some() && self.peers[index].ensure_alive().is_ok() {
             let outcome = match self.peers[index].phase {
@@ -263,45 +248,6 @@ impl Engine {
         Ok(())
     }
 
-    /// The lane of a pair, once both of its endpoints are connected.
-    fn paired_lane(
-        &mut self,
-        index: usize,
-        ends: (usize, usize),
-    ) -> Result<Option<Lane>, SetupError> {
-        let pair = self.pair(index, ends)?;
-        let Some((endpoint, _)) = &pair.endpoint else {
-            let message = "one of the two sides could not connect its endpoint; see its log";
-            return Err(SetupError::new(Error::Unreachable, message));
-        };
-        let handle = (pair.is_connected && pair.peer_is_connected).then(|| endpoint.handle());
-        Ok(handle.map(|handle| Lane::new(handle, None, &self.ifaces[ends.0], ends)))
-    }
-
-    /// Finds or makes a pair. It fails only the first time, and leaves a failed pair behind.
-    fn pair(&mut self, index: usize, ends: (usize, usize)) -> Result<&mut Pair, SetupError> {
-        let peer = &mut self.peers[index];
-        let wireup = peer.wireup.as_mut().expect("the peer was located");
-        if let Some(at) = wireup.pairs.iter().position(|pair| pair.ends == ends) {
-            return Ok(&mut wireup.pairs[at]);
-        }
-        wireup.owes_hello = true;
-        let pair = wireup.pairs.push_mut(Pair {
-            ends,
-            endpoint: None,
-            is_connected: false,
-            peer_is_connected: false,
-        });
-        let (endpoint, address) = self
-            .ifaces
-            .get(ends.0)
-            .ok_or(Error::Protocol)?
-            .create_endpoint()?;
-        endpoint.set_user_data(peer.id.to_bits());
-        pair.endpoint = Some((endpoint, address));
-        Ok(pair)
-    }
-
     fn send_hello(&mut self, index: usize) -> Result<(), (Option<usize>, SetupError)> {
         let peer = &mut self.peers[index];
         let wireup = peer.wireup.as_deref_mut().expect("the peer was located");
@@ -315,33 +261,22 @@ impl Engine {
             (Some(lane), _) => (lane, wireup.attempt),
             (None, carrier) => (carrier.as_ref().expect("a lane was chosen"), 0),
         };
-        let mut payload = Vec::new();
-        wire::put_field(&mut payload, self.address.as_bytes());
-        for pair in &wireup.pairs {
-            payload.extend([
-                pair.ends.0 as u8,
-                pair.ends.1 as u8,
-                pair.is_connected.into(),
-            ]);
-            wire::put_field(
-                &mut payload,
-                pair.endpoint.as_ref().map_or(&[], |(_, it)| it.as_bytes()),
-            );
-        }
         let settings = &self.context.0.settings;
-        let (window, am_max_size) = (
-            settings.eager_window.0 as u64,
-            settings.am_max_size.0 as u64,
-        );
-        let words = [
-            peer.wire_id.into(),
+        let hello = Hello {
+            wire_id: peer.wire_id,
             attempt,
-            wireup.heard,
-            window,
-            am_max_size,
-        ];
+            heard: wireup.heard,
+            holds: peer.holds.ours,
+            limits: Limits {
+                window: settings.eager_window.0,
+                am_max_size: settings.am_max_size.0,
+                max_unmatched: settings.max_unmatched,
+            },
+            address: self.address.clone(),
+            pairs: wireup.pairs.iter().map(Pair::state).collect(),
+        };
         let header = wire::header(peer.remote_id, wire::VERSION.into());
-        match lane.send(wire::HELLO, header, &words, &payload) {
+        match lane.send(wire::HELLO, header, &[], &hello.to_bytes()) {
             Ok(()) => wireup.owes_hello = false,
             Err(Error::NoResource) => self.chores.retry_hello(peer.id),
             Err(error) => return Err((Some(lane.local), error.into())),
@@ -358,8 +293,13 @@ impl Engine {
         let Some(index) = self.sender_of(header as u32, &hello) else {
             return self.tallies.dropped += 1;
         };
+        let worker = hello.address.worker;
         if let Err(error) = self.learn(index, hello) {
             tracing::warn!("cannot answer a peer: {error}");
+            // The peer was never located, so only this knows its worker.
+            if self.by_worker.get(&worker) == Some(&self.peers[index].id) {
+                self.by_worker.remove(&worker);
+            }
             self.end(index, error.kind());
         }
     }
@@ -385,24 +325,20 @@ impl Engine {
         })
     }
 
-    fn learn(&mut self, index: usize, mut hello: Hello<'_>) -> Result<(), SetupError> {
+    fn learn(&mut self, index: usize, hello: Hello<'_>) -> Result<(), SetupError> {
         let peer = &mut self.peers[index];
         peer.remote_id = hello.wire_id;
+        peer.holds.hear(hello.holds);
         if !peer.wireup.as_ref().is_some_and(|it| it.address.is_full()) {
             self.locate(index, hello.address)?;
         }
         let wireup = self.wireup(index);
-        wireup.owes_hello |= hello.attempt > wireup.heard || wireup.window == 0;
+        wireup.owes_hello |= hello.attempt > wireup.heard || wireup.limits.is_none();
         wireup.heard = wireup.heard.max(hello.attempt);
-        (wireup.window, wireup.am_max_size) = (hello.window, hello.am_max_size);
-        while !hello.pairs.0.is_empty() {
-            let (remote, local, is_connected) = (
-                hello.pairs.byte()?,
-                hello.pairs.byte()?,
-                hello.pairs.byte()?,
-            );
-            let ends = (local.into(), remote.into());
-            self.learn_pair(index, ends, is_connected != 0, hello.pairs.field()?);
+        wireup.limits = Some(hello.limits);
+        for pair in hello.pairs {
+            let (remote, local) = pair.ends;
+            self.learn_pair(index, (local, remote), pair.is_connected, pair.address);
         }
         let wireup = self.wireup(index);
         let attempt = wireup.attempt;
@@ -412,31 +348,6 @@ impl Engine {
             None => self.wire_up(index),
         }
         Ok(())
-    }
-
-    fn learn_pair(
-        &mut self,
-        index: usize,
-        ends: (usize, usize),
-        is_connected: bool,
-        address: &[u8],
-    ) {
-        let changed = self.pair(index, ends).and_then(|pair| {
-            pair.peer_is_connected |= is_connected;
-            let (Some((endpoint, _)), false) =
-                (&pair.endpoint, pair.is_connected && !address.is_empty())
-            else {
-                return Ok(false);
-            };
-            let connected = Address::from_bytes(address).and_then(|it| endpoint.connect_to(&it));
-            pair.is_connected = connected.is_ok();
-            pair.endpoint.take_if(|_| connected.is_err());
-            connected.map(|()| true)
-        });
-        match changed {
-            Ok(changed) => self.wireup(index).owes_hello |= changed,
-            Err(error) => self.wireup(index).give_up(ends.0, error),
-        }
     }
 
     fn open(&mut self, index: usize, lane: Lane) {
@@ -449,7 +360,9 @@ impl Engine {
         wireup.fell_back = better
             .any(|it| it.is_allowed && wireup.failures.iter().any(|(local, _)| *local == it.local));
         wireup.carrier = None;
-        let (window, fell_back) = (wireup.window, wireup.fell_back);
+        let limits = wireup.limits.expect("the peer has answered");
+        let (window, fell_back) = (limits.window, wireup.fell_back);
+        peer.outflow.max_announced = limits.max_unmatched;
         if let (true, Some((_, error))) = (fell_back, wireup.failures.first()) {
             self.tallies.fallbacks += 1;
             tracing::warn!("taking a slower path to a peer: {error}");
@@ -458,7 +371,7 @@ impl Engine {
         peer.lanes.push(lane);
         self.peers[index].rendezvous_from = self.choose_threshold(index, window);
         if fell_back && self.context.0.strict {
-            return self.end(index, Error::Unsupported);
+            return self.cut_off(index, Error::Unsupported);
         }
         self.wire_up(index);
         self.kick(index);

@@ -73,7 +73,7 @@ impl Tracker {
         let slot = (self.slots.borrow_mut()).insert(Slot::Running(operation, None));
         let refusal = match submit(self.on_completion.notify(slot as u64)) {
             // No progress call is coming to report it.
-            Ok(()) if self.closed.get() => Some(Error::Closed.into()),
+            Ok(()) if self.closed.get() && self.is_running(slot) => Some(Error::Closed.into()),
             outcome => outcome.err(),
         };
         match refusal {
@@ -85,6 +85,10 @@ impl Tracker {
             slot: Some(slot),
             receive: None,
         }
+    }
+
+    fn is_running(&self, slot: usize) -> bool {
+        matches!(self.slots.borrow()[slot], Slot::Running(..))
     }
 
     pub(super) fn start_receive(

@@ -18,8 +18,8 @@ use super::{
     request::Tracker,
 };
 use crate::{
-    Buffer, Completion, Context, EndpointOptions, Error, ListenerOptions, Operation, PeerId,
-    Selector, SetupError, Worker, WorkerAddress, WorkerRef, listener::Backlog,
+    Buffer, Context, EndpointOptions, Error, ListenerOptions, Operation, PeerId, Selector,
+    SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef, listener::Backlog,
 };
 
 /// A [`Worker`] whose operations are futures. It and they stay on one thread.
@@ -46,10 +46,15 @@ impl Drop for Owner {
 type Reactor<'a> = dyn FnMut(&mut task::Context<'_>) -> Poll<io::Result<()>> + 'a;
 
 impl AsyncWorker {
-    /// A worker with an interface on each of the context's transports. Its queues have no limit,
-    /// so no request fails with `NoResource`: awaiting is the back-pressure.
+    /// A worker with an interface on each of the context's transports.
     pub fn new(context: &Context) -> Result<Self, SetupError> {
-        let worker = Worker::new(context)?;
+        Self::with_options(context, &WorkerOptions::default())
+    }
+
+    /// Like [`new`](Self::new), with queues of chosen sizes. A request that finds its queue full
+    /// completes at once, with `NoResource` and its buffer.
+    pub fn with_options(context: &Context, options: &WorkerOptions) -> Result<Self, SetupError> {
+        let worker = Worker::with_options(context, options)?;
         Ok(Self {
             tracker: Owner(Tracker::new(worker.handle())),
             worker,
@@ -232,20 +237,10 @@ impl AsyncWorker {
         (self.tracker.0).start_receive(|notify| self.worker.recv(selector, buffer, notify))
     }
 
-    /// Waits for a message that no posted receive takes, and receives it into a new vector of its
-    /// length. One of more than `limit` bytes is truncated.
-    ///
-    /// Dropping the future loses nothing until a message has been found, and that message after.
-    pub async fn recv_vec(&self, selector: impl Into<Selector>, limit: usize) -> Completion {
-        let selector = selector.into();
-        let found = self.until(|worker| {
-            let has_ended = || (worker.0.engine.borrow_mut().ensure_source(&selector)).is_err();
-            // A receive that names a peer that has ended fails with the cause.
-            let len = (worker.peek(selector).map(|message| message.len))
-                .or_else(|| has_ended().then_some(0))?;
-            Some(self.recv(selector, vec![0; len.min(limit)]))
-        });
-        found.await.await
+    /// Like [`recv`](Self::recv), into a new vector of the message's length. One of more than
+    /// `limit` bytes is truncated.
+    pub fn recv_vec(&self, selector: impl Into<Selector>, limit: usize) -> Request {
+        self.recv(selector, Buffer::up_to(limit))
     }
 
     /// Does [`WorkerRef::flush`]. Dropping the request loses only its result.

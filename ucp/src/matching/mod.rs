@@ -9,9 +9,7 @@
 mod posted;
 mod unexpected;
 
-use std::collections::VecDeque;
-
-pub(crate) use posted::{Posted, PostedQueue};
+pub(crate) use posted::{HasContext, Label, Posted, PostedQueue};
 pub(crate) use unexpected::UnexpectedQueue;
 
 use crate::{MessageInfo, PeerId, Selector};
@@ -34,38 +32,5 @@ impl Shape {
     fn key(self, message: &MessageInfo) -> Key {
         let source = self.directed.then_some(message.source);
         (message.envelope.tag & self.mask, source)
-    }
-}
-
-/// Queues by key. One that holds a single entry allocates nothing.
-struct Buckets<T>(ahash::AHashMap<Key, (T, VecDeque<T>)>);
-
-impl<T> Buckets<T> {
-    fn new() -> Self {
-        Self(ahash::AHashMap::new())
-    }
-
-    fn push(&mut self, key: Key, entry: T) {
-        use std::collections::hash_map::Entry::{Occupied, Vacant};
-        match self.0.entry(key) {
-            Occupied(bucket) => bucket.into_mut().1.push_back(entry),
-            Vacant(slot) => drop(slot.insert((entry, VecDeque::new()))),
-        }
-    }
-
-    fn front(&self, key: &Key) -> Option<&T> {
-        self.0.get(key).map(|(first, _)| first)
-    }
-
-    fn front_mut(&mut self, key: &Key) -> Option<&mut T> {
-        self.0.get_mut(key).map(|(first, _)| first)
-    }
-
-    fn pop(&mut self, key: &Key) -> Option<T> {
-        let (first, rest) = self.0.get_mut(key)?;
-        match rest.pop_front() {
-            Some(next) => Some(std::mem::replace(first, next)),
-            None => self.0.remove(key).map(|(first, _)| first),
-        }
     }
 }

@@ -1,7 +1,12 @@
 //! Receives that wait for a message.
 
-use super::{Buckets, Key, Shape};
-use crate::{MessageInfo, Selector, fifo::Fifo};
+use std::collections::{BTreeMap, hash_map::Entry};
+
+use ahash::AHashMap;
+use slab::Slab;
+
+use super::{Key, Shape};
+use crate::{MessageInfo, PeerId, Selector, fifo::Fifo};
 
 pub(crate) struct Posted<T> {
     pub(crate) selector: Selector,
@@ -10,32 +15,74 @@ pub(crate) struct Posted<T> {
     pub(crate) receive: T,
 }
 
+pub(crate) trait HasContext {
+    fn context(&self) -> u64;
+}
+
+/// What a receive is withdrawn by.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Label {
+    Serial(u64),
+    Context(u64),
+    Source(PeerId),
+}
+
 pub(crate) struct PostedQueue<T> {
-    /// Older than everything in `recent`. No shape's buckets are empty.
-    index: Vec<(Shape, Buckets<Posted<T>>)>,
     recent: Fifo<Posted<T>>,
-    /// Emptied buckets, kept for their memory.
-    spare: Option<Buckets<Posted<T>>>,
+    /// Older than everything in `recent`.
+    passed: Slab<Node<T>>,
+    /// No shape's chains are empty.
+    index: Vec<(Shape, Chains)>,
+    /// Emptied chains, kept for their memory.
+    spare: Option<Chains>,
+    /// The slots of all passed receives by label and serial, from the first withdrawal until none
+    /// is left. Matching alone never pays for it.
+    labels: Option<BTreeMap<(Label, u64), usize>>,
+}
+
+/// For each key, the slots of the oldest and the newest receive that has it.
+type Chains = AHashMap<Key, (usize, usize)>;
+
+struct Node<T> {
+    posted: Posted<T>,
+    older: Option<usize>,
+    newer: Option<usize>,
 }
 
 /// Where [`PostedQueue::find`] found a receive.
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
     Front,
-    Indexed(usize, Key),
+    Passed(usize),
+}
+
+impl<T: HasContext> Posted<T> {
+    fn labels(&self) -> impl Iterator<Item = (Label, u64)> + use<T> {
+        let serial = self.serial;
+        let always = [
+            Label::Serial(serial),
+            Label::Context(self.receive.context()),
+        ];
+        let labels = always
+            .into_iter()
+            .chain(self.selector.source.map(Label::Source));
+        labels.map(move |label| (label, serial))
+    }
 }
 
 impl<T> Default for PostedQueue<T> {
     fn default() -> Self {
         Self {
-            index: Vec::new(),
             recent: Fifo::default(),
+            passed: Slab::new(),
+            index: Vec::new(),
             spare: None,
+            labels: None,
         }
     }
 }
 
-impl<T> PostedQueue<T> {
+impl<T: HasContext> PostedQueue<T> {
     #[inline(always)]
     pub(crate) fn push(&mut self, posted: Posted<T>) {
         self.recent.push_back(posted);
@@ -64,67 +111,124 @@ impl<T> PostedQueue<T> {
 
     #[inline(never)]
     fn search(&mut self, message: &MessageInfo) -> Option<Place> {
-        let heads = (self.index.iter().enumerate()).filter_map(|(at, (shape, buckets))| {
-            let key = shape.key(message);
-            Some((buckets.front(&key)?.serial, Place::Indexed(at, key)))
-        });
-        if let Some((_, place)) = heads.min_by_key(|(serial, _)| *serial) {
-            return Some(place);
+        let heads = (self.index.iter())
+            .filter_map(|(shape, chains)| Some(chains.get(&shape.key(message))?.0));
+        if let Some(slot) = heads.min_by_key(|&slot| self.passed[slot].posted.serial) {
+            return Some(Place::Passed(slot));
         }
-        while let Some(passed) = (self.recent).pop_front_if(|it| !it.selector.matches(message)) {
-            let (shape, key) = Shape::of(&passed.selector);
-            let at = self.index.iter().position(|(known, _)| *known == shape);
-            let at = at.unwrap_or_else(|| {
-                let buckets = self.spare.take().unwrap_or_else(Buckets::new);
-                self.index.push((shape, buckets));
-                self.index.len() - 1
-            });
-            self.index[at].1.push(key, passed);
+        while let Some(posted) = (self.recent).pop_front_if(|it| !it.selector.matches(message)) {
+            self.pass(posted);
         }
         (!self.recent.is_empty()).then_some(Place::Front)
     }
 
+    fn pass(&mut self, posted: Posted<T>) {
+        let ((shape, key), slot) = (Shape::of(&posted.selector), self.passed.vacant_key());
+        let at = self.position_of(shape).unwrap_or_else(|| {
+            self.index
+                .push((shape, self.spare.take().unwrap_or_default()));
+            self.index.len() - 1
+        });
+        let (_, newest) = self.index[at].1.entry(key).or_insert((slot, slot));
+        let older = Some(std::mem::replace(newest, slot)).filter(|&older| older != slot);
+        if let Some(older) = older {
+            self.passed[older].newer = Some(slot);
+        }
+        if let Some(labels) = &mut self.labels {
+            labels.extend(posted.labels().map(|label| (label, slot)));
+        }
+        let newer = None;
+        self.passed.insert(Node {
+            posted,
+            older,
+            newer,
+        });
+    }
+
+    fn position_of(&self, shape: Shape) -> Option<usize> {
+        self.index.iter().position(|(known, _)| *known == shape)
+    }
+
     #[inline]
     pub(crate) fn get_mut(&mut self, place: Place) -> &mut T {
-        let posted = match place {
-            Place::Front => self.recent.front_mut(),
-            Place::Indexed(at, key) => self.index[at].1.front_mut(&key),
-        };
-        &mut posted.expect("just found").receive
+        match place {
+            Place::Front => &mut self.recent.front_mut().expect("just found").receive,
+            Place::Passed(slot) => &mut self.passed[slot].posted.receive,
+        }
     }
 
     #[inline]
     pub(crate) fn take(&mut self, place: Place) -> T {
-        let posted = match place {
-            Place::Front => self.recent.pop_front(),
-            Place::Indexed(at, key) => self.take_indexed(at, key),
-        };
-        posted.expect("just found").receive
+        match place {
+            Place::Front => self.recent.pop_front().expect("just found").receive,
+            Place::Passed(slot) => self.take_passed(slot),
+        }
     }
 
-    fn take_indexed(&mut self, at: usize, key: Key) -> Option<Posted<T>> {
-        let posted = self.index[at].1.pop(&key);
-        if self.index[at].1.0.is_empty() {
+    #[inline(never)]
+    fn take_passed(&mut self, slot: usize) -> T {
+        let Node {
+            posted,
+            older,
+            newer,
+        } = self.passed.remove(slot);
+        let (shape, key) = Shape::of(&posted.selector);
+        let at = self.position_of(shape).expect("it was indexed");
+        let Entry::Occupied(mut chain) = self.index[at].1.entry(key) else {
+            unreachable!("it was indexed");
+        };
+        match (older, newer) {
+            (None, None) => drop(chain.remove()),
+            (None, Some(newer)) => chain.get_mut().0 = newer,
+            (Some(older), None) => chain.get_mut().1 = older,
+            (Some(_), Some(_)) => {}
+        }
+        if let Some(older) = older {
+            self.passed[older].newer = newer;
+        }
+        if let Some(newer) = newer {
+            self.passed[newer].older = older;
+        }
+        if self.index[at].1.is_empty() {
             self.spare = Some(self.index.swap_remove(at).1);
         }
-        posted
+        if self.passed.is_empty() {
+            // Labelling walks every slot, so the slots must not outlast their use.
+            self.passed.clear();
+            self.labels = None;
+        } else if let Some(labels) = &mut self.labels {
+            posted.labels().for_each(|label| _ = labels.remove(&label));
+        }
+        posted.receive
     }
 
-    /// Removes the oldest `limit` receives that are `wanted`. It visits every receive.
-    pub(crate) fn remove(&mut self, limit: usize, wanted: impl Fn(&Posted<T>) -> bool) -> Vec<T> {
-        let buckets = self.index.drain(..).flat_map(|(_, buckets)| buckets.0);
-        let mut all: Vec<_> = buckets
-            .flat_map(|(_, (first, rest))| rest.into_iter().chain([first]))
-            .collect();
-        all.sort_unstable_by_key(|posted| posted.serial);
-        all.extend(self.recent.drain());
-        let mut removed = Vec::new();
-        for posted in all {
-            match removed.len() < limit && wanted(&posted) {
-                true => removed.push(posted.receive),
-                false => self.recent.push_back(posted),
+    /// Removes the oldest receive that has `label`.
+    pub(crate) fn remove(&mut self, label: Label) -> Option<T> {
+        if !self.passed.is_empty() {
+            let labels = self.labels.get_or_insert_with(|| {
+                let of = |(slot, node): (usize, &Node<T>)| {
+                    node.posted.labels().map(move |it| (it, slot))
+                };
+                self.passed.iter().flat_map(of).collect()
+            });
+            if let Some((_, &slot)) = labels.range((label, 0)..=(label, u64::MAX)).next() {
+                return Some(self.take_passed(slot));
             }
         }
-        removed
+        while let Some(posted) = self.recent.pop_front() {
+            if posted.labels().any(|(its, _)| its == label) {
+                return Some(posted.receive);
+            }
+            self.pass(posted);
+        }
+        None
+    }
+
+    /// Every receive, oldest first.
+    pub(crate) fn into_receives(mut self) -> impl Iterator<Item = T> {
+        let mut all: Vec<_> = self.passed.drain().map(|node| node.posted).collect();
+        all.sort_unstable_by_key(|posted| posted.serial);
+        all.extend(self.recent.drain());
+        all.into_iter().map(|posted| posted.receive)
     }
 }

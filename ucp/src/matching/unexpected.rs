@@ -1,12 +1,14 @@
 //! Messages that wait for a receive.
 
+use std::collections::VecDeque;
+
 use slab::Slab;
 
-use super::{Buckets, Shape};
+use super::{Key, Shape};
 use crate::{MessageInfo, Selector, fifo::Fifo};
 
 /// More shapes than this start the index afresh, so that adding a message stays cheap.
-const MAX_VIEWS: usize = 8;
+const MAX_VIEWS: usize = 32;
 
 pub(crate) struct UnexpectedQueue<T> {
     /// Older than everything in `recent`, each with its place in the order of arrival.
@@ -136,5 +138,34 @@ impl<T> UnexpectedQueue<T> {
             self.stale = 0;
         }
         (message, body)
+    }
+}
+
+/// Queues by key. One that holds a single entry allocates nothing.
+struct Buckets<T>(ahash::AHashMap<Key, (T, VecDeque<T>)>);
+
+impl<T> Buckets<T> {
+    fn new() -> Self {
+        Self(ahash::AHashMap::new())
+    }
+
+    fn push(&mut self, key: Key, entry: T) {
+        use std::collections::hash_map::Entry::{Occupied, Vacant};
+        match self.0.entry(key) {
+            Occupied(bucket) => bucket.into_mut().1.push_back(entry),
+            Vacant(slot) => drop(slot.insert((entry, VecDeque::new()))),
+        }
+    }
+
+    fn front(&self, key: &Key) -> Option<&T> {
+        self.0.get(key).map(|(first, _)| first)
+    }
+
+    fn pop(&mut self, key: &Key) -> Option<T> {
+        let (first, rest) = self.0.get_mut(key)?;
+        match rest.pop_front() {
+            Some(next) => Some(std::mem::replace(first, next)),
+            None => self.0.remove(key).map(|(first, _)| first),
+        }
     }
 }

@@ -3,15 +3,20 @@
 use std::{
     mem,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, Mutex, mpsc},
-    thread::{self, JoinHandle},
+    sync::{Arc, Condvar, Mutex, PoisonError, mpsc},
+    thread::{self, JoinHandle, ThreadId},
 };
 
 use slab::Slab;
 use ucrux_ucs::{defer, event::EventHandler, lock};
 
 use super::listener::Reception;
-use crate::{Context, Endpoint, Error, Result, SetupError, WakeHandle, Worker, WorkerAddress};
+use crate::{
+    Context, Endpoint, Error, Result, SetupError, WakeHandle, Worker, WorkerAddress, WorkerOptions,
+};
+
+/// With this many commands queued, other threads wait for the progress thread to take them.
+const MAX_COMMANDS: usize = 16 << 10;
 
 /// What only the progress thread touches.
 pub(super) struct Host {
@@ -38,6 +43,8 @@ type Command = Box<dyn FnOnce(Result<&mut Host>) + Send>;
 /// What the handles share with the progress thread.
 pub(super) struct Inbox {
     queue: Mutex<Queue>,
+    has_room: Condvar,
+    thread: ThreadId,
     wake: WakeHandle,
     pub(super) address: WorkerAddress,
     pub(super) events: EventHandler,
@@ -52,14 +59,19 @@ struct Queue {
 }
 
 /// Starts the thread, and waits until it has made its worker.
-pub(super) fn spawn(context: &Context) -> Result<(Arc<Inbox>, JoinHandle<()>), SetupError> {
+pub(super) fn spawn(
+    context: &Context,
+    options: WorkerOptions,
+) -> Result<(Arc<Inbox>, JoinHandle<()>), SetupError> {
     let events = EventHandler::new(&context.transports().config().read()?);
     let (context, (tell, told)) = (context.clone(), mpsc::channel());
-    let main = move || match Worker::new(&context) {
+    let main = move || match Worker::with_options(&context, &options) {
         Err(error) => drop(tell.send(Err(error))),
         Ok(worker) => {
             let inbox = Arc::new(Inbox {
                 queue: Mutex::default(),
+                has_room: Condvar::new(),
+                thread: thread::current().id(),
                 wake: worker.wake_handle(),
                 address: worker.address(),
                 events,
@@ -80,9 +92,17 @@ pub(super) fn spawn(context: &Context) -> Result<(Arc<Inbox>, JoinHandle<()>), S
 }
 
 impl Inbox {
+    pub(super) fn is_progress_thread(&self) -> bool {
+        thread::current().id() == self.thread
+    }
+
     pub(super) fn post(&self, command: impl FnOnce(Result<&mut Host>) + Send + 'static) {
         let command = Box::new(command);
-        let mut queue = lock(&self.queue);
+        let is_full = |queue: &mut Queue| {
+            queue.commands.len() >= MAX_COMMANDS && !queue.closed && !self.is_progress_thread()
+        };
+        let queue = self.has_room.wait_while(lock(&self.queue), is_full);
+        let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
         if queue.closed {
             drop(queue);
             return command(Err(Error::Closed));
@@ -97,6 +117,7 @@ impl Inbox {
     /// Refuses further commands. The thread ends after those that it has.
     pub(super) fn close(&self) {
         lock(&self.queue).closed = true;
+        self.has_room.notify_all();
         self.wake.wake();
     }
 
@@ -114,6 +135,9 @@ impl Inbox {
             let sleeps = was_idle && commands.is_empty() && !closed;
             queue.asleep = sleeps;
             drop(queue);
+            if commands.len() >= MAX_COMMANDS {
+                self.has_room.notify_all();
+            }
             if sleeps && let Err(error) = host.worker.wait(None) {
                 return tracing::error!("the progress thread stops, as it cannot sleep: {error}");
             }

@@ -6,7 +6,7 @@ use std::{
     net::SocketAddr,
     rc::Rc,
     sync::{Arc, Mutex},
-    thread::{self, JoinHandle, ThreadId},
+    thread::JoinHandle,
 };
 
 use ucrux_ucs::{
@@ -21,7 +21,7 @@ use super::{
 };
 use crate::{
     Buffer, Callback, Completion, Context, Endpoint, EndpointOptions, Error, Notify, Operation,
-    PeerId, Rejected, Selector, SetupError, Worker, WorkerAddress, WorkerRef,
+    PeerId, Rejected, Selector, SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef,
 };
 
 /// A worker that its own thread drives, and that sleeps when idle. Any thread can use the handle,
@@ -30,25 +30,29 @@ use crate::{
 ///
 /// Operations return an [`Event`], which is *queued* until the thread has given the operation to
 /// the worker, then *submitted*, and at last *complete*. Its value is the [`Completion`], with the
-/// buffer, and the event's id as its context. One thread's operations start in the order of its calls. The queue has no limit, and
-/// dropping an event stops nothing.
+/// buffer, and the event's id as its context. One thread's operations start in the order of its
+/// calls, and dropping an event stops nothing. A call waits while 16,384 others are queued.
 #[derive(Clone)]
 pub struct WorkerHandle(Arc<Owner>);
 
 struct Owner {
     inbox: Arc<Inbox>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    thread_id: ThreadId,
     origin: Origin,
 }
 
 impl WorkerHandle {
     /// Starts a thread with a worker on each of the context's transports.
     pub fn spawn(context: &Context) -> Result<Self, SetupError> {
-        let (inbox, thread) = host::spawn(context)?;
+        Self::spawn_with(context, &WorkerOptions::default())
+    }
+
+    /// Like [`spawn`](Self::spawn), with queues of chosen sizes. An operation that finds its queue
+    /// full completes with `NoResource` and its buffer.
+    pub fn spawn_with(context: &Context, options: &WorkerOptions) -> Result<Self, SetupError> {
+        let (inbox, thread) = host::spawn(context, options.clone())?;
         Ok(Self(Arc::new(Owner {
             inbox,
-            thread_id: thread.thread().id(),
             thread: Mutex::new(Some(thread)),
             origin: Origin::current(),
         })))
@@ -189,7 +193,7 @@ impl WorkerHandle {
         &self,
         call: impl FnOnce(&mut Host) -> Result<T, SetupError> + Send + 'static,
     ) -> Result<T, SetupError> {
-        if self.0.is_progress_thread() {
+        if self.0.inbox.is_progress_thread() {
             let message =
                 "the progress thread cannot wait for itself; use the worker that it lends";
             return Err(SetupError::new(Error::Busy, message));
@@ -231,10 +235,6 @@ impl WorkerHandle {
 }
 
 impl Owner {
-    fn is_progress_thread(&self) -> bool {
-        thread::current().id() == self.thread_id
-    }
-
     fn shutdown(&self) {
         // A forked child has no copy of the thread, and must not wake the parent's.
         if self.origin.is_inherited() {
@@ -242,7 +242,7 @@ impl Owner {
         }
         self.inbox.close();
         // The thread cannot wait for itself. The handler then stops with the inbox's last owner.
-        if self.is_progress_thread() {
+        if self.inbox.is_progress_thread() {
             return;
         }
         let thread = lock(&self.thread).take();

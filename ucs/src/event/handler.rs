@@ -47,6 +47,7 @@ pub(super) struct Table {
 
 impl EventHandler {
     /// A handler with no events and no thread.
+    #[doc(hidden)]
     pub fn new(settings: &EventSettings) -> Self {
         let registry = Registry {
             wants_thread: settings.thread,
@@ -70,11 +71,13 @@ impl EventHandler {
     }
 
     /// How many events it holds.
+    #[doc(hidden)]
     pub fn held(&self) -> usize {
         self.registry.lock().held.len()
     }
 
     /// Whether its thread has started, and was not shut down.
+    #[doc(hidden)]
     pub fn has_thread(&self) -> bool {
         self.registry.lock().thread.is_some()
     }

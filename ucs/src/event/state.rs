@@ -17,6 +17,7 @@ use crate::{Error, Result, lock};
 
 /// How far an [`Event`] has come. It only moves forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum State {
     /// The work waits for its turn.
     Queued,

@@ -68,7 +68,7 @@ impl Endpoint {
         ensure(request.tx.inject_size <= max_inject, NO_MATCH)?;
         ensure(domain.has_hmem || !request.has_hmem(), NO_MATCH)?;
         let mut options = WorkerOptions::default();
-        options.send_queue = or(request.tx.size, QUEUE_SIZE);
+        options.send_queue = or(request.tx.size, QUEUE_SIZE).min(options.send_queue);
         options.receive_queue = or(request.rx.size, QUEUE_SIZE);
         let worker = Worker::with_options(&domain.context, &options)?;
         domain.waiters.watch(&worker)?;

@@ -139,11 +139,7 @@ impl Request {
 
     /// Opens the transports that serve this request.
     pub(crate) fn open_context(&self, api: u32) -> Result<ucp::Context> {
-        let mut hints = ucp::Hints::default();
-        if self.domain.threading != FI_THREAD_DOMAIN {
-            hints.threading = ucp::Threading::Multiple;
-        }
-        let context = device::open_context(hints, self.has_hmem(), api)?;
+        let context = device::open_context(self.has_hmem(), api)?;
         ensure(self.tx.inject_size <= context.max_inject(), NO_MATCH)?;
         Ok(context)
     }

@@ -6,7 +6,7 @@ use ucrux::ucp::{
     Access, Completion, CompletionQueue, Context, Endpoint, EndpointState, Error, Memory, Notify,
     PeerId, Region, RemoteKey, Result, Worker, WorkerAddress, WorkerOptions,
 };
-use ucrux_gtest::{Link, Log, Progress, Target};
+use ucrux_gtest::{Link, Log, Progress, Target, skip};
 
 /// A target whose workers use one transport, and no network device but loopback and the model.
 pub(crate) fn only(transport: &str, device: &str) -> Target {
@@ -15,6 +15,12 @@ pub(crate) fn only(transport: &str, device: &str) -> Target {
     target
         .with("NET_DEVICES", devices)
         .with("TCP_LINGER", "10ms")
+}
+
+pub(crate) fn needs_two_workers(target: &Target) {
+    if target.transport() == "self" {
+        skip("`self` reaches no other worker");
+    }
 }
 
 /// A worker, a completion queue, and a record of the peers that ended.

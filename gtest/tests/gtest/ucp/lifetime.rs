@@ -8,18 +8,12 @@ use std::{
 };
 
 use ucrux::ucp::{AsyncWorker, EndpointState, Error, Idle, Notify, Operation, Selector};
-use ucrux_gtest::{Link, Progress, Target, payload, skip};
+use ucrux_gtest::{Link, Progress, Target, payload};
 
-use super::fixture::{Duo, Node};
+use super::fixture::{Duo, Node, needs_two_workers};
 
 /// Longer than any transport's buffers, so that a transfer can be caught in the middle.
 const LONG: usize = 24 << 20;
-
-fn needs_two_workers(target: &Target) {
-    if target.transport() == "self" {
-        skip("`self` reaches no other worker");
-    }
-}
 
 pub(crate) fn closing_finishes_accepted_work_first(target: &Target) {
     let Duo {

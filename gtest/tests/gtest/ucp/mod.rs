@@ -1,12 +1,17 @@
 //! The protocol layer: one suite for every transport, and then cases that need several.
 
 mod active;
+mod closing;
 mod connect;
 pub(crate) mod fixture;
+mod formats;
 mod lifetime;
 mod matching;
+mod mock;
+mod protocol;
 mod resources;
 mod rma;
+mod scale;
 mod tag;
 
 macro_rules! suite {
@@ -26,6 +31,7 @@ macro_rules! suite {
                     scatter_lists_and_regions_work_on_both_sides
                     a_synchronous_send_waits_for_its_match
                     each_level_completes
+                    a_receive_may_take_its_length_from_the_message
                     peek_claim_and_discard
                     cancel_withdraws_only_what_is_unmatched
                     a_multi_receive_packs_messages_until_it_is_full
@@ -35,6 +41,13 @@ macro_rules! suite {
                     every_size_arrives_in_order
                     a_handler_can_reply_and_replace_itself
                     one_above_the_peers_limit_fails_alone
+                }
+                closing {
+                    a_connection_lasts_until_both_sides_have_closed
+                    both_sides_may_close_at_once
+                    a_close_before_the_answer_spares_the_peers_endpoint
+                    an_abort_shuts_out_what_is_on_its_way
+                    a_dropped_worker_still_answers_close_and_flush
                 }
                 lifetime {
                     closing_finishes_accepted_work_first
@@ -49,6 +62,9 @@ macro_rules! suite {
                 resources {
                     no_completion_is_lost_whatever_the_queues
                     a_receiver_over_its_budget_slows_senders_without_deadlock
+                    a_flood_of_injects_is_bounded_and_spares_other_peers
+                    announcements_past_the_limit_wait_their_turn
+                    emulated_gets_wait_for_the_targets_answers
                 }
                 rma {
                     puts_and_gets_of_every_size_on_every_kind_of_memory
@@ -57,6 +73,9 @@ macro_rules! suite {
                     the_target_refuses_by_id_and_changes_no_byte
                     pages_arrive_before_their_notice
                     a_fence_orders_a_put_before_a_message
+                    a_refusal_is_blamed_on_its_own_put
+                    a_fence_orders_a_notice
+                    a_fence_orders_the_bytes_of_a_matched_rendezvous
                 }
             }
         }

@@ -1,9 +1,13 @@
 //! Queues of chosen sizes, late receivers, and the budget for unexpected messages.
 
-use ucrux::ucp::{CompletionQueue, Envelope, Error, Operation, Selector, WorkerOptions};
+use std::{rc::Rc, time::Duration};
+
+use ucrux::ucp::{
+    CompletionQueue, Envelope, Error, Notify, Operation, Remote, Selector, Worker, WorkerOptions,
+};
 use ucrux_gtest::{Progress, Target, allocations, payload};
 
-use super::fixture::Duo;
+use super::fixture::{Duo, Node, needs_two_workers};
 
 /// Both sides send and receive `count` messages through queues of `size`.
 fn exchange(duo: &Duo, (count, size): (u64, usize), tagged: bool, shared: bool, late: bool) {
@@ -86,40 +90,36 @@ pub(crate) fn no_completion_is_lost_whatever_the_queues(target: &Target) {
     }
 }
 
+const BUDGET: u64 = 100 << 10;
+const WINDOW: u64 = 64 << 10;
+/// What the budget counts for each message beside its bytes.
+const ENVELOPE: u64 = 96;
+
+fn with_small_budget(target: &Target) -> Target {
+    target
+        .with("UNEXPECTED_BUDGET", BUDGET)
+        .with("EAGER_WINDOW", WINDOW)
+}
+
 pub(crate) fn a_receiver_over_its_budget_slows_senders_without_deadlock(target: &Target) {
-    let duo = Duo::new(
-        &target
-            .with("UNEXPECTED_BUDGET", "100k")
-            .with("EAGER_WINDOW", "64k"),
-    );
+    let duo = Duo::new(&with_small_budget(target));
     for tag in 0..300 {
         duo.endpoint
             .send(tag, payload(tag, 4000), duo.sent.notify(0))
             .unwrap();
     }
     duo.wait_for(|| duo.receiver.peek(299));
-    assert!(duo.receiver.count("unexpected_bytes") < 200 << 10);
+    assert!(duo.receiver.count("unexpected_bytes") <= BUDGET + 2 * WINDOW + 300 * ENVELOPE);
     assert!(duo.sent.len() < 50 && duo.receiver.count("throttled") > 0);
 
-    // Injects go on only while the receiver waits for something, which may be behind them.
-    let bytes = [0; 4000];
-    duo.receiver
-        .recv(1001, vec![0; 4000], duo.receiver.notify(0))
-        .unwrap();
-    for tag in [1000; 20].into_iter().chain([1001]) {
-        duo.retry(|| duo.endpoint.inject(tag, &bytes)).unwrap();
+    // Injects that the receiver waits for get past those, however many there are.
+    for _ in 0..100 {
+        duo.receiver
+            .recv(1000, vec![0; 4000], duo.receiver.notify(0))
+            .unwrap();
+        duo.retry(|| duo.endpoint.inject(1000, &[0; 4000])).unwrap();
+        duo.next_received().result.unwrap();
     }
-    duo.next_received().result.unwrap();
-    let more = (0..30).take_while(|_| {
-        duo.endpoint.inject(1000, &bytes).is_ok() || {
-            duo.settle();
-            duo.endpoint.inject(1000, &bytes).is_ok()
-        }
-    });
-    let injected = 20 + more.count();
-    // A worker that sends to itself is waiting, for its own sends.
-    assert!(injected < 40 || target.transport() == "self");
-
     for tag in (0..300).rev() {
         duo.receiver
             .recv(tag, vec![0; 4000], duo.receiver.notify(0))
@@ -127,8 +127,114 @@ pub(crate) fn a_receiver_over_its_budget_slows_senders_without_deadlock(target: 
         assert!(duo.next_received().into_vec().unwrap() == payload(tag, 4000));
         duo.next_sent().result.unwrap();
     }
-    (0..injected).for_each(|_| drop(duo.wait_for(|| duo.receiver.claim(1000))));
     duo.assert_at_rest();
+}
+
+pub(crate) fn a_flood_of_injects_is_bounded_and_spares_other_peers(target: &Target) {
+    needs_two_workers(target);
+    let target = with_small_budget(target);
+    let duo = Duo::new(&target);
+    let other = Duo::of(Rc::new(Node::new(&target)), Rc::clone(&duo.receiver));
+    // A receiver that waits for something must not let the flood in for that.
+    duo.receiver.recv(9, vec![], Notify::none()).unwrap();
+    for len in [8, 4000] {
+        let (bytes, mut count, mut refusals) = (vec![0; len], 0, 0);
+        while refusals < 3 {
+            if duo.endpoint.inject(1, &bytes).is_ok() {
+                (count, refusals) = (count + 1, 0);
+            } else {
+                duo.flushed().unwrap();
+                duo.settle();
+                refusals += 1;
+            }
+            assert!(count * (len as u64 + ENVELOPE) <= BUDGET + 2 * WINDOW);
+        }
+        assert!(duo.receiver.count("unexpected_bytes") > BUDGET);
+        for _ in 0..100 {
+            other
+                .retry(|| other.endpoint.inject(2, &[0; 4000]))
+                .unwrap();
+            drop(other.wait_for(|| duo.receiver.claim(2)));
+        }
+        (0..count).for_each(|_| drop(duo.wait_for(|| duo.receiver.claim(1))));
+        duo.settle();
+    }
+    duo.endpoint
+        .send(1, vec![0; 4000], duo.sent.notify(0))
+        .unwrap();
+    assert_eq!(
+        (duo.next_sent().result, duo.sender.count("rendezvous")),
+        (Ok(()), 0)
+    );
+}
+
+pub(crate) fn announcements_past_the_limit_wait_their_turn(target: &Target) {
+    let duo = Duo::new(&target.with("MAX_UNMATCHED", 10).with("RNDV_THRESH", 100));
+    for tag in 0..40 {
+        duo.endpoint
+            .send(tag, payload(tag, 200), duo.sent.notify(0))
+            .unwrap();
+    }
+    duo.wait_for(|| duo.receiver.peek(9));
+    duo.settle();
+    assert_eq!(duo.receiver.count("unexpected_bytes"), 10 * ENVELOPE);
+    for tag in (0..4).flat_map(|batch| (10 * batch..10 * batch + 10).rev()) {
+        duo.receiver
+            .recv(tag, vec![0; 200], duo.receiver.notify(0))
+            .unwrap();
+        assert_eq!(duo.next_received().into_vec().unwrap(), payload(tag, 200));
+        duo.next_sent().result.unwrap();
+    }
+    duo.assert_at_rest();
+}
+
+pub(crate) fn emulated_gets_wait_for_the_targets_answers(target: &Target) {
+    needs_two_workers(target);
+    let duo = Duo::new(target);
+    let (region, _) = duo.window(4000, false);
+    for _ in 0..1000 {
+        let from = Remote::by_id(region.id(), 0);
+        duo.endpoint
+            .get(vec![1; 4000], from, duo.sent.notify(0))
+            .unwrap();
+    }
+    // The sender reads no answer meanwhile, so the target cannot give them all.
+    duo.receiver.settle();
+    assert!(duo.sender.count("emulated") <= 256 && duo.receiver.count("requests") <= 256);
+    duo.wait_until(|| {
+        assert!(duo.sender.count("emulated") - duo.sent.len() as u64 <= 256);
+        duo.sent.len() == 1000
+    });
+    (0..1000).for_each(|_| assert!(duo.next_sent().into_vec().unwrap() == [0; 4000]));
+    duo.assert_at_rest();
+}
+
+#[test]
+fn a_send_queue_past_the_limit_is_refused() {
+    let mut options = WorkerOptions::default();
+    options.send_queue += 1;
+    let context = &Node::new(&super::fixture::only("self", "memory")).context;
+    let error = Worker::with_options(context, &options).unwrap_err();
+    assert!(error.kind() == Error::InvalidArgument && error.to_string().contains("1048576"));
+}
+
+#[test]
+fn waiting_for_a_completion_sleeps_until_it_or_the_timeout() {
+    let duo = Duo::new(&super::fixture::only("self", "memory"));
+    let (node, briefly) = (&duo.receiver, Some(Duration::from_millis(5)));
+    node.recv(1, vec![0], node.notify(7)).unwrap();
+    assert_eq!(
+        node.worker.wait_for_completion(&node.queue, briefly).err(),
+        Some(Error::TimedOut)
+    );
+    duo.endpoint.inject(1, b"x").unwrap();
+    assert_eq!(
+        node.worker
+            .wait_for_completion(&node.queue, None)
+            .unwrap()
+            .context,
+        7
+    );
 }
 
 #[test]

@@ -2,11 +2,11 @@
 
 use ucrux::ucp::{
     Access, AtomicOp, AtomicWord, Buffer, Envelope, Error, Level, Memory, Notify, Page, Region,
-    RegionOptions, Remote,
+    RegionOptions, Remote, Selector,
 };
 use ucrux_gtest::{Log, Progress, Target, contents, payload};
 
-use super::fixture::Duo;
+use super::fixture::{Duo, only};
 
 /// Calls `case` with an allocated region, a registered one, and one that is named by its id.
 fn each_window(
@@ -270,4 +270,93 @@ pub(crate) fn a_fence_orders_a_put_before_a_message(target: &Target) {
         let seen = contents(region);
         assert!(seen[..8] == [7; 8] && seen[8..] == payload(6, len)[8..]);
     });
+}
+
+pub(crate) fn a_refusal_is_blamed_on_its_own_put(target: &Target) {
+    let duo = Duo::new(target);
+    let (region, _) = duo.window(8, false);
+    let [good, outside] = [0, 1].map(|offset| Remote::by_id(region.id(), offset));
+    let deliver = |to| {
+        let notify = duo.sent.notify(0).at(Level::Delivered);
+        duo.endpoint.put(vec![1; 8], to, notify).unwrap();
+        duo.next_sent().result
+    };
+    let unknown = Remote::by_id(!region.id(), 0);
+    duo.endpoint
+        .put(vec![1; 8], unknown, Notify::none())
+        .unwrap();
+    assert_eq!(deliver(good), Ok(()));
+    assert_eq!(deliver(outside), Err(Error::OutOfRange));
+    assert_eq!(deliver(good), Ok(()));
+    assert_eq!(duo.flushed(), Err(Error::InvalidKey));
+    assert_eq!(duo.flushed(), Ok(()));
+}
+
+pub(crate) fn a_fence_orders_a_notice(target: &Target) {
+    let (duo, len) = (Duo::new(target), 300_000);
+    each_window(&duo, len, |_, by_id, key| {
+        let (at, pages) = (
+            key.map_or(by_id(0), |key| key.at(0)),
+            [Page::new(0, 0, len)],
+        );
+        let (endpoint, none) = (&duo.endpoint, Notify::none);
+        endpoint
+            .put_pages(vec![1; len], at, pages, Some(1.into()), none())
+            .unwrap();
+        endpoint.fence().unwrap();
+        endpoint
+            .get_pages(vec![1; len], at, pages, Some(2.into()), none())
+            .unwrap();
+        endpoint.fence().unwrap();
+        endpoint.send(3, vec![], none()).unwrap();
+        for tag in 1..=3 {
+            let next = duo.wait_for(|| duo.receiver.claim(Selector::masked(0, 0)));
+            assert_eq!(next.message().envelope.tag(), tag);
+        }
+    });
+}
+
+pub(crate) fn a_fence_orders_the_bytes_of_a_matched_rendezvous(target: &Target) {
+    let (duo, len) = (Duo::new(target), 2 << 20);
+    for tag in [1, 3] {
+        duo.receiver
+            .recv(tag, vec![0; len], duo.receiver.notify(tag))
+            .unwrap();
+    }
+    // No receive is posted for the second, and the fence must not wait for one.
+    for tag in [1, 2] {
+        duo.endpoint
+            .send(tag, vec![1; len], Notify::none())
+            .unwrap();
+    }
+    duo.endpoint.fence().unwrap();
+    duo.endpoint.send(3, vec![3], Notify::none()).unwrap();
+    assert_eq!([(); 2].map(|()| duo.next_received().context), [1, 3]);
+    drop(duo.receiver.claim(2).unwrap());
+    duo.assert_at_rest();
+}
+
+#[test]
+fn a_region_is_registered_once_however_often_it_is_used() {
+    let (duo, len) = (Duo::new(&only("rc_mlx5", "softnic0:1")), 512 << 10);
+    let (source, sink) = (&duo.sender.context, &duo.receiver.context);
+    let source = source.register(vec![1; len].into(), Access::READ).unwrap();
+    let sink = sink.register(vec![0; len].into(), Access::empty()).unwrap();
+    let registrations = |from: Buffer, into: Buffer| {
+        duo.receiver.recv(1, into, duo.receiver.notify(0)).unwrap();
+        duo.endpoint.send(1, from, duo.sent.notify(0)).unwrap();
+        duo.next_received()
+            .result
+            .and(duo.next_sent().result)
+            .unwrap();
+        [&duo.sender, &duo.receiver].map(|node| node.count("registrations"))
+    };
+    for _ in 0..2 {
+        let [from, into] = [&source, &sink].map(|it| it.buffer(..).unwrap());
+        assert_eq!(registrations(from, into), [0, 0]);
+    }
+    assert_eq!(
+        registrations(vec![1; len].into(), vec![0; len].into()),
+        [1, 1]
+    );
 }

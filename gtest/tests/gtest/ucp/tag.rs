@@ -192,6 +192,33 @@ pub(crate) fn each_level_completes(target: &Target) {
     duo.assert_at_rest();
 }
 
+pub(crate) fn a_receive_may_take_its_length_from_the_message(target: &Target) {
+    let duo = Duo::new(target);
+    for len in duo.one_size_of_each_kind().into_iter().chain([0, 8]) {
+        for (limit, is_expected) in [(usize::MAX, true), (usize::MAX, false), (len / 2, true)] {
+            let send = || {
+                duo.endpoint
+                    .send(1, payload(7, len), Notify::none())
+                    .unwrap()
+            };
+            if !is_expected {
+                send();
+                duo.wait_for(|| duo.receiver.peek(1));
+            }
+            let notify = duo.receiver.notify(0);
+            duo.receiver.recv(1, Buffer::up_to(limit), notify).unwrap();
+            is_expected.then(send);
+            let received = duo.next_received();
+            assert_eq!(
+                received.result.err(),
+                (limit < len).then_some(Error::Truncated)
+            );
+            assert!(received.buffer.into_vec() == payload(7, len)[..len.min(limit)]);
+        }
+    }
+    duo.assert_at_rest();
+}
+
 pub(crate) fn peek_claim_and_discard(target: &Target) {
     let duo = Duo::new(target);
     assert_eq!(duo.receiver.peek(1), None);

@@ -198,18 +198,15 @@ impl Engine {
                 Err(error) => error.to_string(),
             },
             None => {
-                let is_for_it = |name: &str| {
-                    let mut resources = self.context.0.resources.iter();
-                    resources.any(|it| {
-                        it.is_for_device() && !it.stages(memory_type) && it.to_string() == name
+                let is_for_it = |path: &crate::UnusedPath| {
+                    self.context.0.resources.iter().any(|it| {
+                        let is_it = it.md.transport() == path.transport
+                            && it.md.device().name == path.device;
+                        is_it && it.is_for_device() && !it.stages(memory_type)
                     })
                 };
-                let lost = self
-                    .paths(id)
-                    .lost
-                    .into_iter()
-                    .filter(|(name, _)| is_for_it(name));
-                let reasons: String = lost.map(|(name, why)| format!("; {name}: {why}")).collect();
+                let unused = self.paths(id).unused.into_iter().filter(is_for_it);
+                let reasons: String = unused.map(|it| format!("; {it}")).collect();
                 format!("no transport reaches {memory_type} memory from the peer{reasons}")
             }
         };

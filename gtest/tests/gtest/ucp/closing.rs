@@ -1,0 +1,134 @@
+//! Who keeps a shared connection open, and what is left after its end.
+
+use ucrux::ucp::{Access, EndpointState, Error, Notify, Operation, Remote, Selector};
+use ucrux_gtest::{Log, Progress, Target, contents, payload};
+
+use super::fixture::{Duo, Node, needs_two_workers};
+
+pub(crate) fn a_connection_lasts_until_both_sides_have_closed(target: &Target) {
+    needs_two_workers(target);
+    let duo = Duo::new(target);
+    let back = duo.receiver.connect(&duo.sender.address()).unwrap();
+    back.flush(duo.receiver.notify(0)).unwrap();
+    duo.next_received().result.unwrap();
+    duo.settle();
+    let Duo {
+        endpoint,
+        sender,
+        receiver,
+        sent,
+    } = duo;
+    let (both, peer) = ((&sender, &receiver), endpoint.peer());
+    endpoint
+        .send(1, payload(1, 600_000), sent.notify(0))
+        .unwrap();
+    endpoint.close(sent.notify(0));
+
+    // While the close waits for the send, and after it, the peer's endpoint works both ways.
+    let ask = || {
+        back.send(2, vec![2], Notify::none()).unwrap();
+        let source = both.wait_for(|| sender.claim(2)).message().source;
+        assert_eq!(source, peer);
+        sender
+            .endpoint(source)
+            .send(3, vec![3], Notify::none())
+            .unwrap();
+        drop(both.wait_for(|| receiver.claim(Selector::tag(3).source(back.peer()))));
+    };
+    ask();
+    assert!(sent.is_empty());
+    drop(receiver.claim(1).unwrap());
+    for operation in [Operation::Send, Operation::Close] {
+        let done = both.wait_for(|| sent.pop());
+        assert_eq!((done.operation, done.result), (operation, Ok(())));
+    }
+    ask();
+    assert!(receiver.ended.is_empty());
+
+    back.close(receiver.notify(0));
+    both.wait_for(|| receiver.queue.pop()).result.unwrap();
+    both.wait_until(|| sender.count("peers") + receiver.count("peers") == 0);
+    assert_eq!(sender.ended.take(), [(peer, Error::PeerClosed)]);
+}
+
+pub(crate) fn both_sides_may_close_at_once(target: &Target) {
+    needs_two_workers(target);
+    let nodes = [Node::new(target), Node::new(target)];
+    // The closes come ever later in the life of the connection.
+    for delay in 0..12 {
+        let endpoints = [0, 1].map(|from| nodes[from].connect(&nodes[1 - from].address()).unwrap());
+        (0..delay * delay).for_each(|_| _ = nodes[..].progress());
+        for (node, endpoint) in nodes.iter().zip(endpoints) {
+            endpoint.send(1, vec![delay], Notify::none()).unwrap();
+            endpoint.close(node.notify(0));
+        }
+        for node in &nodes {
+            assert_eq!(nodes[..].wait_for(|| node.queue.pop()).result, Ok(()));
+            let mut byte = [0];
+            nodes[..].wait_for(|| node.try_recv(1, &mut byte));
+            assert_eq!(byte, [delay]);
+            nodes[..].wait_until(|| node.count("peers") == 0);
+            assert!(node.ended.take().iter().all(|it| it.1 == Error::PeerClosed));
+        }
+    }
+}
+
+pub(crate) fn a_close_before_the_answer_spares_the_peers_endpoint(target: &Target) {
+    needs_two_workers(target);
+    let nodes = [Node::new(target), Node::new(target)];
+    let [brief, lasting] =
+        [0, 1].map(|from| nodes[from].connect(&nodes[1 - from].address()).unwrap());
+    brief.close(nodes[0].notify(0));
+    nodes[..].wait_for(|| nodes[0].queue.pop()).result.unwrap();
+    nodes[..].settle();
+    lasting.send(1, vec![1], Notify::none()).unwrap();
+    drop(nodes[..].wait_for(|| nodes[0].claim(1)));
+    assert_eq!(
+        (lasting.state(), nodes[0].count("peers")),
+        (EndpointState::Connected, 1)
+    );
+    drop(lasting);
+    nodes[..].wait_until(|| nodes.iter().all(|it| it.count("peers") == 0));
+}
+
+pub(crate) fn an_abort_shuts_out_what_is_on_its_way(target: &Target) {
+    needs_two_workers(target);
+    let duo = Duo::new(target);
+    let back = duo.receiver.connect(&duo.sender.address()).unwrap();
+    let region = duo.receiver.context.allocate(8, Access::all()).unwrap();
+    duo.receiver.set_am_handler(0, |_| panic!("a handler ran"));
+    duo.settle();
+    duo.endpoint.inject(1, b"late").unwrap();
+    duo.endpoint.am_inject(0, 0, b"late").unwrap();
+    let at = Remote::by_id(region.id(), 0);
+    duo.endpoint.put_inject(b"late", at).unwrap();
+    duo.sender.settle();
+    back.abort();
+    duo.wait_until(|| !duo.sender.ended.is_empty());
+    duo.settle();
+    assert_eq!(
+        (duo.receiver.peek(1), contents(&region)),
+        (None, vec![0; 8])
+    );
+}
+
+pub(crate) fn a_dropped_worker_still_answers_close_and_flush(target: &Target) {
+    let (
+        Duo {
+            endpoint,
+            sender,
+            receiver,
+            ..
+        },
+        heard,
+    ) = (Duo::new(target), Log::new());
+    drop((sender, receiver));
+    assert_eq!(endpoint.worker().flush(Notify::none()), Err(Error::Closed));
+    endpoint.close(Notify::once(heard.sink()));
+    let heard: Vec<_> = heard
+        .take()
+        .iter()
+        .map(|it| (it.operation, it.result))
+        .collect();
+    assert_eq!(heard, [(Operation::Close, Err(Error::Closed))]);
+}

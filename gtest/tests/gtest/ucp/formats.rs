@@ -1,0 +1,168 @@
+//! Golden samples of the formats in `docs/ucp.md`. A release that changes one changes the version.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+};
+
+use ucrux::ucp::{
+    Access, EndpointOptions, Error, ListenerOptions, Memory, RegionOptions, WorkerAddress,
+};
+use ucrux_gtest::{Log, Progress};
+
+use super::{
+    fixture::{Duo, Node, only},
+    mock::{ADDRESS_HEAD, HELLO, Mock, field},
+};
+
+/// A worker with one interface, of a transport that this build lacks.
+const ADDRESS: &[u8] = b"\xa1WORKER!\x01\x00\x04\x00dev0\x0b\x00ui\x01\x03abc\x02\x00hi";
+
+fn node() -> Node {
+    Node::new(&only("shm", "memory"))
+}
+
+#[test]
+fn worker_addresses() {
+    let mut compact = b"\xc1WORKER!\x0bui\x01\x03abc\x02\x00hi".to_vec();
+    compact.resize(64, 0);
+    for sample in [ADDRESS, &compact] {
+        let address = WorkerAddress::from_bytes(sample).unwrap();
+        assert_eq!(format!("{address:?}"), r#"WorkerAddress([Address("abc")])"#);
+    }
+
+    let node = node();
+    let (full, compact) = (node.address(), node.compact_address().unwrap());
+    let (full, compact) = (full.as_bytes(), compact.as_bytes());
+    let (id, iface) = (&full[1..8], &full[ADDRESS_HEAD.len() + 2..]);
+    assert_eq!(
+        full,
+        [b"\xa1", id, &ADDRESS_HEAD[8..], &field(iface)].concat()
+    );
+    assert_eq!(compact[..8], [b"\xc1", id].concat());
+    let (short, padding) = compact[9..].split_at(compact[8].into());
+    assert!(short.starts_with(b"ui") && padding.iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn packed_keys() {
+    const HEAD: &[u8] = b"r\x01\x03\x00REGION!!\x00\x10\0\0\0\0\0\0\x40\0\0\0\0\0\0\0";
+    let duo = Duo::new(&only("self", "memory"));
+    let mut options = RegionOptions::from(Access::READ | Access::WRITE);
+    (options.id, options.origin) = (Some(u64::from_le_bytes(*b"REGION!!")), 4096);
+    let region = duo
+        .receiver
+        .context
+        .register(Memory::new(64).unwrap(), options);
+    let packed = region.as_ref().unwrap().pack_key();
+    let part = &packed[HEAD.len() + 4..];
+    assert_eq!(packed, [HEAD, b"\x01\x00", &field(part)].concat());
+    assert!(part.starts_with(b"uk"));
+
+    // With no transport's key in it, accesses are emulated.
+    let key = duo.endpoint.unpack_key(&[HEAD, b"\x00"].concat()).unwrap();
+    assert_eq!(
+        (key.origin(), key.len(), key.access()),
+        (4096, 64, options.access)
+    );
+    duo.endpoint.put_inject(b"x", key.at(4096)).unwrap();
+    duo.flushed().unwrap();
+}
+
+/// All that `socket` has once `len` bytes have come.
+fn read(node: &Node, mut socket: &TcpStream, len: usize) -> Vec<u8> {
+    socket.set_nonblocking(true).unwrap();
+    let mut bytes = Vec::new();
+    node.wait_until(|| {
+        // It ends in `WouldBlock`, and keeps what it has read.
+        let _ = socket.read_to_end(&mut bytes);
+        bytes.len() >= len
+    });
+    bytes
+}
+
+fn greeting(wire_id: &[u8; 8], token: &[u8], address: &[u8]) -> Vec<u8> {
+    let body = [wire_id, &field(token)[..], address].concat();
+    [b"ucrx\x01\x00", &field(&body)[..]].concat()
+}
+
+/// How a worker numbers its first peer.
+const FIRST_PEER: &[u8; 8] = b"\0\0\x40\0\0\0\0\0";
+
+#[test]
+fn a_clients_greeting() {
+    let (node, server) = (node(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut options = EndpointOptions::default();
+    options.token = b"open".to_vec();
+    let _endpoint = node
+        .connect_socket(server.local_addr().unwrap(), &options)
+        .unwrap();
+    let expected = greeting(FIRST_PEER, b"open", node.address().as_bytes());
+    assert_eq!(
+        read(&node, &server.accept().unwrap().0, expected.len()),
+        expected
+    );
+}
+
+#[test]
+fn a_listeners_answers() {
+    let (node, requests) = (node(), Log::new());
+    let mut options = ListenerOptions::default();
+    options.token = b"open".to_vec();
+    let listener = node
+        .listen(([127, 0, 0, 1], 0).into(), &options, requests.sink())
+        .unwrap();
+    let greet = |frame: &[u8]| {
+        let mut socket = TcpStream::connect(listener.address()).unwrap();
+        socket.write_all(frame).unwrap();
+        socket
+    };
+    let mock = Mock::new(&node);
+    let socket = greet(&greeting(
+        b"\x4d\0\0\0\0\0\0\0",
+        b"open",
+        mock.address().as_bytes(),
+    ));
+    let _client = node.wait_for(|| requests.take().pop()).accept().unwrap();
+    let expected = greeting(FIRST_PEER, b"", node.address().as_bytes());
+    assert_eq!(read(&node, &socket, expected.len()), expected);
+
+    let sample = [
+        b"ucrx\x01\x00\x2b\x00\x4d\0\0\0\0\0\0\0\x04\x00open",
+        ADDRESS,
+    ]
+    .concat();
+    let socket = greet(&sample);
+    let error = node
+        .wait_for(|| requests.take().pop())
+        .accept()
+        .unwrap_err();
+    assert_eq!(error.kind(), Error::Unreachable);
+    assert_eq!(read(&node, &socket, 8), b"ucrx\x01\x02\x00\x00");
+    let socket = greet(&greeting(FIRST_PEER, b"shut", ADDRESS));
+    assert_eq!(read(&node, &socket, 8), b"ucrx\x01\x01\x00\x00");
+    let socket = greet(b"ucrx\x02\x00\x00\x00");
+    assert_eq!(read(&node, &socket, 8), b"ucrx\x01\x03\x00\x00");
+}
+
+#[test]
+fn the_wire_up_packet() {
+    let node = node();
+    let mock = Mock::new(&node);
+    let _endpoint = node.connect(&mock.address()).unwrap();
+    let state: [&[u8; 8]; 8] = [
+        b"\0\0\0\0\x01\0\0\0", // No wire id yet, and the version.
+        FIRST_PEER,
+        b"\x01\0\0\0\0\0\0\0", // Its first attempt.
+        b"\0\0\0\0\0\0\0\0",   // It has heard of none.
+        b"\x01\0\0\0\0\0\0\0", // It has an endpoint.
+        b"\0\0\x10\0\0\0\0\0", // EAGER_WINDOW
+        b"\0\0\0\x80\0\0\0\0", // AM_MAX_SIZE
+        b"\0\0\x01\0\0\0\0\0", // MAX_UNMATCHED
+    ];
+    let expected = [
+        state.map(|word| &word[..]).concat(),
+        field(node.address().as_bytes()),
+    ];
+    assert_eq!(mock.next(&node, HELLO), expected.concat());
+}
