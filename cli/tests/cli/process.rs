@@ -18,7 +18,9 @@ pub(crate) const HOST: &str = "127.0.0.1";
 pub(crate) fn command(program: &str, args: &str) -> Command {
     let mut command = Command::new(program);
     command.args(args.split_whitespace()).env_clear();
-    command.envs(env::var_os("PATH").map(|path| ("PATH", path)));
+    for kept in ["PATH", "ASAN_OPTIONS"] {
+        command.envs(env::var_os(kept).map(|value| (kept, value)));
+    }
     command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
