@@ -162,7 +162,24 @@ unsafe impl IfaceDriver for Driver {
         let is_idle = self.lent.is_delivered()
             && self.filling.is_delivered()
             && self.lane.iter().all(ExpressLane::is_unused);
-        if is_idle { 0 } else { self.lend(inbox) }
+        if !is_idle {
+            return self.lend(inbox);
+        }
+        // Without a lane, every message comes through a call.
+        if self.lane.is_none() {
+            self.host.rest(u32::MAX);
+        }
+        0
+    }
+
+    fn needs_finish_poll(&self) -> bool {
+        false
+    }
+
+    fn tick(&mut self, _: Instant) -> usize {
+        self.filling();
+        self.lane = None;
+        0
     }
 
     fn arm(&mut self) -> Result<Option<Instant>> {

@@ -341,8 +341,8 @@ unsafe impl IfaceDriver for Driver {
         self.poll_in_full(inbox)
     }
 
-    fn finish_poll(&mut self) {
-        self.inbound.finish_poll();
+    fn needs_finish_poll(&self) -> bool {
+        false
     }
 
     fn tick(&mut self, now: Instant) -> usize {

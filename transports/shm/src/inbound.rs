@@ -59,7 +59,7 @@ impl Lane {
             .medium()
             .payload(run.position, run.offset, run.len);
         // SAFETY: the length was checked, and each record starts inside the ring. The sender leaves
-        // them alone until they are released, in `finish_poll` or a tick; a lane is dropped only by
+        // them alone until they are released, in the next poll or a tick; a lane is dropped only by
         // a poll that takes nothing from it.
         unsafe { inbox.push_records(run.id, first, run.count) };
     }
@@ -313,6 +313,9 @@ impl Inbound {
     #[inline]
     pub(crate) fn poll(&mut self, inbox: &mut Inbox) {
         self.vigil = None;
+        if self.credit_is_due {
+            self.return_credit();
+        }
         if self.bell.is_rung() {
             self.answer_bell();
         }
@@ -395,17 +398,10 @@ impl Inbound {
         }
     }
 
-    /// Returns credit for the messages that were lent.
-    #[inline(always)]
-    pub(crate) fn finish_poll(&mut self) {
-        if self.credit_is_due {
-            self.return_credit();
-        }
-    }
-
+    /// Returns credit for what the last poll lent. A sender that needs it has left more to poll for.
     #[inline(never)]
     fn return_credit(&mut self) {
-        (self.vigil, self.credit_is_due) = (None, false);
+        self.credit_is_due = false;
         for &key in &self.to_visit {
             let lane = &mut self.lanes[key];
             if lane.ring.credit_is_due() {

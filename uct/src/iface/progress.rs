@@ -13,6 +13,10 @@ impl IfaceCore {
     /// requests come last, so that they find the resources that completions freed.
     #[inline(always)]
     pub(crate) fn progress(self: &Rc<Self>) -> usize {
+        if let Some(left) = self.rest.get().checked_sub(1) {
+            self.rest.set(left);
+            return 0;
+        }
         let inbox = &mut *self.inbox.borrow_mut();
         let mut work = 0;
         // A handler that panicked may have left its batch unfinished.
@@ -46,6 +50,7 @@ impl IfaceCore {
         }
         let left = !self.events.borrow().is_empty() || !self.arbiter.is_idle();
         self.has_chores.set(left);
+        self.rest.set(0);
         work + self.news.take()
     }
 
@@ -74,7 +79,7 @@ impl IfaceCore {
 
     #[cold]
     fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) {
-        inbox.deliver_run(&Cell::new(true), |_| {});
+        inbox.deliver_run(&Cell::new(true), &mut |_| {});
         // Logging at powers of two keeps a flood of such messages from flooding the log.
         self.tallies.am_unhandled.add(1);
         let count = self.tallies.am_unhandled.get();

@@ -24,7 +24,7 @@ impl IfaceCore {
     pub(super) fn schedule(&self, id: EndpointId) {
         if self.queued_on(id) > 0 {
             self.arbiter.schedule(id.index);
-            self.has_chores.set(true);
+            self.note_chore();
         }
     }
 
@@ -32,7 +32,7 @@ impl IfaceCore {
     #[inline]
     pub(crate) fn wake(&self, id: EndpointId) {
         self.news.set(1);
-        self.has_chores.set(true);
+        self.note_chore();
         self.schedule(id);
     }
 

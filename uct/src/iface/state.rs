@@ -91,6 +91,8 @@ pub(crate) struct IfaceCore {
     pub(super) news: Cell<usize>,
     /// Set while there may be news, events or scheduled requests.
     pub(super) has_chores: Cell<bool>,
+    /// How many progress calls pass it by. Any chore, and any use of the driver, ends that.
+    pub(crate) rest: Cell<u32>,
     pub(super) inbox: RefCell<Inbox>,
     on_message: [Callback<OnMessages>; AmId::COUNT as usize],
     pub(super) on_error: Callback<OnError>,
@@ -117,6 +119,7 @@ impl IfaceCore {
             events: RefCell::new(VecDeque::with_capacity(64)),
             news: Cell::new(0),
             has_chores: Cell::new(false),
+            rest: Cell::new(0),
             inbox: RefCell::new(Inbox::new()),
             on_message: Default::default(),
             on_error: Callback::default(),
@@ -134,6 +137,7 @@ impl IfaceCore {
     /// The driver: `NoResource` inside a packing callback, `Closed` after teardown.
     #[inline]
     pub(crate) fn driver(&self) -> Result<RefMut<'_, dyn IfaceDriver>> {
+        self.rest.set(0);
         let driver = self.driver.try_borrow_mut();
         let driver = driver.map_err(|_| Error::NoResource)?;
         RefMut::filter_map(driver, Option::as_deref_mut).map_err(|_| Error::Closed)
@@ -162,7 +166,13 @@ impl IfaceCore {
 
     pub(super) fn post(&self, event: Event) {
         self.events.borrow_mut().push_back(event);
+        self.note_chore();
+    }
+
+    #[inline]
+    pub(super) fn note_chore(&self) {
         self.has_chores.set(true);
+        self.rest.set(0);
     }
 
     /// Why an operation outside the attributes' limits is refused.

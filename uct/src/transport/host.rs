@@ -42,6 +42,14 @@ impl Host {
         self.0.queued_on(endpoint) > 0
     }
 
+    /// Spares the driver up to `polls` polls, so that it does not slow the worker's other
+    /// interfaces. Call it only in a poll that found nothing. Any other call of the driver, such as
+    /// a send or a tick, ends the rest.
+    #[inline]
+    pub fn rest(&self, polls: u32) {
+        self.0.rest.set(polls);
+    }
+
     /// A closed express lane for the endpoint.
     #[doc(hidden)]
     pub fn express_lane(&self, endpoint: EndpointId) -> ExpressLane {

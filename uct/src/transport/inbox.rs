@@ -104,7 +104,7 @@ impl Inbox {
     /// Gives `handler` the messages of the next run until `stop` is set. A message counts as
     /// delivered even if the handler panics.
     #[inline(always)]
-    pub(crate) fn deliver_run(&mut self, stop: &Cell<bool>, mut handler: impl FnMut(Message<'_>)) {
+    pub(crate) fn deliver_run(&mut self, stop: &Cell<bool>, handler: &mut impl FnMut(Message<'_>)) {
         let run = self.runs[self.next % CAPACITY];
         let (len, stride) = (run.len as usize, footprint(run.len as usize));
         if run.count == 1 {

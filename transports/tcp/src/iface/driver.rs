@@ -288,10 +288,15 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        if self.due.is_empty() && !self.is_deferring && self.pace.rests() {
-            return 0;
+        if !self.due.is_empty() || self.is_deferring {
+            self.finish_poll();
         }
-        self.poll_in_full(inbox)
+        let work = self.poll_sockets(inbox);
+        self.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
+        if !self.is_deferring && self.due.is_empty() {
+            (self.shared.host).rest(self.pace.rest(self.endpoint_count > 0));
+        }
+        work
     }
 
     #[inline]
@@ -339,21 +344,5 @@ unsafe impl IfaceDriver for Driver {
         ] {
             counters.push(name, value);
         }
-    }
-}
-
-impl Driver {
-    /// It is apart so that a poll that is skipped saves no registers.
-    #[inline(never)]
-    fn poll_in_full(&mut self, inbox: &mut Inbox) -> usize {
-        if !self.due.is_empty() || self.is_deferring {
-            self.finish_poll();
-        }
-        if self.pace.skips(self.endpoint_count > 0) {
-            return 0;
-        }
-        let work = self.poll_sockets(inbox);
-        self.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
-        work
     }
 }

@@ -15,29 +15,19 @@ pub(super) struct Pace {
     last_read: usize,
     streak: u32,
     quiet_ticks: u32,
-    polls_to_skip: u32,
     polls_to_epoll: u32,
 }
 
 impl Pace {
-    /// Whether this poll should do nothing. An interface without endpoints has probably been
-    /// passed over for a faster transport, so it rests more deeply.
+    /// How many polls to skip after one that found nothing. An interface without endpoints has
+    /// probably been passed over for a faster transport, so it rests more deeply.
     #[inline]
-    pub(super) fn skips(&mut self, has_endpoints: bool) -> bool {
-        if self.rests() {
-            return true;
+    pub(super) fn rest(&self, has_endpoints: bool) -> u32 {
+        match (self.quiet_ticks >= RESTFUL_TICKS, has_endpoints) {
+            (false, _) => 0,
+            (true, true) => 255,
+            (true, false) => 4095,
         }
-        if self.quiet_ticks >= RESTFUL_TICKS {
-            self.polls_to_skip = if has_endpoints { 31 } else { 1023 };
-        }
-        false
-    }
-
-    /// Whether a rest that has begun covers this poll.
-    #[inline]
-    pub(super) fn rests(&mut self) -> bool {
-        let left = self.polls_to_skip.checked_sub(1);
-        left.map(|left| self.polls_to_skip = left).is_some()
     }
 
     /// Whether this poll should ask epoll.
@@ -54,7 +44,7 @@ impl Pace {
 
     #[inline]
     pub(super) fn note_traffic(&mut self) {
-        (self.quiet_ticks, self.polls_to_skip) = (0, 0);
+        self.quiet_ticks = 0;
     }
 
     /// Notes that a connection had input, and returns the one that should now be hot.
@@ -72,7 +62,7 @@ impl Pace {
     /// The next poll looks at everything.
     pub(super) fn tick(&mut self) {
         self.quiet_ticks = self.quiet_ticks.saturating_add(1);
-        (self.polls_to_skip, self.polls_to_epoll) = (0, 0);
+        self.polls_to_epoll = 0;
     }
 
     pub(super) fn break_streak(&mut self) {
