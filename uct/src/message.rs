@@ -3,7 +3,10 @@
 
 use std::{io, mem::MaybeUninit, ops::Deref};
 
-use ucrux_ucs::{copy_short, racy};
+use ucrux_ucs::{
+    copy_short,
+    racy::{self, STREAMED_FROM},
+};
 
 use crate::{Error, Result, Span};
 
@@ -93,6 +96,8 @@ pub struct Writer<'a> {
     buffer: &'a mut [MaybeUninit<u8>],
     written: usize,
     overflowed: bool,
+    /// Whether long pieces go past the caches.
+    pub(crate) streams: bool,
 }
 
 impl<'a> Writer<'a> {
@@ -102,6 +107,7 @@ impl<'a> Writer<'a> {
             buffer,
             written: 0,
             overflowed: false,
+            streams: false,
         }
     }
 
@@ -122,9 +128,12 @@ impl<'a> Writer<'a> {
     /// Appends `bytes`.
     #[inline]
     pub fn put(&mut self, bytes: &[u8]) {
-        if let Some(to) = self.advance(bytes.len()) {
+        match self.advance(bytes.len()) {
             // SAFETY: `advance` found room in a buffer that is exclusively ours.
-            unsafe { copy_short(bytes, to) }
+            Some(to) if bytes.len() < STREAMED_FROM => unsafe { copy_short(bytes, to) },
+            // SAFETY: as above.
+            Some(to) => unsafe { self.copy(bytes.as_ptr(), to, bytes.len()) },
+            None => {}
         }
     }
 
@@ -133,7 +142,21 @@ impl<'a> Writer<'a> {
     pub fn put_span(&mut self, span: Span<'_>) {
         if let Some(to) = self.advance(span.len()) {
             // SAFETY: `advance` found room, and a span is readable.
-            unsafe { racy::copy(span.as_ptr(), to, span.len()) }
+            unsafe { self.copy(span.as_ptr(), to, span.len()) }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `from` must be readable for `len` bytes, and `to` come from [`advance`](Self::advance).
+    #[inline]
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller vouches for both ranges, and nothing else points into the buffer.
+        unsafe {
+            match self.streams && len >= STREAMED_FROM {
+                true => racy::stream(from, to, len),
+                false => racy::copy(from, to, len),
+            }
         }
     }
 

@@ -15,7 +15,7 @@ use ucrux_uct::{
     Access, AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
     transport::{
         EndpointId, EndpointMap, Host, IfaceDriver, Inbox, MappedMemory, Packer, Reader, Readiness,
-        Ticket, gather,
+        Ticket, gather_streaming,
     },
 };
 
@@ -24,7 +24,7 @@ use crate::{
     inbound::{Inbound, Sleep},
     outbound::{End, Outbound},
     rendezvous::{Hello, IfaceAddress, Listener, Token},
-    ring::Duty,
+    ring::{Duty, LARGE},
 };
 
 /// How often silent lanes stop being polled. Each time may interrupt every processor that runs a
@@ -84,7 +84,7 @@ impl Driver {
         id: EndpointId,
         am: AmId,
         room: usize,
-        write: impl FnOnce(&mut [MaybeUninit<u8>]) -> Result<usize>,
+        write: impl FnOnce(&mut [MaybeUninit<u8>], bool) -> Result<usize>,
     ) -> Result<usize> {
         // SAFETY: the caller vouches for `write`.
         match unsafe { self.endpoints[id].send_with(am, room, write) } {
@@ -95,6 +95,20 @@ impl Driver {
             Err(Error::NoResource) => Err(self.busy(id)),
             Err(error) => Err(error),
         }
+    }
+
+    /// Sends a message of the short layout that is too long for the express lane to pay.
+    #[inline(never)]
+    fn am_long(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> Result<()> {
+        let len = size_of::<u64>() + payload.len();
+        let write = |to: &mut [MaybeUninit<u8>], _| {
+            let (to_header, to_payload) = to.split_at_mut(size_of::<u64>());
+            to_header.write_copy_of_slice(&header.to_le_bytes());
+            to_payload.write_copy_of_slice(payload);
+            Ok(len)
+        };
+        // SAFETY: `write` initializes all `len` bytes.
+        unsafe { self.send_with(id, am, len, write) }.map(drop)
     }
 
     /// Does what follows each send through the driver.
@@ -270,6 +284,9 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn am_short(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> Result<()> {
+        if payload.len() >= LARGE {
+            return self.am_long(id, am, header, payload);
+        }
         let Some(duty) = self.endpoints[id].send_short(am, header, payload) else {
             return Err(self.busy(id));
         };
@@ -284,7 +301,11 @@ unsafe impl IfaceDriver for Driver {
 
     fn am_bcopy(&mut self, id: EndpointId, am: AmId, packer: Packer<'_>) -> Result<usize> {
         // SAFETY: a packer returns how many bytes it initialized.
-        unsafe { self.send_with(id, am, packer.limit(), |to| packer.pack_uninit(to)) }
+        unsafe {
+            self.send_with(id, am, packer.limit(), |to, streams| {
+                packer.pack_streaming(to, streams)
+            })
+        }
     }
 
     fn am_zcopy(
@@ -296,8 +317,12 @@ unsafe impl IfaceDriver for Driver {
         _: Ticket<'_>,
     ) -> Result<Poll<()>> {
         let len = header.len() + pieces.iter().map(|piece| piece.span().len()).sum::<usize>();
-        // SAFETY: `gather` returns how many bytes it initialized.
-        unsafe { self.send_with(id, am, len, |to| gather(header, pieces, to)) }?;
+        // SAFETY: gathering returns how many bytes it initialized.
+        unsafe {
+            self.send_with(id, am, len, |to, streams| {
+                gather_streaming(header, pieces, to, streams)
+            })
+        }?;
         Ok(Poll::Ready(()))
     }
 

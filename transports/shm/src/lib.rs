@@ -10,6 +10,7 @@
 //! | `memory` | The memory files behind rings, bells and regions |
 //! | `rendezvous` | Addresses, sockets and the handshake |
 //! | `outbound`, `inbound` | The sending and the receiving end of connections |
+//! | `stores` | Whether long messages go past the caches |
 //! | `iface` | The driver, which joins them |
 
 mod barrier;
@@ -21,6 +22,7 @@ mod outbound;
 mod rendezvous;
 mod ring;
 mod settings;
+mod stores;
 
 use ucrux_config::{Config, Group, Settings};
 use ucrux_uct::{

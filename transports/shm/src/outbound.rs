@@ -12,6 +12,7 @@ use std::{
 use rustix::{io::Errno, net::SocketAddrUnix};
 use ucrux_ucs::{
     copy_short,
+    racy::STREAMED_FROM,
     record::HEADER,
     sys::{Interest, Poller, Process, page_size},
 };
@@ -20,7 +21,8 @@ use ucrux_uct::{AmId, Error, Result, SetupError, transport::ExpressLane};
 use crate::{
     memory::{BellMemory, RingMemory, Windows},
     rendezvous::{Answer, Hello, Incoming, Socket, Token, peer_process, watch_peer_process},
-    ring::{Duty, Medium, Producer},
+    ring::{Duty, LARGE, Medium, Producer},
+    stores::Stores,
 };
 
 /// How a connection ended.
@@ -51,6 +53,7 @@ pub(crate) struct Outbound {
     /// Its position is stale while `lane` is open.
     ring: Producer<RingMemory>,
     lane: ExpressLane,
+    stores: Stores,
     /// One more than the longest message, or zero until the peer is sure to get the ring.
     too_long: usize,
     peer: Option<Peer>,
@@ -81,6 +84,7 @@ impl Outbound {
         let mut outbound = Self {
             ring: Producer::new(memory),
             lane,
+            stores: Stores::default(),
             too_long: 0,
             peer: None,
             call: Some(Box::new(Call { route, hello, ring })),
@@ -187,7 +191,8 @@ impl Outbound {
         Some(duty)
     }
 
-    /// Sends what `write` puts in `room` bytes of the ring, and returns its length.
+    /// Sends what `write` puts in `room` bytes of the ring, and returns its length. `write` is told
+    /// whether to stream.
     ///
     /// # Safety
     ///
@@ -197,15 +202,21 @@ impl Outbound {
         &mut self,
         id: AmId,
         room: usize,
-        write: impl FnOnce(&mut [MaybeUninit<u8>]) -> Result<usize>,
+        write: impl FnOnce(&mut [MaybeUninit<u8>], bool) -> Result<usize>,
     ) -> Result<(usize, Duty)> {
         if room >= self.too_long || !self.ring().has_room_for(room) {
             return Err(Error::NoResource);
         }
-        self.ring.publish_with(id, |ring, position, offset| {
+        let sent = self.ring.publish_with(id, |ring, position, offset| {
             // SAFETY: the length is within the ring's limit, and the room is ours until published.
-            write(unsafe { &mut *(ring.payload(position, offset, room) as *mut [MaybeUninit<u8>]) })
-        })
+            let to =
+                unsafe { &mut *(ring.payload(position, offset, room) as *mut [MaybeUninit<u8>]) };
+            self.stores.write(|streams| write(to, streams))
+        })?;
+        if sent.0 >= LARGE && !(sent.0 >= STREAMED_FROM && self.stores.streams()) {
+            self.ring.expect(sent.0);
+        }
+        Ok(sent)
     }
 
     /// Tells a receiver that is not polling the ring that it has a message.

@@ -23,7 +23,7 @@ ucrux_config::settings! {
         /// How long closing an interface may wait for peers to take what was sent to them.
         linger: Duration = "1s";
         /// The longest message or put that is copied. Values above 16k act as 16k.
-        tx_seg_size: Bytes = "8k", check = |size: &Bytes| match size.0 {
+        tx_seg_size: Bytes = "16k", check = |size: &Bytes| match size.0 {
             64.. => Ok(()),
             _ => Err("at least 64"),
         };

@@ -93,6 +93,9 @@ impl Engine {
         if first < len && limits.is_some_and(|it| len > it.am_max_size) {
             return Err(Error::TooLong);
         }
+        if first < len {
+            lane.endpoint.expect_more();
+        }
         let header = peer.header(request.envelope.data as u32);
         let words = [request.envelope.tag, len as u64];
         lane.send_from(wire::AM_FIRST, header, &words, (&request.buffer, 0..first))?;

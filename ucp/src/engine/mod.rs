@@ -25,6 +25,7 @@ mod select;
 mod send;
 mod short;
 mod single_copy;
+mod stash;
 mod target;
 mod transfer;
 mod wireup;
@@ -59,8 +60,7 @@ pub(crate) struct Engine {
     unexpected: [UnexpectedQueue<Arrival>; 2],
     /// What unexpected messages hold, by the measure of credit.
     unexpected_bytes: usize,
-    /// The bytes of unexpected messages that are too long to keep inline.
-    stashes: Slab<receive::Stash>,
+    stashes: stash::Stashes,
     receive_serial: u64,
     sends: Quota,
     receives: Quota,
@@ -135,7 +135,7 @@ impl Engine {
             posted: Default::default(),
             unexpected: Default::default(),
             unexpected_bytes: 0,
-            stashes: Slab::new(),
+            stashes: Default::default(),
             receive_serial: 0,
             sends: quota(options.send_queue),
             receives: quota(options.receive_queue),

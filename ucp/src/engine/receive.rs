@@ -6,7 +6,6 @@ use ucrux_uct::{Error, Result};
 
 use super::{
     Engine, Phase,
-    flow::Charge,
     lane::Packet,
     peer::Incoming,
     request::{Awaits, Request, Step},
@@ -44,12 +43,6 @@ pub(super) struct Manner {
 pub(super) enum Payload {
     Inline([u8; INLINE]),
     Stash(usize),
-}
-
-/// The bytes of a waiting message, or the offer of a rendezvous.
-pub(super) struct Stash {
-    pub(super) bytes: Vec<u8>,
-    charge: Charge,
 }
 
 impl HasContext for Receive {
@@ -193,10 +186,8 @@ impl Engine {
         } else {
             message.len
         };
-        let mut bytes = Vec::with_capacity(len);
-        bytes.extend(payload);
         let charge = self.charge(index, (!manner.is_rendezvous).then(|| manner.cost(message)));
-        let stash = self.stashes.insert(Stash { bytes, charge });
+        let stash = self.stashes.insert(payload, len, charge);
         // Nothing would redirect an ended peer's fragments once the stash is received.
         if payload.len() < len && !matches!(self.peers[index].phase, Phase::Ended(_)) {
             self.peers[index].incoming = Incoming::Stash(stash);
@@ -218,14 +209,15 @@ impl Engine {
             Payload::Stash(stash) => {
                 let bytes = self.unstash(stash, message.source);
                 self.accept_slowly(receive, message, manner, &bytes);
+                self.stashes.recycle(bytes);
             }
         }
     }
 
     /// Takes out the bytes of a message that no longer counts as unexpected.
-    #[inline(never)]
+    #[inline]
     pub(super) fn unstash(&mut self, stash: usize, source: PeerId) -> Vec<u8> {
-        let Stash { bytes, charge } = self.stashes.remove(stash);
+        let (bytes, charge) = self.stashes.remove(stash);
         self.discharge(source, charge);
         bytes
     }
@@ -302,7 +294,7 @@ impl Engine {
         let peer = &mut self.peers[index];
         let is_last = peer.missing == 0;
         match peer.incoming {
-            Incoming::Stash(stash) => self.stashes[stash].bytes.extend(fragment),
+            Incoming::Stash(stash) => self.stashes[stash].extend(fragment),
             Incoming::Request(id) => {
                 if let Some(slot) = self.slot_of(index, id) {
                     let request = &mut self.requests[slot];

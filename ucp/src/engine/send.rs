@@ -112,6 +112,9 @@ impl Engine {
         let is_synchronous = request.level == Level::Matched;
         let first = len.min(lane.room(4));
         let payload = (&request.buffer, 0..first);
+        if first < len {
+            lane.endpoint.expect_more();
+        }
         if first == len && !is_synchronous && envelope.shares_prefix(&peer.sent_envelope) {
             lane.send_from(
                 wire::COMPACT,

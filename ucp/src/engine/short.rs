@@ -60,7 +60,12 @@ impl Engine {
         let posted = self.posted[space].in_order()?;
 
         let Some(oldest) = posted.front_mut() else {
-            (len <= INLINE).then_some(())?;
+            peer.inflow.owed = owed;
+            if len > INLINE {
+                self.stash_whole((index, space), message, payload);
+                return Some(());
+            }
+            self.unexpected_bytes += len + MESSAGE_COST;
             let arrival = self.unexpected[space].push_with(move || {
                 let (manner, payload) = (Manner::PLAIN, Payload::Inline([0; INLINE]));
                 (message, Arrival { manner, payload })
@@ -68,8 +73,6 @@ impl Engine {
             if let Payload::Inline(inline) = &mut arrival.payload {
                 copy_start(payload, inline);
             }
-            self.unexpected_bytes += len + MESSAGE_COST;
-            peer.inflow.owed = owed;
             return Some(());
         };
         let Receive {
@@ -96,6 +99,21 @@ impl Engine {
         self.receives.used -= 1;
         peer.inflow.owed = owed;
         Some(())
+    }
+
+    #[inline(never)]
+    fn stash_whole(
+        &mut self,
+        (index, space): (usize, usize),
+        message: MessageInfo,
+        payload: &[u8],
+    ) {
+        let cost = payload.len() + MESSAGE_COST;
+        let charge = self.charge(index, Some(cost));
+        self.unexpected_bytes += cost;
+        let stash = self.stashes.insert(payload, payload.len(), charge);
+        let (manner, payload) = (Manner::PLAIN, Payload::Stash(stash));
+        self.unexpected[space].push_with(move || (message, Arrival { manner, payload }));
     }
 
     #[inline(always)]
@@ -125,11 +143,26 @@ impl Engine {
     #[inline(never)]
     fn try_receive_any(&mut self, selector: Selector, into: &mut [u8]) -> Option<MessageInfo> {
         let unexpected = &mut self.unexpected[usize::from(selector.tagged)];
+        if let Some(unexpected) = unexpected.in_order()
+            && let Some((message, arrival)) = unexpected.front_mut()
+            && let (&Payload::Stash(stash), Manner::PLAIN) = (&arrival.payload, arrival.manner)
+            && self.stashes[stash].len() == message.len
+            && message.len <= into.len()
+            && selector.matches(message)
+        {
+            let message = *message;
+            unexpected.drop_front();
+            self.unexpected_bytes -= message.len + MESSAGE_COST;
+            let bytes = self.unstash(stash, message.source);
+            copy_start(&bytes, into);
+            self.stashes.recycle(bytes);
+            return Some(message);
+        }
         let place = unexpected.find(&selector)?;
         let (message, arrival) = unexpected.get(place);
         let bytes = match &arrival.payload {
             Payload::Inline(inline) => &inline[..],
-            Payload::Stash(stash) => &self.stashes[*stash].bytes,
+            Payload::Stash(stash) => &self.stashes[*stash],
         };
         (arrival.manner == Manner::PLAIN).then_some(())?;
         copy_start(bytes.get(..message.len)?, into.get_mut(..message.len)?);

@@ -17,6 +17,23 @@ pub(super) unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Whether [`stream`](super::stream) differs from a plain copy.
+pub const HAS_STREAMING: bool = false;
+
+pub(super) unsafe fn stream_lines(from: *const u8, to: *mut u8, lines: usize) {
+    // SAFETY: the caller vouches for the lines.
+    unsafe { memmove(from, to, lines * super::LINE) }
+}
+
+/// Starts to fetch the cache line at `address`. Any address will do.
+#[inline]
+pub fn prefetch_for_read(address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes no memory.
+    unsafe {
+        asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+    };
+}
+
 /// Starts to take the cache line at `address` from other cores. Any address will do.
 #[inline]
 pub fn prefetch_for_write(address: *const u8) {

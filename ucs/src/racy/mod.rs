@@ -10,7 +10,12 @@ mod arch;
 #[cfg(test)]
 mod tests;
 
-pub use arch::prefetch_for_write;
+pub use arch::{HAS_STREAMING, prefetch_for_read, prefetch_for_write};
+
+/// The size of a cache line.
+pub const LINE: usize = 64;
+/// Below this length, waiting for [streamed](stream) bytes to land costs more than it saves.
+pub const STREAMED_FROM: usize = 3 << 10;
 
 /// An integer that the processor reads and writes in one access, when it is aligned.
 ///
@@ -48,6 +53,26 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             4 => copy_word::<u32>(from.cast(), to.cast()),
             0 => {}
             _ => arch::memmove(from, to, len),
+        }
+    }
+}
+
+/// Like [`copy`], past the caches where the processor [can](HAS_STREAMING). The bytes are in order
+/// with later stores.
+///
+/// # Safety
+///
+/// As for [`copy`], and the ranges must not overlap.
+pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    let head = to.align_offset(LINE).min(len);
+    let lines = (len - head) / LINE;
+    let tail = head + lines * LINE;
+    // SAFETY: the three parts make up the ranges that the caller vouches for.
+    unsafe {
+        copy(from, to, head);
+        copy(from.add(tail), to.add(tail), len - tail);
+        if lines > 0 {
+            arch::stream_lines(from.add(head), to.add(head), lines);
         }
     }
 }

@@ -87,3 +87,17 @@ fn concurrent_additions_are_not_lost() {
     thread::scope(|scope| drop([scope.spawn(add), scope.spawn(add)]));
     assert_eq!(counter.load(Ordering::Relaxed), 400_000);
 }
+
+#[test]
+fn streaming_copies_exactly_the_range_at_any_alignment() {
+    let source: Vec<u8> = (1..=255).cycle().take(400).collect();
+    for (offset, len) in
+        (0..=64).flat_map(|offset| [0, 1, 63, 64, 65, 300].map(|len| (offset, len)))
+    {
+        let (mut found, mut wanted) = ([0; 400], [0; 400]);
+        wanted[offset..][..len].copy_from_slice(&source[3..][..len]);
+        // SAFETY: both ranges lie in their arrays.
+        unsafe { super::stream(source[3..].as_ptr(), found[offset..].as_mut_ptr(), len) };
+        assert_eq!(found, wanted);
+    }
+}

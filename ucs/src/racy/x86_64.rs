@@ -17,6 +17,37 @@ pub(super) unsafe fn memmove(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Whether [`stream`](super::stream) differs from a plain copy.
+pub const HAS_STREAMING: bool = true;
+
+/// Copies one or more whole lines to an aligned place.
+pub(super) unsafe fn stream_lines(from: *const u8, to: *mut u8, lines: usize) {
+    // SAFETY: the caller vouches for the lines. The fence orders the stores like ordinary ones.
+    unsafe {
+        asm!(
+            "2:",
+            "movups {a}, [{from}]", "movups {b}, [{from} + 16]",
+            "movups {c}, [{from} + 32]", "movups {d}, [{from} + 48]",
+            "movntps [{to}], {a}", "movntps [{to} + 16], {b}",
+            "movntps [{to} + 32], {c}", "movntps [{to} + 48], {d}",
+            "add {from}, 64", "add {to}, 64", "dec {lines}", "jnz 2b",
+            "sfence",
+            from = inout(reg) from => _, to = inout(reg) to => _, lines = inout(reg) lines => _,
+            a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+            options(nostack),
+        );
+    }
+}
+
+/// Starts to fetch the cache line at `address`. Any address will do.
+#[inline]
+pub fn prefetch_for_read(address: *const u8) {
+    // SAFETY: a prefetch never faults, and changes no memory.
+    unsafe {
+        asm!("prefetcht0 [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags))
+    };
+}
+
 /// Starts to take the cache line at `address` from other cores. Any address will do.
 #[inline]
 pub fn prefetch_for_write(address: *const u8) {

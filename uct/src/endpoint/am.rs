@@ -37,6 +37,15 @@ impl EndpointRef {
         }
     }
 
+    /// A hint that the next message is useless without the one after it. A transport that pays for
+    /// each hand-over may then keep it until the next progress call.
+    pub fn expect_more(&self) {
+        let _ = self.control(|driver| {
+            driver.expect_more(self.id);
+            Ok(())
+        });
+    }
+
     /// Sends what `pack` writes into the transport's buffer, and returns its length.
     ///
     /// `pack` runs only if there are resources. Inside it, operations on this interface give

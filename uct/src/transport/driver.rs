@@ -99,6 +99,10 @@ pub unsafe trait IfaceDriver: Any {
     #[doc(hidden)]
     fn attend(&mut self, endpoint: EndpointId) {}
 
+    /// The endpoint's next message is useless without the one after it, so it may wait for that, or
+    /// for the next poll.
+    fn expect_more(&mut self, endpoint: EndpointId) {}
+
     /// Sends what `packer` writes, and returns its length.
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
         Err(Error::Unsupported)

@@ -18,6 +18,8 @@ use crate::AmId;
 const ROOMS: usize = 64;
 /// How far ahead a sender takes back the cache lines that a reader's prefetcher has pulled over.
 const PREFETCH_DISTANCE: usize = 256;
+/// The longest reply whose lines are all fetched ahead.
+const EXPECTED_MOST: usize = 1024;
 /// No endpoint has this id, since generations start at one.
 const NOBODY: u64 = 0;
 
@@ -141,13 +143,21 @@ impl ExpressLanes {
         }
     }
 
-    /// Fetches the line that the endpoint's next message goes in, if the last guess came true.
+    /// Fetches the lines that the endpoint's next message goes in, if the last guess came true. It
+    /// is taken to be as long as the last.
     #[inline]
     pub(crate) fn expect_send(&self, endpoint: EndpointId) {
         let room = self.room_of(endpoint);
         let next = room.next.get();
-        if room.expected_at.replace(next) != next {
+        let last_len = next
+            .addr()
+            .wrapping_sub(room.expected_at.replace(next).addr());
+        if last_len > 0 {
             racy::prefetch_for_write(next);
+        }
+        if (racy::LINE / 2 + 1..=EXPECTED_MOST).contains(&last_len) {
+            let ends = (racy::LINE..last_len + racy::LINE).step_by(racy::LINE);
+            ends.for_each(|end| racy::prefetch_for_write(next.wrapping_add(end.min(last_len - 1))));
         }
     }
 

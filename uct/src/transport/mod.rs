@@ -33,7 +33,7 @@ pub(crate) use express::ExpressLanes;
 pub use host::Host;
 pub use inbox::Inbox;
 pub use key_table::{Grant, KeyTable};
-pub use packer::{Packer, gather};
+pub use packer::{Packer, gather, gather_streaming};
 pub use setup::Setup;
 pub(crate) use ticket::Holds;
 pub use ticket::{Operation, Ticket};

@@ -31,8 +31,16 @@ impl Packer<'_> {
     /// Writes to the start of `buffer`, and returns how many bytes are now initialized.
     #[inline]
     pub fn pack_uninit(self, buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
+        self.pack_streaming(buffer, false)
+    }
+
+    /// Like [`pack_uninit`](Self::pack_uninit); if `streams`, long pieces go past the caches.
+    #[inline]
+    #[doc(hidden)]
+    pub fn pack_streaming(self, buffer: &mut [MaybeUninit<u8>], streams: bool) -> Result<usize> {
         let room = buffer.len().min(self.limit);
         let mut writer = Writer::new(&mut buffer[..room]);
+        writer.streams = streams;
         (self.pack)(&mut writer);
         writer.finish()
     }
@@ -57,7 +65,20 @@ impl fmt::Debug for Packer<'_> {
 /// are copied after all. Returns how many bytes are now initialized.
 #[inline]
 pub fn gather(header: &[u8], pieces: &[Iov<'_>], buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
+    gather_streaming(header, pieces, buffer, false)
+}
+
+/// Like [`gather`]; if `streams`, long pieces go past the caches.
+#[inline]
+#[doc(hidden)]
+pub fn gather_streaming(
+    header: &[u8],
+    pieces: &[Iov<'_>],
+    buffer: &mut [MaybeUninit<u8>],
+    streams: bool,
+) -> Result<usize> {
     let mut writer = Writer::new(buffer);
+    writer.streams = streams;
     writer.put(header);
     for piece in pieces {
         writer.put_span(piece.span());

@@ -2,10 +2,13 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use ucrux_ucs::record::{Word, decode};
+use ucrux_ucs::{
+    racy::LINE,
+    record::{Word, decode},
+};
 use ucrux_uct::AmId;
 
-use super::{Medium, SPACED, attention, footprint, payload_offset};
+use super::{FETCHED_EARLY, Medium, SPACED, attention, footprint, payload_offset};
 
 /// Credit returns in this many parts per lap, so the line that carries it rarely changes hands.
 const CREDIT_PARTS: u64 = 8;
@@ -76,6 +79,7 @@ impl<M: Medium> Consumer<M> {
         let (mut next, mut count) = (position + stride, 1);
         if spaced {
             next = geometry.after_spaced(position, len);
+            self.fetch(position + payload_offset(position, true) as u64, len);
         } else if most > 1 {
             let end = geometry.end_of_lap(position).min(self.credit_at);
             let end = end.min(position + u64::from(most) * stride);
@@ -94,6 +98,15 @@ impl<M: Medium> Consumer<M> {
             len,
             count,
         })
+    }
+
+    /// Lets a payload's lines travel while the next header's does.
+    #[inline(never)]
+    fn fetch(&self, start: u64, len: usize) {
+        let end = start + len.min(FETCHED_EARLY / 2) as u64;
+        (start..end)
+            .step_by(LINE)
+            .for_each(|it| self.medium.prefetch_to_read(it));
     }
 
     /// Whether the next record claims an impossible length.

@@ -2,7 +2,10 @@
 
 use std::sync::atomic::Ordering;
 
-use ucrux_ucs::{racy::prefetch_for_write, record::Word};
+use ucrux_ucs::{
+    racy::{prefetch_for_read, prefetch_for_write},
+    record::Word,
+};
 
 use super::Geometry;
 
@@ -40,6 +43,12 @@ pub(crate) trait Medium {
     #[inline]
     fn prefetch(&self, position: u64) {
         prefetch_for_write(std::ptr::from_ref(self.header(position)).cast());
+    }
+
+    /// A hint that the line at `position` is about to be read.
+    #[inline]
+    fn prefetch_to_read(&self, position: u64) {
+        prefetch_for_read(std::ptr::from_ref(self.header(position)).cast());
     }
 
     /// Zeroes the place of every header from `from` up to `to`, which the consumer is not reading.

@@ -50,6 +50,12 @@ const fn footprint(len: usize) -> u64 {
     record::footprint(len) as u64
 }
 
+/// From this length on, a message is worth spacing.
+pub(crate) const LARGE: usize = 512;
+/// How much of a spaced record either side fetches before it is needed. Further on, the processor's
+/// own prefetcher has caught up.
+const FETCHED_EARLY: usize = 4096;
+
 /// Marks, in the id of a header, a record that is *spaced*.
 const SPACED: u8 = 0x40;
 /// A cache line, and the one that is prefetched with it.

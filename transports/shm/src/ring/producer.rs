@@ -2,19 +2,20 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use ucrux_ucs::record::{self, Word};
+use ucrux_ucs::{
+    racy::LINE,
+    record::{self, Word},
+};
 use ucrux_uct::AmId;
 
 use super::{
-    ALIGNMENT, Medium, SPACED, SPACING, attention, footprint, payload_offset, widest_footprint,
+    ALIGNMENT, FETCHED_EARLY, LARGE, Medium, SPACED, SPACING, attention, footprint, payload_offset,
+    widest_footprint,
 };
 
 /// How far ahead headers' places are zeroed. Doing a stretch at once takes its cache lines from the
 /// consumer together, instead of one on the critical path of every fourth message.
 const CLEAR_AHEAD: u64 = 2048;
-
-/// From this length on, a message is worth spacing.
-const LARGE: usize = 1024;
 
 /// What the producer owes after publishing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,6 +163,16 @@ impl<M: Medium> Producer<M> {
         }
         (self.cleared, self.last_len) = (cleared.max(end + ALIGNMENT), len);
         Ok((len, self.publish_up_to(end, record::encode(id, len))))
+    }
+
+    /// Starts to take the lines for the payload of a next spaced message of `len` bytes.
+    #[inline]
+    pub(crate) fn expect(&self, len: usize) {
+        let start = self.position + SPACING;
+        let end = self.limit.min(start + len.min(FETCHED_EARLY) as u64);
+        (start..end)
+            .step_by(LINE)
+            .for_each(|it| self.medium.prefetch(it));
     }
 
     /// Whether the consumer needs its bell rung for what was just published.

@@ -147,6 +147,10 @@ unsafe impl IfaceDriver for Driver {
         })
     }
 
+    fn expect_more(&mut self, endpoint: EndpointId) {
+        self.make_due(self.endpoints[endpoint]);
+    }
+
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
         self.submit(endpoint, |session, shared| {
             session.message(id, packer.limit(), 0, |room| packer.pack(room), shared)
