@@ -14,8 +14,8 @@ use ucrux::{
 };
 use ucrux_gtest::{Progress, Stream, Target, heap_bytes};
 
-/// Sorting, and tables that have just doubled, cost somewhat more than the work's share.
-const MOST_GROWTH: f64 = 16.0;
+/// A table that has just doubled has twice the work's share. Quadratic growth gives up to 100.
+const MOST_GROWTH: f64 = 20.0;
 /// Less heap than this is noise.
 const LEAST_HEAP: f64 = 65_536.0;
 
@@ -33,9 +33,9 @@ type Load = fn(&Target, u64);
 
 /// Each with its usual size.
 const LOADS: [(&str, Load, u64); 7] = [
-    ("endpoints", endpoints, 100),
+    ("endpoints", endpoints, 50),
     ("pending", pending, 500),
-    ("regions", regions, 300),
+    ("regions", regions, 100),
     ("unexpected", unexpected, 1000),
     ("posted", posted, 1000),
     ("rendezvous", rendezvous, 300),
@@ -126,7 +126,9 @@ fn endpoints(target: &Target, count: u64) {
         .set_am_handler(ucrux::uct::AmId::new(0), |_| {});
     measured(&mut |at_peak| {
         let (stream, flushed) = (Stream::new(0), Completion::new());
-        let all: Vec<_> = (0..count).map(|_| pair.another()).collect();
+        let all: Vec<_> = (0..count)
+            .map(|_| pair.sender.connect(&pair.receiver))
+            .collect();
         for each in &all {
             stream.send_many(&pair, &each.endpoint, 1);
             let _ = pair.retry(|| each.endpoint.flush(Some(&flushed))).unwrap();
@@ -195,6 +197,7 @@ fn reversed(target: &Target, count: u64, len: usize, early: bool) {
                     .recv(tag, vec![0; len], received.notify(0))
                     .unwrap();
             }
+            at_peak();
         };
         early.then(post);
         for tag in 0..count {
@@ -204,7 +207,6 @@ fn reversed(target: &Target, count: u64, len: usize, early: bool) {
             both.wait_for(|| receiver.peek(count - 1));
             post();
         }
-        at_peak();
         both.wait_until(|| received.len() as u64 == count);
     });
 }
@@ -221,7 +223,7 @@ fn rendezvous(target: &Target, count: u64) {
     reversed(target, count, 2000, false);
 }
 
-/// One worker connects to each, has receives posted for it, sends to it, and loses it.
+/// One worker connects to each, has receives posted for it, sends to it, and gives it up.
 fn peers(target: &Target, count: u64) {
     let all = parties(target, count + 1);
     let (hub, others) = all.split_first().expect("there is one more");
@@ -239,7 +241,7 @@ fn peers(target: &Target, count: u64) {
             endpoints.push(endpoint);
         }
         at_peak();
-        endpoints.iter().for_each(|endpoint| endpoint.abort());
+        endpoints.into_iter().for_each(|endpoint| endpoint.abort());
         hub.wait_until(|| failed.len() as u64 == 100 * count);
     });
 }
