@@ -181,8 +181,7 @@ impl<'a> Member<'a> {
         Ok(rest.max(Duration::from_micros(200)))
     }
 
-    /// Moves towards the checkpoint. Only the library's wake-ups end the sleeps on the way, so a
-    /// lost one is a hang.
+    /// Moves towards the checkpoint. Only the library's wake-ups end the sleeps on the way.
     fn settle(&mut self) -> Outcome<Option<Duration>> {
         let Phase::Settling(peers, deadline) = &self.phase else {
             return Ok(None);
