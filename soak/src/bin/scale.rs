@@ -202,6 +202,7 @@ fn reversed(target: &Target, count: u64, len: usize, early: bool) {
         early.then(post);
         for tag in 0..count {
             endpoint.send(tag, vec![1; len], Notify::none()).unwrap();
+            both.progress();
         }
         if !early {
             both.wait_for(|| receiver.peek(count - 1));
