@@ -25,6 +25,7 @@ mod queue;
 mod rc;
 mod settings;
 #[cfg(feature = "testing")]
+#[doc(hidden)]
 pub mod testing;
 mod transports;
 mod verbs;

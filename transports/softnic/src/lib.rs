@@ -31,13 +31,16 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::LinkLayer;
 #[cfg(feature = "settings")]
+#[doc(hidden)]
 pub use settings::{Settings, configure};
 #[cfg(feature = "testing")]
 pub use stepped::{Adapter, Chaos, Fabric, Message};
+#[doc(hidden)]
 pub use threaded::violations;
 pub use verbs::{MLX5DV, VERBS};
 
 /// The device's name.
+#[doc(hidden)]
 pub const DEVICE_NAME: &str = "softnic0";
 
 /// What the drop-in libraries need. Not part of the API.
