@@ -10,7 +10,7 @@ use std::{
 
 use crate::{driver::Resources, queue::Ring};
 
-/// How long to wait for a device that may never say that it is done, as Soft-RoCE does not.
+/// How long to wait for a device whose driver never says that it is done.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// How soon a sleeping worker looks again.
 const PERIOD: Duration = Duration::from_millis(100);
