@@ -47,9 +47,16 @@ impl Core {
         for kind in (0..wire::KINDS).map(AmId::new) {
             let core = Rc::clone(self);
             match kind {
-                wire::COMPACT => iface.set_am_handler(kind, move |packet| {
-                    core.handle(|engine| engine.on_compact(&packet));
-                }),
+                wire::COMPACT => iface.set_am_handler(
+                    kind,
+                    #[inline(always)]
+                    move |packet| {
+                        core.handle(
+                            #[inline(always)]
+                            |engine| engine.on_compact(&packet),
+                        );
+                    },
+                ),
                 wire::AM => {
                     iface.set_am_handler(kind, move |packet| core.on_active(wire::AM, &packet))
                 }

@@ -21,7 +21,7 @@ use ucrux_uct::{AmId, Error, Result, SetupError, transport::ExpressLane};
 use crate::{
     memory::{BellMemory, RingMemory, Windows},
     rendezvous::{Answer, Hello, Incoming, Socket, Token, peer_process, watch_peer_process},
-    ring::{Duty, LARGE, Medium, Producer},
+    ring::{Duty, Medium, Producer},
     stores::Stores,
 };
 
@@ -213,7 +213,7 @@ impl Outbound {
                 unsafe { &mut *(ring.payload(position, offset, room) as *mut [MaybeUninit<u8>]) };
             self.stores.write(|streams| write(to, streams))
         })?;
-        if sent.0 >= LARGE && !(sent.0 >= STREAMED_FROM && self.stores.streams()) {
+        if sent.0 < STREAMED_FROM || !self.stores.streams() {
             self.ring.expect(sent.0);
         }
         Ok(sent)

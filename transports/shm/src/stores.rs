@@ -12,8 +12,8 @@ use std::{
 use ucrux_ucs::racy::{HAS_STREAMING, STREAMED_FROM};
 use ucrux_uct::Result;
 
-/// Of this many long messages, one is timed each way.
-const PERIOD: u8 = 64;
+/// Of every 256 long messages, these are timed: one with ordinary stores, and one streamed.
+const TRIALS: [u8; 2] = [16, 24];
 /// Streaming costs the receiver a little more, so it has to be this much cheaper for the sender.
 const MARGIN: f32 = 1.25;
 
@@ -42,8 +42,8 @@ impl Stores {
                 self.turn += 1;
             }
             // A trial that is due waits for its message.
-            None if self.turn.is_multiple_of(PERIOD / 2) => {}
-            None => self.turn = (self.turn + 1) % PERIOD,
+            None if TRIALS.contains(&self.turn) => {}
+            None => self.turn = self.turn.wrapping_add(1),
         }
         self.was_long = is_long;
         Ok(len)
@@ -58,9 +58,9 @@ impl Stores {
     /// A length is known only afterwards, so a trial guesses that a long message follows another.
     #[inline]
     fn next_trial(&self) -> Option<(bool, Instant)> {
-        (self.was_long && self.turn.is_multiple_of(PERIOD / 2)).then(|| {
+        (self.was_long && TRIALS.contains(&self.turn)).then(|| {
             fence(Ordering::SeqCst);
-            (self.turn != 0, Instant::now())
+            (self.turn == TRIALS[1], Instant::now())
         })
     }
 
@@ -68,7 +68,7 @@ impl Stores {
         let known = &mut self.costs[usize::from(streamed)];
         // An interrupt or a page fault only ever adds time, so a rise is believed slowly.
         *known = match *known > 0.0 {
-            true => cost.min(*known * 1.5),
+            true => cost.min(*known * 2.0),
             false => cost,
         };
         let [ordinary, streaming] = self.costs;

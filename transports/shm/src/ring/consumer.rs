@@ -79,7 +79,9 @@ impl<M: Medium> Consumer<M> {
         let (mut next, mut count) = (position + stride, 1);
         if spaced {
             next = geometry.after_spaced(position, len);
-            self.fetch(position + payload_offset(position, true) as u64, len);
+            if most == 1 && len <= FETCHED_EARLY {
+                self.fetch(position + payload_offset(position, true) as u64, len);
+            }
         } else if most > 1 {
             let end = geometry.end_of_lap(position).min(self.credit_at);
             let end = end.min(position + u64::from(most) * stride);
@@ -100,7 +102,7 @@ impl<M: Medium> Consumer<M> {
         })
     }
 
-    /// Lets a payload's lines travel while the next header's does.
+    /// Lets the first lines of a lone message travel while its handler is found.
     #[inline(never)]
     fn fetch(&self, start: u64, len: usize) {
         let end = start + len.min(FETCHED_EARLY / 2) as u64;

@@ -52,9 +52,9 @@ const fn footprint(len: usize) -> u64 {
 
 /// From this length on, a message is worth spacing.
 pub(crate) const LARGE: usize = 512;
-/// How much of a spaced record either side fetches before it is needed. Further on, the processor's
-/// own prefetcher has caught up.
-const FETCHED_EARLY: usize = 4096;
+/// The longest spaced payload that either side fetches before it is needed: a page and some headers.
+/// With a longer one, the processor's own prefetcher catches up in time.
+const FETCHED_EARLY: usize = 4096 + 64;
 
 /// Marks, in the id of a header, a record that is *spaced*.
 const SPACED: u8 = 0x40;

@@ -168,8 +168,11 @@ impl<M: Medium> Producer<M> {
     /// Starts to take the lines for the payload of a next spaced message of `len` bytes.
     #[inline]
     pub(crate) fn expect(&self, len: usize) {
+        if !(LARGE..=FETCHED_EARLY).contains(&len) {
+            return;
+        }
         let start = self.position + SPACING;
-        let end = self.limit.min(start + len.min(FETCHED_EARLY) as u64);
+        let end = self.limit.min(start + len as u64);
         (start..end)
             .step_by(LINE)
             .for_each(|it| self.medium.prefetch(it));
