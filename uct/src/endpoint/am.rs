@@ -39,6 +39,7 @@ impl EndpointRef {
 
     /// A hint that the next message is useless without the one after it. A transport that pays for
     /// each hand-over may then keep it until the next progress call.
+    #[doc(hidden)]
     pub fn expect_more(&self) {
         let _ = self.control(|driver| {
             driver.expect_more(self.id);

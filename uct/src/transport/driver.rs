@@ -101,6 +101,7 @@ pub unsafe trait IfaceDriver: Any {
 
     /// The endpoint's next message is useless without the one after it, so it may wait for that, or
     /// for the next poll.
+    #[doc(hidden)]
     fn expect_more(&mut self, endpoint: EndpointId) {}
 
     /// Sends what `packer` writes, and returns its length.

@@ -46,6 +46,7 @@ impl Host {
     /// interfaces. Call it only in a poll that found nothing. Any other call of the driver, such as
     /// a send or a tick, ends the rest.
     #[inline]
+    #[doc(hidden)]
     pub fn rest(&self, polls: u32) {
         self.0.rest.set(polls);
     }
