@@ -32,7 +32,7 @@ pub struct Entry {
     pub variable: Option<String>,
     /// The value when nothing sets it.
     pub default: &'static str,
-    /// The type, in words.
+    /// The type and its range, in words.
     pub expected: String,
     /// What the setting does.
     pub description: String,
@@ -79,7 +79,7 @@ impl Config {
             variable: (winner.source != Source::Default).then_some(winner.variable),
             source: winner.source,
             default: group.default(setting),
-            expected: (setting.expected)(),
+            expected: setting.allowed(),
             description: setting.description(),
             overrides: group.parent.map(|_| group.root().name(setting)),
         }

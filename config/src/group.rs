@@ -124,7 +124,7 @@ pub struct Setting {
     field: &'static str,
     default: &'static str,
     doc: &'static str,
-    pub(crate) expected: fn() -> String,
+    expected: fn() -> String,
     /// On failure, says what is allowed.
     pub(crate) validate: fn(&str) -> Result<(), String>,
     /// Whether two spellings mean the same value.
@@ -152,6 +152,19 @@ impl Setting {
     fn name_under(&self, prefix: &str) -> String {
         let field = self.field.trim_start_matches("r#");
         format!("{prefix}{}", field.to_ascii_uppercase())
+    }
+
+    /// The type in words, with the range that the setting's own check leaves of it. A check states
+    /// its range only when it refuses, so it is shown the ends of the integer types.
+    pub(crate) fn allowed(&self) -> String {
+        let kind = (self.expected)();
+        let ends = ["0", "255", "65535", "4294967295"].into_iter();
+        let mut refusals = ends.filter_map(|end| (self.validate)(end).err());
+        let Some(range) = refusals.find(|refusal| *refusal != kind) else {
+            return kind;
+        };
+        let unbounded = kind.split_once(" from 0 to ").map_or(&*kind, |it| it.0);
+        format!("{unbounded}: {range}")
     }
 
     pub(crate) fn description(&self) -> String {

@@ -20,7 +20,7 @@ pub fn markdown(groups: &[&'static Group]) -> String {
             let cells = [
                 code(&root.name(setting)),
                 defaults(setting, root, &heirs),
-                (setting.expected)(),
+                setting.allowed(),
                 setting.description(),
             ];
             let cells = cells.map(|cell| cell.replace('|', r"\|"));

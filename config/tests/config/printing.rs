@@ -43,7 +43,7 @@ fn the_reference_lists_an_inherited_setting_once() {
     );
     assert_says(
         &page,
-        "| `IB_TX_QUEUE_LEN` | `256`; `128` under `DC_MLX5_` |",
+        "| `IB_TX_QUEUE_LEN` | `256`; `128` under `DC_MLX5_` | an integer: a power of two |",
     );
 }
 
