@@ -17,8 +17,9 @@ use ucrux_uct::{
 use crate::{
     domain::{CudaSettings, Domain, Prepared},
     driver::{Source, lock},
-    iface::{Driver, Peers, Reached},
+    iface::Driver,
     memory::address_of,
+    peers::{Peers, Reached},
 };
 
 /// The transport `cuda_copy`, on the device `cuda`: puts and gets between any of this process's

@@ -1,4 +1,4 @@
-//! The interface of both transports. They differ only in how they reach a remote region.
+//! The interface of both transports. They differ only in their [`Peers`].
 #![allow(unsafe_code)]
 
 use std::{
@@ -19,6 +19,7 @@ use crate::{
     domain::Domain,
     driver::Runtime,
     memory::address_of,
+    peers::{Peers, Reached},
     queue::{Place, Queue, Transfer},
 };
 
@@ -26,50 +27,6 @@ use crate::{
 const COPY_NAP: Duration = Duration::from_micros(50);
 /// How often peers, mappings and retired memory are looked at, awake or asleep.
 const UPKEEP: Duration = Duration::from_millis(25);
-
-/// A place in a remote region, as this process can address it.
-pub(crate) struct Reached<H> {
-    pub(crate) address: u64,
-    /// The bytes from there to the region's true end.
-    pub(crate) room: usize,
-    pub(crate) place: Place,
-    pub(crate) hold: H,
-}
-
-/// The part of an interface that knows its peers.
-///
-/// # Safety
-///
-/// What [`reach`](Self::reach) gives must stay valid, and unrevoked, for as long as its hold.
-#[allow(unused_variables)]
-pub(crate) unsafe trait Peers: 'static {
-    type Hold;
-
-    fn pack_address(&self, address: &mut Vec<u8>);
-    fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError>;
-    fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<(), SetupError>;
-    fn disconnect(&mut self, endpoint: EndpointId) {}
-
-    /// Checks the key against the target's own record. `gpu` is that of the local memory.
-    fn reach(
-        &mut self,
-        endpoint: EndpointId,
-        remote: Remote<'_>,
-        right: Access,
-        gpu: Option<usize>,
-    ) -> Result<Reached<Self::Hold>>;
-
-    /// Reports the peers that are gone, and returns how many.
-    fn upkeep(&mut self, now: Instant, host: &Host) -> usize {
-        0
-    }
-
-    fn needs_upkeep(&self) -> bool {
-        false
-    }
-
-    fn counters(&self, counters: &mut Counters) {}
-}
 
 /// Who is told when a copy is over.
 enum Finish {

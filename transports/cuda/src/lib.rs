@@ -23,6 +23,7 @@ mod driver;
 mod iface;
 mod ipc;
 mod memory;
+mod peers;
 mod pin;
 #[cfg(feature = "plain")]
 #[doc(hidden)]

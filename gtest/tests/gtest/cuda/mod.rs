@@ -1,5 +1,6 @@
 //! CUDA memory: on a stand-in for the driver everywhere, and on a GPU where there is one.
 
+mod exports;
 mod protocols;
 mod transports;
 
@@ -9,6 +10,9 @@ use ucrux::{
 };
 use ucrux_cuda::testing;
 use ucrux_gtest::{Target, payload};
+
+const READ_WRITE: Access = Access::READ.union(Access::WRITE);
+const TYPES: [MemoryType; 2] = [MemoryType::Host, MemoryType::Cuda];
 
 /// These need a peer that sends or receives active messages. `transports` has their counterparts.
 const WITH_MESSAGES: &[&str] = &[
@@ -107,8 +111,11 @@ macro_rules! on_driver {
             mod between {
                 ucrux_gtest::cases!(
                     crate::cuda::$driver("cuda_ipc"), crate::cuda::transports:
-                    lists, queue_and_cancel, revocation_waits_for_copies, host_is_not_exported,
-                    processes_in_every_pairing, freed_after_importer_lets_go,
+                    lists, queue_and_cancel, revocation_waits_for_copies,
+                );
+                ucrux_gtest::cases!(
+                    crate::cuda::$driver("cuda_ipc"), crate::cuda::exports:
+                    host_is_not_exported, processes_in_every_pairing, freed_after_importer_lets_go,
                     freed_after_importer_is_killed, exporter_dies_or_closes, cache_is_bounded,
                     golden_formats,
                 );

@@ -11,9 +11,8 @@ use ucrux::ucp::{
 use ucrux_cuda::testing;
 use ucrux_gtest::{Link, Log, Progress, Target, contents, payload, skip};
 
-use super::driver;
+use super::{READ_WRITE, driver};
 
-const READ_WRITE: Access = Access::READ.union(Access::WRITE);
 const PAIRINGS: [(MemoryType, MemoryType); 4] =
     [(Cuda, Cuda), (Cuda, Host), (Host, Cuda), (Host, Host)];
 /// Around the change to a rendezvous, and several of the staging chunks.

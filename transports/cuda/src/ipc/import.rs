@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     driver::Runtime,
-    iface::{Peers, Reached},
+    peers::{Peers, Reached},
     queue::Place,
 };
 

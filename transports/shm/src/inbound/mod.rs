@@ -1,27 +1,31 @@
 //! The receiving ends of an interface: a lane for each endpoint that sends to it.
 #![allow(unsafe_code)]
 
+mod admission;
+mod quiet;
+
 use std::{
-    os::fd::{AsFd, OwnedFd},
+    os::fd::OwnedFd,
     ptr::NonNull,
     rc::Rc,
     sync::atomic::{AtomicU64, Ordering},
 };
 
 use ahash::AHashMap;
-use rustix::io::Errno;
 use slab::Slab;
-use ucrux_ucs::sys::{Interest, Poller};
+use ucrux_ucs::sys::Poller;
 use ucrux_uct::{
     Counters, SetupError,
     transport::{EndpointId, Host, Inbox},
 };
 
+use self::admission::Guest;
+pub(crate) use self::quiet::Sleep;
 use crate::{
     barrier::HeavyBarrier,
     domain::Domain,
     memory::{BellMemory, RingMemory},
-    rendezvous::{Admission, Answer, Caller, Hello, Socket, Token, Welcome},
+    rendezvous::Socket,
     ring::{Bell, Consumer, Run},
 };
 
@@ -85,13 +89,6 @@ impl Lane {
     }
 }
 
-/// A caller whose ring is mapped, and who has not been welcomed.
-struct Guest {
-    socket: Socket,
-    hello: Hello,
-    ring: Consumer<RingMemory>,
-}
-
 /// The one lane in use, while it is polled and empty. It spares an idle poll the walk to its ring.
 #[derive(Clone, Copy)]
 struct Vigil {
@@ -145,96 +142,6 @@ impl Inbound {
             barriers_issued: 0,
             corrupt_lanes: 0,
         })
-    }
-
-    /// Opens a lane for a caller, now or when its welcome can be sent.
-    pub(crate) fn admit(&mut self, domain: &Domain, caller: Caller) -> Admission {
-        let Caller {
-            socket,
-            hello,
-            ring,
-        } = caller;
-        let ring = match RingMemory::map(ring.as_fd(), hello.geometry) {
-            Ok(ring) => Consumer::new(ring),
-            Err(reason) => return Err((socket, reason)),
-        };
-        self.welcome(
-            domain,
-            Guest {
-                socket,
-                hello,
-                ring,
-            },
-        )
-    }
-
-    /// Tries again to welcome the callers that wait, and gives `refuse` those that cannot be.
-    pub(crate) fn welcome_guests(
-        &mut self,
-        domain: &Domain,
-        mut refuse: impl FnMut(Socket, &SetupError),
-    ) {
-        for guest in std::mem::take(&mut self.guests) {
-            if let Err((socket, reason)) = self.welcome(domain, guest) {
-                refuse(socket, &reason);
-            }
-        }
-    }
-
-    fn welcome(&mut self, domain: &Domain, guest: Guest) -> Admission {
-        let key = self.lanes.vacant_key();
-        let token = Token::Lane(key as u32).to_bits();
-        if let Err(error) = self.poller.add(&guest.socket, token, Interest::Read) {
-            return Err((guest.socket, SetupError::os("watch a socket", error)));
-        }
-        let answer = Answer::welcome(Welcome {
-            bell_group: (key % BELL_GROUPS) as u8,
-            arena_stamp: domain.arena.stamp(),
-        });
-        let files = [self.bell_file.as_fd(), domain.arena.file()];
-        match guest.socket.send(&answer, &files) {
-            // A caller that has left already still has messages to deliver.
-            Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
-            Err(Errno::TOOMANYREFS) if !guest.socket.take_wake_ups() => {}
-            Err(error) => {
-                self.poller.remove(&guest.socket);
-                if error != Errno::TOOMANYREFS {
-                    let reason = SetupError::os("pass memory files to a peer", error);
-                    return Err((guest.socket, reason));
-                }
-                self.guests.push(guest);
-                return Ok(());
-            }
-        }
-        self.open_lane(guest);
-        Ok(())
-    }
-
-    fn open_lane(
-        &mut self,
-        Guest {
-            socket,
-            hello,
-            ring,
-        }: Guest,
-    ) {
-        self.vigil = None;
-        ring.claim();
-        let key = self.lanes.insert(Lane {
-            ring,
-            polled: false,
-            listed: false,
-            was_empty: false,
-            pollable: hello.obeys_barrier && self.barrier.is_some(),
-            ending: false,
-            streak: (0, 0),
-            swept_at: 0,
-            sender: hello.sender,
-            reply_to: self.ways_back.get(&hello.sender).copied(),
-            socket,
-        });
-        self.to_visit.reserve(self.lanes.len());
-        self.enlist(key);
     }
 
     /// Notes the endpoint on which messages from the interface named `peer` are likely answered.
@@ -422,80 +329,6 @@ impl Inbound {
         true
     }
 
-    pub(crate) fn needs_sweep(&self) -> bool {
-        self.needs_sweep
-    }
-
-    /// Returns all credit, so that senders can free quiet rings, and stops polling lanes that were
-    /// silent since the last sweep. One is kept if no other is in use: a lone peer costs no more
-    /// than the bell does.
-    pub(crate) fn sweep(&mut self) {
-        if !std::mem::take(&mut self.needs_sweep) {
-            return;
-        }
-        let is_silent = |lane: &Lane| lane.swept_at == lane.ring.position();
-        let polled = || self.lanes.iter().filter(|(_, lane)| lane.polled);
-        let kept = polled()
-            .all(|(_, lane)| is_silent(lane))
-            .then(|| polled().next());
-        let kept = kept.flatten().map(|(key, _)| key);
-        self.stop_polling(|key, lane| is_silent(lane) && Some(key) != kept);
-        for (_, lane) in self.lanes.iter_mut().filter(|(_, lane)| !is_silent(lane)) {
-            lane.swept_at = lane.ring.position();
-            lane.release();
-            self.needs_sweep = true;
-        }
-    }
-
-    /// Makes the chosen polled lanes signalled. They stay listed, which gives them their last look.
-    fn stop_polling(&mut self, chosen: impl Fn(usize, &Lane) -> bool) -> bool {
-        self.vigil = None;
-        let is_chosen = |key, lane: &Lane| lane.polled && chosen(key, lane);
-        let mut any = false;
-        for &key in &self.to_visit {
-            if is_chosen(key, &self.lanes[key]) {
-                self.lanes[key].ring.ask_for_signals();
-                any = true;
-            }
-        }
-        if !any {
-            return true;
-        }
-        self.barriers_issued += 1;
-        let settled = self.barrier.is_some_and(HeavyBarrier::issue);
-        for &key in self.to_visit.iter().filter(|_| settled) {
-            let lane = &mut self.lanes[key];
-            if is_chosen(key, lane) {
-                (lane.polled, lane.streak.0) = (false, 0);
-            }
-        }
-        settled
-    }
-
-    /// Makes every sender wake this side, and tells whether it is safe to sleep.
-    pub(crate) fn arm(&mut self) -> Sleep {
-        let has_mail = |this: &Self| {
-            let mut listed = this.to_visit.iter().map(|&key| &this.lanes[key]);
-            listed.any(|lane| lane.ending || lane.ring.has_record())
-        };
-        if has_mail(self) {
-            return Sleep::No;
-        }
-        let settled = self.stop_polling(|_, _| true);
-        self.sleeps += 1;
-        if !self.bell.fall_asleep(self.sleeps) || has_mail(self) {
-            Sleep::No
-        } else if settled && self.guests.is_empty() {
-            Sleep::Soundly
-        } else {
-            Sleep::Briefly
-        }
-    }
-
-    pub(crate) fn wake_up(&self) {
-        self.bell.wake_up();
-    }
-
     pub(crate) fn counters(&self, counters: &mut Counters) {
         let polled = self.lanes.iter().filter(|(_, lane)| lane.polled).count();
         counters.push("lanes", self.lanes.len() as u64);
@@ -503,15 +336,6 @@ impl Inbound {
         counters.push("lanes_corrupt", self.corrupt_lanes);
         counters.push("heavy_barriers", self.barriers_issued);
     }
-}
-
-/// How a receiver may sleep.
-pub(crate) enum Sleep {
-    No,
-    /// A welcome must be tried again; or the heavy barrier failed, so a message in the making may
-    /// wake nobody.
-    Briefly,
-    Soundly,
 }
 
 impl Drop for Inbound {
