@@ -8,6 +8,14 @@ use ucrux_gtest::{Progress, Stream, Target};
 
 use super::assert_serves;
 
+/// Its own user, pid, IPC and mount namespaces, and a `/dev/shm` that is empty and read-only.
+pub(super) const CONTAINER: &[&str] = &[
+    "unshare",
+    "-Urpifm",
+    "sh",
+    "-c",
+    r#"mount -t tmpfs -o ro none /dev/shm && exec "$0" "$@""#,
+];
 const OWN_NETWORK: &[&str] = &["unshare", "-Urpifn"];
 
 pub(super) fn other_network_namespace_is_explained(target: &Target) {

@@ -20,7 +20,7 @@ fn shm() -> Target {
 
 conformance!(default: crate::shm::shm());
 conformance!(fenced: crate::shm::shm().with("SHM_MEMBARRIER", "n").with("SHM_RING_SIZE", "64k").with("SHM_SEG_SIZE", 8256));
-conformance!(contained: crate::shm::shm().peers_under(&["unshare", "-Urpif"]));
+conformance!(contained: crate::shm::shm().peers_under(crate::shm::containers::CONTAINER));
 
 cases!(shm(), callers: rubbish_is_dropped, silent_callers_are_bounded, wrong_secret_is_refused,
     other_version_is_answered, unsealed_ring_is_refused, unannounced_message_hides_no_end);

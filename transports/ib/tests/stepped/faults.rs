@@ -292,6 +292,33 @@ fn an_address_with_the_wrong_secret_delivers_nothing() {
 }
 
 #[test]
+fn a_connection_with_the_wrong_secret_delivers_nothing() {
+    // The highest byte of the first sequence number, counted back from the address's last.
+    const SECRET: usize = 14;
+    for (damage, delivered) in [(0, 1), (0x40, 0)] {
+        let cluster = Cluster::new("rc_mlx5", 0, "IB_RX_QUEUE_LEN=31");
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let received = count_messages(&b);
+        let ends = [&a, &b].map(|node| node.iface.create_endpoint().unwrap());
+        for (own, other) in [(0, 1), (1, 0)] {
+            let mut address = ends[other].1.as_bytes().to_vec();
+            *address.iter_mut().nth_back(SECRET).unwrap() ^= damage;
+            let address = Address::from_bytes(&address).unwrap();
+            ends[own].0.connect_to(&address).unwrap();
+        }
+        send(&ends[0].0).unwrap();
+        for _ in 0..20 {
+            cluster.fabric.settle();
+            b.progress();
+        }
+        assert_eq!(received.get(), delivered);
+        let violations = cluster.fabric.violations();
+        let blames_secret = violations.iter().any(|it| it.contains("rq_psn"));
+        assert_eq!(blames_secret, delivered == 0, "{violations:?}");
+    }
+}
+
+#[test]
 fn a_device_s_death_fails_everything_once() {
     for transport in ["dc_mlx5", "rc_mlx5"] {
         let cluster = Cluster::new(transport, 0, "IB_RX_QUEUE_LEN=31");
