@@ -78,6 +78,8 @@ mod manual {
     struct Async;
     #[doc = include_str!("../docs/block-pool.md")]
     struct BlockPool;
+    #[doc = include_str!("../docs/gpu.md")]
+    struct Gpu;
     #[doc = include_str!("../docs/from-ucx.md")]
     struct FromUcx;
     #[doc = include_str!("../docs/writing-a-transport.md")]
