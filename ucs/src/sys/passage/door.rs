@@ -69,9 +69,9 @@ impl Door {
         ptr::with_exposed_provenance_mut(self.address + offset as usize)
     }
 
-    /// Makes every copy fail that has not passed the gate. One that has shows in
-    /// [`is_in_use`](Self::is_in_use).
-    pub(super) fn shut(&self) {
+    /// Makes every copy fail that has not passed the gate. Returns the number of the last write
+    /// that may have.
+    pub(super) fn shut(&self) -> u64 {
         // SAFETY: the page is ours, and this process never touches it.
         let shut = unsafe { mm::mprotect(self.at(gate()), page_size(), MprotectFlags::empty()) };
         if shut.is_err() {
@@ -80,13 +80,19 @@ impl Door {
             let _ = unsafe { mm::munmap(self.at(gate()), page_size()) };
         }
         fence(Ordering::SeqCst);
+        self.word(BEGUN).load(Ordering::Acquire)
     }
 
-    /// Whether a write has begun and not ended.
-    pub(super) fn is_in_use(&self) -> bool {
+    /// Whether the write with this number has begun and not ended. A later one is of no concern,
+    /// and may stay signed in for as long as the peer is paused, since the gate cuts it short.
+    pub(super) fn is_in_use_by(&self, write: u64) -> bool {
+        let shows = |offset| self.word(offset).load(Ordering::Acquire) == write;
+        shows(BEGUN) && !shows(ENDED)
+    }
+
+    pub(super) fn word(&self, offset: u64) -> &AtomicU64 {
         // SAFETY: the words are aligned, and mapped until the drop.
-        let word = |offset| unsafe { AtomicU64::from_ptr(self.at(offset).cast()) };
-        word(BEGUN).load(Ordering::Acquire) != word(ENDED).load(Ordering::Acquire)
+        unsafe { AtomicU64::from_ptr(self.at(offset).cast()) }
     }
 }
 

@@ -4,7 +4,8 @@
 //! do work through their pieces in order and stop at the first fault. So each copy here also touches
 //! the peer's door: a read after its bytes, and a write before them. Once the door is shut,
 //! a late read is known to be void and a late write changes nothing. A write signs in and out within
-//! its one system call, so a peer that is paused never keeps the owner waiting.
+//! its one system call, so a peer that is paused does not keep the owner waiting. The exception is a
+//! write that meets the door in the instant that it is shut, and signs out with a second call.
 #![allow(unsafe_code)]
 
 mod door;
@@ -183,8 +184,8 @@ impl Drop for Passage {
         if self.door.is_inherited() {
             return;
         }
-        self.door.shut();
-        while self.door.is_in_use() && !self.peer.has_exited() && !self.was_left() {
+        let last = self.door.shut();
+        while self.door.is_in_use_by(last) && !self.peer.has_exited() && !self.was_left() {
             thread::sleep(Duration::from_micros(50));
         }
     }

@@ -31,7 +31,7 @@ fn copies_work_until_the_other_end_is_dropped() {
 
         theirs.door.shut();
         ours.write(&[3; 4000], address_of(&lent)).unwrap_err();
-        assert!(!theirs.door.is_in_use());
+        assert!(!theirs.door.is_in_use_by(theirs.door.shut()));
         ours.read(address_of(&lent), &raw mut found[..])
             .unwrap_err();
         drop(theirs);
@@ -69,4 +69,17 @@ fn nothing_is_written_once_a_drop_has_returned() {
         writer.join().unwrap();
         assert_eq!(last.load(Ordering::SeqCst), 0);
     }
+}
+
+#[test]
+fn only_a_write_from_before_the_door_was_shut_is_waited_for() {
+    let door = Door::open().unwrap();
+    let sign = |offset, write| door.word(offset).store(write, Ordering::SeqCst);
+    sign(BEGUN, 1);
+    let last = door.shut();
+    assert!(door.is_in_use_by(last));
+    sign(ENDED, 1);
+    // The peer is paused after the gate has turned this one away.
+    sign(BEGUN, 2);
+    assert!(!door.is_in_use_by(last));
 }
