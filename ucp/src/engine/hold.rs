@@ -23,7 +23,7 @@ pub(super) struct Holds {
     theirs: u32,
     /// Closes that wait for operations, and the number of those.
     closes: Vec<RequestId>,
-    pub(super) awaited: u32,
+    awaited: u32,
 }
 
 impl Holds {
@@ -33,6 +33,11 @@ impl Holds {
 
     fn by_us(&self) -> bool {
         self.ours % 2 == 1
+    }
+
+    /// Whether this close waits for operations. An earlier one does not wait for a later one's.
+    pub(super) fn delays(&self, close: RequestId) -> bool {
+        self.closes.contains(&close)
     }
 
     pub(super) fn hear(&mut self, theirs: u32) {

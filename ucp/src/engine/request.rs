@@ -285,7 +285,7 @@ impl Engine {
             || request.awaits != Awaits::Nothing
             || (self.natives.get(slot)).is_some_and(|native| native.outstanding() > 0)
             || (request.is_goodbye() && peer.requests.len() > 1)
-            || (request.operation == Operation::Close && peer.holds.awaited > 0)
+            || (request.operation == Operation::Close && peer.holds.delays(request.id))
         {
             return;
         }

@@ -51,6 +51,39 @@ pub(crate) fn a_connection_lasts_until_both_sides_have_closed(target: &Target) {
     assert_eq!(sender.ended.take(), [(peer, Error::PeerClosed)]);
 }
 
+pub(crate) fn a_close_does_not_wait_for_a_later_endpoints_work(target: &Target) {
+    needs_two_workers(target);
+    let Duo {
+        endpoint,
+        sender,
+        receiver,
+        sent,
+    } = Duo::new(target);
+    let (both, back) = (
+        (&sender, &receiver),
+        receiver.connect(&sender.address()).unwrap(),
+    );
+    back.send(1, vec![], Notify::none()).unwrap();
+    drop(both.wait_for(|| sender.claim(1)));
+
+    // The fence keeps the first close unfinished while the second starts.
+    let region = receiver.context.allocate(8, Access::all()).unwrap();
+    both.retry(|| endpoint.put_inject(b"x", Remote::by_id(region.id(), 0)))
+        .unwrap();
+    endpoint.fence().unwrap();
+    endpoint.close(sent.notify(1));
+    let later = sender.connect(&receiver.address()).unwrap();
+    later.send(2, vec![2; 600_000], sent.notify(2)).unwrap();
+    later.close(sent.notify(3));
+
+    let next = || both.wait_for(|| sent.pop().map(|it| (it.context, it.result)));
+    assert_eq!(next(), (1, Ok(())));
+    drop(both.wait_for(|| receiver.claim(2)));
+    assert_eq!([next(), next()], [(2, Ok(())), (3, Ok(()))]);
+    drop(back);
+    both.wait_until(|| sender.count("peers") + receiver.count("peers") == 0);
+}
+
 pub(crate) fn both_sides_may_close_at_once(target: &Target) {
     needs_two_workers(target);
     let nodes = [Node::new(target), Node::new(target)];

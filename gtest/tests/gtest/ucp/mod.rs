@@ -44,6 +44,7 @@ macro_rules! suite {
                 }
                 closing {
                     a_connection_lasts_until_both_sides_have_closed
+                    a_close_does_not_wait_for_a_later_endpoints_work
                     both_sides_may_close_at_once
                     a_close_before_the_answer_spares_the_peers_endpoint
                     an_abort_shuts_out_what_is_on_its_way
@@ -75,6 +76,7 @@ macro_rules! suite {
                     a_fence_orders_a_put_before_a_message
                     a_refusal_is_blamed_on_its_own_put
                     a_fence_orders_a_notice
+                    a_fence_waits_for_a_notice_that_is_held_up
                     a_fence_orders_the_bytes_of_a_matched_rendezvous
                 }
             }

@@ -316,6 +316,64 @@ pub(crate) fn a_fence_orders_a_notice(target: &Target) {
     });
 }
 
+pub(crate) fn a_fence_waits_for_a_notice_that_is_held_up(target: &Target) {
+    let target = target
+        .with("UNEXPECTED_BUDGET", 0)
+        .with("EAGER_WINDOW", "64k");
+    let duo = Duo::new(&target.with("MAX_UNMATCHED", 1));
+    let (endpoint, none, pages) = (&duo.endpoint, Notify::none, [Page::new(0, 0, 8)]);
+    let (noticed, receiver) = (Log::new(), duo.receiver.handle());
+    let mut note = noticed.sink();
+    duo.receiver
+        .set_am_handler(0, move |_| note(receiver.peek(3).is_some()));
+    each_window(&duo, 8, |region, by_id, key| {
+        // Once throttled, a notice needs the one place for an announcement. Active messages do not.
+        (0..10).for_each(|_| duo.retry(|| endpoint.inject(1, &[0; 4000])).unwrap());
+        let delivered = duo.sent.notify(0).at(Level::Delivered);
+        endpoint
+            .put(vec![0], Remote::by_id(region.id(), 0), delivered)
+            .unwrap();
+        duo.next_sent().result.unwrap();
+        for is_put in [true, false] {
+            let at = key.map_or(by_id(0), |key| key.at(0));
+            endpoint.send(2, vec![], none()).unwrap();
+            let started = match is_put {
+                true => endpoint.put_pages(vec![1; 8], at, pages, Some(3.into()), none()),
+                false => endpoint.get_pages(vec![1; 8], at, pages, Some(3.into()), none()),
+            };
+            started.unwrap();
+            endpoint.fence().unwrap();
+            endpoint.am_send(0, 0, vec![], none()).unwrap();
+            duo.settle();
+            assert_eq!(duo.receiver.peek(3), None, "the notice is held up");
+            drop(duo.wait_for(|| duo.receiver.claim(2)));
+            assert!(duo.wait_for(|| noticed.take().pop()), "it was overtaken");
+            drop(duo.receiver.claim(3).unwrap());
+        }
+        (0..10).for_each(|_| drop(duo.receiver.claim(1).unwrap()));
+    });
+}
+
+#[test]
+fn a_fence_waits_for_a_notice_that_has_no_credit() {
+    let duo = Duo::new(&only("shm", "memory").with("EAGER_WINDOW", "64k"));
+    let (endpoint, (region, key)) = (&duo.endpoint, duo.window(2, true));
+    duo.retry(|| endpoint.put_inject(&[0], key.at(0))).unwrap();
+    while endpoint.inject(1, &[]).is_ok() {}
+    let (pages, notice) = ([Page::new(0, 0, 1)], Some(2.into()));
+    endpoint
+        .put_pages(vec![1], key.at(0), pages, notice, Notify::none())
+        .unwrap();
+    endpoint.fence().unwrap();
+    endpoint
+        .put(vec![2], key.at(1), duo.sent.notify(0))
+        .unwrap();
+    duo.sender.settle();
+    assert_eq!(contents(&region), [1, 0]);
+    duo.next_sent().result.unwrap();
+    assert_eq!(contents(&region), [1, 2]);
+}
+
 pub(crate) fn a_fence_orders_the_bytes_of_a_matched_rendezvous(target: &Target) {
     let (duo, len) = (Duo::new(target), 2 << 20);
     for tag in [1, 3] {

@@ -1,9 +1,11 @@
-//! Loads at which work that grew with the square would not end before a wait's deadline.
+//! Work must grow no faster than the load. It is counted, or the load is so large that its square
+//! would not end before a wait's deadline.
 
-use std::rc::Rc;
+use std::{cell::Cell, rc::Rc};
 
-use ucrux::ucp::{AsyncWorker, Error, Notify, Selector};
-use ucrux_gtest::Progress;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use ucrux::ucp::{AsyncWorker, Buffer, Error, Notify, Selector};
+use ucrux_gtest::{Progress, Target, allocations};
 
 use super::fixture::{Duo, Node, only};
 
@@ -86,4 +88,63 @@ fn connections_come_and_go_beside_much_waiting_work_and_leave_nothing() {
     each(&node, 0..2000, cycle);
     node.wait_until(|| node.count("peers") == 1);
     assert_eq!(node.count("requests"), COUNT + 1);
+}
+
+/// A worker, and the events and allocations of its progress calls.
+struct Metered(Node, Cell<[usize; 2]>);
+
+impl Progress for Metered {
+    fn progress(&self) -> usize {
+        let ([events, allocated], mut work) = (self.1.get(), 0);
+        let more = allocations(|| work = self.0.progress());
+        self.1.set([events + work, allocated + more]);
+        work
+    }
+}
+
+/// What one worker does while `count` peers all connect, send, hear back and close at once.
+fn work_for_peers(target: &Target, count: usize) -> [usize; 2] {
+    let metered = Metered(Node::new(target), Cell::default());
+    let peers: Vec<_> = (0..count).map(|_| Node::new(target)).collect();
+    let (hub, all) = (&metered.0, (&metered, &peers[..]));
+    let connect = |peer: &Node| peer.connect(&hub.address()).unwrap();
+    let endpoints: Vec<_> = peers.iter().map(connect).collect();
+    for (tag, endpoint) in (0..).zip(&endpoints) {
+        for len in [8, 2000] {
+            endpoint.send(tag, vec![1; len], Notify::none()).unwrap();
+            hub.recv(tag, Buffer::up_to(len), hub.notify(tag)).unwrap();
+        }
+    }
+    for _ in 0..2 * count {
+        let done = all.wait_for(|| hub.queue.pop());
+        done.result.unwrap();
+        let back = hub.endpoint(done.message.unwrap().source);
+        back.send(done.context, vec![], Notify::none()).unwrap();
+    }
+    assert_eq!(hub.count("peers"), count as u64);
+    for (tag, peer) in (0..).zip(&peers) {
+        (0..2).for_each(|_| drop(all.wait_for(|| peer.claim(tag))));
+    }
+    drop(endpoints);
+    all.wait_until(|| hub.count("peers") == 0);
+    hub.assert_at_rest();
+    assert_eq!(hub.ended.len(), count);
+    metered.1.get()
+}
+
+#[test]
+fn work_grows_no_faster_than_the_peers() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let current = maximum;
+    setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
+    for (transport, device) in [("shm", "memory"), ("tcp", "lo")] {
+        let target = only(transport, device).with("RNDV_THRESH", 1000);
+        let [few, many] = [20, 200].map(|count| work_for_peers(&target, count));
+        // The slack is for how events happen to be batched.
+        let is_linear = many.iter().zip(few).all(|(&many, few)| many <= 15 * few);
+        assert!(
+            is_linear,
+            "{transport}: {few:?} for 20 peers, {many:?} for 200"
+        );
+    }
 }
