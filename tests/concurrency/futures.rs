@@ -1,6 +1,14 @@
 //! Futures on several executors, and their wake-ups.
 
-use std::{cell::Cell, future, pin::pin, rc::Rc, thread, time::Duration};
+use std::{
+    cell::Cell,
+    future,
+    pin::pin,
+    rc::Rc,
+    task::{Poll, Waker},
+    thread,
+    time::Duration,
+};
 
 use tokio::{runtime, task};
 use ucrux::ucp::{
@@ -231,7 +239,10 @@ fn a_request_that_finds_its_queue_full_fails_with_its_buffer() {
     let endpoint = worker.connect(&worker.address()).unwrap();
     let _waiting = (endpoint.send(1, vec![0; LONG]), worker.recv(2, vec![]));
     for request in [endpoint.send(1, vec![0; 8]), worker.recv(2, vec![0; 8])] {
-        let refused = worker.block_on(request).unwrap();
+        let context = &mut std::task::Context::from_waker(Waker::noop());
+        let Poll::Ready(refused) = pin!(request).poll(context) else {
+            panic!("it was accepted");
+        };
         assert_eq!(
             (refused.result, refused.buffer.len()),
             (Err(Error::NoResource), 8)

@@ -2,6 +2,7 @@
 
 use std::{
     sync::{
+        Arc, Barrier,
         atomic::{AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
@@ -10,9 +11,10 @@ use std::{
 };
 
 use ucrux::ucp::{
-    Access, AtomicOp, Completion, Context, EndpointHandle, Envelope, Error, Level, Page,
-    WorkerHandle, WorkerOptions,
+    Access, AsyncWorker, AtomicOp, Completion, Context, EndpointHandle, Envelope, Error, Hints,
+    Idle, Level, Page, Threading, WorkerHandle, WorkerOptions,
     event::{Event, EventHandler, State},
+    query,
 };
 
 use crate::{
@@ -206,9 +208,11 @@ fn the_last_handle_may_be_dropped_on_either_of_its_threads() {
     });
 }
 
+/// How many calls may be queued for a progress thread.
+const QUEUE: usize = 16 << 10;
+
 #[test]
 fn a_thread_that_outruns_the_progress_thread_waits_for_it() {
-    const QUEUE: usize = 16 << 10;
     bounded(|| {
         let mut options = WorkerOptions::default();
         options.receive_queue = QUEUE;
@@ -233,8 +237,50 @@ fn a_thread_that_outruns_the_progress_thread_waits_for_it() {
             let has_waited = !flood.is_finished();
             drop(resume);
             let last = flood.join().unwrap();
-            assert_eq!((has_waited, last.wait()), (true, Err(Error::NoResource)));
+            assert!(has_waited);
+            worker.execute(|_| ()).wait().unwrap();
+            assert_eq!(last.state(), State::Complete, "it was accepted");
+            assert_eq!(last.wait(), Err(Error::NoResource));
             assert_eq!(last.take().unwrap().buffer.len(), 8);
         });
     });
+}
+
+#[test]
+fn progress_threads_that_flood_each_other_do_not_deadlock() {
+    bounded(|| {
+        let (workers, both) = ([(); 2].map(|()| shm()), Arc::new(Barrier::new(2)));
+        let floods = [0, 1].map(|from| {
+            let (other, both) = (workers[1 - from].clone(), Arc::clone(&both));
+            workers[from].execute(move |_| {
+                both.wait();
+                (0..=QUEUE).for_each(|_| drop(other.execute(|_| ())));
+            })
+        });
+        floods.iter().for_each(|flood| flood.wait().unwrap());
+    });
+}
+
+#[test]
+fn a_context_for_single_threads_starts_none() {
+    let transports = context(&[("TLS", "self")]).transports().clone();
+    for threading in [Threading::Single, Threading::Multiple] {
+        let mut hints = Hints::default();
+        hints.threading = threading;
+        let offer = query(&transports, &hints).unwrap().remove(0);
+        assert_eq!(offer.provides.threading, threading);
+        let context = Context::open(&transports, &offer).unwrap();
+        let worker = AsyncWorker::new(&context).unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap();
+        let watched = runtime.block_on(worker.run(Idle::Thread, async {}));
+        for outcome in [WorkerHandle::spawn(&context).map(drop), watched] {
+            let refusal = outcome
+                .err()
+                .map(|it| (it.kind(), it.to_string().contains("threading")));
+            let expected = (threading == Threading::Single).then_some((Error::Unsupported, true));
+            assert_eq!(refusal, expected);
+        }
+    }
 }

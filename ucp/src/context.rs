@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use ucrux_uct::{self as uct, Capabilities, Device, Discovery, Error, Md, MemoryType, SetupError};
 
-use crate::{Hints, Offer, query, region::Targets, settings::Settings, wire};
+use crate::{Hints, Offer, Threading, query, region::Targets, settings::Settings, wire};
 
 /// The device of transports that need no network, which `NET_DEVICES` does not limit.
 const MEMORY_DEVICE: &str = "memory";
@@ -137,6 +137,17 @@ impl Context {
     /// The transport layer's context that this one was opened on.
     pub fn transports(&self) -> &uct::Context {
         &self.0.transports
+    }
+
+    /// Checks that the hints allow `what`, which starts a thread.
+    pub(crate) fn allow_thread(&self, what: &str) -> Result<(), SetupError> {
+        if self.offer().provides.threading == Threading::Multiple {
+            return Ok(());
+        }
+        let message = format!(
+            "{what} needs a thread, which the hint threading = Single rules out; ask for Multiple"
+        );
+        Err(SetupError::new(Error::Unsupported, message))
     }
 
     /// The most bytes that an `inject` call takes, on any path.

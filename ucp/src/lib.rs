@@ -61,7 +61,7 @@ pub use future::{AsyncEndpoint, AsyncListener, AsyncWorker, Idle, Request};
 pub use key::{Remote, RemoteKey};
 pub use listener::{ConnectionRequest, Listener, ListenerOptions};
 pub use path::{Method, Path, Paths, UnusedPath};
-pub use query::{API_VERSION, Features, Hints, Offer, query};
+pub use query::{API_VERSION, Features, Hints, Offer, Threading, query};
 pub use receive::{Claim, ReceiveId};
 pub use region::{Region, RegionOptions};
 pub use rma::Page;

@@ -37,10 +37,19 @@ impl Features {
     pub const OPERATIONS: Self = Self(0xf);
 }
 
-/// What a program needs. The default asks for every operation on host memory.
-///
-/// Threading needs no hint: every configuration serves a [`Worker`](crate::Worker) on each thread, and
-/// a [`WorkerHandle`](crate::WorkerHandle) that threads share.
+/// How threads may use a context's workers. The context and its regions serve any thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Threading {
+    /// Each worker has one thread of the program's, and this layer starts none. So it refuses a
+    /// [`WorkerHandle`](crate::WorkerHandle) and [`Idle::Thread`](crate::Idle::Thread).
+    Single,
+    /// Threads may also share a worker, through a [`WorkerHandle`](crate::WorkerHandle).
+    #[default]
+    Multiple,
+}
+
+/// What a program needs. The default asks for every operation on host memory, from any thread.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Hints {
@@ -48,6 +57,8 @@ pub struct Hints {
     pub features: Features,
     /// The kinds of memory that buffers may be in. No other kind is offered.
     pub memory_types: Vec<MemoryType>,
+    /// Whether threads may share a worker. No more is offered than is asked for.
+    pub threading: Threading,
     /// The level of operations whose [`Notify`](crate::Notify) names none.
     pub level: Level,
     /// The version of this API that the program was written for.
@@ -61,6 +72,7 @@ impl Default for Hints {
         Self {
             features: Features::OPERATIONS,
             memory_types: vec![MemoryType::Host],
+            threading: Threading::default(),
             level: Level::default(),
             api_version: API_VERSION,
             expected_peers: 0,

@@ -71,6 +71,12 @@
 // Other processes can use allocated regions without their owner calling progress.
 #define UCRUX_FEATURE_ONE_SIDED 1024
 
+// One thread at a time uses each worker, and the protocol layer starts none.
+#define UCRUX_THREADING_SINGLE 1
+
+// Several threads use one worker at once. No configuration of this API meets that.
+#define UCRUX_THREADING_MULTIPLE 2
+
 // Sends nothing until the endpoint is used, or a receive names its peer.
 #define UCRUX_EP_LAZY 1
 
@@ -275,6 +281,8 @@ typedef struct ucrux_ucp_context_params {
   uint32_t api_version;
   // Which of the configurations that `ucrux_ucp_query` lists to open, counting from the best at 0.
   uint32_t offer;
+  // The `UCRUX_THREADING_` value that must be safe; by default, `UCRUX_THREADING_SINGLE`.
+  uint64_t threading;
 } ucrux_ucp_context_params;
 
 // One configuration that meets a program's needs.
@@ -285,6 +293,8 @@ typedef struct ucrux_ucp_offer {
   uint64_t features;
   // Its transports and devices, such as `shm/memory,tcp/eth0`.
   const char *devices;
+  // The `UCRUX_THREADING_` value that is safe.
+  uint64_t threading;
 } ucrux_ucp_offer;
 
 // What an open context provides.
@@ -295,6 +305,8 @@ typedef struct ucrux_ucp_attributes {
   uint64_t features;
   // The most bytes that an `inject` function takes.
   size_t max_inject;
+  // The `UCRUX_THREADING_` value that is safe.
+  uint64_t threading;
 } ucrux_ucp_attributes;
 
 // How an endpoint is connected.
@@ -385,9 +397,9 @@ typedef struct ucrux_ucp_completion {
 typedef struct ucrux_ucp_worker_params {
   // The size of this struct.
   size_t size;
-  // How many sends, puts, gets and atomics may be unfinished; by default, any number.
+  // How many sends, puts, gets and atomics may be unfinished; by default and at most, 1,048,576.
   size_t send_queue;
-  // How many receives may be unfinished; by default, any number.
+  // How many receives may be unfinished; by default, 1,048,576.
   size_t receive_queue;
 } ucrux_ucp_worker_params;
 

@@ -283,6 +283,7 @@ static void answering(uint64_t source)
 static void count_offer(void *count, const ucrux_ucp_offer *offer)
 {
     EXPECT(offer->features & UCRUX_FEATURE_INTER_PROCESS && strstr(offer->devices, "shm/memory"));
+    EXPECT(offer->threading == UCRUX_THREADING_SINGLE);
     ++*(uint32_t *)count;
 }
 
@@ -302,7 +303,14 @@ static void hints(ucrux_context *context)
     OK(ucrux_ucp_context_create(context, &needs, &ucp));
     OK(ucrux_ucp_context_query(ucp, &has.known));
     EXPECT(has.known.features & UCRUX_FEATURE_RMA && has.known.max_inject >= 8 && has.future == 0);
+    EXPECT(has.known.threading == UCRUX_THREADING_SINGLE);
     ucrux_ucp_context_destroy(ucp);
+    needs.threading = UCRUX_THREADING_MULTIPLE;
+    FAILS(ucrux_ucp_query(context, &needs, count_offer, NULL), UCRUX_ERR_UNSUPPORTED, "threading");
+    FAILS(ucrux_ucp_context_create(context, &needs, &ucp), UCRUX_ERR_UNSUPPORTED, "threading");
+    needs.threading++;
+    FAILS(ucrux_ucp_context_create(context, &needs, &ucp), UCRUX_ERR_INVALID_ARGUMENT, "threading");
+    needs.threading = UCRUX_THREADING_SINGLE;
     needs.features = UCRUX_FEATURE_INTER_HOST;
     FAILS(ucrux_ucp_context_create(context, &needs, &ucp), UCRUX_ERR_UNSUPPORTED, "INTER_HOST");
     needs.features = 0;

@@ -69,8 +69,9 @@ impl AsyncWorker {
     ///
     /// # Errors
     ///
-    /// `Busy` if the worker is being driven already. The cause, if the system refuses what sleeping
-    /// needs.
+    /// `Busy` if the worker is being driven already. `Unsupported` for `Idle::Thread` under
+    /// [`Threading::Single`](crate::Threading::Single). The cause, if the system refuses what
+    /// sleeping needs.
     ///
     /// # Panics
     ///
@@ -79,6 +80,7 @@ impl AsyncWorker {
         match idle {
             Idle::Spin => self.drive(None, main).await,
             Idle::Thread => {
+                self.worker.context().allow_thread("Idle::Thread")?;
                 let _turn = self.take_turn()?;
                 let watcher = Watcher::start(&self.worker).map_err(cannot_sleep)?;
                 let mut reactor = |context: &mut task::Context<'_>| {

@@ -1,6 +1,7 @@
 //! The progress thread, and the inbox through which commands reach it.
 
 use std::{
+    cell::Cell,
     mem,
     panic::{self, AssertUnwindSafe},
     sync::{Arc, Condvar, Mutex, PoisonError, mpsc},
@@ -17,6 +18,11 @@ use crate::{
 
 /// With this many commands queued, other threads wait for the progress thread to take them.
 const MAX_COMMANDS: usize = 16 << 10;
+
+thread_local! {
+    /// No progress thread waits for room, since two that feed each other would wait for good.
+    static MAY_WAIT: Cell<bool> = const { Cell::new(true) };
+}
 
 /// What only the progress thread touches.
 pub(super) struct Host {
@@ -99,7 +105,7 @@ impl Inbox {
     pub(super) fn post(&self, command: impl FnOnce(Result<&mut Host>) + Send + 'static) {
         let command = Box::new(command);
         let is_full = |queue: &mut Queue| {
-            queue.commands.len() >= MAX_COMMANDS && !queue.closed && !self.is_progress_thread()
+            queue.commands.len() >= MAX_COMMANDS && !queue.closed && MAY_WAIT.get()
         };
         let queue = self.has_room.wait_while(lock(&self.queue), is_full);
         let mut queue = queue.unwrap_or_else(PoisonError::into_inner);
@@ -122,6 +128,7 @@ impl Inbox {
     }
 
     fn serve(&self, mut host: Host) {
+        MAY_WAIT.set(false);
         let _refuse_the_rest = defer(|| {
             self.close();
             let rest = mem::take(&mut lock(&self.queue).commands);

@@ -43,6 +43,10 @@ struct Owner {
 
 impl WorkerHandle {
     /// Starts a thread with a worker on each of the context's transports.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` if the context was opened for [`Threading::Single`](crate::Threading::Single).
     pub fn spawn(context: &Context) -> Result<Self, SetupError> {
         Self::spawn_with(context, &WorkerOptions::default())
     }
@@ -50,6 +54,7 @@ impl WorkerHandle {
     /// Like [`spawn`](Self::spawn), with queues of chosen sizes. An operation that finds its queue
     /// full completes with `NoResource` and its buffer.
     pub fn spawn_with(context: &Context, options: &WorkerOptions) -> Result<Self, SetupError> {
+        context.allow_thread("a WorkerHandle")?;
         let (inbox, thread) = host::spawn(context, options.clone())?;
         Ok(Self(Arc::new(Owner {
             inbox,

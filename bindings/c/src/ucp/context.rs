@@ -5,7 +5,7 @@ use std::{
     mem::MaybeUninit,
 };
 
-use ucrux::ucp::{Context, Features, Hints, query};
+use ucrux::ucp::{Context, Error, Features, Hints, SetupError, Threading, query};
 
 use super::params::level;
 use crate::{
@@ -29,6 +29,11 @@ pub const UCRUX_FEATURE_INTER_HOST: u32 = 0x200;
 /// Other processes can use allocated regions without their owner calling progress.
 pub const UCRUX_FEATURE_ONE_SIDED: u32 = 0x400;
 
+/// One thread at a time uses each worker, and the protocol layer starts none.
+pub const UCRUX_THREADING_SINGLE: u64 = 1;
+/// Several threads use one worker at once. No configuration of this API meets that.
+pub const UCRUX_THREADING_MULTIPLE: u64 = 2;
+
 /// The open transports, which workers share.
 pub struct ucrux_ucp_context(pub(super) Context);
 
@@ -47,6 +52,8 @@ pub struct ucrux_ucp_context_params {
     pub api_version: u32,
     /// Which of the configurations that `ucrux_ucp_query` lists to open, counting from the best at 0.
     pub offer: u32,
+    /// The `UCRUX_THREADING_` value that must be safe; by default, `UCRUX_THREADING_SINGLE`.
+    pub threading: u64,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers without padding.
@@ -59,6 +66,15 @@ impl ucrux_ucp_context_params {
             hints.features = Features::from_bits(self.features)
                 .ok_or_else(|| invalid("`features` is not made of UCRUX_FEATURE_ flags"))?;
         }
+        hints.threading = match self.threading {
+            0 | UCRUX_THREADING_SINGLE => Threading::Single,
+            UCRUX_THREADING_MULTIPLE => {
+                let message = "no configuration meets the hint threading = MULTIPLE, since a worker \
+                               takes no lock; give each thread its own, or lock around every call";
+                return Err(SetupError::new(Error::Unsupported, message).into());
+            }
+            _ => return Err(invalid("`threading` is no UCRUX_THREADING_ value")),
+        };
         hints.level = level(self.level)?.unwrap_or_default();
         hints.api_version = self.api_version.max(1);
         hints.expected_peers = self.expected_peers;
@@ -75,6 +91,8 @@ pub struct ucrux_ucp_attributes {
     pub features: u64,
     /// The most bytes that an `inject` function takes.
     pub max_inject: usize,
+    /// The `UCRUX_THREADING_` value that is safe.
+    pub threading: u64,
 }
 
 // SAFETY: it starts with its size, and is integers and pointers without padding.
@@ -89,6 +107,8 @@ pub struct ucrux_ucp_offer {
     pub features: u64,
     /// Its transports and devices, such as `shm/memory,tcp/eth0`.
     pub devices: *const c_char,
+    /// The `UCRUX_THREADING_` value that is safe.
+    pub threading: u64,
 }
 
 /// Calls `each` with the configurations that meet `params`, best first; each lasts until it returns.
@@ -112,6 +132,7 @@ pub unsafe extern "C" fn ucrux_ucp_query(
                 size: size_of::<ucrux_ucp_offer>(),
                 features: offer.provides.features.bits().into(),
                 devices: devices.as_ptr(),
+                threading: UCRUX_THREADING_SINGLE,
             };
             each(arg, &offer);
         }
@@ -155,6 +176,7 @@ pub unsafe extern "C" fn ucrux_ucp_context_query(
             size: 0,
             features: context.offer().provides.features.bits().into(),
             max_inject: context.max_inject(),
+            threading: UCRUX_THREADING_SINGLE,
         })
     };
     // SAFETY: the header's contract on pointers.

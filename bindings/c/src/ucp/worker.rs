@@ -36,9 +36,9 @@ impl Handle for ucrux_ucp_worker {
 pub struct ucrux_ucp_worker_params {
     /// The size of this struct.
     pub size: usize,
-    /// How many sends, puts, gets and atomics may be unfinished; by default, any number.
+    /// How many sends, puts, gets and atomics may be unfinished; by default and at most, 1,048,576.
     pub send_queue: usize,
-    /// How many receives may be unfinished; by default, any number.
+    /// How many receives may be unfinished; by default, 1,048,576.
     pub receive_queue: usize,
 }
 
