@@ -20,8 +20,8 @@ pub(crate) struct Args {
     /// Add each setting's description, type and default
     #[arg(long)]
     doc: bool,
-    /// Print the reference page instead
-    #[arg(long, conflicts_with = "doc")]
+    /// Print the manual's reference page instead. It is for contributors, and no promise.
+    #[arg(long, hide = true, conflicts_with = "doc")]
     markdown: bool,
 }
 
