@@ -6,7 +6,7 @@ use rustix::io::Errno;
 use ucrux_ucs::sys::Interest;
 use ucrux_uct::SetupError;
 
-use super::{BELL_GROUPS, Inbound, Lane};
+use super::{BELL_GROUPS, FIRST_SHARE, Inbound, Lane};
 use crate::{
     domain::Domain,
     memory::RingMemory,
@@ -100,6 +100,7 @@ impl Inbound {
             polled: false,
             listed: false,
             was_empty: false,
+            share: FIRST_SHARE,
             pollable: hello.obeys_barrier && self.barrier.is_some(),
             ending: false,
             streak: (0, 0),

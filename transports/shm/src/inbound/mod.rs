@@ -33,6 +33,9 @@ const BELL_GROUPS: usize = Bell::<AtomicU64>::GROUPS;
 /// A lane that carries this many messages between two sleeps is worth polling, and so worth the
 /// heavy barrier that ends polling.
 const BUSY_STREAK: usize = 16;
+/// The most messages taken from a lane that was just caught up with. Looking further would take
+/// cache lines that the sender is about to write.
+const FIRST_SHARE: u16 = 32;
 
 struct Lane {
     ring: Consumer<RingMemory>,
@@ -41,6 +44,8 @@ struct Lane {
     listed: bool,
     /// Whether it is polled, and the last visit found nothing.
     was_empty: bool,
+    /// The most messages for the next visit. It doubles while the lane has a backlog.
+    share: u16,
     /// Whether it may be polled: both sides must take part in heavy barriers.
     pollable: bool,
     /// The sender is gone, so the lane goes once it is empty.
@@ -242,7 +247,11 @@ impl Inbound {
         let lane = &mut self.lanes[key];
         // A message that ends a silence is usually alone. Looking for another would fetch a cache
         // line from the sender, and delay the reply by that much.
-        let most = if lane.was_empty { 1 } else { self.max_poll };
+        let most = if lane.was_empty {
+            1
+        } else {
+            lane.share.min(self.max_poll)
+        };
         let mut taken = 0;
         while let Some(run) = lane.ring.take(most - taken) {
             lane.lend(run, inbox);
@@ -252,6 +261,10 @@ impl Inbound {
             }
         }
         lane.was_empty = taken == 0 && lane.polled;
+        lane.share = match taken == most || lane.ring.credit_is_due() {
+            true => most.saturating_mul(2).max(FIRST_SHARE),
+            false => FIRST_SHARE,
+        };
         if taken == 0 {
             let stays = lane.polled && !lane.ring.is_corrupt();
             if stays && self.to_visit.len() == 1 {
