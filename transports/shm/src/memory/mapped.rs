@@ -89,6 +89,16 @@ impl Medium for RingMemory {
         // use of it as a header against its uses as payload.
         unsafe { AtomicU64::from_ptr(self.record(position).cast()) }
     }
+
+    /// Zeroing whole lines takes fewer stores than zeroing each header's place.
+    fn clear(&self, from: u64, to: u64) {
+        let turn = to.min(self.geometry.end_of_lap(from));
+        for (from, to) in [(from, turn), (turn, to)] {
+            let len = (to - from).min(self.geometry.capacity());
+            // SAFETY: the stretch lies within one lap, and the consumer has released it.
+            unsafe { self.record(from).write_bytes(0, len as usize) };
+        }
+    }
 }
 
 pub(crate) struct BellMemory(Mapping);

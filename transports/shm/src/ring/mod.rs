@@ -114,7 +114,7 @@ impl Geometry {
 
     /// The position at which the lap of `position` ends.
     #[inline]
-    fn end_of_lap(self, position: u64) -> u64 {
+    pub(crate) fn end_of_lap(self, position: u64) -> u64 {
         (position | (self.capacity() - 1)) + 1
     }
 
