@@ -17,3 +17,16 @@ pub mod status;
 pub mod ucp;
 pub mod uct;
 pub mod waker;
+
+// The header lets any thread use these, and the compiler cannot see C doing so.
+const _: () = {
+    const fn shared<T: Send + Sync>() {}
+    shared::<context::ucrux_context>();
+    shared::<waker::ucrux_waker>();
+    shared::<ucp::context::ucrux_ucp_context>();
+    shared::<ucp::memory::ucrux_ucp_region>();
+    shared::<ucp::memory::ucrux_ucp_key>();
+    shared::<uct::md::ucrux_uct_md>();
+    shared::<uct::md::ucrux_uct_region>();
+    shared::<uct::md::ucrux_uct_key>();
+};
