@@ -137,6 +137,11 @@ impl Waiter {
         )?)
     }
 
+    /// Makes the descriptor readable. It needs no lock.
+    pub(crate) fn wake(&self) {
+        self.wake.raise();
+    }
+
     /// Prepares the descriptor, under the domain's lock. `FI_EAGAIN` means: do not sleep.
     pub(crate) fn arm(&self, domain: &Domain, is_ready: impl FnOnce() -> bool) -> Result {
         let work = domain.progress();
@@ -209,6 +214,6 @@ impl Waiters {
         let armed = all.iter().filter_map(Weak::upgrade);
         armed
             .filter(|it| it.is_armed.take())
-            .for_each(|it| it.wake.raise());
+            .for_each(|it| it.wake());
     }
 }

@@ -3,10 +3,11 @@
 mod slots;
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     collections::VecDeque,
     mem::MaybeUninit,
     rc::Rc,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 
 pub(crate) use slots::open;
@@ -106,7 +107,7 @@ pub(crate) struct CompletionQueue {
     /// The length of the format, in words.
     words: usize,
     waiter: Option<Rc<Waiter>>,
-    is_signaled: Cell<bool>,
+    is_signaled: AtomicBool,
     message: RefCell<[MaybeUninit<u8>; 128]>,
 }
 
@@ -160,7 +161,20 @@ impl CompletionQueue {
     }
 
     fn has_news(&self) -> bool {
-        self.is_signaled.get() || !self.is_empty()
+        self.is_signaled.load(SeqCst) || !self.is_empty()
+    }
+
+    /// It touches nothing of the domain's, since its caller is another thread than the sleeper at
+    /// every threading level. A sleeper therefore looks for a signal after it has armed.
+    fn signal(&self) -> Result {
+        let waiter = self.waiter.as_ref().ok_or(INVALID)?;
+        self.is_signaled.store(true, SeqCst);
+        waiter.wake();
+        Ok(())
+    }
+
+    fn take_signal(&self) -> bool {
+        self.is_signaled.swap(false, SeqCst)
     }
 
     /// Moves the successes before the first failure to `out`, and their sources to `sources` as far
@@ -230,6 +244,7 @@ impl Handle<CompletionQueue> {
     pub(crate) fn try_wait(&self) -> Result {
         let (queue, domain) = (&self.state, &self.domain);
         let waiter = queue.waiter.as_ref().ok_or(INVALID)?;
-        domain.locked(|| waiter.arm(domain, || queue.is_signaled.take() || queue.has_news()))
+        let armed = domain.locked(|| waiter.arm(domain, || queue.has_news()));
+        ensure(!queue.take_signal(), AGAIN).and(armed)
     }
 }

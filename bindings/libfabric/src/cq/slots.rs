@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     ffi::{c_char, c_int, c_void},
     mem::MaybeUninit,
     os::fd::AsFd,
@@ -63,7 +63,7 @@ pub(crate) extern "C" fn open(
             size: or(attr.size, QUEUE_SIZE),
             words: entry_size / 8,
             waiter: Waiter::new(domain, attr.wait_obj)?,
-            is_signaled: Cell::new(false),
+            is_signaled: false.into(),
             message: RefCell::new([MaybeUninit::new(0); _]),
         };
         let fid = fid::new(FI_CLASS_CQ, context, &BASE);
@@ -144,7 +144,7 @@ unsafe extern "C" fn sreadfrom(
         let waiter = queue.waiter.as_ref().ok_or(INVALID)?;
         let deadline = Deadline::after(timeout);
         while waiter.block(domain, &deadline, || queue.has_news()) {
-            match domain.locked(|| (queue.is_signaled.take(), queue.take(out, sources))) {
+            match domain.locked(|| (queue.take_signal(), queue.take(out, sources))) {
                 // Another thread was quicker.
                 (false, Err(AGAIN)) => {}
                 (_, result) => return result,
@@ -155,11 +155,7 @@ unsafe extern "C" fn sreadfrom(
 }
 
 extern "C" fn signal(this: &This) -> c_int {
-    this.enter(|queue| {
-        ensure(queue.waiter.is_some(), INVALID)?;
-        queue.is_signaled.set(true);
-        Ok(())
-    }) as c_int
+    guard(|| this.state.signal()) as c_int
 }
 
 unsafe extern "C" fn strerror(
