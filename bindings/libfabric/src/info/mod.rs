@@ -36,6 +36,8 @@ pub(crate) const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 /// Queues take memory only as they fill. An MPI spins on a full one, so the default is long.
 pub(crate) const QUEUE_SIZE: usize = 1 << 20;
 pub(crate) const IOV_LIMIT: usize = 16;
+/// What is advertised unless more is asked for. libfabric's own providers, and so its tests, stop here.
+const USUAL_IOV_LIMIT: usize = 4;
 const MAX_MESSAGE: usize = isize::MAX as usize;
 const MAX_OBJECTS: usize = 1 << 16;
 /// 64 fields of one bit: any bit can be matched or ignored.
@@ -165,7 +167,7 @@ impl Request {
             msg_order: FI_ORDER_SAS,
             inject_size,
             size: or(self.tx.size, QUEUE_SIZE),
-            iov_limit: IOV_LIMIT,
+            iov_limit: self.tx.iov_limit.max(USUAL_IOV_LIMIT),
             rma_iov_limit: 1,
             ..Default::default()
         };
@@ -174,7 +176,7 @@ impl Request {
             op_flags: self.rx.op_flags,
             msg_order: FI_ORDER_SAS,
             size: or(self.rx.size, QUEUE_SIZE),
-            iov_limit: IOV_LIMIT,
+            iov_limit: self.rx.iov_limit.max(USUAL_IOV_LIMIT),
             ..Default::default()
         };
         let ep = fi_ep_attr {

@@ -17,7 +17,9 @@ CASE(hints_are_carried_or_refused) {
     wish->tx_attr->op_flags = FI_COMPLETION | FI_DELIVERY_COMPLETE;
     wish->rx_attr->op_flags = FI_COMPLETION;
     wish->domain_attr->threading = FI_THREAD_DOMAIN;
+    wish->tx_attr->iov_limit = 16;
     struct fi_info *info = info_for(wish);
+    CHECK(info->tx_attr->iov_limit == 16 && info->rx_attr->iov_limit == 4);
     EQUAL(info->caps, FI_MSG | FI_SEND | FI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM);
     EQUAL(info->tx_attr->op_flags, wish->tx_attr->op_flags);
     EQUAL(info->rx_attr->op_flags, FI_COMPLETION);
@@ -31,6 +33,7 @@ CASE(hints_are_carried_or_refused) {
     REFUSED(caps = FI_MSG | FI_HMEM);
     REFUSED(ep_attr->type = FI_EP_MSG);
     REFUSED(tx_attr->msg_order = FI_ORDER_RAW);
+    REFUSED(rx_attr->iov_limit = 17);
     REFUSED(tx_attr->inject_size = 1 << 20);
     REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO);
 }
