@@ -11,7 +11,7 @@ use ucrux::ucp::{
 };
 
 use crate::{
-    abi::{FI_ADDR_NOTAVAIL, FI_MORE},
+    abi::{FI_ADDR_NOTAVAIL, FI_INJECT, FI_MORE},
     error::{INVALID, Result},
     name::Name,
 };
@@ -45,6 +45,8 @@ pub(super) struct Peer {
 struct Backlog {
     unconfirmed: Cell<usize>,
     is_flushing: Cell<bool>,
+    /// Of a message this long only an announcement is sent, until a receive matches it.
+    rendezvous_from: Cell<usize>,
 }
 
 impl Peer {
@@ -62,6 +64,7 @@ impl Peer {
         (len, flags): (usize, u64),
         inject: impl FnOnce(&EndpointRef) -> ucp::Result<()>,
     ) -> ucp::Result<()> {
+        self.learn_path();
         if self.departs_at_once() {
             return inject(&self.link);
         }
@@ -77,18 +80,28 @@ impl Peer {
 
     #[inline(never)]
     fn push_out(&self, worker: &Worker, len: usize, flags: u64) {
-        self.learn_path();
-        if self.departs_at_once() {
-            return;
-        }
         self.backlog.unconfirmed.update(|it| it + len + OVERHEAD);
         if self.backlog.unconfirmed.get() >= MAX_UNCONFIRMED / 2 {
             // The next injection reports a failure.
             let _ = self.confirm();
         }
-        if flags & FI_MORE == 0 {
+        // Reading a send's completion progresses. An injection has none, and the call that follows
+        // it may be for a peer on another transport.
+        if flags & (FI_MORE | FI_INJECT) != FI_MORE {
             worker.progress();
         }
+    }
+
+    /// Counts a send of `len` bytes that is about to be queued: it too fills the socket.
+    #[inline(never)]
+    pub(super) fn expect_send(&self, len: usize) {
+        self.learn_path();
+        let is_eager = match self.departure.get() {
+            Departure::Gathered => len < self.backlog.rendezvous_from.get(),
+            _ => true,
+        };
+        let bytes = if is_eager { len } else { 0 };
+        (self.backlog.unconfirmed).update(|it| it.saturating_add(bytes).saturating_add(OVERHEAD));
     }
 
     /// Starts a flush that clears the present backlog, unless one is under way.
@@ -106,11 +119,20 @@ impl Peer {
     }
 
     /// Notes and logs the connection's path, once it has one.
-    pub(super) fn learn_path(&self) {
-        if self.departure.get() == Departure::Unknown
-            && self.link.state() == EndpointState::Connected
-            && let Some(path) = self.link.paths().messages
+    #[inline(always)]
+    fn learn_path(&self) {
+        if self.departure.get() == Departure::Unknown {
+            self.ask_for_path();
+        }
+    }
+
+    #[cold]
+    fn ask_for_path(&self) {
+        if self.link.state() == EndpointState::Connected
+            && let paths = self.link.paths()
+            && let Some(path) = paths.messages
         {
+            self.backlog.rendezvous_from.set(paths.rendezvous_threshold);
             tracing::info!("messages to a peer take {path}");
             self.departure.set(match path.transport {
                 GATHERING_TRANSPORT => Departure::Gathered,

@@ -100,11 +100,11 @@ impl Endpoint {
 
     #[inline(always)]
     pub(super) fn inject(&self, address: u64, envelope: Envelope, bytes: &[u8]) -> Result {
-        if let (Some(routes), Some(peer)) = (self.routes.get(), self.peers.reachable(address))
+        if let Some(peer) = self.peers.reachable(address)
             && peer.departs_at_once()
             && peer.link.inject(envelope, bytes).is_ok()
         {
-            routes.of(kind_of(envelope)).succeed(0, false);
+            self.routes()?.of(kind_of(envelope)).succeed(0, false);
             return Ok(());
         }
         self.inject_anyhow(address, envelope, bytes)
@@ -133,7 +133,7 @@ impl Endpoint {
                 }
             }
             if !peer.departs_at_once() {
-                peer.learn_path();
+                peer.expect_send(buffer.len());
                 level = level.max(Level::Transmitted);
             }
             let buffer = self.detach_if_injected(buffer, call.flags)?;

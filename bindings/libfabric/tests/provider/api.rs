@@ -118,6 +118,7 @@ cases! {
         a_panic_is_an_error,
         device_memory_is_offered_only_when_asked_for_and_usable,
         the_atomics_that_are_advertised_are_those_that_work,
+        another_thread_signals_a_domain_that_has_no_lock,
         a_poll_set_names_what_has_news,
         every_completion_format_is_filled;
     [SHM, TCP]:
@@ -132,8 +133,10 @@ cases! {
         reads_and_writes,
         atomics,
         device_buffers_move_in_messages_reads_and_writes,
+        a_burst_of_injections_needs_no_further_call,
         injections_need_no_further_call,
         reported_sends_need_no_further_call,
         a_peer_that_dies_behind_a_full_queue_ends_the_retries,
+        a_peer_that_dies_before_the_first_message_gives_errors,
         a_dead_peer_gives_errors;
 }

@@ -1,6 +1,8 @@
 /* Peers in another process that stop calling in, or die. */
 
 #include <signal.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -33,40 +35,109 @@ static void stop_calling_in(void) {
         pause();
 }
 
-CASE(injections_need_no_further_call) {
-    enum { BURST = 1000, LONG = 1 << 20 };
-    static char bytes[LONG];
+enum { MESSAGES = 400, LONGEST = 1 << 20 };
+
+static char outgoing[LONGEST], incoming[LONGEST];
+
+/* What a sender was told, in memory that it shares with its receiver. */
+static struct {
+    atomic_bool is_asked_to_start, has_stopped;
+    size_t lens[MESSAGES];
+    bool is_promised[MESSAGES];
+} *ledger;
+
+/* Reads completions into the ledger, and returns whether there were any. */
+static bool note_completions(void) {
+    struct fi_cq_tagged_entry entry;
+    bool any = false;
+    for (; fi_cq_read(node.tx, &entry, 1) == 1; any = true)
+        ledger->is_promised[(long)entry.op_context] = true;
+    return any;
+}
+
+/* Repeats a call while it says "try again", for longer than a silent peer takes to acknowledge. */
+#define PATIENTLY(call)                                                                \
+    ({                                                                                 \
+        ssize_t result_;                                                               \
+        for (int tries = 0; (result_ = (call)) == -FI_EAGAIN && tries < 300; tries++) \
+            usleep(1000);                                                              \
+        result_;                                                                       \
+    })
+
+/* Returns false if the peer is too far behind. */
+static bool inject_message(int tag, size_t len) {
+    ssize_t result = PATIENTLY(fi_tinject(node.ep, outgoing, len, 0, tag));
+    CHECK(result == 0 || result == -FI_EAGAIN);
+    ledger->lens[tag] = len;
+    return ledger->is_promised[tag] = result == 0;
+}
+
+static void send_message(int tag, size_t len) {
+    ledger->lens[tag] = len;
+    OK(fi_tsend(node.ep, outgoing, len, NULL, 0, tag, CONTEXT(tag)));
+}
+
+/* The sender runs `send` and stops for good, while the receiver stays away, so that every buffer
+ * between them fills. Only then does the receiver ask for the messages that were promised. */
+static void check_promises(void (*send)(void)) {
+    int promised = 0;
+    ledger = mmap(NULL, sizeof *ledger, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(ledger != MAP_FAILED);
+    setenv("UCRUX_TCP_RCVBUF", "32k", 1);
+    memset(outgoing, 7, LONGEST);
     if (!fork_peer()) {
-        OK(fi_send(node.ep, bytes, LONG, NULL, 0, CONTEXT(1)));
-        expect(node.tx, 1, 0);
-        for (int i = 0; i < BURST; i++)
-            OK(RETRIED(fi_inject(node.ep, bytes, i, 0)));
+        OK(RETRIED(fi_inject(node.ep, "x", 1, 0)));
+        while (!ledger->is_asked_to_start)
+            usleep(1000);
+        send();
+        ledger->has_stopped = true;
         stop_calling_in();
     }
-    for (int i = -1; i < BURST; i++) {
-        OK(fi_recv(node.ep, bytes, LONG, NULL, 0, CONTEXT(i)));
-        EQUAL(expect(node.rx, i, 0).len, i < 0 ? LONG : i);
+    OK(fi_recv(node.ep, incoming, 1, NULL, 0, CONTEXT(1)));
+    expect(node.rx, 1, 0);
+    ledger->is_asked_to_start = true;
+    while (!ledger->has_stopped)
+        usleep(1000);
+    for (int tag = 0; tag < MESSAGES; tag++) {
+        if (!ledger->is_promised[tag])
+            continue;
+        OK(fi_trecv(node.ep, incoming, LONGEST, NULL, 0, tag, 0, CONTEXT(tag)));
+        EQUAL(expect(node.rx, tag, 0).len, ledger->lens[tag]);
+        OK(memcmp(incoming, outgoing, ledger->lens[tag]));
+        promised++;
+    }
+    CHECK(promised > 0);
+}
+
+static void inject_a_burst(void) {
+    for (int tag = 0; tag < 3; tag++)
+        CHECK(inject_message(tag, 8));
+    struct iovec iov = {outgoing, 0};
+    for (int tag = 3; tag < 6; tag++) {
+        struct fi_msg_tagged msg = {&iov, NULL, 1, 0, tag, 0, CONTEXT(tag), 0};
+        OK(fi_tsendmsg(node.ep, &msg, FI_INJECT | FI_MORE));
+        ledger->is_promised[tag] = true;
     }
 }
 
-/* The last calls are not injections, but reads that report sends of middling and of small size. */
-CASE(reported_sends_need_no_further_call) {
-    enum { COUNT = 40, LEN = 30000 };
-    static char bytes[LEN];
-    if (!fork_peer()) {
-        for (int i = 0; i < COUNT; i++) {
-            memset(bytes, i, LEN);
-            OK(fi_tsend(node.ep, bytes, i + 1 < COUNT ? LEN : 8, NULL, 0, i, CONTEXT(i)));
-            expect(node.tx, i, 0);
-        }
-        stop_calling_in();
-    }
-    for (int i = 0; i < COUNT; i++) {
-        OK(fi_trecv(node.ep, bytes, LEN, NULL, 0, i, 0, CONTEXT(i)));
-        size_t len = expect(node.rx, i, 0).len;
-        EQUAL(bytes[len - 1], i);
-    }
+CASE(a_burst_of_injections_needs_no_further_call) { check_promises(inject_a_burst); }
+
+static void inject_until_refused(void) {
+    for (int tag = 0; tag < MESSAGES && inject_message(tag, 4000); tag++)
+        continue;
 }
+
+CASE(injections_need_no_further_call) { check_promises(inject_until_refused); }
+
+/* Over TCP the longer ones have two fragments. Short ones follow them into the fullest socket. */
+static void send_until_unreported(void) {
+    for (int tag = 0; tag < 60; tag++)
+        send_message(tag, tag % 3 == 1 ? 20000 : 8);
+    while (PATIENTLY(note_completions() ? 0 : -FI_EAGAIN) == 0)
+        continue;
+}
+
+CASE(reported_sends_need_no_further_call) { check_promises(send_until_unreported); }
 
 static void expect_failure(struct fid_cq *cq, long context) {
     struct fi_cq_err_entry entry = {0};
@@ -95,6 +166,18 @@ CASE(a_peer_that_dies_behind_a_full_queue_ends_the_retries) {
     while ((result = fi_inject(node.ep, bytes, sizeof bytes, 0)) == -FI_EAGAIN || result == 0)
         sched_yield();
     CHECK(result == -FI_ECONNRESET || result == -FI_ENOTCONN);
+}
+
+CASE(a_peer_that_dies_before_the_first_message_gives_errors) {
+    char byte;
+    pid_t child = fork_peer();
+    if (!child)
+        stop_calling_in();
+    OK(fi_recv(node.ep, &byte, 1, NULL, 0, CONTEXT(1)));
+    EQUAL(fi_inject(node.ep, "x", 1, 0), -FI_EAGAIN);
+    OK(kill(child, SIGKILL));
+    CHECK(RETRIED(fi_inject(node.ep, "x", 1, 0)) < 0);
+    EQUAL(RETRIED(fi_cq_read(node.rx, NULL, 0)), -FI_EAVAIL);
 }
 
 CASE(a_dead_peer_gives_errors) {

@@ -1,6 +1,7 @@
 /* Messages, and the ways in which their completions are reported. */
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "cases.h"
 
@@ -262,4 +263,27 @@ CASE(threads_share_an_endpoint_and_sleep) {
     OK(pthread_create(threads, NULL, sleep_until_signaled, NULL));
     OK(fi_cq_signal(b.rx));
     OK(pthread_join(threads[0], NULL));
+}
+
+enum { SIGNALS = 300 };
+
+static atomic_int heard;
+
+static void *signal_in_turn(void *unused) {
+    for (int i = 0; i < SIGNALS; i++) {
+        OK(fi_cq_signal(b.rx));
+        while (heard == i)
+            sched_yield();
+    }
+    return unused;
+}
+
+CASE(another_thread_signals_a_domain_that_has_no_lock) {
+    pthread_t thread;
+    b.info = info_as_for_mpi();
+    open_node(&b);
+    OK(pthread_create(&thread, NULL, signal_in_turn, NULL));
+    for (; heard < SIGNALS; heard++)
+        EQUAL(fi_cq_sread(b.rx, NULL, 0, NULL, -1), -FI_EAGAIN);
+    OK(pthread_join(thread, NULL));
 }
