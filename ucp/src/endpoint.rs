@@ -167,6 +167,13 @@ impl EndpointRef {
         (self.core.engine.borrow_mut()).inject(self.peer, &envelope.into(), bytes)
     }
 
+    /// Whether an inject that was accepted now would be out of this process after the next progress
+    /// call, whatever the peer does.
+    #[doc(hidden)]
+    pub fn has_headroom(&self) -> bool {
+        self.core.engine.borrow().has_headroom(self.peer)
+    }
+
     /// Sends a message of any size. A long one, or one at [`Level::Matched`](crate::Level::Matched),
     /// completes only after a receive has matched it.
     #[inline]

@@ -300,6 +300,11 @@ impl Engine {
         }
     }
 
+    pub(crate) fn has_headroom(&self, id: PeerId) -> bool {
+        let lane = (self.peers.find(id).ok()).and_then(|it| self.peers[it].lanes.first());
+        lane.is_none_or(|it| it.endpoint.has_headroom())
+    }
+
     pub(crate) fn uses_device_rdma(&self, id: PeerId) -> bool {
         let index = self.peers.find(id);
         index.map_or(self.use_device_rdma, |it| self.peers[it].use_device_rdma)

@@ -47,6 +47,18 @@ impl EndpointRef {
         });
     }
 
+    /// Whether a short message that was accepted now would be out of this process after the next
+    /// progress call, whatever the peer does.
+    #[doc(hidden)]
+    pub fn has_headroom(&self) -> bool {
+        let mut has_headroom = true;
+        let _ = self.control(|driver| {
+            has_headroom = driver.has_headroom(self.id);
+            Ok(())
+        });
+        has_headroom
+    }
+
     /// Sends what `pack` writes into the transport's buffer, and returns its length.
     ///
     /// `pack` runs only if there are resources. Inside it, operations on this interface give

@@ -104,6 +104,12 @@ pub unsafe trait IfaceDriver: Any {
     #[doc(hidden)]
     fn expect_more(&mut self, endpoint: EndpointId) {}
 
+    /// Whether a short message that was sent now would be out of this process after the next poll.
+    #[doc(hidden)]
+    fn has_headroom(&mut self, endpoint: EndpointId) -> bool {
+        true
+    }
+
     /// Sends what `packer` writes, and returns its length.
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
         Err(Error::Unsupported)

@@ -3,7 +3,6 @@
 use std::{
     cell::{Cell, Ref, RefCell},
     collections::HashMap,
-    rc::Rc,
 };
 
 use ucrux::ucp::{
@@ -18,10 +17,6 @@ use crate::{
 
 /// The transport that holds bytes back until the next progress call, or until its socket has room.
 const GATHERING_TRANSPORT: &str = "tcp";
-/// How many injected bytes may be unconfirmed there. A socket's buffer takes at least that many.
-const MAX_UNCONFIRMED: usize = 32 << 10;
-/// More than the headers of an injected operation.
-const OVERHEAD: usize = 64;
 
 /// The active message with which the client of a listener tells it its name.
 pub(super) const INTRODUCTION: u16 = 1;
@@ -38,15 +33,6 @@ enum Departure {
 pub(super) struct Peer {
     pub(super) link: EndpointRef,
     departure: Cell<Departure>,
-    backlog: Rc<Backlog>,
-}
-
-#[derive(Default)]
-struct Backlog {
-    unconfirmed: Cell<usize>,
-    is_flushing: Cell<bool>,
-    /// Of a message this long only an announcement is sent, until a receive matches it.
-    rendezvous_from: Cell<usize>,
 }
 
 impl Peer {
@@ -56,71 +42,33 @@ impl Peer {
         self.departure.get() == Departure::AtOnce
     }
 
-    /// Runs `inject`, of `len` bytes, such that they arrive even if the caller never calls in again.
+    /// Runs `inject` such that its bytes arrive even if the caller never calls in again.
     #[inline(always)]
     pub(super) fn inject(
         &self,
         worker: &Worker,
-        (len, flags): (usize, u64),
+        flags: u64,
         inject: impl FnOnce(&EndpointRef) -> ucp::Result<()>,
     ) -> ucp::Result<()> {
         self.learn_path();
         if self.departs_at_once() {
             return inject(&self.link);
         }
-        let result = match self.backlog.unconfirmed.get() < MAX_UNCONFIRMED {
-            true => inject(&self.link),
-            false => self.confirm().and(Err(Error::NoResource)),
-        };
-        if result.is_ok() {
-            self.push_out(worker, len, flags);
+        if !self.link.has_headroom() {
+            return Err(Error::NoResource);
         }
-        result
-    }
-
-    #[inline(never)]
-    fn push_out(&self, worker: &Worker, len: usize, flags: u64) {
-        self.backlog.unconfirmed.update(|it| it + len + OVERHEAD);
-        if self.backlog.unconfirmed.get() >= MAX_UNCONFIRMED / 2 {
-            // The next injection reports a failure.
-            let _ = self.confirm();
-        }
+        inject(&self.link)?;
         // Reading a send's completion progresses. An injection has none, and the call that follows
         // it may be for a peer on another transport.
         if flags & (FI_MORE | FI_INJECT) != FI_MORE {
             worker.progress();
         }
-    }
-
-    /// Counts a send of `len` bytes that is about to be queued: it too fills the socket.
-    #[inline(never)]
-    pub(super) fn expect_send(&self, len: usize) {
-        self.learn_path();
-        let is_eager = match self.departure.get() {
-            Departure::Gathered => len < self.backlog.rendezvous_from.get(),
-            _ => true,
-        };
-        let bytes = if is_eager { len } else { 0 };
-        (self.backlog.unconfirmed).update(|it| it.saturating_add(bytes).saturating_add(OVERHEAD));
-    }
-
-    /// Starts a flush that clears the present backlog, unless one is under way.
-    fn confirm(&self) -> ucp::Result<()> {
-        if self.backlog.is_flushing.get() {
-            return Ok(());
-        }
-        let (backlog, covered) = (Rc::clone(&self.backlog), self.backlog.unconfirmed.get());
-        self.link.flush(Notify::once(move |_| {
-            backlog.unconfirmed.update(|it| it - covered);
-            backlog.is_flushing.set(false);
-        }))?;
-        self.backlog.is_flushing.set(true);
         Ok(())
     }
 
     /// Notes and logs the connection's path, once it has one.
     #[inline(always)]
-    fn learn_path(&self) {
+    pub(super) fn learn_path(&self) {
         if self.departure.get() == Departure::Unknown {
             self.ask_for_path();
         }
@@ -129,10 +77,8 @@ impl Peer {
     #[cold]
     fn ask_for_path(&self) {
         if self.link.state() == EndpointState::Connected
-            && let paths = self.link.paths()
-            && let Some(path) = paths.messages
+            && let Some(path) = self.link.paths().messages
         {
-            self.backlog.rendezvous_from.set(paths.rendezvous_threshold);
             tracing::info!("messages to a peer take {path}");
             self.departure.set(match path.transport {
                 GATHERING_TRANSPORT => Departure::Gathered,
@@ -215,7 +161,6 @@ impl Peers {
             Ok(link) => Entry::Peer(Peer {
                 link,
                 departure: Departure::Unknown.into(),
-                backlog: Rc::default(),
             }),
             Err(error) => {
                 tracing::warn!("{name} is out of reach: {error}");

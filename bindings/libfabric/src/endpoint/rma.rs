@@ -111,8 +111,7 @@ impl Endpoint {
             }
             count_when_applied(link, route)
         };
-        self.inject_with(Kind::Write, (address, bytes.len()), inject)
-            .map(drop)
+        self.inject_with(Kind::Write, address, inject).map(drop)
     }
 }
 

@@ -61,16 +61,16 @@ impl Endpoint {
         started.or_else(|error| route.refuse(call.context, self.after_refusal(error)))
     }
 
-    /// Runs `inject` of `len` bytes, for a call that has no completion. Returns its route.
+    /// Runs `inject` for a call that has no completion. Returns its route.
     #[inline(always)]
     pub(super) fn inject_with(
         &self,
         kind: Kind,
-        (address, len): (u64, usize),
+        address: u64,
         inject: impl FnOnce(&EndpointRef, &Route) -> ucp::Result<()>,
     ) -> Result<&Route> {
         let (route, peer) = (self.routes()?.of(kind), self.peers.get(address)??);
-        match peer.inject(&self.worker, (len, 0), |link| inject(link, route)) {
+        match peer.inject(&self.worker, 0, |link| inject(link, route)) {
             Ok(()) => Ok(route),
             Err(error) => Err(self.after_refusal(error).into()),
         }
@@ -113,7 +113,7 @@ impl Endpoint {
     #[inline(never)]
     fn inject_anyhow(&self, address: u64, envelope: Envelope, bytes: &[u8]) -> Result {
         let inject = |link: &EndpointRef, _: &Route| link.inject(envelope, bytes);
-        let route = self.inject_with(kind_of(envelope), (address, bytes.len()), inject)?;
+        let route = self.inject_with(kind_of(envelope), address, inject)?;
         route.succeed(0, false);
         Ok(())
     }
@@ -126,14 +126,14 @@ impl Endpoint {
                 && bytes.len() <= self.max_inject
             {
                 let inject = |link: &EndpointRef| link.inject(envelope, bytes);
-                match peer.inject(&self.worker, (bytes.len(), call.flags), inject) {
+                match peer.inject(&self.worker, call.flags, inject) {
                     // Without a completion, the caller could not tell how long to keep calling in.
                     Err(Error::NoResource) if is_loud || call.flags & FI_INJECT == 0 => {}
                     sent => return sent.map(|()| route.succeed(call.context, is_loud)),
                 }
             }
             if !peer.departs_at_once() {
-                peer.expect_send(buffer.len());
+                peer.learn_path();
                 level = level.max(Level::Transmitted);
             }
             let buffer = self.detach_if_injected(buffer, call.flags)?;

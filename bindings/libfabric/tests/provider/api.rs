@@ -139,4 +139,6 @@ cases! {
         a_peer_that_dies_behind_a_full_queue_ends_the_retries,
         a_peer_that_dies_before_the_first_message_gives_errors,
         a_dead_peer_gives_errors;
+    [TCP]:
+        an_injection_behind_a_long_transfer_needs_no_further_call;
 }

@@ -151,6 +151,10 @@ unsafe impl IfaceDriver for Driver {
         self.make_due(self.endpoints[endpoint]);
     }
 
+    fn has_headroom(&mut self, endpoint: EndpointId) -> bool {
+        self.connections[self.endpoints[endpoint]].has_headroom()
+    }
+
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
         self.submit(endpoint, |session, shared| {
             session.message(id, packer.limit(), 0, |room| packer.pack(room), shared)

@@ -73,6 +73,8 @@ struct Connection {
     operations: u64,
     /// The socket did not take all of the output.
     is_blocked: bool,
+    /// About how much of the socket's buffer was used since it was last seen to have room.
+    written: usize,
     /// Why a write failed. The connection ends once what the peer sent before has been read.
     broken: Option<Error>,
     /// The poll that last read it.

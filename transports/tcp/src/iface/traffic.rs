@@ -10,14 +10,34 @@ use ucrux_uct::{
 };
 
 use super::{Connection, Driver, Token};
-use crate::session::{Session, Shared};
+use crate::{
+    net::Socket,
+    session::{Session, Shared},
+};
 
 /// After this many operations between two progress calls, one that follows within the gap belongs
 /// to the same burst. A sender that streams then pays one write for each call instead of two.
 const BURST: u64 = 4;
 const BURST_GAP: Duration = Duration::from_micros(20);
 
+/// A socket that polls as writable takes twice this much, at the kernel's smallest usual size.
+const HEADROOM: usize = 8 << 10;
+/// What the kernel charges for a write, beside its bytes.
+const WRITE_COST: usize = 1 << 10;
+
 impl Connection {
+    /// Whether the socket would take all of the output, and a short message more.
+    pub(super) fn has_headroom(&mut self) -> bool {
+        let waiting = self.session.output_len();
+        if self.written + waiting >= HEADROOM {
+            if waiting >= HEADROOM || !self.socket.as_ref().is_some_and(Socket::is_writable) {
+                return false;
+            }
+            self.written = 0;
+        }
+        !self.is_blocked
+    }
+
     fn interest(&self) -> Interest {
         match self.is_blocked {
             true => Interest::ReadWrite,
@@ -93,6 +113,7 @@ impl Driver {
         };
         if connection.session.has_output() {
             self.tallies.writes += 1;
+            connection.written += connection.session.output_len() + WRITE_COST;
             self.pace.note_traffic();
             self.needs_sweep = true;
             connection.watch.note_write();

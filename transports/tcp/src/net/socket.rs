@@ -10,6 +10,7 @@ use std::{
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     io::Errno,
     net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt},
 };
@@ -141,6 +142,12 @@ impl Socket {
     /// Makes the close drop what is unsent, so that none of it arrives after a reported failure.
     pub(crate) fn abort(&self) {
         let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
+    }
+
+    /// Whether a good part of its buffer is free, or a write would fail at once.
+    pub(crate) fn is_writable(&self) -> bool {
+        let (mut socket, now) = ([PollFd::new(self, PollFlags::OUT)], Timespec::default());
+        poll(&mut socket, Some(&now)) == Ok(1)
     }
 
     /// Whether a byte waits to be read.

@@ -178,10 +178,15 @@ impl Session {
         !self.output.is_empty()
     }
 
+    #[inline]
+    pub(crate) fn output_len(&self) -> usize {
+        self.output.buffered() + self.output.own_payload()
+    }
+
     /// Whether gathering more would gain nothing.
     #[inline]
     pub(crate) fn has_full_write(&self) -> bool {
-        self.output.buffered() + self.output.own_payload() >= GATHER
+        self.output_len() >= GATHER
     }
 
     #[inline]

@@ -182,7 +182,7 @@ impl Arguments {
             }
             count_when_applied(link, route)
         };
-        let route = (endpoint.state).inject_with(Kind::Atomic, (peer, size_of::<u64>()), inject);
+        let route = (endpoint.state).inject_with(Kind::Atomic, peer, inject);
         route.map(drop)
     }
 }

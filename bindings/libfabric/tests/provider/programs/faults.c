@@ -77,6 +77,19 @@ static void send_message(int tag, size_t len) {
     OK(fi_tsend(node.ep, outgoing, len, NULL, 0, tag, CONTEXT(tag)));
 }
 
+/* Unless zero, the length of a message that is matched before the receiver goes away. */
+static size_t matched_len;
+
+/* Waits for a receive, and passes over that of the matched message. */
+static size_t length_of_receive(long context) {
+    struct fi_cq_tagged_entry entry;
+    do
+        EQUAL(RETRIED(fi_cq_read(node.rx, &entry, 1)), 1);
+    while (entry.op_context == CONTEXT(-1));
+    EQUAL(entry.op_context, context);
+    return entry.len;
+}
+
 /* The sender runs `send` and stops for good, while the receiver stays away, so that every buffer
  * between them fills. Only then does the receiver ask for the messages that were promised. */
 static void check_promises(void (*send)(void)) {
@@ -87,14 +100,21 @@ static void check_promises(void (*send)(void)) {
     memset(outgoing, 7, LONGEST);
     if (!fork_peer()) {
         OK(RETRIED(fi_inject(node.ep, "x", 1, 0)));
+        if (matched_len)
+            send_message(MESSAGES - 1, matched_len);
+        OK(RETRIED(fi_inject(node.ep, "x", 1, 0)));
         while (!ledger->is_asked_to_start)
             usleep(1000);
         send();
         ledger->has_stopped = true;
         stop_calling_in();
     }
-    OK(fi_recv(node.ep, incoming, 1, NULL, 0, CONTEXT(1)));
-    expect(node.rx, 1, 0);
+    static char matched[LONGEST];
+    OK(fi_trecv(node.ep, matched, LONGEST, NULL, 0, MESSAGES - 1, 0, CONTEXT(-1)));
+    for (int i = 0; i < 2; i++) {
+        OK(fi_recv(node.ep, incoming, 1, NULL, 0, CONTEXT(1)));
+        EQUAL(length_of_receive(1), 1);
+    }
     ledger->is_asked_to_start = true;
     while (!ledger->has_stopped)
         usleep(1000);
@@ -102,11 +122,11 @@ static void check_promises(void (*send)(void)) {
         if (!ledger->is_promised[tag])
             continue;
         OK(fi_trecv(node.ep, incoming, LONGEST, NULL, 0, tag, 0, CONTEXT(tag)));
-        EQUAL(expect(node.rx, tag, 0).len, ledger->lens[tag]);
+        EQUAL(length_of_receive(tag), ledger->lens[tag]);
         OK(memcmp(incoming, outgoing, ledger->lens[tag]));
         promised++;
     }
-    CHECK(promised > 0);
+    CHECK(promised > 0 || matched_len);
 }
 
 static void inject_a_burst(void) {
@@ -138,6 +158,26 @@ static void send_until_unreported(void) {
 }
 
 CASE(reported_sends_need_no_further_call) { check_promises(send_until_unreported); }
+
+static void inject_behind_the_transfer(void) {
+    for (int i = 0; i < 150; i++)
+        usleep(1000), progress();
+    ledger->is_promised[0] = fi_tinject(node.ep, outgoing, 0, 0, 0) == 0;
+}
+
+/* Some of these lengths fill the socket, and leave room in the transport's own buffer. */
+CASE(an_injection_behind_a_long_transfer_needs_no_further_call) {
+    int status;
+    setenv("UCRUX_RNDV_THRESH", "8k", 1);
+    for (matched_len = 128 << 10; matched_len <= 256 << 10; matched_len += 16 << 10) {
+        if (!fork()) {
+            OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
+            check_promises(inject_behind_the_transfer);
+            _exit(0);
+        }
+        CHECK(wait(&status) > 0 && status == 0);
+    }
+}
 
 static void expect_failure(struct fid_cq *cq, long context) {
     struct fi_cq_err_entry entry = {0};
