@@ -198,7 +198,9 @@ unsafe impl IfaceDriver for Driver {
     fn disconnect(&mut self, id: EndpointId) {
         if let Some(outbound) = self.endpoints.remove(id) {
             self.inbound.forget_way_back(outbound.peer_name);
-            self.waiting.retain(|&waiting| waiting != id);
+            if outbound.waiting {
+                self.waiting.retain(|&waiting| waiting != id);
+            }
         }
     }
 

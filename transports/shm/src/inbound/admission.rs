@@ -109,6 +109,7 @@ impl Inbound {
             reply_to: self.ways_back.get(&hello.sender).copied(),
             socket,
         });
+        self.by_sender.insert((hello.sender, key));
         self.to_visit.reserve(self.lanes.len());
         self.enlist(key);
     }

@@ -5,6 +5,7 @@ mod admission;
 mod quiet;
 
 use std::{
+    collections::BTreeSet,
     os::fd::OwnedFd,
     ptr::NonNull,
     rc::Rc,
@@ -94,6 +95,11 @@ impl Lane {
     }
 }
 
+fn lanes_from(by_sender: &BTreeSet<(u64, usize)>, sender: u64) -> impl Iterator<Item = usize> {
+    let entries = by_sender.range((sender, 0)..=(sender, usize::MAX));
+    entries.map(|&(_, key)| key)
+}
+
 /// The one lane in use, while it is polled and empty. It spares an idle poll the walk to its ring.
 #[derive(Clone, Copy)]
 struct Vigil {
@@ -109,6 +115,8 @@ pub(crate) struct Inbound {
     /// Polled lanes, and signalled ones until they are found empty. The first has the next turn.
     to_visit: Vec<usize>,
     lanes: Slab<Lane>,
+    /// Each lane's sender and key.
+    by_sender: BTreeSet<(u64, usize)>,
     max_poll: u16,
     credit_is_due: bool,
     /// Whether a lane has carried anything since the last sweep.
@@ -134,6 +142,7 @@ impl Inbound {
             bell,
             to_visit: Vec::new(),
             lanes: Slab::new(),
+            by_sender: BTreeSet::new(),
             max_poll: domain.max_poll,
             credit_is_due: false,
             needs_sweep: false,
@@ -153,12 +162,8 @@ impl Inbound {
     pub(crate) fn learn_way_back(&mut self, peer: u64, endpoint: EndpointId) {
         self.vigil = None;
         self.ways_back.insert(peer, endpoint);
-        for (_, lane) in self
-            .lanes
-            .iter_mut()
-            .filter(|(_, lane)| lane.sender == peer)
-        {
-            lane.reply_to = Some(endpoint);
+        for key in lanes_from(&self.by_sender, peer) {
+            self.lanes[key].reply_to = Some(endpoint);
         }
     }
 
@@ -314,6 +319,7 @@ impl Inbound {
             tracing::warn!("dropped an shm connection whose message is longer than it promised");
         }
         if corrupt || lane.ending {
+            self.by_sender.remove(&(lane.sender, key));
             self.poller.remove(self.lanes.remove(key).socket);
         }
     }
@@ -333,8 +339,8 @@ impl Inbound {
     /// Tells whether messages from the interface named `sender` have yet to be delivered, and sees
     /// that they will be: a sender may have died before it rang the bell.
     pub(crate) fn collect_mail_from(&mut self, sender: u64) -> bool {
-        let has_mail = |lane: &Lane| lane.sender == sender && lane.ring.has_record();
-        let Some((key, _)) = self.lanes.iter().find(|(_, lane)| has_mail(lane)) else {
+        let has_mail = |&key: &usize| self.lanes[key].ring.has_record();
+        let Some(key) = lanes_from(&self.by_sender, sender).find(has_mail) else {
             return false;
         };
         self.vigil = None;
