@@ -117,8 +117,9 @@ fn dropping_at_each_await_point_leaks_nothing(context: &Context) {
                 && (workers.iter()).all(|it| it.with(|it| it.counters().get("peers")) == Some(0));
             quiet_turns = if is_quiet { quiet_turns + 1 } else { 0 };
         }
-        // The engine keeps one buffer for reassembling active messages.
-        let kept = isize::from(target >= 4);
+        // The engines keep for reuse the stashes of a round's three short messages, and one buffer
+        // for reassembling active messages. A leak would add to those at every round.
+        let kept = 3 + isize::from(target >= 4);
         assert!(
             live_buffers() <= kept,
             "await point {target}, delay {delay}"

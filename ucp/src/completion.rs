@@ -155,7 +155,7 @@ impl Notify {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ensure_room(&self) -> Result<()> {
         match &self.sink {
             Sink::Queue(queue) if queue.len() >= queue.0.size => Err(Error::NoResource),
