@@ -1,5 +1,6 @@
 //! What the tests of several crates share, and that needs none of them. Failures panic.
 
+mod guest;
 pub mod probe;
 
 use std::{
@@ -10,6 +11,8 @@ use std::{
     path::Path,
     process::Command,
 };
+
+pub use guest::assert_loading_has_no_effect;
 
 /// Says that a test lacks a device or program that CI must have. With `CI=true` it fails instead.
 #[track_caller]

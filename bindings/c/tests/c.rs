@@ -171,6 +171,11 @@ fn the_library_links_no_driver() {
 }
 
 #[test]
+fn loading_the_library_has_no_effect() {
+    ucrux_testkit::assert_loading_has_no_effect(shared_library(), "ucrux_");
+}
+
+#[test]
 fn the_example_runs_on_the_shared_library() {
     if !have(&["pkg-config"]) {
         return;

@@ -43,6 +43,11 @@ fn the_library_links_no_libfabric_and_no_driver() {
 }
 
 #[test]
+fn loading_the_library_has_no_effect() {
+    ucrux_testkit::assert_loading_has_no_effect(library(), "fi_prov_ini");
+}
+
+#[test]
 fn fi_info_lists_one_reliable_datagram_endpoint() {
     let Some(mut command) = tool(SHM) else { return };
     let listed = output_of(command.args(["fi_info", "-p", "ucrux"]));
