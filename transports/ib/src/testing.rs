@@ -15,11 +15,12 @@ use crate::{
     flow::Flow,
     mlx5::{Mlx5, Mlx5Ring},
     neighbours::ProcessName,
+    plain::Plain,
     queue::{Lane, Ring},
     rc::Rc,
 };
 
-/// Evaluates `$body` with the interface's driver, whichever it is.
+/// Evaluates `$body` with the interface's mlx5 driver, whichever it is.
 macro_rules! with_either {
     ($iface:expr, $driver:ident => $body:expr) => {
         match $iface.md().transport() {
@@ -27,6 +28,17 @@ macro_rules! with_either {
             _ => with_driver($iface, |$driver: &mut Driver<Rc<Mlx5>>| $body),
         }
         .expect("an idle interface of dc_mlx5 or rc_mlx5")
+    };
+}
+
+/// The same for `rc_verbs` too.
+macro_rules! with_any {
+    ($iface:expr, $driver:ident => $body:expr) => {
+        match $iface.md().transport() {
+            "rc_verbs" => with_driver($iface, |$driver: &mut Driver<Rc<Plain>>| $body)
+                .expect("an idle interface"),
+            _ => with_either!($iface, $driver => $body),
+        }
     };
 }
 
@@ -159,17 +171,17 @@ impl Internals<'_> {
     /// Stops the interface's clock, except for [`advance_to`](Self::advance_to). While it closes,
     /// it calls `step` instead of sleeping, and gives up when that returns false.
     pub fn set_stepper(self, step: impl FnMut() -> bool + 'static) {
-        with_either!(self.0, driver => driver.stepper = Some(Box::new(step)));
+        with_any!(self.0, driver => driver.stepper = Some(Box::new(step)));
     }
 
     /// The time on the interface's clock.
     pub fn now(self) -> Instant {
-        with_either!(self.0, driver => driver.scheme.shared().0.now)
+        with_any!(self.0, driver => driver.scheme.shared().0.now)
     }
 
     /// Does the work that is due at `now`.
     pub fn advance_to(self, now: Instant) {
-        with_either!(self.0, driver => driver.advance_to(now));
+        with_any!(self.0, driver => driver.advance_to(now));
     }
 
     /// Hands out free resources, without the rest of a poll.

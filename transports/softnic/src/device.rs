@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use ucrux_rdma_core_sys::{IBV_NODE_CA, IBV_TRANSPORT_IB, ibv_device};
 
 use crate::card::Card;
-use crate::os::{EIO, Errno};
+use crate::os::{EIO, ENOMEM, Errno};
 use crate::report::Report;
 use crate::threaded::{self, Service};
 use crate::{DEVICE_NAME, LinkLayer, lock};
@@ -98,6 +98,14 @@ impl Device {
         let card = lock(&self.card);
         self.waiting_for_card.fetch_sub(1, Ordering::Relaxed);
         Ok(card)
+    }
+
+    /// Stands for the kernel locking the pages of a new region or queue.
+    pub(crate) fn lock_pages(&self) -> Result<(), Errno> {
+        if let Some(left) = &mut self.card()?.shared.locks_left {
+            *left = left.checked_sub(1).ok_or(ENOMEM)?;
+        }
+        Ok(())
     }
 
     /// The card, for whatever runs it.

@@ -87,6 +87,7 @@ struct State {
     nodes: Vec<Node>,
     flows: Vec<Flow>,
     losses: Vec<Matcher>,
+    forged_immediate: Option<u32>,
 }
 
 /// A network of adapters that shares nothing with any other, and has no thread or clock.
@@ -136,6 +137,7 @@ impl Fabric {
             nodes: Vec::new(),
             flows: Vec::new(),
             losses: Vec::new(),
+            forged_immediate: None,
         };
         Self {
             state: Arc::new(Mutex::new(state)),
@@ -179,6 +181,11 @@ impl Fabric {
     /// Only sends and writes of up to 4 KiB are offered.
     pub fn lose_next(&self, matches: impl FnMut(&Message<'_>) -> bool + Send + 'static) {
         lock(&self.state).losses.push(Box::new(matches));
+    }
+
+    /// Has the next request arrive with this [`Message::immediate`] instead of its own.
+    pub fn garble_next(&self, immediate: u32) {
+        lock(&self.state).forged_immediate = Some(immediate);
     }
 
     /// Puts a queue pair, DCI or DCT in error. Returns whether there is one with that number.
@@ -234,6 +241,12 @@ impl Adapter {
     /// Prints this card's work requests and completions on standard error.
     pub fn set_trace(&self, trace: bool) {
         self.device.card_to_run().shared.trace = trace;
+    }
+
+    /// Lets `count` more regions and queues be made, and then refuses them with `ENOMEM`, as the
+    /// kernel does at `RLIMIT_MEMLOCK`. `None` lifts the limit.
+    pub fn limit_locking(&self, count: Option<u32>) {
+        self.device.card_to_run().shared.locks_left = count;
     }
 
     /// Stops or resumes the card. Requests to it wait, and do not time out.
@@ -337,13 +350,13 @@ impl State {
                 waiting += 1;
                 continue;
             };
-            let Some(packet) = self.flows[index].packets.pop_front() else {
+            let Some(mut packet) = self.flows[index].packets.pop_front() else {
                 continue;
             };
             if self.flows[index].packets.is_empty() {
                 self.flows.swap_remove(index);
             }
-            let injected = self.inject(&packet);
+            let injected = self.inject(&mut packet);
             let mut card = device.card_to_run();
             card.receive(packet, injected);
             self.collect(&mut card);
@@ -351,7 +364,10 @@ impl State {
         is_busy
     }
 
-    fn inject(&mut self, packet: &Packet) -> Injected {
+    fn inject(&mut self, packet: &mut Packet) -> Injected {
+        if let Body::Request(request) = &mut packet.body {
+            request.immediate = self.forged_immediate.take().unwrap_or(request.immediate);
+        }
         let Body::Request(request) = &packet.body else {
             return Injected::Nothing;
         };

@@ -4,9 +4,11 @@
 use std::{rc::Rc, time::Duration};
 
 use ucrux_config::Config;
-use ucrux_ib::{DcMlx5, RcMlx5, testing::Internals};
+use ucrux_ib::{DcMlx5, RcMlx5, RcVerbs, testing::Internals};
 use ucrux_softnic::{Adapter, Fabric, LinkLayer};
 use ucrux_uct::{Capabilities, Context, Endpoint, Iface, Md, Worker};
+
+pub(crate) const TRANSPORTS: [&str; 3] = ["dc_mlx5", "rc_mlx5", "rc_verbs"];
 
 /// An interface with an adapter and a worker of its own. Its clock stands still by itself.
 pub(crate) struct Node {
@@ -65,7 +67,8 @@ impl Cluster {
         }
         let builder = Context::builder()
             .transport(DcMlx5::new())
-            .transport(RcMlx5::new());
+            .transport(RcMlx5::new())
+            .transport(RcVerbs::new());
         let link_layer = [LinkLayer::InfiniBand, LinkLayer::Ethernet][seed as usize % 2];
         Self {
             fabric: Fabric::new(seed, link_layer),

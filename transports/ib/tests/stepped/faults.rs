@@ -10,8 +10,7 @@ use std::{
 
 use ucrux_softnic::Chaos;
 use ucrux_uct::{
-    Access, Address, AmId, AtomicOp, Completion, EndpointRef, EndpointState, Error, Pending,
-    Result, Step,
+    Access, AmId, AtomicOp, Completion, EndpointRef, EndpointState, Error, Pending, Result, Step,
 };
 
 use crate::cluster::{Cluster, Node};
@@ -20,11 +19,11 @@ const ID: AmId = AmId::new(0);
 /// The pace of probes on one host.
 const INTERVAL: Duration = Duration::from_millis(50);
 
-fn send(endpoint: &EndpointRef) -> Result<()> {
+pub(crate) fn send(endpoint: &EndpointRef) -> Result<()> {
     endpoint.am_short(ID, 0, &[])
 }
 
-fn count_messages(node: &Node) -> Rc<Cell<u32>> {
+pub(crate) fn count_messages(node: &Node) -> Rc<Cell<u32>> {
     let count = Rc::new(Cell::new(0));
     let shared = Rc::clone(&count);
     node.iface
@@ -40,7 +39,7 @@ fn probe(cluster: &Cluster, node: &Node) {
     cluster.settle(&[node]);
 }
 
-fn dc(settings: &str) -> (Cluster, [Node; 3]) {
+pub(crate) fn dc(settings: &str) -> (Cluster, [Node; 3]) {
     let cluster = Cluster::new("dc_mlx5", 0, &format!("IB_RX_QUEUE_LEN=31 {settings}"));
     let nodes = [(); 3].map(|()| cluster.node());
     (cluster, nodes)
@@ -274,48 +273,6 @@ fn a_peer_is_forgotten_on_both_sides_with_its_last_endpoint() {
     drop(endpoints);
     cluster.settle(&[&a, &b]);
     assert_eq!([&a, &b].map(|node| node.counter("peers")), [0, 0]);
-}
-
-#[test]
-fn an_address_with_the_wrong_secret_delivers_nothing() {
-    let (cluster, [a, b, _]) = dc("");
-    let (mut address, received) = (b.iface.address().as_bytes().to_vec(), count_messages(&b));
-    *address.last_mut().unwrap() ^= 1;
-    let endpoint = a
-        .iface
-        .connect(&Address::from_bytes(&address).unwrap())
-        .unwrap();
-    send(&endpoint).unwrap();
-    cluster.settle(&[&a, &b]);
-    assert!(matches!(endpoint.state(), EndpointState::Failed(_)));
-    assert_eq!((received.get(), b.counter("peers")), (0, 0));
-}
-
-#[test]
-fn a_connection_with_the_wrong_secret_delivers_nothing() {
-    // The highest byte of the first sequence number, counted back from the address's last.
-    const SECRET: usize = 14;
-    for (damage, delivered) in [(0, 1), (0x40, 0)] {
-        let cluster = Cluster::new("rc_mlx5", 0, "IB_RX_QUEUE_LEN=31");
-        let [a, b] = [(); 2].map(|()| cluster.node());
-        let received = count_messages(&b);
-        let ends = [&a, &b].map(|node| node.iface.create_endpoint().unwrap());
-        for (own, other) in [(0, 1), (1, 0)] {
-            let mut address = ends[other].1.as_bytes().to_vec();
-            *address.iter_mut().nth_back(SECRET).unwrap() ^= damage;
-            let address = Address::from_bytes(&address).unwrap();
-            ends[own].0.connect_to(&address).unwrap();
-        }
-        send(&ends[0].0).unwrap();
-        for _ in 0..20 {
-            cluster.fabric.settle();
-            b.progress();
-        }
-        assert_eq!(received.get(), delivered);
-        let violations = cluster.fabric.violations();
-        let blames_secret = violations.iter().any(|it| it.contains("rq_psn"));
-        assert_eq!(blames_secret, delivered == 0, "{violations:?}");
-    }
 }
 
 #[test]

@@ -2,4 +2,6 @@
 
 mod cluster;
 mod faults;
+mod locked_memory;
 mod simulation;
+mod strangers;

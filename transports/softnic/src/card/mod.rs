@@ -49,6 +49,8 @@ pub(crate) struct Shared {
     /// The most payload in one packet.
     pub(crate) segment: u32,
     pub(crate) trace: bool,
+    /// How many more regions and queues may be made before the locked-memory limit, if there is one.
+    pub(crate) locks_left: Option<u32>,
     pub(crate) report: Arc<Report>,
     pub(crate) random: Random,
     pub(crate) keys: Keys,
@@ -115,6 +117,7 @@ impl Card {
                 now: Duration::ZERO,
                 segment,
                 trace: false,
+                locks_left: None,
                 report,
                 last_epoch: random.next() >> 1,
                 random,

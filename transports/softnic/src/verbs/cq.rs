@@ -165,6 +165,7 @@ fn create(
     stride: u16,
     channel: Option<Arc<Handle<Channel>>>,
 ) -> Result<*mut ibv_cq, Errno> {
+    context.device.lock_pages()?;
     let ring = CompletionRing::new((attr.cqe + 1).next_power_of_two(), stride.into())?;
     let mut card = context.device.card()?;
     let number = card.next_number();

@@ -203,6 +203,7 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
         } else if !os::could_pin(start, length, writable) {
             return Err(EFAULT);
         }
+        context.device.lock_pages()?;
         // SAFETY: the program keeps registered memory mapped, and the card uses it only while the
         // key exists and with the rights given here.
         let memory = unsafe { Dma::new(start, length) };

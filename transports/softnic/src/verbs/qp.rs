@@ -128,6 +128,7 @@ pub(super) unsafe extern "C" fn create_direct_qp(
                 "it and both CQs must be of this context",
             )));
         }
+        context.device.lock_pages()?;
         let record = QueueMemory::new(8)?;
         let count = size_send_queue(&mut init.cap, transport).map_err(refuse)?;
         let blocks = QueueMemory::new(count as usize * BLOCK)?;

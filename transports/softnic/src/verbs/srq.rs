@@ -70,6 +70,7 @@ pub(super) unsafe extern "C" fn create_srq(
         let context = domain.context.clone();
         let shape = shape(init.attr.max_wr, init.attr.max_sge, true);
         let shape = shape.map_err(|breach| context.refuse("ibv_create_srq", breach))?;
+        context.device.lock_pages()?;
         let ring = ring(shape, QueueMemory::new(8)?, true)?;
         for index in 1..ring.count as u16 {
             ring.set_link(index - 1, index);
