@@ -49,6 +49,12 @@ impl Options {
     fn deadline(&self) -> Duration {
         Duration::from_secs(self.deadline.into())
     }
+
+    fn print_failure(&self, error: &dyn Error) {
+        let who = (self.member).map_or("supervisor".into(), |id| format!("member {id}"));
+        let (transport, seed) = (&self.transport, self.seed);
+        eprintln!("FAILED on {transport} with seed {seed}: {who}: {error}");
+    }
 }
 
 /// Ends the run with a message unless the condition holds.
@@ -64,14 +70,13 @@ use ensure;
 
 fn main() -> ExitCode {
     let options = Options::parse();
-    let (who, outcome) = match options.member {
-        Some(id) => (format!("member {id}"), member::run(id, &options)),
-        None => ("supervisor".into(), supervisor::run(&options)),
+    let outcome = match options.member {
+        Some(id) => member::run(id, &options),
+        None => supervisor::run(&options),
     };
     let Err(error) = outcome else {
         return ExitCode::SUCCESS;
     };
-    let (transport, seed) = (options.transport, options.seed);
-    eprintln!("FAILED on {transport} with seed {seed}: {who}: {error}");
+    options.print_failure(&*error);
     ExitCode::FAILURE
 }

@@ -20,6 +20,8 @@ use crate::{
 /// The members with numbers below this never end, so that a leak has time to show.
 const SURVIVORS: u64 = 2;
 const DISTURBANCES_PER_ROUND: usize = 6;
+/// How long the others may take to give their view of a failure.
+const LAST_WORDS: Duration = Duration::from_secs(3);
 
 /// Each run takes one value of each, so that seeds reach different protocols and shortages.
 const VARIED: [(&str, &[&str]); 6] = [
@@ -42,7 +44,6 @@ struct Supervisor<'a> {
     options: &'a Options,
     random: Random,
     settings: Vec<(&'a str, &'a str)>,
-    events: (Sender<Event>, Receiver<Event>),
     next_id: u64,
     members: BTreeMap<u64, Member>,
     /// Those that were killed or told to leave, until they have exited.
@@ -51,6 +52,8 @@ struct Supervisor<'a> {
     unmet: BTreeSet<(u64, u64)>,
     histories: [Vec<Usage>; SURVIVORS as usize],
     totals: Totals,
+    /// Dropped after the members, which would otherwise complain of broken pipes.
+    events: (Sender<Event>, Receiver<Event>),
 }
 
 pub(crate) fn run(options: &Options) -> Outcome {
@@ -212,8 +215,9 @@ impl<'a> Supervisor<'a> {
             Some(Report::Ready(address)) => self.introduce(id, address),
             Some(Report::Met(peer)) => drop(self.unmet.remove(&(id, peer))),
             Some(Report::Lost { peer, cause }) => ensure!(
-                !self.members.contains_key(&peer) || !self.members.contains_key(&id),
-                "member {id} lost member {peer}, which lives: {cause}"
+                !self.are_alive(id, peer),
+                "member {id} lost member {peer}, which lives: {cause}{}",
+                self.other_losses()
             ),
             Some(Report::Checked(totals)) => {
                 for (name, count) in totals {
@@ -228,6 +232,26 @@ impl<'a> Supervisor<'a> {
             }
         }
         Ok(())
+    }
+
+    fn are_alive(&self, one: u64, other: u64) -> bool {
+        self.members.contains_key(&one) && self.members.contains_key(&other)
+    }
+
+    /// The further losses among live members, a line for each. The side that ends a connection
+    /// revokes its keys before it reports, so the first report may tell of a mere consequence.
+    fn other_losses(&self) -> String {
+        let (end, mut lines) = (Instant::now() + LAST_WORDS, String::new());
+        while let Some(left) = end.checked_duration_since(Instant::now())
+            && let Ok((id, report)) = self.events.1.recv_timeout(left)
+        {
+            if let Some(Report::Lost { peer, cause }) = report
+                && self.are_alive(id, peer)
+            {
+                lines += &format!("\n  member {id} lost member {peer}: {cause}");
+            }
+        }
+        lines
     }
 
     /// Has a new member and each of the others connect to each other at once.

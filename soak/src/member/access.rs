@@ -136,7 +136,7 @@ impl Accesses {
                         endpoint.put(bytes.to_vec(), place, notify)
                     })?;
                 }
-                wire.accept(wire.endpoint.fence())?;
+                wire.accept("a fence", wire.endpoint.fence())?;
                 self.get(None, wire, shared)?;
             }
             2 => {
@@ -152,7 +152,7 @@ impl Accesses {
                     let added = wire.injected(wire.endpoint.atomic_inject(add, key.at(0)))?;
                     self.counter += u64::from(added);
                 }
-                wire.accept(wire.endpoint.fence())?;
+                wire.accept("a fence", wire.endpoint.fence())?;
                 self.step = Step::Atomic;
                 wire.start(Purpose::Access, shared, |endpoint, notify| {
                     endpoint.atomic(add, key.at(0), notify)

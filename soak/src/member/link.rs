@@ -56,7 +56,10 @@ impl Wire {
         self.started = self.started.wrapping_add(1);
         let context = self.peer << 32 | u64::from(self.started);
         let started = operation(&self.endpoint, shared.queue.notify(context));
-        let started = self.accept(started.map_err(Into::into))?;
+        let started = self.accept(
+            format_args!("starting {purpose:?}"),
+            started.map_err(Into::into),
+        )?;
         if started.is_some() {
             self.unfinished.insert(context, purpose);
         }
@@ -72,10 +75,15 @@ impl Wire {
     }
 
     /// Reports a failure to the supervisor, which knows whether the peer has really gone.
-    pub(super) fn accept<T>(&mut self, result: Result<T, Error>) -> Outcome<Option<T>> {
+    pub(super) fn accept<T>(
+        &mut self,
+        what: impl fmt::Display,
+        result: Result<T, Error>,
+    ) -> Outcome<Option<T>> {
         if let (Err(cause), false) = (&result, self.is_broken) {
             self.is_broken = true;
-            let (peer, cause) = (self.peer, cause.to_string());
+            let (peer, state) = (self.peer, self.endpoint.state());
+            let cause = format!("{cause} (from {what}; the endpoint is {state:?})");
             report(&Report::Lost { peer, cause })?;
         }
         Ok(result.ok())
@@ -84,7 +92,7 @@ impl Wire {
     /// Whether an `inject` call acted. If it had no room, the caller queues the operation instead.
     pub(super) fn injected(&mut self, result: Result<(), Error>) -> Outcome<bool> {
         let has_no_room = matches!(result, Err(Error::NoResource | Error::TooLong));
-        Ok(!has_no_room && self.accept(result)?.is_some())
+        Ok(!has_no_room && self.accept("an injection", result)?.is_some())
     }
 }
 
@@ -199,7 +207,8 @@ impl Link {
         let purpose = wire.unfinished.remove(&done.context).expect("it is owned");
         let is_receive = matches!(purpose, Purpose::Receive(_));
         let was_withdrawn = is_receive && done.result == Err(Error::Canceled);
-        if was_withdrawn || wire.accept(done.result)?.is_none() {
+        let what = format_args!("{:?} for {purpose:?}", done.operation);
+        if was_withdrawn || wire.accept(what, done.result)?.is_none() {
             return Ok(());
         }
         match purpose {
@@ -213,7 +222,7 @@ impl Link {
     pub(super) fn on_end(&mut self, cause: Error) -> Outcome {
         ensure!(!self.has_ended, "member {} ended twice", self.peer());
         self.has_ended = true;
-        self.wire.accept::<()>(Err(cause)).map(drop)
+        self.wire.accept::<()>("its end", Err(cause)).map(drop)
     }
 }
 

@@ -6,7 +6,7 @@ mod messages;
 
 use std::{
     collections::BTreeMap,
-    io, mem,
+    io, mem, process,
     sync::mpsc::{self, Receiver, TryRecvError},
     thread,
     time::{Duration, Instant},
@@ -69,6 +69,17 @@ struct Member<'a> {
 pub(crate) fn run(id: u64, options: &Options) -> Outcome {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let mut member = Member::new(id, options)?;
+    // Dropping the member revokes its keys, and a peer's complaint of that would have it killed
+    // before it had named the cause.
+    if let Err(error) = obey(&mut member) {
+        options.print_failure(&*error);
+        process::exit(1);
+    }
+    Ok(())
+}
+
+/// Works and follows orders, until it is told to leave.
+fn obey(member: &mut Member<'_>) -> Outcome {
     let (sender, orders) = mpsc::channel();
     let waker = member.shared.worker.wake_handle();
     thread::spawn(move || {
@@ -85,7 +96,7 @@ pub(crate) fn run(id: u64, options: &Options) -> Outcome {
         match orders.try_recv() {
             Ok(Order::Meet { peer, address }) => member.meet(peer, &address)?,
             Ok(Order::Settle { peers }) => {
-                member.phase = Phase::Settling(peers, Instant::now() + options.deadline());
+                member.phase = Phase::Settling(peers, Instant::now() + member.options.deadline());
             }
             Ok(Order::Resume) => member.resume(),
             Ok(Order::Leave) | Err(TryRecvError::Disconnected) => return member.report_totals(),
@@ -213,7 +224,12 @@ impl<'a> Member<'a> {
                 link.on_message(handler, header, &bytes, &mut self.shared)
             }
             (Some(link), Upcall::Ended(_, cause)) => link.on_end(cause),
-            (None, _) => Err(format!("a handler ran for {id:?}, which has ended").into()),
+            (None, Upcall::Message(_, handler, ..)) => {
+                Err(format!("a {handler:?} message came from {id:?}, which has ended").into())
+            }
+            (None, Upcall::Ended(_, cause)) => {
+                Err(format!("{id:?}, to which no endpoint leads, has ended: {cause}").into())
+            }
         }
     }
 
