@@ -141,7 +141,7 @@ impl Engine {
                 if let Ok(index) = self.peers.find(id)
                     && let Phase::Draining(cause) = self.peers[index].phase
                 {
-                    self.end(index, cause);
+                    self.finish_drain(index, cause);
                 }
                 false
             }

@@ -120,6 +120,17 @@ impl Engine {
         }
     }
 
+    /// Ends a peer that was draining. A card reports a failure only after all that it has
+    /// acknowledged, so whatever it delivers later was never flushed, and would reach a user who has
+    /// already forgotten the peer.
+    pub(super) fn finish_drain(&mut self, index: usize, cause: Error) {
+        let lane = self.peers[index].lanes.first();
+        match lane.is_some_and(|lane| self.resource(lane.local).is_rdma_device()) {
+            true => self.cut_off(index, cause),
+            false => self.end(index, cause),
+        }
+    }
+
     /// From now on, connecting to the peer's worker makes a new connection.
     fn forget_address(&mut self, index: usize) {
         let peer = &self.peers[index];

@@ -3,7 +3,7 @@
 use ucrux::ucp::{Access, EndpointState, Error, Notify, Operation, Remote, Selector};
 use ucrux_gtest::{Log, Progress, Target, contents, payload};
 
-use super::fixture::{Duo, Node, needs_two_workers};
+use super::fixture::{Duo, Node, needs_two_workers, only};
 
 pub(crate) fn a_connection_lasts_until_both_sides_have_closed(target: &Target) {
     needs_two_workers(target);
@@ -164,4 +164,27 @@ pub(crate) fn a_dropped_worker_still_answers_close_and_flush(target: &Target) {
         .map(|it| (it.operation, it.result))
         .collect();
     assert_eq!(heard, [(Operation::Close, Err(Error::Closed))]);
+}
+
+/// A DC target takes anyone's packets, so those of a peer that has died can still be on their way.
+/// Here they come from one that has yet to hear of the failure.
+#[test]
+fn nothing_arrives_over_dc_once_the_error_handler_has_run() {
+    let duo = Duo::new(&only("dc_mlx5", "softnic0:1"));
+    let (survivor, heard) = (&duo.sender, Log::new());
+    let back = duo.receiver.connect(&survivor.address()).unwrap();
+    let sink = heard.clone();
+    survivor.set_am_handler(0, move |message| sink.push(message.header()));
+    duo.wait_until(|| back.state() == EndpointState::Connected);
+    duo.wait_for(|| back.am_inject(0, 1, b"in time").ok());
+    duo.wait_until(|| !heard.is_empty());
+
+    let (region, key) = duo.window(8, false);
+    region.revoke().unwrap();
+    duo.endpoint.put_inject(b"refused", key.at(0)).unwrap();
+    survivor.wait_until(|| !survivor.ended.is_empty());
+    back.am_inject(0, 2, b"late").unwrap();
+    back.inject(1, b"late").unwrap();
+    survivor.wait_until(|| survivor.count("dropped") == 2 || survivor.peek(1).is_some());
+    assert_eq!((heard.take(), survivor.peek(1)), (vec![1], None));
 }
