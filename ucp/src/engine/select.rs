@@ -15,10 +15,9 @@ use crate::{
 /// With this many peers, a transport that pairs endpoints gives way to one on the same device that
 /// does not: each pair takes room in the device's cache.
 const MANY_PEERS: usize = 64;
-/// The sizes from which a round trip and a registration cost less than copying does: within a host,
-/// across a network, and where registering pins pages.
-const RENDEZVOUS_FROM: [usize; 3] = [64 << 10, 128 << 10, 256 << 10];
-/// The same without the round trip: usually, and where registering pins pages.
+/// The sizes from which a round trip and a registration cost less than copying does: usually, and
+/// where registering pins pages.
+const RENDEZVOUS_FROM: [usize; 2] = [128 << 10, 256 << 10];
 const ZCOPY_FROM: [usize; 2] = [16 << 10, 256 << 10];
 
 /// One of our resources that reaches one of the peer's.
@@ -118,10 +117,7 @@ impl Engine {
     /// The length from which messages to a peer with this `window` use a rendezvous.
     pub(super) fn choose_threshold(&self, index: usize, window: usize) -> usize {
         let resource = self.resource(self.peers[index].lanes[0].local);
-        let usual = match resource.has(Capabilities::INTER_HOST) {
-            true => RENDEZVOUS_FROM[1 + usize::from(resource.is_rdma_device())],
-            false => RENDEZVOUS_FROM[0],
-        };
+        let usual = RENDEZVOUS_FROM[usize::from(resource.is_rdma_device())];
         let stated = self
             .context
             .0

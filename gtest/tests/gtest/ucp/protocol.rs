@@ -29,7 +29,7 @@ fn assert_cut_off(node: &Node, mock: &Mock, endpoint: &Endpoint) {
 
 #[test]
 fn a_malformed_clear_ends_the_connection_and_moves_no_byte() {
-    const LEN: u64 = 100_000;
+    const LEN: u64 = 600_000;
     let node = node();
     for len in [Some(0), Some(LEN + 1), Some(u64::MAX), None] {
         let (mock, endpoint) = Mock::connected(&node);
