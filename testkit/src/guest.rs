@@ -15,15 +15,16 @@ const TOOLCHAIN_CONSTRUCTORS: [&str; 6] = [
 ];
 
 /// Asserts that a shared library, which must have its symbols, has no constructor of its own, uses
-/// no hook of the allocator, and exports only names that start with `prefix`. So it cannot stand in
-/// for `malloc`, `mmap` or any other function of the C library.
+/// no hook of the allocator, and exports only names that start with one of `prefixes`. So it cannot
+/// stand in for `malloc`, `mmap` or any other function of the C library.
 #[track_caller]
-pub fn assert_loading_has_no_effect(library: impl AsRef<Path>, prefix: &str) {
+pub fn assert_loading_has_no_effect(library: impl AsRef<Path>, prefixes: &[&str]) {
     let library = library.as_ref();
     let exports = list("nm", "-D --defined-only", library);
     assert!(!exports.is_empty(), "{library:?} exports nothing");
     for name in exports.iter().filter_map(|row| row.last()) {
-        assert!(name.starts_with(prefix), "{library:?} exports {name}");
+        let is_ours = prefixes.iter().any(|prefix| name.starts_with(prefix));
+        assert!(is_ours, "{library:?} exports {name}");
     }
     for name in list("nm", "-D", library)
         .iter()

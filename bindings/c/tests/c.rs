@@ -172,7 +172,7 @@ fn the_library_links_no_driver() {
 
 #[test]
 fn loading_the_library_has_no_effect() {
-    ucrux_testkit::assert_loading_has_no_effect(shared_library(), "ucrux_");
+    ucrux_testkit::assert_loading_has_no_effect(shared_library(), &["ucrux_"]);
 }
 
 #[test]

@@ -44,7 +44,9 @@ fn the_library_links_no_libfabric_and_no_driver() {
 
 #[test]
 fn loading_the_library_has_no_effect() {
-    ucrux_testkit::assert_loading_has_no_effect(library(), "fi_prov_ini");
+    // The second is there only in a build for tests.
+    let exports = ["fi_prov_ini", "ucrux_fi_test_allocate"];
+    ucrux_testkit::assert_loading_has_no_effect(library(), &exports);
 }
 
 #[test]
