@@ -3,7 +3,10 @@
 //! A record is a header word and then its payload, padded to [`ALIGNMENT`]. The header is in the
 //! host's byte order: the payload's length from bit 8, bit 7 set, and the handler id below.
 
-use std::sync::atomic::{self, AtomicU64, Ordering};
+use std::{
+    mem::MaybeUninit,
+    sync::atomic::{self, AtomicU64, Ordering},
+};
 
 /// The bytes before the payload.
 pub const HEADER: usize = 8;
@@ -29,6 +32,19 @@ pub const fn decode(header: u64) -> (u8, usize) {
 #[inline]
 pub const fn footprint(len: usize) -> usize {
     (HEADER + len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
+}
+
+/// Fills all of `to` with a message of the short layout, and returns its length.
+///
+/// # Panics
+///
+/// If `to` is not eight bytes longer than `payload`.
+#[inline]
+pub fn write_short(to: &mut [MaybeUninit<u8>], header: u64, payload: &[u8]) -> usize {
+    let (to_header, to_payload) = to.split_at_mut(size_of::<u64>());
+    to_header.write_copy_of_slice(&header.to_le_bytes());
+    to_payload.write_copy_of_slice(payload);
+    to.len()
 }
 
 /// Makes a record, whose payload is written, visible to its reader. Then tells whether the reader

@@ -4,7 +4,7 @@
 
 use std::{mem::MaybeUninit, task::Poll, time::Instant};
 
-use ucrux_ucs::sys::random_secret;
+use ucrux_ucs::{record::write_short, sys::random_secret};
 use ucrux_uct::{
     Access, AmId, Error, Iov, Remote, Result, SetupError, Span,
     transport::{
@@ -109,12 +109,7 @@ unsafe impl IfaceDriver for Driver {
         payload: &[u8],
     ) -> Result<()> {
         let len = size_of::<u64>() + payload.len();
-        let write = |to: &mut [MaybeUninit<u8>]| {
-            let (to_header, to_payload) = to.split_at_mut(size_of::<u64>());
-            to_header.write_copy_of_slice(&header.to_le_bytes());
-            to_payload.write_copy_of_slice(payload);
-            Ok(len)
-        };
+        let write = |to: &mut [MaybeUninit<u8>]| Ok(write_short(to, header, payload));
         // SAFETY: `write` initializes all `len` bytes.
         unsafe { self.filling().append(id, len, write) }?;
         self.lane = Some(self.host.express_lane(endpoint));

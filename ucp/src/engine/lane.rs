@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
+use ucrux_ucs::racy::LINE;
 use ucrux_uct::{self as uct, AmId, Limits, Result, Writer};
 
 use crate::{Buffer, wire};
 
 /// Packets up to this size are put together on the stack, and sent the short way.
 const STACK_PACKET: usize = 128;
-/// The size of a cache line.
-pub(super) const LINE: usize = 64;
 
 pub(super) struct Lane {
     pub(super) endpoint: uct::EndpointRef,

@@ -1,10 +1,10 @@
 //! Sending tagged and untagged messages.
 
+use ucrux_ucs::racy::LINE;
 use ucrux_uct::{Error, Result};
 
 use super::{
     Engine,
-    lane::LINE,
     peer::Peer,
     pump::Turn,
     request::{Awaits, Request, Step},

@@ -12,7 +12,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_ucs::sys::{Poller, Process};
+use ucrux_ucs::{
+    record::write_short,
+    sys::{Poller, Process},
+};
 use ucrux_uct::{
     Access, AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
     transport::{
@@ -96,12 +99,7 @@ impl Driver {
     #[inline(never)]
     fn am_long(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> Result<()> {
         let len = size_of::<u64>() + payload.len();
-        let write = |to: &mut [MaybeUninit<u8>], _| {
-            let (to_header, to_payload) = to.split_at_mut(size_of::<u64>());
-            to_header.write_copy_of_slice(&header.to_le_bytes());
-            to_payload.write_copy_of_slice(payload);
-            Ok(len)
-        };
+        let write = |to: &mut [MaybeUninit<u8>], _| Ok(write_short(to, header, payload));
         // SAFETY: `write` initializes all `len` bytes.
         unsafe { self.send_with(id, am, len, write) }.map(drop)
     }
