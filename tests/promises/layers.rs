@@ -3,12 +3,13 @@
 use std::process::Command;
 
 /// The facade's folder is the root.
-const FOLDERS: [&str; 12] = [
+const FOLDERS: [&str; 13] = [
     "testkit",
     "config",
     "ucs",
     "uct",
     "transports",
+    "softnic",
     "ucp",
     "",
     "bindings",
@@ -42,8 +43,9 @@ fn dependencies_point_one_way() {
             continue;
         }
         edges += 1;
-        let is_allowed =
-            place(folder) <= place(user.1) && (user.1, folder) != ("ucp", "transports");
+        let is_allowed = (place(folder) <= place(user.1)
+            || (user.1, folder) == ("transports", "softnic"))
+            && !matches!((user.1, folder), ("ucp", "transports" | "softnic"));
         assert!(is_allowed, "{} depends on {package}", user.0);
     }
     assert!(edges > FOLDERS.len(), "{tree}");
