@@ -5,7 +5,9 @@ use std::{env, fs, io, path::Path};
 use ucrux_tcp::testing::{Bench, sample_frames};
 
 fn main() -> io::Result<()> {
-    let corpus = env::args().nth(1).unwrap_or_else(|| "fuzz/corpus".into());
+    let corpus = env::args()
+        .nth(1)
+        .unwrap_or_else(|| "gtest/fuzz/corpus".into());
     let bench = Bench::default();
     let hello = [&b"ucrx\x01\0\x01\0"[..], &[7; 16]].concat();
     for (target, seed) in [

@@ -3,8 +3,7 @@
 use std::process::Command;
 
 /// The facade's folder is the root.
-const FOLDERS: [&str; 13] = [
-    "testkit",
+const FOLDERS: [&str; 11] = [
     "config",
     "ucs",
     "uct",
@@ -16,12 +15,11 @@ const FOLDERS: [&str; 13] = [
     "bench",
     "cli",
     "gtest",
-    "soak",
 ];
 
 #[test]
 fn dependencies_point_one_way() {
-    let root = env!("CARGO_MANIFEST_DIR");
+    let root = env!("CARGO_MANIFEST_DIR").strip_suffix("/gtest").unwrap();
     let arguments =
         "tree --frozen --workspace --edges normal,build --depth 1 --no-dedupe --prefix depth";
     let mut cargo = Command::new(env!("CARGO"));

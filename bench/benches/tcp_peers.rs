@@ -15,8 +15,8 @@ use std::{
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use ucrux_tcp::Tcp;
-use ucrux_uct::{Address, AmId, Context, Md, Worker};
+use ucrux::transports::Tcp;
+use ucrux::uct::{Address, AmId, Context, Md, Worker};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 

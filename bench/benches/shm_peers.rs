@@ -7,8 +7,8 @@ use std::{
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use ucrux_shm::Shm;
-use ucrux_uct::{AmId, Context, Worker};
+use ucrux::transports::Shm;
+use ucrux::uct::{AmId, Context, Worker};
 
 const CALLS: u32 = 5_000_000;
 const ID: AmId = AmId::new(0);

@@ -1,4 +1,4 @@
-//! The block pool beside malloc: `cargo bench -p ucrux-ucs --bench block_pool`.
+//! The block pool beside malloc: `cargo bench -p ucrux-bench --bench block_pool`.
 //!
 //! Each thread allocates some blocks, then frees them, over and over. Neither side touches the
 //! memory. A figure is the median of five runs, in nanoseconds for one allocation and its free.
@@ -8,8 +8,8 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use ucrux_config::Bytes;
-use ucrux_ucs::block_pool::{BlockPool, BlockPoolSettings, SizeClass};
+use ucrux::block_pool::{BlockPool, BlockPoolSettings, SizeClass};
+use ucrux::config::Bytes;
 
 const RUN: Duration = Duration::from_millis(30);
 
