@@ -37,9 +37,10 @@
 //! What this crate's documentation shows is the stable API. Hidden items, `testing` features, and
 //! whatever else the `ucrux-*` packages export may change in any release.
 
+pub mod ucp;
+
 pub use ucrux_config as config;
 pub use ucrux_cuda::Cuda;
-pub use ucrux_ucp as ucp;
 pub use ucrux_ucs::block_pool;
 pub use ucrux_uct as uct;
 
@@ -56,7 +57,7 @@ pub mod transports {
 pub fn builder() -> uct::ContextBuilder {
     uct::Context::builder()
         .settings(ucp::SETTINGS)
-        .settings(<ucrux_ucs::event::EventSettings as config::Settings>::GROUP)
+        .settings(<ucrux_async::event::EventSettings as config::Settings>::GROUP)
         .transport(transports::Loopback::new())
         .transport(transports::Shm::new())
         .transport(transports::Tcp::new())

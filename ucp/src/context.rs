@@ -140,7 +140,8 @@ impl Context {
     }
 
     /// Checks that the hints allow `what`, which starts a thread.
-    pub(crate) fn allow_thread(&self, what: &str) -> Result<(), SetupError> {
+    #[doc(hidden)]
+    pub fn allow_thread(&self, what: &str) -> Result<(), SetupError> {
         if self.offer().provides.threading == Threading::Multiple {
             return Ok(());
         }

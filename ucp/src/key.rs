@@ -171,9 +171,12 @@ impl fmt::Debug for RemoteKey {
 /// A place in a peer's region.
 #[derive(Clone, Copy, Debug)]
 pub struct Remote<'a> {
-    pub(crate) key: Option<&'a RemoteKey>,
-    pub(crate) region: u64,
-    pub(crate) offset: u64,
+    #[doc(hidden)]
+    pub key: Option<&'a RemoteKey>,
+    #[doc(hidden)]
+    pub region: u64,
+    #[doc(hidden)]
+    pub offset: u64,
 }
 
 impl Remote<'static> {

@@ -42,9 +42,9 @@ impl Features {
 #[non_exhaustive]
 pub enum Threading {
     /// Each worker has one thread of the program's, and this layer starts none. So it refuses a
-    /// [`WorkerHandle`](crate::WorkerHandle) and [`Idle::Thread`](crate::Idle::Thread).
+    /// `WorkerHandle` and `Idle::Thread`.
     Single,
-    /// Threads may also share a worker, through a [`WorkerHandle`](crate::WorkerHandle).
+    /// Threads may also share a worker, through a `WorkerHandle`.
     #[default]
     Multiple,
 }

@@ -3,7 +3,8 @@
 use crate::{Buffer, Completion, Error, Operation, Rejected};
 
 impl Rejected {
-    pub(crate) fn into_completion(self, operation: Operation) -> Completion {
+    #[doc(hidden)]
+    pub fn into_completion(self, operation: Operation) -> Completion {
         Completion::new(operation, Err(self.error), 0, self.buffer)
     }
 }

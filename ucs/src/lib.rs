@@ -8,7 +8,6 @@ mod copy;
 mod counters;
 mod defer;
 mod error;
-pub mod event;
 mod flags;
 mod lock;
 

@@ -3,13 +3,14 @@
 use std::process::Command;
 
 /// The facade's folder is the root.
-const FOLDERS: [&str; 11] = [
+const FOLDERS: [&str; 12] = [
     "config",
     "ucs",
     "uct",
     "transports",
     "softnic",
     "ucp",
+    "async",
     "",
     "bindings",
     "bench",
@@ -43,7 +44,10 @@ fn dependencies_point_one_way() {
         edges += 1;
         let is_allowed = (place(folder) <= place(user.1)
             || (user.1, folder) == ("transports", "softnic"))
-            && !matches!((user.1, folder), ("ucp", "transports" | "softnic"));
+            && !matches!(
+                (user.1, folder),
+                ("ucp" | "async", "transports" | "softnic")
+            );
         assert!(is_allowed, "{} depends on {package}", user.0);
     }
     assert!(edges > FOLDERS.len(), "{tree}");

@@ -1,7 +1,6 @@
 //! Connecting by socket address. The socket only introduces the two workers; they then pick their
 //! paths as they would from addresses.
 
-mod backlog;
 mod greeting;
 mod sockets;
 
@@ -12,7 +11,6 @@ use std::{
     rc::Rc,
 };
 
-pub(crate) use backlog::Backlog;
 use greeting::{Answer, Greeting};
 pub(crate) use sockets::Sockets;
 use ucrux_ucs::sys::Origin;

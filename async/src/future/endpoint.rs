@@ -2,13 +2,13 @@
 
 use std::{fmt, rc::Rc};
 
-use ucrux_ucs::defer;
-
-use super::{Request, request::Tracker};
-use crate::{
+use ucrux_ucp::{
     AtomicOp, AtomicWord, Buffer, Endpoint, EndpointRef, Envelope, Level, Notify, Operation, Page,
     PeerId, Rejected, Remote, RemoteKey, SetupError,
 };
+use ucrux_ucs::defer;
+
+use super::{Request, request::Tracker};
 
 /// A connection of an [`AsyncWorker`](super::AsyncWorker). Dropping it [closes](Self::close) it.
 ///

@@ -13,7 +13,7 @@ use std::{
 };
 
 use super::handler::{Held, Registry};
-use crate::{Error, Result, lock};
+use ucrux_ucs::{Error, Result, lock};
 
 /// How far an [`Event`] has come. It only moves forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

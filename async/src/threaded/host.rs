@@ -9,12 +9,13 @@ use std::{
 };
 
 use slab::Slab;
-use ucrux_ucs::{defer, event::EventHandler, lock};
-
-use super::listener::Reception;
-use crate::{
+use ucrux_ucp::{
     Context, Endpoint, Error, Result, SetupError, WakeHandle, Worker, WorkerAddress, WorkerOptions,
 };
+use ucrux_ucs::{defer, lock};
+
+use super::listener::Reception;
+use crate::event::EventHandler;
 
 /// With this many commands queued, other threads wait for the progress thread to take them.
 const MAX_COMMANDS: usize = 16 << 10;

@@ -9,9 +9,8 @@ use std::{
 };
 
 use slab::Slab;
+use ucrux_ucp::{Callback, Completion, Error, Notify, Operation, ReceiveId, Rejected, WorkerRef};
 use ucrux_ucs::defer;
-
-use crate::{Callback, Completion, Error, Notify, Operation, ReceiveId, Rejected, WorkerRef};
 
 /// An operation that has started, and the future of its [`Completion`], which has the result and
 /// gives the buffer back, after a refusal too.

@@ -3,10 +3,13 @@
 use std::{collections::VecDeque, net::SocketAddr};
 
 use slab::Slab;
-use ucrux_ucs::event::{Event, Trigger};
+use ucrux_ucp::{Endpoint, ListenerOptions, SetupError};
 
 use super::{EndpointHandle, WorkerHandle};
-use crate::{Endpoint, ListenerOptions, SetupError, listener::Backlog};
+use crate::{
+    backlog::Backlog,
+    event::{Event, Trigger},
+};
 
 /// Keeps up to 512 clients waiting until they are accepted. Dropping it rejects those, completes
 /// unanswered accepts as `Canceled`, and leaves connections open.
@@ -45,7 +48,7 @@ impl Reception {
 }
 
 impl WorkerHandle {
-    /// Listens at `address`, as [`Worker::listen`](crate::Worker::listen) does. It waits for the
+    /// Listens at `address`, as [`Worker::listen`](ucrux_ucp::Worker::listen) does. It waits for the
     /// progress thread, as [`connect`](Self::connect) does.
     pub fn listen(
         &self,

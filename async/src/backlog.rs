@@ -2,8 +2,7 @@
 
 use std::{cell::RefCell, collections::VecDeque, net::SocketAddr, rc::Rc};
 
-use super::{ConnectionRequest, Listener, ListenerOptions};
-use crate::{SetupError, Worker};
+use ucrux_ucp::{ConnectionRequest, Listener, ListenerOptions, SetupError, Worker};
 
 /// Each waiting client holds a descriptor, so further ones are rejected.
 const MAX_WAITING: usize = 512;

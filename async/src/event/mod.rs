@@ -6,7 +6,7 @@
 //!
 //! ```
 //! use std::sync::mpsc;
-//! use ucrux_ucs::event::{EventHandler, EventSettings};
+//! use ucrux_async::event::{EventHandler, EventSettings};
 //!
 //! let handler = EventHandler::new(&EventSettings::default());
 //! let (event, trigger) = handler.event();

@@ -10,6 +10,10 @@ use std::{
     task::{self, Poll},
 };
 
+use ucrux_ucp::{
+    Buffer, Context, EndpointOptions, Error, ListenerOptions, Operation, PeerId, Selector,
+    SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef,
+};
 use ucrux_ucs::defer;
 
 use super::{
@@ -17,10 +21,7 @@ use super::{
     idle::{self, Watcher},
     request::Tracker,
 };
-use crate::{
-    Buffer, Context, EndpointOptions, Error, ListenerOptions, Operation, PeerId, Selector,
-    SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef, listener::Backlog,
-};
+use crate::backlog::Backlog;
 
 /// A [`Worker`] whose operations are futures. It and they stay on one thread.
 ///
@@ -70,7 +71,7 @@ impl AsyncWorker {
     /// # Errors
     ///
     /// `Busy` if the worker is being driven already. `Unsupported` for `Idle::Thread` under
-    /// [`Threading::Single`](crate::Threading::Single). The cause, if the system refuses what
+    /// [`Threading::Single`](ucrux_ucp::Threading::Single). The cause, if the system refuses what
     /// sleeping needs.
     ///
     /// # Panics

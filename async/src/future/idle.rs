@@ -13,9 +13,8 @@ use std::{
 };
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use ucrux_ucp::{WakeHandle, Worker};
 use ucrux_ucs::{lock, sys::Origin};
-
-use crate::{WakeHandle, Worker};
 
 /// What [`AsyncWorker::run`](super::AsyncWorker::run) does when there is no work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

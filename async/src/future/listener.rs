@@ -2,8 +2,10 @@
 
 use std::{fmt, net::SocketAddr, rc::Rc};
 
+use ucrux_ucp::{Error, SetupError};
+
 use super::{AsyncEndpoint, request::Tracker};
-use crate::{Error, SetupError, listener::Backlog};
+use crate::backlog::Backlog;
 
 /// Keeps up to 512 clients waiting until they are accepted. Dropping it rejects those, and leaves
 /// connections open.

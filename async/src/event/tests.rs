@@ -14,7 +14,7 @@ use std::{
 use ucrux_config::Config;
 
 use super::*;
-use crate::{Error, lock};
+use ucrux_ucs::{Error, lock};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 

@@ -1,12 +1,12 @@
 //! The handle to a connection of a worker that has its own thread.
 
-use ucrux_ucs::event::Event;
-
-use super::WorkerHandle;
-use crate::{
+use ucrux_ucp::{
     AtomicOp, AtomicWord, Buffer, Completion, EndpointRef, Envelope, Level, Notify, Operation,
     Page, PeerId, Rejected, Remote, RemoteKey, SetupError,
 };
+
+use super::WorkerHandle;
+use crate::event::Event;
 
 /// A connection of a [`WorkerHandle`], which any number of threads can use at once. Dropping it
 /// [closes](Self::close) it.
@@ -160,7 +160,7 @@ impl EndpointHandle {
         })
     }
 
-    /// Gives up the endpoint, as [`Endpoint::close`](crate::Endpoint::close) does. One that does not
+    /// Gives up the endpoint, as [`Endpoint::close`](ucrux_ucp::Endpoint::close) does. One that does not
     /// keep its connection open only flushes it.
     pub fn close(mut self) -> Event<Completion> {
         let Some(key) = self.owned.take() else {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Event, EventSettings, Trigger};
-use crate::{lock, sys::Origin};
+use ucrux_ucs::{lock, sys::Origin};
 
 /// Runs the callbacks of its events, oldest event first. Dropping it shuts it down.
 ///

@@ -9,20 +9,17 @@ use std::{
     thread::JoinHandle,
 };
 
-use ucrux_ucs::{
-    event::{Event, EventHandler, Trigger},
-    lock,
-    sys::Origin,
+use ucrux_ucp::{
+    Buffer, Callback, Completion, Context, Endpoint, EndpointOptions, Error, Notify, Operation,
+    PeerId, Rejected, Selector, SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef,
 };
+use ucrux_ucs::{lock, sys::Origin};
 
 use super::{
     EndpointHandle,
     host::{self, Host, Inbox},
 };
-use crate::{
-    Buffer, Callback, Completion, Context, Endpoint, EndpointOptions, Error, Notify, Operation,
-    PeerId, Rejected, Selector, SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef,
-};
+use crate::event::{Event, EventHandler, Trigger};
 
 /// A worker that its own thread drives, and that sleeps when idle. Any thread can use the handle,
 /// and clones are the same worker. Dropping the last of them and of their endpoints and listeners
@@ -46,7 +43,7 @@ impl WorkerHandle {
     ///
     /// # Errors
     ///
-    /// `Unsupported` if the context was opened for [`Threading::Single`](crate::Threading::Single).
+    /// `Unsupported` if the context was opened for [`Threading::Single`](ucrux_ucp::Threading::Single).
     pub fn spawn(context: &Context) -> Result<Self, SetupError> {
         Self::spawn_with(context, &WorkerOptions::default())
     }
@@ -228,7 +225,11 @@ impl WorkerHandle {
             };
             let started = match host {
                 Ok(host) => start(host, buffer, Callback::new(finish.clone()).notify(id)),
-                Err(error) => Err(Rejected { error, buffer }),
+                Err(error) => {
+                    let mut refusal = Rejected::from(error);
+                    refusal.buffer = buffer;
+                    Err(refusal)
+                }
             };
             match started {
                 Ok(()) => trigger.set(trigger.take().inspect(|it| it.submit())),

@@ -1,0 +1,14 @@
+//! Futures, shared workers and events, over the protocol layer of ucrux.
+//!
+//! An [`AsyncWorker`] offers a worker's operations as futures. A [`WorkerHandle`] offers them to any
+//! thread, as [events](event), with the worker on a progress thread of its own.
+//!
+//! Programs reach these items through `ucrux::ucp`.
+
+mod backlog;
+pub mod event;
+mod future;
+mod threaded;
+
+pub use future::{AsyncEndpoint, AsyncListener, AsyncWorker, Idle, Request};
+pub use threaded::{EndpointHandle, ListenerHandle, WorkerHandle};

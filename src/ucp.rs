@@ -1,0 +1,37 @@
+//! The protocol layer: connect to a peer and send anything, by the best path.
+//!
+//! # Objects
+//!
+//! A [`Context`] opens the transports that the settings and the [`Hints`] allow, and turns memory
+//! into a [`Region`] that peers can use. A [`Worker`] is one thread's progress engine. It has a
+//! [`WorkerAddress`], receives messages, and connects an [`Endpoint`] to each peer.
+//!
+//! Contexts, regions, keys, addresses and buffers are `Send + Sync`. The rest stays on its thread.
+//!
+//! # Operations
+//!
+//! Calls named `inject` copy their bytes and are over when they return. Every other operation takes
+//! a [`Buffer`] and a [`Notify`]. It is either [`Rejected`], which returns the buffer and leaves no
+//! trace, or it ends in exactly one [`Completion`], which returns the buffer too.
+//! [`Error::NoResource`] always means: progress, read completions, and try again.
+//!
+//! # Callbacks
+//!
+//! Callbacks run only inside [`Worker::progress`], while the worker is dropped, or in an
+//! [`Endpoint::close`] after that. They may call anything; a nested progress call does nothing.
+//!
+//! # Async and threads
+//!
+//! An [`AsyncWorker`] offers the operations as futures. A [`WorkerHandle`] offers them to any
+//! thread, as [events](event), with the worker on a progress thread of its own.
+
+pub use ucrux_async::{
+    AsyncEndpoint, AsyncListener, AsyncWorker, EndpointHandle, Idle, ListenerHandle, Request,
+    WorkerHandle,
+};
+pub use ucrux_ucp::*;
+
+/// What the operations of a [`WorkerHandle`] return, and what runs their callbacks.
+pub mod event {
+    pub use ucrux_async::event::{Event, EventHandler, State, Trigger};
+}
