@@ -148,7 +148,10 @@ fn describe_size(limit: usize) -> String {
 }
 
 fn names(capabilities: Capabilities) -> Vec<String> {
-    capabilities.names().map(str::to_lowercase).collect()
+    capabilities
+        .iter_names()
+        .map(|(name, _)| name.to_lowercase())
+        .collect()
 }
 
 fn memory_types(attributes: &Attributes) -> Vec<String> {

@@ -191,7 +191,7 @@ impl Target {
 
 pub(crate) fn require(present: Capabilities, wanted: Capabilities) {
     if !present.contains(wanted) {
-        let missing = (wanted - present).names();
+        let missing = (wanted - present).iter_names().map(|(name, _)| name);
         let missing = missing.collect::<Vec<_>>().join(", ");
         skip(format_args!("the transport lacks {missing}"));
     }

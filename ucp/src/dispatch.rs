@@ -7,7 +7,6 @@ use std::{
 };
 
 use ucrux_config::Config;
-use ucrux_ucs::defer;
 use ucrux_uct::{self as uct, AmId, Error};
 
 use crate::{
@@ -160,7 +159,7 @@ impl Core {
         if self.progressing.replace(true) {
             return;
         }
-        let _leave = defer(|| self.progressing.set(false));
+        let _leave = scopeguard::guard((), |()| self.progressing.set(false));
         // A second panic would abort. A callback that is running cannot be run, however often it
         // is tried, so the rounds are counted.
         for _ in (0..8).take_while(|_| !std::thread::panicking()) {

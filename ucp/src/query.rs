@@ -12,8 +12,9 @@ use crate::{
 /// ask for an earlier one.
 pub const API_VERSION: u32 = 1;
 
-ucrux_ucs::flags! {
+bitflags::bitflags! {
     /// What a configuration can do.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Features: u32 {
         /// Tagged and untagged messages.
         const TAG = 1 << 0;
@@ -34,7 +35,7 @@ ucrux_ucs::flags! {
 
 impl Features {
     /// Every kind of operation. All configurations have them, emulated where need be.
-    pub const OPERATIONS: Self = Self(0xf);
+    pub const OPERATIONS: Self = Self::from_bits_retain(0xf);
 }
 
 /// How threads may use a context's workers. The context and its regions serve any thread.

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_ucs::{defer, sys::Origin};
+use ucrux_ucs::sys::Origin;
 use ucrux_uct::{self as uct, Counters, Error, Result, SetupError, WakeHandle};
 
 use crate::{
@@ -107,7 +107,7 @@ impl Worker {
         if core.progressing.replace(true) {
             return 0;
         }
-        let _leave = defer(|| core.progressing.set(false));
+        let _leave = scopeguard::guard((), |()| core.progressing.set(false));
         let work = self.transports().progress();
         if core.has_own_work() {
             return self.do_own_work(work);

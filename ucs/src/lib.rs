@@ -6,9 +6,7 @@
 pub mod block_pool;
 mod copy;
 mod counters;
-mod defer;
 mod error;
-mod flags;
 mod lock;
 
 pub use counters::Counters;
@@ -26,8 +24,4 @@ pub mod record;
 pub mod sys;
 
 #[doc(hidden)]
-pub use {
-    copy::copy_short,
-    defer::{Deferred, defer},
-    lock::lock,
-};
+pub use {copy::copy_short, lock::lock};

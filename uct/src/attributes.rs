@@ -7,8 +7,9 @@ use crate::MemoryType;
 /// The most bytes that any transport reads in one short get.
 pub const MAX_GET_SHORT: usize = 64;
 
-ucrux_ucs::flags! {
+bitflags::bitflags! {
     /// Operations and behaviours. An atomic's flag covers its fetching form too.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Capabilities: u64 {
         /// [`am_short`](crate::EndpointRef::am_short).
         const AM_SHORT = 1 << 0;
@@ -82,7 +83,7 @@ impl Capabilities {
         .union(Self::GET_BCOPY)
         .union(Self::GET_ZCOPY);
     /// Every atomic from [`ADD32`](Self::ADD32) to [`CSWAP64`](Self::CSWAP64).
-    pub const ATOMICS: Self = Self(0x3f3f << 16);
+    pub const ATOMICS: Self = Self::from_bits_retain(0x3f3f << 16);
     /// Every operation on remote memory.
     pub const REMOTE_MEMORY: Self = Self::PUT.union(Self::GET).union(Self::ATOMICS);
 }

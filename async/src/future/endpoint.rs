@@ -6,7 +6,6 @@ use ucrux_ucp::{
     AtomicOp, AtomicWord, Buffer, Endpoint, EndpointRef, Envelope, Level, Notify, Operation, Page,
     PeerId, Rejected, Remote, RemoteKey, SetupError,
 };
-use ucrux_ucs::defer;
 
 use super::{Request, request::Tracker};
 
@@ -144,7 +143,7 @@ impl AsyncEndpoint {
     /// Lends the endpoint for calls that do not wait, such as `inject`, `fence` and `paths`, as
     /// [`AsyncWorker::with`](super::AsyncWorker::with) lends the worker.
     pub fn with<T>(&self, call: impl FnOnce(&EndpointRef) -> T) -> T {
-        let _wake = defer(|| self.tracker.wake_driver());
+        let _wake = scopeguard::guard((), |()| self.tracker.wake_driver());
         call(&self.handle)
     }
 

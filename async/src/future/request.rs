@@ -10,7 +10,6 @@ use std::{
 
 use slab::Slab;
 use ucrux_ucp::{Callback, Completion, Error, Notify, Operation, ReceiveId, Rejected, WorkerRef};
-use ucrux_ucs::defer;
 
 /// An operation that has started, and the future of its [`Completion`], which has the result and
 /// gives the buffer back, after a refusal too.
@@ -103,7 +102,7 @@ impl Tracker {
     /// Tries `condition` now, and after each progress call in which something happened.
     pub(super) async fn until<T>(&self, mut condition: impl FnMut() -> Option<T>) -> T {
         let key = self.observers.borrow_mut().insert(None);
-        let _leave = defer(|| {
+        let _leave = scopeguard::guard((), |()| {
             let task = self.observers.borrow_mut().remove(key);
             drop(task);
         });

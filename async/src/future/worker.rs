@@ -14,7 +14,6 @@ use ucrux_ucp::{
     Buffer, Context, EndpointOptions, Error, ListenerOptions, Operation, PeerId, Selector,
     SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef,
 };
-use ucrux_ucs::defer;
 
 use super::{
     AsyncEndpoint, AsyncListener, Idle, Request,
@@ -125,7 +124,7 @@ impl AsyncWorker {
             let message = "the worker is being driven already; await its requests directly";
             return Err(SetupError::new(Error::Busy, message));
         }
-        Ok(defer(|| {
+        Ok(scopeguard::guard((), |()| {
             self.driven.set(false);
             self.tracker.0.driver.take();
         }))
@@ -255,7 +254,7 @@ impl AsyncWorker {
     /// task follow them up. It does not hear of calls on a handle that is kept and used outside
     /// this and the worker's callbacks.
     pub fn with<T>(&self, call: impl FnOnce(&WorkerRef) -> T) -> T {
-        let _wake = defer(|| self.tracker.0.wake_driver());
+        let _wake = scopeguard::guard((), |()| self.tracker.0.wake_driver());
         call(&self.worker)
     }
 

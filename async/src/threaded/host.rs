@@ -12,7 +12,7 @@ use slab::Slab;
 use ucrux_ucp::{
     Context, Endpoint, Error, Result, SetupError, WakeHandle, Worker, WorkerAddress, WorkerOptions,
 };
-use ucrux_ucs::{defer, lock};
+use ucrux_ucs::lock;
 
 use super::listener::Reception;
 use crate::event::EventHandler;
@@ -130,7 +130,7 @@ impl Inbox {
 
     fn serve(&self, mut host: Host) {
         MAY_WAIT.set(false);
-        let _refuse_the_rest = defer(|| {
+        let _refuse_the_rest = scopeguard::guard((), |()| {
             self.close();
             let rest = mem::take(&mut lock(&self.queue).commands);
             rest.into_iter().for_each(|it| it(Err(Error::Closed)));

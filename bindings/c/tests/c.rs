@@ -154,13 +154,13 @@ fn flags_have_the_values_that_they_have_in_rust() {
         let line = format!("#define UCRUX_{kind}_{name} {bits}");
         assert!(declarations.contains(&line), "the header lacks {line}");
     };
-    for (name, flag) in Capabilities::all().names().zip(Capabilities::all().iter()) {
+    for (name, flag) in Capabilities::all().iter_names() {
         check("CAP", name, flag.bits());
     }
-    for (name, flag) in Features::all().names().zip(Features::all().iter()) {
+    for (name, flag) in Features::all().iter_names() {
         check("FEATURE", name, flag.bits().into());
     }
-    for (name, flag) in Access::all().names().zip(Access::all().iter()) {
+    for (name, flag) in Access::all().iter_names() {
         check("ACCESS", name, flag.bits().into());
     }
 }

@@ -10,8 +10,6 @@ use std::cell::RefCell;
 pub use fifo::{Element, Fifo, Link};
 pub use rota::Rota;
 
-use crate::defer;
-
 /// What a dispatch callback decides for the element it was given, and for that element's group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -113,14 +111,14 @@ impl<T: Element> Arbiter<T> {
     ///
     /// An element whose callback panics is removed.
     pub fn dispatch(&self, budget: usize, mut callback: impl FnMut(u32, &T) -> Verdict) {
-        let _rejoin = defer(|| self.rejoin());
+        let _rejoin = scopeguard::guard((), |()| self.rejoin());
         for _ in 0..budget {
             let Some((group, element)) = self.take_turn() else {
                 return;
             };
-            let on_panic = defer(|| self.schedule(group));
+            let on_panic = scopeguard::guard((), |()| self.schedule(group));
             let verdict = callback(group, &element);
-            on_panic.cancel();
+            scopeguard::ScopeGuard::into_inner(on_panic);
             if verdict == Verdict::Remove {
                 self.schedule(group);
                 continue;

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use ucrux_ucs::{arbiter::Verdict, defer};
+use ucrux_ucs::arbiter::Verdict;
 
 use super::{IfaceCore, state::Event};
 use crate::{
@@ -82,7 +82,7 @@ impl IfaceCore {
             self.update(id, |slot| slot.queued -= 1);
             Some(request.release())
         };
-        let _settle = defer(|| {
+        let _settle = scopeguard::guard((), |()| {
             while next().is_some() {}
             // `each` may have queued requests behind the purged ones, which had the turn.
             self.schedule(id);
@@ -173,18 +173,18 @@ impl IfaceCore {
 
     fn run_request(self: &Rc<Self>, id: EndpointId, request: &Queued) -> Step {
         let last_turn = !self.state_of(id).is_alive();
-        let leave_queue = defer(|| {
+        let leave_queue = scopeguard::guard((), |()| {
             drop(request.release());
             self.update(id, |slot| slot.queued -= 1);
             self.report_if_drained(id);
         });
         self.running.set(Some(id));
-        let _not_running = defer(|| self.running.set(None));
+        let _not_running = scopeguard::guard((), |()| self.running.set(None));
         let step = request.run(&self.view(id));
         if last_turn || step == Step::Done {
             return Step::Done;
         }
-        leave_queue.cancel();
+        scopeguard::ScopeGuard::into_inner(leave_queue);
         step
     }
 }

@@ -14,8 +14,9 @@ use crate::{
 const MEMORY_TYPES: [MemoryType; 2] = [MemoryType::Host, MemoryType::Cuda];
 const ALLOCATED: u8 = 1;
 
-ucrux_ucs::flags! {
+bitflags::bitflags! {
     /// What peers may do with a region. The empty set suits a region that is only used locally.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Access: u8 {
         /// Get from it.
         const READ = 1;

@@ -7,7 +7,7 @@
 use std::{cell::Cell, ptr, sync::atomic::AtomicU64};
 
 use ucrux_ucs::{
-    copy_short, defer, racy,
+    copy_short, racy,
     record::{self, HEADER},
 };
 
@@ -173,7 +173,7 @@ impl ExpressLanes {
     #[inline]
     pub(crate) fn block(&self) -> impl Drop {
         self.set_blocked(true);
-        defer(|| self.set_blocked(false))
+        scopeguard::guard((), |()| self.set_blocked(false))
     }
 
     /// Sends, if the endpoint has a lane with room, and tells whether the driver must attend to it.

@@ -3,7 +3,7 @@
 
 use std::{cell::Cell, ptr};
 
-use ucrux_ucs::{defer, record::footprint};
+use ucrux_ucs::record::footprint;
 
 use crate::{AmId, Message};
 
@@ -120,10 +120,10 @@ impl Inbox {
         while taken < run.count {
             taken += 1;
             let inbox = &mut *self;
-            let on_panic = defer(move || inbox.advance(taken, stride));
+            let on_panic = scopeguard::guard((), move |()| inbox.advance(taken, stride));
             // SAFETY: as above.
             handler(Message(unsafe { std::slice::from_raw_parts(start, len) }));
-            on_panic.cancel();
+            scopeguard::ScopeGuard::into_inner(on_panic);
             if stop.get() {
                 break;
             }

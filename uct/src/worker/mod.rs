@@ -12,10 +12,7 @@ use std::{
 
 use alarm::Alarm;
 pub use alarm::WakeHandle;
-use ucrux_ucs::{
-    defer,
-    sys::{Origin, scheduler_tick},
-};
+use ucrux_ucs::sys::{Origin, scheduler_tick};
 
 use crate::{Context, Error, Iface, Md, Result, SetupError, iface::IfaceCore};
 
@@ -200,7 +197,7 @@ impl WorkerCore {
     #[inline]
     pub(crate) fn enter(&self) -> impl Drop {
         let nested = self.busy.replace(true);
-        defer(move || {
+        scopeguard::guard((), move |()| {
             if !nested {
                 self.busy.set(false);
                 if self.untidy.get() {
@@ -219,7 +216,7 @@ impl WorkerCore {
     #[cold]
     fn tidy(&self) {
         self.busy.set(true);
-        let _leave = defer(|| self.busy.set(false));
+        let _leave = scopeguard::guard((), |()| self.busy.set(false));
         // The last callbacks may close more interfaces, or queue more last callbacks.
         loop {
             let mut ifaces = self.ifaces.take();

@@ -52,7 +52,7 @@ pub(super) fn in_far<R>(action: impl FnOnce() -> R) -> R {
     };
     let home = File::open("/proc/thread-self/ns/net").unwrap();
     enter(&File::open("/run/netns/far").unwrap());
-    let _return = ucrux_ucs::defer(|| enter(&home));
+    let _return = scopeguard::guard((), |()| enter(&home));
     action()
 }
 

@@ -10,7 +10,6 @@ use std::{
     ptr,
 };
 
-use ucrux_ucs::defer;
 use ucrux_uct::SetupError;
 
 /// An address of this host, with its network's mask.
@@ -76,7 +75,7 @@ pub(crate) fn devices() -> Result<Vec<NetDevice>, SetupError> {
         return Err(SetupError::os("list the network interfaces", error));
     }
     // SAFETY: the list is freed once, after its last use.
-    let _free = defer(|| unsafe { libc::freeifaddrs(list) });
+    let _free = scopeguard::guard((), |()| unsafe { libc::freeifaddrs(list) });
     // SAFETY: each link is null or points to an entry of the list.
     let entries = unsafe { iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) };
 
