@@ -1,8 +1,8 @@
 //! Interface addresses: the envelope, and tcp's part.
 #![no_main]
 
-use ucrux_tcp::testing::Bench;
+use ucrux_tcp::testing::Harness;
 
-thread_local!(static BENCH: Bench = Bench::default());
+thread_local!(static HARNESS: Harness = Harness::default());
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| BENCH.with(|bench| bench.check_address(bytes)));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| HARNESS.with(|harness| harness.check_address(bytes)));

@@ -1,10 +1,10 @@
 //! The frames of tcp, and the session that acts on them.
 #![no_main]
 
-use ucrux_tcp::testing::Bench;
+use ucrux_tcp::testing::Harness;
 
-thread_local!(static BENCH: Bench = Bench::default());
+thread_local!(static HARNESS: Harness = Harness::default());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    BENCH.with(|bench| bench.check_frames(bytes));
+    HARNESS.with(|harness| harness.check_frames(bytes));
 });

@@ -1,8 +1,8 @@
 //! Remote keys: the envelope, the region, and tcp's part.
 #![no_main]
 
-use ucrux_tcp::testing::Bench;
+use ucrux_tcp::testing::Harness;
 
-thread_local!(static BENCH: Bench = Bench::default());
+thread_local!(static HARNESS: Harness = Harness::default());
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| BENCH.with(|bench| bench.check_key(bytes)));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| HARNESS.with(|harness| harness.check_key(bytes)));

@@ -115,7 +115,7 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
 #[derive(Default)]
 struct Keys {
     region: Option<Owned<ibv_mr>>,
-    /// Held while peers have rights, and dropped after the region.
+    /// Deferred while peers have rights, and dropped after the region.
     _memory: Option<Memory>,
     lkey: u32,
     rkey: u32,

@@ -5,22 +5,22 @@
 
 use std::time::{Duration, Instant};
 
-use ucrux_ucs::arbiter::Rota;
+use ucrux_ucs::arbiter::RoundRobin;
 
-use crate::{neighbours::Neighbours, settings::ReliableSettings};
+use crate::{local_peers::LocalPeers, settings::ReliableSettings};
 
 const PROBES_PER_TICK: u32 = 512;
 /// How soon a sleeping worker goes on with an unfinished round.
 const RESUME_AFTER: Duration = Duration::from_millis(50);
 
-/// How often a peer is probed.
+/// Where a peer is, which decides how often it is probed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pace {
+pub(crate) enum Locality {
     ThisHost,
     OtherHost,
 }
 
-impl Pace {
+impl Locality {
     pub(crate) fn new(on_this_host: bool) -> Self {
         if on_this_host {
             Self::ThisHost
@@ -34,7 +34,7 @@ impl Pace {
 struct Round {
     /// `None` turns it off.
     period: Option<Duration>,
-    members: Rota,
+    members: RoundRobin,
     count: u32,
     /// How many members have not had their turn.
     left: u32,
@@ -42,10 +42,10 @@ struct Round {
 }
 
 pub(crate) struct Keepalive {
-    pub(crate) neighbours: Neighbours,
-    next_look: Option<Instant>,
+    pub(crate) local_peers: LocalPeers,
+    next_check: Option<Instant>,
     rounds: [Round; 2],
-    urgent: Rota,
+    urgent: RoundRobin,
     budget: u32,
 }
 
@@ -60,20 +60,20 @@ impl Keepalive {
                 period: period.value(),
                 ..Round::default()
             }),
-            neighbours: Neighbours::default(),
-            next_look: None,
-            urgent: Rota::default(),
+            local_peers: LocalPeers::default(),
+            next_check: None,
+            urgent: RoundRobin::default(),
             budget: 0,
         }
     }
 
-    /// Probes `peer` at `pace` from now on.
-    pub(crate) fn watch(&mut self, peer: u32, pace: Pace) {
-        if self.rounds[pace as usize].members.contains(peer) {
+    /// Probes `peer` from now on, as often as suits its `locality`.
+    pub(crate) fn watch(&mut self, peer: u32, locality: Locality) {
+        if self.rounds[locality as usize].members.contains(peer) {
             return;
         }
         self.leave_rounds(peer);
-        let round = &mut self.rounds[pace as usize];
+        let round = &mut self.rounds[locality as usize];
         if round.period.is_some() {
             round.members.push_back(peer);
             round.count += 1;
@@ -83,7 +83,7 @@ impl Keepalive {
     pub(crate) fn forget(&mut self, peer: u32) {
         self.leave_rounds(peer);
         self.urgent.remove(peer);
-        self.neighbours.forget(peer);
+        self.local_peers.forget(peer);
     }
 
     fn leave_rounds(&mut self, peer: u32) {
@@ -96,8 +96,8 @@ impl Keepalive {
         }
     }
 
-    /// Gives `peer` an extra turn, outside the budget.
-    pub(crate) fn hurry(&mut self, peer: u32) {
+    /// Probes `peer` as soon as possible, outside the budget.
+    pub(crate) fn probe_now(&mut self, peer: u32) {
         self.urgent.push_back(peer);
     }
 
@@ -114,15 +114,15 @@ impl Keepalive {
         }
     }
 
-    /// Whether any neighbour is dead. It looks twice in a round of probes on this host, so that a
-    /// worker which sleeps between rounds looks in each.
-    pub(crate) fn look_for_deaths(&mut self, now: Instant) -> bool {
-        let period = self.rounds[Pace::ThisHost as usize].period;
-        let Some(period) = period.filter(|_| self.next_look.is_none_or(|next| now >= next)) else {
+    /// Whether the process of any peer on this host has exited. It checks twice in each round of
+    /// local probes, so that a worker which sleeps between rounds checks in each.
+    pub(crate) fn check_local_peers(&mut self, now: Instant) -> bool {
+        let period = self.rounds[Locality::ThisHost as usize].period;
+        let Some(period) = period.filter(|_| self.next_check.is_none_or(|next| now >= next)) else {
             return false;
         };
-        self.next_look = Some(now + period / 2);
-        self.neighbours.look()
+        self.next_check = Some(now + period / 2);
+        self.local_peers.poll()
     }
 
     /// The next peer that is due.
@@ -164,8 +164,8 @@ mod tests {
     fn a_crowd_is_probed_in_turn_within_the_budget() {
         let mut keepalive = Keepalive::new(&Config::default().read().unwrap());
         let crowd = 10_000;
-        (0..crowd).for_each(|peer| keepalive.watch(peer, Pace::ThisHost));
-        keepalive.watch(crowd, Pace::OtherHost);
+        (0..crowd).for_each(|peer| keepalive.watch(peer, Locality::ThisHost));
+        keepalive.watch(crowd, Locality::OtherHost);
         keepalive.forget(7);
 
         let start = Instant::now();

@@ -5,11 +5,11 @@
 //!
 //! - `verbs` owns the library's objects, and `path` resolves a port's settings and addresses.
 //! - `queue` says what a send queue and a receive queue must do, and keeps the credits and the
-//!   ledger on top. `mlx5` implements it by writing to the device's rings, and `plain` by
+//!   work in flight. `mlx5` implements it by writing to the device's rings, and `plain` by
 //!   calling libibverbs.
 //! - `driver` implements every operation, progress and closing, once, for any *scheme*.
 //! - `rc` and `dc` are the schemes: which send queue an endpoint uses, how its window is refilled,
-//!   and how a peer's death or leave is noticed.
+//!   and how a peer's death or close is noticed.
 
 mod dc;
 mod domain;
@@ -17,8 +17,8 @@ mod driver;
 mod flow;
 mod gpu_direct;
 mod keepalive;
+mod local_peers;
 mod mlx5;
-mod neighbours;
 mod path;
 mod plain;
 mod queue;

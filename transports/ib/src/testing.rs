@@ -13,10 +13,10 @@ use crate::{
     dc::{Dc, NO_DCI},
     driver::{Driver, Scheme},
     flow::Flow,
+    local_peers::ProcessName,
     mlx5::{Mlx5, Mlx5Ring},
-    neighbours::ProcessName,
     plain::Plain,
-    queue::{Lane, Ring},
+    queue::{Ring, SendQueue},
     rc::Rc,
 };
 
@@ -45,7 +45,7 @@ macro_rules! with_any {
 /// What both schemes can show.
 trait Exposed {
     fn window(&mut self, id: EndpointId) -> &mut i16;
-    fn lane(&mut self, id: EndpointId) -> Option<&mut Lane<Mlx5Ring>>;
+    fn sq(&mut self, id: EndpointId) -> Option<&mut SendQueue<Mlx5Ring>>;
     fn set_blocked(&mut self, blocked: bool);
     fn queued_grants(&self) -> usize;
 }
@@ -55,17 +55,17 @@ impl Exposed for Dc {
         &mut self.endpoints[id].window
     }
 
-    fn lane(&mut self, id: EndpointId) -> Option<&mut Lane<Mlx5Ring>> {
+    fn sq(&mut self, id: EndpointId) -> Option<&mut SendQueue<Mlx5Ring>> {
         let dci = self
             .pool
             .dcis
             .get_mut(usize::from(self.endpoints[id].dci))?;
-        Some(&mut dci.queue.lane)
+        Some(&mut dci.initiator.sq)
     }
 
     fn set_blocked(&mut self, blocked: bool) {
-        for lane in self.pool.dcis.iter_mut().map(|dci| &mut dci.queue.lane) {
-            lane.available = if blocked { 0 } else { lane.capacity };
+        for sq in self.pool.dcis.iter_mut().map(|dci| &mut dci.initiator.sq) {
+            sq.available = if blocked { 0 } else { sq.capacity };
         }
         self.pool.top = if blocked { self.pool.stack.len() } else { 0 };
     }
@@ -80,8 +80,8 @@ impl Exposed for Rc<Mlx5> {
         &mut self.link_mut(id).window
     }
 
-    fn lane(&mut self, id: EndpointId) -> Option<&mut Lane<Mlx5Ring>> {
-        Some(&mut self.link_mut(id).lane)
+    fn sq(&mut self, id: EndpointId) -> Option<&mut SendQueue<Mlx5Ring>> {
+        Some(&mut self.link_mut(id).sq)
     }
 
     fn set_blocked(&mut self, blocked: bool) {
@@ -89,8 +89,9 @@ impl Exposed for Rc<Mlx5> {
     }
 
     fn queued_grants(&self) -> usize {
-        let owes =
-            |(_, link): &(_, &crate::rc::Link<_>)| link.debts.contains(crate::rc::Debts::GRANT);
+        let owes = |(_, link): &(_, &crate::rc::Link<_>)| {
+            link.control.contains(crate::rc::PendingControl::GRANT)
+        };
         self.links.iter().filter(owes).count()
     }
 }
@@ -113,12 +114,12 @@ pub struct Queue {
 }
 
 impl Queue {
-    fn of(lane: &Lane<Mlx5Ring>, fence_beat: u64) -> Self {
+    fn of(sq: &SendQueue<Mlx5Ring>, fence_beat: u64) -> Self {
         Self {
-            qpn: lane.ring.qp().number(),
-            available: lane.available,
-            capacity: lane.capacity,
-            fence_due: lane.fence_beat != fence_beat,
+            qpn: sq.ring.qp().number(),
+            available: sq.available,
+            capacity: sq.capacity,
+            fence_due: sq.fence_beat != fence_beat,
         }
     }
 }
@@ -149,7 +150,7 @@ impl Internals<'_> {
     pub fn queue(self, endpoint: &EndpointRef) -> Option<Queue> {
         with_either!(self.0, driver => {
             let beat = driver.scheme.shared().0.fence_beat;
-            driver.scheme.lane(endpoint_id(endpoint)).map(|lane| Queue::of(lane, beat))
+            driver.scheme.sq(endpoint_id(endpoint)).map(|sq| Queue::of(sq, beat))
         })
     }
 
@@ -227,12 +228,12 @@ impl Internals<'_> {
 
     /// DC: a DCI's queue.
     pub fn dci_queue(self, dci: u16) -> Queue {
-        self.dc(|dc| Queue::of(&dc.pool[dci].queue.lane, dc.resources.fence_beat))
+        self.dc(|dc| Queue::of(&dc.pool[dci].initiator.sq, dc.resources.fence_beat))
     }
 
     /// DC: sets a DCI's credits.
     pub fn set_available(self, dci: u16, available: i32) {
-        self.dc(|dc| dc.pool[dci].queue.lane.available = available);
+        self.dc(|dc| dc.pool[dci].initiator.sq.available = available);
     }
 
     /// DC: empties the endpoint's window, and records a request without sending it.

@@ -2,19 +2,19 @@
 
 use std::{env, fs, io, path::Path};
 
-use ucrux_tcp::testing::{Bench, sample_frames};
+use ucrux_tcp::testing::{Harness, sample_frames};
 
 fn main() -> io::Result<()> {
     let corpus = env::args()
         .nth(1)
         .unwrap_or_else(|| "gtest/fuzz/corpus".into());
-    let bench = Bench::default();
+    let harness = Harness::default();
     let hello = [&b"ucrx\x01\0\x01\0"[..], &[7; 16]].concat();
     for (target, seed) in [
         ("frame", sample_frames()),
         ("handshake", hello),
-        ("address", bench.address()),
-        ("key", bench.key()),
+        ("address", harness.address()),
+        ("key", harness.key()),
     ] {
         let directory = Path::new(&corpus).join(target);
         fs::create_dir_all(&directory)?;

@@ -74,7 +74,7 @@ impl Transport for Tcp {
         let pool = BlockPool::new(&setup.config().read()?, |_, _| Ok(()))?;
         Ok(Box::new(Domain {
             settings: setup.config().read()?,
-            network: Arc::new(Network::survey(&device.name)?),
+            network: Arc::new(Network::discover(&device.name)?),
             keys: KeyTable::default(),
             pool: Arc::new(pool),
             setup: setup.clone(),

@@ -26,7 +26,7 @@ const GUARD: usize = 64;
 
 /// An interface on the loopback device, and regions for a pretended peer to aim at.
 #[derive(Debug)]
-pub struct Bench {
+pub struct Harness {
     iface: Iface,
     _worker: Worker,
     md: Md,
@@ -35,7 +35,7 @@ pub struct Bench {
     around_writable: Memory,
 }
 
-impl Default for Bench {
+impl Default for Harness {
     fn default() -> Self {
         let builder = Context::builder().config(Config::default());
         let context = builder.transport(Tcp::new()).build().unwrap();
@@ -69,7 +69,7 @@ pub fn check_greeting(bytes: &[u8]) {
     }
 }
 
-impl Bench {
+impl Harness {
     /// A valid address, as a starting point.
     pub fn address(&self) -> Vec<u8> {
         self.iface.address().as_bytes().to_vec()
@@ -255,7 +255,7 @@ impl Stream for Pipe<'_> {
 }
 
 /// One frame of each kind, in an order that a session accepts, as an input of
-/// [`Bench::check_frames`].
+/// [`Harness::check_frames`].
 pub fn sample_frames() -> Vec<u8> {
     let place = |secret, size| Place {
         endpoint: 1 << 32,

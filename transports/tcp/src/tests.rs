@@ -5,7 +5,7 @@ use ucrux_uct::{AmId, AtomicOp, Error};
 
 use crate::{
     settings::Advertised,
-    testing::{Bench, check_greeting, sample_frames},
+    testing::{Harness, check_greeting, sample_frames},
     wire::{
         address::{Candidate, IfaceAddress},
         frame::{Frame, Place},
@@ -27,17 +27,18 @@ fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 
 #[test]
 fn sessions_withstand_damaged_frames() {
-    let bench = Bench::default();
-    let outcomes: Vec<_> = (damaged(&sample_frames()).map(|it| bench.check_frames(&it))).collect();
+    let harness = Harness::default();
+    let outcomes: Vec<_> =
+        (damaged(&sample_frames()).map(|it| harness.check_frames(&it))).collect();
     assert!(outcomes.contains(&true) && outcomes.contains(&false));
 }
 
 #[test]
 fn sessions_take_frames_in_pieces_of_any_size() {
-    let (bench, mut bytes) = (Bench::default(), sample_frames());
+    let (harness, mut bytes) = (Harness::default(), sample_frames());
     for size in [0, 1, 2, 5, 20, 100, 255] {
         (bytes[0], bytes[1]) = (size, size / 5 * 5);
-        assert!(bench.check_frames(&bytes), "the goodbye is reached");
+        assert!(harness.check_frames(&bytes), "the goodbye is reached");
     }
 }
 

@@ -1,14 +1,14 @@
 //! Fair scheduling: queues that take turns.
 
 mod fifo;
-mod rota;
+mod round_robin;
 #[cfg(test)]
 mod tests;
 
 use std::cell::RefCell;
 
 pub use fifo::{Element, Fifo, Link};
-pub use rota::Rota;
+pub use round_robin::RoundRobin;
 
 /// What a dispatch callback decides for the element it was given, and for that element's group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub struct Arbiter<T: Element>(RefCell<State<T>>);
 #[derive(Debug)]
 struct State<T: Element> {
     groups: Vec<Fifo<T>>,
-    turns: Rota,
+    turns: RoundRobin,
     sitting_out: Vec<u32>,
 }
 
@@ -51,7 +51,7 @@ impl<T: Element> Default for Arbiter<T> {
     fn default() -> Self {
         Self(RefCell::new(State {
             groups: Vec::new(),
-            turns: Rota::default(),
+            turns: RoundRobin::default(),
             sitting_out: Vec::new(),
         }))
     }

@@ -8,7 +8,7 @@ use std::{
 
 use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
-use super::{Arbiter, Element, Link, Rota, Verdict};
+use super::{Arbiter, Element, Link, RoundRobin, Verdict};
 
 const GROUPS: u32 = 4;
 
@@ -187,28 +187,28 @@ proptest! {
 
     #[test]
     fn rota_matches_model(steps in vec((0..5, 0..6u32), 0..80)) {
-        let (mut rota, mut model) = (Rota::default(), VecDeque::new());
+        let (mut round_robin, mut model) = (RoundRobin::default(), VecDeque::new());
         for (kind, index) in steps {
             match kind {
-                0 => prop_assert_eq!(rota.pop_front(), model.pop_front()),
+                0 => prop_assert_eq!(round_robin.pop_front(), model.pop_front()),
                 1 => {
-                    rota.remove(index);
+                    round_robin.remove(index);
                     model.retain(|other| *other != index);
                 }
                 2 => {
-                    rota.push_front(index);
+                    round_robin.push_front(index);
                     model.retain(|other| *other != index);
                     model.push_front(index);
                 }
                 _ => {
-                    rota.push_back(index);
+                    round_robin.push_back(index);
                     model.extend((!model.contains(&index)).then_some(index));
                 }
             }
-            prop_assert_eq!((rota.front(), rota.is_empty()), (model.front().copied(), model.is_empty()));
-            prop_assert!((0..8).all(|index| rota.contains(index) == model.contains(&index)));
+            prop_assert_eq!((round_robin.front(), round_robin.is_empty()), (model.front().copied(), model.is_empty()));
+            prop_assert!((0..8).all(|index| round_robin.contains(index) == model.contains(&index)));
         }
-        prop_assert!(std::iter::from_fn(|| rota.pop_front()).eq(model));
+        prop_assert!(std::iter::from_fn(|| round_robin.pop_front()).eq(model));
     }
 }
 

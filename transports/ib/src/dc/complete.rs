@@ -14,7 +14,7 @@ impl Dc {
         let index = self.pool.find(done.qpn);
         match index {
             Some(index) => self.complete_on(index, done),
-            None => self.on_errand_done(done),
+            None => self.on_control_done(done),
         }
         index.is_some() || done.fault.is_some()
     }
@@ -31,19 +31,20 @@ impl Dc {
             Some(endpoint) => endpoint.ended.unwrap_or(fault.into()),
             None => Error::Canceled,
         });
-        dci.queue
-            .lane
+        dci.initiator
+            .sq
             .retire(done, failure.map_or(Ok(()), Err), &mut self.resources);
-        if failure.is_some() || dci.queue.broken {
+        if failure.is_some() || dci.initiator.broken {
             let path = &self.resources.path;
-            self.resets += u64::from(dci.queue.recover(path, path.qp_attributes()));
+            self.resets += u64::from(dci.initiator.recover(path, path.qp_attributes()));
         }
-        if !is_shared && dci.queue.lane.is_idle() && !dci.queue.broken {
+        if !is_shared && dci.initiator.sq.is_idle() && !dci.initiator.broken {
             self.release(index);
             if index == self.grants.dci {
-                // Grants go first, but not twice in a row.
+                // Grants have priority for a DCI, but waiting endpoints get this one before the
+                // next grant.
                 self.grants.dci = NO_DCI;
-                self.hand_out();
+                self.assign_dcis();
             }
         }
         match (sender, failure) {
@@ -63,7 +64,7 @@ impl Dc {
         }
     }
 
-    /// Ends an endpoint, and tells the core unless that is where it came from.
+    /// Ends an endpoint, and reports that to uct unless uct closed or cancelled it.
     pub(super) fn end_endpoint(&mut self, id: EndpointId, cause: Error) {
         let endpoint = &mut self.endpoints[id];
         if endpoint.ended.is_some() {
@@ -72,7 +73,7 @@ impl Dc {
         endpoint.ended = Some(cause);
         endpoint.flags.remove(Flags::RESEND);
         self.requests.open.remove(&id);
-        self.let_go(id);
+        self.stop_waiting(id);
         match cause {
             Error::Canceled | Error::Closed => {}
             Error::PeerClosed => self.resources.host.peer_closed(id),
@@ -84,23 +85,24 @@ impl Dc {
     pub(super) fn newest_work(&self, id: EndpointId) -> Option<(u16, u16)> {
         let endpoint = &self.endpoints[id];
         let dci = self.pool.dcis.get(usize::from(endpoint.dci))?;
-        let lane = &dci.queue.lane;
+        let sq = &dci.initiator.sq;
         if !self.pool.is_shared() {
-            return (!lane.is_idle()).then_some((endpoint.dci, lane.newest()));
+            return (!sq.is_idle()).then_some((endpoint.dci, sq.newest()));
         }
-        // The index alone could be one from an earlier lap.
+        // The 16-bit index wraps, so it alone does not show that the request is the endpoint's.
         let is_in_flight =
-            lane.is_pending(endpoint.last) && dci.senders.iter().rev().any(|s| *s == Some(id));
+            sq.is_pending(endpoint.last) && dci.senders.iter().rev().any(|s| *s == Some(id));
         is_in_flight.then_some((endpoint.dci, endpoint.last))
     }
 
-    /// A DCI can only be stopped whole. So where others have work on it, the endpoint's runs out.
+    /// Cancels an endpoint's work. Flushing a DCI fails everything on it, so if other endpoints
+    /// have work there, this one's is left to finish.
     pub(super) fn cancel_work(&mut self, id: EndpointId) {
         self.end_endpoint(id, Error::Canceled);
         if let Some((index, _)) = self.newest_work(id) {
             let dci = &mut self.pool[index];
             if dci.senders.iter().flatten().all(|sender| *sender == id) {
-                dci.queue.give_up();
+                dci.initiator.flush_work();
             }
         }
     }

@@ -1,4 +1,4 @@
-//! An endpoint's state, which stays small since there may be millions, and its way to post.
+//! An endpoint's state, which stays small since there may be millions, and its permit to post.
 
 use std::rc::Rc;
 
@@ -9,7 +9,7 @@ use super::{
     pool::{Dci, NO_DCI},
 };
 use crate::{
-    driver::{Outlet, Resources},
+    driver::{Permit, Resources},
     queue::{Record, Request},
     wire::Tag,
 };
@@ -29,14 +29,14 @@ bitflags::bitflags! {
 
 pub(crate) struct Endpoint {
     pub(super) route: Rc<Route>,
-    /// Its place among its peer's endpoints.
+    /// Its index in its peer's list of endpoints.
     pub(super) position: u32,
     pub(crate) window: i16,
     pub(crate) dci: u16,
     /// Its newest work request on a shared DCI.
     pub(super) last: u16,
     pub(super) flags: Flags,
-    /// What the work that fails from now on completes with.
+    /// The error with which its unfinished work requests complete.
     pub(super) ended: Option<Error>,
     pub(super) no_cred: u32,
     pub(super) tx_hard_req: u32,
@@ -44,7 +44,7 @@ pub(crate) struct Endpoint {
 }
 
 /// An endpoint without a DCI takes the free one only when it posts, so a refusal leaks none.
-pub(crate) struct DciOutlet<'a> {
+pub(crate) struct DciPermit<'a> {
     pub(super) id: EndpointId,
     pub(super) endpoint: &'a mut Endpoint,
     pub(super) index: u16,
@@ -54,14 +54,14 @@ pub(crate) struct DciOutlet<'a> {
     pub(super) resources: &'a mut Resources,
 }
 
-impl Outlet for DciOutlet<'_> {
+impl Permit for DciPermit<'_> {
     #[inline(always)]
     fn resources(&mut self) -> &mut Resources {
         self.resources
     }
 
     #[inline(always)]
-    fn stamp(&mut self, id: AmId) -> Tag {
+    fn next_tag(&mut self, id: AmId) -> Tag {
         self.endpoint.window -= 1;
         Tag::message(id, 0)
     }
@@ -76,10 +76,10 @@ impl Outlet for DciOutlet<'_> {
             *self.stack_top += 1;
             dci.begin_turn(Some(id));
         } else if self.is_shared {
-            endpoint.last = dci.queue.lane.next();
+            endpoint.last = dci.initiator.sq.next();
             dci.senders.push_back(Some(id));
         }
-        (dci.queue.lane).post(
+        (dci.initiator.sq).post(
             self.resources,
             Some(&endpoint.route.destination),
             request,

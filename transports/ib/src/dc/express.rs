@@ -32,7 +32,7 @@ impl Dc {
             let index = pool.next_free()?;
             let dci = pool.dcis.get_mut(usize::from(index))?;
             // An idle queue has nothing for a fence to wait for.
-            dci.queue.lane.fence_beat = resources.fence_beat;
+            dci.initiator.sq.fence_beat = resources.fence_beat;
             pool.top += 1;
             endpoint.dci = index;
             dci.begin_turn(Some(id));
@@ -40,14 +40,14 @@ impl Dc {
         } else {
             // A shared DCI has no owner.
             let dci = pool.dcis.get_mut(usize::from(endpoint.dci))?;
-            let lane = &dci.queue.lane;
-            if dci.owner.is_none() || !lane.has_room() || lane.is_fenced(resources) {
+            let sq = &dci.initiator.sq;
+            if dci.owner.is_none() || !sq.has_room() || sq.is_fenced(resources) {
                 return None;
             }
             dci
         };
         endpoint.window = window;
-        (dci.queue.lane).post_small(
+        (dci.initiator.sq).post_small(
             &endpoint.route.destination,
             Tag::message(am, 0),
             header,
@@ -56,8 +56,8 @@ impl Dc {
         Some(())
     }
 
-    /// Returns how many it took, and whether it left any. There can be no more than the DCIs hold,
-    /// so the loop needs no bound.
+    /// Takes successful completions that release no buffer or operation. Returns how many it took,
+    /// and whether others are waiting. The DCIs' capacity bounds the loop.
     #[inline(always)]
     pub(super) fn retire_plain(&mut self) -> (usize, bool) {
         let mut count = 0;
@@ -77,11 +77,11 @@ impl Dc {
     fn retire_if_plain(&mut self, qpn: u32, newest: u16) -> Option<()> {
         let index = self.pool.guess(qpn);
         let dci = self.pool.dcis.get_mut(usize::from(index))?;
-        let (owner, queue) = (dci.owner?, &mut dci.queue);
-        if queue.qpn != qpn || queue.broken || queue.lane.holds_anything() {
+        let (owner, queue) = (dci.owner?, &mut dci.initiator);
+        if queue.qpn != qpn || queue.broken || queue.sq.holds_anything() {
             return None;
         }
-        if queue.lane.advance(newest) {
+        if queue.sq.advance(newest) {
             dci.owner = None;
             if let Some(endpoint) = self.endpoints.get_mut(owner) {
                 endpoint.dci = NO_DCI;

@@ -16,12 +16,12 @@ use ucrux_uct::transport::EndpointId;
 use super::{
     Dc,
     endpoint::Flags,
-    notice::{Claim, request_body},
+    notice::{RequestId, request_body},
     peers::Contact,
     pool::NO_DCI,
 };
 use crate::{
-    driver::{Outlet, Resources, Scheme},
+    driver::{Permit, Resources, Scheme},
     queue::{Fault, Request},
     wire::Notice,
 };
@@ -69,8 +69,8 @@ impl Requests {
         (!self.open.is_empty()).then_some(self.next_review)
     }
 
-    /// The requests whose time is up, which starts again. The table is read at most eight times in
-    /// one timeout.
+    /// The endpoints whose requests have timed out, and whose timers this restarts. The table is
+    /// scanned at most eight times in one timeout.
     fn take_overdue(&mut self, now: Instant) -> Vec<EndpointId> {
         let mut overdue = Vec::new();
         if now >= self.next_review {
@@ -91,16 +91,16 @@ impl Requests {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Grant {
     peer: u32,
-    claim: Claim,
+    request_id: RequestId,
 }
 
 /// The internal endpoint that answers requests. It has no window, and a new peer for each grant.
 #[derive(Default)]
 pub(crate) struct Grants {
     pub(crate) queue: VecDeque<Grant>,
-    /// The same as a set, so that repeated requests do not add to the delay that caused them.
+    /// The grants in `queue`, so that a repeated request is not queued twice.
     queued: AHashSet<Grant>,
-    /// Those in flight, oldest first.
+    /// The grants in flight, oldest first.
     sent: VecDeque<Grant>,
     pub(super) dci: u16,
     pub(super) rx_hard_req: u64,
@@ -123,13 +123,13 @@ impl Grants {
 }
 
 impl Dc {
-    /// Sends the endpoint's open request, if it still has one. It can post.
+    /// Sends the endpoint's request for a grant, if one is open. The caller has checked for room.
     pub(super) fn post_request(&mut self, id: EndpointId) {
         let Some(&OpenRequest { sequence, .. }) = self.requests.open.get(&id) else {
             return;
         };
         let body = request_body(
-            Claim {
+            RequestId {
                 endpoint: id.to_bits(),
                 sequence,
             },
@@ -137,12 +137,12 @@ impl Dc {
         );
         let endpoint = &mut self.endpoints[id];
         endpoint.tx_hard_req = endpoint.tx_hard_req.wrapping_add(1);
-        self.outlet(id)
+        self.permit(id)
             .post(Request::notice(Notice::Request, &body), None);
     }
 
-    /// An endpoint with work in flight is spared: its request may be part of that, held up by a
-    /// slow peer.
+    /// Sends timed-out requests again, except for an endpoint with work in flight: its request may
+    /// be among that work, held up by a slow peer.
     pub(super) fn repeat_overdue_requests(&mut self) {
         for id in self.requests.take_overdue(self.resources.now) {
             if self.newest_work(id).is_none() {
@@ -152,13 +152,13 @@ impl Dc {
         }
     }
 
-    pub(super) fn on_request(&mut self, claim: Claim, from: Contact) -> Option<()> {
+    pub(super) fn on_request(&mut self, request_id: RequestId, from: Contact) -> Option<()> {
         if self.grants.queue.len() >= MAX_QUEUED_GRANTS {
             return None;
         }
-        let peer = self.meet(from)?;
+        let peer = self.add_peer(from)?;
         self.grants.rx_hard_req += 1;
-        self.queue_grant(Grant { peer, claim });
+        self.queue_grant(Grant { peer, request_id });
         Some(())
     }
 
@@ -170,11 +170,11 @@ impl Dc {
         }
     }
 
-    pub(super) fn on_grant(&mut self, claim: Claim) {
+    pub(super) fn on_grant(&mut self, request_id: RequestId) {
         let is_current = |id: &EndpointId| {
-            (self.requests.open.get(id)).is_some_and(|open| open.sequence == claim.sequence)
+            (self.requests.open.get(id)).is_some_and(|open| open.sequence == request_id.sequence)
         };
-        let Some(id) = EndpointId::from_bits(claim.endpoint).filter(is_current) else {
+        let Some(id) = EndpointId::from_bits(request_id.endpoint).filter(is_current) else {
             return;
         };
         self.requests.open.remove(&id);
@@ -205,11 +205,11 @@ impl Dc {
             }
             let (to, body) = (
                 &self.peers[grant.peer].route.destination,
-                grant.claim.to_bytes(),
+                grant.request_id.to_bytes(),
             );
             let request = Request::notice(Notice::Grant, &body);
-            dci.queue
-                .lane
+            dci.initiator
+                .sq
                 .post(&self.resources, Some(to), request, None, true);
             self.grants.dequeue();
             self.grants.sent.push_back(grant);
@@ -219,7 +219,8 @@ impl Dc {
         sent
     }
 
-    /// The oldest grant in flight is over. One that was lost to another's failure goes again.
+    /// The oldest grant in flight has completed. It is queued again if another's failure flushed
+    /// it.
     pub(super) fn on_grant_sent(&mut self, fault: Option<Fault>) {
         let grant = self.grants.sent.pop_front().expect("a grant is in flight");
         if fault == Some(Fault::Flushed) {
@@ -230,13 +231,14 @@ impl Dc {
         self.forget_grant(grant);
     }
 
-    /// Stops the grants in flight if one is for `peer`, which has ended: a card would retry it for
-    /// seconds, with everyone else's behind. Those go again. Endpoints' work is not put at risk.
-    pub(super) fn recall_grants(&mut self, peer: u32) {
+    /// Flushes the grants' DCI if it has a grant for `peer`, which has ended: a card would retry
+    /// that for seconds, delaying the others, which are now sent again. A DCI that also has
+    /// endpoints' work is left alone.
+    pub(super) fn flush_grants_to(&mut self, peer: u32) {
         if self.grants.sent.iter().any(|grant| grant.peer == peer) {
             let dci = &mut self.pool[self.grants.dci];
             if dci.senders.iter().all(Option::is_none) {
-                dci.queue.give_up();
+                dci.initiator.flush_work();
             }
         }
     }

@@ -19,14 +19,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use endpoint::{DciOutlet, Endpoint, Flags};
+use endpoint::{DciPermit, Endpoint, Flags};
 use grants::{Grants, Requests};
 use monitor::Monitor;
-use notice::{Claim, parse_greeting, parse_request};
+use notice::{RequestId, parse_greeting, parse_request};
 use peers::{Contact, Peers};
 pub(crate) use pool::NO_DCI;
 use pool::Pool;
-use ucrux_ucs::{arbiter::Rota, sys::random_secret};
+use ucrux_ucs::{arbiter::RoundRobin, sys::random_secret};
 use ucrux_uct::{
     AmId, Capabilities, Counters, Error, Result, SetupError,
     transport::{EndpointId, EndpointMap, Reader, Readiness, Ticket},
@@ -35,7 +35,7 @@ use ucrux_uct::{
 use crate::{
     domain::Shape,
     driver::{Resources, Scheme, Traffic},
-    keepalive::Pace,
+    keepalive::Locality,
     mlx5::{self, Mlx5},
     path::Path,
     queue::{Adapter, Completed},
@@ -49,7 +49,7 @@ pub(crate) struct Dc {
     peers: Peers,
     pub(crate) pool: Pool,
     /// Endpoints that wait for a DCI.
-    waiters: Rota,
+    waiters: RoundRobin,
     /// Whether any endpoint or grant may be waiting, which takes sends off the fast path.
     backlog: bool,
     pub(crate) requests: Requests,
@@ -63,7 +63,7 @@ pub(crate) struct Dc {
 }
 
 impl Dc {
-    fn unpack_address(&self, mut address: Reader<'_>) -> Result<(Contact, Pace), SetupError> {
+    fn unpack_address(&self, mut address: Reader<'_>) -> Result<(Contact, Locality), SetupError> {
         let path = &*self.resources.path;
         let port = path.unpack_peer(&mut address)?;
         let ([low, middle, high], key) = (address.array()?, address.u64()?);
@@ -80,14 +80,14 @@ impl Dc {
             target,
             key,
         };
-        Ok((contact, Pace::new(path.is_on_this_host(&port))))
+        Ok((contact, Locality::new(path.is_on_this_host(&port))))
     }
 
     fn on_notice(&mut self, notice: Notice, body: &[u8]) -> Option<()> {
         match notice {
-            Notice::Grant => Claim::parse(body).map(|claim| self.on_grant(claim)),
+            Notice::Grant => RequestId::parse(body).map(|request_id| self.on_grant(request_id)),
             Notice::Request => {
-                parse_request(body).and_then(|(claim, from)| self.on_request(claim, from))
+                parse_request(body).and_then(|(request_id, from)| self.on_request(request_id, from))
             }
             Notice::Hello | Notice::Leave | Notice::Goodbye => parse_greeting(body)
                 .and_then(|(from, process)| self.on_greeting(notice, from, process)),
@@ -98,7 +98,7 @@ impl Dc {
 impl Scheme for Dc {
     type Adapter = Mlx5;
     type Settings = DcSettings;
-    type Outlet<'a> = DciOutlet<'a>;
+    type Permit<'a> = DciPermit<'a>;
 
     const CONNECTS: Capabilities = Capabilities::CONNECT_TO_IFACE;
     const LATENCY: Duration = Duration::from_nanos(660);
@@ -118,7 +118,7 @@ impl Scheme for Dc {
             monitor: Monitor::new(&mut adapter, path)?,
             endpoints: EndpointMap::default(),
             peers: Peers::default(),
-            waiters: Rota::default(),
+            waiters: RoundRobin::default(),
             backlog: false,
             requests: Requests::new(settings.fc_hard_req_timeout, resources.now),
             grants: Grants::new(pool.assign()),
@@ -156,7 +156,7 @@ impl Scheme for Dc {
     }
 
     fn connect(&mut self, id: EndpointId, address: Reader<'_>) -> Result<(), SetupError> {
-        let (contact, pace) = self.unpack_address(address)?;
+        let (contact, locality) = self.unpack_address(address)?;
         let key = self.peers.find_or_add(contact, &self.resources.path)?;
         let peer = &mut self.peers[key];
         let endpoint = Endpoint {
@@ -165,7 +165,7 @@ impl Scheme for Dc {
             window: self.resources.flow.size,
             dci: self.pool.assign(),
             last: 0,
-            flags: if peer.greeted && !peer.on_errand {
+            flags: if peer.greeted && !peer.has_control_in_flight {
                 Flags::empty()
             } else {
                 Flags::GREET
@@ -177,7 +177,7 @@ impl Scheme for Dc {
         };
         self.endpoints.insert(id, endpoint);
         peer.endpoints.push(id.index());
-        peer.pace = pace;
+        peer.locality = locality;
         self.review_peer(key);
         Ok(())
     }
@@ -202,7 +202,7 @@ impl Scheme for Dc {
     }
 
     #[inline(always)]
-    fn is_clear(&self, id: EndpointId, traffic: Traffic) -> bool {
+    fn can_post_now(&self, id: EndpointId, traffic: Traffic) -> bool {
         let endpoint = &self.endpoints[id];
         endpoint.flags.is_empty()
             && !self.backlog
@@ -210,7 +210,7 @@ impl Scheme for Dc {
             && (traffic == Traffic::Memory || endpoint.window > self.resources.flow.hard)
             && match endpoint.dci {
                 NO_DCI => self.pool.next_free().is_some(),
-                index => self.pool[index].queue.lane.has_room(),
+                index => self.pool[index].initiator.sq.has_room(),
             }
     }
 
@@ -228,18 +228,21 @@ impl Scheme for Dc {
         (count, has_more || self.backlog)
     }
 
-    fn make_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
-        self.clear_the_way(id, traffic)
+    fn prepare_post(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
+        self.prepare_endpoint(id, traffic)
     }
 
     #[inline(always)]
-    fn outlet(&mut self, id: EndpointId) -> DciOutlet<'_> {
+    fn permit(&mut self, id: EndpointId) -> DciPermit<'_> {
         let endpoint = &mut self.endpoints[id];
         let index = match endpoint.dci {
-            NO_DCI => self.pool.next_free().expect("the way is clear"),
+            NO_DCI => self
+                .pool
+                .next_free()
+                .expect("the caller has checked for room"),
             index => index,
         };
-        DciOutlet {
+        DciPermit {
             id,
             index,
             is_shared: self.pool.is_shared(),
@@ -258,7 +261,7 @@ impl Scheme for Dc {
             return Ok(Poll::Ready(()));
         };
         if ticket.is_watched() {
-            self.pool[dci].queue.lane.follow(index, ticket.accept());
+            self.pool[dci].initiator.sq.follow(index, ticket.accept());
         }
         Ok(Poll::Pending)
     }
@@ -273,15 +276,15 @@ impl Scheme for Dc {
 
     fn fence(&mut self, id: EndpointId) {
         if let Some(dci) = self.pool.dcis.get_mut(usize::from(self.endpoints[id].dci)) {
-            dci.queue.lane.fence(&self.resources);
+            dci.initiator.sq.fence(&self.resources);
         }
     }
 
     fn check(&mut self, id: EndpointId) {
         self.resources
             .keepalive
-            .hurry(self.endpoints[id].route.peer);
-        self.run_errands();
+            .probe_now(self.endpoints[id].route.peer);
+        self.post_control();
     }
 
     fn readiness(&mut self, id: EndpointId) -> Readiness {
@@ -289,7 +292,7 @@ impl Scheme for Dc {
     }
 
     fn pending_drained(&mut self, id: EndpointId) {
-        self.let_go(id);
+        self.stop_waiting(id);
     }
 
     fn on_control(&mut self, tag: Tag, _: u32, body: &[u8]) {
@@ -320,23 +323,23 @@ impl Scheme for Dc {
     fn tick(&mut self) {
         self.reclaim_idle_dcis();
         self.repeat_overdue_requests();
-        self.run_errands();
+        self.post_control();
     }
 
     fn deadline(&self) -> Option<Instant> {
         self.requests.deadline()
     }
 
-    fn wind_down(&mut self, hurry: bool) -> bool {
+    fn advance_close(&mut self, hurry: bool) -> bool {
         (hurry || self.monitor.closing || self.pool.is_idle())
-            && self.take_leave()
+            && self.send_goodbyes()
             && self.pool.is_idle()
     }
 
     fn abort(&mut self) {
-        let pool = self.pool.dcis.iter_mut().map(|dci| &mut dci.queue);
-        for queue in pool.chain([&mut self.monitor.queue]) {
-            queue.lane.abort(&mut self.resources);
+        let pool = self.pool.dcis.iter_mut().map(|dci| &mut dci.initiator);
+        for queue in pool.chain([&mut self.monitor.initiator]) {
+            queue.sq.abort(&mut self.resources);
             queue.mark_broken();
         }
         self.peers

@@ -1,4 +1,4 @@
-//! Knowing whether peers are there, over a DCI kept for that.
+//! Keepalive probes and connection notices, on a DCI that is kept for them.
 //!
 //! Each remote interface is probed, however many endpoints lead to it. A target knows nothing of
 //! its initiators, so they introduce themselves with a hello; that lets it say goodbye when it
@@ -11,18 +11,18 @@ use ucrux_uct::{Error, SetupError};
 
 use super::{Dc, notice::greeting_body, peers::Contact, pool::Initiator};
 use crate::{
-    keepalive::Pace,
+    keepalive::Locality,
+    local_peers::ProcessName,
     mlx5::Mlx5,
-    neighbours::ProcessName,
     path::Path,
     queue::{Completed, Fault, Request},
     wire::Notice,
 };
 
 pub(super) struct Monitor {
-    pub(super) queue: Initiator,
+    pub(super) initiator: Initiator,
     /// The work in flight, oldest first: for whom, and the notice unless it is a probe.
-    errands: VecDeque<(u32, Option<Notice>)>,
+    in_flight: VecDeque<(u32, Option<Notice>)>,
     pub(super) closing: bool,
 }
 
@@ -31,8 +31,8 @@ impl Monitor {
 
     pub(super) fn new(adapter: &mut Mlx5, path: &Path) -> Result<Self, SetupError> {
         Ok(Self {
-            queue: Initiator::new(adapter, path, Self::QUEUE_LEN, Self::attributes(path))?,
-            errands: VecDeque::with_capacity(Mlx5::completions_for(Self::QUEUE_LEN) as usize),
+            initiator: Initiator::new(adapter, path, Self::QUEUE_LEN, Self::attributes(path))?,
+            in_flight: VecDeque::with_capacity(Mlx5::completions_for(Self::QUEUE_LEN) as usize),
             closing: false,
         })
     }
@@ -47,14 +47,14 @@ impl Monitor {
 }
 
 impl Dc {
-    /// The entry of a peer that sent a notice.
-    pub(super) fn meet(&mut self, contact: Contact) -> Option<u32> {
+    /// Finds or adds the entry of a peer that sent a notice.
+    pub(super) fn add_peer(&mut self, contact: Contact) -> Option<u32> {
         let peer = self.peers.find_or_add(contact, &self.resources.path);
         peer.inspect_err(|error| tracing::debug!("cannot answer a peer: {error}"))
             .ok()
     }
 
-    /// What the peer has yet to be told.
+    /// The notice that the peer should be sent next, if any.
     fn owed_notice(&self, key: u32) -> Option<Notice> {
         let peer = &self.peers[key];
         match (peer.endpoints.is_empty(), peer.greeted) {
@@ -65,10 +65,11 @@ impl Dc {
         }
     }
 
-    /// After any change to a peer: sets how it is probed, queues what it is owed, or removes it.
+    /// Follows any change to a peer: sets its probe interval, sends a notice that is due, or
+    /// removes its entry.
     pub(super) fn review_peer(&mut self, key: u32) {
         let peer = &self.peers[key];
-        if !peer.is_acquainted() {
+        if !peer.is_connected() {
             self.resources.keepalive.forget(key);
             if peer.is_unused() {
                 self.peers.remove(key);
@@ -76,23 +77,23 @@ impl Dc {
             return;
         }
         // Without endpoints, the probe only finds out when the entry can go.
-        let pace = if peer.endpoints.is_empty() {
-            Pace::OtherHost
+        let locality = if peer.endpoints.is_empty() {
+            Locality::OtherHost
         } else {
-            peer.pace
+            peer.locality
         };
-        self.resources.keepalive.watch(key, pace);
-        if !peer.on_errand && self.owed_notice(key).is_some() {
-            self.resources.keepalive.hurry(key);
-            self.run_errands();
+        self.resources.keepalive.watch(key, locality);
+        if !peer.has_control_in_flight && self.owed_notice(key).is_some() {
+            self.resources.keepalive.probe_now(key);
+            self.post_control();
         }
     }
 
-    pub(super) fn run_errands(&mut self) {
-        while self.monitor.queue.lane.has_room()
+    pub(super) fn post_control(&mut self) {
+        while self.monitor.initiator.sq.has_room()
             && let Some(key) = self.resources.keepalive.next_due()
         {
-            if std::mem::replace(&mut self.peers[key].on_errand, true) {
+            if std::mem::replace(&mut self.peers[key].has_control_in_flight, true) {
                 continue;
             }
             let notice = self.owed_notice(key);
@@ -100,52 +101,55 @@ impl Dc {
             let request = notice.map_or(Request::probe(), |notice| Request::notice(notice, &body));
             let to = Some(&self.peers[key].route.destination);
             self.monitor
-                .queue
-                .lane
+                .initiator
+                .sq
                 .post(&self.resources, to, request, None, true);
-            self.monitor.errands.push_back((key, notice));
+            self.monitor.in_flight.push_back((key, notice));
         }
     }
 
     #[inline(never)]
-    pub(super) fn on_errand_done(&mut self, done: Completed) {
+    pub(super) fn on_control_done(&mut self, done: Completed) {
         let Monitor {
-            queue,
-            errands,
+            initiator,
+            in_flight,
             closing,
         } = &mut self.monitor;
-        let (key, notice) = errands.pop_front().expect("an errand is in flight");
-        queue.lane.retire(done, Ok(()), &mut self.resources);
-        if queue.broken || done.fault.is_some() {
+        let (key, notice) = in_flight
+            .pop_front()
+            .expect("a control message is in flight");
+        initiator.sq.retire(done, Ok(()), &mut self.resources);
+        if initiator.broken || done.fault.is_some() {
             let path = &self.resources.path;
-            queue.recover(path, Monitor::attributes(path));
+            initiator.recover(path, Monitor::attributes(path));
         }
         let peer = &mut self.peers[key];
-        peer.on_errand = false;
+        peer.has_control_in_flight = false;
         match (done.fault, notice) {
             (None, Some(Notice::Hello)) => peer.greeted = true,
             (None | Some(Fault::NotReady), Some(Notice::Leave)) => peer.greeted = false,
-            (None, Some(Notice::Goodbye)) => return self.finish_errand(key, Some(Error::Closed)),
+            (None, Some(Notice::Goodbye)) => return self.finish_control(key, Some(Error::Closed)),
             (None, _) => {}
-            // It is alive, and gets its hello when its next probe is due.
-            (Some(Fault::NotReady), _) if !*closing && peer.is_acquainted() => {
-                return self.run_errands();
+            // The peer is alive but has no receive buffer. The hello is tried again with its next
+            // probe.
+            (Some(Fault::NotReady), _) if !*closing && peer.is_connected() => {
+                return self.post_control();
             }
-            (Some(Fault::Flushed | Fault::NotReady), _) => self.resources.keepalive.hurry(key),
+            (Some(Fault::Flushed | Fault::NotReady), _) => self.resources.keepalive.probe_now(key),
             (Some(_), _) if !peer.greeted => {
-                return self.finish_errand(key, Some(Error::Unreachable));
+                return self.finish_control(key, Some(Error::Unreachable));
             }
-            (Some(fault), _) => return self.finish_errand(key, Some(fault.into())),
+            (Some(fault), _) => return self.finish_control(key, Some(fault.into())),
         }
-        self.finish_errand(key, None);
+        self.finish_control(key, None);
     }
 
-    fn finish_errand(&mut self, key: u32, end: Option<Error>) {
+    fn finish_control(&mut self, key: u32, end: Option<Error>) {
         match end {
             Some(cause) => self.end_peer(key, cause),
             None => self.review_peer(key),
         }
-        self.run_errands();
+        self.post_control();
     }
 
     /// Ends a peer and the endpoints to it. Their work in flight ends by itself.
@@ -155,11 +159,11 @@ impl Dc {
                 let id = self.endpoints.id_at(self.peers[key].endpoints[position]);
                 self.end_endpoint(id.expect("a peer lists open endpoints"), cause);
             }
-            // A card would wait seconds for its answer, with the other errands behind.
-            if self.peers[key].on_errand {
-                self.monitor.queue.give_up();
+            // A card would wait seconds for the dead peer's answer, delaying the other probes.
+            if self.peers[key].has_control_in_flight {
+                self.monitor.initiator.flush_work();
             }
-            self.recall_grants(key);
+            self.flush_grants_to(key);
         }
         self.review_peer(key);
     }
@@ -172,7 +176,7 @@ impl Dc {
     ) -> Option<()> {
         let key = match (notice, self.peers.find(&from)) {
             (_, Some(key)) => key,
-            (Notice::Hello, None) => self.meet(from)?,
+            (Notice::Hello, None) => self.add_peer(from)?,
             (_, None) => return Some(()),
         };
         if notice == Notice::Goodbye {
@@ -180,21 +184,21 @@ impl Dc {
         } else {
             self.peers[key].watching = notice == Notice::Hello;
             if notice == Notice::Hello {
-                self.resources.keepalive.neighbours.watch(key, process);
+                self.resources.keepalive.local_peers.watch(key, process);
             }
             self.review_peer(key);
         }
         Some(())
     }
 
-    /// Says goodbye to every peer, and tells whether all have it.
-    pub(super) fn take_leave(&mut self) -> bool {
+    /// Starts to send a goodbye to every peer, and returns whether all have it.
+    pub(super) fn send_goodbyes(&mut self) -> bool {
         if !std::mem::replace(&mut self.monitor.closing, true) {
             self.peers
                 .keys()
                 .into_iter()
                 .for_each(|key| self.review_peer(key));
         }
-        !self.peers.any(|peer| peer.is_acquainted())
+        !self.peers.any(|peer| peer.is_connected())
     }
 }

@@ -3,20 +3,20 @@
 //! | Notice | Body |
 //! |---|---|
 //! | Hello, Leave, Goodbye | the sender's [`Contact`], then its process |
-//! | Request | a [`Claim`], then the sender's contact |
-//! | Grant | the request's claim |
+//! | Request | a [`RequestId`], then the sender's contact |
+//! | Grant | the request's id |
 
 use super::peers::Contact;
-use crate::{neighbours::ProcessName, path::Location};
+use crate::{local_peers::ProcessName, path::Location};
 
 /// Which request of which endpoint a grant answers.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Claim {
+pub(crate) struct RequestId {
     pub(super) endpoint: u64,
     pub(super) sequence: u64,
 }
 
-impl Claim {
+impl RequestId {
     const LEN: usize = 16;
 
     pub(super) fn to_bytes(self) -> [u8; Self::LEN] {
@@ -73,16 +73,19 @@ pub(super) fn parse_greeting(body: &[u8]) -> Option<(Contact, ProcessName)> {
     Some((Contact::parse(contact)?, ProcessName::from_bytes(*process)))
 }
 
-pub(super) fn request_body(claim: Claim, from: Contact) -> [u8; Claim::LEN + Contact::LEN] {
-    let mut body = [0; Claim::LEN + Contact::LEN];
-    body[..Claim::LEN].copy_from_slice(&claim.to_bytes());
-    body[Claim::LEN..].copy_from_slice(&from.to_bytes());
+pub(super) fn request_body(
+    request_id: RequestId,
+    from: Contact,
+) -> [u8; RequestId::LEN + Contact::LEN] {
+    let mut body = [0; RequestId::LEN + Contact::LEN];
+    body[..RequestId::LEN].copy_from_slice(&request_id.to_bytes());
+    body[RequestId::LEN..].copy_from_slice(&from.to_bytes());
     body
 }
 
-pub(super) fn parse_request(body: &[u8]) -> Option<(Claim, Contact)> {
-    let (claim, contact) = body.split_at_checked(Claim::LEN)?;
-    Claim::parse(claim).zip(Contact::parse(contact))
+pub(super) fn parse_request(body: &[u8]) -> Option<(RequestId, Contact)> {
+    let (request_id, contact) = body.split_at_checked(RequestId::LEN)?;
+    RequestId::parse(request_id).zip(Contact::parse(contact))
 }
 
 #[cfg(test)]
@@ -109,15 +112,15 @@ mod tests {
         assert_eq!(greeting_body(contact, process)[..], greeting);
         assert!(parse_greeting(&greeting) == Some((contact, process)));
 
-        let claim = Claim {
+        let request_id = RequestId {
             endpoint: 0x11,
             sequence: 0x22,
         };
         let grant = [0x11, 0, 0, 0, 0, 0, 0, 0, 0x22, 0, 0, 0, 0, 0, 0, 0];
         let request = [&grant[..], &golden_contact].concat();
-        assert_eq!(claim.to_bytes(), grant);
-        assert_eq!(request_body(claim, contact)[..], request);
-        assert!(parse_request(&request) == Some((claim, contact)));
+        assert_eq!(request_id.to_bytes(), grant);
+        assert_eq!(request_body(request_id, contact)[..], request);
+        assert!(parse_request(&request) == Some((request_id, contact)));
     }
 
     #[test]
@@ -132,14 +135,14 @@ mod tests {
             key: u64::MAX - 1,
         };
         let body = request_body(
-            Claim {
+            RequestId {
                 endpoint: 1,
                 sequence: 2,
             },
             contact,
         );
-        let (claim, sender) = parse_request(&body).unwrap();
-        assert!((claim.endpoint, claim.sequence) == (1, 2) && sender == contact);
+        let (request_id, sender) = parse_request(&body).unwrap();
+        assert!((request_id.endpoint, request_id.sequence) == (1, 2) && sender == contact);
 
         let longer = [&body[..], &[0]].concat();
         let lengths = (0..=longer.len()).filter(|&len| parse_request(&longer[..len]).is_some());
@@ -148,6 +151,6 @@ mod tests {
             target: 1 << 24,
             ..contact
         };
-        assert!(parse_request(&request_body(claim, impossible)).is_none());
+        assert!(parse_request(&request_body(request_id, impossible)).is_none());
     }
 }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use ucrux_uct::{Error, SetupError};
 
 use crate::{
-    keepalive::Pace,
+    keepalive::Locality,
     mlx5,
     path::{Location, Path},
     queue::Destination,
@@ -39,25 +39,28 @@ pub(super) struct Peer {
     /// The grants for it that are queued or in flight.
     pub(super) grants: u32,
     /// How often it is probed while there are endpoints to it.
-    pub(super) pace: Pace,
+    pub(super) locality: Locality,
     /// Whether it has our hello, and so will say goodbye.
     pub(super) greeted: bool,
     /// Whether we have its hello, and so must say goodbye.
     pub(super) watching: bool,
     /// Whether the monitor has a work request in flight for it.
-    pub(super) on_errand: bool,
+    pub(super) has_control_in_flight: bool,
     /// How it ended. Its address then leads to a new entry.
     pub(super) ended: Option<Error>,
 }
 
 impl Peer {
     /// Whether either side knows of the other.
-    pub(super) fn is_acquainted(&self) -> bool {
+    pub(super) fn is_connected(&self) -> bool {
         self.ended.is_none() && (self.greeted || self.watching || !self.endpoints.is_empty())
     }
 
     pub(super) fn is_unused(&self) -> bool {
-        !self.is_acquainted() && self.endpoints.is_empty() && self.grants == 0 && !self.on_errand
+        !self.is_connected()
+            && self.endpoints.is_empty()
+            && self.grants == 0
+            && !self.has_control_in_flight
     }
 }
 
@@ -95,10 +98,10 @@ impl Peers {
             contact,
             endpoints: SmallVec::new(),
             grants: 0,
-            pace: Pace::OtherHost,
+            locality: Locality::OtherHost,
             greeted: false,
             watching: false,
-            on_errand: false,
+            has_control_in_flight: false,
             ended: None,
         }) as u32;
         self.by_contact.insert(contact, key);

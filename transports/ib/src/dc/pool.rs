@@ -12,7 +12,7 @@ use ucrux_uct::{SetupError, transport::EndpointId};
 use crate::{
     mlx5::{Mlx5, Mlx5Ring},
     path::Path,
-    queue::{Lane, Ring},
+    queue::{Ring, SendQueue},
     settings::{DcSettings, Policy},
 };
 
@@ -21,7 +21,7 @@ pub(crate) const NO_DCI: u16 = u16::MAX;
 
 /// A DC initiator's queue.
 pub(crate) struct Initiator {
-    pub(crate) lane: Lane<Mlx5Ring>,
+    pub(crate) sq: SendQueue<Mlx5Ring>,
     pub(super) qpn: u32,
     /// From its first failure until it is drained and reset, it takes no work.
     pub(super) broken: bool,
@@ -35,9 +35,9 @@ impl Initiator {
         attributes: ibv_qp_attr,
     ) -> Result<Self, SetupError> {
         let ring = adapter.create_dci(path, len)?;
-        let (qpn, lane) = (ring.qp().number(), Lane::new(ring, path));
+        let (qpn, sq) = (ring.qp().number(), SendQueue::new(ring, path));
         let initiator = Self {
-            lane,
+            sq,
             qpn,
             broken: false,
         };
@@ -45,20 +45,20 @@ impl Initiator {
     }
 
     fn start(&self, attributes: ibv_qp_attr) -> Result<(), SetupError> {
-        let qp = self.lane.ring.qp();
+        let qp = self.sq.ring.qp();
         qp.initialize(attributes, 0)?;
         qp.enter(IBV_QPS_RTR, attributes, IBV_QP_AV | IBV_QP_PATH_MTU)?;
         qp.start_sending(attributes)
     }
 
     pub(super) fn mark_broken(&mut self) {
-        (self.broken, self.lane.available) = (true, 0);
+        (self.broken, self.sq.available) = (true, 0);
     }
 
-    /// Has the device fail the work in flight.
-    pub(super) fn give_up(&mut self) {
-        if !self.broken && !self.lane.is_idle() {
-            self.lane.ring.qp().flush();
+    /// Moves the queue pair to the error state, so that the device fails the work in flight.
+    pub(super) fn flush_work(&mut self) {
+        if !self.broken && !self.sq.is_idle() {
+            self.sq.ring.qp().flush();
             self.mark_broken();
         }
     }
@@ -67,18 +67,18 @@ impl Initiator {
     /// signalled, so no stale completion is left then. A device that refuses is given up for dead.
     pub(super) fn recover(&mut self, path: &Path, attributes: ibv_qp_attr) -> bool {
         self.mark_broken();
-        if !self.lane.is_idle() {
+        if !self.sq.is_idle() {
             return false;
         }
         match self
-            .lane
+            .sq
             .ring
             .qp()
             .reset()
             .and_then(|()| self.start(attributes))
         {
             Ok(()) => {
-                self.lane.rewind();
+                self.sq.rewind();
                 self.broken = false;
             }
             Err(error) => path.port.mark_failed(error),
@@ -88,7 +88,7 @@ impl Initiator {
 }
 
 pub(crate) struct Dci {
-    pub(crate) queue: Initiator,
+    pub(crate) initiator: Initiator,
     /// The endpoint that holds it, or held it until it was closed.
     pub(crate) owner: Option<EndpointId>,
     /// Where its holder's turn began.
@@ -120,7 +120,12 @@ impl Pool {
     ) -> Result<Self, SetupError> {
         let create = |_| {
             Ok(Dci {
-                queue: Initiator::new(adapter, path, path.ib.tx_queue_len, path.qp_attributes())?,
+                initiator: Initiator::new(
+                    adapter,
+                    path,
+                    path.ib.tx_queue_len,
+                    path.qp_attributes(),
+                )?,
                 owner: None,
                 taken_at: 0,
                 senders: VecDeque::new(),
@@ -144,9 +149,9 @@ impl Pool {
         // A short send never allocates, so there is room for every sender from the start.
         let shared = pool.is_shared();
         for (index, dci) in (0..).zip(&mut pool.dcis) {
-            pool.hints[usize::from(dci.queue.qpn as u8)] = index;
+            pool.hints[usize::from(dci.initiator.qpn as u8)] = index;
             dci.senders.reserve(if shared {
-                dci.queue.lane.capacity as usize + 2
+                dci.initiator.sq.capacity as usize + 2
             } else {
                 0
             });
@@ -190,7 +195,7 @@ impl Pool {
         self.stack[self.top] = index;
     }
 
-    /// The DCI with that number, unless another's ends alike.
+    /// The DCI with queue pair number `qpn`, unless another's has the same low byte.
     #[inline(always)]
     pub(super) fn guess(&self, qpn: u32) -> u16 {
         self.hints[usize::from(qpn as u8)]
@@ -200,18 +205,18 @@ impl Pool {
         let mut candidates = [self.guess(qpn)]
             .into_iter()
             .chain(0..self.dcis.len() as u16);
-        candidates.find(|&index| self[index].queue.qpn == qpn)
+        candidates.find(|&index| self[index].initiator.qpn == qpn)
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.dcis.iter().all(|dci| dci.queue.lane.is_idle())
+        self.dcis.iter().all(|dci| dci.initiator.sq.is_idle())
     }
 }
 
 impl Dci {
     #[inline(always)]
     pub(super) fn begin_turn(&mut self, owner: Option<EndpointId>) {
-        (self.owner, self.taken_at) = (owner, self.queue.lane.next());
+        (self.owner, self.taken_at) = (owner, self.initiator.sq.next());
     }
 }
 

@@ -11,7 +11,7 @@ use ucrux_uct::{
 
 use super::{Dc, endpoint::Flags, notice::greeting_body, pool::NO_DCI};
 use crate::{
-    driver::{Outlet, Scheme, Traffic},
+    driver::{Permit, Scheme, Traffic},
     queue::Request,
     settings::Policy,
     wire::Notice,
@@ -27,8 +27,8 @@ impl Dc {
             Policy::Dcs if index != self.grants.dci => grants_wait,
             Policy::Dcs | Policy::DcsQuota => grants_wait || !self.waiters.is_empty(),
         };
-        let spent = dci.queue.lane.next().wrapping_sub(dci.taken_at);
-        dci.queue.lane.has_room() && !(is_contended && spent >= self.pool.quota)
+        let spent = dci.initiator.sq.next().wrapping_sub(dci.taken_at);
+        dci.initiator.sq.has_room() && !(is_contended && spent >= self.pool.quota)
     }
 
     /// Whether the endpoint has a DCI that it may use, or can take one without jumping the queue.
@@ -42,7 +42,7 @@ impl Dc {
         }
     }
 
-    pub(super) fn clear_the_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
+    pub(super) fn prepare_endpoint(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
         let flow = self.resources.flow;
         let endpoint = &mut self.endpoints[id];
         if self.peers[endpoint.route.peer].greeted {
@@ -58,7 +58,7 @@ impl Dc {
             self.require_room(id)?;
             self.endpoints[id].flags.remove(Flags::GREET);
             let body = greeting_body(self.contact, self.resources.process);
-            self.outlet(id)
+            self.permit(id)
                 .post(Request::notice(Notice::Hello, &body), None);
         }
         let is_low = flow.enabled && (window == flow.hard || window <= 0);
@@ -66,8 +66,8 @@ impl Dc {
             self.require_room(id)?;
             self.requests.open(id, &self.resources);
             self.post_request(id);
-            // The message follows on the same credit. If it could be refused now, a window of one
-            // would be granted for ever and never be used.
+            // The message is admitted on the credit that covered the request. If it could be
+            // refused now, a window of one would be granted again and again and never be used.
             return is_open.then_some(()).ok_or(Error::NoResource);
         }
         if !is_open {
@@ -81,10 +81,11 @@ impl Dc {
         has_room.then_some(()).ok_or(Error::NoResource)
     }
 
-    /// A queued request gets its DCI before it runs. A mere question takes none.
+    /// Whether the endpoint can send, or else queues it for what it lacks. It takes a DCI only if
+    /// it has a pending request, which is about to run.
     pub(super) fn ready_or_wait(&mut self, id: EndpointId) -> Readiness {
         if !self.resources.flow.is_open(self.endpoints[id].window) {
-            self.let_go(id);
+            self.stop_waiting(id);
             return Readiness::EndpointBusy;
         }
         if !self.can_post(id) {
@@ -110,15 +111,15 @@ impl Dc {
     }
 
     /// The endpoint has nothing to send now: it leaves the line, and returns an idle DCI.
-    pub(super) fn let_go(&mut self, id: EndpointId) {
+    pub(super) fn stop_waiting(&mut self, id: EndpointId) {
         let endpoint = &mut self.endpoints[id];
         if !endpoint.flags.contains(Flags::RESEND) {
             self.waiters.remove(id.index());
         }
         let index = endpoint.dci;
         if index != NO_DCI && !self.pool.is_shared() {
-            let queue = &self.pool[index].queue;
-            if queue.lane.is_idle() && !queue.broken {
+            let queue = &self.pool[index].initiator;
+            if queue.sq.is_idle() && !queue.broken {
                 self.release(index);
             }
         }
@@ -143,7 +144,7 @@ impl Dc {
             work += self.unpark(index);
             any_parked |= !self.pool[index].parked.is_empty();
         }
-        work += self.hand_out();
+        work += self.assign_dcis();
         self.backlog = any_parked || !self.waiters.is_empty() || !self.grants.queue.is_empty();
         work
     }
@@ -156,7 +157,8 @@ impl Dc {
                 .endpoints
                 .get(id)
                 .is_some_and(|endpoint| endpoint.dci == index);
-            if holds_it && !(self.may_use(index) && woken < self.pool[index].queue.lane.available) {
+            if holds_it && !(self.may_use(index) && woken < self.pool[index].initiator.sq.available)
+            {
                 break;
             }
             self.pool[index].parked.pop_front();
@@ -174,7 +176,7 @@ impl Dc {
     }
 
     /// Gives free DCIs to waiters.
-    pub(super) fn hand_out(&mut self) -> usize {
+    pub(super) fn assign_dcis(&mut self) -> usize {
         let mut served = 0;
         while self.pool.next_free().is_some()
             && let Some(index) = self.waiters.pop_front()
@@ -212,12 +214,12 @@ impl Dc {
         if self.has_runnable_request(id) {
             self.resources.host.writable(id);
         } else {
-            self.let_go(id);
+            self.stop_waiting(id);
         }
     }
 
-    /// A request that keeps its turn but posts nothing would hold its DCI for ever. It has not
-    /// stopped running, so it asks for another by itself.
+    /// Takes back DCIs that have no work in flight. A pending request that stays runnable but posts
+    /// nothing would otherwise hold its DCI for ever; it asks for another when it next runs.
     pub(super) fn reclaim_idle_dcis(&mut self) {
         if self.backlog {
             for index in 0..self.pool.dcis.len() as u16 {
@@ -225,7 +227,7 @@ impl Dc {
                     continue;
                 };
                 if self.endpoints.get(id).is_some() {
-                    self.let_go(id);
+                    self.stop_waiting(id);
                 }
             }
         }

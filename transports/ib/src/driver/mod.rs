@@ -11,8 +11,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use progress::Intake;
-pub(crate) use scheme::{Outlet, Resources, Scheme, Traffic};
+use progress::PollState;
+pub(crate) use scheme::{Permit, Resources, Scheme, Traffic};
 use ucrux_uct::{
     AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
     transport::{Atomic, EndpointId, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
@@ -28,7 +28,7 @@ const TICK_PERIOD: Duration = Duration::from_millis(50);
 
 pub(crate) struct Driver<S: Scheme> {
     pub(crate) scheme: S,
-    intake: Intake,
+    poll_state: PollState,
     /// Lets a test keep the time, and run the device while the interface closes.
     #[cfg(feature = "testing")]
     pub(crate) stepper: Option<Box<dyn FnMut() -> bool>>,
@@ -37,7 +37,7 @@ pub(crate) struct Driver<S: Scheme> {
 impl<S: Scheme> Driver<S> {
     pub(crate) fn new(scheme: S) -> Self {
         Self {
-            intake: Intake::new(scheme.shared().0),
+            poll_state: PollState::new(scheme.shared().0),
             scheme,
             #[cfg(feature = "testing")]
             stepper: None,
@@ -81,24 +81,24 @@ impl<S: Scheme> Driver<S> {
         header: u64,
         payload: &[u8],
     ) -> Result<()> {
-        let mut outlet = self.claim(endpoint, Traffic::Message)?;
+        let mut permit = self.claim(endpoint, Traffic::Message)?;
         let (tag, payload) = (
-            outlet.stamp(id),
+            permit.next_tag(id),
             Payload {
                 word: Some(header),
                 ..Payload::inline(payload)
             },
         );
-        outlet.post(Request::Send(tag, payload), None);
+        permit.post(Request::Send(tag, payload), None);
         Ok(())
     }
 
     #[inline(always)]
-    fn claim(&mut self, endpoint: EndpointId, traffic: Traffic) -> Result<S::Outlet<'_>> {
-        if !self.scheme.is_clear(endpoint, traffic) {
-            self.scheme.make_way(endpoint, traffic)?;
+    fn claim(&mut self, endpoint: EndpointId, traffic: Traffic) -> Result<S::Permit<'_>> {
+        if !self.scheme.can_post_now(endpoint, traffic) {
+            self.scheme.prepare_post(endpoint, traffic)?;
         }
-        Ok(self.scheme.outlet(endpoint))
+        Ok(self.scheme.permit(endpoint))
     }
 
     /// Starts a get of `len` bytes into a buffer.
@@ -109,10 +109,10 @@ impl<S: Scheme> Driver<S> {
         from: Remote<'_>,
         ticket: Ticket<'_>,
     ) -> Result<Poll<()>> {
-        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
-        let (segment, mut record) = await_reply(outlet.resources(), len, reply, ticket)?;
-        record.charge_read(len, outlet.resources());
-        outlet.post(
+        let mut permit = self.claim(endpoint, Traffic::Memory)?;
+        let (segment, mut record) = await_reply(permit.resources(), len, reply, ticket)?;
+        record.charge_read(len, permit.resources());
+        permit.post(
             Request::Read(from.into(), Payload::buffer(segment)),
             Some(record),
         );
@@ -168,7 +168,7 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
     }
 
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
-        self.intake.ensure_alive()?;
+        self.poll_state.ensure_alive()?;
         self.scheme.connect(endpoint, peer).map(Poll::Ready)
     }
 
@@ -177,7 +177,7 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         endpoint: EndpointId,
         address: &mut Vec<u8>,
     ) -> Result<(), SetupError> {
-        self.intake.ensure_alive()?;
+        self.poll_state.ensure_alive()?;
         self.scheme.create_endpoint(endpoint, address)
     }
 
@@ -204,10 +204,10 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
     }
 
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
-        let mut outlet = self.claim(endpoint, Traffic::Message)?;
-        let (segment, record) = pack(outlet.resources(), packer)?;
-        let tag = outlet.stamp(id);
-        outlet.post(Request::Send(tag, Payload::buffer(segment)), Some(record));
+        let mut permit = self.claim(endpoint, Traffic::Message)?;
+        let (segment, record) = pack(permit.resources(), packer)?;
+        let tag = permit.next_tag(id);
+        permit.post(Request::Send(tag, Payload::buffer(segment)), Some(record));
         Ok(segment.len as usize)
     }
 
@@ -219,12 +219,12 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         pieces: &[Iov<'_>],
         ticket: Ticket<'_>,
     ) -> Result<Poll<()>> {
-        let mut outlet = self.claim(endpoint, Traffic::Message)?;
+        let mut permit = self.claim(endpoint, Traffic::Message)?;
         let (mut payload, mut buffer) = (Payload::pieces(pieces), None);
         if S::Adapter::MIXES_INLINE || header.is_empty() {
             payload.inline = header;
         } else {
-            let copy = buffer.insert(outlet.resources().buffers.take()?);
+            let copy = buffer.insert(permit.resources().buffers.take()?);
             // SAFETY: the buffer is free, and no header is longer than the shortest buffer.
             unsafe { (copy.as_ptr()).copy_from_nonoverlapping(header.as_ptr(), header.len()) };
             payload.buffer = Some(copy.segment(header.len()));
@@ -233,14 +233,14 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
             buffer,
             ..Record::of(ticket.accept())
         };
-        let tag = outlet.stamp(id);
-        outlet.post(Request::Send(tag, payload), Some(record));
+        let tag = permit.next_tag(id);
+        permit.post(Request::Send(tag, payload), Some(record));
         Ok(Poll::Pending)
     }
 
     fn put_short(&mut self, endpoint: EndpointId, bytes: &[u8], to: Remote<'_>) -> Result<()> {
-        let outlet = self.claim(endpoint, Traffic::Memory)?;
-        outlet.post(Request::Write(to.into(), Payload::inline(bytes)), None);
+        let permit = self.claim(endpoint, Traffic::Memory)?;
+        permit.post(Request::Write(to.into(), Payload::inline(bytes)), None);
         Ok(())
     }
 
@@ -250,9 +250,9 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         packer: Packer<'_>,
         to: Remote<'_>,
     ) -> Result<usize> {
-        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
-        let (segment, record) = pack(outlet.resources(), packer)?;
-        outlet.post(
+        let mut permit = self.claim(endpoint, Traffic::Memory)?;
+        let (segment, record) = pack(permit.resources(), packer)?;
+        permit.post(
             Request::Write(to.into(), Payload::buffer(segment)),
             Some(record),
         );
@@ -266,9 +266,9 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         to: Remote<'_>,
         ticket: Ticket<'_>,
     ) -> Result<Poll<()>> {
-        let outlet = self.claim(endpoint, Traffic::Memory)?;
+        let permit = self.claim(endpoint, Traffic::Memory)?;
         let record = Record::of(ticket.accept());
-        outlet.post(
+        permit.post(
             Request::Write(to.into(), Payload::pieces(pieces)),
             Some(record),
         );
@@ -310,10 +310,10 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
     ) -> Result<Poll<()>> {
         let len = pieces.iter().map(Iov::len).sum();
         crate::gpu_direct::check_get(pieces, len)?;
-        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
+        let mut permit = self.claim(endpoint, Traffic::Memory)?;
         let mut record = Record::of(ticket.accept());
-        record.charge_read(len, outlet.resources());
-        outlet.post(
+        record.charge_read(len, permit.resources());
+        permit.post(
             Request::Read(from.into(), Payload::pieces(pieces)),
             Some(record),
         );
@@ -321,9 +321,9 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
     }
 
     fn atomic(&mut self, endpoint: EndpointId, atomic: Atomic, at: Remote<'_>) -> Result<()> {
-        let mut outlet = self.claim(endpoint, Traffic::Memory)?;
-        let sink = outlet.resources().sink.segment(atomic.width());
-        outlet.post(Request::Atomic(at.into(), atomic, sink), None);
+        let mut permit = self.claim(endpoint, Traffic::Memory)?;
+        let sink = permit.resources().sink.segment(atomic.width());
+        permit.post(Request::Atomic(at.into(), atomic, sink), None);
         Ok(())
     }
 
@@ -334,9 +334,9 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         at: Remote<'_>,
         ticket: Ticket<'_>,
     ) -> Result<Poll<u64>> {
-        let (mut outlet, width) = (self.claim(endpoint, Traffic::Memory)?, atomic.width());
-        let (segment, record) = await_reply(outlet.resources(), width, Reply::Word(width), ticket)?;
-        outlet.post(Request::Atomic(at.into(), atomic, segment), Some(record));
+        let (mut permit, width) = (self.claim(endpoint, Traffic::Memory)?, atomic.width());
+        let (segment, record) = await_reply(permit.resources(), width, Reply::Word(width), ticket)?;
+        permit.post(Request::Atomic(at.into(), atomic, segment), Some(record));
         Ok(Poll::Pending)
     }
 

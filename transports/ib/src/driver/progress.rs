@@ -14,34 +14,35 @@ const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 /// How long a closing interface spins before it naps.
 const SPIN: Duration = Duration::from_micros(500);
 
-/// A failure that waits until the arrivals before it are in: one of them may be the peer's last
-/// message, or its goodbye.
+/// A failure that is reported only after the arrivals before it, since one of those may be the
+/// peer's last message or its goodbye.
 #[derive(Clone, Copy)]
-enum Held {
+enum Deferred {
     Completion(Completed),
     /// The processes of some peers have exited.
     Deaths,
 }
 
-/// What one poll leaves for the next.
-pub(super) struct Intake {
+/// What the driver remembers between polls.
+pub(super) struct PollState {
     /// Set when the next poll has more to do than look at the two queues.
     unfinished: bool,
     skipped_completions: bool,
-    held: Option<Held>,
-    /// The polls after which the arrivals before that have come in, even if new ones never stop coming.
-    patience: u32,
+    deferred: Option<Deferred>,
+    /// The most polls for which `deferred` still waits. By then every earlier arrival has been
+    /// read, even if new ones never stop coming.
+    polls_left: u32,
     next_health_check: Instant,
     dead: bool,
 }
 
-impl Intake {
+impl PollState {
     pub(super) fn new(resources: &Resources) -> Self {
         Self {
             unfinished: false,
             skipped_completions: false,
-            held: None,
-            patience: 0,
+            deferred: None,
+            polls_left: 0,
             next_health_check: resources.now,
             dead: false,
         }
@@ -66,7 +67,7 @@ impl<S: Scheme> Driver<S> {
     /// Without an inbox, messages are dropped.
     #[inline(always)]
     pub(super) fn poll_into(&mut self, inbox: Option<&mut Inbox>) -> usize {
-        if self.intake.unfinished || self.adapter().has_arrival() {
+        if self.poll_state.unfinished || self.adapter().has_arrival() {
             return self.receive_and_reap(inbox);
         }
         self.reap()
@@ -82,7 +83,7 @@ impl<S: Scheme> Driver<S> {
 
     #[inline(never)]
     fn receive_and_reap(&mut self, mut inbox: Option<&mut Inbox>) -> usize {
-        if self.intake.dead {
+        if self.poll_state.dead {
             return 0;
         }
         self.adapter().recycle();
@@ -103,20 +104,21 @@ impl<S: Scheme> Driver<S> {
                 unsafe { inbox.push(id, arrival.bytes) };
             }
         }
-        self.intake.unfinished = arrivals > 0;
+        self.poll_state.unfinished = arrivals > 0;
 
-        if let Some(failure) = self.intake.held {
-            self.intake.patience -= 1;
-            if arrivals == BATCH && self.intake.patience > 0 {
+        if let Some(failure) = self.poll_state.deferred {
+            self.poll_state.polls_left -= 1;
+            if arrivals == BATCH && self.poll_state.polls_left > 0 {
                 return work;
             }
-            self.release(failure);
+            self.report_deferred(failure);
             work += 1;
         }
-        // A message reaches its handler sooner without the look at the other queue.
+        // Skipping the send completion queue gets a message to its handler sooner. No two polls in
+        // a row skip it.
         let may_skip = !self.resources().path.reliable.tx_poll_always && arrivals > work;
-        self.intake.skipped_completions = may_skip && !self.intake.skipped_completions;
-        work + if self.intake.skipped_completions {
+        self.poll_state.skipped_completions = may_skip && !self.poll_state.skipped_completions;
+        work + if self.poll_state.skipped_completions {
             self.scheme.serve()
         } else {
             self.reap()
@@ -128,7 +130,7 @@ impl<S: Scheme> Driver<S> {
         while let Some(done) = self.adapter().next_completion() {
             if done.fault.is_some() {
                 work += 1;
-                if self.hold(done) {
+                if self.defer_failure(done) {
                     break;
                 }
             } else {
@@ -141,42 +143,43 @@ impl<S: Scheme> Driver<S> {
         work + self.scheme.serve()
     }
 
-    /// Puts a failure off, unless it only follows from another.
+    /// Defers a failed completion, and returns true, unless it is only a flush after another
+    /// failure.
     #[cold]
     #[inline(never)]
-    fn hold(&mut self, failure: Completed) -> bool {
+    fn defer_failure(&mut self, failure: Completed) -> bool {
         if failure.fault == Some(Fault::Flushed) {
             self.scheme.on_completion(failure);
             return false;
         }
-        self.put_off(Held::Completion(failure));
+        self.defer(Deferred::Completion(failure));
         true
     }
 
-    fn put_off(&mut self, failure: Held) {
-        self.intake.patience = self.resources().path.ib.receive_buffers() / BATCH as u32 + 2;
-        (self.intake.held, self.intake.unfinished) = (Some(failure), true);
+    fn defer(&mut self, failure: Deferred) {
+        self.poll_state.polls_left = self.resources().path.ib.receive_buffers() / BATCH as u32 + 2;
+        (self.poll_state.deferred, self.poll_state.unfinished) = (Some(failure), true);
     }
 
     #[cold]
     #[inline(never)]
-    fn release(&mut self, failure: Held) {
-        self.intake.held = None;
+    fn report_deferred(&mut self, failure: Deferred) {
+        self.poll_state.deferred = None;
         match failure {
-            Held::Completion(failure) => _ = self.scheme.on_completion(failure),
-            Held::Deaths => {
-                let dead = self.resources().keepalive.neighbours.take_dead();
+            Deferred::Completion(failure) => _ = self.scheme.on_completion(failure),
+            Deferred::Deaths => {
+                let dead = self.resources().keepalive.local_peers.take_dead();
                 dead.into_iter().for_each(|peer| self.scheme.on_death(peer));
             }
         }
     }
 
     pub(crate) fn advance_to(&mut self, now: Instant) {
-        if self.intake.dead {
+        if self.poll_state.dead {
             return;
         }
-        if now >= self.intake.next_health_check {
-            self.intake.next_health_check = now + HEALTH_PERIOD;
+        if now >= self.poll_state.next_health_check {
+            self.poll_state.next_health_check = now + HEALTH_PERIOD;
             if self.resources().path.port.has_failed() {
                 return self.abort();
             }
@@ -184,23 +187,23 @@ impl<S: Scheme> Driver<S> {
         self.resources().now = now;
         self.resources().keepalive.tick(now);
         self.scheme.tick();
-        if self.intake.held.is_none() && self.resources().keepalive.look_for_deaths(now) {
-            self.put_off(Held::Deaths);
+        if self.poll_state.deferred.is_none() && self.resources().keepalive.check_local_peers(now) {
+            self.defer(Deferred::Deaths);
         }
     }
 
     pub(crate) fn abort(&mut self) {
-        (self.intake.dead, self.intake.unfinished) = (true, true);
+        (self.poll_state.dead, self.poll_state.unfinished) = (true, true);
         self.scheme.abort();
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> Result<Option<Instant>> {
-        if self.intake.dead {
+        if self.poll_state.dead {
             // This takes the events that would keep the descriptor readable.
             let _ = self.adapter().arm();
             return Ok(None);
         }
-        if self.intake.held.is_some() || self.scheme.serve() > 0 {
+        if self.poll_state.deferred.is_some() || self.scheme.serve() > 0 {
             return Err(Error::Busy);
         }
         self.adapter().arm()?;
@@ -234,10 +237,10 @@ impl<S: Scheme> Drop for Driver<S> {
     fn drop(&mut self) {
         let linger = self.resources().path.reliable.linger;
         let (start, mut elapsed) = (Instant::now(), Duration::ZERO);
-        while elapsed < linger && !self.intake.dead {
+        while elapsed < linger && !self.poll_state.dead {
             let work = self.poll_into(None);
             let has_arrival = self.adapter().has_arrival();
-            if self.scheme.wind_down(elapsed > linger / 2) && !has_arrival {
+            if self.scheme.advance_close(elapsed > linger / 2) && !has_arrival {
                 return;
             }
             elapsed = if work == 0 {

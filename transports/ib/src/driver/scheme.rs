@@ -15,7 +15,7 @@ use crate::{
     domain::Shape,
     flow::Flow,
     keepalive::Keepalive,
-    neighbours::ProcessName,
+    local_peers::ProcessName,
     path::Path,
     queue::{Adapter, Buffer, Buffers, Completed, Record, Request},
     wire::Tag,
@@ -29,7 +29,7 @@ pub(crate) struct Resources {
     pub(crate) fence_beat: u64,
     pub(crate) flow: Flow,
     pub(crate) keepalive: Keepalive,
-    /// What peers are told to watch.
+    /// This process, which peers on this host watch to notice its death.
     pub(crate) process: ProcessName,
     /// The time of the last tick, which spares the data path the clock.
     pub(crate) now: Instant,
@@ -56,7 +56,7 @@ impl Resources {
             process: ProcessName::of(std::process::id()),
             now: Instant::now(),
             rx_dropped: 0,
-            sink: buffers.take_for_good()?,
+            sink: buffers.take_permanent()?,
             buffers,
             host,
             path: Arc::clone(path),
@@ -85,11 +85,12 @@ pub(crate) enum Traffic {
 }
 
 /// The right to post one work request for an endpoint. Dropping it leaves no trace.
-pub(crate) trait Outlet {
+pub(crate) trait Permit {
     fn resources(&mut self) -> &mut Resources;
 
-    /// Spends one of the window, and gives the tag of the message that must follow.
-    fn stamp(&mut self, id: AmId) -> Tag;
+    /// Spends one message of the flow-control window, and gives the tag that the message must
+    /// carry.
+    fn next_tag(&mut self, id: AmId) -> Tag;
 
     fn post(self, request: Request<'_>, record: Option<Record>);
 }
@@ -100,7 +101,7 @@ pub(crate) trait Outlet {
 pub(crate) trait Scheme: Sized + 'static {
     type Adapter: Adapter;
     type Settings: Send + Sync;
-    type Outlet<'a>: Outlet;
+    type Permit<'a>: Permit;
 
     const CONNECTS: Capabilities;
     const LATENCY: Duration;
@@ -144,14 +145,15 @@ pub(crate) trait Scheme: Sized + 'static {
         (0, true)
     }
 
-    /// The fast path: whether the endpoint can post with no more ado. It may say no when it could.
-    fn is_clear(&self, id: EndpointId, traffic: Traffic) -> bool;
+    /// The fast path: whether the endpoint can post without preparation. It may say no when it
+    /// could.
+    fn can_post_now(&self, id: EndpointId, traffic: Traffic) -> bool;
 
     /// The slow path: does what must come before the endpoint's post, or refuses it.
-    fn make_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()>;
+    fn prepare_post(&mut self, id: EndpointId, traffic: Traffic) -> Result<()>;
 
-    /// Follows either of those.
-    fn outlet(&mut self, id: EndpointId) -> Self::Outlet<'_>;
+    /// The permit to post, once either of those two has succeeded.
+    fn permit(&mut self, id: EndpointId) -> Self::Permit<'_>;
 
     fn flush(&mut self, id: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>>;
 
@@ -189,9 +191,9 @@ pub(crate) trait Scheme: Sized + 'static {
         None
     }
 
-    /// Moves the interface's close on, and tells whether it is complete. With `hurry`, it no longer
-    /// waits for its sends before it takes leave.
-    fn wind_down(&mut self, hurry: bool) -> bool;
+    /// Advances the interface's close, and returns whether it is complete. With `hurry`, goodbyes
+    /// no longer wait for the sends in flight.
+    fn advance_close(&mut self, hurry: bool) -> bool;
 
     /// Fails every endpoint and operation, since the device has died.
     fn abort(&mut self);

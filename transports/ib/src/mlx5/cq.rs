@@ -6,7 +6,7 @@ use ucrux_mlx5_sys::*;
 use ucrux_rdma_core_sys::{ibv_cq, ibv_cq_init_attr_ex};
 use ucrux_uct::SetupError;
 
-use super::{barrier, direct, reveal};
+use super::{barrier, direct, query_layout};
 use crate::{
     queue::Fault,
     verbs::{Channel, Owned, Port},
@@ -144,7 +144,7 @@ impl CompletionQueue {
             ..Default::default()
         };
         // SAFETY: the queue is live.
-        unsafe { reveal(port, objects, MLX5DV_OBJ_CQ) }?;
+        unsafe { query_layout(port, objects, MLX5DV_OBJ_CQ) }?;
 
         let (stride, count) = (layout.cqe_size as usize, layout.cqe_cnt as usize);
         let first = layout.buf.cast::<u8>().wrapping_add(stride - ENTRY);

@@ -7,7 +7,7 @@ use ucrux_rdma_core_sys::*;
 use ucrux_uct::SetupError;
 
 use super::{
-    Mlx5, Mlx5Ring, direct, reveal,
+    Mlx5, Mlx5Ring, direct, query_layout,
     ring::{MAX_BLOCKS, Register},
     wqe,
 };
@@ -128,7 +128,7 @@ impl Mlx5 {
         };
         // SAFETY: the queue pair is live, and the layout is then its own.
         unsafe {
-            reveal(port, objects, MLX5DV_OBJ_QP)?;
+            query_layout(port, objects, MLX5DV_OBJ_QP)?;
             let register = self.doorbells.find(layout.bf);
             Mlx5Ring::new(qp, &layout, register, len * MAX_BLOCKS, is_dci)
         }
@@ -194,7 +194,7 @@ pub(crate) fn resolve(
             ah_out: &mut layout,
             ..Default::default()
         };
-        reveal(port, objects, MLX5DV_OBJ_AH)?;
+        query_layout(port, objects, MLX5DV_OBJ_AH)?;
         Ok(wqe::destination(layout.av.read(), target, key))
     }
 }

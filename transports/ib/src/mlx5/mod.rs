@@ -171,7 +171,7 @@ fn direct(port: &Port) -> &'static Mlx5dv {
 /// # Safety
 ///
 /// That pair of pointers is valid.
-unsafe fn reveal(port: &Port, mut objects: mlx5dv_obj, kind: u64) -> Result<(), SetupError> {
+unsafe fn query_layout(port: &Port, mut objects: mlx5dv_obj, kind: u64) -> Result<(), SetupError> {
     // SAFETY: the caller vouches for the pointers.
     let code = unsafe { (direct(port).init_obj)(&mut objects, kind) };
     check("get direct access to an mlx5 queue", code)

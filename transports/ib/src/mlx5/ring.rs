@@ -10,15 +10,16 @@ use super::{
     wqe::{self, MAX_WQE, QpnField, ReplyLayout, UNIT},
 };
 use crate::{
-    queue::{Destination, Lane, Ring, Work},
+    queue::{Destination, Ring, SendQueue, Work},
     verbs::Qp,
     wire::Tag,
 };
 
 const BLOCK: usize = MLX5_SEND_WQE_BB;
 pub(super) const MAX_BLOCKS: u32 = (MAX_WQE / BLOCK) as u32;
-/// Blocks beyond the credits. The last credit admits the longest work request (3 more), with a
-/// request for a grant before it (2), and a completion does not tell how long its own was (3).
+/// Blocks that are kept out of the credits: 3 because the last credit admits a work request of four
+/// blocks, 2 for a grant request posted before it, and 3 because a completion gives only the first
+/// block of its work request.
 const RESERVE: u32 = 8;
 
 type Block = [Wide; 4];
@@ -64,8 +65,8 @@ impl Register {
             if blueflame {
                 for index in 0..count {
                     let to = half.add(index * BLOCK).cast::<Wide>();
-                    for (lane, value) in block(index).into_iter().enumerate() {
-                        to.add(lane).write_volatile(value);
+                    for (part, value) in block(index).into_iter().enumerate() {
+                        to.add(part).write_volatile(value);
                     }
                 }
             } else {
@@ -163,7 +164,7 @@ impl Mlx5Ring {
     }
 }
 
-impl Lane<Mlx5Ring> {
+impl SendQueue<Mlx5Ring> {
     /// Posts a small message on a DCI that has room and no fence due.
     #[inline(always)]
     pub(crate) fn post_small(&mut self, to: &Destination, tag: Tag, header: u64, payload: &[u8]) {

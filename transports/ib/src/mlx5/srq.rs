@@ -9,7 +9,7 @@ use ucrux_mlx5_sys::*;
 use ucrux_rdma_core_sys::ibv_srq;
 use ucrux_uct::SetupError;
 
-use super::{barrier, reveal, wqe};
+use super::{barrier, query_layout, wqe};
 use crate::{driver::Resources, queue::Buffer, verbs::Owned};
 
 pub(super) struct ReceiveQueue {
@@ -38,7 +38,7 @@ impl ReceiveQueue {
             ..Default::default()
         };
         // SAFETY: the queue is live.
-        unsafe { reveal(port, objects, MLX5DV_OBJ_SRQ) }?;
+        unsafe { query_layout(port, objects, MLX5DV_OBJ_SRQ) }?;
 
         let len = wanted.min(layout.tail) as u16;
         let mut queue = Self {
@@ -50,7 +50,7 @@ impl ReceiveQueue {
             batch: path.ib.rx_max_batch.min(len / 4).max(1),
             record: layout.dbrec,
             buffers: (0..=len)
-                .map(|_| buffers.take_for_good())
+                .map(|_| buffers.take_permanent())
                 .collect::<Result<_, _>>()?,
             buffer_size: buffers.size(),
             srq,

@@ -103,7 +103,7 @@ pub(super) unsafe fn encode(wqe: *mut u8, index: u16, qpn: QpnField, work: Work<
     units
 }
 
-/// Writes a signalled DC message of two blocks, which need not be neighbours: what [`encode`] would.
+/// Writes a signalled DC message of two blocks, which need not be adjacent: what [`encode`] would.
 ///
 /// # Safety
 ///

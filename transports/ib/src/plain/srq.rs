@@ -26,7 +26,7 @@ impl ReceiveQueue {
         let (len, size) = (path.ib.receive_buffers(), buffers.size());
         let mut queue = Self {
             buffers: (0..len)
-                .map(|_| buffers.take_for_good().map(|buffer| buffer.segment(size)))
+                .map(|_| buffers.take_permanent().map(|buffer| buffer.segment(size)))
                 .collect::<Result<_, _>>()?,
             reclaimed: (0..len as usize).collect(),
             batch: usize::from(path.ib.rx_max_batch)

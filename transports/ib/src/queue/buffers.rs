@@ -78,7 +78,7 @@ impl Buffers {
 
     /// A buffer that is never given back. It leaves one over, so that a send can always go ahead
     /// once the others have finished.
-    pub(crate) fn take_for_good(&mut self) -> Result<Buffer, SetupError> {
+    pub(crate) fn take_permanent(&mut self) -> Result<Buffer, SetupError> {
         while self.free.len() < 2 {
             self.grow().map_err(explain)?;
         }

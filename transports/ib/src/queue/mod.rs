@@ -5,13 +5,13 @@
 #![allow(unsafe_code)]
 
 mod buffers;
-mod lane;
+mod send_queue;
 mod work;
 
 use std::os::fd::BorrowedFd;
 
 pub(crate) use buffers::{Buffer, Buffers};
-pub(crate) use lane::{Lane, Record, Reply};
+pub(crate) use send_queue::{Record, Reply, SendQueue};
 use ucrux_uct::{Error, Result, SetupError};
 pub(crate) use work::{Destination, Payload, Request, Segment, Target, Work};
 

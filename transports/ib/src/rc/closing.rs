@@ -11,7 +11,7 @@ use std::{
 use crate::{driver::Resources, queue::Ring};
 
 /// How long to wait for a device whose driver never says that it is done.
-const PATIENCE: Duration = Duration::from_secs(1);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How soon a sleeping worker looks again.
 const PERIOD: Duration = Duration::from_millis(100);
 
@@ -27,7 +27,7 @@ impl<R> Default for Closing<R> {
 impl<R: Ring> Closing<R> {
     pub(super) fn add(&mut self, ring: R, resources: &Resources) {
         ring.qp().flush();
-        self.0.push_back((ring, resources.now + PATIENCE));
+        self.0.push_back((ring, resources.now + DRAIN_TIMEOUT));
         self.sweep(resources);
     }
 

@@ -15,9 +15,9 @@ use ucrux_uct::{
 
 use super::{Link, Rc, link::State};
 use crate::{
-    keepalive::Pace,
-    neighbours::ProcessName,
-    queue::{Adapter, Lane, Ring},
+    keepalive::Locality,
+    local_peers::ProcessName,
+    queue::{Adapter, Ring, SendQueue},
     settings::{IbSettings, RcSettings, ReliableSettings},
 };
 
@@ -61,7 +61,12 @@ impl<A: Adapter> Rc<A> {
         address.push(path.rd_atomic);
         address.extend(self.resources.process.to_bytes());
 
-        let link = Link::new(Lane::new(ring, path), id, self.resources.flow.size, psn);
+        let link = Link::new(
+            SendQueue::new(ring, path),
+            id,
+            self.resources.flow.size,
+            psn,
+        );
         let key = self.links.insert(link) as u32;
         self.endpoints.insert(id, key);
         self.by_qpn.insert(qpn, key);
@@ -95,14 +100,14 @@ impl<A: Adapter> Rc<A> {
         };
         let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         let receiver = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        let qp = link.lane.ring.qp();
+        let qp = link.sq.ring.qp();
         qp.enter(IBV_QPS_RTR, attributes, route | receiver)?;
         qp.start_sending(attributes)?;
         link.state = State::Open;
-        let pace = Pace::new(path.is_on_this_host(&peer));
-        self.resources.keepalive.watch(key, pace);
-        if pace == Pace::ThisHost {
-            self.resources.keepalive.neighbours.watch(key, process);
+        let locality = Locality::new(path.is_on_this_host(&peer));
+        self.resources.keepalive.watch(key, locality);
+        if locality == Locality::ThisHost {
+            self.resources.keepalive.local_peers.watch(key, process);
         }
         Ok(())
     }

@@ -1,17 +1,17 @@
-//! One reliable connection: its queue pair, window and debts.
+//! One reliable connection: its queue pair, its window, and the control messages that it owes.
 
 use ucrux_uct::{AmId, Counters, Error, transport::EndpointId};
 
 use crate::{
-    driver::{Outlet, Resources},
-    queue::{Lane, Record, Request, Ring},
+    driver::{Permit, Resources},
+    queue::{Record, Request, Ring, SendQueue},
     wire::{Notice, Tag},
 };
 
 bitflags::bitflags! {
     /// What a link must post as soon as it can, ahead of the user's work and in this order.
     #[derive(Clone, Copy, Default, PartialEq, Eq)]
-    pub(crate) struct Debts: u8 {
+    pub(crate) struct PendingControl: u8 {
         const GRANT = 1;
         /// An empty write, to see whether the peer is there.
         const PROBE = 2;
@@ -25,13 +25,13 @@ bitflags::bitflags! {
 pub(super) enum State {
     Unpaired,
     Open,
-    /// What the work that fails from now on completes with.
+    /// The error with which its unfinished work requests complete.
     Ended(Error),
 }
 
 /// Flow-control events in one direction.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct FlowCounters {
     pub(super) grant: u64,
     pub(super) pure_grant: u64,
     pub(super) soft_req: u64,
@@ -46,15 +46,15 @@ pub(crate) struct Budget {
     pub(super) moderation: u16,
 }
 
-/// It outlives its endpoint until its work is over.
+/// One connection. It outlives its endpoint until its work requests have completed.
 pub(crate) struct Link<R> {
-    pub(crate) lane: Lane<R>,
+    pub(crate) sq: SendQueue<R>,
     pub(crate) window: i16,
     /// Work requests since the last signalled one.
     pub(super) unsignalled: u16,
     /// Whether the next message is to carry a grant.
     pub(super) grant_asked: bool,
-    pub(crate) debts: Debts,
+    pub(crate) control: PendingControl,
     pub(super) state: State,
     pub(super) endpoint: Option<EndpointId>,
     /// The newest work request, if none of those in flight is the user's.
@@ -62,36 +62,36 @@ pub(crate) struct Link<R> {
     /// The first packet sequence number, which a stranger would have to guess.
     pub(super) psn: u32,
     pub(super) no_cred: u64,
-    pub(super) sent: Tally,
-    pub(super) received: Tally,
+    pub(super) sent: FlowCounters,
+    pub(super) received: FlowCounters,
 }
 
 impl<R: Ring> Link<R> {
-    pub(super) fn new(lane: Lane<R>, endpoint: EndpointId, window: i16, psn: u32) -> Self {
+    pub(super) fn new(sq: SendQueue<R>, endpoint: EndpointId, window: i16, psn: u32) -> Self {
         Self {
-            lane,
+            sq,
             window,
             unsignalled: 0,
             grant_asked: false,
-            debts: Debts::empty(),
+            control: PendingControl::empty(),
             state: State::Unpaired,
             endpoint: Some(endpoint),
             quiet_at: None,
             psn,
             no_cred: 0,
-            sent: Tally::default(),
-            received: Tally::default(),
+            sent: FlowCounters::default(),
+            received: FlowCounters::default(),
         }
     }
 
     #[inline(always)]
     pub(super) fn can_post(&self, budget: &Budget) -> bool {
-        self.lane.has_room() && budget.available > 0
+        self.sq.has_room() && budget.available > 0
     }
 
     /// Whether all of the user's work is over.
     pub(super) fn is_flushed(&self) -> bool {
-        self.lane.is_idle() || self.quiet_at == Some(self.lane.newest())
+        self.sq.is_idle() || self.quiet_at == Some(self.sq.newest())
     }
 
     /// Unsignalled work holds its credits until something signalled follows. So the last work
@@ -99,7 +99,7 @@ impl<R: Ring> Link<R> {
     #[inline(always)]
     fn must_signal(&self, budget: &Budget) -> bool {
         self.unsignalled + 1 >= budget.moderation
-            || self.lane.available <= R::MAX_SLOTS.into()
+            || self.sq.available <= R::MAX_SLOTS.into()
             || budget.available <= budget.capacity / 2
     }
 
@@ -111,33 +111,33 @@ impl<R: Ring> Link<R> {
         record: Option<Record>,
         signal: bool,
     ) {
-        let before = self.lane.in_flight();
-        self.lane.post(resources, None, request, record, signal);
-        budget.available -= i32::from(self.lane.in_flight() - before);
+        let before = self.sq.in_flight();
+        self.sq.post(resources, None, request, record, signal);
+        budget.available -= i32::from(self.sq.in_flight() - before);
         self.unsignalled = if signal { 0 } else { self.unsignalled + 1 };
     }
 
-    /// Posts as many of the debts as there is room for.
-    pub(super) fn pay(&mut self, resources: &Resources, budget: &mut Budget) {
-        for debt in self.debts {
-            if debt == Debts::SIGNAL && self.unsignalled == 0 {
-                self.debts.remove(debt);
+    /// Posts as many of the pending control messages as there is room for.
+    pub(super) fn post_control(&mut self, resources: &Resources, budget: &mut Budget) {
+        for message in self.control {
+            if message == PendingControl::SIGNAL && self.unsignalled == 0 {
+                self.control.remove(message);
                 continue;
             }
             if !self.can_post(budget) {
                 return;
             }
-            let request = match debt {
-                Debts::GRANT => Request::notice(Notice::Grant, &[]),
-                Debts::PROBE => Request::probe(),
-                Debts::SIGNAL => Request::Nop,
+            let request = match message {
+                PendingControl::GRANT => Request::notice(Notice::Grant, &[]),
+                PendingControl::PROBE => Request::probe(),
+                PendingControl::SIGNAL => Request::Nop,
                 _ => Request::notice(Notice::Goodbye, &[]),
             };
             let was_flushed = self.is_flushed();
             self.post((resources, budget), request, None, true);
-            self.quiet_at = was_flushed.then_some(self.lane.newest());
-            self.sent.pure_grant += u64::from(debt == Debts::GRANT);
-            self.debts.remove(debt);
+            self.quiet_at = was_flushed.then_some(self.sq.newest());
+            self.sent.pure_grant += u64::from(message == PendingControl::GRANT);
+            self.control.remove(message);
         }
     }
 
@@ -178,20 +178,20 @@ impl<R: Ring> Link<R> {
     }
 }
 
-pub(crate) struct LinkOutlet<'a, R> {
+pub(crate) struct LinkPermit<'a, R> {
     pub(super) link: &'a mut Link<R>,
     pub(super) budget: &'a mut Budget,
     pub(super) resources: &'a mut Resources,
 }
 
-impl<R: Ring> Outlet for LinkOutlet<'_, R> {
+impl<R: Ring> Permit for LinkPermit<'_, R> {
     #[inline(always)]
     fn resources(&mut self) -> &mut Resources {
         self.resources
     }
 
     #[inline(always)]
-    fn stamp(&mut self, id: AmId) -> Tag {
+    fn next_tag(&mut self, id: AmId) -> Tag {
         let (link, flow) = (&mut *self.link, &self.resources.flow);
         let is_plain = link.window != flow.soft && link.window != flow.hard && !link.grant_asked;
         let flags = if is_plain {

@@ -15,10 +15,10 @@ use std::{
 use ahash::AHashMap;
 use closing::Closing;
 pub(crate) use connect::read_settings;
-pub(crate) use link::{Budget, Debts, Link};
-use link::{LinkOutlet, State};
+pub(crate) use link::{Budget, Link, PendingControl};
+use link::{LinkPermit, State};
 use slab::Slab;
-use ucrux_ucs::{arbiter::Rota, sys::random_secret};
+use ucrux_ucs::{arbiter::RoundRobin, sys::random_secret};
 use ucrux_uct::{
     Capabilities, Counters, Error, Result, SetupError,
     transport::{EndpointId, EndpointMap, Reader, Readiness, Ticket},
@@ -40,8 +40,8 @@ pub(crate) struct Rc<A: Adapter> {
     pub(crate) links: Slab<Link<A::Ring>>,
     by_qpn: AHashMap<u32, u32>,
     pub(crate) budget: Budget,
-    /// Links whose debts wait for the budget.
-    pub(crate) debtors: Rota,
+    /// Links whose control messages wait for room in the completion queue.
+    pub(crate) control_waiters: RoundRobin,
     closing: Closing<A::Ring>,
     /// Tells the interfaces of one port apart.
     identity: u64,
@@ -60,33 +60,34 @@ impl<A: Adapter> Rc<A> {
         &mut self.links[self.endpoints[id] as usize]
     }
 
-    /// Adds `debts`, pays what can be paid, and destroys a link that has nothing left to do.
-    fn attend(&mut self, key: u32, debts: Debts) {
+    /// Adds `control` to the link's pending control messages and posts those that fit. Destroys the
+    /// link if it is closed and idle.
+    fn update_link(&mut self, key: u32, control: PendingControl) {
         let link = &mut self.links[key as usize];
-        link.debts |= debts;
-        link.pay(&self.resources, &mut self.budget);
-        if !link.debts.is_empty() {
+        link.control |= control;
+        link.post_control(&self.resources, &mut self.budget);
+        if !link.control.is_empty() {
             // A full ring has a completion coming, which brings the link back here.
-            if link.lane.has_room() {
-                self.debtors.push_back(key);
+            if link.sq.has_room() {
+                self.control_waiters.push_back(key);
             }
-        } else if link.endpoint.is_none() && link.lane.is_idle() {
-            self.by_qpn.remove(&link.lane.ring.qp().number());
-            self.debtors.remove(key);
+        } else if link.endpoint.is_none() && link.sq.is_idle() {
+            self.by_qpn.remove(&link.sq.ring.qp().number());
+            self.control_waiters.remove(key);
             let link = self.links.remove(key as usize);
             if link.state != State::Unpaired {
-                self.closing.add(link.lane.ring, &self.resources);
+                self.closing.add(link.sq.ring, &self.resources);
             }
         }
     }
 
-    /// Ends an open link, and tells the core unless that is where it came from.
+    /// Ends an open link, and reports that to uct unless uct cancelled it.
     fn end(&mut self, key: u32, cause: Error) {
         let link = &mut self.links[key as usize];
         if link.state != State::Open {
             return;
         }
-        (link.state, link.debts) = (State::Ended(cause), link.debts & Debts::SIGNAL);
+        (link.state, link.control) = (State::Ended(cause), link.control & PendingControl::SIGNAL);
         self.resources.keepalive.forget(key);
         match (link.endpoint, cause) {
             (None, _) | (_, Error::Canceled) => {}
@@ -95,18 +96,19 @@ impl<A: Adapter> Rc<A> {
         }
     }
 
-    /// Has the device give up the link's work.
-    fn give_up(&mut self, key: u32) {
-        self.links[key as usize].lane.ring.qp().flush();
-        self.attend(key, Debts::SIGNAL);
+    /// Moves the link's queue pair to the error state, so that the device fails its work.
+    fn flush_work(&mut self, key: u32) {
+        self.links[key as usize].sq.ring.qp().flush();
+        self.update_link(key, PendingControl::SIGNAL);
     }
 
-    /// A link with a signalled work request in flight will learn the truth from that.
+    /// Probes the links that are due, except those with a signalled work request in flight, whose
+    /// completion shows as well whether the peer is alive.
     fn probe_due_links(&mut self) {
         while let Some(key) = self.resources.keepalive.next_due() {
             let link = &self.links[key as usize];
-            if link.lane.is_idle() || link.unsignalled > 0 {
-                self.attend(key, Debts::PROBE);
+            if link.sq.is_idle() || link.unsignalled > 0 {
+                self.update_link(key, PendingControl::PROBE);
             }
         }
     }
@@ -115,7 +117,7 @@ impl<A: Adapter> Rc<A> {
 impl<A: Adapter> Scheme for Rc<A> {
     type Adapter = A;
     type Settings = RcSettings;
-    type Outlet<'a> = LinkOutlet<'a, A::Ring>;
+    type Permit<'a> = LinkPermit<'a, A::Ring>;
 
     const CONNECTS: Capabilities = Capabilities::CONNECT_TO_ENDPOINT;
     const LATENCY: Duration = Duration::from_nanos(600);
@@ -136,7 +138,7 @@ impl<A: Adapter> Scheme for Rc<A> {
                 capacity,
                 moderation: settings.tx_cq_moderation,
             },
-            debtors: Rota::default(),
+            control_waiters: RoundRobin::default(),
             closing: Closing::default(),
             identity: random_secret()?,
             adapter: A::open(&mut resources, capacity as u32)?,
@@ -179,35 +181,35 @@ impl<A: Adapter> Scheme for Rc<A> {
         };
         self.resources.keepalive.forget(key);
         let link = &mut self.links[key as usize];
-        (link.endpoint, link.debts) = (None, Debts::empty());
+        (link.endpoint, link.control) = (None, PendingControl::empty());
         match link.state {
-            State::Unpaired => self.attend(key, Debts::empty()),
-            State::Open => self.attend(key, Debts::GOODBYE),
-            State::Ended(_) => self.give_up(key),
+            State::Unpaired => self.update_link(key, PendingControl::empty()),
+            State::Open => self.update_link(key, PendingControl::GOODBYE),
+            State::Ended(_) => self.flush_work(key),
         }
     }
 
     #[inline(always)]
-    fn is_clear(&self, id: EndpointId, traffic: Traffic) -> bool {
+    fn can_post_now(&self, id: EndpointId, traffic: Traffic) -> bool {
         let link = self.link(id);
         self.resources.may_send()
             && link.can_post(&self.budget)
             && (traffic == Traffic::Memory || link.window > 0)
     }
 
-    fn make_way(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
+    fn prepare_post(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {
         let (flow, link) = (self.resources.flow, self.link_mut(id));
         if traffic == Traffic::Message && !flow.admit(&mut link.window) {
             link.no_cred += 1;
         }
-        self.is_clear(id, traffic)
+        self.can_post_now(id, traffic)
             .then_some(())
             .ok_or(Error::NoResource)
     }
 
     #[inline(always)]
-    fn outlet(&mut self, id: EndpointId) -> Self::Outlet<'_> {
-        LinkOutlet {
+    fn permit(&mut self, id: EndpointId) -> Self::Permit<'_> {
+        LinkPermit {
             link: &mut self.links[self.endpoints[id] as usize],
             budget: &mut self.budget,
             resources: &mut self.resources,
@@ -222,10 +224,10 @@ impl<A: Adapter> Scheme for Rc<A> {
         if !link.can_post(&self.budget) {
             return Err(Error::NoResource);
         }
-        self.attend(self.endpoints[id], Debts::SIGNAL);
+        self.update_link(self.endpoints[id], PendingControl::SIGNAL);
         if ticket.is_watched() {
-            let lane = &mut self.link_mut(id).lane;
-            lane.follow(lane.newest(), ticket.accept());
+            let sq = &mut self.link_mut(id).sq;
+            sq.follow(sq.newest(), ticket.accept());
         }
         Ok(Poll::Pending)
     }
@@ -237,8 +239,8 @@ impl<A: Adapter> Scheme for Rc<A> {
         let mut flushed = true;
         for (key, link) in self.links.iter_mut().filter(|(_, link)| !link.is_flushed()) {
             flushed = false;
-            link.debts |= Debts::SIGNAL;
-            self.debtors.push_back(key as u32);
+            link.control |= PendingControl::SIGNAL;
+            self.control_waiters.push_back(key as u32);
         }
         self.serve();
         flushed
@@ -247,24 +249,24 @@ impl<A: Adapter> Scheme for Rc<A> {
     fn cancel(&mut self, id: EndpointId) {
         let key = self.endpoints[id];
         self.end(key, Error::Canceled);
-        self.give_up(key);
+        self.flush_work(key);
     }
 
     fn fence(&mut self, id: EndpointId) {
         self.links[self.endpoints[id] as usize]
-            .lane
+            .sq
             .fence(&self.resources);
     }
 
     fn check(&mut self, id: EndpointId) {
-        self.attend(self.endpoints[id], Debts::PROBE);
+        self.update_link(self.endpoints[id], PendingControl::PROBE);
     }
 
     fn readiness(&mut self, id: EndpointId) -> Readiness {
         let link = self.link(id);
         if self.budget.available <= 0 {
             Readiness::IfaceBusy
-        } else if link.lane.has_room() && self.resources.flow.is_open(link.window) {
+        } else if link.sq.has_room() && self.resources.flow.is_open(link.window) {
             Readiness::Ready
         } else {
             Readiness::EndpointBusy
@@ -282,11 +284,12 @@ impl<A: Adapter> Scheme for Rc<A> {
         };
         let link = &mut self.links[key as usize];
         if notice == Some(Notice::Goodbye) {
-            // If both close at once, this side's goodbye may find nobody and need not wait for that.
+            // If both sides close at once, this side's goodbye may find no receiver, so it is
+            // flushed instead of being retried.
             let is_closing = link.endpoint.is_none();
             self.end(key, Error::PeerClosed);
             if is_closing {
-                self.give_up(key);
+                self.flush_work(key);
             }
             return;
         }
@@ -301,7 +304,7 @@ impl<A: Adapter> Scheme for Rc<A> {
         }
         if tag.has(Tag::HARD_REQUEST) {
             link.received.hard_req += 1;
-            self.attend(key, Debts::GRANT);
+            self.update_link(key, PendingControl::GRANT);
         } else if tag.has(Tag::SOFT_REQUEST) {
             link.received.soft_req += 1;
             link.grant_asked = true;
@@ -320,34 +323,34 @@ impl<A: Adapter> Scheme for Rc<A> {
             _ => fault.into(),
         });
         let (was_flushed, was_full) = (link.is_flushed(), !link.can_post(&self.budget));
-        let before = link.lane.in_flight();
-        link.lane
+        let before = link.sq.in_flight();
+        link.sq
             .retire(done, failure.map_or(Ok(()), Err), &mut self.resources);
-        self.budget.available += i32::from(before - link.lane.in_flight());
-        link.quiet_at = link.quiet_at.filter(|&index| link.lane.is_pending(index));
+        self.budget.available += i32::from(before - link.sq.in_flight());
+        link.quiet_at = link.quiet_at.filter(|&index| link.sq.is_pending(index));
         if let (true, Some(id)) = (was_full, link.endpoint) {
             self.resources.host.writable(id);
         }
         if let Some(cause) = failure {
             self.end(key, cause);
-            self.attend(key, Debts::SIGNAL);
-        } else if !link.debts.is_empty() || link.endpoint.is_none() {
-            self.attend(key, Debts::empty());
+            self.update_link(key, PendingControl::SIGNAL);
+        } else if !link.control.is_empty() || link.endpoint.is_none() {
+            self.update_link(key, PendingControl::empty());
         }
         !was_flushed || was_full
     }
 
     fn on_death(&mut self, key: u32) {
         self.end(key, Error::ConnectionReset);
-        self.give_up(key);
+        self.flush_work(key);
     }
 
     #[inline(always)]
     fn serve(&mut self) -> usize {
         while self.budget.available > 0
-            && let Some(key) = self.debtors.pop_front()
+            && let Some(key) = self.control_waiters.pop_front()
         {
-            self.attend(key, Debts::empty());
+            self.update_link(key, PendingControl::empty());
         }
         0
     }
@@ -361,7 +364,7 @@ impl<A: Adapter> Scheme for Rc<A> {
         self.closing.deadline(&self.resources)
     }
 
-    fn wind_down(&mut self, _: bool) -> bool {
+    fn advance_close(&mut self, _: bool) -> bool {
         let open: Vec<_> = self.endpoints.iter_mut().map(|(id, _)| id).collect();
         open.into_iter().for_each(|id| self.disconnect(id));
         self.links.is_empty()
@@ -369,8 +372,9 @@ impl<A: Adapter> Scheme for Rc<A> {
 
     fn abort(&mut self) {
         for (_, link) in &mut self.links {
-            link.lane.abort(&mut self.resources);
-            (link.state, link.debts, link.unsignalled) = (State::Unpaired, Debts::empty(), 0);
+            link.sq.abort(&mut self.resources);
+            (link.state, link.control, link.unsignalled) =
+                (State::Unpaired, PendingControl::empty(), 0);
             if let Some(id) = link.endpoint {
                 self.resources.host.failed(id, Error::Io);
             }

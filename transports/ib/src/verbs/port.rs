@@ -98,10 +98,10 @@ impl Port {
     /// The link's rate in bytes per second.
     pub(crate) fn bandwidth(&self) -> f64 {
         let pick = |table: &[f64], bit: u8| table.get(bit.trailing_zeros() as usize).copied();
-        let lanes = pick(&[1.0, 4.0, 8.0, 12.0, 2.0], self.attributes.active_width);
+        let width = pick(&[1.0, 4.0, 8.0, 12.0, 2.0], self.attributes.active_width);
         let speeds = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0];
         let gigabits = pick(&speeds, self.attributes.active_speed);
-        lanes.unwrap_or(4.0) * gigabits.unwrap_or(100.0) * 1e9 / 8.0
+        width.unwrap_or(4.0) * gigabits.unwrap_or(100.0) * 1e9 / 8.0
     }
 
     /// The index and value of the partition key `wanted`, or else of the first.

@@ -348,7 +348,7 @@ fn a_request_that_never_sends_does_not_keep_its_dci() {
 }
 
 #[test]
-fn a_neighbour_s_exit_ends_it_after_its_messages_though_its_queues_still_answer() {
+fn a_local_peer_s_exit_ends_it_after_its_messages_though_its_queues_still_answer() {
     for transport in ["dc_mlx5", "rc_mlx5"] {
         let cluster = Cluster::new(transport, 0, "IB_RX_QUEUE_LEN=255");
         let [a, orphaned, live] = [(); 3].map(|()| cluster.node());

@@ -1,4 +1,4 @@
-//! Taking connections from the listening port, at a bounded cost for strangers.
+//! Accepting connections, with a bound on what unauthenticated clients can hold.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use super::{
 };
 
 /// The most sockets that may be waiting to present the secret. A newer one displaces the oldest.
-const MAX_STRANGERS: usize = 128;
+const MAX_UNAUTHENTICATED: usize = 128;
 /// The most connections to take in one poll.
 const BATCH: usize = 64;
 
@@ -31,47 +31,48 @@ impl Driver {
                 Err(_) => return accepted,
             };
             if let Ok(key) = self.add_handshake(Handshake::new(socket, Stage::Greeting)) {
-                self.strangers.push_back((key, Instant::now()));
+                self.unauthenticated.push_back((key, Instant::now()));
                 self.continue_handshake(key);
             }
-            if self.strangers.len() > MAX_STRANGERS {
-                self.drop_oldest_stranger();
+            if self.unauthenticated.len() > MAX_UNAUTHENTICATED {
+                self.drop_oldest_unauthenticated();
             }
         }
         BATCH
     }
 
-    /// Without a stranger to drop, callers wait in the kernel's queue until a later sweep.
+    /// Frees a descriptor by dropping an unauthenticated client. If there is none, accepting stops
+    /// until a later sweep, and clients wait in the kernel's queue.
     #[cold]
     fn make_room(&mut self, error: Errno) {
-        if !self.strangers.is_empty() {
-            return self.drop_oldest_stranger();
+        if !self.unauthenticated.is_empty() {
+            return self.drop_oldest_unauthenticated();
         }
         self.poller.remove(&self.listener);
         (self.is_accepting, self.needs_sweep) = (false, true);
-        self.tallies.accept_failures += 1;
-        if self.tallies.accept_failures.is_power_of_two() {
+        self.counters.accept_failures += 1;
+        if self.counters.accept_failures.is_power_of_two() {
             tracing::warn!("{}", SetupError::os("accept a tcp peer", error));
         }
     }
 
-    fn drop_oldest_stranger(&mut self) {
-        if let Some(&(key, _)) = self.strangers.front() {
+    fn drop_oldest_unauthenticated(&mut self) {
+        if let Some(&(key, _)) = self.unauthenticated.front() {
             self.fail_handshake(key, Error::TimedOut);
         }
     }
 
-    /// Drops the strangers whose time is up, and tries to accept again. Tells whether a later
-    /// sweep is needed.
+    /// Drops the unauthenticated clients that have timed out, and tries to accept again. Returns
+    /// whether a later sweep is needed.
     pub(super) fn sweep_listener(&mut self, now: Instant) -> bool {
         let timeout = self.domain.settings.peer_timeout;
-        while (self.strangers.front()).is_some_and(|&(_, since)| now >= since + timeout) {
-            self.drop_oldest_stranger();
+        while (self.unauthenticated.front()).is_some_and(|&(_, since)| now >= since + timeout) {
+            self.drop_oldest_unauthenticated();
         }
         if !self.is_accepting {
             let token = Token::Listener.to_bits();
             self.is_accepting = (self.poller.add(&self.listener, token, Interest::Read)).is_ok();
         }
-        !self.is_accepting || !self.strangers.is_empty()
+        !self.is_accepting || !self.unauthenticated.is_empty()
     }
 }

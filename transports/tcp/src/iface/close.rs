@@ -16,13 +16,14 @@ use crate::{
 
 const PAUSE: Duration = Duration::from_micros(500);
 
-/// How long queued messages wait for a welcome, before they follow an unanswered hello.
+/// How long closing waits for a peer to answer our hello. After that, queued messages are written
+/// behind the unanswered hello.
 const WELCOME_WAIT: Duration = Duration::from_millis(50);
 
 impl Drop for Driver {
     fn drop(&mut self) {
         let (start, linger) = (Instant::now(), self.domain.settings.linger);
-        // Those who are connecting should see a goodbye rather than a failure.
+        // Peers that are still connecting should see an orderly close, not a failure.
         self.accept();
         loop {
             let elapsed = start.elapsed();
@@ -46,7 +47,7 @@ impl Drop for Driver {
                 return false;
             };
             socket.prepare_to_close(connection.session.has_output());
-            connection.session.say_goodbye(&mut self.shared);
+            connection.session.send_bye(&mut self.shared);
             true
         });
         loop {
@@ -79,8 +80,9 @@ impl Driver {
         let dialing = connections.filter(|it| it.socket.is_none() && it.session.has_output());
         let mut waiting: Vec<_> = dialing.map(|connection| connection.peer).collect();
         waiting.retain(|&peer| {
-            // A peer may close the sockets that it made itself, but reads those made here.
-            let usable = self.meeting(peer).filter(|(_, it)| match it.stage {
+            // Prefer a socket that this side dialled: the peer reads those to their end, but may
+            // close the ones that it dialled.
+            let usable = self.handshakes_with(peer).filter(|(_, it)| match it.stage {
                 Stage::Proven if it.route.is_some() => true,
                 Stage::Proven | Stage::Greeting => is_urgent,
                 Stage::Connecting(_) => false,
@@ -103,10 +105,10 @@ impl Connection {
             return false;
         }
         // Input is dropped, so that a peer which is closing too gets rid of its output.
-        let mut scrap = shared.buffers.take();
-        let last_read = (0..64).map(|_| socket.read(&mut scrap));
+        let mut discard = shared.buffers.take();
+        let last_read = (0..64).map(|_| socket.read(&mut discard));
         let is_open = last_read.take_while(|it| *it != Ok(0)).all(|it| it.is_ok());
-        shared.buffers.give_back(scrap);
+        shared.buffers.give_back(discard);
         // Within one host nothing is lost on the way, and acknowledgements come late.
         let at_risk = match self.is_local {
             true => socket.unsent(),

@@ -21,10 +21,10 @@ use crate::{
 };
 
 /// How long an attempt has before the next one starts beside it.
-const HEAD_START: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-/// How often a route is tried again after a hang-up, which is what a peer does to a hello that is
-/// late because this side did not call progress.
+/// How often a route is dialled again after the peer hung up. A peer does that when our hello is
+/// late, which happens if this side does not call progress for a while.
 const REDIALS: u8 = 8;
 
 #[derive(Clone, Copy)]
@@ -92,7 +92,7 @@ impl Driver {
         Ok(key)
     }
 
-    /// Goes on with a dial, and ends the connection if no hope is left.
+    /// Dials the next route, and ends the connection if none is left.
     pub(super) fn continue_dial(&mut self, key: usize) {
         if let Err(error) = self.try_next_route(key) {
             tracing::warn!("{error}");
@@ -100,37 +100,37 @@ impl Driver {
         }
     }
 
-    /// Fails if this host is the obstacle, and there is no other attempt to wait for.
+    /// Fails if a local limit prevents dialling, and no other handshake with the peer is under way.
     fn try_next_route(&mut self, key: usize) -> Result<(), SetupError> {
         let (now, peer) = (Instant::now(), self.connections[key].peer);
         while let Some(dial) = &mut self.connections[key].dial {
-            let is_last_hope = !self.meetings.contains_key(&peer);
+            let is_last_attempt = !self.handshakes_by_peer.contains_key(&peer);
             let Some(route) = dial.untried.pop_front() else {
-                if is_last_hope {
+                if is_last_attempt {
                     let cause = dial.cause;
                     self.end_connection(key, cause);
                 }
                 break;
             };
-            dial.next_attempt = now + HEAD_START;
+            dial.next_attempt = now + ATTEMPT_DELAY;
             let hello = Greeting::Hello {
                 identity: self.address.identity,
                 secret: dial.secret,
             };
-            let patience = (dial.deadline.saturating_duration_since(now)).max(4 * HEAD_START);
+            let timeout = (dial.deadline.saturating_duration_since(now)).max(4 * ATTEMPT_DELAY);
             let to = route.candidate.socket;
-            let socket = Socket::dial(to, patience, &self.domain.settings).map_err(Into::into);
+            let socket = Socket::dial(to, timeout, &self.domain.settings).map_err(Into::into);
             let handshake = socket.map(|socket| Handshake::new(socket, Stage::Connecting(hello)));
             match handshake.and_then(|handshake| self.add_handshake(handshake)) {
                 Ok(attempt) => {
                     self.handshakes[attempt].route = Some(route);
-                    self.join_meeting(attempt, peer);
+                    self.assign_handshake(attempt, peer);
                     self.continue_handshake(attempt);
                     break;
                 }
                 Err(error) => {
                     let error = SetupError::os(format_args!("connect to {to}"), error);
-                    if error.kind() != Error::Io && is_last_hope {
+                    if error.kind() != Error::Io && is_last_attempt {
                         return Err(error);
                     }
                     tracing::debug!("{error}");
@@ -162,7 +162,9 @@ impl Driver {
 
     /// Closes this side's other sockets to a peer that it now has a connection to.
     pub(super) fn abandon_attempts(&mut self, peer: u64) {
-        let attempts = self.meeting(peer).filter(|(_, it)| it.route.is_some());
+        let attempts = self
+            .handshakes_with(peer)
+            .filter(|(_, it)| it.route.is_some());
         for key in attempts.map(|(key, _)| key).collect::<Vec<_>>() {
             self.remove_handshake(key);
         }
@@ -171,7 +173,9 @@ impl Driver {
     pub(super) fn may_take_detour(&self) -> bool {
         let reason = "a tcp peer did not answer on the device that it opened, and was reached \
                       through another; open it on a device that its peers can reach";
-        let leave = self.domain.setup.fall_back(reason);
-        leave.inspect_err(|error| tracing::warn!("{error}")).is_ok()
+        let allowed = self.domain.setup.fall_back(reason);
+        allowed
+            .inspect_err(|error| tracing::warn!("{error}"))
+            .is_ok()
     }
 }

@@ -81,7 +81,8 @@ impl Driver {
         self.read_remote(endpoint, request, size, into, ticket)
     }
 
-    /// The connection may have ended, and another may have its key; that one ignores this.
+    /// Removes `endpoint` from connection `key`. The key may be stale; a newer connection under it
+    /// does not have the endpoint, and ignores the call.
     fn detach(&mut self, key: usize, endpoint: EndpointId, cause: Option<Error>) {
         if let Some(connection) = self.connections.get_mut(key) {
             connection.session.detach(endpoint, cause, &self.shared);
@@ -302,7 +303,7 @@ unsafe impl IfaceDriver for Driver {
         let work = self.poll_sockets(inbox);
         self.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
         if !self.is_deferring && self.due.is_empty() {
-            (self.shared.host).rest(self.pace.rest(self.endpoint_count > 0));
+            (self.shared.host).rest(self.poll_policy.rest(self.endpoint_count > 0));
         }
         work
     }
@@ -315,7 +316,7 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn tick(&mut self, now: Instant) -> usize {
-        self.pace.tick();
+        self.poll_policy.tick();
         self.sweep_if_due(now);
         0
     }
@@ -329,7 +330,7 @@ unsafe impl IfaceDriver for Driver {
         if !self.backlog.is_empty() {
             return Err(Error::Busy);
         }
-        self.pace.break_streak();
+        self.poll_policy.break_streak();
         self.set_hot(None);
         Ok(self.next_sweep())
     }
@@ -338,17 +339,17 @@ unsafe impl IfaceDriver for Driver {
         if endpoint.is_some() {
             return;
         }
-        let (tallies, buffers) = (&self.tallies, &self.shared.buffers);
+        let (own, buffers) = (&self.counters, &self.shared.buffers);
         for (name, value) in [
             ("connections", self.connections.len() as u64),
             ("handshakes", self.handshakes.len() as u64),
             ("buffers_in_use", buffers.in_use),
             ("buffers_unpooled", buffers.unpooled),
-            ("writes", tallies.writes),
+            ("writes", own.writes),
             ("accesses_refused", self.shared.refusals),
-            ("strangers_dropped", tallies.strangers_dropped),
-            ("version_mismatches", tallies.version_mismatches),
-            ("accept_failures", tallies.accept_failures),
+            ("strangers_dropped", own.strangers_dropped),
+            ("version_mismatches", own.version_mismatches),
+            ("accept_failures", own.accept_failures),
         ] {
             counters.push(name, value);
         }

@@ -22,16 +22,16 @@ pub(super) enum Stage {
     Connecting(Greeting),
     /// The peer's greeting is awaited.
     Greeting,
-    /// The socket is ready to be chosen.
+    /// Both greetings have passed, so the socket can become the peer's connection.
     Proven,
 }
 
 pub(super) struct Handshake {
     pub(super) socket: Socket,
     pub(super) stage: Stage,
-    /// `None` for a stranger.
+    /// `None` until an accepted client has presented the secret.
     pub(super) peer: Option<u64>,
-    /// `None` if the peer connected.
+    /// The route that this side dialled; `None` for an accepted socket.
     pub(super) route: Option<Route>,
     received: [u8; greeting::LEN],
     filled: usize,
@@ -70,32 +70,35 @@ impl Driver {
         (self.poller).add(&handshake.socket, Token::Handshake(key).to_bits(), interest)?;
         entry.insert(handshake);
         self.needs_sweep = true;
-        self.pace.note_traffic();
+        self.poll_policy.note_traffic();
         Ok(key)
     }
 
-    pub(super) fn join_meeting(&mut self, key: usize, peer: u64) {
+    pub(super) fn assign_handshake(&mut self, key: usize, peer: u64) {
         self.handshakes[key].peer = Some(peer);
-        self.meetings.entry(peer).or_default().push(key);
+        self.handshakes_by_peer.entry(peer).or_default().push(key);
     }
 
     /// The handshakes with `peer`, oldest first.
-    pub(super) fn meeting(&self, peer: u64) -> impl Iterator<Item = (usize, &Handshake)> {
-        let keys = self.meetings.get(&peer).into_iter().flatten();
+    pub(super) fn handshakes_with(&self, peer: u64) -> impl Iterator<Item = (usize, &Handshake)> {
+        let keys = self.handshakes_by_peer.get(&peer).into_iter().flatten();
         keys.map(|&key| (key, &self.handshakes[key]))
     }
 
     pub(super) fn remove_handshake(&mut self, key: usize) -> Handshake {
         let handshake = self.handshakes.remove(key);
         self.poller.remove(&handshake.socket);
-        match handshake.peer.map(|peer| self.meetings.entry(peer)) {
-            Some(Entry::Occupied(mut meeting)) => {
-                meeting.get_mut().retain(|other| *other != key);
-                if meeting.get().is_empty() {
-                    meeting.remove();
+        match handshake
+            .peer
+            .map(|peer| self.handshakes_by_peer.entry(peer))
+        {
+            Some(Entry::Occupied(mut keys)) => {
+                keys.get_mut().retain(|other| *other != key);
+                if keys.get().is_empty() {
+                    keys.remove();
                 }
             }
-            _ => self.strangers.retain(|&(other, _)| other != key),
+            _ => self.unauthenticated.retain(|&(other, _)| other != key),
         }
         handshake
     }
@@ -115,7 +118,7 @@ impl Driver {
         let Handshake { peer, route, .. } = self.remove_handshake(key);
         match peer {
             Some(peer) => self.on_attempt_failed(peer, route, cause),
-            None => self.tallies.strangers_dropped += 1,
+            None => self.counters.strangers_dropped += 1,
         }
     }
 
@@ -160,18 +163,18 @@ impl Driver {
                 let welcome = Greeting::Welcome {
                     identity: self.address.identity,
                 };
-                (handshake.socket).set_patience(self.domain.settings.peer_timeout);
+                (handshake.socket).set_user_timeout(self.domain.settings.peer_timeout);
                 // A peer that has closed since may have left messages behind its hello.
                 let _ = handshake.greet(welcome);
-                self.strangers.retain(|&(other, _)| other != key);
-                self.join_meeting(key, identity);
+                self.unauthenticated.retain(|&(other, _)| other != key);
+                self.assign_handshake(key, identity);
                 return Ok(identity);
             }
-            (_, Err(BadGreeting::Rubbish)) => return Err(Error::Unreachable),
+            (_, Err(BadGreeting::Malformed)) => return Err(Error::Unreachable),
             (_, Err(BadGreeting::Version(mismatch))) => {
-                self.tallies.version_mismatches += 1;
+                self.counters.version_mismatches += 1;
                 // Anybody can cause this, so it must not flood the log.
-                if handshake.peer.is_some() || self.tallies.version_mismatches.is_power_of_two() {
+                if handshake.peer.is_some() || self.counters.version_mismatches.is_power_of_two() {
                     tracing::warn!("{mismatch}");
                 }
                 Error::VersionMismatch
@@ -188,7 +191,7 @@ impl Driver {
     pub(super) fn choose_socket(&mut self, peer: u64) {
         let own = self.address.identity;
         // An interface that connects to itself chooses at the connecting end.
-        let choice = self.meeting(peer).find(|(_, handshake)| {
+        let choice = self.handshakes_with(peer).find(|(_, handshake)| {
             handshake.stage == Stage::Proven
                 && (own < peer || own == peer && handshake.route.is_some())
         });
@@ -196,7 +199,8 @@ impl Driver {
             return;
         };
         match self.peers.get(&peer) {
-            // Either the peer drops the new socket, or it has lost the old one.
+            // The peer has a connection already, so either it will drop the new socket or it has
+            // lost the old one. A ping on the old one finds out which.
             Some(&old) if self.connections[old].socket.is_some() => self.probe(old),
             _ => self.establish(key),
         }
@@ -230,7 +234,7 @@ impl Driver {
             return self.end_connection(key, Error::Unsupported);
         }
         let connection = &mut self.connections[key];
-        connection.is_local = socket.enter_service(&self.domain.settings);
+        connection.is_local = socket.configure_established(&self.domain.settings);
         connection.socket = Some(socket);
         connection
             .session

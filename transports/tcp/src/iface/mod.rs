@@ -5,7 +5,7 @@ mod close;
 mod dial;
 mod driver;
 mod handshake;
-mod pace;
+mod poll_policy;
 mod timers;
 mod traffic;
 
@@ -23,7 +23,7 @@ use ucrux_uct::{
     transport::{EndpointMap, Host},
 };
 
-use self::{dial::Dial, handshake::Handshake, pace::Pace, timers::Watch};
+use self::{dial::Dial, handshake::Handshake, poll_policy::PollPolicy, timers::AckTimer};
 use crate::{
     Domain,
     buffer::Buffers,
@@ -58,18 +58,18 @@ impl Token {
     }
 }
 
-/// The conversation with one peer, which all endpoints to it share.
+/// The connection to one peer, which all endpoints to it share.
 #[derive(Default)]
 struct Connection {
     session: Session,
-    /// It has a dial until it has a socket.
+    /// `None` until a handshake succeeds; `dial` is set until then.
     socket: Option<Socket>,
     dial: Option<Box<Dial>>,
     peer: u64,
     is_local: bool,
-    /// It is in [`Driver::due`].
+    /// Whether the connection is listed in [`Driver::due`].
     is_due: bool,
-    /// How many operations it was given since then.
+    /// Operations submitted since the connection was put on that list.
     operations: u64,
     /// The socket did not take all of the output.
     is_blocked: bool,
@@ -77,13 +77,13 @@ struct Connection {
     written: usize,
     /// Why a write failed. The connection ends once what the peer sent before has been read.
     broken: Option<Error>,
-    /// The poll that last read it.
+    /// The value of [`Driver::polls`] at the last read, so that no poll reads a connection twice.
     read_in: u64,
-    watch: Watch,
+    ack_timer: AckTimer,
 }
 
 #[derive(Default)]
-struct Tallies {
+struct IfaceCounters {
     writes: u64,
     strangers_dropped: u64,
     version_mismatches: u64,
@@ -106,10 +106,10 @@ pub(crate) struct Driver {
     peers: HashMap<u64, usize>,
 
     handshakes: Slab<Handshake>,
-    /// The handshakes that are with each identity, or meant to be.
-    meetings: HashMap<u64, SmallVec<[usize; 2]>>,
-    /// The handshakes of those who have not presented the secret, oldest first.
-    strangers: VecDeque<(usize, Instant)>,
+    /// The keys of the handshakes with each peer identity.
+    handshakes_by_peer: HashMap<u64, SmallVec<[usize; 2]>>,
+    /// The handshakes of clients that have not presented the secret, oldest first.
+    unauthenticated: VecDeque<(usize, Instant)>,
 
     /// The connections that were given output since the last progress call.
     due: Vec<usize>,
@@ -120,11 +120,11 @@ pub(crate) struct Driver {
     /// The connection that last had a burst, and when a progress call wrote that.
     burst: Option<(usize, Instant)>,
     polls: u64,
-    pace: Pace,
+    poll_policy: PollPolicy,
     /// Something may need a timer.
     needs_sweep: bool,
     last_sweep: Instant,
-    tallies: Tallies,
+    counters: IfaceCounters,
 }
 
 impl Driver {
@@ -158,22 +158,22 @@ impl Driver {
             endpoint_count: 0,
             peers: HashMap::new(),
             handshakes: Slab::new(),
-            meetings: HashMap::new(),
-            strangers: VecDeque::new(),
+            handshakes_by_peer: HashMap::new(),
+            unauthenticated: VecDeque::new(),
             due: Vec::new(),
             backlog: VecDeque::new(),
             is_deferring: false,
             burst: None,
             polls: 0,
-            pace: Pace::default(),
+            poll_policy: PollPolicy::default(),
             needs_sweep: false,
             last_sweep: Instant::now(),
-            tallies: Tallies::default(),
+            counters: IfaceCounters::default(),
         })
     }
 
     fn add_connection(&mut self, peer: u64) -> usize {
-        // With this, sends never grow the list.
+        // Reserving here means that a send never allocates to list its connection as due.
         self.due.reserve(self.connections.len() + 1);
         self.connections.insert(Connection {
             peer,
@@ -192,7 +192,7 @@ impl Driver {
                 socket.abort();
             }
         }
-        self.pace.forget(key);
+        self.poll_policy.forget(key);
         self.backlog.retain(|&other| other != key);
         if connection.is_due {
             self.due.retain(|&other| other != key);

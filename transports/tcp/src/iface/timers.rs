@@ -1,4 +1,5 @@
-//! The slow work: next routes, flushes that the kernel can settle, and silent links.
+//! Timers: dialling further routes, flushes that the kernel's acknowledgements settle, and
+//! timeouts.
 //!
 //! The kernel's keep-alive watches an idle connection. Its timeout for a busy one would also end a
 //! connection to a peer that is merely paused, so that case is judged here, by whether the peer's
@@ -13,27 +14,27 @@ use crate::net::Health;
 
 const SWEEP_PERIOD: Duration = Duration::from_millis(50);
 
-/// The watch over one connection's written bytes, until they are acknowledged.
+/// The timeout on one connection's unacknowledged bytes.
 #[derive(Default)]
-pub(super) struct Watch {
+pub(super) struct AckTimer {
     is_on: bool,
-    /// The last look found an answer overdue.
+    /// The last check found an acknowledgement overdue.
     is_suspect: bool,
-    next_look: Option<Instant>,
+    next_check: Option<Instant>,
 }
 
-impl Watch {
+impl AckTimer {
     #[inline]
     pub(super) fn note_write(&mut self) {
         self.is_on = true;
     }
 
-    /// Whether the peer's host is lost. It takes two looks, since the first may come just after a
-    /// probe that ends a long, healthy silence.
-    fn finds_lost(&mut self, health: Health, now: Instant, timeout: Duration) -> bool {
+    /// Whether the peer's host has timed out. That takes two checks in a row, since the first may
+    /// come just after a probe that ends a long, healthy silence.
+    fn has_expired(&mut self, health: Health, now: Instant, timeout: Duration) -> bool {
         let is_overdue = matches!(health, Health::Awaited(silence) if silence >= timeout * 3 / 4);
         self.is_on = health != Health::Settled;
-        self.next_look = self.is_on.then(|| now + timeout / 20);
+        self.next_check = self.is_on.then(|| now + timeout / 20);
         std::mem::replace(&mut self.is_suspect, is_overdue) && is_overdue
     }
 }
@@ -67,23 +68,23 @@ impl Driver {
             }
             return next_attempt.is_some();
         };
-        let (session, watch) = (&mut connection.session, &mut connection.watch);
+        let (session, ack_timer) = (&mut connection.session, &mut connection.ack_timer);
         if session.awaits_only_delivery() && socket.unacknowledged() == 0 {
             session.on_delivered(&self.shared);
             session
                 .endpoints()
                 .for_each(|it| self.shared.host.writable(it));
         }
-        if watch.is_on && watch.next_look.is_none_or(|due| now >= due) {
-            if watch.finds_lost(socket.health(), now, self.domain.settings.peer_timeout) {
-                // What arrived before is read first, and the end of that ends the connection.
+        if ack_timer.is_on && ack_timer.next_check.is_none_or(|due| now >= due) {
+            if ack_timer.has_expired(socket.health(), now, self.domain.settings.peer_timeout) {
+                // The connection ends when the input that had already arrived has been read.
                 connection.broken.get_or_insert(Error::TimedOut);
                 socket.shut_down();
-            } else if !watch.is_on {
+            } else if !ack_timer.is_on {
                 session.trim();
             }
         }
-        watch.is_on || session.awaits_only_delivery()
+        ack_timer.is_on || session.awaits_only_delivery()
     }
 }
 
@@ -94,8 +95,8 @@ mod tests {
     const TIMEOUT: Duration = Duration::from_secs(10);
 
     fn verdicts<const N: usize>(looks: [Health; N]) -> [bool; N] {
-        let mut watch = Watch::default();
-        looks.map(|health| watch.finds_lost(health, Instant::now(), TIMEOUT))
+        let mut ack_timer = AckTimer::default();
+        looks.map(|health| ack_timer.has_expired(health, Instant::now(), TIMEOUT))
     }
 
     #[test]

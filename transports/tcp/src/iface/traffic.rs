@@ -15,8 +15,9 @@ use crate::{
     session::{Session, Shared},
 };
 
-/// After this many operations between two progress calls, one that follows within the gap belongs
-/// to the same burst. A sender that streams then pays one write for each call instead of two.
+/// This many operations between two progress calls make a burst. An operation within `BURST_GAP`
+/// after it is buffered, not written at once, so a streaming sender pays one write for each
+/// progress call instead of two.
 const BURST: u64 = 4;
 const BURST_GAP: Duration = Duration::from_micros(20);
 
@@ -112,16 +113,16 @@ impl Driver {
             return false;
         };
         if connection.session.has_output() {
-            self.tallies.writes += 1;
+            self.counters.writes += 1;
             connection.written += connection.session.output_len() + WRITE_COST;
-            self.pace.note_traffic();
+            self.poll_policy.note_traffic();
             self.needs_sweep = true;
-            connection.watch.note_write();
+            connection.ack_timer.note_write();
         }
         let mut outcome = connection.session.transmit(socket, &mut self.shared);
         let is_blocked = connection.session.has_output();
         let was_blocked = std::mem::replace(&mut connection.is_blocked, is_blocked);
-        if is_blocked != was_blocked && self.pace.hot != Some(key) {
+        if is_blocked != was_blocked && self.poll_policy.hot != Some(key) {
             let (token, interest) = (Token::Connection(key).to_bits(), connection.interest());
             let watched = self.poller.modify(socket, token, interest);
             outcome = outcome.and(watched.map_err(|_| Error::Io));
@@ -143,15 +144,15 @@ impl Driver {
                 work += self.read(key, inbox);
             }
         }
-        if let Some(key) = self.pace.hot {
+        if let Some(key) = self.poll_policy.hot {
             let is_blocked = self.connections[key].is_blocked;
             work += self.serve(key, true, is_blocked, inbox);
         }
-        if self.pace.asks_epoll(sockets) {
+        if self.poll_policy.asks_epoll(sockets) {
             work += self.poll_all(inbox);
         }
         if work > 0 {
-            self.pace.note_traffic();
+            self.poll_policy.note_traffic();
         }
         work
     }
@@ -174,7 +175,7 @@ impl Driver {
         let Some(connection) = self.connections.get(key) else {
             return 0;
         };
-        // One with a backlog waits for its turn in that list.
+        // A connection with a backlog is read from `self.backlog`, in its turn.
         let readable = readable && !connection.session.has_backlog();
         let mut work = usize::from(writable && self.write(key));
         if readable {
@@ -204,8 +205,8 @@ impl Driver {
                 if connection.session.has_output() {
                     self.make_due(key);
                 }
-                let hot = self.pace.note_read(key);
-                if hot != self.pace.hot {
+                let hot = self.poll_policy.note_read(key);
+                if hot != self.poll_policy.hot {
                     self.set_hot(hot);
                 }
             }
@@ -215,13 +216,14 @@ impl Driver {
             }
             Err(cause) => self.end_connection(key, cause),
         }
-        // The core counts the messages.
+        // uct counts each delivered message as work, so only a read that delivered none counts
+        // here.
         usize::from(inbox.room() == room)
     }
 
     #[cold]
     pub(super) fn set_hot(&mut self, hot: Option<usize>) {
-        let cooled = std::mem::replace(&mut self.pace.hot, hot);
+        let cooled = std::mem::replace(&mut self.poll_policy.hot, hot);
         if let Some(socket) = hot.and_then(|key| self.connections[key].socket.as_ref()) {
             self.poller.remove(socket);
         }
@@ -241,7 +243,7 @@ impl Driver {
         }
     }
 
-    /// Sends something, so that a peer which is gone is found out.
+    /// Sends a ping, which a dead peer's kernel answers with a reset.
     pub(super) fn probe(&mut self, key: usize) {
         let connection = &mut self.connections[key];
         if connection.socket.is_some() {

@@ -24,7 +24,7 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub(crate) fn survey(name: &str) -> Result<Self, SetupError> {
+    pub(crate) fn discover(name: &str) -> Result<Self, SetupError> {
         let mut devices = devices()?;
         devices.sort_by_key(|device| device.name != name);
         if devices.first().is_none_or(|device| device.name != name) {

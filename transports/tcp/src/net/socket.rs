@@ -77,14 +77,14 @@ impl Socket {
         Ok(socket)
     }
 
-    /// Starts to connect. The socket fails if the peer's kernel is silent for `patience`.
+    /// Starts to connect. The socket fails if the peer's kernel is silent for `timeout`.
     pub(crate) fn dial(
         to: SocketAddr,
-        patience: Duration,
+        timeout: Duration,
         settings: &TcpSettings,
     ) -> Result<Self, Errno> {
         let socket = Self::new(to, settings)?;
-        socket.set_patience(patience);
+        socket.set_user_timeout(timeout);
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
             Err(error) => Err(error),
@@ -92,14 +92,14 @@ impl Socket {
     }
 
     /// This suits only a handshake: later the kernel would apply it to a paused peer too.
-    pub(crate) fn set_patience(&self, patience: Duration) {
-        let millis = patience.as_millis() as usize;
+    pub(crate) fn set_user_timeout(&self, timeout: Duration) {
+        let millis = timeout.as_millis() as usize;
         self.tune(libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, millis);
     }
 
     /// Prepares for traffic, and tells whether the peer is on this host's own stack.
-    pub(crate) fn enter_service(&self, settings: &TcpSettings) -> bool {
-        self.set_patience(Duration::ZERO);
+    pub(crate) fn configure_established(&self, settings: &TcpSettings) -> bool {
+        self.set_user_timeout(Duration::ZERO);
         self.set_longest_pause(settings.peer_timeout / 5);
         let ip = |address| SocketAddr::try_from(address).ok().map(|it| it.ip());
         let near = net::getsockname(self).ok().and_then(ip);

@@ -7,11 +7,11 @@ use ucrux_uct::{
     transport::{EndpointId, Operation, Ticket},
 };
 
-use super::{MAX_ASKS, Session, Shared};
+use super::{MAX_OPEN_FLUSHES, Session, Shared};
 use crate::wire::frame::Frame;
 
 struct Waiter {
-    /// It finishes when this many operations are settled.
+    /// The flush completes when the peer has acknowledged this many operations.
     count: u64,
     endpoint: EndpointId,
     operation: Option<Operation>,
@@ -20,12 +20,15 @@ struct Waiter {
 #[derive(Default)]
 pub(super) struct Flushes {
     sent: u64,
-    /// The counts at the last put, get or atomic; at the last flush; and at the last flush frame.
+    /// The value of `sent` after the last put, get or atomic.
     last_access: u64,
+    /// Its value at the last call of flush.
     wanted: u64,
+    /// Its value at the last flush frame.
     asked: u64,
+    /// How many of the operations the peer has acknowledged.
     settled: u64,
-    open_asks: usize,
+    open_flushes: usize,
     waiters: VecDeque<Waiter>,
 }
 
@@ -87,24 +90,24 @@ impl Session {
                 operation: Some(ticket.accept()),
             });
         }
-        self.ask_if_wanted(shared);
+        self.request_ack_if_wanted(shared);
         Poll::Pending
     }
 
-    fn ask_if_wanted(&mut self, shared: &mut Shared) {
+    fn request_ack_if_wanted(&mut self, shared: &mut Shared) {
         let flushes = &mut self.flushes;
-        if flushes.wanted > flushes.asked && flushes.open_asks < MAX_ASKS {
+        if flushes.wanted > flushes.asked && flushes.open_flushes < MAX_OPEN_FLUSHES {
             flushes.asked = flushes.sent;
-            flushes.open_asks += 1;
+            flushes.open_flushes += 1;
             self.output.push(&mut shared.buffers, Frame::Flush);
         }
     }
 
     pub(super) fn on_ack(&mut self, count: u64, shared: &mut Shared) -> Result<()> {
         let flushes = &mut self.flushes;
-        flushes.open_asks = flushes.open_asks.checked_sub(1).ok_or(Error::Protocol)?;
+        flushes.open_flushes = flushes.open_flushes.checked_sub(1).ok_or(Error::Protocol)?;
         flushes.settle(count, shared)?;
-        self.ask_if_wanted(shared);
+        self.request_ack_if_wanted(shared);
         Ok(())
     }
 

@@ -43,14 +43,14 @@ impl Mailbox for Inbox {
     }
 }
 
-/// Whose bytes come next, in place of a frame.
+/// The payload that is being received, whose bytes come before the next frame.
 #[derive(Clone, Copy)]
 enum Payload {
     /// The part of the place that is not written yet.
     Put(Place),
-    /// This many for a put that was refused.
+    /// This many bytes of a refused put, which are discarded.
     Refused(usize),
-    /// This many for the oldest read.
+    /// This many bytes of the answer to the oldest get.
     Answer(usize),
 }
 

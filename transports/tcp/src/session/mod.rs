@@ -42,15 +42,16 @@ const MAX_OWN_PAYLOAD: usize = 4 << 20;
 const COPY_BELOW: usize = 2 << 10;
 /// The most gets and fetching atomics that may await their answers.
 const MAX_READS: usize = 128;
-/// The most flush frames that may await theirs.
-const MAX_ASKS: usize = 16;
+/// The most flush frames that may await their acknowledgement.
+const MAX_OPEN_FLUSHES: usize = 16;
 /// The most refusals that may wait for a peer to read, beside those that fit in the buffer.
 const MAX_REFUSALS: usize = 1 << 16;
-/// Replies may fill the buffer this far. The rest is for this side's own control frames.
+/// Replies to the peer may fill the output buffer this far. The rest is for this side's own control
+/// frames.
 const REPLY_LIMIT: usize = CAPACITY - 1024;
 
 const _: () = assert!(
-    GATHER + PUT_LEN + MAX_COPIED + (MAX_READS + MAX_ASKS + 1) * MAX_CONTROL <= REPLY_LIMIT,
+    GATHER + PUT_LEN + MAX_COPIED + (MAX_READS + MAX_OPEN_FLUSHES + 1) * MAX_CONTROL <= REPLY_LIMIT,
     "replies need room beside a full load of operations"
 );
 
@@ -93,7 +94,7 @@ pub(crate) struct Session {
     target: Target,
     /// By their indices.
     endpoints: BTreeMap<u32, EndpointId>,
-    /// An endpoint was turned away, and must hear when to try again.
+    /// An operation was refused for lack of room, so the endpoints must be told when there is some.
     starved: bool,
 }
 
@@ -117,7 +118,7 @@ impl Session {
             return;
         }
         self.endpoints.remove(&endpoint.index());
-        (self.output).let_go_of(endpoint, cause.map_or(Ok(()), Err), shared);
+        (self.output).detach(endpoint, cause.map_or(Ok(()), Err), shared);
         let cause = cause.unwrap_or(Error::Canceled);
         let reads = self.reads.iter_mut();
         (reads.filter(|read| read.endpoint == endpoint)).for_each(|read| read.fail(cause, shared));
@@ -204,7 +205,7 @@ impl Session {
     }
 
     /// Queues the last frame. Nothing may be sent or received afterwards.
-    pub(crate) fn say_goodbye(&mut self, shared: &mut Shared) {
+    pub(crate) fn send_bye(&mut self, shared: &mut Shared) {
         let bye = Frame::Bye(self.target.taken);
         self.output.push(&mut shared.buffers, bye);
     }

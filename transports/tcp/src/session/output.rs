@@ -35,9 +35,10 @@ pub(super) enum Source {
         endpoint: EndpointId,
         operation: Option<Operation>,
     },
-    /// The rest of such a piece, whose memory had to be released; or a frame without room.
+    /// A copy of what was unwritten of a `User` piece when its endpoint closed, or a frame that did
+    /// not fit in the buffer.
     Copy(Memory),
-    /// Such a rest, when there was no memory for the copy. The stream cannot go on.
+    /// Stands for a `Copy` that could not be allocated. The stream cannot go on.
     Lost,
     /// The answer to a get. A [`Frame::Done`] must be the next thing in the buffer.
     Region { grant: Grant, offset: usize },
@@ -250,7 +251,7 @@ impl Output {
 
     /// Copies what is left of an endpoint's zero-copy operations, and completes them. Other
     /// endpoints share the stream, so a frame that was begun has to be finished.
-    pub(super) fn let_go_of(&mut self, owner: EndpointId, result: Result<()>, shared: &Shared) {
+    pub(super) fn detach(&mut self, owner: EndpointId, result: Result<()>, shared: &Shared) {
         for insert in &mut self.inserts {
             let left = insert.left();
             if let Source::User {

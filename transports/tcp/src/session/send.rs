@@ -124,7 +124,8 @@ impl Session {
         (self.reads).push_back(Read::new(endpoint, size, into, operation));
     }
 
-    /// The target applies everything in order, but reads a long get's bytes only as it sends them.
+    /// Holds later operations back until the long gets have finished. The target applies everything
+    /// in order, but reads a long get's bytes only as it sends them.
     pub(crate) fn fence(&mut self) {
         self.fenced = self.reads.iter().any(|read| read.size > MAX_VALUE);
     }

@@ -43,7 +43,7 @@ impl Target {
 }
 
 impl Session {
-    /// A peer that keeps to its limits always finds room.
+    /// Queues a reply. Only a peer that exceeds `MAX_READS` or `MAX_OPEN_FLUSHES` can find no room.
     pub(super) fn reply(&mut self, frame: Frame<'_>, shared: &mut Shared) -> Result<()> {
         if self.output.buffered() > REPLY_LIMIT {
             return Err(Error::Protocol);

@@ -19,7 +19,7 @@ pub(crate) enum Greeting {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum BadGreeting {
-    Rubbish,
+    Malformed,
     Version(OtherVersion),
 }
 
@@ -42,7 +42,7 @@ impl Greeting {
     /// Reads what has arrived so far, and gives `None` while it may yet become a greeting.
     pub(crate) fn decode(bytes: &[u8]) -> Result<Option<Self>, BadGreeting> {
         if bytes.iter().zip(MAGIC).any(|(&got, wanted)| got != wanted) {
-            return Err(BadGreeting::Rubbish);
+            return Err(BadGreeting::Malformed);
         }
         let short = |at: usize| Some(u16::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
         let long = |at: usize| Some(u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
@@ -56,7 +56,7 @@ impl Greeting {
             (1, ..) => Self::Hello { identity, secret },
             (2, _, 0) => Self::Welcome { identity },
             (3, 0, 0) => Self::Refusal,
-            _ => return Err(BadGreeting::Rubbish),
+            _ => return Err(BadGreeting::Malformed),
         }))
     }
 }

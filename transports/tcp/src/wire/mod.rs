@@ -7,7 +7,7 @@ pub(crate) mod greeting;
 /// The version of the greetings and frames. Peers must have the same.
 pub(crate) const VERSION: u16 = 1;
 
-/// A peer has another wire version, which is the field.
+/// The wire version of a peer, where it differs from this release's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "the peer speaks version {0} of the tcp wire format, and this release speaks version \

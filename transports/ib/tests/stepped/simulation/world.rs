@@ -13,7 +13,7 @@ use crate::cluster::{Cluster, Node};
 
 const MOVES: usize = 300;
 /// Rounds in which everything must end once the moves have; more means a deadlock.
-const PATIENCE: usize = 50_000;
+const MAX_STEPS: usize = 50_000;
 
 struct Member {
     /// `None` once closed.
@@ -304,7 +304,7 @@ impl World {
 
         let Node { iface, worker, .. } = self.members[member].node.take().unwrap();
         let others: Vec<_> = self.nodes().map(|node| Rc::clone(&node.worker)).collect();
-        let (fabric, mut steps) = (self.cluster.fabric.clone(), 0..PATIENCE);
+        let (fabric, mut steps) = (self.cluster.fabric.clone(), 0..MAX_STEPS);
         ucrux_ib::testing::Internals(&iface).set_stepper(move || {
             fabric.step();
             others
@@ -375,7 +375,7 @@ impl World {
         self.nodes().for_each(|node| node.adapter.pause(false));
         // Without faults no time passes, so that a timer cannot make up for a lost wake-up.
         let may_need_time = self.has_faults;
-        let ended = (1..PATIENCE).any(|round| {
+        let ended = (1..MAX_STEPS).any(|round| {
             let is_stuck = !self.cluster.fabric.step();
             self.nodes().for_each(Node::progress);
             if may_need_time && round % if is_stuck { 8 } else { 512 } == 0 {

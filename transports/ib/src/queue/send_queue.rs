@@ -1,4 +1,4 @@
-//! A send queue with its credits, and a ledger of what each work request in flight holds.
+//! A send queue with its credits, and a record of what each work request in flight holds.
 
 use std::collections::VecDeque;
 
@@ -20,7 +20,7 @@ pub(crate) enum Reply {
     Copy(*mut u8, usize),
 }
 
-/// What a work request holds until it is over. Short sends hold nothing, and so have none.
+/// What a work request holds until it completes. Short sends hold nothing, and so have no record.
 #[derive(Default)]
 pub(crate) struct Record {
     pub(crate) operation: Option<Operation>,
@@ -81,7 +81,7 @@ fn decode_word(bytes: &[u8]) -> u64 {
 }
 
 /// Work requests are named by their first slot's index, which wraps at 16 bits.
-pub(crate) struct Lane<R> {
+pub(crate) struct SendQueue<R> {
     pub(crate) ring: R,
     /// Credits, in slots. One is enough for any work request, so it can go below zero.
     pub(crate) available: i32,
@@ -91,10 +91,10 @@ pub(crate) struct Lane<R> {
     completed: u16,
     /// A fence is due while this differs from the interface's.
     pub(crate) fence_beat: u64,
-    ledger: VecDeque<(u16, Record)>,
+    records: VecDeque<(u16, Record)>,
 }
 
-impl<R: Ring> Lane<R> {
+impl<R: Ring> SendQueue<R> {
     pub(crate) fn new(ring: R, path: &Path) -> Self {
         let limit = path.reliable.tx_max_bb.unwrap_or(u32::MAX);
         let capacity = u32::from(ring.capacity()).min(limit) as i32;
@@ -106,7 +106,7 @@ impl<R: Ring> Lane<R> {
             newest: u16::MAX,
             completed: u16::MAX,
             fence_beat: 0,
-            ledger: VecDeque::new(),
+            records: VecDeque::new(),
         }
     }
 
@@ -164,11 +164,11 @@ impl<R: Ring> Lane<R> {
                 fence,
             },
         );
-        // SAFETY: there is a credit, and the record stays in the ledger until the completion.
+        // SAFETY: there is a credit, and the record is kept until the completion.
         let slots = unsafe { self.ring.post(index, work) };
         self.spend(index, slots);
         if let Some(record) = record {
-            self.ledger.push_back((index, record));
+            self.records.push_back((index, record));
         }
     }
 
@@ -191,8 +191,8 @@ impl<R: Ring> Lane<R> {
     /// Completes `operation` with the work request at `index`, which is in flight and signalled.
     pub(crate) fn follow(&mut self, index: u16, operation: Operation) {
         let age = |index: u16| self.newest.wrapping_sub(index);
-        let place = (self.ledger).partition_point(|(other, _)| age(*other) >= age(index));
-        self.ledger.insert(place, (index, Record::of(operation)));
+        let place = (self.records).partition_point(|(other, _)| age(*other) >= age(index));
+        self.records.insert(place, (index, Record::of(operation)));
     }
 
     /// Takes a completion in: its operations end with `result`, and its credits return.
@@ -215,10 +215,11 @@ impl<R: Ring> Lane<R> {
 
     #[inline(always)]
     pub(crate) fn holds_anything(&self) -> bool {
-        !self.ledger.is_empty()
+        !self.records.is_empty()
     }
 
-    /// Works the credits out anew from the completion of `index`, and tells whether it is idle.
+    /// Recomputes the credits from the completion of `index`, and returns whether the queue is
+    /// idle.
     #[inline(always)]
     pub(crate) fn advance(&mut self, index: u16) -> bool {
         self.completed = index;
@@ -233,18 +234,18 @@ impl<R: Ring> Lane<R> {
     #[inline(never)]
     fn settle(&mut self, result: Result<()>, resources: &mut Resources) {
         while self
-            .ledger
+            .records
             .front()
             .is_some_and(|(index, _)| !self.is_pending(*index))
         {
-            let (_, record) = self.ledger.pop_front().expect("there is a front");
+            let (_, record) = self.records.pop_front().expect("there is a front");
             record.settle(result, resources);
         }
     }
 
     /// Starts again from slot zero, as the device does after a reset.
     pub(crate) fn rewind(&mut self) {
-        debug_assert!(self.ledger.is_empty());
+        debug_assert!(self.records.is_empty());
         (self.next, self.newest, self.completed) = (0, u16::MAX, u16::MAX);
         self.available = self.capacity;
     }

@@ -1,6 +1,6 @@
 //! An order of turns among small integers.
 
-/// Marks an index that is not in the rota.
+/// Marks an index that is not in the queue.
 const ABSENT: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug)]
@@ -13,13 +13,13 @@ struct Neighbours {
 ///
 /// It allocates only when it meets an index beyond those reserved.
 #[derive(Debug, Default)]
-pub struct Rota {
+pub struct RoundRobin {
     /// A circular list, so the back is the front's predecessor.
     links: Vec<Neighbours>,
     front: Option<u32>,
 }
 
-impl Rota {
+impl RoundRobin {
     /// Makes room for `index` and all below it.
     pub fn reserve(&mut self, index: u32) {
         let absent = Neighbours {

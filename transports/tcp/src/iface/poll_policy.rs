@@ -6,11 +6,11 @@
 
 /// This many reads in a row make a connection hot.
 const STREAK: u32 = 16;
-/// After this many ticks without traffic, an interface rests.
-const RESTFUL_TICKS: u32 = 3;
+/// After this many ticks without traffic, an interface starts to skip polls.
+const IDLE_TICKS: u32 = 3;
 
 #[derive(Default)]
-pub(super) struct Pace {
+pub(super) struct PollPolicy {
     pub(super) hot: Option<usize>,
     last_read: usize,
     streak: u32,
@@ -18,12 +18,12 @@ pub(super) struct Pace {
     polls_to_epoll: u32,
 }
 
-impl Pace {
-    /// How many polls to skip after one that found nothing. An interface without endpoints has
-    /// probably been passed over for a faster transport, so it rests more deeply.
+impl PollPolicy {
+    /// How many polls to skip after one that found nothing. An interface without endpoints skips
+    /// more, since its worker has probably chosen a faster transport.
     #[inline]
     pub(super) fn rest(&self, has_endpoints: bool) -> u32 {
-        match (self.quiet_ticks >= RESTFUL_TICKS, has_endpoints) {
+        match (self.quiet_ticks >= IDLE_TICKS, has_endpoints) {
             (false, _) => 0,
             (true, true) => 255,
             (true, false) => 4095,
@@ -59,7 +59,7 @@ impl Pace {
         (self.streak >= STREAK).then_some(key)
     }
 
-    /// The next poll looks at everything.
+    /// Counts a tick, and makes the next poll ask epoll.
     pub(super) fn tick(&mut self) {
         self.quiet_ticks = self.quiet_ticks.saturating_add(1);
         self.polls_to_epoll = 0;

@@ -14,26 +14,26 @@ pub(crate) struct ProcessName {
     /// Zero if `/proc` does not tell enough.
     pid: u32,
     /// A hash of the boot, the namespace and the time at which the process started.
-    birthmark: u64,
+    start_hash: u64,
 }
 
 impl ProcessName {
     pub(crate) const LEN: usize = 12;
 
     pub(crate) fn of(pid: u32) -> Self {
-        birthmark(pid).map_or_else(Self::default, |birthmark| Self { pid, birthmark })
+        start_hash(pid).map_or_else(Self::default, |start_hash| Self { pid, start_hash })
     }
 
     pub(crate) fn to_bytes(self) -> [u8; Self::LEN] {
-        let both = u128::from(self.birthmark) << 32 | u128::from(self.pid);
+        let both = u128::from(self.start_hash) << 32 | u128::from(self.pid);
         std::array::from_fn(|index| both.to_le_bytes()[index])
     }
 
     pub(crate) fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
-        let [a, b, c, d, birthmark @ ..] = bytes;
+        let [a, b, c, d, start_hash @ ..] = bytes;
         Self {
             pid: u32::from_le_bytes([a, b, c, d]),
-            birthmark: u64::from_le_bytes(birthmark),
+            start_hash: u64::from_le_bytes(start_hash),
         }
     }
 
@@ -45,7 +45,7 @@ impl ProcessName {
     }
 }
 
-fn birthmark(pid: u32) -> Option<u64> {
+fn start_hash(pid: u32) -> Option<u64> {
     let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let after_name = status.rsplit(|&byte| byte == b')').next()?;
     let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
@@ -53,15 +53,15 @@ fn birthmark(pid: u32) -> Option<u64> {
     Some(boot_id().ok()? ^ namespace_id("pid").ok()?.rotate_left(32) ^ started)
 }
 
-/// Peers by their keys. All those in one process share a descriptor.
+/// The watched processes, and the keys of the peers in each. Those share one descriptor.
 #[derive(Default)]
-pub(crate) struct Neighbours {
+pub(crate) struct LocalPeers {
     processes: AHashMap<ProcessName, (ProcessWatch, AHashSet<u32>)>,
     names: AHashMap<u32, ProcessName>,
     dead: AHashSet<u32>,
 }
 
-impl Neighbours {
+impl LocalPeers {
     /// Does nothing unless `name` is that of a process here.
     pub(crate) fn watch(&mut self, peer: u32, name: ProcessName) {
         if self.names.get(&peer) == Some(&name) {
@@ -90,13 +90,13 @@ impl Neighbours {
     }
 
     /// Asks the kernel about each process, and tells whether any peer is dead.
-    pub(crate) fn look(&mut self) -> bool {
+    pub(crate) fn poll(&mut self) -> bool {
         let exited = (self.processes).extract_if(|_, (process, _)| !process.is_running());
         self.dead.extend(exited.flat_map(|(_, (_, peers))| peers));
         !self.dead.is_empty()
     }
 
-    /// The peers whose processes had exited at a look, and that were not forgotten since.
+    /// The peers whose processes `poll` found to have exited, and that were not forgotten since.
     pub(crate) fn take_dead(&mut self) -> AHashSet<u32> {
         std::mem::take(&mut self.dead)
     }
