@@ -34,38 +34,63 @@
 //! | [`transports`] | The transports that [`builder`] includes |
 //! | [`block_pool`] | Buffers in memory that is registered once |
 //!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `rdma` | yes | The transports `dc_mlx5`, `rc_mlx5` and `rc_verbs` |
+//! | `softnic` | yes | The software adapter `softnic0:1`, as a device of those three |
+//! | `cuda` | yes | GPU memory, and the transports `cuda_copy` and `cuda_ipc` |
+//! | `tokio` | no | Lets an `AsyncWorker` sleep in tokio's reactor |
+//!
 //! What this crate's documentation shows is the stable API. Hidden items, `testing` features, and
 //! whatever else the `ucrux-*` packages export may change in any release.
 
+#[cfg(feature = "softnic")]
+mod softnic;
 pub mod ucp;
 
 pub use ucrux_config as config;
+#[cfg(feature = "cuda")]
 pub use ucrux_cuda::Cuda;
 pub use ucrux_ucs::block_pool;
 pub use ucrux_uct as uct;
 
 /// The built-in transports, for a context that should have only some of them.
 pub mod transports {
+    #[cfg(feature = "cuda")]
     pub use ucrux_cuda::{CudaCopy, CudaIpc};
-    pub use ucrux_ib::{DcMlx5, RcMlx5, RcVerbs};
+    #[cfg(feature = "rdma")]
+    pub use ucrux_ib::{DcMlx5, Emulator, RcMlx5, RcVerbs};
     pub use ucrux_loopback::Loopback;
     pub use ucrux_shm::Shm;
     pub use ucrux_tcp::Tcp;
+
+    #[cfg(feature = "softnic")]
+    pub use crate::softnic::SOFTNIC;
 }
 
 /// A builder of a context with every built-in transport, and the environment's settings.
 pub fn builder() -> uct::ContextBuilder {
-    uct::Context::builder()
+    let builder = uct::Context::builder()
         .settings(ucp::SETTINGS)
         .settings(<ucrux_async::event::EventSettings as config::Settings>::GROUP)
         .transport(transports::Loopback::new())
         .transport(transports::Shm::new())
-        .transport(transports::Tcp::new())
+        .transport(transports::Tcp::new());
+    #[cfg(feature = "softnic")]
+    let builder = builder
+        .transport(transports::RcMlx5::with_emulator(&transports::SOFTNIC))
+        .transport(transports::DcMlx5::with_emulator(&transports::SOFTNIC))
+        .transport(transports::RcVerbs::with_emulator(&transports::SOFTNIC));
+    #[cfg(all(feature = "rdma", not(feature = "softnic")))]
+    let builder = builder
         .transport(transports::RcMlx5::new())
         .transport(transports::DcMlx5::new())
-        .transport(transports::RcVerbs::new())
+        .transport(transports::RcVerbs::new());
+    #[cfg(feature = "cuda")]
+    let builder = builder
         .transport(transports::CudaCopy::new())
-        .transport(transports::CudaIpc::new())
+        .transport(transports::CudaIpc::new());
+    builder
 }
 
 /// The manual's examples, as tests.
@@ -79,6 +104,7 @@ mod manual {
     struct Async;
     #[doc = include_str!("../docs/block-pool.md")]
     struct BlockPool;
+    #[cfg(feature = "cuda")]
     #[doc = include_str!("../docs/gpu.md")]
     struct Gpu;
     #[doc = include_str!("../docs/from-ucx.md")]

@@ -42,8 +42,7 @@ fn dependencies_point_one_way() {
             continue;
         }
         edges += 1;
-        let is_allowed = (place(folder) <= place(user.1)
-            || (user.1, folder) == ("transports", "softnic"))
+        let is_allowed = place(folder) <= place(user.1)
             && !matches!(
                 (user.1, folder),
                 ("ucp" | "async", "transports" | "softnic")

@@ -13,7 +13,9 @@ use ucrux::{
 #[allow(unused_imports)]
 use ucrux::{
     Cuda, block_pool,
-    transports::{CudaCopy, CudaIpc, DcMlx5, Loopback, RcMlx5, RcVerbs, Shm, Tcp},
+    transports::{
+        CudaCopy, CudaIpc, DcMlx5, Emulator, Loopback, RcMlx5, RcVerbs, SOFTNIC, Shm, Tcp,
+    },
     ucp::{self, event},
     uct::{Counters, Result, SetupError},
 };

@@ -1,7 +1,7 @@
 //! The transports for InfiniBand and RoCE: [`DcMlx5`], [`RcMlx5`] and [`RcVerbs`].
 //!
-//! They find libibverbs and libmlx5 at run time, and also list the software adapter `softnic0:1`,
-//! which the same code drives through another table of functions. From the bottom up:
+//! They find libibverbs and libmlx5 at run time, and can be handed an [`Emulator`], which the same
+//! code drives through another table of functions. From the bottom up:
 //!
 //! - `verbs` owns the library's objects, and `path` resolves a port's settings and addresses.
 //! - `queue` says what a send queue and a receive queue must do, and keeps the credits and the
@@ -14,6 +14,7 @@
 mod dc;
 mod domain;
 mod driver;
+mod emulator;
 mod flow;
 mod gpu_direct;
 mod keepalive;
@@ -31,4 +32,5 @@ mod transports;
 mod verbs;
 mod wire;
 
+pub use emulator::Emulator;
 pub use transports::{DcMlx5, RcMlx5, RcVerbs};

@@ -10,6 +10,7 @@ use ucrux_uct::{
 };
 
 use crate::{
+    Emulator,
     dc::Dc,
     domain::Domain,
     driver::Scheme,
@@ -24,13 +25,21 @@ use crate::{
 
 /// The transport `dc_mlx5`: any number of endpoints share a few send queues of an mlx5 card.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct DcMlx5;
+pub struct DcMlx5 {
+    emulator: Option<&'static Emulator>,
+}
 
 impl DcMlx5 {
-    /// The transport, to add to a context.
+    /// The transport on the system's cards, to add to a context.
     pub fn new() -> Self {
-        Self
+        Self::default()
+    }
+
+    /// The same, with the port of `emulator` among its devices.
+    pub fn with_emulator(emulator: &'static Emulator) -> Self {
+        Self {
+            emulator: Some(emulator),
+        }
     }
 }
 
@@ -44,29 +53,46 @@ impl Transport for DcMlx5 {
     }
 
     fn settings(&self) -> Vec<&'static Group> {
-        groups([DcIb::GROUP, DcReliable::GROUP, DcSettings::GROUP])
+        groups(
+            self.emulator,
+            [DcIb::GROUP, DcReliable::GROUP, DcSettings::GROUP],
+        )
     }
 
     fn devices(&self, config: &Config) -> Result<Vec<Device>, SetupError> {
-        discover(config, Needs::Mlx5)
+        discover(config, Needs::Mlx5, self.emulator)
     }
 
     fn open(&self, device: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
         let config = setup.config();
         let (DcIb(ib), DcReliable(reliable)) = (config.read()?, config.read()?);
-        open::<Dc>(Needs::Mlx5, device, setup, (ib, reliable, config.read()?))
+        open::<Dc>(
+            Needs::Mlx5,
+            self.emulator,
+            device,
+            setup,
+            (ib, reliable, config.read()?),
+        )
     }
 }
 
 /// The transport `rc_mlx5`: each pair of endpoints has a reliable connection of an mlx5 card.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct RcMlx5;
+pub struct RcMlx5 {
+    emulator: Option<&'static Emulator>,
+}
 
 impl RcMlx5 {
-    /// The transport, to add to a context.
+    /// The transport on the system's cards, to add to a context.
     pub fn new() -> Self {
-        Self
+        Self::default()
+    }
+
+    /// The same, with the port of `emulator` among its devices.
+    pub fn with_emulator(emulator: &'static Emulator) -> Self {
+        Self {
+            emulator: Some(emulator),
+        }
     }
 }
 
@@ -80,28 +106,39 @@ impl Transport for RcMlx5 {
     }
 
     fn settings(&self) -> Vec<&'static Group> {
-        groups([RcMlx5Ib::GROUP, RcMlx5Reliable::GROUP, RcMlx5Rc::GROUP])
+        groups(
+            self.emulator,
+            [RcMlx5Ib::GROUP, RcMlx5Reliable::GROUP, RcMlx5Rc::GROUP],
+        )
     }
 
     fn devices(&self, config: &Config) -> Result<Vec<Device>, SetupError> {
-        discover(config, Needs::Mlx5)
+        discover(config, Needs::Mlx5, self.emulator)
     }
 
     fn open(&self, device: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
         let settings = rc::read_settings::<RcMlx5Ib, RcMlx5Reliable, RcMlx5Rc>(setup.config())?;
-        open::<Rc<Mlx5>>(Needs::Mlx5, device, setup, settings)
+        open::<Rc<Mlx5>>(Needs::Mlx5, self.emulator, device, setup, settings)
     }
 }
 
 /// The transport `rc_verbs`: each pair of endpoints has a reliable connection, on any vendor's card.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct RcVerbs;
+pub struct RcVerbs {
+    emulator: Option<&'static Emulator>,
+}
 
 impl RcVerbs {
-    /// The transport, to add to a context.
+    /// The transport on the system's cards, to add to a context.
     pub fn new() -> Self {
-        Self
+        Self::default()
+    }
+
+    /// The same, with the port of `emulator` among its devices.
+    pub fn with_emulator(emulator: &'static Emulator) -> Self {
+        Self {
+            emulator: Some(emulator),
+        }
     }
 }
 
@@ -115,39 +152,43 @@ impl Transport for RcVerbs {
     }
 
     fn settings(&self) -> Vec<&'static Group> {
-        groups([RcVerbsIb::GROUP, RcVerbsReliable::GROUP, RcVerbsRc::GROUP])
+        groups(
+            self.emulator,
+            [RcVerbsIb::GROUP, RcVerbsReliable::GROUP, RcVerbsRc::GROUP],
+        )
     }
 
     fn devices(&self, config: &Config) -> Result<Vec<Device>, SetupError> {
-        discover(config, Needs::Verbs)
+        discover(config, Needs::Verbs, self.emulator)
     }
 
     fn open(&self, device: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
         let settings = rc::read_settings::<RcVerbsIb, RcVerbsReliable, RcVerbsRc>(setup.config())?;
-        open::<Rc<Plain>>(Needs::Verbs, device, setup, settings)
+        open::<Rc<Plain>>(Needs::Verbs, self.emulator, device, setup, settings)
     }
 }
 
 /// The groups that all transports here read, and then one's `own`.
-fn groups(own: [&'static Group; 3]) -> Vec<&'static Group> {
+fn groups(emulator: Option<&Emulator>, own: [&'static Group; 3]) -> Vec<&'static Group> {
     let shared = [
         BlockPoolSettings::GROUP,
         DeviceSettings::GROUP,
         IbSettings::GROUP,
         ReliableSettings::GROUP,
         RcSettings::GROUP,
-        ucrux_softnic::Settings::GROUP,
     ];
-    shared.into_iter().chain(own).collect()
+    let emulator = emulator.map(|it| it.settings);
+    shared.into_iter().chain(emulator).chain(own).collect()
 }
 
 fn open<S: Scheme>(
     needs: Needs,
+    emulator: Option<&Emulator>,
     device: &Device,
     setup: &Setup,
     (ib, reliable, settings): (IbSettings, ReliableSettings, S::Settings),
 ) -> Result<Box<dyn MdDriver>, SetupError> {
-    let port = open_port(setup.config(), needs, &device.name)?;
+    let port = open_port(setup.config(), needs, emulator, &device.name)?;
     let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma);
     let mut path = Path::new(port, ib, reliable, setup)?;
     if needs == Needs::Verbs {

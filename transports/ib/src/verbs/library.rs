@@ -13,10 +13,7 @@ use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
 use ucrux_uct::{Device, Error, SetupError};
 
 use super::{Context, Port, check, failure};
-use crate::settings::DeviceSettings;
-
-/// The software adapter's one port.
-const SOFTNIC: &str = "softnic0:1";
+use crate::{Emulator, settings::DeviceSettings};
 
 /// What a transport needs of a device.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,10 +39,10 @@ impl Library {
         Ok(Self { verbs, mlx5 })
     }
 
-    fn softnic(needs: Needs) -> Self {
+    fn emulated(needs: Needs, emulator: &Emulator) -> Self {
         Self {
-            verbs: &ucrux_softnic::VERBS,
-            mlx5: (needs == Needs::Mlx5).then_some(&ucrux_softnic::MLX5DV),
+            verbs: emulator.verbs,
+            mlx5: (needs == Needs::Mlx5).then_some(emulator.mlx5),
         }
     }
 
@@ -90,7 +87,11 @@ impl Library {
 }
 
 /// The active ports of the system's devices, and then the software adapter, which is not opened.
-pub(crate) fn discover(config: &Config, needs: Needs) -> Result<Vec<Device>, SetupError> {
+pub(crate) fn discover(
+    config: &Config,
+    needs: Needs,
+    emulator: Option<&Emulator>,
+) -> Result<Vec<Device>, SetupError> {
     let settings: DeviceSettings = config.read()?;
     if needs == Needs::Mlx5 && settings.mlx5_dv == Ternary::No {
         let message = "direct verbs are turned off; unset IB_MLX5_DV";
@@ -107,17 +108,24 @@ pub(crate) fn discover(config: &Config, needs: Needs) -> Result<Vec<Device>, Set
                 }
             }
         }
+        Err(error) if emulator.is_none() => return Err(error),
         Err(error) if needs == Needs::Mlx5 && settings.mlx5_dv == Ternary::Yes => {
             return Err(error);
         }
         Err(error) => tracing::debug!("no RDMA cards: {error}"),
     }
-    if !names.iter().any(|name| name == SOFTNIC) {
-        names.push(SOFTNIC.into());
+    let emulated = emulator.map(|it| it.port);
+    // The system's libraries list it too if they are the emulator's drop-ins.
+    if let Some(port) = emulated.filter(|port| !names.iter().any(|name| name == port)) {
+        names.push(port.into());
+    }
+    if names.is_empty() {
+        let message = "no suitable RDMA device has an active port; see `ibv_devinfo`";
+        return Err(SetupError::new(Error::NoDevice, message));
     }
     let describe = |name: String| {
         let mut device = Device::new(name);
-        device.emulated = device.name == SOFTNIC;
+        device.emulated = emulated == Some(&device.name);
         device
     };
     Ok(names.into_iter().map(describe).collect())
@@ -138,16 +146,23 @@ fn active_ports(context: &Context) -> Result<Vec<u8>, SetupError> {
 }
 
 /// Opens `device:port`. The system's libraries come first, so a preloaded adapter is used like a card.
-pub(crate) fn open_port(config: &Config, needs: Needs, name: &str) -> Result<Port, SetupError> {
+pub(crate) fn open_port(
+    config: &Config,
+    needs: Needs,
+    emulator: Option<&Emulator>,
+    name: &str,
+) -> Result<Port, SetupError> {
     let absent = || {
         let message = format!("there is no RDMA port {name:?}; `ucrux info` lists them");
         SetupError::new(Error::NoDevice, message)
     };
     let (device, number) = name.rsplit_once(':').ok_or_else(absent)?;
     let number = number.parse().map_err(|_| absent())?;
-    ucrux_softnic::configure(&config.read()?);
+    if let Some(emulator) = emulator {
+        (emulator.configure)(config)?;
+    }
     let libraries = Library::system(needs).into_iter();
-    for library in libraries.chain([Library::softnic(needs)]) {
+    for library in libraries.chain(emulator.map(|it| Library::emulated(needs, it))) {
         if let Some((_, context)) = library.open(|name| name == device).pop() {
             return Port::open(library, context?, number, &config.read()?);
         }

@@ -3,10 +3,18 @@
 
 use std::{rc::Rc, time::Duration};
 
-use ucrux_config::Config;
-use ucrux_ib::{DcMlx5, RcMlx5, RcVerbs, testing::Internals};
-use ucrux_softnic::{Adapter, Fabric, LinkLayer};
+use ucrux_config::{Config, Settings as _};
+use ucrux_ib::{DcMlx5, Emulator, RcMlx5, RcVerbs, testing::Internals};
+use ucrux_softnic::{Adapter, Fabric, LinkLayer, MLX5DV, Settings, VERBS, configure};
 use ucrux_uct::{Capabilities, Context, Endpoint, Iface, Md, Worker};
+
+#[allow(unsafe_code)]
+// SAFETY: the software adapter implements the two libraries.
+static SOFTNIC: Emulator = unsafe {
+    Emulator::new("softnic0:1", &VERBS, &MLX5DV, Settings::GROUP, |config| {
+        config.read().map(|settings| configure(&settings))
+    })
+};
 
 pub(crate) const TRANSPORTS: [&str; 3] = ["dc_mlx5", "rc_mlx5", "rc_verbs"];
 
@@ -66,9 +74,9 @@ impl Cluster {
             config.set(name, value);
         }
         let builder = Context::builder()
-            .transport(DcMlx5::new())
-            .transport(RcMlx5::new())
-            .transport(RcVerbs::new());
+            .transport(DcMlx5::with_emulator(&SOFTNIC))
+            .transport(RcMlx5::with_emulator(&SOFTNIC))
+            .transport(RcVerbs::with_emulator(&SOFTNIC));
         let link_layer = [LinkLayer::InfiniBand, LinkLayer::Ethernet][seed as usize % 2];
         Self {
             fabric: Fabric::new(seed, link_layer),
