@@ -69,7 +69,8 @@ pub(crate) fn read(path: &Path) -> Result<Contents, ConfigError> {
     Ok(contents)
 }
 
-/// The file's text. Decoding is lossy, so that a comment in a legacy encoding does no harm.
+/// The file's text, in UTF-8 or the encoding that its byte-order mark names. Decoding is lossy, so
+/// that a comment in a legacy encoding does no harm.
 fn load(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     File::open(path)
@@ -78,19 +79,11 @@ fn load(path: &Path) -> Result<String, String> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err("it is larger than 1 MiB, so it is not a configuration file".into());
     }
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        bytes => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     if text.contains('\0') {
         return Err("it holds NUL bytes; save it as UTF-8 text".into());
     }
-    Ok(text)
+    Ok(text.into_owned())
 }
 
 fn parse_line(line: &str) -> Result<Line, &'static str> {
