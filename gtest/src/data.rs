@@ -6,14 +6,8 @@ use ucrux::uct::Memory;
 
 /// `len` bytes that depend only on `seed` and their position.
 pub fn payload(seed: u64, len: usize) -> Vec<u8> {
-    let mut state = seed.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
-    let mut bytes = Vec::with_capacity(len + 8);
-    while bytes.len() < len {
-        state ^= state << 13;
-        state ^= state >> 7;
-        state ^= state << 17;
-        bytes.extend_from_slice(&state.to_le_bytes());
-    }
+    let mut bytes = vec![0; len.next_multiple_of(8)];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes.truncate(len);
     bytes
 }

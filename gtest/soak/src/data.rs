@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use fastrand::Rng;
+
 use crate::{Outcome, ensure};
 
 /// The longest message or access.
@@ -10,10 +12,10 @@ pub(crate) const LONGEST: usize = (4 << 20) + 128;
 /// Every payload is a stretch of this, so making and checking one cost only a copy and a compare.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| ucrux_gtest::payload(0, LONGEST + (1 << 16)));
 
-/// A SplitMix64 generator.
-#[derive(Clone, Copy, Debug)]
+/// Seeded choices of operations and payloads.
+#[derive(Clone, Debug)]
 pub(crate) struct Random {
-    state: u64,
+    rng: Rng,
     /// Odd seeds make long payloads much rarer, which fills queues with messages instead of bytes.
     rarity: usize,
 }
@@ -22,27 +24,22 @@ impl Random {
     pub(crate) fn new(seed: u64) -> Self {
         let rarity = if seed % 2 == 1 { 40 } else { 1 };
         Self {
-            state: seed,
+            rng: Rng::with_seed(seed),
             rarity,
         }
     }
 
     /// An unrelated generator for each `label`.
-    pub(crate) fn branch(mut self, label: u64) -> Self {
-        self.state = self.next() ^ label;
-        self.state = self.next();
-        self
-    }
-
-    fn next(&mut self) -> u64 {
-        self.state = self.state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.state ^ self.state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ mixed >> 31
+    pub(crate) fn branch(&self, label: u64) -> Self {
+        let seed = self.rng.clone().u64(..) ^ label;
+        Self {
+            rng: Rng::with_seed(seed).fork(),
+            rarity: self.rarity,
+        }
     }
 
     pub(crate) fn below(&mut self, bound: usize) -> usize {
-        (self.next() % bound as u64) as usize
+        self.rng.usize(..bound)
     }
 
     pub(crate) fn pick<T: Copy>(&mut self, choices: &[T]) -> T {

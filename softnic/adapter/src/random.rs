@@ -1,4 +1,5 @@
-//! A small seeded generator (SplitMix64), so that a seed replays on any release of any crate.
+//! A small seeded generator (SplitMix64). The drop-in libraries compile this crate with rustc alone,
+//! so it cannot take one from another crate.
 
 use std::hash::{BuildHasher, RandomState};
 

@@ -54,7 +54,7 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(stream: Random, number: u64) -> Self {
+    fn new(stream: &Random, number: u64) -> Self {
         let mut random = stream.branch(ACCESS | number);
         let (bytes, offset) = (random.payload(), DATA + random.below(SPREAD));
         let size = bytes.len() / (1 + random.below(40)) + 1;
@@ -121,7 +121,7 @@ impl Accesses {
             return Ok(());
         };
         self.number += 1;
-        let plan = Plan::new(self.outgoing, self.number);
+        let plan = Plan::new(&self.outgoing, self.number);
         let (bytes, place) = (plan.bytes, key.at(plan.offset as u64));
         match shared.random.below(4) {
             0 => {
@@ -164,7 +164,7 @@ impl Accesses {
 
     /// Reads back what the access under way has written, whole or as `pages`.
     fn get(&mut self, pages: Option<Vec<Page>>, wire: &mut Wire, shared: &Shared) -> Outcome {
-        let plan = Plan::new(self.outgoing, self.number);
+        let plan = Plan::new(&self.outgoing, self.number);
         let place = self.key.as_ref().ok_or("no key")?.at(plan.offset as u64);
         let buffer = vec![0; plan.bytes.len()];
         self.step = Step::Get;
@@ -185,7 +185,7 @@ impl Accesses {
             Step::Put => self.get(None, wire, shared),
             Step::Get => {
                 shared.count("puts_and_gets", 2 * done.len);
-                let written = Plan::new(self.outgoing, self.number).bytes;
+                let written = Plan::new(&self.outgoing, self.number).bytes;
                 verify("get", self.number, &done.into_vec()?, written)
             }
             Step::Atomic => {
@@ -201,7 +201,7 @@ impl Accesses {
 
     pub(super) fn on_pages_checked(&mut self, wire: &mut Wire, shared: &Shared) -> Outcome {
         ensure!(self.step == Step::PagesChecked, "a notice came twice");
-        let pages = Plan::new(self.outgoing, self.number).pages;
+        let pages = Plan::new(&self.outgoing, self.number).pages;
         self.get(Some(pages), wire, shared)
     }
 
@@ -213,7 +213,7 @@ impl Accesses {
         };
         let notice = claim.message();
         let number = notice.envelope.data().ok_or("a notice lost its data")?;
-        let plan = Plan::new(self.incoming, number);
+        let plan = Plan::new(&self.incoming, number);
         let mut arrived = vec![0; plan.bytes.len()];
         for page in plan.pages {
             let into = &mut arrived[page.local..][..page.len];

@@ -120,7 +120,7 @@ impl Link {
             is_broken: false,
         };
         Ok(Self {
-            accesses: Accesses::new(outgoing, incoming, &mut wire, shared)?,
+            accesses: Accesses::new(outgoing.clone(), incoming.clone(), &mut wire, shared)?,
             messages: Messages::new(outgoing, incoming),
             wire,
             has_marked: false,

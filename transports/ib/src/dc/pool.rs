@@ -109,7 +109,7 @@ pub(crate) struct Pool {
     hints: [u16; 256],
     pub(super) policy: Policy,
     pub(super) quota: u16,
-    random: u64,
+    random: fastrand::Rng,
 }
 
 impl Pool {
@@ -141,10 +141,10 @@ impl Pool {
             hints: [0; 256],
             policy: settings.tx_policy,
             quota: settings.quota,
-            random: match settings.rand_dci_seed {
+            random: fastrand::Rng::with_seed(match settings.rand_dci_seed {
                 0 => random_secret()?,
                 seed => seed,
-            },
+            }),
         };
         // A short send never allocates, so there is room for every sender from the start.
         let shared = pool.is_shared();
@@ -169,10 +169,7 @@ impl Pool {
         if !self.is_shared() {
             return NO_DCI;
         }
-        // Knuth's 64-bit linear congruential generator, whose high bits are the good ones.
-        self.random = (self.random.wrapping_mul(6_364_136_223_846_793_005))
-            .wrapping_add(1_442_695_040_888_963_407);
-        (((self.random >> 32) * self.dcis.len() as u64) >> 32) as u16
+        self.random.u16(..self.dcis.len() as u16)
     }
 
     /// The DCI that [`take`](Self::take) would give.

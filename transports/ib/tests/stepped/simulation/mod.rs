@@ -9,20 +9,8 @@ use std::{env, ops::Range, panic};
 
 use world::World;
 
-/// SplitMix64.
-pub(crate) struct Random(u64);
-
-impl Random {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((mixed ^ mixed >> 31) % bound as u64) as usize
-    }
-
-    fn pick<T: Copy>(&mut self, options: &[T]) -> T {
-        options[self.below(options.len())]
-    }
+fn pick<T: Copy>(random: &mut fastrand::Rng, options: &[T]) -> T {
+    options[random.usize(..options.len())]
 }
 
 fn seeds(usual: Range<u64>) -> Range<u64> {

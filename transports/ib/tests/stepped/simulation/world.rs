@@ -1,13 +1,14 @@
-//! One seed's cluster, its random moves, and the reckoning at the end.
+//! One seed's cluster, its random moves, and the checks at the end.
 
 use std::{cell::RefCell, rc::Rc, task::Poll, time::Duration};
 
+use fastrand::Rng;
 use ucrux_softnic::Chaos;
 use ucrux_uct::{Access, Endpoint, EndpointRef, EndpointState};
 
 use super::{
-    Random,
     line::{Action, Books, CONSTANT, ID, Line, MAX_LEN, PATTERN},
+    pick,
 };
 use crate::cluster::{Cluster, Node};
 
@@ -25,7 +26,7 @@ struct Member {
 }
 
 pub(super) struct World {
-    random: Random,
+    random: Rng,
     lines: Rc<RefCell<Vec<Rc<Line>>>>,
     /// The lines that are open, with the endpoints at both ends.
     open: Vec<(Rc<Line>, Endpoint, Option<Endpoint>)>,
@@ -37,7 +38,7 @@ pub(super) struct World {
     cluster: Cluster,
 }
 
-fn settings(random: &mut Random) -> String {
+fn settings(random: &mut Rng) -> String {
     let choices: [(&str, &[&str]); 16] = [
         ("DC_NUM_DCI", &["1", "2", "3"]),
         ("DC_TX_POLICY", &["dcs", "dcs_quota", "rand"]),
@@ -56,16 +57,19 @@ fn settings(random: &mut Random) -> String {
         ("RC_TX_CQ_LEN", &["8", "64"]),
         ("RC_TX_CQ_MODERATION", &["1", "3", "64"]),
     ];
-    let chosen = choices.map(|(name, values)| format!("{name}={} ", random.pick(values)));
+    let chosen = choices.map(|(name, values)| format!("{name}={} ", pick(random, values)));
     chosen.concat() + "IB_SEG_SIZE=256 BLOCK_POOL_INITIAL_SIZE=32k"
 }
 
 impl World {
     pub(super) fn new(transport: &'static str, seed: u64) -> Self {
-        let mut random = Random(seed);
+        let mut random = Rng::with_seed(seed);
         let (settings, is_dc) = (settings(&mut random), transport == "dc_mlx5");
         let cluster = Cluster::new(transport, seed, &settings);
-        let (delay, rnr) = (random.pick(&[0.0, 0.3, 0.7]), random.pick(&[0.0, 0.1]));
+        let (delay, rnr) = (
+            pick(&mut random, &[0.0, 0.3, 0.7]),
+            pick(&mut random, &[0.0, 0.1]),
+        );
         cluster.fabric.set_chaos(Chaos { delay, rnr });
         let mut world = Self {
             lines: Rc::default(),
@@ -73,12 +77,12 @@ impl World {
             members: Vec::new(),
             is_dc,
             shares_dcis: is_dc && settings.contains("=rand"),
-            has_faults: random.below(3) > 0,
+            has_faults: random.usize(..3) > 0,
             settings,
             random,
             cluster,
         };
-        (0..8 + world.random.below(2)).for_each(|_| world.add_member());
+        (0..8 + world.random.usize(..2)).for_each(|_| world.add_member());
         (0..10).for_each(|_| world.open_line());
         world
     }
@@ -120,8 +124,8 @@ impl World {
 
     /// The first two members get most of the lines, so that their DCIs are fought over.
     fn pick_member(&mut self) -> usize {
-        let bound = self.random.pick(&[2, self.members.len()]);
-        self.random.below(bound)
+        let bound = pick(&mut self.random, &[2, self.members.len()]);
+        self.random.usize(..bound)
     }
 
     fn open_line(&mut self) {
@@ -176,7 +180,7 @@ impl World {
 
     fn random_action(&mut self) -> Action {
         use Action::*;
-        let len = self.random.below(MAX_LEN + 1);
+        let len = self.random.usize(..=MAX_LEN);
         let messages = [
             Short(0),
             Short(len),
@@ -194,21 +198,21 @@ impl World {
             Flush,
             Fence,
         ];
-        match self.random.below(2) {
-            0 => self.random.pick(&messages),
-            _ => self.random.pick(&rest),
+        match self.random.usize(..2) {
+            0 => pick(&mut self.random, &messages),
+            _ => pick(&mut self.random, &rest),
         }
     }
 
     fn make_move(&mut self) {
         let member = self.pick_member();
-        let chosen = self.random.below(self.open.len().max(1));
+        let chosen = self.random.usize(..self.open.len().max(1));
         let line =
             (self.open.get(chosen)).map(|(line, endpoint, _)| (Rc::clone(line), endpoint.handle()));
-        match (self.random.below(100), line) {
+        match (self.random.usize(..100), line) {
             (0..8, Some((line, endpoint))) => drop(line.attempt(&endpoint, self.random_action())),
             (8..35, Some((line, endpoint))) => {
-                (0..=self.random.below(4))
+                (0..=self.random.usize(..4))
                     .for_each(|_| line.submit(&endpoint, self.random_action()));
             }
             (35..37, Some((line, endpoint))) => endpoint.pending_purge(|_| line.dequeue()),
@@ -223,7 +227,7 @@ impl World {
                 self.inject(member, &line, &endpoint)
             }
             (45..48, _) => {
-                let time = Duration::from_millis(self.random.pick(&[4, 50, 2000]));
+                let time = Duration::from_millis(pick(&mut self.random, &[4, 50, 2000]));
                 self.members[member]
                     .node
                     .iter()
@@ -239,7 +243,7 @@ impl World {
         let Some(node) = &self.members[member].node else {
             return;
         };
-        match self.random.below(8) {
+        match self.random.usize(..8) {
             0 => {
                 node.adapter.kill();
                 self.members[member].is_dead = true;
@@ -252,7 +256,7 @@ impl World {
                 let _ = endpoint.cancel(None);
             }
             3 if self.is_dc => {
-                let dci = self.random.below(node.inside().stack().len()) as u16;
+                let dci = self.random.usize(..node.inside().stack().len()) as u16;
                 assert!(
                     self.cluster
                         .fabric
@@ -262,11 +266,11 @@ impl World {
             }
             // The second byte of the immediate is 1 for a grant and 3 for a request.
             4 | 5 if self.is_dc => {
-                let notice = self.random.pick(&[1, 3]);
+                let notice = pick(&mut self.random, &[1, 3]);
                 (self.cluster.fabric)
                     .lose_next(move |sent| sent.immediate().to_be_bytes()[1] == notice);
             }
-            6 => node.adapter.pause(self.random.below(2) == 0),
+            6 => node.adapter.pause(self.random.usize(..2) == 0),
             _ => {
                 let mut forged = line.window.pack_key();
                 *forged.last_mut().unwrap() ^= 0x40;
