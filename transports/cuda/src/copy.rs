@@ -13,6 +13,7 @@ use ucrux_uct::{
         Transport,
     },
 };
+use zerocopy::{IntoBytes, little_endian::U64};
 
 use crate::{
     domain::{CudaSettings, Domain, Prepared},
@@ -141,11 +142,8 @@ unsafe impl Registration for Listed {
     }
 
     fn pack_key(&self, key: &mut Vec<u8>) {
-        key.extend(
-            [self.slot as u64, self.target.secret]
-                .map(u64::to_le_bytes)
-                .as_flattened(),
-        );
+        let words = [self.slot as u64, self.target.secret];
+        key.extend(words.map(U64::new).as_bytes());
     }
 
     fn revoke(&mut self) -> Result<()> {

@@ -2,11 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::{
+    error::Error as _,
     ffi::{CStr, c_char, c_void},
+    mem::ManuallyDrop,
     sync::OnceLock,
 };
 
+use libloading::os::unix::{Library, RTLD_NOW};
 use ucrux_uct::{Error, SetupError};
+use zerocopy::{FromBytes, IntoBytes};
 
 /// A `CUresult`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +35,7 @@ impl Status {
 pub(crate) struct Handle(pub(crate) usize);
 
 /// A `CUipcMemHandle`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
 #[repr(C)]
 pub(crate) struct IpcHandle(pub(crate) [u64; 8]);
 
@@ -65,15 +69,10 @@ macro_rules! functions {
         }
 
         impl Api {
-            fn bind(library: *mut c_void) -> Result<Self, SetupError> {
+            fn bind(library: &Library) -> Result<Self, SetupError> {
                 Ok(Self {$(
                     // SAFETY: a symbol's name fixes its signature; new ones get a new suffix.
-                    $field: unsafe {
-                        std::mem::transmute::<
-                            *mut c_void,
-                            unsafe extern "C" fn($($argument),*) -> Status,
-                        >(symbol(library, $symbol)?)
-                    },
+                    $field: unsafe { function(library, $symbol) }?,
                 )*})
             }
         }
@@ -123,23 +122,22 @@ impl Api {
     /// Loads the driver's library, for the life of the process. That starts nothing.
     pub(crate) fn system() -> Result<&'static Self, SetupError> {
         static API: OnceLock<Result<Api, SetupError>> = OnceLock::new();
-        let loaded = API.get_or_init(|| Self::load(c"libcuda.so.1"));
+        let loaded = API.get_or_init(|| Self::load("libcuda.so.1"));
         loaded.as_ref().map_err(Clone::clone)
     }
 
-    fn load(name: &CStr) -> Result<Self, SetupError> {
-        // SAFETY: the name is a C string.
-        let library = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
-        if library.is_null() {
-            // SAFETY: straight after a failure, `dlerror` returns this thread's message.
-            let cause = unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy();
+    fn load(name: &str) -> Result<Self, SetupError> {
+        // SAFETY: the driver's initializers ask nothing of the caller.
+        let library = unsafe { Library::open(Some(name), RTLD_NOW) }.map_err(|error| {
+            let cause = error.source().unwrap_or(&error);
             let message = format!(
                 "the CUDA driver is missing ({cause}); install NVIDIA's driver, or give the \
                  container a GPU"
             );
-            return Err(SetupError::new(Error::NoDevice, message));
-        }
-        Self::bind(library)
+            SetupError::new(Error::NoDevice, message)
+        })?;
+        // The table points into the library, so it is never closed.
+        Self::bind(&ManuallyDrop::new(library))
     }
 
     /// An error that says what the driver said. `action` completes "cannot ...".
@@ -163,14 +161,16 @@ impl Api {
     }
 }
 
-fn symbol(library: *mut c_void, name: &CStr) -> Result<*mut c_void, SetupError> {
-    // SAFETY: the library is open, and the name is a C string.
-    let address = unsafe { libc::dlsym(library, name.as_ptr()) };
-    if address.is_null() {
+/// # Safety
+///
+/// `F` must be the function's type.
+unsafe fn function<F: Copy>(library: &Library, name: &CStr) -> Result<F, SetupError> {
+    // SAFETY: the caller vouches for the type.
+    let found = unsafe { library.get::<F>(name) };
+    found.map(|symbol| *symbol).map_err(|_| {
         let message = format!("the CUDA driver lacks {name:?}; install one for CUDA 11.4 or later");
-        return Err(SetupError::new(Error::NoDevice, message));
-    }
-    Ok(address)
+        SetupError::new(Error::NoDevice, message)
+    })
 }
 
 /// The value that a driver function stores through its first argument.
@@ -186,14 +186,11 @@ mod tests {
     #[test]
     fn a_missing_or_old_driver_is_a_reason_with_a_fix() {
         let reason = |name| Api::load(name).err().unwrap();
-        let missing = reason(c"libucrux-absent.so.1");
+        let missing = reason("libucrux-absent.so.1");
         assert_eq!(missing.kind(), Error::NoDevice);
         assert!(missing.to_string().contains("install NVIDIA's driver"));
+        assert!(missing.to_string().contains("libucrux-absent.so.1"));
         #[cfg(target_env = "gnu")]
-        assert!(
-            reason(c"libc.so.6")
-                .to_string()
-                .contains("lacks \"cuInit\"")
-        );
+        assert!(reason("libc.so.6").to_string().contains("lacks \"cuInit\""));
     }
 }

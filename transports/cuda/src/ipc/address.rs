@@ -9,22 +9,25 @@ use std::{
     },
 };
 
+use rustix::fs::OFlags;
 use ucrux_ucs::sys::{boot_id, namespace_id};
 use ucrux_uct::{Error, SetupError, transport::Reader};
+use zerocopy::{FromBytes, Immutable, IntoBytes, little_endian::U64};
 
 use super::ledger::{Ledger, Pass};
 
 /// The transport's part of an interface address.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub(super) struct IfaceAddress {
-    boot: u64,
-    pid_namespace: u64,
-    pub(super) pid: u64,
-    descriptor: u64,
+    boot: U64,
+    pid_namespace: U64,
+    pub(super) pid: U64,
+    descriptor: U64,
     /// A random number, which the ledger's file is named after.
-    pub(super) ledger: u64,
+    pub(super) ledger: U64,
     /// A label that is valid while the interface is open.
-    pub(super) pass: Pass,
+    pub(super) pass: [U64; 2],
 }
 
 pub(super) fn file_name(ledger: u64) -> String {
@@ -35,41 +38,18 @@ impl IfaceAddress {
     pub(super) fn here(file: impl AsRawFd, ledger: u64, pass: Pass) -> Result<Self, SetupError> {
         let failed = |error| SetupError::os("read /proc, which cuda_ipc needs", error);
         Ok(Self {
-            boot: boot_id().map_err(failed)?,
-            pid_namespace: namespace_id("pid").map_err(failed)?,
-            pid: std::process::id().into(),
-            descriptor: file.as_raw_fd() as u64,
-            ledger,
-            pass,
+            boot: boot_id().map_err(failed)?.into(),
+            pid_namespace: namespace_id("pid").map_err(failed)?.into(),
+            pid: U64::new(std::process::id().into()),
+            descriptor: U64::new(file.as_raw_fd() as u64),
+            ledger: ledger.into(),
+            pass: pass.map(U64::new),
         })
-    }
-
-    pub(super) fn pack(&self, out: &mut Vec<u8>) {
-        let words = [
-            self.boot,
-            self.pid_namespace,
-            self.pid,
-            self.descriptor,
-            self.ledger,
-        ];
-        out.extend(
-            words
-                .iter()
-                .chain(&self.pass)
-                .flat_map(|word| word.to_le_bytes()),
-        );
     }
 
     /// Reads a peer's address, if it can be reached from this one.
     pub(super) fn unpack_peer(&self, mut bytes: Reader<'_>) -> Result<Self, SetupError> {
-        let peer = Self {
-            boot: bytes.u64()?,
-            pid_namespace: bytes.u64()?,
-            pid: bytes.u64()?,
-            descriptor: bytes.u64()?,
-            ledger: bytes.u64()?,
-            pass: [bytes.u64()?, bytes.u64()?],
-        };
+        let peer: Self = zerocopy::transmute!(bytes.array::<{ size_of::<Self>() }>()?);
         bytes.finish()?;
         if peer.boot != self.boot {
             Err(unreachable("it is on another host"))
@@ -92,11 +72,11 @@ impl IfaceAddress {
         let path = format!("/proc/{}/fd/{}", self.pid, self.descriptor);
         let found = File::options()
             .read(true)
-            .custom_flags(libc::O_PATH)
+            .custom_flags(OFlags::PATH.bits() as i32)
             .open(path);
         let found = found.map_err(failed)?;
         let path = format!("/proc/self/fd/{}", found.as_raw_fd());
-        let expected = format!("/memfd:{} (deleted)", file_name(self.ledger));
+        let expected = format!("/memfd:{} (deleted)", file_name(self.ledger.get()));
         if fs::read_link(&path).map_err(failed)?.as_os_str() != expected.as_str() {
             return Err(gone());
         }

@@ -9,6 +9,7 @@ use std::{
 use slab::Slab;
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{Access, Error, Memory, MemoryType, Result, SetupError, transport::Registration};
+use zerocopy::{IntoBytes, little_endian::U64};
 
 use super::{
     address::{IfaceAddress, file_name},
@@ -107,7 +108,7 @@ impl Exports {
             output(|handle| unsafe { (runtime.api.export)(handle, facts.base) })
         });
         let label = self.publish(&Export {
-            access,
+            access: access.bits().into(),
             len: memory.len() as u64,
             offset: address - facts.base,
             base: facts.base,
@@ -146,7 +147,7 @@ unsafe impl Registration for Exported {
     }
 
     fn pack_key(&self, key: &mut Vec<u8>) {
-        key.extend(self.pass.map(u64::to_le_bytes).as_flattened());
+        key.extend(self.pass.map(U64::new).as_bytes());
     }
 
     fn revoke(&mut self) -> Result<()> {

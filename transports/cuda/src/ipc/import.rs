@@ -12,6 +12,7 @@ use ucrux_uct::{
     Access, Counters, Error, Remote, Result, SetupError,
     transport::{EndpointId, EndpointMap, Host, Reader},
 };
+use zerocopy::IntoBytes;
 
 use super::{
     IpcDomain,
@@ -79,7 +80,7 @@ unsafe impl Peers for Importer {
     type Hold = (Option<Rc<Mapped>>, Claim);
 
     fn pack_address(&self, address: &mut Vec<u8>) {
-        self.address.pack(address);
+        address.extend(self.address.as_bytes());
     }
 
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
@@ -88,11 +89,12 @@ unsafe impl Peers for Importer {
 
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<(), SetupError> {
         let address = self.address.unpack_peer(peer)?;
-        let peer = match self.peers.entry(address.ledger) {
+        let (name, pass) = (address.ledger.get(), address.pass.map(u64::from));
+        let peer = match self.peers.entry(name) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 // Finding the ledger afterwards proves that this is the right process.
-                let process = ProcessWatch::watch(address.pid).ok_or_else(gone)?;
+                let process = ProcessWatch::watch(address.pid.get()).ok_or_else(gone)?;
                 new.insert(Peer {
                     ledger: Rc::new(address.open_ledger()?),
                     process: (address.pid != self.address.pid).then_some(process),
@@ -101,12 +103,11 @@ unsafe impl Peers for Importer {
             }
         };
         peer.endpoints += 1;
-        if !peer.ledger.is_valid(address.pass) {
-            self.release(address.ledger);
+        if !peer.ledger.is_valid(pass) {
+            self.release(name);
             return Err(gone());
         }
-        let (peer, pass) = (address.ledger, address.pass);
-        self.links.insert(endpoint, Link { peer, pass });
+        self.links.insert(endpoint, Link { peer: name, pass });
         Ok(())
     }
 
@@ -126,7 +127,7 @@ unsafe impl Peers for Importer {
         let name = self.links[endpoint].peer;
         let peer = &self.peers[&name];
         let (export, claim) = peer.ledger.open(remote.key_words())?;
-        if !export.access.contains(right) {
+        if !export.allows(right) {
             return Err(Error::AccessDenied);
         }
         let offset = remote.offset() as u64;

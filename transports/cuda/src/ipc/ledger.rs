@@ -15,6 +15,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use ucrux_ucs::sys::Mapping;
 use ucrux_ucs::sys::ProcessWatch;
 use ucrux_uct::{Access, Error, SetupError};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use crate::driver::api::IpcHandle;
 
@@ -36,6 +37,7 @@ struct Layout {
 struct Label {
     /// Zero unless the label is valid.
     secret: AtomicU64,
+    /// An [`Export`].
     words: [AtomicU64; 15],
 }
 
@@ -43,9 +45,11 @@ struct Label {
 pub(super) type Pass = [u64; 2];
 
 /// What a label says about a region.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
+#[repr(C)]
 pub(super) struct Export {
-    pub(super) access: Access,
+    /// The bits of an [`Access`].
+    pub(super) access: u64,
     pub(super) len: u64,
     /// Where the region starts in its allocation.
     pub(super) offset: u64,
@@ -54,6 +58,12 @@ pub(super) struct Export {
     pub(super) buffer: u64,
     pub(super) gpu_uuid: [u64; 2],
     pub(super) handle: IpcHandle,
+}
+
+impl Export {
+    pub(super) fn allows(&self, right: Access) -> bool {
+        Access::from_bits_truncate(self.access as u8).contains(right)
+    }
 }
 
 /// What can be claimed.
@@ -119,18 +129,7 @@ impl Ledger {
 
     pub(super) fn publish(&self, [index, secret]: Pass, export: &Export) {
         let label = &self.layout().labels[index as usize];
-        let access = export.access.bits().into();
-        let scalars = [
-            access,
-            export.len,
-            export.offset,
-            export.base,
-            export.buffer,
-        ];
-        let words = scalars
-            .into_iter()
-            .chain(export.gpu_uuid)
-            .chain(export.handle.0);
+        let words: [u64; 15] = transmute!(*export);
         for (place, word) in label.words.iter().zip(words) {
             place.store(word, Relaxed);
         }
@@ -153,18 +152,7 @@ impl Ledger {
             return Err(Error::InvalidKey);
         }
         let words = self.layout().labels[pass[0] as usize].words.each_ref();
-        let [access, len, offset, base, buffer, low, high, handle @ ..] =
-            words.map(|word| word.load(Relaxed));
-        let export = Export {
-            access: Access::from_bits_truncate(access as u8),
-            len,
-            offset,
-            base,
-            buffer,
-            gpu_uuid: [low, high],
-            handle: IpcHandle(handle),
-        };
-        Ok((export, claim))
+        Ok((transmute!(words.map(|word| word.load(Relaxed))), claim))
     }
 
     pub(super) fn claim(self: &Rc<Self>, subject: Subject) -> Result<Claim, Error> {
@@ -225,7 +213,7 @@ mod tests {
         let (ledger, file) = Ledger::create("golden").unwrap();
         let (ledger, file) = (Rc::new(ledger), File::from(file));
         let export = Export {
-            access: Access::READ | Access::WRITE,
+            access: (Access::READ | Access::WRITE).bits().into(),
             len: 4,
             offset: 5,
             base: 6,
