@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use ucrux_ucs::sys::page_size;
 use ucrux_uct::{
-    Attributes, Capabilities, Limits, MAX_GET_SHORT, Memory, MemoryType, Result, SetupError,
+    Attributes, Capabilities, Error, Limits, MAX_GET_SHORT, Memory, MemoryType, Result, SetupError,
     transport::{Registration, Setup},
 };
 
 use crate::{
     Cuda,
-    driver::{Runtime, Source},
+    driver::{Facts, Runtime, Source, api::MEMORY_DEVICE},
     memory::address_of,
     pin::Pin,
     queue::{MAX_LIST, Place},
@@ -90,6 +90,14 @@ impl Domain {
         if memory.memory_type() == MemoryType::Cuda {
             let gpu = Cuda(self.runtime).locate(start)?.gpu;
             return Ok(unpinned(Place::Gpu(gpu)));
+        }
+        // Unlike managed memory, this would fault when the processor copies it.
+        let is_device = |facts: Facts| facts.memory_type == MEMORY_DEVICE && !facts.managed;
+        if len > 0 && self.runtime.facts(start).is_ok_and(is_device) {
+            let message = format!(
+                "{start:#x} was passed as host memory, but is on a GPU; use `Cuda::memory_from_raw`"
+            );
+            return Err(SetupError::new(Error::InvalidArgument, message));
         }
         if len == 0 || len < WORTH_PINNING && !start.is_multiple_of(page_size() as u64) {
             return Ok(unpinned(Place::Pageable));

@@ -8,7 +8,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `driver` | The driver's functions, its GPUs, and a stand-in for tests |
+//! | `driver` | The driver's functions, its GPUs and their contexts, and a stand-in for tests |
 //! | `memory`, `pin` | Device memory, and host memory that a GPU can reach |
 //! | `queue` | Copies in flight, and the kernel that copies a list |
 //! | `domain`, `iface` | What the two transports share |
@@ -38,5 +38,8 @@ pub use memory::Cuda;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing {
-    pub use crate::driver::double::{allocate_unexportable, allocate_unmappable, copy, cuda, ipc};
+    pub use crate::driver::{
+        double::{allocate_unexportable, allocate_unmappable, copy, cuda, ipc},
+        program::{activate, active_gpus, allocate_plainly, memset, reset},
+    };
 }

@@ -6,8 +6,8 @@ use std::{fmt, ptr::NonNull};
 use ucrux_uct::{Error, Memory, MemoryType, Result, SetupError, transport::Allocation};
 
 use crate::driver::{
-    Facts, Runtime, Source,
-    api::{Handle, MEMORY_DEVICE, Status, output},
+    Context, Facts, Runtime, Source,
+    api::{Handle, MEMORY_DEVICE, Status, attribute, output},
 };
 
 /// The CUDA driver, as a source of device [`Memory`].
@@ -62,15 +62,16 @@ impl Cuda {
         }
         runtime.retired.release_unclaimed();
         let failed = |status| api.error(format_args!("allocate {len} bytes on GPU {gpu}"), status);
-        let _entered = runtime.enter(gpu).map_err(failed)?;
+        let entered = runtime.enter(gpu).map_err(failed)?;
         let address = output(|address| allocate(address, len.max(1))).map_err(failed)?;
         let bytes = DeviceBytes {
             runtime,
             gpu,
             address,
             len,
-            owned: true,
+            owned_in: Some(entered.context),
         };
+        self.make_copies_synchronous(address);
         // SAFETY: the range was just allocated.
         let zero = |stream| unsafe { (api.fill)(address, 0, len.max(1), stream) }.ok();
         runtime.run(gpu, zero).map_err(failed)?;
@@ -80,6 +81,9 @@ impl Cuda {
     /// Device memory that the caller owns, such as a tensor. It may come from any allocator that
     /// uses its GPU's primary context, as the CUDA runtime does.
     ///
+    /// From now on `cudaMemcpy` and `cudaMemset` on its allocation finish before they return, if
+    /// the driver allows that for the allocation.
+    ///
     /// # Errors
     ///
     /// `InvalidArgument` if the bytes are not in such memory.
@@ -88,7 +92,8 @@ impl Cuda {
     ///
     /// All `len` bytes must stay allocated for each access made through the result and its clones,
     /// operations in flight included. Where peers have a key, that is until
-    /// [`Region::revoke`](ucrux_uct::Region::revoke) has succeeded.
+    /// [`Region::revoke`](ucrux_uct::Region::revoke) has succeeded. Free the allocation only once
+    /// [`is_exported`](Self::is_exported) is false.
     pub unsafe fn memory_from_raw(self, address: u64, len: usize) -> Result<Memory, SetupError> {
         let facts = self.locate(address)?;
         // Mapped ranges may lie side by side, so only plain allocations have a known end.
@@ -96,13 +101,40 @@ impl Cuda {
             let message = format!("{len} bytes at {address:#x} run past their allocation's end");
             return Err(SetupError::new(Error::InvalidArgument, message));
         }
+        self.make_copies_synchronous(address);
         Ok(Memory::from_allocation(DeviceBytes {
             runtime: self.0,
             gpu: facts.gpu,
             address,
             len,
-            owned: false,
+            owned_in: None,
         }))
+    }
+
+    /// What kind of memory lies at `address`. ucrux takes any raw pointer for the host's, so ask
+    /// this about one of unknown origin. Managed memory counts as the device's.
+    pub fn memory_type(self, address: u64) -> MemoryType {
+        match self.0.facts(address) {
+            Ok(facts) if facts.memory_type == MEMORY_DEVICE => MemoryType::Cuda,
+            _ => MemoryType::Host,
+        }
+    }
+
+    /// Whether a peer has the allocation around `address` mapped, or could still map it. Until
+    /// this is false, NVIDIA leaves `cudaFree` undefined.
+    ///
+    /// It becomes false once every region and operation in the allocation is over, and each peer
+    /// has unmapped it: in its progress after `CUDA_IPC_CACHE_LINGER`, or by closing or exiting.
+    pub fn is_exported(self, address: u64) -> bool {
+        let facts = self.0.facts(address);
+        facts.is_ok_and(|facts| self.0.retired.is_exported(facts.buffer))
+    }
+
+    /// Otherwise `cudaMemcpy` and `cudaMemset` may return early, and a transfer that follows them
+    /// on ucrux's streams would take the old bytes.
+    fn make_copies_synchronous(self, address: u64) {
+        // SAFETY: the call reads one integer. It refuses ranges from `cuMemMap`, which still work.
+        let _ = unsafe { (self.0.api.set_pointer_attribute)(&1, attribute::SYNC_MEMOPS, address) };
     }
 
     /// Where a device address lies.
@@ -117,8 +149,15 @@ impl Cuda {
             return invalid("is not in CUDA device memory; pass it as host memory if it is that");
         }
         // Pools and mapped ranges belong to no context.
-        let primary = self.0.context(facts.gpu).map_err(failed)?;
-        if ![primary, Handle(0)].contains(&facts.context) {
+        let primary = || {
+            self.0
+                .context(facts.gpu)
+                .map(|it| it.handle)
+                .map_err(failed)
+        };
+        if facts.context != Handle(0)
+            && (!self.0.is_active(facts.gpu) || facts.context != primary()?)
+        {
             return invalid("is of a context from cuCtxCreate; use the GPU's primary context");
         }
         Ok(facts)
@@ -141,7 +180,8 @@ struct DeviceBytes {
     gpu: usize,
     address: u64,
     len: usize,
-    owned: bool,
+    /// `None` if the program owns the memory.
+    owned_in: Option<Context>,
 }
 
 impl DeviceBytes {
@@ -198,9 +238,9 @@ unsafe impl Allocation for DeviceBytes {
 
 impl Drop for DeviceBytes {
     fn drop(&mut self) {
-        if self.owned
+        if let Some(context) = self.owned_in
             && !self.runtime.origin.is_inherited()
-            && let Ok(_entered) = self.runtime.enter(self.gpu)
+            && let Some(_entered) = self.runtime.reenter(context)
         {
             // SAFETY: operations in flight and peers' mappings hold the memory, so there are none.
             let _ = unsafe { (self.runtime.api.free)(self.address) };

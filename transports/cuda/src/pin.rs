@@ -10,7 +10,7 @@ use ucrux_uct::Memory;
 
 use crate::{
     driver::{
-        Runtime,
+        Context, Entered, Runtime,
         api::{HOST_PORTABLE_AND_MAPPED, MEMORY_HOST, Status},
     },
     memory::address_of,
@@ -21,14 +21,24 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct Pins(RwLock<Ranges>);
 
-/// By their start.
 #[derive(Default)]
-pub(crate) struct Ranges(BTreeMap<u64, Range>);
+pub(crate) struct Ranges {
+    by_start: BTreeMap<u64, Range>,
+    /// Those that ranges were pinned in.
+    contexts: Vec<Context>,
+    /// Whether a range was added while the process had no context.
+    some_wait: bool,
+    /// How many ranges are `out_of_reach`.
+    out_of_reach: usize,
+}
 
 struct Range {
     end: u64,
     users: usize,
-    gpu: usize,
+    /// Where it was pinned, if it was.
+    context: Option<Context>,
+    /// Pinning it late failed, after its users were told that kernels reach it.
+    out_of_reach: bool,
 }
 
 impl Pins {
@@ -37,27 +47,78 @@ impl Pins {
         self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Pins the ranges that waited for a context, or lost theirs to a reset. Returns whether
+    /// kernels reach every pin that was called addressable.
+    pub(crate) fn renew(&self, runtime: &Runtime, entered: &Entered) -> bool {
+        let is_alive = |&context: &Context| context == entered.context || runtime.is_alive(context);
+        let pins = self.read();
+        if !pins.some_wait && pins.contexts.iter().all(is_alive) {
+            return pins.out_of_reach == 0;
+        }
+        drop(pins);
+        let pins = &mut *self.write();
+        pins.contexts.retain(is_alive);
+        for (&start, range) in &mut pins.by_start {
+            if range.context.is_some_and(|it| pins.contexts.contains(&it)) {
+                continue;
+            }
+            let pinned = pin_range(runtime, start, range.end, entered);
+            let pinned = pinned.map_err(|status| runtime.report("pin host memory", status));
+            range.context = (pinned == Ok(true)).then_some(entered.context);
+            range.out_of_reach = pinned.is_err() || !runtime.is_addressable(start, entered);
+        }
+        pins.note(entered.context);
+        pins.some_wait = false;
+        pins.out_of_reach = pins.by_start.values().filter(|it| it.out_of_reach).count();
+        pins.out_of_reach == 0
+    }
+
     fn write(&self) -> RwLockWriteGuard<'_, Ranges> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
+/// Pins a range that outlives its pin. Returns false if the program has pinned it itself.
+fn pin_range(runtime: &Runtime, start: u64, end: u64, _: &Entered) -> Result<bool, Status> {
+    let (facts, len) = (runtime.facts(start)?, (end - start) as usize);
+    if facts.memory_type == MEMORY_HOST && facts.covers(start, len) {
+        return Ok(false);
+    }
+    // SAFETY: the range is host memory that a `Pin` is for, which is dropped before it.
+    let status = unsafe { (runtime.api.register_host)(start, len, HOST_PORTABLE_AND_MAPPED) };
+    status.ok().map(|()| true)
+}
+
 impl Ranges {
+    fn note(&mut self, context: Context) {
+        if !self.contexts.contains(&context) {
+            self.contexts.push(context);
+        }
+    }
+
     /// The start and end of the range that holds `address`.
     fn around(&self, address: u64) -> Option<(u64, u64)> {
-        let (&start, range) = self.0.range(..=address).next_back()?;
+        let (&start, range) = self.by_start.range(..=address).next_back()?;
         (address < range.end).then_some((start, range.end))
     }
 
     /// How far it is from `address` to where a range next ends or starts.
     pub(crate) fn to_edge(&self, address: u64) -> u64 {
-        let next_start = || self.0.range(address..).next().map(|(&start, _)| start);
+        let next_start = || {
+            self.by_start
+                .range(address..)
+                .next()
+                .map(|(&start, _)| start)
+        };
         let edge = self.around(address).map(|(_, end)| end).or_else(next_start);
         edge.map_or(u64::MAX, |edge| edge - address)
     }
 }
 
 /// Keeps host memory pinned. Drop it before the memory.
+///
+/// Pinning needs a context. If the process has none, it may not have chosen its GPU yet, so the
+/// pinning is left to the first copy.
 pub(crate) struct Pin {
     runtime: &'static Runtime,
     /// The starts of the ranges that it uses. What the program has pinned itself is in none.
@@ -74,26 +135,45 @@ impl Pin {
             ranges: Vec::new(),
             addressable: true,
         };
-        let gpu = runtime.default_gpu();
-        let entered = runtime.enter(gpu)?;
+        let entered = runtime
+            .active_gpu()
+            .map(|gpu| runtime.enter(gpu))
+            .transpose()?;
+        if let Some(entered) = &entered {
+            runtime.pins.renew(runtime, entered);
+        }
         let mut pins = runtime.pins.write();
         let mut next = address_of(memory.as_ptr());
         let last = next + memory.len() as u64;
         while next < last {
             let len = pins.to_edge(next).min(last - next);
             let (end, known) = (next + len, pins.around(next));
-            let facts = runtime.facts(next)?;
             if let Some((start, _)) = known {
-                pins.0.entry(start).and_modify(|range| range.users += 1);
+                pins.by_start
+                    .entry(start)
+                    .and_modify(|range| range.users += 1);
                 pin.ranges.push(start);
-            } else if facts.memory_type != MEMORY_HOST || !facts.covers(next, len as usize) {
-                let flags = HOST_PORTABLE_AND_MAPPED;
-                // SAFETY: the range is host memory, which outlives the pin.
-                unsafe { (runtime.api.register_host)(next, len as usize, flags) }.ok()?;
-                pins.0.insert(next, Range { end, users: 1, gpu });
+            } else if entered
+                .as_ref()
+                .map_or(Ok(true), |it| pin_range(runtime, next, end, it))?
+            {
+                let context = entered.as_ref().map(|it| it.context);
+                match context {
+                    Some(context) => pins.note(context),
+                    None => pins.some_wait = true,
+                }
+                let range = Range {
+                    end,
+                    users: 1,
+                    context,
+                    out_of_reach: false,
+                };
+                pins.by_start.insert(next, range);
                 pin.ranges.push(next);
             }
-            pin.addressable &= runtime.is_addressable(next, &entered);
+            pin.addressable &= entered
+                .as_ref()
+                .is_none_or(|it| runtime.is_addressable(next, it));
             next = end;
         }
         Ok(pin)
@@ -102,18 +182,22 @@ impl Pin {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let mut pins = self.runtime.pins.write();
+        let pins = &mut *self.runtime.pins.write();
         for start in &self.ranges {
-            let range = pins.0.get_mut(start).expect("a pin's range is listed");
+            let range = pins
+                .by_start
+                .get_mut(start)
+                .expect("a pin's range is listed");
             range.users -= 1;
             if range.users > 0 {
                 continue;
             }
-            if let Ok(_entered) = self.runtime.enter(range.gpu) {
+            if let Some(_entered) = range.context.and_then(|it| self.runtime.reenter(it)) {
                 // SAFETY: operations in flight hold a pin, so there are none.
                 let _ = unsafe { (self.runtime.api.unregister_host)(*start) };
             }
-            pins.0.remove(start);
+            pins.out_of_reach -= usize::from(range.out_of_reach);
+            pins.by_start.remove(start);
         }
     }
 }

@@ -185,6 +185,37 @@ pub(crate) fn freed_after_importer_is_killed(target: &Target) {
     });
 }
 
+/// Revoking does not unmap, so the program needs to be told when it may free its own memory.
+pub(crate) fn exported_until_unmapped(target: &Target) {
+    let peer = target.process(|target, link| {
+        let entity = target.with("CUDA_IPC_CACHE_LINGER", "50ms").entity();
+        let endpoint = entity.connect_over(link);
+        let key = entity.md.unpack_key(&link.receive(&entity)).unwrap();
+        endpoint.put_short(&[1; 8], key.at(0)).unwrap();
+        entity.flush(&endpoint).unwrap();
+        link.send(b"mapped");
+        link.receive(&());
+        link.receive(&entity);
+    });
+    let (cuda, entity) = (driver(target), target.entity());
+    let (_endpoint, owner) = (entity.connect_over(&peer), cuda.allocate(0, 64).unwrap());
+    let start = owner.as_ptr().addr() as u64;
+    let [used, unused] = [8, 16].map(|offset| {
+        // SAFETY: the owner outlives the parts and the peer's mapping.
+        let part = unsafe { cuda.memory_from_raw(start + offset, 8) };
+        entity.md.register(part.unwrap(), Access::WRITE).unwrap()
+    });
+    assert!(cuda.is_exported(start), "a peer could map it");
+    peer.send(&used.pack_key());
+    peer.receive(&entity);
+    drop((used.revoke().unwrap(), unused));
+    assert!(cuda.is_exported(start), "the peer has it mapped");
+    peer.send(b"make progress");
+    entity.wait_until(|| !cuda.is_exported(start));
+    peer.send(b"end");
+    peer.join(&entity);
+}
+
 /// Offers eight regions, each of which starts with its number.
 fn exporter(target: &Target, link: &Link) {
     let entity = target.entity();

@@ -1,14 +1,15 @@
 //! CUDA memory: on a stand-in for the driver everywhere, and on a GPU where there is one.
 
+mod contexts;
 mod exports;
 mod protocols;
 mod transports;
 
 use ucrux::{
     Cuda,
-    uct::{Access, Md, Memory, MemoryType, Region},
+    uct::{Access, Md, Memory, MemoryType, Region, transport::Transport},
 };
-use ucrux_cuda::testing;
+use ucrux_cuda::{CudaCopy, testing};
 use ucrux_gtest::{Target, payload};
 
 const READ_WRITE: Access = Access::READ.union(Access::WRITE);
@@ -43,7 +44,7 @@ fn with_exceptions(target: Target) -> Target {
 fn stand_in(transport: &str) -> Target {
     let builder = || (ucrux::builder().transport(testing::copy())).transport(testing::ipc());
     let target = Target::new(transport, "cuda").built_by(builder);
-    with_exceptions(target).except(
+    with_exceptions(target.with("CUDA_ENABLE", "n")).except(
         "cost::short_puts_allocate_nothing",
         "the stand-in allocates",
     )
@@ -53,18 +54,13 @@ fn gpu(transport: &str) -> Target {
     with_exceptions(Target::hardware(transport).with("CUDA_ENABLE", "y"))
 }
 
-/// The driver behind `target`.
+/// The driver behind `target`. Finding it makes no context.
 fn driver(target: &Target) -> Cuda {
-    let memory = target
-        .open_md(&target.context())
-        .allocate(1, Access::empty())
-        .unwrap();
-    let (stand_in, address) = (testing::cuda(), memory.as_ptr().addr() as u64);
-    #[allow(unsafe_code)]
-    // SAFETY: the result is dropped at once.
-    match unsafe { stand_in.memory_from_raw(address, 1) } {
-        Ok(_) => stand_in,
-        Err(_) => Cuda::get().unwrap(),
+    target.device(&target.context());
+    // Only the stand-in works with CUDA turned off.
+    match CudaCopy::new().devices(&target.config()) {
+        Ok(_) => Cuda::get().unwrap(),
+        Err(_) => testing::cuda(),
     }
 }
 
@@ -104,7 +100,12 @@ macro_rules! on_driver {
                     crate::cuda::$driver("cuda_copy"), crate::cuda::transports:
                     processor_stays_off, pairings, lists, lists_are_checked, queue_and_cancel,
                     sleeper_sees_copies_end, pins_are_shared, pins_overlap, foreign_memory,
-                    across_gpus, revocation_waits_for_copies,
+                    across_gpus, revocation_waits_for_copies, device_pointer_as_host_memory,
+                );
+                ucrux_gtest::cases!(
+                    crate::cuda::$driver("cuda_copy"), crate::cuda::contexts:
+                    pinning_makes_no_context, memset_has_finished, reset_is_survived,
+                    kernel_is_loaded_once_there_is_room,
                 );
             }
 
@@ -117,7 +118,11 @@ macro_rules! on_driver {
                     crate::cuda::$driver("cuda_ipc"), crate::cuda::exports:
                     host_is_not_exported, processes_in_every_pairing, freed_after_importer_lets_go,
                     freed_after_importer_is_killed, exporter_dies_or_closes, cache_is_bounded,
-                    golden_formats,
+                    golden_formats, exported_until_unmapped,
+                );
+                ucrux_gtest::cases!(
+                    crate::cuda::$driver("cuda_ipc"), crate::cuda::contexts:
+                    importing_makes_no_second_context, reset_importer_maps_again,
                 );
             }
         }

@@ -1,13 +1,14 @@
 //! What the conformance suite cannot ask of `cuda_copy` and `cuda_ipc`.
 #![allow(unsafe_code)]
 
-use std::{rc::Rc, task::Poll};
+use std::{ptr::NonNull, rc::Rc, task::Poll};
 
 use ucrux::uct::{
     Access, AtomicOp, Completion, Error, Memory,
     MemoryType::{Cuda, Host},
     Pending, Piece, Step,
 };
+use ucrux_cuda::testing;
 use ucrux_gtest::{Progress, Sleeping, Target, contents, payload, skip};
 
 use super::{READ_WRITE, TYPES, driver, filled};
@@ -290,6 +291,33 @@ pub(crate) fn foreign_memory(target: &Target) {
         cuda.allocate(0, 1 << 50).unwrap_err().kind(),
         Error::OutOfMemory
     );
+}
+
+pub(crate) fn device_pointer_as_host_memory(target: &Target) {
+    let (cuda, entity) = (driver(target), target.entity());
+    let register = |memory: &Memory| {
+        let bytes = NonNull::slice_from_raw_parts(NonNull::new(memory.as_ptr()).unwrap(), 8);
+        // SAFETY: nothing is accessed through it.
+        let raw = unsafe { Memory::from_raw(bytes) };
+        let registered = entity.md.register(raw, Access::empty()).map(drop);
+        (cuda.memory_type(memory.as_ptr().addr() as u64), registered)
+    };
+    let (memory_type, refused) = register(&cuda.allocate(0, 8).unwrap());
+    let refused = refused.unwrap_err();
+    assert_eq!(
+        (memory_type, refused.kind()),
+        (Cuda, Error::InvalidArgument)
+    );
+    assert!(refused.to_string().contains("memory_from_raw"), "{refused}");
+    let pinned = filled(&entity.md, Host, 1, 4096, Access::empty());
+    for host in [&Memory::from(vec![0; 8]), &pinned] {
+        assert!(matches!(register(host), (Host, Ok(()))));
+    }
+    // The processor can use managed memory. Eight bytes within a page are not pinned.
+    let managed = testing::allocate_unexportable(cuda, 64);
+    // SAFETY: the owner outlives the part.
+    let part = unsafe { cuda.memory_from_raw(managed.as_ptr().addr() as u64 + 8, 8) };
+    assert!(matches!(register(&part.unwrap()), (Cuda, Ok(()))));
 }
 
 pub(crate) fn across_gpus(target: &Target) {

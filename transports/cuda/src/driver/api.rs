@@ -53,7 +53,9 @@ pub(crate) mod attribute {
     pub(crate) const CONTEXT: u32 = 1;
     pub(crate) const MEMORY_TYPE: u32 = 2;
     pub(crate) const DEVICE_POINTER: u32 = 3;
+    pub(crate) const SYNC_MEMOPS: u32 = 6;
     pub(crate) const BUFFER_ID: u32 = 7;
+    pub(crate) const IS_MANAGED: u32 = 8;
     pub(crate) const DEVICE_ORDINAL: u32 = 9;
     pub(crate) const IPC_CAPABLE: u32 = 10;
     pub(crate) const RANGE_START: u32 = 11;
@@ -61,7 +63,7 @@ pub(crate) mod attribute {
 }
 
 macro_rules! functions {
-    ($($field:ident = $symbol:literal: fn($($argument:ty),*);)*) => {
+    ($($field:ident = $symbol:literal: fn($($argument:ty),*) $(, or $other:ident)?;)*) => {
         /// The functions of `libcuda`, or of something that stands in for it.
         #[cfg_attr(not(feature = "testing"), expect(dead_code, reason = "some serve tests"))]
         pub(crate) struct Api {
@@ -72,7 +74,7 @@ macro_rules! functions {
             fn bind(library: &Library) -> Result<Self, SetupError> {
                 Ok(Self {$(
                     // SAFETY: a symbol's name fixes its signature; new ones get a new suffix.
-                    $field: unsafe { function(library, $symbol) }?,
+                    $field: unsafe { function(library, $symbol) }$(.or(Ok::<_, SetupError>($other as _)))??,
                 )*})
             }
         }
@@ -86,6 +88,9 @@ functions! {
     device_name = c"cuDeviceGetName": fn(*mut c_char, i32, i32);
     device_uuid = c"cuDeviceGetUuid_v2": fn(*mut [u64; 2], i32);
     retain_primary_context = c"cuDevicePrimaryCtxRetain": fn(*mut Handle, i32);
+    reset_primary_context = c"cuDevicePrimaryCtxReset_v2": fn(i32);
+    primary_state = c"cuDevicePrimaryCtxGetState": fn(i32, *mut u32, *mut i32);
+    context_id = c"cuCtxGetId": fn(Handle, *mut u64), or no_context_id;
     push_context = c"cuCtxPushCurrent_v2": fn(Handle);
     pop_context = c"cuCtxPopCurrent_v2": fn(*mut Handle);
     current_device = c"cuCtxGetDevice": fn(*mut i32);
@@ -99,6 +104,7 @@ functions! {
     register_host = c"cuMemHostRegister_v2": fn(u64, usize, u32);
     unregister_host = c"cuMemHostUnregister": fn(u64);
     pointer_attributes = c"cuPointerGetAttributes": fn(u32, *const u32, *const *mut u64, u64);
+    set_pointer_attribute = c"cuPointerSetAttribute": fn(*const u32, u32, u64);
     export = c"cuIpcGetMemHandle": fn(*mut IpcHandle, u64);
     import = c"cuIpcOpenMemHandle_v2": fn(*mut u64, IpcHandle, u32);
     close_import = c"cuIpcCloseMemHandle": fn(u64);
@@ -112,10 +118,16 @@ functions! {
     query_event = c"cuEventQuery": fn(Handle);
     copy = c"cuMemcpyAsync": fn(u64, u64, usize, Handle);
     fill = c"cuMemsetD8Async": fn(u64, u8, usize, Handle);
+    fill_by_default = c"cuMemsetD8_v2": fn(u64, u8, usize);
     load_module = c"cuModuleLoadData": fn(*mut Handle, *const c_char);
     module_function = c"cuModuleGetFunction": fn(*mut Handle, Handle, *const c_char);
     launch = c"cuLaunchKernel":
         fn(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const u64, *const c_void);
+}
+
+/// Before CUDA 12 contexts have no ids, so a reset goes unnoticed.
+extern "C" fn no_context_id(_: Handle, _: *mut u64) -> Status {
+    Status::SUCCESS
 }
 
 impl Api {

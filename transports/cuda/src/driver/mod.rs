@@ -2,16 +2,19 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod api;
+mod context;
 #[cfg(feature = "testing")]
 pub(crate) mod double;
+#[cfg(feature = "testing")]
+pub(crate) mod program;
 
 use std::{
     ffi::CStr,
-    marker::PhantomData,
-    sync::{Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicUsize},
 };
 
 use api::{Api, Handle, Status, attribute, output};
+pub(crate) use context::{Context, Entered, PerContext};
 use ucrux_config::Config;
 use ucrux_ucs::sys::Origin;
 use ucrux_uct::{Device, Error, MemoryType, SetupError};
@@ -77,11 +80,11 @@ pub(crate) struct Gpu {
     pub(crate) name: String,
     /// The same in every process, unlike the GPU's number.
     pub(crate) uuid: [u64; 2],
-    /// The primary context. It takes hundreds of megabytes, so it is made on first use.
-    context: OnceLock<Handle>,
+    /// The primary context's handle; zero until ucrux first uses the GPU.
+    retained: AtomicUsize,
     /// For copies that are waited for.
-    stream: OnceLock<Handle>,
-    pub(crate) kernel: OnceLock<Result<Handle, Status>>,
+    stream: PerContext<Handle>,
+    pub(crate) kernel: PerContext<Result<Handle, Status>>,
 }
 
 /// What the driver knows about an address. An unknown one has no memory type.
@@ -95,6 +98,7 @@ pub(crate) struct Facts {
     pub(crate) base: u64,
     pub(crate) size: u64,
     pub(crate) exportable: bool,
+    pub(crate) managed: bool,
 }
 
 impl Facts {
@@ -116,9 +120,9 @@ impl Runtime {
             Ok(Gpu {
                 name: name.to_string_lossy().into_owned(),
                 uuid: output(|uuid| (api.device_uuid)(uuid, ordinal))?,
-                context: OnceLock::new(),
-                stream: OnceLock::new(),
-                kernel: OnceLock::new(),
+                retained: AtomicUsize::new(0),
+                stream: PerContext::default(),
+                kernel: PerContext::default(),
             })
         };
         // SAFETY: as above.
@@ -142,42 +146,6 @@ impl Runtime {
         })
     }
 
-    /// The calling thread's current GPU; or else one that is in use already, or the first.
-    pub(crate) fn default_gpu(&self) -> usize {
-        // SAFETY: the call stores one integer.
-        let current = output(|gpu| unsafe { (self.api.current_device)(gpu) });
-        let in_use = || self.gpus.iter().position(|gpu| gpu.context.get().is_some());
-        let current = current.ok().map(|gpu| gpu as usize);
-        current.or_else(in_use).unwrap_or(0)
-    }
-
-    pub(crate) fn context(&self, gpu: usize) -> Result<Handle, Status> {
-        once(&self.gpus[gpu].context, || {
-            // SAFETY: the call stores one handle.
-            output(|context| unsafe { (self.api.retain_primary_context)(context, gpu as i32) })
-        })
-    }
-
-    /// Makes `gpu` current on this thread until the result is dropped.
-    pub(crate) fn enter(&self, gpu: usize) -> Result<Entered, Status> {
-        let context = self.context(gpu)?;
-        // SAFETY: the context is retained for ever.
-        unsafe { (self.api.push_context)(context) }.ok()?;
-        Ok(Entered(self.relax()))
-    }
-
-    /// Keeps this thread's calls from spoiling a graph that the program is capturing meanwhile.
-    pub(crate) fn relax(&self) -> Relaxed {
-        let mut mode = api::CAPTURE_RELAXED;
-        // SAFETY: the call swaps one integer.
-        let _ = unsafe { (self.api.swap_capture_mode)(&raw mut mode) };
-        Relaxed {
-            api: self.api,
-            earlier_mode: mode,
-            _thread: PhantomData,
-        }
-    }
-
     /// A new stream of the current GPU, which waits for no other.
     pub(crate) fn new_stream(&self, _: &Entered) -> Result<Handle, Status> {
         // SAFETY: the call stores one handle.
@@ -191,10 +159,10 @@ impl Runtime {
         enqueue: impl FnOnce(Handle) -> Result<(), Status>,
     ) -> Result<(), Status> {
         let entered = self.enter(gpu)?;
-        let stream = once(&self.gpus[gpu].stream, || self.new_stream(&entered))?;
+        let stream = (self.gpus[gpu].stream).get_or_make(&entered, || self.new_stream(&entered))?;
         // After a failure, a part may have been enqueued.
         let enqueued = enqueue(stream);
-        // SAFETY: the stream is never destroyed.
+        // SAFETY: the stream lives as long as its context.
         enqueued.and(unsafe { (self.api.wait_for_stream)(stream) }.ok())
     }
 
@@ -242,9 +210,18 @@ impl Runtime {
             RANGE_START,
             RANGE_SIZE,
             IPC_CAPABLE,
+            IS_MANAGED,
         ];
-        let [memory_type, gpu, context, buffer, base, size, exportable] =
-            self.attributes(asked, address)?;
+        let [
+            memory_type,
+            gpu,
+            context,
+            buffer,
+            base,
+            size,
+            exportable,
+            managed,
+        ] = self.attributes(asked, address)?;
         Ok(Facts {
             memory_type,
             gpu: gpu as usize,
@@ -253,6 +230,7 @@ impl Runtime {
             base,
             size,
             exportable: exportable != 0,
+            managed: managed != 0,
         })
     }
 
@@ -267,41 +245,6 @@ impl Runtime {
         let error = self.api.error(action, status);
         tracing::warn!("{error}");
         error.kind()
-    }
-}
-
-/// While it lives, a GPU's context is current on this thread.
-pub(crate) struct Entered(Relaxed);
-
-impl Drop for Entered {
-    fn drop(&mut self) {
-        // SAFETY: this pops what `enter` pushed.
-        let _ = output(|context| unsafe { (self.0.api.pop_context)(context) });
-    }
-}
-
-/// See [`Runtime::relax`].
-pub(crate) struct Relaxed {
-    api: &'static Api,
-    earlier_mode: u32,
-    _thread: PhantomData<*const ()>,
-}
-
-impl Drop for Relaxed {
-    fn drop(&mut self) {
-        // SAFETY: the call swaps one integer.
-        let _ = unsafe { (self.api.swap_capture_mode)(&raw mut self.earlier_mode) };
-    }
-}
-
-/// A failure is not remembered. Threads that race may each make a handle; one is then never used.
-fn once(
-    cell: &OnceLock<Handle>,
-    make: impl FnOnce() -> Result<Handle, Status>,
-) -> Result<Handle, Status> {
-    match cell.get() {
-        Some(&handle) => Ok(handle),
-        None => make().map(|made| *cell.get_or_init(|| made)),
     }
 }
 

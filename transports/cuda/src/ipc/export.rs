@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    collections::HashMap,
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, Mutex},
 };
@@ -116,11 +117,15 @@ impl Exports {
             gpu_uuid: runtime.gpus[facts.gpu].uuid,
             handle: handle.map_err(|status| runtime.api.error("export device memory", status))?,
         })?;
+        *lock(&runtime.retired.exported)
+            .entry(facts.buffer)
+            .or_default() += 1;
         Ok(Exported {
             runtime,
             gpu: facts.gpu,
             pass: label.pass,
             retiree: Some(Retiree {
+                runtime,
                 exports: Arc::clone(self),
                 label: Some(label),
                 buffer: facts.buffer,
@@ -167,6 +172,7 @@ unsafe impl Registration for Exported {
 
 /// Keeps an allocation while importers copy it or have it mapped.
 struct Retiree {
+    runtime: &'static Runtime,
     exports: Arc<Exports>,
     /// `None` once no copy can use it.
     label: Option<Published>,
@@ -189,14 +195,29 @@ impl Retiree {
     }
 }
 
+impl Drop for Retiree {
+    fn drop(&mut self) {
+        let mut exported = lock(&self.runtime.retired.exported);
+        let count = exported.get_mut(&self.buffer).expect("it was counted");
+        *count -= 1;
+        if *count == 0 {
+            exported.remove(&self.buffer);
+        }
+    }
+}
+
 /// The process's memory that only importers still need. It outlives memory domains.
 #[derive(Default)]
-pub(crate) struct Retired(Mutex<Vec<Retiree>>);
+pub(crate) struct Retired {
+    waiting: Mutex<Vec<Retiree>>,
+    /// How many retirees each allocation has: waiting here, or still in a registration.
+    exported: Mutex<HashMap<u64, usize>>,
+}
 
 impl Retired {
     fn add(&self, mut new: Retiree) {
         let copied = new.is_being_copied();
-        let mut retired = lock(&self.0);
+        let mut retired = lock(&self.waiting);
         // A buffer that is sent again and again needs keeping only once.
         let keeps_it =
             |old: &Retiree| old.buffer == new.buffer && Arc::ptr_eq(&old.exports, &new.exports);
@@ -205,14 +226,19 @@ impl Retired {
         }
     }
 
+    pub(crate) fn is_exported(&self, buffer: u64) -> bool {
+        self.release_unclaimed();
+        lock(&self.exported).contains_key(&buffer)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
-        lock(&self.0).is_empty()
+        lock(&self.waiting).is_empty()
     }
 
     pub(crate) fn release_unclaimed(&self) {
         let unclaimed = |old: &mut Retiree| !old.is_being_copied() && !old.is_mapped();
         // Freeing waits for the GPU, so it comes after the lock.
-        let released: Vec<_> = lock(&self.0).extract_if(.., unclaimed).collect();
+        let released: Vec<_> = lock(&self.waiting).extract_if(.., unclaimed).collect();
         drop(released);
     }
 }

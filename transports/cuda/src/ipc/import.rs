@@ -137,7 +137,10 @@ unsafe impl Peers for Importer {
         let (gpu, base, mapped) = if peer.process.is_none() {
             (home.ok_or(Error::Protocol)?, export.base, None)
         } else {
-            let gpu = gpu.or(home).unwrap_or_else(|| self.runtime.default_gpu());
+            // Host memory goes with any GPU. The exporter's is nearest, but not worth a new context.
+            let is_active = |&home: &usize| self.runtime.is_active(home);
+            let active = || home.filter(is_active).or_else(|| self.runtime.active_gpu());
+            let gpu = gpu.or_else(active).or(home).unwrap_or(0);
             let mapped = self
                 .mappings
                 .get((name, &peer.ledger), &export, gpu, remote)?;

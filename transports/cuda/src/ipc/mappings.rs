@@ -12,7 +12,7 @@ use ucrux_uct::{Counters, Error, Remote, Result};
 
 use super::ledger::{Claim, Export, Ledger, Pass, Subject};
 use crate::driver::{
-    Runtime,
+    Context, Runtime,
     api::{IPC_LAZY_PEER_ACCESS, Status, output},
 };
 
@@ -23,7 +23,7 @@ pub(super) struct KeyLife(Arc<()>);
 /// A peer's allocation in one GPU's context. The cache and the copies in flight share it.
 pub(super) struct Mapped {
     runtime: &'static Runtime,
-    gpu: usize,
+    context: Context,
     pub(super) base: u64,
     pub(super) size: u64,
     _claim: Claim,
@@ -31,7 +31,7 @@ pub(super) struct Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        if let Ok(_entered) = self.runtime.enter(self.gpu) {
+        if let Some(_entered) = self.runtime.reenter(self.context) {
             // SAFETY: copies in flight hold the mapping, so there are none.
             let _ = unsafe { (self.runtime.api.close_import)(self.base) };
         }
@@ -89,7 +89,10 @@ impl Mappings {
             buffer: export.buffer,
             gpu,
         };
-        if !self.entries.contains_key(&id) {
+        let is_alive = |mapped: &Rc<Mapped>| self.runtime.is_alive(mapped.context);
+        let known = self.entries.get(&id);
+        if !known.is_some_and(|entry| entry.mapped.as_ref().is_none_or(is_alive)) {
+            self.entries.remove(&id);
             let mapped = match self.map(ledger, export, gpu) {
                 Err(Error::Unsupported) => None,
                 mapped => Some(Rc::new(mapped?)),
@@ -125,7 +128,7 @@ impl Mappings {
             other => other,
         };
         let claim = ledger.claim(Subject::Buffer(export.buffer))?;
-        let _entered = runtime.enter(gpu).map_err(failed)?;
+        let entered = runtime.enter(gpu).map_err(failed)?;
         let import = || {
             // SAFETY: the call stores one address, and the driver checks the handle.
             output(|base| unsafe {
@@ -145,7 +148,7 @@ impl Mappings {
         let end = runtime.facts(base).map(|facts| facts.base + facts.size);
         Ok(Mapped {
             runtime,
-            gpu,
+            context: entered.context,
             base,
             size: end.unwrap_or(0).saturating_sub(base),
             _claim: claim,

@@ -15,13 +15,19 @@ const SHARE: usize = 32 << 10;
 const ENOUGH_BLOCKS: usize = 32 << 10;
 
 /// The kernel on the current GPU, which the driver compiles on first use.
-pub(super) fn load(runtime: &Runtime, gpu: usize, _: &Entered) -> Result<Handle, Status> {
+pub(super) fn load(runtime: &Runtime, entered: &Entered) -> Result<Handle, Status> {
     let api = runtime.api;
     // SAFETY: both texts are C strings, and each call stores one handle.
-    *runtime.gpus[gpu].kernel.get_or_init(|| unsafe {
+    let compile = || unsafe {
         let module = output(|module| (api.load_module)(module, SOURCE.as_ptr().cast()))?;
         output(|kernel| (api.module_function)(kernel, module, c"copy_list".as_ptr()))
-    })
+    };
+    // Compiling is slow, so a failure is remembered, unless memory that is freed would cure it.
+    let kept = &runtime.gpus[entered.context.gpu].kernel;
+    kept.get_or_make(entered, || match compile() {
+        Err(Status::OUT_OF_MEMORY) => Err(Status::OUT_OF_MEMORY),
+        outcome => Ok(outcome),
+    })?
 }
 
 /// # Safety

@@ -10,7 +10,7 @@ use scratch::Scratch;
 use ucrux_uct::{Counters, Error, Result, transport::Setup};
 
 use crate::driver::{
-    Entered, Runtime,
+    Context, Entered, Runtime,
     api::{EVENT_DISABLE_TIMING, Handle, Status, output},
 };
 
@@ -67,6 +67,7 @@ impl Place {
 
 /// The queue's stream on one GPU.
 struct Lane {
+    context: Context,
     stream: Handle,
     idle_events: Vec<Handle>,
 }
@@ -140,9 +141,10 @@ impl<T> Queue<T> {
         let runtime = self.runtime;
         let failed = |status| runtime.report("start a copy", status);
         let entered = runtime.enter(gpu).map_err(failed)?;
+        let is_pinned = runtime.pins.renew(runtime, &entered);
         let kernel = match copies.len() {
             ..=2 => None,
-            _ => self.kernel(gpu, addressable, &entered)?,
+            _ => self.kernel(addressable && is_pinned, &entered)?,
         };
         let (stream, event) = self.prepare(gpu, &entered).map_err(failed)?;
         // SAFETY: the caller vouches for the ranges, and the handles are this GPU's.
@@ -166,8 +168,8 @@ impl<T> Queue<T> {
         Ok(())
     }
 
-    fn kernel(&self, gpu: usize, addressable: bool, entered: &Entered) -> Result<Option<Handle>> {
-        let cause = match addressable.then(|| kernel::load(self.runtime, gpu, entered)) {
+    fn kernel(&self, addressable: bool, entered: &Entered) -> Result<Option<Handle>> {
+        let cause = match addressable.then(|| kernel::load(self.runtime, entered)) {
             Some(Ok(kernel)) => return Ok(Some(kernel)),
             Some(Err(status)) => {
                 (self.runtime.api.error("compile the list kernel", status)).to_string()
@@ -185,8 +187,9 @@ impl<T> Queue<T> {
     fn prepare(&mut self, gpu: usize, entered: &Entered) -> Result<(Handle, Handle), Status> {
         let api = self.runtime.api;
         let lane = match &mut self.lanes[gpu] {
-            Some(lane) => lane,
-            none => none.insert(Lane {
+            Some(lane) if lane.context == entered.context => lane,
+            absent_or_reset => absent_or_reset.insert(Lane {
+                context: entered.context,
                 stream: self.runtime.new_stream(entered)?,
                 idle_events: Vec::new(),
             }),
@@ -276,7 +279,9 @@ impl<T> Drop for Queue<T> {
         let api = self.runtime.api;
         for (gpu, lane) in self.lanes.iter().enumerate() {
             let Some(lane) = lane else { continue };
-            let _entered = self.runtime.enter(gpu);
+            let Some(_entered) = self.runtime.reenter(lane.context) else {
+                continue;
+            };
             let busy = self.entries.iter().filter(|entry| entry.gpu == gpu);
             // SAFETY: the handles are ours, and are not used again.
             unsafe {

@@ -4,7 +4,7 @@
 use std::mem::MaybeUninit;
 
 use crate::driver::{
-    Runtime,
+    Context, Runtime,
     api::{HOST_PORTABLE_AND_MAPPED, Status, output},
 };
 
@@ -15,8 +15,8 @@ const CAPACITY: usize = 8 * MAX_TAKE;
 /// A ring, given back in the order in which it was taken. Positions only grow.
 pub(super) struct Scratch {
     runtime: &'static Runtime,
-    /// The GPU in whose context it was allocated, and its address; nothing until first needed.
-    pages: Option<(usize, u64)>,
+    /// The context in which it was allocated, and its address; nothing until first needed.
+    pages: Option<(Context, u64)>,
     taken: usize,
     returned: usize,
 }
@@ -44,13 +44,13 @@ impl Scratch {
     ) -> Result<&mut [MaybeUninit<u8>], Status> {
         assert!(len <= MAX_TAKE && self.has_room());
         let (_, start) = match self.pages {
-            Some(pages) => pages,
-            None => {
-                let _entered = self.runtime.enter(gpu)?;
+            Some(pages) if self.runtime.is_alive(pages.0) => pages,
+            _ => {
+                let entered = self.runtime.enter(gpu)?;
                 let (allocate, flags) = (self.runtime.api.allocate_host, HOST_PORTABLE_AND_MAPPED);
                 // SAFETY: the call stores one address.
                 let start = output(|start| unsafe { allocate(start, CAPACITY, flags) })?;
-                *self.pages.insert((gpu, start))
+                *self.pages.insert((entered.context, start))
             }
         };
         if self.taken % CAPACITY + len > CAPACITY {
@@ -79,8 +79,8 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if let Some((gpu, start)) = self.pages
-            && let Ok(_entered) = self.runtime.enter(gpu)
+        if let Some((context, start)) = self.pages
+            && let Some(_entered) = self.runtime.reenter(context)
         {
             // SAFETY: the queue has waited for its streams.
             let _ = unsafe { (self.runtime.api.free_host)(start) };

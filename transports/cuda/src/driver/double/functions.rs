@@ -8,6 +8,7 @@ use std::{
     ffi::{CStr, c_char, c_void},
     fs::File,
     os::fd::AsRawFd,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -33,7 +34,11 @@ const DIRTY: usize = 4096;
 const INVALID_VALUE: Status = Status(1);
 const INVALID_CONTEXT: Status = Status(201);
 const NO_PEER_ACCESS: Status = Status(217);
+const CONTEXT_IS_DESTROYED: Status = Status(709);
 const ALREADY_REGISTERED: Status = Status(712);
+
+/// The id of each GPU's primary context; zero while it has none.
+static PRIMARY: [AtomicUsize; GPUS] = [const { AtomicUsize::new(0) }; GPUS];
 
 thread_local! {
     static CONTEXTS: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
@@ -48,7 +53,9 @@ fn assert_relaxed() {
 /// The GPU of the current context, for a call that needs one.
 fn current_gpu() -> usize {
     assert_relaxed();
-    CONTEXTS.with_borrow(|stack| stack.last().expect("a context is current").0 - 1)
+    let gpu = CONTEXTS.with_borrow(|stack| stack.last().expect("a context is current").0 - 1);
+    assert_ne!(PRIMARY[gpu].load(SeqCst), 0, "the context was reset");
+    gpu
 }
 
 fn allocate_device(len: usize, kind: Kind) -> Result<u64, Status> {
@@ -78,6 +85,11 @@ fn attribute_of(asked: u32, address: u64, found: Option<(u64, &Range)>) -> (u64,
         let kind = it.device.as_ref().map(|device| device.kind);
         matches!(kind, Some(Kind::Plain | Kind::Unmappable)).into()
     };
+    let managed = |it: &Range| {
+        (it.device.as_ref())
+            .is_some_and(|it| it.kind == Kind::Managed)
+            .into()
+    };
     match asked {
         attribute::MEMORY_TYPE => (of(memory_type), 4),
         attribute::DEVICE_ORDINAL => (found.map_or(-2_i64 as u64, |(_, it)| it.gpu as u64), 4),
@@ -86,6 +98,7 @@ fn attribute_of(asked: u32, address: u64, found: Option<(u64, &Range)>) -> (u64,
             current_gpu();
             (found.map_or(0, |_| address), 8)
         }
+        attribute::IS_MANAGED => (of(managed), 4),
         attribute::BUFFER_ID => (of(|it| it.id), 8),
         attribute::RANGE_START => (found.map_or(0, |(start, _)| start), 8),
         attribute::RANGE_SIZE => (of(|it| it.len as u64), 8),
@@ -125,7 +138,21 @@ stand_in! {
     }
     "cuDeviceGetUuid_v2" fn device_uuid(uuid: *mut [u64; 2], gpu: i32) { *uuid = [1, gpu as u64]; }
     "cuDevicePrimaryCtxRetain" fn retain_primary_context(context: *mut Handle, gpu: i32) {
+        let _ = PRIMARY[gpu as usize].compare_exchange(0, machine().new_id(), SeqCst, SeqCst);
         *context = Handle(gpu as usize + 1);
+    }
+    "cuDevicePrimaryCtxReset_v2" fn reset_primary_context(gpu: i32) {
+        machine().reset(gpu as usize);
+        PRIMARY[gpu as usize].store(0, SeqCst);
+    }
+    "cuDevicePrimaryCtxGetState" fn primary_state(gpu: i32, flags: *mut u32, active: *mut i32) {
+        (*flags, *active) = (0, (PRIMARY[gpu as usize].load(SeqCst) != 0).into());
+    }
+    "cuCtxGetId" fn context_id(context: Handle, id: *mut u64) {
+        match PRIMARY[context.0 - 1].load(SeqCst) {
+            0 => return Err(CONTEXT_IS_DESTROYED),
+            current => *id = current as u64,
+        }
     }
     "cuCtxPushCurrent_v2" fn push_context(context: Handle) {
         CONTEXTS.with_borrow_mut(|stack| stack.push(context));
@@ -141,13 +168,7 @@ stand_in! {
         *mode = CAPTURE_MODE.replace(*mode);
     }
     "cuMemGetInfo_v2" fn memory_info(free: *mut usize, total: *mut usize) {
-        let (machine, gpu) = (machine(), current_gpu());
-        let is_own = |range: &&Range| {
-            let kind = range.device.as_ref().map(|device| device.kind);
-            range.gpu == gpu && !matches!(kind, None | Some(Kind::Imported { .. }))
-        };
-        let used: usize = machine.ranges.values().filter(is_own).map(|range| range.len).sum();
-        (*free, *total) = (CAPACITY - used, CAPACITY);
+        (*free, *total) = (CAPACITY - machine().used(current_gpu()), CAPACITY);
     }
     "cuMemAlloc_v2" fn allocate(address: *mut u64, len: usize) {
         *address = allocate_device(len, Kind::Plain)?;
@@ -188,6 +209,12 @@ stand_in! {
             let (value, width) = attribute_of(*asked.add(index), address, machine.find(address));
             (*places.add(index)).cast::<u8>().copy_from(value.to_le_bytes().as_ptr(), width);
         }
+    }
+    "cuPointerSetAttribute" fn set_pointer_attribute(value: *const u32, asked: u32, address: u64) {
+        assert_eq!(asked, attribute::SYNC_MEMOPS);
+        let mut machine = machine();
+        let (start, _) = machine.find(address).ok_or(INVALID_VALUE)?;
+        machine.device(start).sync_memops = *value != 0;
     }
     "cuIpcGetMemHandle" fn export(handle: *mut IpcHandle, address: u64) {
         let mut machine = machine();
@@ -285,8 +312,19 @@ stand_in! {
         let changed = if value == 0 { len.min(DIRTY) } else { len };
         machine.resolve(address, len, None).write_bytes(value, changed);
     }
+    "cuMemsetD8_v2" fn fill_by_default(address: u64, value: u8, len: usize) {
+        let mut machine = machine();
+        let (start, _) = machine.find(address).ok_or(INVALID_VALUE)?;
+        // Otherwise it is left on the default stream, which nothing here waits for.
+        if machine.device(start).sync_memops {
+            machine.resolve(address, len, Some(current_gpu())).write_bytes(value, len);
+        }
+    }
     "cuModuleLoadData" fn load_module(module: *mut Handle, _: *const c_char) {
-        *module = Handle(current_gpu());
+        if machine().used(current_gpu()) >= CAPACITY {
+            return Err(Status::OUT_OF_MEMORY);
+        }
+        *module = Handle(PRIMARY[current_gpu()].load(SeqCst));
     }
     "cuModuleGetFunction" fn module_function(kernel: *mut Handle, module: Handle, _: *const c_char) {
         *kernel = module;
@@ -296,7 +334,7 @@ stand_in! {
         stream: Handle, arguments: *const *const u64, _: *const c_void
     ) {
         let (list, count, gpu) = (**arguments, count as usize, current_gpu());
-        assert_eq!(kernel.0, gpu, "the kernel is of another context");
+        assert_eq!(kernel.0, PRIMARY[gpu].load(SeqCst), "the kernel is of another context");
         if count == 0 || !(1..=65_535).contains(&shares) || !(1..=1024).contains(&threads) {
             return Err(INVALID_VALUE);
         }

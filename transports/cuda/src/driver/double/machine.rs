@@ -28,6 +28,8 @@ pub(super) struct Range {
 
 pub(super) struct Backing {
     pub(super) kind: Kind,
+    /// Whether `cuMemsetD8` finishes before it returns.
+    pub(super) sync_memops: bool,
     /// Importers hold a shared lock on it.
     pub(super) file: File,
     bytes: Mapping,
@@ -126,8 +128,40 @@ impl Machine {
             mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE)
         };
         let start = start.expect("there are addresses").addr() as u64;
-        self.add(start, len, gpu, Some(Backing { kind, file, bytes }));
+        self.add(
+            start,
+            len,
+            gpu,
+            Some(Backing {
+                kind,
+                sync_memops: false,
+                file,
+                bytes,
+            }),
+        );
         start
+    }
+
+    /// Destroys all that was made in `gpu`'s context.
+    pub(super) fn reset(&mut self, gpu: usize) {
+        self.ranges.retain(|_, range| range.gpu != gpu);
+        self.host_allocations
+            .retain(|start, _| self.ranges.contains_key(start));
+        self.streams.retain(|_, (own, _)| *own != gpu);
+        self.events.retain(|_, event| event.gpu != gpu);
+    }
+
+    /// The bytes that are allocated on `gpu`.
+    pub(super) fn used(&self, gpu: usize) -> usize {
+        let is_own = |range: &&Range| {
+            let kind = range.device.as_ref().map(|device| device.kind);
+            range.gpu == gpu && !matches!(kind, None | Some(Kind::Imported { .. }))
+        };
+        self.ranges
+            .values()
+            .filter(is_own)
+            .map(|range| range.len)
+            .sum()
     }
 
     /// Takes a range out, on behalf of `gpu`'s context.

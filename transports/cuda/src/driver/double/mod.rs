@@ -3,7 +3,8 @@
 //! Device addresses fault when dereferenced, and copies run only after their event was asked about
 //! a few times. Whatever the driver would refuse or leave undefined aborts the process: a call
 //! without the right context, a copy across the edge of an allocation, a kernel's access to
-//! pageable memory, freeing what is in use, a call that would spoil a graph capture.
+//! pageable memory, freeing what is in use, using what a reset has destroyed, a call
+//! that would spoil a graph capture.
 
 pub(super) mod functions;
 mod machine;
