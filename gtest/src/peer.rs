@@ -81,9 +81,10 @@ impl Target {
     }
 
     /// Runs `case` here, or by repeating the test `name` under the target's launcher.
-    pub(crate) fn launch(&self, name: &str, case: fn(&Self)) {
+    pub(crate) fn launch(&self, name: &str, case: fn(&Self)) -> Ran {
         if self.launcher.is_empty() || env::var_os(LAUNCHED).is_some_and(|it| it == name) {
-            return case(self);
+            case(self);
+            return Ran::Here;
         }
         let (_binary, path) = name.split_once("::").expect("a test's full name");
         let mut command = command_under(&self.launcher);
@@ -94,7 +95,14 @@ impl Target {
         let report = String::from_utf8_lossy(&output.stdout);
         print!("{report}");
         assert!(output.status.success() && report.contains(" 1 passed;"));
+        Ran::InChild
     }
+}
+
+/// Which process ran a case.
+pub(crate) enum Ran {
+    Here,
+    InChild,
 }
 
 /// A command that runs this test binary, under `wrapper` if there is one.

@@ -5,30 +5,65 @@ use std::{
     panic::{self, AssertUnwindSafe},
 };
 
-struct Skip(String);
+use crate::{Target, expected_skips, peer::Ran};
 
-/// Ends the case that [`run`] is running, because it does not apply.
-pub fn skip(reason: impl Display) -> ! {
-    panic::resume_unwind(Box::new(Skip(reason.to_string())))
+/// Why a case ended early.
+enum Skip {
+    /// It does not apply to its target, on any machine.
+    Inapplicable(String),
+    /// This machine lacks a device or program.
+    Absent(String),
 }
 
-/// Like [`skip`], for want of a device or program that CI must have: with `CI=true` it fails.
+/// Ends the case that [`Target::run`] is running, because it does not apply. The list of
+/// [expected skips](crate::expected_skips()) must say so.
+pub fn skip(reason: impl Display) -> ! {
+    panic::resume_unwind(Box::new(Skip::Inapplicable(reason.to_string())))
+}
+
+/// Ends the case for want of a device or program that CI must have: with `CI=true` it fails.
 #[track_caller]
 pub fn skip_absent(reason: impl Display) -> ! {
     ucrux_testkit::forbid_skip_in_ci(&reason);
-    skip(reason)
+    skip_without_hardware(reason)
 }
 
-/// Runs the body of the test `name`, and prints the reason if it [skips](skip).
-pub fn run(name: &str, body: impl FnOnce()) {
-    let Err(cause) = panic::catch_unwind(AssertUnwindSafe(body)) else {
-        return;
-    };
-    let Some(Skip(reason)) = cause.downcast_ref() else {
-        panic::resume_unwind(cause);
-    };
-    let name = name.split_once("::").map_or(name, |(_binary, path)| path);
-    ucrux_testkit::report_skip(name, reason);
+/// Ends the case for want of hardware, which CI need not have.
+pub(crate) fn skip_without_hardware(reason: impl Display) -> ! {
+    panic::resume_unwind(Box::new(Skip::Absent(reason.to_string())))
+}
+
+impl Target {
+    /// Runs `case` as the test `name`, unless that is an [exception](Self::except). It prints the
+    /// reason for a skip, and holds the outcome to the list of [expected skips](crate::expected_skips()).
+    pub fn run(&self, name: &str, case: fn(&Self)) {
+        let test = name.split_once("::").map_or(name, |(_binary, path)| path);
+        let is_named = |path| {
+            test.strip_suffix(path)
+                .is_some_and(|rest| rest.ends_with("::"))
+        };
+        let body = || match self.exceptions.iter().find(|(path, _)| is_named(path)) {
+            Some((_, reason)) => skip(reason),
+            None => self.launch(name, case),
+        };
+        let reason = match panic::catch_unwind(AssertUnwindSafe(body)) {
+            // The process that ran the case has checked the list.
+            Ok(Ran::InChild) => return,
+            Ok(Ran::Here) => None,
+            Err(cause) => match cause.downcast().map(|skip| *skip) {
+                Ok(Skip::Inapplicable(reason)) => Some(reason),
+                Ok(Skip::Absent(reason)) => return ucrux_testkit::report_skip(test, reason),
+                Err(cause) => panic::resume_unwind(cause),
+            },
+        };
+        if let Some(reason) = &reason {
+            ucrux_testkit::report_skip(test, reason);
+        }
+        // What real hardware offers differs from one device to the next.
+        if self.device.is_some() {
+            expected_skips::check(test, reason.as_deref());
+        }
+    }
 }
 
 /// Declares a test for each case: `cases!(target, module: first, second)` makes the tests `first`

@@ -7,7 +7,7 @@ use ucrux::{
     uct::{Attributes, Capabilities, Context, ContextBuilder, Md},
 };
 
-use crate::{Entity, Pair, run, skip, skip_absent};
+use crate::{Entity, Pair, run::skip_without_hardware, skip, skip_absent};
 
 /// One transport on one device, with settings that override the environment's.
 #[derive(Clone, Debug)]
@@ -91,20 +91,6 @@ impl Target {
         target
     }
 
-    /// Runs `case` as the test `name`, unless that is an [exception](Self::except).
-    pub fn run(&self, name: &str, case: fn(&Self)) {
-        let is_named = |path| {
-            name.strip_suffix(path)
-                .is_some_and(|rest| rest.ends_with("::"))
-        };
-        run(name, || {
-            match self.exceptions.iter().find(|(path, _)| is_named(path)) {
-                Some((_, reason)) => skip(reason),
-                None => self.launch(name, case),
-            }
-        });
-    }
-
     /// The transport's name.
     pub fn transport(&self) -> &str {
         &self.transport
@@ -138,7 +124,9 @@ impl Target {
             (Some(_), Err(why)) => skip_absent(why),
             (None, devices) => match devices.into_iter().flatten().find(|d| !d.emulated) {
                 Some(device) => device.name,
-                None => skip(format_args!("{} has no real device", self.transport)),
+                None => {
+                    skip_without_hardware(format_args!("{} has no real device", self.transport))
+                }
             },
         }
     }
