@@ -1,7 +1,6 @@
 //! The control connection, over which client and server agree on a test and keep in step.
 //!
-//! A frame is [`MAGIC`], the version and the body's length (16 bits each, little-endian), and then
-//! a [`Frame`] in JSON.
+//! A frame is a [`Header`] and then a [`Frame`] in JSON.
 
 use std::{
     cell::RefCell,
@@ -13,14 +12,24 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_endian::U16};
 
 use super::Params;
 use crate::{Failure, Result};
 
-const MAGIC: &[u8] = b"ucruxprf";
+const MAGIC: [u8; 8] = *b"ucruxprf";
 const VERSION: u16 = 1;
-const HEADER: usize = MAGIC.len() + 4;
+const HEADER: usize = size_of::<Header>();
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Header {
+    magic: [u8; 8],
+    version: U16,
+    /// The length of the JSON.
+    len: U16,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -76,7 +85,12 @@ impl Channel {
         let len = u16::try_from(body.len()).map_err(|_| {
             Failure::new("a control message is above 64 KiB; shorten the arguments")
         })?;
-        let bytes = [MAGIC, &VERSION.to_le_bytes(), &len.to_le_bytes(), &body].concat();
+        let header = Header {
+            magic: MAGIC,
+            version: VERSION.into(),
+            len: len.into(),
+        };
+        let bytes = [header.as_bytes(), &body].concat();
         let mut unsent = &bytes[..];
         while !unsent.is_empty() {
             match (&self.stream).write(unsent) {
@@ -136,11 +150,11 @@ fn frame_len(start: &[u8]) -> Result<usize> {
     if !MAGIC.starts_with(&start[..start.len().min(MAGIC.len())]) {
         return Err(Failure::new("the peer is not `ucrux perf`; check the port"));
     }
-    let Some(&[v0, v1, l0, l1]) = start.get(MAGIC.len()..HEADER) else {
+    let Ok((header, _)) = Header::read_from_prefix(start) else {
         return Ok(HEADER);
     };
-    match u16::from_le_bytes([v0, v1]) {
-        VERSION => Ok(HEADER + usize::from(u16::from_le_bytes([l0, l1]))),
+    match header.version.get() {
+        VERSION => Ok(HEADER + usize::from(header.len.get())),
         other => Err(Failure::new(format_args!(
             "the peer's control protocol has version {other}, and this one {VERSION}; \
              run the same release on both sides"

@@ -7,39 +7,33 @@ use std::fs;
 
 use ahash::{AHashMap, AHashSet};
 use ucrux_ucs::sys::{ProcessWatch, boot_id, namespace_id};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned,
+    little_endian::{U32, U64},
+};
 
 /// Names a process to others of its host and pid namespace, and none to anybody else.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 pub(crate) struct ProcessName {
     /// Zero if `/proc` does not tell enough.
-    pid: u32,
+    pid: U32,
     /// A hash of the boot, the namespace and the time at which the process started.
-    start_hash: u64,
+    start_hash: U64,
 }
 
 impl ProcessName {
-    pub(crate) const LEN: usize = 12;
-
     pub(crate) fn of(pid: u32) -> Self {
-        start_hash(pid).map_or_else(Self::default, |start_hash| Self { pid, start_hash })
-    }
-
-    pub(crate) fn to_bytes(self) -> [u8; Self::LEN] {
-        let both = u128::from(self.start_hash) << 32 | u128::from(self.pid);
-        std::array::from_fn(|index| both.to_le_bytes()[index])
-    }
-
-    pub(crate) fn from_bytes(bytes: [u8; Self::LEN]) -> Self {
-        let [a, b, c, d, start_hash @ ..] = bytes;
-        Self {
-            pid: u32::from_le_bytes([a, b, c, d]),
-            start_hash: u64::from_le_bytes(start_hash),
-        }
+        start_hash(pid).map_or_else(Self::default, |start_hash| Self {
+            pid: pid.into(),
+            start_hash: start_hash.into(),
+        })
     }
 
     /// `None` for this process, and for one that is elsewhere or gone.
     fn open(self) -> Option<ProcessWatch> {
-        let pid = Some(self.pid).filter(|&pid| pid != std::process::id())?;
+        let pid = Some(self.pid.get()).filter(|&pid| pid != std::process::id())?;
         // In this order, a process that takes over the id in between is not mistaken for it.
         ProcessWatch::watch(pid.into()).filter(|_| Self::of(pid) == self)
     }

@@ -11,10 +11,12 @@ use ucrux_uct::{
     Error, SetupError,
     transport::{Reader, Setup},
 };
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_endian::U16};
 
 use crate::{
     settings::{IbSettings, Mtu, ReliableSettings, SEG_UNIT},
     verbs::Port,
+    wire,
 };
 
 /// DSCP 26 with ECN, which lossless RoCE fabrics conventionally carry.
@@ -22,15 +24,14 @@ const ROCE_TRAFFIC_CLASS: u8 = 106;
 
 /// Where a port is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 pub(crate) struct Location {
-    pub(crate) lid: u16,
+    pub(crate) lid: U16,
     pub(crate) gid: [u8; 16],
 }
 
 /// What every address starts with: the port, and what two ends must agree on.
-///
-/// It has the LID, the GID, the partition key and the segment size in units of 64 bytes, and then
-/// 16 bits of which the host has 11, the MTU 3 and the GID's type 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PortAddress {
     pub(crate) location: Location,
@@ -42,25 +43,40 @@ pub(crate) struct PortAddress {
     gid_type: u8,
 }
 
+/// A [`PortAddress`] as it is sent.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct WirePort {
+    location: Location,
+    pkey: U16,
+    /// The segment size, in units of 64 bytes.
+    seg_units: U16,
+    /// From the top: the host in 11 bits, the MTU in 3 and the GID's type in 2.
+    bits: U16,
+}
+
 impl PortAddress {
     pub(crate) fn pack(&self, address: &mut Vec<u8>) {
         let bits = self.host << 5 | u16::from(self.mtu << 2 | self.gid_type);
-        let numbers = [self.pkey, (self.seg_size / SEG_UNIT) as u16, bits];
-        address.extend(self.location.lid.to_le_bytes());
-        address.extend(self.location.gid);
-        address.extend(numbers.map(u16::to_le_bytes).as_flattened());
+        let port = WirePort {
+            location: self.location,
+            pkey: self.pkey.into(),
+            seg_units: U16::new((self.seg_size / SEG_UNIT) as u16),
+            bits: bits.into(),
+        };
+        address.extend(port.as_bytes());
     }
 
     fn unpack(reader: &mut Reader<'_>) -> Result<Self, SetupError> {
-        let (lid, gid) = (reader.u16()?, reader.array()?);
-        let (pkey, seg_units, bits) = (reader.u16()?, reader.u16()?, reader.u16()?);
+        let port: WirePort = wire::read(reader)?;
+        let bits = port.bits.get();
         let (mtu @ 1..=5, gid_type @ 0..=2) = ((bits >> 2) as u8 & 7, bits as u8 & 3) else {
             return Err(reader.invalid("describes no possible port"));
         };
         Ok(Self {
-            location: Location { lid, gid },
-            pkey,
-            seg_size: usize::from(seg_units) * SEG_UNIT,
+            location: port.location,
+            pkey: port.pkey.get(),
+            seg_size: usize::from(port.seg_units.get()) * SEG_UNIT,
             host: bits >> 5,
             mtu,
             gid_type,
@@ -127,7 +143,7 @@ impl Path {
         }
         let device_rd_atomic = (port.device.max_qp_rd_atom).min(port.device.max_qp_init_rd_atom);
         let rd_atomic = reliable.max_rd_atomic.unwrap_or(16);
-        let (lid, gid) = (port.attributes.lid, port.gid.gid.raw);
+        let (lid, gid) = (port.attributes.lid.into(), port.gid.gid.raw);
         let address = PortAddress {
             location: Location { lid, gid },
             gid_type: port.gid.gid_type as u8,
@@ -188,7 +204,7 @@ impl Path {
                 hop_limit: ib.hop_limit,
                 traffic_class: ib.traffic_class.unwrap_or(usual_class),
             },
-            dlid: to.lid,
+            dlid: to.lid.get(),
             sl: ib.sl.unwrap_or(0),
             is_global: is_global.into(),
             port_num: port.number,
@@ -242,7 +258,7 @@ mod tests {
     fn version_one_keeps_its_bytes() {
         let address = PortAddress {
             location: Location {
-                lid: 0x0201,
+                lid: 0x0201.into(),
                 gid: [3; 16],
             },
             pkey: 0x7fff,

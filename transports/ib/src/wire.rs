@@ -3,7 +3,16 @@
 //! Its first byte is a message's id and flow-control flags. Its second is zero for a message, or
 //! else names a [`Notice`]. The other two are zero.
 
-use ucrux_uct::AmId;
+use ucrux_uct::{AmId, SetupError, transport::Reader};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// Takes the next part of an address.
+pub(crate) fn read<T: FromBytes + IntoBytes>(address: &mut Reader<'_>) -> Result<T, SetupError> {
+    let mut part = T::new_zeroed();
+    part.as_mut_bytes()
+        .copy_from_slice(address.bytes(size_of::<T>())?);
+    Ok(part)
+}
 
 /// A send for the transport itself, which spends no window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

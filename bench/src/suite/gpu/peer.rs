@@ -12,6 +12,7 @@ use std::{
 };
 
 use ucrux::uct::Context;
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{Failure, Result};
 
@@ -30,42 +31,24 @@ pub(super) struct Link(UnixStream);
 impl Link {
     pub(super) fn send(&self, note: &[u8]) -> Result<()> {
         let len = u16::try_from(note.len()).expect("notes are short");
-        let sent = (&self.0).write_all(&[&len.to_le_bytes(), note].concat());
+        let sent = (&self.0).write_all(&[len.as_bytes(), note].concat());
         sent.map_err(lost)
     }
 
     pub(super) fn receive(&self) -> Result<Vec<u8>> {
-        let read = |len| {
-            let mut bytes = vec![0; len];
-            (&self.0)
-                .read_exact(&mut bytes)
-                .map(|()| bytes)
-                .map_err(lost)
-        };
-        let len = read(2)?;
-        read(u16::from_le_bytes([len[0], len[1]]).into())
+        let mut len = 0_u16;
+        (&self.0).read_exact(len.as_mut_bytes()).map_err(lost)?;
+        let mut note = vec![0; len.into()];
+        (&self.0).read_exact(&mut note).map_err(lost)?;
+        Ok(note)
     }
 
     pub(super) fn send_words(&self, words: &[u64]) -> Result<()> {
-        self.send(
-            &words
-                .iter()
-                .flat_map(|word| word.to_le_bytes())
-                .collect::<Vec<_>>(),
-        )
+        self.send(words.as_bytes())
     }
 
     pub(super) fn receive_words<const N: usize>(&self) -> Result<[u64; N]> {
-        let note = self.receive()?;
-        let words: Vec<_> = note
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(u64::from_le_bytes)
-            .collect();
-        words
-            .try_into()
+        FromBytes::read_from_bytes(&self.receive()?)
             .map_err(|_| lost(io::ErrorKind::InvalidData.into()))
     }
 }

@@ -12,12 +12,12 @@ use std::{
 
 use ahash::{AHashMap, AHashSet, RandomState};
 use ucrux_uct::transport::EndpointId;
+use zerocopy::IntoBytes;
 
 use super::{
     Dc,
     endpoint::Flags,
-    notice::{RequestId, request_body},
-    peers::Contact,
+    notice::{GrantRequest, RequestId},
     pool::NO_DCI,
 };
 use crate::{
@@ -128,17 +128,17 @@ impl Dc {
         let Some(&OpenRequest { sequence, .. }) = self.requests.open.get(&id) else {
             return;
         };
-        let body = request_body(
-            RequestId {
-                endpoint: id.to_bits(),
-                sequence,
+        let body = GrantRequest {
+            id: RequestId {
+                endpoint: id.to_bits().into(),
+                sequence: sequence.into(),
             },
-            self.contact,
-        );
+            from: self.contact,
+        };
         let endpoint = &mut self.endpoints[id];
         endpoint.tx_hard_req = endpoint.tx_hard_req.wrapping_add(1);
         self.permit(id)
-            .post(Request::notice(Notice::Request, &body), None);
+            .post(Request::notice(Notice::Request, body.as_bytes()), None);
     }
 
     /// Sends timed-out requests again, except for an endpoint with work in flight: its request may
@@ -152,13 +152,16 @@ impl Dc {
         }
     }
 
-    pub(super) fn on_request(&mut self, request_id: RequestId, from: Contact) -> Option<()> {
+    pub(super) fn on_request(&mut self, request: GrantRequest) -> Option<()> {
         if self.grants.queue.len() >= MAX_QUEUED_GRANTS {
             return None;
         }
-        let peer = self.add_peer(from)?;
+        let peer = self.add_peer(request.from)?;
         self.grants.rx_hard_req += 1;
-        self.queue_grant(Grant { peer, request_id });
+        self.queue_grant(Grant {
+            peer,
+            request_id: request.id,
+        });
         Some(())
     }
 
@@ -172,9 +175,10 @@ impl Dc {
 
     pub(super) fn on_grant(&mut self, request_id: RequestId) {
         let is_current = |id: &EndpointId| {
-            (self.requests.open.get(id)).is_some_and(|open| open.sequence == request_id.sequence)
+            (self.requests.open.get(id))
+                .is_some_and(|open| open.sequence == request_id.sequence.get())
         };
-        let Some(id) = EndpointId::from_bits(request_id.endpoint).filter(is_current) else {
+        let Some(id) = EndpointId::from_bits(request_id.endpoint.get()).filter(is_current) else {
             return;
         };
         self.requests.open.remove(&id);
@@ -205,9 +209,9 @@ impl Dc {
             }
             let (to, body) = (
                 &self.peers[grant.peer].route.destination,
-                grant.request_id.to_bytes(),
+                grant.request_id.as_bytes(),
             );
-            let request = Request::notice(Notice::Grant, &body);
+            let request = Request::notice(Notice::Grant, body);
             dci.initiator
                 .sq
                 .post(&self.resources, Some(to), request, None, true);

@@ -2,7 +2,7 @@
 //! to anyone, since each work request names its peer.
 //!
 //! Two DCIs are not ordered against each other, so an endpoint changes its DCI only when it has
-//! nothing in flight. An interface's address is its port's, then its target's number and key.
+//! nothing in flight.
 
 mod complete;
 mod endpoint;
@@ -22,8 +22,8 @@ use std::{
 use endpoint::{DciPermit, Endpoint, Flags};
 use grants::{Grants, Requests};
 use monitor::Monitor;
-use notice::{RequestId, parse_greeting, parse_request};
-use peers::{Contact, Peers};
+use notice::{Contact, GrantRequest, Greeting, RequestId};
+use peers::Peers;
 pub(crate) use pool::NO_DCI;
 use pool::Pool;
 use ucrux_ucs::{arbiter::RoundRobin, sys::random_secret};
@@ -31,6 +31,7 @@ use ucrux_uct::{
     AmId, Capabilities, Counters, Error, Result, SetupError,
     transport::{EndpointId, EndpointMap, Reader, Readiness, Ticket},
 };
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_endian::U64};
 
 use crate::{
     domain::Shape,
@@ -41,8 +42,17 @@ use crate::{
     queue::{Adapter, Completed},
     settings::DcSettings,
     verbs::Qp,
-    wire::{Notice, Tag},
+    wire::{self, Notice, Tag},
 };
+
+/// What follows the port's address in an interface's.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct TargetAddress {
+    /// The number of the DCT, which has 24 bits.
+    number: [u8; 3],
+    key: U64,
+}
 
 pub(crate) struct Dc {
     pub(crate) endpoints: EndpointMap<Endpoint>,
@@ -66,7 +76,10 @@ impl Dc {
     fn unpack_address(&self, mut address: Reader<'_>) -> Result<(Contact, Locality), SetupError> {
         let path = &*self.resources.path;
         let port = path.unpack_peer(&mut address)?;
-        let ([low, middle, high], key) = (address.array()?, address.u64()?);
+        let TargetAddress {
+            number: [low, middle, high],
+            key,
+        } = wire::read(&mut address)?;
         let target = u32::from_le_bytes([low, middle, high, 0]);
         address.finish()?;
         // Unlike a connection, a DCI cannot adapt to each peer.
@@ -75,22 +88,27 @@ impl Dc {
             let message = format!("the peer's MTU is {theirs}, not {ours}; set IB_PATH_MTU alike");
             return Err(SetupError::new(Error::Unreachable, message));
         }
-        let contact = Contact {
-            location: port.location,
-            target,
-            key,
-        };
+        let contact = Contact::new(port.location, target, key.get());
         Ok((contact, Locality::new(path.is_on_this_host(&port))))
     }
 
     fn on_notice(&mut self, notice: Notice, body: &[u8]) -> Option<()> {
         match notice {
-            Notice::Grant => RequestId::parse(body).map(|request_id| self.on_grant(request_id)),
-            Notice::Request => {
-                parse_request(body).and_then(|(request_id, from)| self.on_request(request_id, from))
+            Notice::Grant => RequestId::read_from_bytes(body)
+                .ok()
+                .map(|id| self.on_grant(id)),
+            Notice::Request => self.on_request(GrantRequest::parse(body)?),
+            Notice::Hello | Notice::Leave | Notice::Goodbye => {
+                self.on_greeting(notice, Greeting::parse(body)?)
             }
-            Notice::Hello | Notice::Leave | Notice::Goodbye => parse_greeting(body)
-                .and_then(|(from, process)| self.on_greeting(notice, from, process)),
+        }
+    }
+
+    /// The body of this interface's hellos and goodbyes.
+    fn greeting(&self) -> Greeting {
+        Greeting {
+            from: self.contact,
+            process: self.resources.process,
         }
     }
 }
@@ -124,11 +142,7 @@ impl Scheme for Dc {
             grants: Grants::new(pool.assign()),
             pool,
             resets: 0,
-            contact: Contact {
-                location: path.address.location,
-                target: target.number(),
-                key,
-            },
+            contact: Contact::new(path.address.location, target.number(), key),
             _target: target,
             adapter,
             resources,
@@ -147,8 +161,9 @@ impl Scheme for Dc {
 
     fn pack_address(&self, address: &mut Vec<u8>) {
         self.resources.path.address.pack(address);
-        address.extend(&self.contact.target.to_le_bytes()[..3]);
-        address.extend(self.contact.key.to_le_bytes());
+        let [number @ .., _] = self.contact.target.to_bytes();
+        let key = self.contact.key;
+        address.extend(TargetAddress { number, key }.as_bytes());
     }
 
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {

@@ -8,11 +8,15 @@ use std::collections::VecDeque;
 
 use ucrux_rdma_core_sys::ibv_qp_attr;
 use ucrux_uct::{Error, SetupError};
+use zerocopy::IntoBytes;
 
-use super::{Dc, notice::greeting_body, peers::Contact, pool::Initiator};
+use super::{
+    Dc,
+    notice::{Contact, Greeting},
+    pool::Initiator,
+};
 use crate::{
     keepalive::Locality,
-    local_peers::ProcessName,
     mlx5::Mlx5,
     path::Path,
     queue::{Completed, Fault, Request},
@@ -97,8 +101,10 @@ impl Dc {
                 continue;
             }
             let notice = self.owed_notice(key);
-            let body = greeting_body(self.contact, self.resources.process);
-            let request = notice.map_or(Request::probe(), |notice| Request::notice(notice, &body));
+            let body = self.greeting();
+            let request = notice.map_or(Request::probe(), |notice| {
+                Request::notice(notice, body.as_bytes())
+            });
             let to = Some(&self.peers[key].route.destination);
             self.monitor
                 .initiator
@@ -171,8 +177,7 @@ impl Dc {
     pub(super) fn on_greeting(
         &mut self,
         notice: Notice,
-        from: Contact,
-        process: ProcessName,
+        Greeting { from, process }: Greeting,
     ) -> Option<()> {
         let key = match (notice, self.peers.find(&from)) {
             (_, Some(key)) => key,

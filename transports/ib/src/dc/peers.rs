@@ -10,20 +10,8 @@ use slab::Slab;
 use smallvec::SmallVec;
 use ucrux_uct::{Error, SetupError};
 
-use crate::{
-    keepalive::Locality,
-    mlx5,
-    path::{Location, Path},
-    queue::Destination,
-};
-
-/// A DC target, and the secret that it asks of every packet.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Contact {
-    pub(super) location: Location,
-    pub(super) target: u32,
-    pub(super) key: u64,
-}
+use super::notice::Contact;
+use crate::{keepalive::Locality, mlx5, path::Path, queue::Destination};
 
 /// What an endpoint needs of its peer to send, one pointer away.
 pub(super) struct Route {
@@ -91,7 +79,8 @@ impl Peers {
         if let Some(key) = self.find(&contact) {
             return Ok(key);
         }
-        let destination = mlx5::resolve(path, contact.location, contact.target, contact.key)?;
+        let (target, secret) = (contact.target.get(), contact.key.get());
+        let destination = mlx5::resolve(path, contact.location(), target, secret)?;
         let peer = self.entries.vacant_key() as u32;
         let key = self.entries.insert(Peer {
             route: Rc::new(Route { destination, peer }),

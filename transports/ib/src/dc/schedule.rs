@@ -8,8 +8,9 @@ use ucrux_uct::{
     Error, Result,
     transport::{EndpointId, Readiness},
 };
+use zerocopy::IntoBytes;
 
-use super::{Dc, endpoint::Flags, notice::greeting_body, pool::NO_DCI};
+use super::{Dc, endpoint::Flags, pool::NO_DCI};
 use crate::{
     driver::{Permit, Scheme, Traffic},
     queue::Request,
@@ -57,9 +58,9 @@ impl Dc {
             // and close before the monitor's hello arrived, and so seem to have died.
             self.require_room(id)?;
             self.endpoints[id].flags.remove(Flags::GREET);
-            let body = greeting_body(self.contact, self.resources.process);
+            let body = self.greeting();
             self.permit(id)
-                .post(Request::notice(Notice::Hello, &body), None);
+                .post(Request::notice(Notice::Hello, body.as_bytes()), None);
         }
         let is_low = flow.enabled && (window == flow.hard || window <= 0);
         if traffic == Traffic::Message && is_low && !self.requests.contains(id) {

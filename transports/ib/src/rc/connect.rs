@@ -1,7 +1,4 @@
 //! Creating and pairing connections.
-//!
-//! An endpoint's address is its port's, then its queue pair's number, its first sequence number,
-//! the gets that it answers at once, and its process.
 
 use std::ops::Deref;
 
@@ -12,6 +9,7 @@ use ucrux_uct::{
     SetupError,
     transport::{EndpointId, Reader},
 };
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_endian::U32};
 
 use super::{Link, Rc, link::State};
 use crate::{
@@ -19,9 +17,22 @@ use crate::{
     local_peers::ProcessName,
     queue::{Adapter, Ring, SendQueue},
     settings::{IbSettings, RcSettings, ReliableSettings},
+    wire,
 };
 
 const MAX_24_BITS: u32 = 0xff_ffff;
+
+/// What follows the port's address in an endpoint's.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct QpAddress {
+    qpn: U32,
+    /// The first packet sequence number.
+    psn: U32,
+    /// How many gets and atomics it answers at once.
+    rd_atomic: u8,
+    process: ProcessName,
+}
 
 /// Reads the three groups under one transport's prefixes.
 pub(crate) fn read_settings<I, R, C>(
@@ -57,9 +68,13 @@ impl<A: Adapter> Rc<A> {
             .initialize(path.qp_attributes(), IBV_QP_ACCESS_FLAGS)?;
         let (qpn, psn) = (ring.qp().number(), random_secret()? as u32 & MAX_24_BITS);
         path.address.pack(address);
-        address.extend([qpn, psn].map(u32::to_le_bytes).as_flattened());
-        address.push(path.rd_atomic);
-        address.extend(self.resources.process.to_bytes());
+        let ours = QpAddress {
+            qpn: qpn.into(),
+            psn: psn.into(),
+            rd_atomic: path.rd_atomic,
+            process: self.resources.process,
+        };
+        address.extend(ours.as_bytes());
 
         let link = Link::new(
             SendQueue::new(ring, path),
@@ -80,12 +95,12 @@ impl<A: Adapter> Rc<A> {
     ) -> Result<(), SetupError> {
         let (path, key) = (&*self.resources.path, self.endpoints[id]);
         let peer = path.unpack_peer(&mut partner)?;
+        let theirs: QpAddress = wire::read(&mut partner)?;
         let (qpn @ 0..=MAX_24_BITS, psn @ 0..=MAX_24_BITS, rd_atomic @ 1..) =
-            (partner.u32()?, partner.u32()?, partner.u8()?)
+            (theirs.qpn.get(), theirs.psn.get(), theirs.rd_atomic)
         else {
             return Err(partner.invalid("names no possible queue pair"));
         };
-        let process = ProcessName::from_bytes(partner.array()?);
         partner.finish()?;
 
         let link = &mut self.links[key as usize];
@@ -107,7 +122,10 @@ impl<A: Adapter> Rc<A> {
         let locality = Locality::new(path.is_on_this_host(&peer));
         self.resources.keepalive.watch(key, locality);
         if locality == Locality::ThisHost {
-            self.resources.keepalive.local_peers.watch(key, process);
+            self.resources
+                .keepalive
+                .local_peers
+                .watch(key, theirs.process);
         }
         Ok(())
     }

@@ -25,6 +25,8 @@ pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NO
 /// Caps the pauses between retransmissions and between window probes. Linux has it since 6.15.
 const TCP_RTO_MAX_MS: c_int = 44;
 const LONGEST_RTO: Duration = Duration::from_secs(120);
+/// The largest value that an option takes.
+const MAX_OPTION: usize = c_int::MAX as usize;
 const SIOCOUTQNSD: u32 = 0x894b;
 
 /// The kernel takes no more while this much waits for the peer's window. That leaves room in its
@@ -56,15 +58,14 @@ impl Socket {
         let open = || net::socket_with(family_of(address), SocketType::STREAM, FLAGS, None);
         let socket = Self(Descriptor::open(open)?);
         sockopt::set_tcp_nodelay(&socket, settings.nodelay)?;
-        for (option, size) in [
-            (libc::SO_SNDBUF, settings.sndbuf),
-            (libc::SO_RCVBUF, settings.rcvbuf),
-        ] {
-            if let Some(size) = size.value() {
-                socket.tune(libc::SOL_SOCKET, option, size.0);
-            }
+        // The kernel caps both sizes, and the socket also works without them.
+        if let Some(size) = settings.sndbuf.value() {
+            let _ = sockopt::set_socket_send_buffer_size(&socket, size.0.min(MAX_OPTION));
         }
-        socket.tune(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, UNSENT_LIMIT);
+        if let Some(size) = settings.rcvbuf.value() {
+            let _ = sockopt::set_socket_recv_buffer_size(&socket, size.0.min(MAX_OPTION));
+        }
+        socket.set_tcp_option(libc::TCP_NOTSENT_LOWAT, UNSENT_LIMIT);
 
         // The kernel watches an idle connection by itself. It counts in seconds, and runs late.
         let seconds = settings.peer_timeout.as_secs() * 7 / 8;
@@ -93,8 +94,7 @@ impl Socket {
 
     /// This suits only a handshake: later the kernel would apply it to a paused peer too.
     pub(crate) fn set_user_timeout(&self, timeout: Duration) {
-        let millis = timeout.as_millis() as usize;
-        self.tune(libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, millis);
+        let _ = sockopt::set_tcp_user_timeout(self, timeout.as_millis() as u32);
     }
 
     /// Prepares for traffic, and tells whether the peer is on this host's own stack.
@@ -116,22 +116,23 @@ impl Socket {
     pub(crate) fn prepare_to_close(&self, has_more: bool) {
         self.set_longest_pause(LONGEST_RTO);
         if has_more {
-            self.tune(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, usize::MAX);
-            self.tune(libc::SOL_SOCKET, libc::SO_SNDBUF, usize::MAX);
+            self.set_tcp_option(libc::TCP_NOTSENT_LOWAT, MAX_OPTION);
+            let _ = sockopt::set_socket_send_buffer_size(self, MAX_OPTION);
         }
     }
 
     fn set_longest_pause(&self, pause: Duration) {
         let millis = pause.clamp(Duration::from_secs(1), LONGEST_RTO).as_millis();
-        self.tune(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, millis as usize);
+        self.set_tcp_option(TCP_RTO_MAX_MS, millis as usize);
     }
 
-    /// Sets an option that the socket also works without.
-    fn tune(&self, level: c_int, option: c_int, value: usize) {
-        let value = c_int::try_from(value).unwrap_or(c_int::MAX);
+    /// Sets an option for which rustix has no function. The socket also works without it.
+    fn set_tcp_option(&self, option: c_int, value: usize) {
+        let value = value.min(MAX_OPTION) as c_int;
+        let (socket, level) = (self.as_fd().as_raw_fd(), libc::IPPROTO_TCP);
         let (pointer, len) = ((&raw const value).cast(), size_of::<c_int>() as _);
         // SAFETY: the pointer and the length are those of `value`.
-        unsafe { libc::setsockopt(self.as_fd().as_raw_fd(), level, option, pointer, len) };
+        unsafe { libc::setsockopt(socket, level, option, pointer, len) };
     }
 
     /// Ends both directions. What has arrived can still be read.

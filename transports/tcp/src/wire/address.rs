@@ -3,6 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ucrux_uct::{Error, SetupError, transport::Reader};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned,
+    little_endian::{U16, U64},
+    transmute,
+};
 
 use super::{OtherVersion, VERSION};
 
@@ -10,6 +15,24 @@ pub(crate) const MAX_CANDIDATES: usize = 16;
 
 const IPV6: u8 = 1;
 const DETOUR: u8 = 2;
+
+/// What follows an address's version. The candidates come next.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct AddressHeader {
+    identity: U64,
+    secret: U64,
+    stack: U64,
+    candidates: u8,
+}
+
+/// The start of a candidate. Its IP address comes next, in 4 or 16 bytes.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct CandidateHeader {
+    flags: u8,
+    port: U16,
+}
 
 /// A place where an interface may be reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,13 +56,19 @@ pub(crate) struct IfaceAddress {
 impl IfaceAddress {
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
         bytes.extend(VERSION.to_le_bytes());
-        for word in [self.identity, self.secret, self.stack] {
-            bytes.extend(word.to_le_bytes());
-        }
-        bytes.push(self.candidates.len() as u8);
+        let header = AddressHeader {
+            identity: self.identity.into(),
+            secret: self.secret.into(),
+            stack: self.stack.into(),
+            candidates: self.candidates.len() as u8,
+        };
+        bytes.extend(header.as_bytes());
         for &Candidate { socket, is_detour } in &self.candidates {
-            bytes.push(u8::from(socket.is_ipv6()) * IPV6 + u8::from(is_detour) * DETOUR);
-            bytes.extend(socket.port().to_le_bytes());
+            let header = CandidateHeader {
+                flags: u8::from(socket.is_ipv6()) * IPV6 + u8::from(is_detour) * DETOUR,
+                port: socket.port().into(),
+            };
+            bytes.extend(header.as_bytes());
             match socket.ip() {
                 IpAddr::V4(ip) => bytes.extend(ip.octets()),
                 IpAddr::V6(ip) => bytes.extend(ip.octets()),
@@ -55,8 +84,8 @@ impl IfaceAddress {
                 OtherVersion(version),
             ));
         }
-        let (identity, secret, stack) = (reader.u64()?, reader.u64()?, reader.u64()?);
-        let count = usize::from(reader.u8()?);
+        let header: AddressHeader = transmute!(reader.array::<{ size_of::<AddressHeader>() }>()?);
+        let count = usize::from(header.candidates);
         if !(1..=MAX_CANDIDATES).contains(&count) {
             let problem = format!("lists {count} IP addresses, not 1 to {MAX_CANDIDATES}");
             return Err(reader.invalid(problem));
@@ -65,16 +94,17 @@ impl IfaceAddress {
         let candidates = candidates.collect::<Result<_, _>>()?;
         reader.finish()?;
         Ok(Self {
-            identity,
-            secret,
-            stack,
+            identity: header.identity.get(),
+            secret: header.secret.get(),
+            stack: header.stack.get(),
             candidates,
         })
     }
 }
 
 fn decode_candidate(reader: &mut Reader<'_>) -> Result<Candidate, SetupError> {
-    let (flags, port) = (reader.u8()?, reader.u16()?);
+    let header: CandidateHeader = transmute!(reader.array::<{ size_of::<CandidateHeader>() }>()?);
+    let (flags, port) = (header.flags, header.port.get());
     let ip = match flags & !DETOUR {
         0 => IpAddr::from(reader.array::<4>()?),
         IPV6 => IpAddr::from(reader.array::<16>()?),

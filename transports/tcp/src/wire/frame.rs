@@ -1,10 +1,15 @@
 //! The frames that follow the greetings: a kind, an argument, a 16-bit length, and that much body.
 
 use ucrux_uct::{AmId, AtomicOp, Error, Result, transport::Atomic};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned,
+    little_endian::{U16, U64},
+    transmute,
+};
 
 use crate::buffer::CAPACITY;
 
-pub(crate) const HEADER: usize = 4;
+pub(crate) const HEADER: usize = size_of::<Header>();
 /// The longest body, and so the longest message. A whole frame fits in one buffer.
 pub(crate) const MAX_BODY: usize = CAPACITY - HEADER;
 /// The most that one put or get moves.
@@ -14,7 +19,7 @@ pub(crate) const MAX_VALUE: usize = 64;
 /// The longest frame that is not a message.
 pub(crate) const MAX_CONTROL: usize = HEADER + MAX_VALUE;
 /// The length of a put's frame, which its payload follows.
-pub(crate) const PUT_LEN: usize = HEADER + 40;
+pub(crate) const PUT_LEN: usize = HEADER + size_of::<WirePlace>();
 
 const MESSAGE: u8 = 1;
 const PUT: u8 = 2;
@@ -39,6 +44,35 @@ const REFUSALS: [Error; 4] = [
     Error::OutOfRange,
     Error::Misaligned,
 ];
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Header {
+    kind: u8,
+    argument: u8,
+    /// The length of the body.
+    len: U16,
+}
+
+/// The body of a put or a get.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct WirePlace {
+    endpoint: U64,
+    key: [U64; 2],
+    offset: U64,
+    size: U64,
+}
+
+/// The body of an atomic.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct WireAtomic {
+    place: WirePlace,
+    operand: U64,
+    /// Zero, except in a compare-and-swap.
+    expected: U64,
+}
 
 /// Which bytes of the target an access is for, and who asks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +125,12 @@ pub(crate) fn message_header(id: AmId, len: usize) -> [u8; HEADER] {
 #[inline]
 fn header(kind: u8, argument: u8, len: usize) -> [u8; HEADER] {
     debug_assert!(len <= MAX_BODY);
-    [kind, argument, len as u8, (len >> 8) as u8]
+    let len = U16::new(len as u16);
+    transmute!(Header {
+        kind,
+        argument,
+        len
+    })
 }
 
 impl<'a> Frame<'a> {
@@ -100,29 +139,34 @@ impl<'a> Frame<'a> {
     pub(crate) fn encode(self, to: &mut [u8]) -> usize {
         let (head, body) = to.split_at_mut(HEADER);
         let (kind, argument, len) = match self {
-            Self::Message(id, bytes) => (MESSAGE, id.get(), put_bytes(body, bytes)),
-            Self::Put(place) => (PUT, 0, put_words(body, &place.words())),
-            Self::Get(place) => (GET, 0, put_words(body, &place.words())),
+            Self::Message(id, bytes) => (MESSAGE, id.get(), put(body, bytes)),
+            Self::Put(place) => (PUT, 0, put(body, &place.to_wire())),
+            Self::Get(place) => (GET, 0, put(body, &place.to_wire())),
             Self::Atomic {
                 place,
                 atomic,
                 fetch,
             } => {
-                let (code, operands) = encode_atomic(atomic.op());
-                let len = put_words(body, &place.words());
-                let len = len + put_words(&mut body[len..], &operands);
-                (ATOMIC, code | (u8::from(fetch) * FETCH), len)
+                let (code, operand, expected) = encode_atomic(atomic.op());
+                let wire = WireAtomic {
+                    place: place.to_wire(),
+                    operand: operand.into(),
+                    expected: expected.into(),
+                };
+                (ATOMIC, code | (u8::from(fetch) * FETCH), put(body, &wire))
             }
-            Self::Value(bytes) => (VALUE, 0, put_bytes(body, bytes)),
-            Self::Data(size) => (DATA, 0, put_words(body, &[size as u64])),
+            Self::Value(bytes) => (VALUE, 0, put(body, bytes)),
+            Self::Data(size) => (DATA, 0, put(body, &U64::new(size as u64))),
             Self::Done(result) => (DONE, result.err().map_or(0, encode_refusal), 0),
-            Self::Refused { endpoint, cause } => {
-                (REFUSED, encode_refusal(cause), put_words(body, &[endpoint]))
-            }
+            Self::Refused { endpoint, cause } => (
+                REFUSED,
+                encode_refusal(cause),
+                put(body, &U64::new(endpoint)),
+            ),
             Self::Flush => (FLUSH, 0, 0),
-            Self::Ack(count) => (ACK, 0, put_words(body, &[count])),
+            Self::Ack(count) => (ACK, 0, put(body, &U64::new(count))),
             Self::Ping => (PING, 0, 0),
-            Self::Bye(count) => (BYE, 0, put_words(body, &[count])),
+            Self::Bye(count) => (BYE, 0, put(body, &U64::new(count))),
         };
         head.copy_from_slice(&header(kind, argument, len));
         HEADER + len
@@ -131,10 +175,18 @@ impl<'a> Frame<'a> {
     /// The frame at the start of `bytes` and its length, or `None` until all of it is there.
     #[inline]
     pub(crate) fn decode(bytes: &'a [u8]) -> Result<Option<(Self, usize)>> {
-        let Some((&[kind, argument, low, high], rest)) = bytes.split_first_chunk() else {
+        let Ok((
+            Header {
+                kind,
+                argument,
+                len,
+            },
+            rest,
+        )) = Header::read_from_prefix(bytes)
+        else {
             return Ok(None);
         };
-        let len = usize::from(u16::from_le_bytes([low, high]));
+        let len = usize::from(len.get());
         if len > if kind == MESSAGE { MAX_BODY } else { MAX_VALUE } {
             return Err(Error::Protocol);
         }
@@ -149,13 +201,15 @@ impl<'a> Frame<'a> {
     }
 
     fn decode_control(kind: u8, argument: u8, body: &'a [u8]) -> Option<Self> {
-        let word = || words(body).map(|[word]| word);
+        let word = || U64::read_from_bytes(body).ok().map(U64::get);
+        let place = || Place::from_wire(WirePlace::ref_from_bytes(body).ok()?);
         Some(match (kind, argument) {
-            (PUT, 0) => Self::Put(Place::from_words(words(body)?)?),
-            (GET, 0) => Self::Get(Place::from_words(words(body)?)?),
+            (PUT, 0) => Self::Put(place()?),
+            (GET, 0) => Self::Get(place()?),
             (ATOMIC, _) => {
-                let [place @ .., operand, expected] = words::<7>(body)?;
-                let place = Place::from_words(place)?;
+                let wire = WireAtomic::ref_from_bytes(body).ok()?;
+                let (operand, expected) = (wire.operand.get(), wire.expected.get());
+                let place = Place::from_wire(&wire.place)?;
                 let code = argument & !FETCH;
                 let narrow = |word| u32::try_from(word).ok();
                 let atomic = match place.size {
@@ -189,18 +243,21 @@ impl<'a> Frame<'a> {
 
 impl Place {
     #[inline]
-    fn words(self) -> [u64; 5] {
-        let [slot, secret] = self.key;
-        let (offset, size) = (self.offset as u64, self.size as u64);
-        [self.endpoint, slot, secret, offset, size]
+    fn to_wire(self) -> WirePlace {
+        WirePlace {
+            endpoint: self.endpoint.into(),
+            key: self.key.map(U64::new),
+            offset: U64::new(self.offset as u64),
+            size: U64::new(self.size as u64),
+        }
     }
 
-    fn from_words([endpoint, slot, secret, offset, size]: [u64; 5]) -> Option<Self> {
+    fn from_wire(wire: &WirePlace) -> Option<Self> {
         Some(Self {
-            endpoint,
-            key: [slot, secret],
-            offset: offset.try_into().ok()?,
-            size: payload_size(size)?,
+            endpoint: wire.endpoint.get(),
+            key: wire.key.map(U64::get),
+            offset: wire.offset.get().try_into().ok()?,
+            size: payload_size(wire.size.get())?,
         })
     }
 }
@@ -209,27 +266,12 @@ fn payload_size(word: u64) -> Option<usize> {
     (word <= MAX_PAYLOAD as u64).then_some(word as usize)
 }
 
+/// Writes `body` to the start of `to`, and returns its length.
 #[inline]
-fn put_bytes(to: &mut [u8], bytes: &[u8]) -> usize {
+fn put(to: &mut [u8], body: &(impl IntoBytes + Immutable + ?Sized)) -> usize {
+    let bytes = body.as_bytes();
     to[..bytes.len()].copy_from_slice(bytes);
     bytes.len()
-}
-
-#[inline]
-fn put_words<const N: usize>(to: &mut [u8], words: &[u64; N]) -> usize {
-    put_bytes(to, words.map(u64::to_le_bytes).as_flattened())
-}
-
-/// `body` as exactly `N` words.
-fn words<const N: usize>(body: &[u8]) -> Option<[u64; N]> {
-    let (words, []) = body.as_chunks() else {
-        return None;
-    };
-    Some(
-        <[[u8; 8]; N]>::try_from(words)
-            .ok()?
-            .map(u64::from_le_bytes),
-    )
 }
 
 fn encode_refusal(cause: Error) -> u8 {
@@ -241,14 +283,15 @@ fn decode_refusal(code: u8) -> Option<Error> {
     REFUSALS.get(usize::from(code.checked_sub(1)?)).copied()
 }
 
-fn encode_atomic(op: AtomicOp<u64>) -> (u8, [u64; 2]) {
+/// The operation's code, its operand and the value that it expects.
+fn encode_atomic(op: AtomicOp<u64>) -> (u8, u64, u64) {
     match op {
-        AtomicOp::Add(operand) => (0, [operand, 0]),
-        AtomicOp::And(operand) => (1, [operand, 0]),
-        AtomicOp::Or(operand) => (2, [operand, 0]),
-        AtomicOp::Xor(operand) => (3, [operand, 0]),
-        AtomicOp::Swap(operand) => (4, [operand, 0]),
-        AtomicOp::CompareSwap { expected, new } => (5, [new, expected]),
+        AtomicOp::Add(operand) => (0, operand, 0),
+        AtomicOp::And(operand) => (1, operand, 0),
+        AtomicOp::Or(operand) => (2, operand, 0),
+        AtomicOp::Xor(operand) => (3, operand, 0),
+        AtomicOp::Swap(operand) => (4, operand, 0),
+        AtomicOp::CompareSwap { expected, new } => (5, new, expected),
         _ => unreachable!("the core passes only the atomics in the attributes"),
     }
 }

@@ -1,11 +1,37 @@
 //! The first bytes in each direction of a connection.
 
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned,
+    little_endian::{U16, U64},
+    transmute,
+};
+
 use super::{OtherVersion, VERSION};
 
-pub(crate) const LEN: usize = 24;
+pub(crate) const LEN: usize = size_of::<WireGreeting>();
 
-/// Every version starts with these bytes and then its number.
 const MAGIC: [u8; 4] = *b"ucrx";
+
+const HELLO: u16 = 1;
+const WELCOME: u16 = 2;
+const REFUSAL: u16 = 3;
+
+/// How the greeting of every version starts.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Preamble {
+    magic: [u8; 4],
+    version: U16,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct WireGreeting {
+    preamble: Preamble,
+    kind: U16,
+    identity: U64,
+    secret: U64,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Greeting {
@@ -25,18 +51,20 @@ pub(crate) enum BadGreeting {
 
 impl Greeting {
     pub(crate) fn encode(self) -> [u8; LEN] {
-        let (kind, identity, secret): (u16, _, _) = match self {
-            Self::Hello { identity, secret } => (1, identity, secret),
-            Self::Welcome { identity } => (2, identity, 0),
-            Self::Refusal => (3, 0, 0),
+        let (kind, identity, secret) = match self {
+            Self::Hello { identity, secret } => (HELLO, identity, secret),
+            Self::Welcome { identity } => (WELCOME, identity, 0),
+            Self::Refusal => (REFUSAL, 0, 0),
         };
-        let mut bytes = [0; LEN];
-        bytes[..4].copy_from_slice(&MAGIC);
-        bytes[4..6].copy_from_slice(&VERSION.to_le_bytes());
-        bytes[6..8].copy_from_slice(&kind.to_le_bytes());
-        bytes[8..16].copy_from_slice(&identity.to_le_bytes());
-        bytes[16..].copy_from_slice(&secret.to_le_bytes());
-        bytes
+        transmute!(WireGreeting {
+            preamble: Preamble {
+                magic: MAGIC,
+                version: VERSION.into(),
+            },
+            kind: kind.into(),
+            identity: identity.into(),
+            secret: secret.into(),
+        })
     }
 
     /// Reads what has arrived so far, and gives `None` while it may yet become a greeting.
@@ -44,18 +72,19 @@ impl Greeting {
         if bytes.iter().zip(MAGIC).any(|(&got, wanted)| got != wanted) {
             return Err(BadGreeting::Malformed);
         }
-        let short = |at: usize| Some(u16::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
-        let long = |at: usize| Some(u64::from_le_bytes(*bytes.get(at..)?.first_chunk()?));
-        if let Some(version) = short(4).filter(|&version| version != VERSION) {
-            return Err(BadGreeting::Version(OtherVersion(version)));
+        if let Ok((Preamble { version, .. }, _)) = Preamble::read_from_prefix(bytes)
+            && version != VERSION
+        {
+            return Err(BadGreeting::Version(OtherVersion(version.get())));
         }
-        let (Some(kind), Some(identity), Some(secret)) = (short(6), long(8), long(16)) else {
+        let Ok((wire, _)) = WireGreeting::read_from_prefix(bytes) else {
             return Ok(None);
         };
-        Ok(Some(match (kind, identity, secret) {
-            (1, ..) => Self::Hello { identity, secret },
-            (2, _, 0) => Self::Welcome { identity },
-            (3, 0, 0) => Self::Refusal,
+        let (identity, secret) = (wire.identity.get(), wire.secret.get());
+        Ok(Some(match (wire.kind.get(), identity, secret) {
+            (HELLO, ..) => Self::Hello { identity, secret },
+            (WELCOME, _, 0) => Self::Welcome { identity },
+            (REFUSAL, 0, 0) => Self::Refusal,
             _ => return Err(BadGreeting::Malformed),
         }))
     }
