@@ -7,7 +7,6 @@
 mod catalog;
 mod clock;
 mod control;
-mod histogram;
 mod listener;
 mod memory;
 mod params;

@@ -5,12 +5,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Observer, clock::ticks, histogram::Histogram};
+use hdrhistogram::Histogram;
+
+use super::{Observer, clock::ticks};
 use crate::Result;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// How long to go between looks at the system's clock, to see whether a report is due.
 const TICKS_BETWEEN_LOOKS: u64 = 1 << 22;
+
+/// With this many, a percentile is within 0.4% of its sample.
+const SIGNIFICANT_DIGITS: u8 = 2;
 
 /// How a test is going, or went. A round trip counts as two messages.
 #[derive(Debug)]
@@ -24,7 +29,7 @@ pub struct Report<'a> {
     pub recent: Speed,
     /// The speed since the start.
     pub overall: Speed,
-    laps: &'a Histogram,
+    laps: &'a Histogram<u64>,
     /// Turns a lap's ticks into one message's seconds.
     scale: f64,
 }
@@ -32,7 +37,10 @@ pub struct Report<'a> {
 impl Report<'_> {
     /// The seconds for one message that `rank` percent of the samples do not exceed.
     pub fn percentile(&self, rank: f64) -> f64 {
-        self.laps.percentile(rank) * self.scale
+        let ticks = self
+            .laps
+            .median_equivalent(self.laps.value_at_percentile(rank));
+        ticks as f64 * self.scale
     }
 }
 
@@ -78,7 +86,7 @@ pub(super) struct Recorder<'a> {
     /// The iterations' numbers, which start at one and run on from phase to phase.
     pub(super) sequence: Range<u64>,
     pace: Pace,
-    laps: Histogram,
+    laps: Histogram<u64>,
     first_tick: u64,
     start: Mark,
     reported: Mark,
@@ -87,7 +95,8 @@ pub(super) struct Recorder<'a> {
 
 impl<'a> Recorder<'a> {
     pub(super) fn start(sequence: Range<u64>, pace: Pace, observer: Observer<'a>) -> Self {
-        let laps = Histogram::new();
+        let laps =
+            Histogram::new_with_max(u64::MAX, SIGNIFICANT_DIGITS).expect("the bounds are valid");
         let start = Mark {
             time: Instant::now(),
             next: sequence.start,
@@ -118,7 +127,7 @@ impl<'a> Recorder<'a> {
             next = full_lap;
             let now = ticks();
             if next <= end {
-                self.laps.record(now.saturating_sub(before));
+                self.laps.saturating_record(now.saturating_sub(before));
             }
             before = now;
             if now.wrapping_sub(looked) > TICKS_BETWEEN_LOOKS {

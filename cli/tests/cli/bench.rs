@@ -29,7 +29,7 @@ fn json_and_a_plot_can_be_had_together() {
     assert!((speed("bytes_per_second") * speed("seconds_per_message") - 8.0).abs() < 1e-6);
 
     let svg = fs::read_to_string(&path).unwrap();
-    assert_eq!(svg.matches(">self on memory<").count(), 2, "{svg}");
+    assert_eq!(svg.matches("\nself on memory\n").count(), 2, "{svg}");
     assert!(!svg.contains("shm") && !svg.contains("NaN"), "{svg}");
     fs::remove_file(path).unwrap();
 }

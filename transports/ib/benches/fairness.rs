@@ -6,9 +6,10 @@
 #[path = "../tests/stepped/cluster.rs"]
 mod cluster;
 
-use std::{cell::Cell, fmt::Write, rc::Rc};
+use std::{cell::Cell, error, rc::Rc};
 
 use cluster::{Cluster, Node};
+use plotters::prelude::*;
 use ucrux_uct::{AmId, EndpointRef, Error, Pending, Step};
 
 const ID: AmId = AmId::new(0);
@@ -83,81 +84,54 @@ fn run(policy: &'static str) -> Outcome {
 }
 
 /// A panel of bars for each policy, all on one scale.
-fn plot(outcomes: &[Outcome]) -> Result<String, std::fmt::Error> {
-    const LEFT: f64 = 55.0;
-    const PANEL: f64 = 240.0;
-    const BOTTOM: f64 = 270.0;
-    const PER_PERCENT: f64 = 7.2;
-    let mut svg = String::new();
-    let text = |svg: &mut String, x: f64, y: f64, anchor: &str, words: &str| {
-        writeln!(
-            svg,
-            r#"<text x="{x}" y="{y:.1}" text-anchor="{anchor}">{words}</text>"#
-        )
-    };
-    let rule = |svg: &mut String, percent: f64, style: &str| {
-        let y = BOTTOM - percent * PER_PERCENT;
-        writeln!(
-            svg,
-            r#"<line x1="{LEFT}" y1="{y:.1}" x2="760" y2="{y:.1}" {style}/>"#
-        )
-    };
-    svg += r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 780 320" width="780" height="320" "#;
-    svg += "font-family=\"sans-serif\" font-size=\"13\">\n";
-    svg += "<rect width=\"780\" height=\"320\" fill=\"white\"/>\n";
+fn plot(outcomes: &[Outcome], path: &str) -> Result<(), Box<dyn error::Error>> {
+    const FONT: (&str, u32) = ("sans-serif", 16);
+    const COLOURS: [RGBColor; 3] = [
+        RGBColor(0xd5, 0x5e, 0x00),
+        RGBColor(0x00, 0x72, 0xb2),
+        RGBColor(0x00, 0x9e, 0x73),
+    ];
+
+    let page = SVGBackend::new(path, (780, 320)).into_drawing_area();
+    page.fill(&WHITE)?;
     let title = format!(
         "Each endpoint's share of the messages: {ENDPOINTS} endpoints on {DCIS} DCIs (emulated)"
     );
-    text(&mut svg, 390.0, 22.0, "middle", &title)?;
-    for percent in (0..=25).step_by(5).map(f64::from) {
-        rule(&mut svg, percent, r##"stroke="#ddd""##)?;
-        text(
-            &mut svg,
-            LEFT - 8.0,
-            BOTTOM - percent * PER_PERCENT + 4.0,
-            "end",
-            &format!("{percent}%"),
-        )?;
+    let panels = page
+        .margin(8, 0, 0, 0)
+        .titled(&title, FONT)?
+        .split_evenly((1, outcomes.len()));
+    let count = ENDPOINTS as f64;
+    for ((outcome, panel), colour) in outcomes.iter().zip(panels).zip(COLOURS) {
+        let caption = format!("{}: Jain's index {:.3}", outcome.policy, outcome.fairness());
+        let mut chart = ChartBuilder::on(&panel)
+            .caption(caption, FONT)
+            .margin(10)
+            .x_label_area_size(25)
+            .y_label_area_size(40)
+            .build_cartesian_2d(0.0..count, 0.0..26.0)?;
+        chart
+            .configure_mesh()
+            .x_labels(0)
+            .y_labels(6)
+            .max_light_lines(0)
+            .label_style(FONT)
+            .x_desc("endpoints; dashed is equal")
+            .y_label_formatter(&|percent| format!("{percent}%"))
+            .draw()?;
+        chart.draw_series((0..).map(f64::from).zip(&outcome.delivered).map(
+            |(left, &delivered)| {
+                let percent = 100.0 * f64::from(delivered) / outcome.total();
+                Rectangle::new([(left, 0.0), (left + 0.8, percent)], colour.filled())
+            },
+        ))?;
+        let equal_share = [0.0, count].map(|x| (x, 100.0 / count));
+        chart.draw_series(DashedLineSeries::new(equal_share, 4, 3, BLACK.into()))?;
     }
-    for (panel, (outcome, colour)) in
-        (0..).zip(outcomes.iter().zip(["#d55e00", "#0072b2", "#009e73"]))
-    {
-        let left = LEFT + f64::from(panel) * PANEL;
-        text(&mut svg, left + 112.0, 54.0, "middle", outcome.policy)?;
-        let caption = format!("Jain's index {:.3}", outcome.fairness());
-        text(&mut svg, left + 112.0, 72.0, "middle", &caption)?;
-        text(
-            &mut svg,
-            left + 112.0,
-            BOTTOM + 18.0,
-            "middle",
-            &format!("endpoints 1 to {ENDPOINTS}"),
-        )?;
-        for (bar, &count) in (0..).zip(&outcome.delivered) {
-            let height = 100.0 * f64::from(count) / outcome.total() * PER_PERCENT;
-            let (x, y) = (left + f64::from(bar) * 7.0, BOTTOM - height);
-            writeln!(
-                svg,
-                r#"<rect x="{x}" y="{y:.1}" width="5.5" height="{height:.1}" fill="{colour}"/>"#
-            )?;
-        }
-    }
-    rule(
-        &mut svg,
-        100.0 / ENDPOINTS as f64,
-        r#"stroke="black" stroke-dasharray="4 3""#,
-    )?;
-    text(
-        &mut svg,
-        390.0,
-        310.0,
-        "middle",
-        "The dashed line is an equal share.",
-    )?;
-    Ok(svg + "</svg>\n")
+    Ok(page.present()?)
 }
 
-fn main() -> std::io::Result<()> {
+fn main() -> Result<(), Box<dyn error::Error>> {
     let outcomes = ["dcs", "dcs_quota", "rand"].map(run);
     println!("dc_mlx5 on softnic (emulated): {ENDPOINTS} endpoints, {DCIS} DCIs, {STEPS} steps");
     println!("policy     messages  least   most  Jain's index  longest gap (steps)");
@@ -175,7 +149,7 @@ fn main() -> std::io::Result<()> {
         println!("{policy:<10} {total:>8} {least:>6} {most:>6} {fairness:>13.3} {longest_gap:>20}");
     }
     match std::env::args().find(|argument| argument.ends_with(".svg")) {
-        Some(path) => std::fs::write(path, plot(&outcomes).expect("a string takes any text")),
+        Some(path) => plot(&outcomes, &path),
         None => Ok(()),
     }
 }
