@@ -1,8 +1,5 @@
 //! Macros that declare C items and list what they assume, so that no assumption goes unchecked.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::NonNull;
-
 /// A C expression and the value that our declarations take it to have.
 pub type Fact = (&'static str, u64);
 
@@ -100,6 +97,7 @@ macro_rules! c_functions {
             )*
         }
 
+        #[cfg(feature = "system")]
         impl $table {
             #[doc = concat!("Loads `", $soname, "` once, for the life of the process.")]
             ///
@@ -109,7 +107,7 @@ macro_rules! c_functions {
                 static TABLE: ::std::sync::OnceLock<Result<$table, String>> =
                     ::std::sync::OnceLock::new();
                 let load = || {
-                    let library = $crate::declare::Library::open($soname, $package)?;
+                    let library = $crate::library::Library::open($soname, $package)?;
                     Ok($table {$(
                         $field: {
                             let address = library.symbol($symbol, $version)?;
@@ -127,86 +125,4 @@ macro_rules! c_functions {
             }
         }
     };
-}
-
-const RTLD_NOW: c_int = 2;
-
-unsafe extern "C" {
-    fn dlopen(name: *const c_char, flags: c_int) -> *mut c_void;
-    fn dlerror() -> *const c_char;
-    #[cfg(target_env = "gnu")]
-    fn dlvsym(handle: *mut c_void, name: *const c_char, version: *const c_char) -> *mut c_void;
-    #[cfg(not(target_env = "gnu"))]
-    fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
-}
-
-/// Other C libraries have no symbol versions, and bind the default one.
-#[cfg(not(target_env = "gnu"))]
-unsafe fn dlvsym(handle: *mut c_void, name: *const c_char, _: *const c_char) -> *mut c_void {
-    // SAFETY: the caller's contract is that of `dlsym`.
-    unsafe { dlsym(handle, name) }
-}
-
-/// A shared library that is never unloaded, since objects keep pointers into it.
-#[derive(Debug)]
-pub struct Library {
-    handle: NonNull<c_void>,
-    soname: &'static str,
-}
-
-impl Library {
-    /// Loads `soname`; the error suggests installing `package`.
-    pub fn open(soname: &'static str, package: &str) -> Result<Self, String> {
-        let name = format!("{soname}\0");
-        // SAFETY: the name ends in NUL.
-        let handle = unsafe { dlopen(name.as_ptr().cast(), RTLD_NOW) };
-        NonNull::new(handle)
-            .map(|handle| Self { handle, soname })
-            .ok_or_else(|| {
-                // SAFETY: straight after a failure, `dlerror` returns this thread's message.
-                let cause = unsafe { CStr::from_ptr(dlerror()) }.to_string_lossy();
-                format!("{cause}; install rdma-core (on Debian, {package})")
-            })
-    }
-
-    /// Finds one version of a function.
-    pub fn symbol(&self, name: &str, version: &str) -> Result<NonNull<c_void>, String> {
-        let (c_name, c_version) = (format!("{name}\0"), format!("{version}\0"));
-        // SAFETY: the handle is open and both strings end in NUL.
-        let address = unsafe {
-            dlvsym(
-                self.handle.as_ptr(),
-                c_name.as_ptr().cast(),
-                c_version.as_ptr().cast(),
-            )
-        };
-        NonNull::new(address).ok_or_else(|| {
-            format!(
-                "{} lacks {name}@{version}; install rdma-core 32 or later",
-                self.soname
-            )
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Library;
-
-    #[test]
-    fn absence_is_a_reason_that_names_the_fix() {
-        let reason = Library::open("libucrux-absent.so.1", "some-package").unwrap_err();
-        assert!(reason.contains("libucrux-absent.so.1") && reason.contains("some-package"));
-    }
-
-    #[test]
-    #[cfg(target_env = "gnu")]
-    fn a_wrong_version_is_not_bound() {
-        let libc = Library::open("libc.so.6", "libc6").unwrap();
-        assert!(
-            libc.symbol("malloc", "NO_SUCH_1.0")
-                .unwrap_err()
-                .contains("malloc@NO_SUCH_1.0")
-        );
-    }
 }

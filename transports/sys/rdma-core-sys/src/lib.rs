@@ -18,6 +18,9 @@ mod constants;
 #[doc(hidden)]
 pub mod declare;
 mod inline;
+#[cfg(feature = "system")]
+#[doc(hidden)]
+pub mod library;
 mod objects;
 mod queries;
 mod queues;
