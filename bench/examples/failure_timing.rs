@@ -20,9 +20,9 @@ const MOST_DELAY: Duration = Duration::from_millis(100);
 const MOST_PERCENT: f64 = 1.0;
 
 /// Milliseconds from connecting to each kill, spread over the RDMA transports' round of probes.
-const MOMENTS: [u64; 4] = [5, 17, 30, 42];
+const KILL_DELAYS: [u64; 4] = [5, 17, 30, 42];
 /// How long the cost of sleeping is measured, and a death is waited for.
-const SPELL: Duration = Duration::from_secs(1);
+const WINDOW: Duration = Duration::from_secs(1);
 
 /// The software adapter comes last, since its thread outlives its users.
 const TRANSPORTS: [(&str, &str); 5] = [
@@ -44,7 +44,7 @@ fn main() -> ExitCode {
     for (transport, device) in TRANSPORTS {
         let target = Target::new(transport, device).with("IB_RX_QUEUE_LEN", 255);
         let delays = [false, true].map(|sleeps| {
-            let delays = MOMENTS.map(|moment| notice(&target, sleeps, moment));
+            let delays = KILL_DELAYS.map(|moment| notice(&target, sleeps, moment));
             delays.into_iter().fold(Duration::ZERO, Duration::max)
         });
         let [worker, process] = cost_of_sleeping(&target);
@@ -84,7 +84,7 @@ fn watch(entity: &Entity, sleeps: bool, span: Duration) {
     }
 }
 
-/// The time from `SIGKILL` to the error handler, or about [`SPELL`] if that never runs.
+/// The time from `SIGKILL` to the error handler, or about [`WINDOW`] if that never runs.
 fn notice(target: &Target, sleeps: bool, moment: u64) -> Duration {
     let (entity, _endpoint, peer) = connect(target);
     let pid = Pid::from_raw(peer.id() as i32).expect("a process has an id");
@@ -95,7 +95,7 @@ fn notice(target: &Target, sleeps: bool, moment: u64) -> Duration {
         kill_process(pid, Signal::KILL).unwrap();
         killed
     });
-    watch(&entity, sleeps, SPELL);
+    watch(&entity, sleeps, WINDOW);
     let noticed = Instant::now();
     let delay = noticed.checked_duration_since(killer.join().unwrap());
     delay.expect("the endpoint failed while its peer lived")
@@ -110,7 +110,7 @@ fn cost_of_sleeping(target: &Target) -> [f64; 2] {
         clocks.map(|clock| Duration::try_from(clock_gettime(clock)).unwrap())
     };
     let (start, before) = (Instant::now(), used());
-    watch(&entity, true, SPELL);
+    watch(&entity, true, WINDOW);
     let (after, elapsed) = (used(), start.elapsed());
     assert_eq!(entity.failures.take(), []);
     [0, 1].map(|index| 100.0 * (after[index] - before[index]).div_duration_f64(elapsed))

@@ -28,10 +28,10 @@ const TRANSPORTS: [(&str, &str); 6] = [
     ("dc_mlx5", "softnic0:1"),
 ];
 
-/// It does so many units of work inside [`measured`].
+/// Does the given number of units of work inside [`measured`].
 type Load = fn(&Target, u64);
 
-/// Each with its usual size.
+/// Each load's name, its function and the smaller of its two sizes.
 const LOADS: [(&str, Load, u64); 7] = [
     ("endpoints", endpoints, 50),
     ("pending", pending, 500),
@@ -118,7 +118,7 @@ fn measured(work: &mut dyn FnMut(&dyn Fn())) {
     std::hint::black_box(before);
 }
 
-/// Each sends and is flushed, and the oldest is closed first.
+/// Opens endpoints, sends and flushes on each, and closes them oldest first.
 fn endpoints(target: &Target, count: u64) {
     let pair = target.pair();
     pair.receiver
@@ -224,7 +224,7 @@ fn rendezvous(target: &Target, count: u64) {
     reversed(target, count, 2000, false);
 }
 
-/// One worker connects to each, has receives posted for it, sends to it, and gives it up.
+/// One worker connects to each peer, posts receives for it, sends to it, and aborts the endpoint.
 fn peers(target: &Target, count: u64) {
     let all = parties(target, count + 1);
     let (hub, others) = all.split_first().expect("there is one more");

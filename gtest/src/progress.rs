@@ -14,7 +14,7 @@ use ucrux::uct::{Completion, EndpointRef, EndpointState, Error, Result, Worker};
 use crate::{Entity, Pair};
 
 /// Idle rounds after which a wait naps instead of yielding.
-const PATIENCE: u32 = 100;
+const YIELDS_BEFORE_NAP: u32 = 100;
 const NAP: Duration = Duration::from_micros(200);
 /// Several of a worker's slow ticks.
 const SETTLING: Duration = Duration::from_millis(25);
@@ -37,7 +37,7 @@ pub trait Progress {
 
     /// Passes the time after `rounds` progress calls in a row that found nothing.
     fn rest(&self, rounds: u32) {
-        if rounds < PATIENCE {
+        if rounds < YIELDS_BEFORE_NAP {
             thread::yield_now();
         } else {
             thread::sleep(NAP);

@@ -73,10 +73,10 @@ pub fn is_readable(worker: &Worker) -> bool {
 /// Waits for a tenth of a second in which `worker` hardly wakes. One that spins never has one.
 #[track_caller]
 pub fn assert_stays_asleep(worker: &Worker) {
-    const SPELL: Duration = Duration::from_millis(100);
+    const WINDOW: Duration = Duration::from_millis(100);
     const MOST_WAKE_UPS: usize = 10;
     worker.wait_until(|| {
-        let end = Instant::now() + SPELL;
+        let end = Instant::now() + WINDOW;
         // Only a wait that lasts counts, so being kept off the processor does not pass for sleep.
         let mut slept = Duration::ZERO;
         for _ in 0..MOST_WAKE_UPS {
@@ -89,6 +89,6 @@ pub fn assert_stays_asleep(worker: &Worker) {
                 slept += start.elapsed();
             }
         }
-        slept >= SPELL * 9 / 10
+        slept >= WINDOW * 9 / 10
     });
 }

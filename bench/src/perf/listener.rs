@@ -21,7 +21,7 @@ use super::{
 use crate::{Failure, Result};
 
 /// How many connections may be silent at once. One more pushes the oldest out.
-const MAX_CALLERS: usize = 32;
+const MAX_SILENT_CLIENTS: usize = 32;
 
 /// The side that is told which test to run.
 #[derive(Debug)]
@@ -61,42 +61,42 @@ impl Server {
     }
 
     fn accept(&self) -> Result<(Channel, Params)> {
-        let mut callers = VecDeque::<Channel>::new();
+        let mut clients = VecDeque::<Channel>::new();
         loop {
             let mut watched = vec![PollFd::new(&self.0, PollFlags::IN)];
-            watched.extend(callers.iter().map(|c| PollFd::new(c, PollFlags::IN)));
+            watched.extend(clients.iter().map(|c| PollFd::new(c, PollFlags::IN)));
             if let Err(error) = poll(&mut watched, None)
                 && error != Errno::INTR
             {
                 return Err(Failure::os("wait for a client", error));
             }
-            for caller in std::mem::take(&mut callers) {
-                match request_of(&caller) {
-                    Ok(Some(params)) => return Ok((caller, params)),
-                    Ok(None) => callers.push_back(caller),
+            for client in std::mem::take(&mut clients) {
+                match request_of(&client) {
+                    Ok(Some(params)) => return Ok((client, params)),
+                    Ok(None) => clients.push_back(client),
                     Err(reason) => {
                         tracing::info!("turned a connection away: {reason}");
-                        let _ = caller.send(&Frame::Failed(reason.to_string()));
+                        let _ = client.send(&Frame::Failed(reason.to_string()));
                     }
                 }
             }
             match self.0.accept() {
-                Ok((stream, _)) => callers.extend(Channel::new(stream)),
+                Ok((stream, _)) => clients.extend(Channel::new(stream)),
                 // Out of descriptors, the listener stays readable: make room, or give up.
-                Err(error) if is_exhaustion(&error) && callers.pop_front().is_none() => {
+                Err(error) if is_exhaustion(&error) && clients.pop_front().is_none() => {
                     return Err(Failure::os("accept a client", error));
                 }
                 Err(_) => {}
             }
-            if callers.len() > MAX_CALLERS {
-                callers.pop_front();
+            if clients.len() > MAX_SILENT_CLIENTS {
+                clients.pop_front();
             }
         }
     }
 }
 
-fn request_of(caller: &Channel) -> Result<Option<Params>> {
-    match caller.try_receive()? {
+fn request_of(client: &Channel) -> Result<Option<Params>> {
+    match client.try_receive()? {
         Some(Frame::Hello(params)) => params.validate().map(|_| Some(params)),
         Some(_) => Err(Failure::new("the first control message must name a test")),
         None => Ok(None),

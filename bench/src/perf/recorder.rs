@@ -12,7 +12,7 @@ use crate::Result;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// How long to go between looks at the system's clock, to see whether a report is due.
-const TICKS_BETWEEN_LOOKS: u64 = 1 << 22;
+const TICKS_BETWEEN_CHECKS: u64 = 1 << 22;
 
 /// With this many, a percentile is within 0.4% of its sample.
 const SIGNIFICANT_DIGITS: u8 = 2;
@@ -130,7 +130,7 @@ impl<'a> Recorder<'a> {
                 self.laps.saturating_record(now.saturating_sub(before));
             }
             before = now;
-            if now.wrapping_sub(looked) > TICKS_BETWEEN_LOOKS {
+            if now.wrapping_sub(looked) > TICKS_BETWEEN_CHECKS {
                 self.report_if_due(next)?;
                 looked = ticks();
                 before = looked;

@@ -21,7 +21,7 @@ const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long the transport has to report a dead peer after the control connection has.
 const TRANSPORT_GRACE: Duration = Duration::from_millis(50);
 /// How long to wait for the explanation of a peer that has left.
-const LAST_WORDS: Duration = Duration::from_millis(20);
+const FAILURE_REASON_TIMEOUT: Duration = Duration::from_millis(20);
 /// As in `ucx_perftest`, the warm-up ends early once it has taken this long.
 const MAX_WARMUP: Duration = Duration::from_millis(100);
 /// A lap is about this many seconds, so that reading the clock takes under 1% of it.
@@ -30,8 +30,8 @@ const LAP_SECONDS: f64 = 2e-6;
 const ENDLESS: u64 = 1 << 62;
 
 /// The bounds of how many idle progress calls go before a yield.
-const MIN_PATIENCE: u32 = 32;
-const MAX_PATIENCE: u32 = 4096;
+const MIN_IDLE_POLLS: u32 = 32;
+const MAX_IDLE_POLLS: u32 = 4096;
 /// A yield that takes longer than this has let another thread run.
 const CONTENDED_YIELD: Duration = Duration::from_micros(5);
 
@@ -71,9 +71,9 @@ pub(super) struct Session<'a> {
     /// Absent in loopback.
     channel: Option<Channel>,
     /// A frame that arrived during a wait.
-    mail: RefCell<Option<Frame>>,
+    received_frame: RefCell<Option<Frame>>,
     disconnected_at: Cell<Option<Instant>>,
-    patience: Cell<u32>,
+    polls_before_yield: Cell<u32>,
 }
 
 impl<'a> Session<'a> {
@@ -89,9 +89,9 @@ impl<'a> Session<'a> {
             test: params.validate()?,
             role,
             channel,
-            mail: RefCell::new(None),
+            received_frame: RefCell::new(None),
             disconnected_at: Cell::new(None),
-            patience: Cell::new(MAX_PATIENCE),
+            polls_before_yield: Cell::new(MAX_IDLE_POLLS),
         })
     }
 
@@ -105,7 +105,7 @@ impl<'a> Session<'a> {
             let _ = channel.send(&Frame::Failed(failure.to_string()));
             return outcome;
         }
-        match channel.receive(LAST_WORDS) {
+        match channel.receive(FAILURE_REASON_TIMEOUT) {
             Err(reason) if !reason.is_lost_peer() => Err(reason),
             _ => outcome,
         }
@@ -148,8 +148,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Notes a progress call of a wait. Whatever can go wrong ends in a spell of idle ones, so only
-    /// those look for failures.
+    /// Counts a progress call of a wait. Any failure leads to a run of idle calls, so only such a
+    /// run checks for one.
     #[inline(always)]
     pub(super) fn count_idle(
         &self,
@@ -158,7 +158,7 @@ impl<'a> Session<'a> {
         idle: &mut u32,
     ) -> Result<()> {
         *idle += u32::from(work == 0);
-        if *idle < self.patience.get() {
+        if *idle < self.polls_before_yield.get() {
             return Ok(());
         }
         *idle = 0;
@@ -169,25 +169,25 @@ impl<'a> Session<'a> {
     #[cold]
     fn rest(&self, engine: &dyn Engine) -> Result<()> {
         engine.check()?;
-        self.collect_mail(engine)?;
+        self.poll_control(engine)?;
         let before = Instant::now();
         thread::yield_now();
-        let patience = match before.elapsed() > CONTENDED_YIELD {
-            true => self.patience.get() / 2,
-            false => self.patience.get() * 2,
+        let polls_before_yield = match before.elapsed() > CONTENDED_YIELD {
+            true => self.polls_before_yield.get() / 2,
+            false => self.polls_before_yield.get() * 2,
         };
-        self.patience
-            .set(patience.clamp(MIN_PATIENCE, MAX_PATIENCE));
+        self.polls_before_yield
+            .set(polls_before_yield.clamp(MIN_IDLE_POLLS, MAX_IDLE_POLLS));
         Ok(())
     }
 
-    fn collect_mail(&self, engine: &dyn Engine) -> Result<()> {
-        let mail = &mut *self.mail.borrow_mut();
-        let (None, Some(channel)) = (&mail, &self.channel) else {
+    fn poll_control(&self, engine: &dyn Engine) -> Result<()> {
+        let received_frame = &mut *self.received_frame.borrow_mut();
+        let (None, Some(channel)) = (&received_frame, &self.channel) else {
             return Ok(());
         };
         match (channel.try_receive(), self.disconnected_at.get()) {
-            (Ok(frame), _) => *mail = frame,
+            (Ok(frame), _) => *received_frame = frame,
             (Err(failure), None) if failure.is_lost_peer() => {
                 self.disconnected_at.set(Some(Instant::now()));
                 engine.probe();
@@ -200,8 +200,8 @@ impl<'a> Session<'a> {
 
     /// The next frame. The peer may need this side's progress before it can send it.
     fn receive(&self, engine: &impl Engine) -> Result<Frame> {
-        self.wait(engine, || self.mail.borrow().is_some())?;
-        self.mail.take().ok_or_else(out_of_step)
+        self.wait(engine, || self.received_frame.borrow().is_some())?;
+        self.received_frame.take().ok_or_else(out_of_step)
     }
 
     fn send(&self, frame: &Frame) -> Result<()> {

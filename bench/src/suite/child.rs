@@ -20,7 +20,7 @@ use crate::{Failure, Result};
 /// A run takes a fraction of a second, so one that takes this long is stuck.
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// Rare enough that looking does not disturb the processes that are being timed.
-const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// How much of the end of the output is kept.
 const OUTPUT_LIMIT: u64 = 1 << 16;
 
@@ -66,7 +66,7 @@ impl Child {
     pub(super) fn wait_until(&mut self, mut is_ready: impl FnMut() -> bool) -> Result<()> {
         let started = Instant::now();
         while started.elapsed() < TIMEOUT {
-            thread::sleep(LOOK_INTERVAL);
+            thread::sleep(POLL_INTERVAL);
             match self
                 .process
                 .try_wait()

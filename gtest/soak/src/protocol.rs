@@ -16,8 +16,9 @@ pub(crate) type Totals = BTreeMap<String, u64>;
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Order {
     /// Connect to this member.
-    Meet { peer: u64, address: Vec<u8> },
-    /// Start nothing new, and report `Settled` once exactly these peers are left and all is in.
+    Connect { peer: u64, address: Vec<u8> },
+    /// Start nothing new, and report `Settled` once exactly these peers are left and all their
+    /// messages have arrived.
     Settle { peers: Vec<u64> },
     /// Go on after a checkpoint.
     Resume,
@@ -30,7 +31,7 @@ pub(crate) enum Report {
     /// The worker's address.
     Ready(Vec<u8>),
     /// It has called `connect` for this peer.
-    Met(u64),
+    Connected(u64),
     /// An operation with this peer failed, or its connection ended.
     Lost { peer: u64, cause: String },
     /// What it has checked since the last such report.

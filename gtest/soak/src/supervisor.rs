@@ -20,8 +20,8 @@ use crate::{
 /// The members with numbers below this never end, so that a leak has time to show.
 const SURVIVORS: u64 = 2;
 const DISTURBANCES_PER_ROUND: usize = 6;
-/// How long the others may take to give their view of a failure.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+/// How long the other members may take to report their side of a failure.
+const FAILURE_REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Each run takes one value of each, so that seeds reach different protocols and shortages.
 const VARIED: [(&str, &[&str]); 6] = [
@@ -49,7 +49,7 @@ struct Supervisor<'a> {
     /// Those that were killed or told to leave, until they have exited.
     ending: BTreeMap<u64, Child>,
     /// Each member that has yet to connect to a peer, and that peer.
-    unmet: BTreeSet<(u64, u64)>,
+    unconnected: BTreeSet<(u64, u64)>,
     histories: [Vec<Usage>; SURVIVORS as usize],
     totals: Totals,
     /// Dropped after the members, which would otherwise complain of broken pipes.
@@ -66,8 +66,8 @@ pub(crate) fn run(options: &Options) -> Outcome {
     while supervisor.histories[0].len() < 3 || started.elapsed().as_secs() < options.seconds {
         supervisor.broadcast(&Order::Resume);
         for _ in 0..DISTURBANCES_PER_ROUND {
-            let calm = Duration::from_millis(supervisor.random.below(400) as u64);
-            supervisor.listen(calm, |_| false)?;
+            let pause = Duration::from_millis(supervisor.random.below(400) as u64);
+            supervisor.listen(pause, |_| false)?;
             supervisor.disturb()?;
         }
         supervisor.checkpoint()?;
@@ -92,7 +92,7 @@ impl<'a> Supervisor<'a> {
             next_id: 0,
             members: BTreeMap::new(),
             ending: BTreeMap::new(),
-            unmet: BTreeSet::new(),
+            unconnected: BTreeSet::new(),
             histories: Default::default(),
             totals: Totals::new(),
         }
@@ -113,8 +113,9 @@ impl<'a> Supervisor<'a> {
     fn disturb(&mut self) -> Outcome {
         let ids: Vec<u64> = self.members.keys().copied().collect();
         let id = self.random.pick(&ids);
-        // Nobody may be about to call a dead member, whose port could be a stranger's by then.
-        let may_end = id >= SURVIVORS && self.unmet.iter().all(|&(_, peer)| peer != id);
+        // No member may be about to connect to a dead one, whose port may belong to another process
+        // by then.
+        let may_end = id >= SURVIVORS && self.unconnected.iter().all(|&(_, peer)| peer != id);
         let member = self.members.get_mut(&id).expect("it was listed");
         let ending = match self.random.below(6) {
             0..3 if may_end => {
@@ -139,7 +140,7 @@ impl<'a> Supervisor<'a> {
     fn retire(&mut self, id: u64) {
         let member = self.members.remove(&id).expect("it was live");
         self.ending.insert(id, member.child);
-        self.unmet.retain(|&(member, _)| member != id);
+        self.unconnected.retain(|&(member, _)| member != id);
     }
 
     fn checkpoint(&mut self) -> Outcome {
@@ -157,7 +158,7 @@ impl<'a> Supervisor<'a> {
 
     fn await_introductions(&mut self) -> Outcome {
         self.expect("starting", |this| {
-            this.unmet.is_empty() && this.members.values().all(|it| it.address.is_some())
+            this.unconnected.is_empty() && this.members.values().all(|it| it.address.is_some())
         })
     }
 
@@ -169,7 +170,11 @@ impl<'a> Supervisor<'a> {
         }
         self.expect("leaving", |this| this.ending.is_empty())?;
 
-        let usages: Outcome<Vec<_>> = self.histories.iter().map(|it| usage::judge(it)).collect();
+        let usages: Outcome<Vec<_>> = self
+            .histories
+            .iter()
+            .map(|it| usage::check_flat(it))
+            .collect();
         let (usages, rounds) = (usages?, self.histories[0].len());
         let (transport, seed) = (&self.options.transport, self.options.seed);
         let seconds = started.elapsed().as_secs();
@@ -188,7 +193,7 @@ impl<'a> Supervisor<'a> {
         (self.members.values()).for_each(|member| member.child.order(order));
     }
 
-    /// Allows a member that hangs the time to say what it waits for.
+    /// Waits for `is_done`, long enough for a member that hangs to report what it waits for.
     fn expect(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) -> Outcome {
         self.listen(self.options.deadline() * 3 / 2, &is_done)?;
         ensure!(is_done(self), "{what} hangs");
@@ -212,8 +217,8 @@ impl<'a> Supervisor<'a> {
                 let child = self.ending.remove(&id);
                 child.ok_or(format!("member {id} ended unasked"))?.reap()?;
             }
-            Some(Report::Ready(address)) => self.introduce(id, address),
-            Some(Report::Met(peer)) => drop(self.unmet.remove(&(id, peer))),
+            Some(Report::Ready(address)) => self.connect_to_all(id, address),
+            Some(Report::Connected(peer)) => drop(self.unconnected.remove(&(id, peer))),
             Some(Report::Lost { peer, cause }) => ensure!(
                 !self.are_alive(id, peer),
                 "member {id} lost member {peer}, which lives: {cause}{}",
@@ -238,10 +243,11 @@ impl<'a> Supervisor<'a> {
         self.members.contains_key(&one) && self.members.contains_key(&other)
     }
 
-    /// The further losses among live members, a line for each. The side that ends a connection
-    /// revokes its keys before it reports, so the first report may tell of a mere consequence.
+    /// The other connection failures that live members report, a line for each. The side that ends
+    /// a connection revokes its keys before it reports, so the first report may be only a
+    /// consequence.
     fn other_losses(&self) -> String {
-        let (end, mut lines) = (Instant::now() + LAST_WORDS, String::new());
+        let (end, mut lines) = (Instant::now() + FAILURE_REPORT_TIMEOUT, String::new());
         while let Some(left) = end.checked_duration_since(Instant::now())
             && let Ok((id, report)) = self.events.1.recv_timeout(left)
         {
@@ -255,7 +261,7 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Has a new member and each of the others connect to each other at once.
-    fn introduce(&mut self, id: u64, address: Vec<u8>) {
+    fn connect_to_all(&mut self, id: u64, address: Vec<u8>) {
         let Some(new) = self.members.get_mut(&id) else {
             return;
         };
@@ -265,9 +271,9 @@ impl<'a> Supervisor<'a> {
                 if let Some(address) = self.members[&peer].address.clone()
                     && self.members[&member].address.is_some()
                 {
-                    let order = Order::Meet { peer, address };
+                    let order = Order::Connect { peer, address };
                     self.members[&member].child.order(&order);
-                    self.unmet.insert((member, peer));
+                    self.unconnected.insert((member, peer));
                 }
             }
         }

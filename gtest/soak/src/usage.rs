@@ -34,7 +34,7 @@ impl Usage {
 
 /// Checks one process's usage at three or more checkpoints, and describes it. A leak lifts even the
 /// lowest value of the last third above the highest of the first.
-pub(crate) fn judge(history: &[Usage]) -> Outcome<String> {
+pub(crate) fn check_flat(history: &[Usage]) -> Outcome<String> {
     let third = history.len() / 3;
     let mut summary = String::new();
     for (index, (name, slack)) in RESOURCES.into_iter().enumerate() {

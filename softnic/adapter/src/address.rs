@@ -7,9 +7,10 @@ use ucrux_rdma_core_sys::{
     IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V1, IBV_GID_TYPE_ROCE_V2, ibv_ah_attr,
 };
 
+use crate::layout::av;
 use crate::memory::BigEndian;
 use crate::os::{EHOSTUNREACH, Errno};
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 /// The kind of network that a port is attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,9 +44,9 @@ impl std::str::FromStr for LinkLayer {
 }
 
 /// Identifies a card on its fabric. It is the LID on InfiniBand, and ends every MAC and GID.
-pub(crate) type Station = u16;
+pub(crate) type NodeId = u16;
 
-pub(crate) const LAST_STATION: Station = 0xbfff;
+pub(crate) const LAST_NODE_ID: NodeId = 0xbfff;
 pub(crate) const PORT: u8 = 1;
 pub(crate) const GID_TABLE_LEN: u32 = 8;
 pub(crate) const VECTOR_LEN: usize = 48;
@@ -61,15 +62,15 @@ const GRH_PRESENT: u32 = 1 << 30;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Port {
     pub(crate) link_layer: LinkLayer,
-    pub(crate) station: Station,
-    /// Part of the MAC and GIDs, to tell a port from an earlier one at the same station.
+    pub(crate) node_id: NodeId,
+    /// Part of the MAC and GIDs, to tell a port from an earlier one at the same node id.
     pub(crate) salt: u8,
 }
 
 /// Where a packet is going, as its headers would say.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Path {
-    pub(crate) station: Station,
+    pub(crate) node_id: NodeId,
     /// Zero on InfiniBand.
     pub(crate) mac: u64,
     /// Zero without a global route header.
@@ -79,7 +80,7 @@ pub(crate) struct Path {
 
 impl Port {
     fn host(&self) -> u32 {
-        u32::from(self.salt) << 16 | u32::from(self.station)
+        u32::from(self.salt) << 16 | u32::from(self.node_id)
     }
 
     pub(crate) fn is_ethernet(&self) -> bool {
@@ -87,7 +88,7 @@ impl Port {
     }
 
     pub(crate) fn lid(&self) -> u16 {
-        if self.is_ethernet() { 0 } else { self.station }
+        if self.is_ethernet() { 0 } else { self.node_id }
     }
 
     /// A GID and its type. RoCE has the table of an interface with one IPv4 address.
@@ -124,7 +125,7 @@ impl Port {
     }
 
     /// Checks the local half of `attr`, which is all that a DCT or DCI is given.
-    pub(crate) fn check_source(&self, attr: &ibv_ah_attr) -> Result<(), Breach> {
+    pub(crate) fn check_source(&self, attr: &ibv_ah_attr) -> Result<(), Violation> {
         let index = attr.grh.sgid_index;
         ensure!(
             attr.port_num == PORT,
@@ -166,34 +167,34 @@ impl Port {
             let source = self.gid(attr.grh.sgid_index.into());
             let same_family = |(source, _): &(u128, u32)| source & !HOST_BITS == gid & !HOST_BITS;
             let (_, kind) = source.filter(same_family).ok_or(EHOSTUNREACH)?;
-            vector[12] = rate | (attr.sl & 7) << 1;
+            vector[av::RATE_SL] = rate | (attr.sl & 7) << 1;
             if kind == IBV_GID_TYPE_ROCE_V2 {
-                vector.set_be16(14, FIRST_UDP_PORT | attr.grh.flow_label as u16);
+                vector.set_be16(av::RLID, FIRST_UDP_PORT | attr.grh.flow_label as u16);
             }
             let mac = MAC_PREFIX | (gid & HOST_BITS) as u64;
-            vector[20..26].copy_from_slice(&mac.to_be_bytes()[2..]);
+            vector[av::RMAC..][..6].copy_from_slice(&mac.to_be_bytes()[2..]);
         } else {
-            vector[12] = rate | attr.sl;
-            vector[13] = attr.src_path_bits & 0x7f;
-            vector.set_be16(14, attr.dlid);
+            vector[av::RATE_SL] = rate | attr.sl;
+            vector[av::PATH_BITS] = attr.src_path_bits & 0x7f;
+            vector.set_be16(av::RLID, attr.dlid);
             route |= GRH_PRESENT;
         }
         if attr.is_global != 0 {
-            vector[26] = attr.grh.traffic_class;
-            vector[27] = attr.grh.hop_limit;
-            vector.set_be32(28, route);
-            vector[32..].copy_from_slice(&attr.grh.dgid.raw);
+            vector[av::TRAFFIC_CLASS] = attr.grh.traffic_class;
+            vector[av::HOP_LIMIT] = attr.grh.hop_limit;
+            vector.set_be32(av::GRH_GID_FL, route);
+            vector[av::RGID..].copy_from_slice(&attr.grh.dgid.raw);
         }
         Ok(vector)
     }
 
     /// Reads the path out of an address vector.
-    pub(crate) fn path(&self, vector: &[u8]) -> Result<Path, Breach> {
-        let (rlid, route) = (vector.be16(14), vector.be32(28));
-        let gid = u128::from(vector.be64(32)) << 64 | u128::from(vector.be64(40));
+    pub(crate) fn path(&self, vector: &[u8]) -> Result<Path, Violation> {
+        let (rlid, route) = (vector.be16(av::RLID), vector.be32(av::GRH_GID_FL));
+        let gid = u128::from(vector.be64(av::RGID)) << 64 | u128::from(vector.be64(av::RGID + 8));
         let index = route >> 20 & 0xff;
         let source = self.gid(index).ok_or_else(|| {
-            Breach::new(
+            Violation::new(
                 "av.grh_gid_fl",
                 format!("entry {index} of the GID table is empty"),
             )
@@ -211,21 +212,21 @@ impl Port {
                 "a global route needs a GID"
             );
             ensure!(
-                (1..=LAST_STATION).contains(&rlid),
+                (1..=LAST_NODE_ID).contains(&rlid),
                 "av.rlid",
                 "{rlid:#x} is no unicast LID"
             );
             source?;
             let gid = if is_global { gid } else { 0 };
             return Ok(Path {
-                station: rlid,
+                node_id: rlid,
                 mac: 0,
                 gid,
-                service_level: vector[12] & 15,
+                service_level: vector[av::RATE_SL] & 15,
             });
         }
         let (source, kind) = source?;
-        let mac = vector.be64(18) & 0xffff_ffff_ffff;
+        let mac = vector.be64(av::RMAC) >> 16;
         ensure!(
             route & GRH_PRESENT == 0,
             "av.grh_gid_fl",
@@ -247,10 +248,10 @@ impl Port {
             "is {rlid:#x}; on RoCE v2 it is a UDP source port, 0xc000 or above"
         );
         Ok(Path {
-            station: mac as Station,
+            node_id: mac as NodeId,
             mac,
             gid,
-            service_level: vector[12] >> 1 & 7,
+            service_level: vector[av::RATE_SL] >> 1 & 7,
         })
     }
 }
@@ -258,7 +259,7 @@ impl Port {
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.mac {
-            0 => write!(f, "lid={:#x}", self.station)?,
+            0 => write!(f, "lid={:#x}", self.node_id)?,
             mac => write!(f, "mac={mac:012x}")?,
         }
         if self.gid != 0 {

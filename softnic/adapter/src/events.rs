@@ -8,8 +8,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use crate::lock;
-use crate::os::{self, Errno, Watch, errno_of};
-use crate::report::{Breach, ensure};
+use crate::os::{self, Errno, PollFd, errno_of};
+use crate::report::{Violation, ensure};
 
 /// How long a destroy waits for another thread's acknowledgement. libibverbs waits for ever.
 const ACKNOWLEDGE_WITHIN: Duration = Duration::from_secs(2);
@@ -54,7 +54,7 @@ impl EventQueue {
         }
     }
 
-    pub(crate) fn acknowledge(&self, object: usize, count: u32) -> Result<(), Breach> {
+    pub(crate) fn acknowledge(&self, object: usize, count: u32) -> Result<(), Violation> {
         let mut state = lock(&self.state);
         let owed = state.unacknowledged.remove(&object).unwrap_or(0);
         self.acknowledged.notify_all();
@@ -70,12 +70,12 @@ impl EventQueue {
     }
 
     /// Discards the unread events of an object being destroyed, and waits out those that were read.
-    pub(crate) fn retire(&self, object: usize) -> Result<(), Breach> {
+    pub(crate) fn retire(&self, object: usize) -> Result<(), Violation> {
         let mut state = lock(&self.state);
         let before = state.unread.len();
         state.unread.retain(|event| event.0 != object);
         for _ in state.unread.len()..before {
-            let mut watch = [Watch::new(self.fd(), false)];
+            let mut watch = [PollFd::new(self.fd(), false)];
             os::poll(&mut watch, Duration::ZERO);
             if watch[0].is_readable() {
                 // Failure means that a reader took the count, and will find no event for it.

@@ -10,12 +10,13 @@
 //! - A runner supplies time and carries the packets. `threaded` does so from a thread, over Unix
 //!   sockets between processes. `stepped` (the `testing` feature) does so when asked, from a seed.
 //!
-//! Misuse that hardware would punish obscurely, or not at all, is reported as a *violation*.
+//! Misuse that hardware would fail on obscurely, or not at all, is reported as a *violation*.
 
 mod address;
 mod card;
 mod device;
 mod events;
+mod layout;
 mod memory;
 mod os;
 mod random;

@@ -38,7 +38,7 @@ unsafe extern "C" {
         in_child: extern "C" fn(),
     ) -> i32;
     fn ppoll(
-        fds: *mut Watch,
+        fds: *mut PollFd,
         count: c_ulong,
         timeout: *const [i64; 2],
         mask: *const SignalSet,
@@ -64,13 +64,13 @@ pub(crate) fn semaphore() -> Result<File, Errno> {
 /// C's `pollfd`.
 #[repr(C)]
 #[derive(Debug)]
-pub(crate) struct Watch {
+pub(crate) struct PollFd {
     fd: RawFd,
     wanted: i16,
     ready: i16,
 }
 
-impl Watch {
+impl PollFd {
     const IN: i16 = 1;
     const OUT: i16 = 4;
 
@@ -90,13 +90,13 @@ impl Watch {
 }
 
 /// Waits for a descriptor or the timeout. An interruption counts as a timeout.
-pub(crate) fn poll(watches: &mut [Watch], timeout: Duration) {
+pub(crate) fn poll(poll_fds: &mut [PollFd], timeout: Duration) {
     let timeout = [timeout.as_secs() as i64, timeout.subsec_nanos().into()];
     // SAFETY: the pointer and count describe the slice.
     unsafe {
         ppoll(
-            watches.as_mut_ptr(),
-            watches.len() as c_ulong,
+            poll_fds.as_mut_ptr(),
+            poll_fds.len() as c_ulong,
             &timeout,
             null(),
         )

@@ -11,12 +11,12 @@ const KEPT: usize = 1024;
 
 /// A broken rule, and the field that breaks it.
 #[derive(Debug)]
-pub(crate) struct Breach {
+pub(crate) struct Violation {
     field: &'static str,
     rule: String,
 }
 
-impl Breach {
+impl Violation {
     pub(crate) fn new(field: &'static str, rule: impl Into<String>) -> Self {
         Self {
             field,
@@ -25,17 +25,17 @@ impl Breach {
     }
 }
 
-impl Display for Breach {
+impl Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {}", self.field, self.rule)
     }
 }
 
-/// Returns a [`Breach`] of the field, with a formatted rule, unless the condition holds.
+/// Returns a [`Violation`] of the field, with a formatted rule, unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $field:expr, $($rule:tt)+) => {
         if !$condition {
-            return Err($crate::report::Breach::new($field, format!($($rule)+)).into());
+            return Err($crate::report::Violation::new($field, format!($($rule)+)).into());
         }
     };
 }
@@ -58,8 +58,8 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(crate) fn violation(&self, subject: impl Display, breach: Breach) {
-        let message = format!("{subject}: {breach}");
+    pub(crate) fn violation(&self, subject: impl Display, violation: Violation) {
+        let message = format!("{subject}: {violation}");
         let mut violations = lock(&self.violations);
         if violations.len() < KEPT {
             print(format_args!("violation: {message}"));

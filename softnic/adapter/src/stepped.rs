@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ucrux_rdma_core_sys::ibv_device;
 
-use crate::address::{Port, Station};
+use crate::address::{NodeId, Port};
 use crate::card::packet::{Body, Packet, Request};
 use crate::card::{Card, Injected};
 use crate::device::{Device, SUBSTITUTE};
@@ -18,8 +18,8 @@ use crate::{LinkLayer, lock};
 /// Small, so that modest messages take several packets and so overtake each other.
 const SEGMENT: u32 = 4096;
 const STEP: Duration = Duration::from_micros(100);
-/// Steps without achievement after which [`Fabric::settle`] takes retries to be endless.
-const PATIENCE: u32 = 200;
+/// Steps without progress after which [`Fabric::settle`] takes retries to be endless.
+const MAX_IDLE_STEPS: u32 = 200;
 
 /// Faults that strike at random. Each is a probability from 0 to below 1.
 #[derive(Clone, Copy, Debug, Default)]
@@ -74,7 +74,7 @@ struct Node {
 
 /// Packets that stay in order: one queue pair's requests to one card, or the replies to them.
 struct Flow {
-    key: (Station, Station, u32, bool),
+    key: (NodeId, NodeId, u32, bool),
     packets: VecDeque<Packet>,
 }
 
@@ -83,7 +83,7 @@ struct State {
     random: Random,
     chaos: Chaos,
     now: Duration,
-    /// Station `n` is at index `n - 1`.
+    /// Node `n` is at index `n - 1`.
     nodes: Vec<Node>,
     flows: Vec<Flow>,
     losses: Vec<Matcher>,
@@ -116,7 +116,7 @@ pub struct Fabric {
 #[derive(Clone, Debug)]
 pub struct Adapter {
     fabric: Fabric,
-    station: Station,
+    node_id: NodeId,
     device: Arc<Device>,
 }
 
@@ -148,10 +148,10 @@ impl Fabric {
     /// Attaches another card. Any number of contexts may share one.
     pub fn add_adapter(&self) -> Adapter {
         let mut state = lock(&self.state);
-        let station = state.nodes.len() as Station + 1;
+        let node_id = state.nodes.len() as NodeId + 1;
         let port = Port {
             link_layer: state.link_layer,
-            station,
+            node_id,
             salt: state.random.next() as u8,
         };
         let random = Random::from_seed(state.random.next());
@@ -167,7 +167,7 @@ impl Fabric {
         });
         Adapter {
             fabric: self.clone(),
-            station,
+            node_id,
             device,
         }
     }
@@ -207,10 +207,14 @@ impl Fabric {
     /// Steps until nothing is left but retries that get nowhere, such as towards an empty queue.
     pub fn settle(&self) {
         let mut state = lock(&self.state);
-        let (mut achieved, mut futile) = (state.achievements(), 0);
-        while futile < PATIENCE && state.step() {
-            let before = std::mem::replace(&mut achieved, state.achievements());
-            futile = if achieved == before { futile + 1 } else { 0 };
+        let (mut progress, mut idle_steps) = (state.progress_count(), 0);
+        while idle_steps < MAX_IDLE_STEPS && state.step() {
+            let before = std::mem::replace(&mut progress, state.progress_count());
+            idle_steps = if progress == before {
+                idle_steps + 1
+            } else {
+                0
+            };
         }
     }
 
@@ -251,19 +255,19 @@ impl Adapter {
 
     /// Stops or resumes the card. Requests to it wait, and do not time out.
     pub fn pause(&self, paused: bool) {
-        lock(&self.fabric.state).nodes[usize::from(self.station) - 1].is_paused = paused;
+        lock(&self.fabric.state).nodes[usize::from(self.node_id) - 1].is_paused = paused;
     }
 
     /// Cuts the card off for good. Requests to it, and its own, fail with retries exhausted.
     pub fn kill(&self) {
         let mut state = lock(&self.fabric.state);
-        let node = &mut state.nodes[usize::from(self.station) - 1];
+        let node = &mut state.nodes[usize::from(self.node_id) - 1];
         (node.is_dead, node.is_paused) = (true, false);
         state
             .flows
-            .retain(|flow| flow.key.0 != self.station && flow.key.1 != self.station);
-        for (station, node) in (1..).zip(&state.nodes) {
-            for (device, lost) in [(&node.device, self.station), (&self.device, station)] {
+            .retain(|flow| flow.key.0 != self.node_id && flow.key.1 != self.node_id);
+        for (node_id, node) in (1..).zip(&state.nodes) {
+            for (device, lost) in [(&node.device, self.node_id), (&self.device, node_id)] {
                 let mut card = device.card_to_run();
                 card.lose_responder(lost);
                 card.lose_requester(lost);
@@ -273,16 +277,16 @@ impl Adapter {
 }
 
 impl State {
-    fn achievements(&self) -> u64 {
+    fn progress_count(&self) -> u64 {
         self.nodes
             .iter()
-            .map(|node| node.device.card_to_run().shared.achievements)
+            .map(|node| node.device.card_to_run().shared.progress_count)
             .sum()
     }
 
-    fn node(&self, station: Station) -> Option<&Node> {
+    fn node(&self, node_id: NodeId) -> Option<&Node> {
         self.nodes
-            .get(usize::from(station).checked_sub(1)?)
+            .get(usize::from(node_id).checked_sub(1)?)
             .filter(|node| !node.is_dead)
     }
 
@@ -295,7 +299,7 @@ impl State {
             }
             let device = self.nodes[index].device.clone();
             let mut card = device.card_to_run();
-            let achievements = card.shared.achievements;
+            let progress_count = card.shared.progress_count;
             card.shared.now = self.now;
             card.advance(|| {
                 let is_held = self.random.chance(self.chaos.delay);
@@ -304,7 +308,7 @@ impl State {
             });
             is_busy |= !card.shared.outbox.is_empty();
             self.collect(&mut card);
-            is_busy |= card.shared.achievements != achievements;
+            is_busy |= card.shared.progress_count != progress_count;
             next_timer = next_timer.into_iter().chain(card.next_timer()).min();
         }
         is_busy |= self.deliver();

@@ -1,4 +1,4 @@
-//! An order of turns among small integers.
+//! A round-robin queue of small integers.
 
 /// Marks an index that is not in the queue.
 const ABSENT: u32 = u32::MAX;

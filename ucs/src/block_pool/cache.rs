@@ -49,7 +49,8 @@ impl FreeLists {
 #[derive(Default)]
 pub(super) struct Cache {
     pub(super) free: FreeLists,
-    /// Blocks taken here less blocks returned here. Only the sum over all caches has a meaning.
+    /// Blocks allocated through this cache, minus those freed to it. Only the sum over all caches
+    /// is meaningful.
     pub(super) lent: isize,
     /// The pool's handle is gone, and `lent` has moved to the pool's single count.
     pub(super) closed: bool,

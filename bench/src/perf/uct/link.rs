@@ -76,7 +76,8 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// The story behind an operation's `error`. The error handler has it if the endpoint ended.
+    /// The reason for an operation's `error`. If the endpoint has ended, the error handler has
+    /// recorded it.
     #[cold]
     pub(super) fn explain(&self, error: Error) -> Failure {
         self.worker.progress();

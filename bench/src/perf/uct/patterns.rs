@@ -39,13 +39,13 @@ impl<O: Operation> Sender<'_, O> {
                 }
                 Ok(())
             }
-            unfinished => self.see_through(number, unfinished),
+            unfinished => self.retry_or_wait(number, unfinished),
         }
     }
 
     /// Out of line, so that the loops keep their state in registers.
     #[inline(never)]
-    fn see_through(&mut self, number: u64, mut outcome: Result<Poll<()>, Error>) -> Result<()> {
+    fn retry_or_wait(&mut self, number: u64, mut outcome: Result<Poll<()>, Error>) -> Result<()> {
         let (link, mut idle) = (self.link, 0);
         while outcome == Err(Error::NoResource) {
             link.session.count_idle(link, link.progress(), &mut idle)?;

@@ -109,7 +109,7 @@ impl<'a> Verifier<'a> {
             return Err(Error::NoResource);
         };
         self.note(self.check_result(bytes));
-        // The alarm has the story, so any error will do to stop the loop.
+        // The reason is in `alarm`, so any error will do to stop the loop.
         link.alarm.check().map_err(|_| Error::Canceled)?;
         match kind {
             Kind::Message => fill(number, bytes),

@@ -39,11 +39,11 @@ const SURVEYED: &[Case] = &[
 type Side<'a> = &'a mut dyn FnMut() -> Result<()>;
 /// Times both sides of a row.
 type Timer<'a> = &'a mut dyn FnMut([Side<'_>; 2]) -> Result<Comparison>;
-type Contest = fn(&Context, Timer<'_>) -> Result<Comparison>;
+type Benchmark = fn(&Context, Timer<'_>) -> Result<Comparison>;
 
 /// In place of flags, these say what the plain side does.
 #[rustfmt::skip]
-const COMPARED: &[(Case, usize, Contest)] = &[
+const COMPARED: &[(Case, usize, Benchmark)] = &[
     (("ipc_lat",   Latency,   "a copy into a peer's memory", 0.0,  0.0),   8,            transports::ipc::<8>),
     (("ipc_bw",    Bandwidth, "a copy into a peer's memory", 0.9,  1.0),   LARGE,        transports::ipc::<LARGE>),
     (("ipc_pages", Bandwidth, "a copy for each page",        50.0, 150.0), PAGES * PAGE, transports::pages),
@@ -72,7 +72,7 @@ pub fn gpu_survey_rows(context: &Context) -> Vec<Row> {
 
 /// The rows that are compared with plain calls.
 pub fn gpu_comparison_rows() -> Vec<Row> {
-    let sized = |(case, size, _): &(Case, usize, Contest)| {
+    let sized = |(case, size, _): &(Case, usize, Benchmark)| {
         let mut row = row(case);
         row.size = *size;
         row
@@ -88,8 +88,8 @@ pub fn gpu_name() -> Result<&'static str> {
 /// Runs one of the [`gpu_comparison_rows`] `pairs` times on each side, and checks the bytes.
 pub fn compare_with_cuda(context: &Context, row: &Row, pairs: usize) -> Result<Comparison> {
     let found = COMPARED.iter().find(|(case, ..)| case.0 == row.name);
-    let (.., contest) = found.ok_or_else(|| Failure::usage("that is no GPU row"))?;
-    contest(context, &mut |mut sides| {
+    let (.., benchmark) = found.ok_or_else(|| Failure::usage("that is no GPU row"))?;
+    benchmark(context, &mut |mut sides| {
         // The first call maps memory and compiles the kernel.
         sides.iter_mut().try_for_each(|side| side())?;
         compare_runs(

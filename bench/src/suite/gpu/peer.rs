@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{Failure, Result};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What the peer can be asked to do. It is told which by the index.
 const ROLES: &[Role] = &[
@@ -67,7 +67,7 @@ impl Peer {
     pub(super) fn start(role: u64) -> Result<Self> {
         let start = || {
             let (near, far) = UnixStream::pair()?;
-            near.set_read_timeout(Some(PATIENCE))?;
+            near.set_read_timeout(Some(READ_TIMEOUT))?;
             let mut command = Command::new(env::current_exe()?);
             let process = command.arg("gpu-peer").stdin(OwnedFd::from(far)).spawn()?;
             io::Result::Ok(Self {

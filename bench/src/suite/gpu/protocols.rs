@@ -1,4 +1,4 @@
-//! The contests of the protocol layer. This process receives or gets, from the peer's GPU.
+//! The GPU comparisons of the protocol layer. This process receives or gets from the peer's GPU.
 #![allow(unsafe_code)]
 
 use ucrux::{
@@ -157,7 +157,7 @@ pub(super) fn to_memory(context: &Context, time: Timer<'_>) -> Result<Comparison
     Between::connect(context)?.receive_on_host(time, &ours, || ours.clone().into())
 }
 
-/// These, like a vector, are staged.
+/// Raw bytes, like a vector, pass through a staging buffer.
 pub(super) fn to_raw_bytes(context: &Context, time: Timer<'_>) -> Result<Comparison> {
     let ours = Memory::new(LARGE)?;
     // SAFETY: the memory outlives the worker, and is read only after the last receive.

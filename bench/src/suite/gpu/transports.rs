@@ -1,4 +1,4 @@
-//! The contests of the transport layer.
+//! The GPU comparisons of the transport layer.
 #![allow(unsafe_code)]
 
 use std::task::Poll;

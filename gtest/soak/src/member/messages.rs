@@ -32,7 +32,7 @@ pub(super) struct Messages {
     outgoing: Random,
     incoming: Random,
     sent: Counts,
-    /// Tagged messages count once a receive is meant for them.
+    /// What was received. A tagged message counts as soon as a receive is posted for it.
     received: Counts,
     posted: BTreeMap<u64, ReceiveId>,
     /// How many tagged messages the peer had sent when it stopped for the checkpoint.

@@ -69,9 +69,9 @@ struct Member<'a> {
 pub(crate) fn run(id: u64, options: &Options) -> Outcome {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let mut member = Member::new(id, options)?;
-    // Dropping the member revokes its keys, and a peer's complaint of that would have it killed
-    // before it had named the cause.
-    if let Err(error) = obey(&mut member) {
+    // Report the error before dropping the member. That revokes its keys, and a peer's report of a
+    // refused access would have the supervisor kill it before it had named the cause.
+    if let Err(error) = run_orders(&mut member) {
         options.print_failure(&*error);
         process::exit(1);
     }
@@ -79,7 +79,7 @@ pub(crate) fn run(id: u64, options: &Options) -> Outcome {
 }
 
 /// Works and follows orders, until it is told to leave.
-fn obey(member: &mut Member<'_>) -> Outcome {
+fn run_orders(member: &mut Member<'_>) -> Outcome {
     let (sender, orders) = mpsc::channel();
     let waker = member.shared.worker.wake_handle();
     thread::spawn(move || {
@@ -94,7 +94,7 @@ fn obey(member: &mut Member<'_>) -> Outcome {
     let mut reported = Instant::now();
     loop {
         match orders.try_recv() {
-            Ok(Order::Meet { peer, address }) => member.meet(peer, &address)?,
+            Ok(Order::Connect { peer, address }) => member.meet(peer, &address)?,
             Ok(Order::Settle { peers }) => {
                 member.phase = Phase::Settling(peers, Instant::now() + member.options.deadline());
             }
@@ -145,7 +145,7 @@ impl<'a> Member<'a> {
         let seed = Random::new(self.options.seed);
         let link = Link::new(endpoint, (self.id, peer), seed, &mut self.shared)?;
         self.links.push(link);
-        report(&Report::Met(peer))
+        report(&Report::Connected(peer))
     }
 
     fn resume(&mut self) {

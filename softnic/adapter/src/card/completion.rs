@@ -8,9 +8,10 @@ use ucrux_rdma_core_sys::IBV_EVENT_CQ_ERR;
 
 use super::Owner;
 use crate::events::Notifier;
+use crate::layout::cqe;
 use crate::memory::{BigEndian, QueueMemory};
 use crate::os::Errno;
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 /// Why a work request failed.
 pub(crate) mod syndrome {
@@ -114,7 +115,7 @@ impl CompletionRing {
         };
         for index in 0..count {
             ring.entries
-                .write(ring.offset(index) + 63, &[kind::INVALID << 4]);
+                .write(ring.offset(index) + cqe::OP_OWN, &[kind::INVALID << 4]);
         }
         Ok(ring)
     }
@@ -179,7 +180,7 @@ impl CompletionQueue {
         }
     }
 
-    pub(super) fn push(&mut self, completion: &Completion<'_>) -> Result<(), Breach> {
+    pub(super) fn push(&mut self, completion: &Completion<'_>) -> Result<(), Violation> {
         if self.overrun {
             return Ok(());
         }
@@ -190,7 +191,7 @@ impl CompletionQueue {
             self.errors.raise(IBV_EVENT_CQ_ERR);
             let (count, produced) = (self.ring.count, self.produced);
             let rule = format!("overrun: is {consumed} with {produced} written to {count} entries");
-            return Err(Breach::new("consumer index", rule));
+            return Err(Violation::new("consumer index", rule));
         }
         self.write_entry(completion);
         self.produced = self.produced.wrapping_add(1);
@@ -206,25 +207,25 @@ impl CompletionQueue {
 
     fn write_entry(&self, completion: &Completion<'_>) {
         let offset = self.ring.offset(self.produced);
-        let mut entry = [0; 63];
-        entry.set_be16(22, completion.source_lid);
-        entry.set_be32(24, completion.source_word);
-        entry.set_be32(32, completion.shared_queue);
-        entry.set_be32(36, completion.immediate);
-        entry.set_be32(44, completion.len);
+        let mut entry = [0; cqe::OP_OWN];
+        entry.set_be16(cqe::SOURCE_LID, completion.source_lid);
+        entry.set_be32(cqe::SOURCE, completion.source_word);
+        entry.set_be32(cqe::SRQN, completion.shared_queue);
+        entry.set_be32(cqe::IMMEDIATE, completion.immediate);
+        entry.set_be32(cqe::BYTE_COUNT, completion.len);
         if completion.syndrome == syndrome::ABORTED {
-            entry[54] = VENDOR_SYNDROME_ABORTED;
+            entry[cqe::VENDOR_SYNDROME] = VENDOR_SYNDROME_ABORTED;
         }
-        entry[55] = completion.syndrome;
+        entry[cqe::SYNDROME] = completion.syndrome;
         entry.set_be32(
-            56,
+            cqe::OPCODE_QPN,
             u32::from(completion.send_opcode) << 24 | completion.queue_pair,
         );
-        entry.set_be16(60, completion.counter);
+        entry.set_be16(cqe::WQE_COUNTER, completion.counter);
         let format = match completion.scattered.len() {
             0 => 0,
             len @ ..=32 => {
-                // The sender's address is lost however short the data is.
+                // Scattered data overwrites the sender's address, however short it is.
                 entry[..32].fill(0);
                 entry[..len].copy_from_slice(completion.scattered);
                 SCATTERED_32
@@ -239,11 +240,11 @@ impl CompletionQueue {
             format | u8::from(completion.solicited) << 1 | self.ring.owner_bit(self.produced);
         self.ring
             .entries
-            .flag(offset + 63)
+            .flag(offset + cqe::OP_OWN)
             .store(completion.kind << 4 | flags, Ordering::Release);
     }
 
-    pub(super) fn read_doorbell(&mut self) -> Result<(), Breach> {
+    pub(super) fn read_doorbell(&mut self) -> Result<(), Violation> {
         let Some(ring) = self.ring.register.take_ring(ARM_DOORBELL) else {
             return Ok(());
         };

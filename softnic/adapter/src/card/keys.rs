@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Owner;
 use crate::memory::{BigEndian, Dma};
 use crate::random::Random;
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 /// A data segment: a range of local memory, and the key that it is reached with.
 #[derive(Clone, Copy, Debug)]
@@ -70,9 +70,14 @@ impl Keys {
         self.0.retain(|_, region| region.owner != owner);
     }
 
-    pub(super) fn resolve(&self, domain: u32, buffer: Buffer, rights: u32) -> Result<Dma, Breach> {
+    pub(super) fn resolve(
+        &self,
+        domain: u32,
+        buffer: Buffer,
+        rights: u32,
+    ) -> Result<Dma, Violation> {
         let Buffer { len, key, address } = buffer;
-        let unknown = || Breach::new("key", format!("{key:#x} is not registered"));
+        let unknown = || Violation::new("key", format!("{key:#x} is not registered"));
         let region = self.0.get(&key).ok_or_else(unknown)?;
         ensure!(
             region.domain == domain,
@@ -91,7 +96,7 @@ impl Keys {
                 let (base, size) = (region.base, region.memory.len());
                 let rule =
                     format!("{len} bytes at {address:#x} leave the region of {size} at {base:#x}");
-                Breach::new("address", rule)
+                Violation::new("address", rule)
             })
     }
 
@@ -102,7 +107,7 @@ impl Keys {
         buffers: &[Buffer],
         (mut offset, mut len): (u32, u32),
         rights: u32,
-    ) -> Result<Vec<Dma>, Breach> {
+    ) -> Result<Vec<Dma>, Violation> {
         let mut parts = Vec::new();
         for buffer in buffers {
             let skipped = offset.min(buffer.len);

@@ -27,11 +27,11 @@ use self::packet::{Body, Packet, Reply};
 use self::queue_pair::QueuePair;
 use self::receive_queue::ReceiveQueue;
 pub(crate) use self::responder::Injected;
-use crate::address::{Port, Station};
+use crate::address::{NodeId, Port};
 use crate::memory::QueueMemory;
 use crate::os::{EINVAL, Errno};
 use crate::random::Random;
-use crate::report::{self, Breach, Name, Report};
+use crate::report::{self, Name, Report, Violation};
 
 pub(crate) const MAX_MESSAGE: u32 = 1 << 30;
 pub(crate) const MAX_READS: u8 = 16;
@@ -58,8 +58,8 @@ pub(crate) struct Shared {
     pub(crate) shared_queues: BTreeMap<u32, ReceiveQueue>,
     /// Packets for the runner to carry, in order.
     pub(crate) outbox: Vec<Packet>,
-    /// Counts completions and accepted packets, by which a runner tells work from waiting.
-    pub(crate) achievements: u64,
+    /// Counts completions and accepted packets, so that a runner can tell work from waiting.
+    pub(crate) progress_count: u64,
     last_epoch: u64,
 }
 
@@ -71,14 +71,14 @@ impl Shared {
     }
 
     fn complete(&mut self, queue: u32, source: Name, completion: &Completion<'_>) {
-        self.achievements += 1;
+        self.progress_count += 1;
         self.trace(format_args!("{source} cqe {completion}"));
-        if let Some(Err(breach)) = self
+        if let Some(Err(violation)) = self
             .completion_queues
             .get_mut(&queue)
             .map(|q| q.push(completion))
         {
-            self.report.violation(Name("cq", queue), breach);
+            self.report.violation(Name("cq", queue), violation);
         }
     }
 
@@ -102,8 +102,9 @@ pub(crate) struct Card {
     registers: Vec<Register>,
     /// The queue pairs that have something to do or to wait for.
     active: BTreeSet<u32>,
-    /// For each requester whose last packet was refused, the epoch whose remainder is dropped.
-    refused: BTreeMap<(Station, u32), u64>,
+    /// For each requester whose last packet was refused, that packet's epoch. Later packets of the
+    /// same epoch are dropped.
+    refused: BTreeMap<(NodeId, u32), u64>,
     last_number: u32,
 }
 
@@ -125,7 +126,7 @@ impl Card {
                 completion_queues: BTreeMap::new(),
                 shared_queues: BTreeMap::new(),
                 outbox: Vec::new(),
-                achievements: 0,
+                progress_count: 0,
             },
             queue_pairs: BTreeMap::new(),
             registers: Vec::new(),
@@ -248,10 +249,15 @@ impl Card {
                     .queue_pairs
                     .get(&number)
                     .filter(|_| register.queues.contains(&number));
-                let unknown = || Err(Breach::new("doorbell", "rung on another queue's register"));
-                if let Err(breach) = qp.map_or_else(unknown, |qp| qp.send.check_doorbell(ring)) {
+                let unknown = || {
+                    Err(Violation::new(
+                        "doorbell",
+                        "rung on another queue's register",
+                    ))
+                };
+                if let Err(violation) = qp.map_or_else(unknown, |qp| qp.send.check_doorbell(ring)) {
                     let name = qp.map_or(Name("qp", number), |qp| qp.spec.name);
-                    self.shared.report.violation(name, breach);
+                    self.shared.report.violation(name, violation);
                 }
             }
         }
@@ -261,8 +267,8 @@ impl Card {
     pub(crate) fn advance(&mut self, mut hold_back: impl FnMut() -> bool) {
         self.read_send_doorbells();
         for (&number, queue) in &mut self.shared.completion_queues {
-            if let Err(breach) = queue.read_doorbell() {
-                self.shared.report.violation(Name("cq", number), breach);
+            if let Err(violation) = queue.read_doorbell() {
+                self.shared.report.violation(Name("cq", number), violation);
             }
         }
         self.active.retain(|number| {
@@ -326,7 +332,7 @@ impl Card {
         let (reply, payload) = match result {
             Ok(payload) => {
                 self.refused.remove(&source);
-                self.shared.achievements += 1;
+                self.shared.progress_count += 1;
                 (Reply::Done, payload)
             }
             Err(reply) => {
@@ -344,20 +350,20 @@ impl Card {
         });
     }
 
-    /// No reply will come from `station`: fails the requests that wait for one.
-    pub(crate) fn lose_responder(&mut self, station: Station) {
+    /// No reply will come from `node_id`: fails the requests that wait for one.
+    pub(crate) fn lose_responder(&mut self, node_id: NodeId) {
         for number in &self.active {
             if let Some(qp) = self.queue_pairs.get_mut(number) {
-                qp.lose_responder(station, &mut self.shared);
+                qp.lose_responder(node_id, &mut self.shared);
             }
         }
     }
 
-    /// No request will come from `station`: gives up its half-received messages.
-    pub(crate) fn lose_requester(&mut self, station: Station) {
-        self.refused.retain(|source, _| source.0 != station);
+    /// No request will come from `node_id`: gives up its half-received messages.
+    pub(crate) fn lose_requester(&mut self, node_id: NodeId) {
+        self.refused.retain(|source, _| source.0 != node_id);
         for qp in self.queue_pairs.values_mut() {
-            qp.abandon_messages(|source| source.0 == station, &mut self.shared);
+            qp.abandon_messages(|source| source.0 == node_id, &mut self.shared);
         }
     }
 }

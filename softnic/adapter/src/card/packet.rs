@@ -1,15 +1,15 @@
 //! What cards send each other, and its form between processes.
 
 use super::wqe::Credential;
-use crate::address::{Path, Station};
+use crate::address::{NodeId, Path};
 
 /// The most payload that a packet from another process may carry.
 pub(crate) const MAX_PAYLOAD: u32 = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Packet {
-    pub(crate) from: Station,
-    pub(crate) to: Station,
+    pub(crate) from: NodeId,
+    pub(crate) to: NodeId,
     /// The queue pair that sent the request.
     pub(crate) requester: u32,
     /// Changes whenever the requester starts over, which outdates everything still under way.
@@ -126,7 +126,7 @@ impl Packet {
         let body = match take!(bytes: u8) {
             0 => Body::Request(Request {
                 path: Path {
-                    station: to,
+                    node_id: to,
                     mac: take!(bytes: u64),
                     gid: take!(bytes: u128),
                     service_level: take!(bytes: u8),
@@ -192,7 +192,7 @@ mod tests {
     fn write(offset: u32, total: u32) -> Packet {
         let request = Request {
             path: Path {
-                station: 2,
+                node_id: 2,
                 mac: 3,
                 gid: 4,
                 service_level: 5,

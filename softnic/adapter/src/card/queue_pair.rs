@@ -13,7 +13,7 @@ use super::send_queue::{SendQueue, SendRing};
 use super::wqe::Target;
 use super::{Owner, Shared};
 use crate::events::Notifier;
-use crate::report::{Breach, Name};
+use crate::report::{Name, Violation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transport {
@@ -42,7 +42,7 @@ pub(crate) enum Receives {
     Shared(u32),
 }
 
-/// What creation fixes.
+/// What is fixed when a queue pair is created.
 #[derive(Debug)]
 pub(crate) struct Spec {
     pub(crate) name: Name,
@@ -70,7 +70,7 @@ pub(crate) struct QueuePair {
     pub(super) receives: Receives,
     /// Messages of which only a part has come.
     pub(super) incoming: BTreeMap<Source, Incoming>,
-    /// It is in error, and has yet to give those up.
+    /// It is in the error state, and has yet to flush `incoming`.
     is_draining: bool,
 }
 
@@ -103,14 +103,14 @@ impl QueuePair {
 
     /// Reads the doorbell record, and returns whether there is anything new to do.
     pub(super) fn read_record(&mut self, shared: &Shared) -> bool {
-        let breach = match self.send.read_record() {
+        let violation = match self.send.read_record() {
             Ok(false) => return false,
             Ok(true) if self.attr.qp_state == IBV_QPS_RTS || self.is_failed() => return true,
-            Ok(true) => Breach::new("state", "work was posted before RTS"),
+            Ok(true) => Violation::new("state", "work was posted before RTS"),
             Err(_) if self.requester.is_broken => return false,
-            Err(breach) => breach,
+            Err(violation) => violation,
         };
-        shared.report.violation(self.spec.name, breach);
+        shared.report.violation(self.spec.name, violation);
         self.requester.is_broken = true;
         true
     }
@@ -135,7 +135,7 @@ impl QueuePair {
     /// Ends all traffic without completions. As on a card, a shared queue loses the entry of a
     /// message that is half in, unless the error state has returned it.
     pub(super) fn stop(&mut self, shared: &mut Shared) {
-        self.start_over(shared);
+        self.restart(shared);
         self.incoming.clear();
         self.is_draining = false;
     }
@@ -145,7 +145,7 @@ impl QueuePair {
             return;
         }
         self.attr.qp_state = IBV_QPS_ERR;
-        self.start_over(shared);
+        self.restart(shared);
         self.is_draining = !self.incoming.is_empty();
         if !self.is_draining {
             self.drain(shared);

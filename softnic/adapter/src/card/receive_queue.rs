@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Owner;
 use super::keys::Buffer;
 use crate::memory::{BigEndian, QueueMemory};
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 pub(crate) const RECEIVE_SLOT: usize = 0;
 /// The key that ends an entry's list of buffers.
@@ -96,7 +96,7 @@ impl ReceiveQueue {
         self.ring.record.set_record(RECEIVE_SLOT, 0);
     }
 
-    pub(super) fn take(&mut self) -> Result<Option<Entry>, Breach> {
+    pub(super) fn take(&mut self) -> Result<Option<Entry>, Violation> {
         let posted = (self.ring.record.record(RECEIVE_SLOT) as u16).wrapping_sub(self.taken);
         if posted == 0 {
             return Ok(None);

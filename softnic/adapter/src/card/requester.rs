@@ -15,8 +15,8 @@ use super::keys::scatter;
 use super::packet::{Body, Packet, Reply, Request};
 use super::queue_pair::QueuePair;
 use super::wqe::{Control, Decoded, MAX_WQE, Operation, Target, flag, opcode};
-use crate::address::Station;
-use crate::report::Breach;
+use crate::address::NodeId;
+use crate::report::Violation;
 
 /// Unanswered bytes per queue pair, with a packet counted as no less than `SMALL_PACKET`.
 const WINDOW: u32 = 256 << 10;
@@ -42,7 +42,7 @@ pub(super) struct Requester {
     /// How many of `works` have been sent in full.
     issued: usize,
     epoch: u64,
-    /// Where the unanswered packets went. There is one such place at a time, even on a DCI.
+    /// The target of the unanswered packets. They all have the same one, even on a DCI.
     target: Target,
     unanswered: u32,
     unanswered_fetches: u8,
@@ -96,19 +96,19 @@ impl QueuePair {
             {
                 return;
             }
-            if let Err(breach) = self.send_packet(target, shared) {
+            if let Err(violation) = self.send_packet(target, shared) {
                 let work = &mut self.requester.works[self.requester.issued];
                 work.fault = Some(syndrome::LOCAL_PROTECTION);
                 let position = work.control.position;
-                self.report_request(position, breach, shared);
+                self.report_request(position, violation, shared);
             }
         }
     }
 
-    fn report_request(&self, position: u16, breach: Breach, shared: &Shared) {
+    fn report_request(&self, position: u16, violation: Violation, shared: &Shared) {
         shared.report.violation(
             format_args!("{} request {position}", self.spec.name),
-            breach,
+            violation,
         );
     }
 
@@ -125,8 +125,8 @@ impl QueuePair {
                     shared.trace(format_args!("{name} wqe {}", Decoded(&control, &operation)));
                     (operation, None)
                 }
-                Err(breach) => {
-                    self.report_request(control.position, breach, shared);
+                Err(violation) => {
+                    self.report_request(control.position, violation, shared);
                     (Operation::default(), Some(syndrome::LOCAL_OPERATION))
                 }
             };
@@ -145,7 +145,7 @@ impl QueuePair {
     }
 
     /// Sends the next piece of the first request that has one. Its data is read only now.
-    fn send_packet(&mut self, target: Target, shared: &mut Shared) -> Result<(), Breach> {
+    fn send_packet(&mut self, target: Target, shared: &mut Shared) -> Result<(), Violation> {
         let state = &mut self.requester;
         let Work {
             control,
@@ -206,7 +206,7 @@ impl QueuePair {
     }
 
     fn transmit(&self, body: Body, payload: Vec<u8>, shared: &mut Shared) {
-        let (from, to) = (shared.port.station, self.requester.target.path.station);
+        let (from, to) = (shared.port.node_id, self.requester.target.path.node_id);
         let (requester, epoch) = (self.spec.name.1, self.requester.epoch);
         shared.outbox.push(Packet {
             from,
@@ -244,7 +244,7 @@ impl QueuePair {
         match delay {
             Ok(delay) => {
                 shared.trace(format_args!("{} retries after {reply:?}", self.spec.name));
-                self.start_over(shared);
+                self.restart(shared);
                 self.requester.retry_at = Some(shared.now + delay);
             }
             Err(syndrome) => self.finish(Some(syndrome), &[], shared),
@@ -290,8 +290,8 @@ impl QueuePair {
                     Some(word) => scatter(&parts, &u64::from_be_bytes(word).to_ne_bytes()),
                     None => scatter(&parts, data),
                 },
-                Err(breach) => {
-                    self.report_request(position, breach, shared);
+                Err(violation) => {
+                    self.report_request(position, violation, shared);
                     return self.finish(Some(syndrome::LOCAL_PROTECTION), &[], shared);
                 }
             }
@@ -358,7 +358,7 @@ impl QueuePair {
     }
 
     /// Forgets everything under way, so that the oldest unfinished request is next.
-    pub(super) fn start_over(&mut self, shared: &mut Shared) {
+    pub(super) fn restart(&mut self, shared: &mut Shared) {
         let state = &self.requester;
         if state
             .works
@@ -381,8 +381,8 @@ impl QueuePair {
         (state.epoch, state.retry_at) = (shared.next_epoch(), None);
     }
 
-    pub(super) fn lose_responder(&mut self, station: Station, shared: &mut Shared) {
-        if self.requester.unanswered > 0 && self.requester.target.path.station == station {
+    pub(super) fn lose_responder(&mut self, node_id: NodeId, shared: &mut Shared) {
+        if self.requester.unanswered > 0 && self.requester.target.path.node_id == node_id {
             self.finish(Some(syndrome::RETRIES_EXHAUSTED), &[], shared);
         }
     }

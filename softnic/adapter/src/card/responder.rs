@@ -9,12 +9,12 @@ use super::packet::{Reply, Request};
 use super::queue_pair::{QueuePair, Receives, Transport};
 use super::receive_queue::Entry;
 use super::wqe::{Credential, opcode};
-use crate::address::Station;
+use crate::address::NodeId;
 use crate::memory::Dma;
-use crate::report::{Breach, Name};
+use crate::report::{Name, Violation};
 
 /// The card and queue pair that a request came from.
-pub(super) type Source = (Station, u32);
+pub(super) type Source = (NodeId, u32);
 
 /// A fault that the runner attaches to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +113,7 @@ impl QueuePair {
                 Err(Reply::NotConnected)
             }
             (Transport::Rc, Credential::Connection, IBV_QPS_RTR | IBV_QPS_RTS)
-                if source == (self.peer.path.station, self.peer.number) =>
+                if source == (self.peer.path.node_id, self.peer.number) =>
             {
                 let (ours, theirs) = (self.attr.rq_psn & INDEX_MASK, request.sequence & INDEX_MASK);
                 if ours == theirs {
@@ -122,7 +122,7 @@ impl QueuePair {
                 let rule = format!("is {ours:#x}, but the peer's sq_psn is {theirs:#x}");
                 shared
                     .report
-                    .violation(self.spec.name, Breach::new("rq_psn", rule));
+                    .violation(self.spec.name, Violation::new("rq_psn", rule));
                 Err(UNREACHABLE)
             }
             _ => Err(UNREACHABLE),
@@ -137,12 +137,15 @@ impl QueuePair {
         right: u32,
         shared: &Shared,
     ) -> Result<Option<Dma>, Reply> {
-        let refuse = |breach: Breach| {
-            shared.trace(format_args!("{} refuses access: {breach}", self.spec.name));
+        let refuse = |violation: Violation| {
+            shared.trace(format_args!(
+                "{} refuses access: {violation}",
+                self.spec.name
+            ));
             FORBIDDEN
         };
         if self.attr.qp_access_flags & right == 0 {
-            return Err(refuse(Breach::new(
+            return Err(refuse(Violation::new(
                 "qp_access_flags",
                 format!("lacks {right:#x}"),
             )));
@@ -236,9 +239,9 @@ impl QueuePair {
             .resolve_list(entry.domain, &entry.buffers, range, right)
         {
             Ok(parts) => parts,
-            Err(breach) => {
+            Err(violation) => {
                 let subject = format_args!("{} entry {}", self.receive_queue_name(), entry.counter);
-                shared.report.violation(subject, breach);
+                shared.report.violation(subject, violation);
                 self.fail_receive(&entry, syndrome::LOCAL_PROTECTION, shared);
                 return Err(Reply::Failed(syndrome::REMOTE_OPERATION));
             }
@@ -278,8 +281,10 @@ impl QueuePair {
         };
         match queue.map_or(Ok(None), |queue| queue.take()) {
             Ok(entry) => entry.ok_or(Reply::ReceiverNotReady(self.attr.min_rnr_timer)),
-            Err(breach) => {
-                shared.report.violation(self.receive_queue_name(), breach);
+            Err(violation) => {
+                shared
+                    .report
+                    .violation(self.receive_queue_name(), violation);
                 Err(Reply::Failed(syndrome::REMOTE_OPERATION))
             }
         }
@@ -304,7 +309,7 @@ impl QueuePair {
     fn complete_receive(
         &self,
         entry: &Entry,
-        (station, requester): Source,
+        (node_id, requester): Source,
         request: &Request,
         scattered: &[u8],
         shared: &mut Shared,
@@ -323,7 +328,7 @@ impl QueuePair {
             source_lid: if shared.port.is_ethernet() {
                 0
             } else {
-                station
+                node_id
             },
             source_word: route << 24 | requester & INDEX_MASK,
             scattered,

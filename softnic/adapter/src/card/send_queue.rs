@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::wqe::{BLOCK, Control, MAX_WQE};
 use crate::memory::{BigEndian, QueueMemory};
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 pub(crate) const SEND_SLOT: usize = 1;
 
@@ -45,7 +45,7 @@ impl SendQueue {
     }
 
     /// Reads the producer index, and returns whether it moved.
-    pub(super) fn read_record(&mut self) -> Result<bool, Breach> {
+    pub(super) fn read_record(&mut self) -> Result<bool, Violation> {
         let produced = self.ring.record.record(SEND_SLOT) as u16;
         let used = produced.wrapping_sub(self.retired);
         let (count, previous) = (self.ring.count, self.produced);
@@ -64,7 +64,7 @@ impl SendQueue {
     }
 
     /// Checks what was written to the register against the record and the ring.
-    pub(super) fn check_doorbell(&self, ring: u64) -> Result<(), Breach> {
+    pub(super) fn check_doorbell(&self, ring: u64) -> Result<(), Violation> {
         let index = (ring >> 40) as u16;
         let behind = self.produced.wrapping_sub(index);
         ensure!(

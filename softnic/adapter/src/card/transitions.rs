@@ -7,7 +7,7 @@ use super::wqe::{Credential, Target};
 use super::{MAX_READS, Shared};
 use crate::address::{PORT, Port};
 use crate::os::{EINVAL, Errno};
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 const STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
 const MASK_BITS: &str = "STATE CUR_STATE EN_SQD_ASYNC_NOTIFY ACCESS_FLAGS PKEY_INDEX PORT QKEY AV \
@@ -69,8 +69,8 @@ impl QueuePair {
         mask: u32,
         shared: &mut Shared,
     ) -> Result<(), Errno> {
-        let refuse = |breach| {
-            shared.report.violation(self.spec.name, breach);
+        let refuse = |violation| {
+            shared.report.violation(self.spec.name, violation);
             EINVAL
         };
         let merged = self.merged(attr, mask, &shared.port).map_err(refuse)?;
@@ -91,13 +91,13 @@ impl QueuePair {
             _ => self.attr = merged,
         }
         if mask & IBV_QP_SQ_PSN != 0 {
-            self.start_over(shared);
+            self.restart(shared);
         }
         Ok(())
     }
 
     /// The attributes as they would be after the change.
-    fn merged(&self, attr: &ibv_qp_attr, mask: u32, port: &Port) -> Result<ibv_qp_attr, Breach> {
+    fn merged(&self, attr: &ibv_qp_attr, mask: u32, port: &Port) -> Result<ibv_qp_attr, Violation> {
         let mut merged = self.attr;
         if mask & IBV_QP_STATE != 0 {
             merged.qp_state = attr.qp_state;
@@ -105,7 +105,7 @@ impl QueuePair {
         let (from, to) = (self.attr.qp_state, merged.qp_state);
         let name = |state: u32| STATES.get(state as usize).unwrap_or(&"an unknown state");
         let change = || format!("{} to {}", name(from), name(to));
-        let illegal = || Breach::new("qp_state", format!("{} is illegal", change()));
+        let illegal = || Violation::new("qp_state", format!("{} is illegal", change()));
         let (required, optional) = masks(self.spec.transport, from, to).ok_or_else(illegal)?;
         let (missing, surplus) = (
             required & !mask,

@@ -6,8 +6,9 @@ use super::MAX_MESSAGE;
 use super::keys::Buffer;
 use super::queue_pair::Transport;
 use crate::address::{Path, Port, VECTOR_LEN};
+use crate::layout::{av, ctrl};
 use crate::memory::BigEndian;
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 pub(crate) const BLOCK: usize = 64;
 pub(crate) const MAX_WQE: usize = 512;
@@ -81,21 +82,21 @@ pub(super) struct Control {
 
 impl Control {
     pub(super) fn decode(segment: &[u8], position: u16, available: u16) -> Self {
-        let units = segment[7];
+        let units = segment[ctrl::DS];
         let blocks = u16::from(units).div_ceil(4).clamp(1, available);
-        let immediate = segment.be32(12);
+        let immediate = segment.be32(ctrl::IMMEDIATE);
         Self {
             position,
             blocks,
-            opcode: segment[3],
+            opcode: segment[ctrl::OPCODE],
             units,
-            flags: segment[11],
+            flags: segment[ctrl::FLAGS],
             immediate,
         }
     }
 }
 
-/// What a request shows to be let in.
+/// What a request presents for its target to accept it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Credential {
     /// Only its source, which must be the connected peer.
@@ -131,8 +132,8 @@ pub(super) struct Operation {
 struct Segments<'a>(&'a [u8]);
 
 impl<'a> Segments<'a> {
-    fn take(&mut self, len: usize, what: &str) -> Result<&'a [u8], Breach> {
-        let short = || Breach::new("ctrl.ds", format!("leaves no room for the {what} segment"));
+    fn take(&mut self, len: usize, what: &str) -> Result<&'a [u8], Violation> {
+        let short = || Violation::new("ctrl.ds", format!("leaves no room for the {what} segment"));
         let (segment, rest) = self.0.split_at_checked(len).ok_or_else(short)?;
         self.0 = rest;
         Ok(segment)
@@ -147,7 +148,7 @@ impl Operation {
         number: u32,
         transport: Transport,
         port: &Port,
-    ) -> Result<Self, Breach> {
+    ) -> Result<Self, Violation> {
         check_control(control, bytes, number)?;
         let mut operation = Self::default();
         let mut segments = Segments(&bytes[16..]);
@@ -156,15 +157,15 @@ impl Operation {
         }
         if transport != Transport::Rc {
             let vector = segments.take(VECTOR_LEN, "address")?;
-            let word = vector.be32(8);
+            let word = vector.be32(av::DQP_DCT);
             ensure!(
                 word & EXTENDED_ADDRESS != 0,
                 "av.dqp_dct",
                 "needs bit 31: no compact addresses"
             );
             let credential = match transport {
-                Transport::Ud => Credential::QueueKey(vector.be32(0)),
-                _ => Credential::DcKey(vector.be64(0)),
+                Transport::Ud => Credential::QueueKey(vector.be32(av::KEY)),
+                _ => Credential::DcKey(vector.be64(av::KEY)),
             };
             operation.target = Some(Target {
                 path: port.path(vector)?,
@@ -177,7 +178,7 @@ impl Operation {
             (operation.remote_address, operation.remote_key) = (remote.be64(0), remote.be32(8));
             ensure!(remote.be32(12) == 0, "raddr.reserved", "must be zero");
         }
-        let width = if bytes[0] == 8 { 4 } else { 8 };
+        let width = if bytes[ctrl::OPMOD] == 8 { 4 } else { 8 };
         if opcode::is_atomic(control.opcode) {
             operation.operands = decode_operands(control.opcode, width, &mut segments)?;
         }
@@ -197,7 +198,7 @@ impl Operation {
         Ok(operation)
     }
 
-    fn decode_data(&mut self, opcode: u8, mut segments: Segments<'_>) -> Result<(), Breach> {
+    fn decode_data(&mut self, opcode: u8, mut segments: Segments<'_>) -> Result<(), Violation> {
         while !segments.0.is_empty() {
             let count = segments.0.be32(0);
             if count & INLINE == 0 {
@@ -235,7 +236,7 @@ impl Operation {
     }
 }
 
-fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Breach> {
+fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Violation> {
     let Control {
         position,
         opcode,
@@ -243,7 +244,11 @@ fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Bre
         flags,
         ..
     } = *control;
-    let (modifier, index, named) = (bytes[0], bytes.be16(1), bytes.be32(4) >> 8);
+    let (modifier, index, named) = (
+        bytes[ctrl::OPMOD],
+        bytes.be16(ctrl::INDEX),
+        bytes.be32(ctrl::QPN) >> 8,
+    );
     let is_masked = matches!(
         opcode,
         opcode::MASKED_COMPARE_SWAP | opcode::MASKED_FETCH_ADD
@@ -279,9 +284,13 @@ fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Bre
         "ctrl.opmod",
         "is {modifier}, outside {modifiers:?}"
     );
-    ensure!(bytes[8] == 0, "ctrl.signature", "must be zero");
     ensure!(
-        bytes.be16(9) == 0,
+        bytes[ctrl::SIGNATURE] == 0,
+        "ctrl.signature",
+        "must be zero"
+    );
+    ensure!(
+        bytes.be16(ctrl::STREAM_ID) == 0,
         "ctrl.stream_id",
         "must be zero: there are no DCI streams"
     );
@@ -298,7 +307,7 @@ fn decode_operands(
     opcode: u8,
     width: usize,
     segments: &mut Segments<'_>,
-) -> Result<[u64; 4], Breach> {
+) -> Result<[u64; 4], Violation> {
     let count = if opcode == opcode::MASKED_COMPARE_SWAP {
         4
     } else {

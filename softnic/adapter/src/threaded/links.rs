@@ -1,6 +1,6 @@
 //! The wire between processes: abstract Unix sockets, which vanish with their owner.
 //!
-//! Binding a station's name claims that address. A requester dials each responder once, and
+//! Binding a node id's name claims that address. A requester dials each responder once, and
 //! replies come back on the same connection, so its end tells exactly which work is lost.
 
 use std::io::{self, ErrorKind, Read, Write};
@@ -10,10 +10,10 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use super::process::Private;
-use crate::address::{LAST_STATION, Station};
+use crate::address::{LAST_NODE_ID, NodeId};
 use crate::card::packet::{Body, Packet};
 use crate::card::{Card, Injected, Shared};
-use crate::os::{self, Watch};
+use crate::os::{self, PollFd};
 use crate::report;
 
 /// Part of every socket's name, so that releases with different packets never meet.
@@ -24,15 +24,15 @@ const DATAGRAM_BACKLOG: usize = 16 << 20;
 const CLAIM_ATTEMPTS: u32 = 1000;
 const ACCEPT_PAUSE: Duration = Duration::from_secs(1);
 
-fn socket_address(station: Station) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("ucrux-softnic/{WIRE_VERSION}/{station:04x}"))
+fn socket_address(node_id: NodeId) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("ucrux-softnic/{WIRE_VERSION}/{node_id:04x}"))
 }
 
 #[derive(Debug)]
 struct Link {
     stream: Private<UnixStream>,
     /// Known from the start if we dialled, and otherwise from the first packet.
-    peer: Option<Station>,
+    peer: Option<NodeId>,
     is_dialled: bool,
     is_broken: bool,
     /// The start of a frame: a 32-bit length, then a packet.
@@ -41,7 +41,7 @@ struct Link {
 }
 
 impl Link {
-    fn new(stream: Private<UnixStream>, dialled: Option<Station>) -> io::Result<Self> {
+    fn new(stream: Private<UnixStream>, dialled: Option<NodeId>) -> io::Result<Self> {
         if !os::is_same_user(&stream) {
             return Err(ErrorKind::ConnectionRefused.into());
         }
@@ -72,11 +72,11 @@ impl Link {
                 break;
             };
             let packet = Packet::decode(frame)?;
-            let station = card.shared.port.station;
+            let node_id = card.shared.port.node_id;
             if packet.is_reply() != self.is_dialled
                 || packet.from != *self.peer.get_or_insert(packet.from)
-                || packet.from == station
-                || packet.to != station
+                || packet.from == node_id
+                || packet.to != node_id
             {
                 return None;
             }
@@ -111,11 +111,11 @@ pub(super) struct Links {
 
 impl Links {
     /// Gives the port a random free address, which an earlier process is unlikely to have had.
-    pub(super) fn claim_station(shared: &mut Shared) -> io::Result<Self> {
+    pub(super) fn claim_node_id(shared: &mut Shared) -> io::Result<Self> {
         let mut attempts = 0..CLAIM_ATTEMPTS;
         let listener = loop {
-            shared.port.station = 1 + shared.random.below(LAST_STATION.into()) as Station;
-            match Private::open(|| UnixListener::bind_addr(&socket_address(shared.port.station)?)) {
+            shared.port.node_id = 1 + shared.random.below(LAST_NODE_ID.into()) as NodeId;
+            match Private::open(|| UnixListener::bind_addr(&socket_address(shared.port.node_id)?)) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse && attempts.next().is_some() => {
                 }
                 result => break result?,
@@ -132,20 +132,20 @@ impl Links {
     }
 
     /// Appends what to wait for, in the order that [`Self::receive`] expects.
-    pub(super) fn watch(&mut self, watches: &mut Vec<Watch>) {
+    pub(super) fn watch(&mut self, poll_fds: &mut Vec<PollFd>) {
         self.accept_after.take_if(|time| *time <= Instant::now());
         let listener = if self.accept_after.is_none() {
             self.listener.as_raw_fd()
         } else {
             -1
         };
-        watches.push(Watch::new(listener, false));
-        let watch = |link: &Link| Watch::new(link.stream.as_raw_fd(), !link.output.is_empty());
-        watches.extend(self.links.iter().map(watch));
+        poll_fds.push(PollFd::new(listener, false));
+        let watch = |link: &Link| PollFd::new(link.stream.as_raw_fd(), !link.output.is_empty());
+        poll_fds.extend(self.links.iter().map(watch));
     }
 
-    pub(super) fn receive(&mut self, watches: &[Watch], card: &mut Card) {
-        for (link, watch) in self.links.iter_mut().zip(&watches[1..]) {
+    pub(super) fn receive(&mut self, poll_fds: &[PollFd], card: &mut Card) {
+        for (link, watch) in self.links.iter_mut().zip(&poll_fds[1..]) {
             link.is_broken = watch.is_readable() && link.receive(&mut self.scratch, card).is_none();
         }
         for link in self.links.extract_if(.., |link| link.is_broken) {
@@ -155,7 +155,7 @@ impl Links {
                 None => {}
             }
         }
-        if watches[0].is_readable() {
+        if poll_fds[0].is_readable() {
             self.accept();
         }
     }

@@ -16,7 +16,7 @@ pub use self::process::violations;
 use crate::card::Injected;
 use crate::device::Device;
 use crate::lock;
-use crate::os::{self, Errno, Watch, errno_of};
+use crate::os::{self, Errno, PollFd, errno_of};
 
 /// Doorbells are plain stores, so the thread must poll for them. It sleeps for a fraction of the
 /// time that it has been idle, within these bounds; a packet from another process wakes it at once.
@@ -58,7 +58,7 @@ impl Service {
             return Ok(());
         }
         let stop = Arc::new(os::semaphore()?);
-        let links = Links::claim_station(&mut device.card()?.shared).map_err(errno_of)?;
+        let links = Links::claim_node_id(&mut device.card()?.shared).map_err(errno_of)?;
         let (device, stopped) = (device.clone(), stop.clone());
         let builder = thread::Builder::new().name("softnic".into());
         let thread = os::without_signals(|| builder.spawn(move || run(&device, links, &stopped)));
@@ -89,24 +89,24 @@ fn run(device: &Device, mut links: Links, stop: &File) {
     os::prefer_prompt_wakeups();
     let started = Instant::now();
     let (mut last_work, mut sleep) = (Duration::ZERO, Duration::ZERO);
-    let mut watches = Vec::new();
+    let mut poll_fds = Vec::new();
     loop {
-        watches.clear();
-        watches.push(Watch::new(stop.as_raw_fd(), false));
-        links.watch(&mut watches);
-        os::poll(&mut watches, sleep);
+        poll_fds.clear();
+        poll_fds.push(PollFd::new(stop.as_raw_fd(), false));
+        links.watch(&mut poll_fds);
+        os::poll(&mut poll_fds, sleep);
 
         // Replies leave before the lock is released, so that a program which sees a message and
         // closes the device at once has still acknowledged it.
         let mut card = device.card_to_run();
-        let (now, achievements) = (started.elapsed(), card.shared.achievements);
+        let (now, progress_count) = (started.elapsed(), card.shared.progress_count);
         card.shared.now = now;
-        links.receive(&watches[1..], &mut card);
+        links.receive(&poll_fds[1..], &mut card);
         card.advance(|| false);
         let mut worked_locally = false;
         while !card.shared.outbox.is_empty() {
             for packet in std::mem::take(&mut card.shared.outbox) {
-                if packet.to == card.shared.port.station {
+                if packet.to == card.shared.port.node_id {
                     worked_locally = true;
                     card.receive(packet, Injected::Nothing);
                 } else {
@@ -116,18 +116,18 @@ fn run(device: &Device, mut links: Links, stop: &File) {
             }
         }
         links.flush();
-        if watches[0].is_readable() {
+        if poll_fds[0].is_readable() {
             return;
         }
 
-        let achieved = card.shared.achievements != achievements;
-        if achieved {
+        let progress = card.shared.progress_count != progress_count;
+        if progress {
             last_work = now;
         }
         let until_timer = card
             .next_timer()
             .map_or(LONGEST_SLEEP, |time| time.saturating_sub(now));
-        sleep = match achieved && worked_locally && !device.is_card_wanted() {
+        sleep = match progress && worked_locally && !device.is_card_wanted() {
             true => Duration::ZERO,
             false => ((now - last_work) / IDLE_FRACTION)
                 .min(until_timer)

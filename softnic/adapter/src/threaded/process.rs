@@ -1,4 +1,4 @@
-//! What there is one of in a process, and what a `fork` does to it.
+//! The process's devices and sockets, and what a `fork` does to them.
 
 #![allow(unsafe_code)]
 
@@ -72,7 +72,7 @@ pub(crate) fn device(options: Options) -> Arc<Device> {
     }
     let port = Port {
         link_layer: options.link_layer,
-        station: 0,
+        node_id: 0,
         salt: 0,
     };
     let mut card = Card::new(port, MAX_PAYLOAD, Random::from_entropy(), Arc::default());

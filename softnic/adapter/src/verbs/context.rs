@@ -14,7 +14,7 @@ use crate::card::{MAX_MESSAGE, MAX_READS, Owner};
 use crate::device::{self, Device, copy_c_string};
 use crate::events::{EventQueue, Notifier};
 use crate::os::{EBUSY, EINVAL, ENODATA, Errno};
-use crate::report::Breach;
+use crate::report::Violation;
 
 const CONNECTX_5: u32 = 4119;
 const MELLANOX: u32 = 0x02c9;
@@ -49,8 +49,8 @@ impl Handle<Context> {
 
 impl Context {
     /// Reports a violation, and returns the error that hardware gives for it.
-    pub(super) fn refuse(&self, subject: impl Display, breach: Breach) -> Errno {
-        self.device.report.violation(subject, breach);
+    pub(super) fn refuse(&self, subject: impl Display, violation: Violation) -> Errno {
+        self.device.report.violation(subject, violation);
         EINVAL
     }
 
@@ -60,8 +60,8 @@ impl Context {
         subject: impl Display,
         object: &Arc<Handle<T>>,
     ) -> Result<(), Errno> {
-        object.check_last_use().map_err(|breach| {
-            self.refuse(subject, breach);
+        object.check_last_use().map_err(|violation| {
+            self.refuse(subject, violation);
             EBUSY
         })
     }
@@ -343,7 +343,7 @@ pub(super) unsafe extern "C" fn get_async_event(
 pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
     // SAFETY: the verb's contract; every object that has events starts with its context.
     let (object, context) = unsafe { ((*event).element, share(*(*event).element.cast())) };
-    if let Err(breach) = context.events.acknowledge(object.addr(), 1) {
-        context.refuse("ibv_ack_async_event", breach);
+    if let Err(violation) = context.events.acknowledge(object.addr(), 1) {
+        context.refuse("ibv_ack_async_event", violation);
     }
 }

@@ -18,7 +18,7 @@ use crate::card::completion::{
 use crate::events::{EventQueue, Notifier};
 use crate::lock;
 use crate::os::{EOPNOTSUPP, Errno};
-use crate::report::{Breach, Name, ensure};
+use crate::report::{Name, Violation, ensure};
 
 pub(super) const MAX_ENTRIES: u32 = (1 << 22) - 1;
 
@@ -127,12 +127,12 @@ pub(super) unsafe extern "C" fn create_direct_cq(
             return Err(EOPNOTSUPP);
         }
         let stride = direct.map_or(64, |direct| direct.cqe_size);
-        check(attr, stride).map_err(|breach| context.refuse("create_cq", breach))?;
+        check(attr, stride).map_err(|violation| context.refuse("create_cq", violation))?;
         create(context, attr, stride, channel)
     })
 }
 
-fn check(attr: &ibv_cq_init_attr_ex, stride: u16) -> Result<(), Breach> {
+fn check(attr: &ibv_cq_init_attr_ex, stride: u16) -> Result<(), Violation> {
     let known = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
     ensure!(
         (1..=MAX_ENTRIES).contains(&attr.cqe),
@@ -222,8 +222,8 @@ pub(super) unsafe extern "C" fn destroy_cq(raw: *mut ibv_cq) -> i32 {
             .map(|channel| &channel.events)
             .chain([&context.events])
         {
-            if let Err(breach) = events.retire(raw.addr()) {
-                context.refuse(name, breach);
+            if let Err(violation) = events.retire(raw.addr()) {
+                context.refuse(name, violation);
             }
         }
         // SAFETY: the verb's contract.
@@ -275,7 +275,7 @@ pub(super) unsafe extern "C" fn ack_cq_events(raw: *mut ibv_cq, count: u32) {
         .channel
         .as_ref()
         .map(|channel| channel.events.acknowledge(raw.addr(), count));
-    if let Some(Err(breach)) = result {
-        cq.context.refuse(Name("cq", cq.number), breach);
+    if let Some(Err(violation)) = result {
+        cq.context.refuse(Name("cq", cq.number), violation);
     }
 }

@@ -13,7 +13,7 @@ use crate::card::REGISTER_HALF;
 use crate::card::keys::Region;
 use crate::memory::{Dma, QueueMemory};
 use crate::os::{self, EFAULT, EINVAL, EOPNOTSUPP, Errno};
-use crate::report::{Breach, Name};
+use crate::report::{Name, Violation};
 
 /// A protection domain, or a parent domain that pairs one with a thread domain.
 pub(super) struct Domain {
@@ -189,7 +189,7 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
     let domain = unsafe { Handle::<Domain>::share(pd) };
     object(|| {
         let context = domain.context.clone();
-        let refuse = |field, rule| Err(context.refuse("ibv_reg_mr", Breach::new(field, rule)));
+        let refuse = |field, rule| Err(context.refuse("ibv_reg_mr", Violation::new(field, rule)));
         let (start, writable) = (
             addr.expose_provenance(),
             rights & IBV_ACCESS_LOCAL_WRITE != 0,
@@ -254,7 +254,7 @@ pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_att
         context
             .port
             .check_source(attr)
-            .map_err(|breach| context.refuse("ibv_create_ah", breach))?;
+            .map_err(|violation| context.refuse("ibv_create_ah", violation))?;
         let vector = QueueMemory::new(VECTOR_LEN)?;
         vector.write(0, &context.port.vector(attr)?);
         let raw = ibv_ah {

@@ -4,7 +4,7 @@ use std::cell::UnsafeCell;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 /// State that lies behind a structure from `verbs.h`.
 pub(super) trait Object {
@@ -65,7 +65,7 @@ impl<T: Object> Handle<T> {
     }
 
     /// Checks that only C's reference and this one remain.
-    pub(super) fn check_last_use(self: &Arc<Self>) -> Result<(), Breach> {
+    pub(super) fn check_last_use(self: &Arc<Self>) -> Result<(), Violation> {
         let uses = Arc::strong_count(self) - 2;
         ensure!(
             uses == 0,

@@ -14,6 +14,7 @@ use crate::card::completion::{
 };
 use crate::card::keys::Buffer;
 use crate::card::wqe::opcode;
+use crate::layout::cqe;
 use crate::lock;
 use crate::memory::{BigEndian, Dma};
 
@@ -46,7 +47,10 @@ impl Poller {
     /// Takes an entry off the ring. Data in it is copied out, unless it is of the queue pair `gone`.
     fn take(&mut self, ring: &CompletionRing, gone: Option<u32>) -> Option<ibv_wc> {
         let offset = ring.offset(self.consumed);
-        let flags = ring.entries.flag(offset + 63).load(Ordering::Acquire);
+        let flags = ring
+            .entries
+            .flag(offset + cqe::OP_OWN)
+            .load(Ordering::Acquire);
         if flags >> 4 == kind::INVALID || flags & 1 != ring.owner_bit(self.consumed) {
             return None;
         }
@@ -78,8 +82,8 @@ impl Poller {
 
 /// Frees the request that `entry` reports, delivers `data` to its buffers, and returns its id.
 fn complete(queues: &Queues, entry: &[u8], data: &[u8]) -> Option<u64> {
-    let counter = entry.be16(60);
-    if !matches!(entry[63] >> 4, kind::SENT | kind::SEND_FAILED) {
+    let counter = entry.be16(cqe::WQE_COUNTER);
+    if !matches!(entry[cqe::OP_OWN] >> 4, kind::SENT | kind::SEND_FAILED) {
         let mut receiver = lock(queues.receiver.as_ref()?);
         if !data.is_empty() {
             deliver(&receiver.ring.buffers(counter), data);
@@ -90,7 +94,7 @@ fn complete(queues: &Queues, entry: &[u8], data: &[u8]) -> Option<u64> {
     match data
         .try_into()
         .ok()
-        .filter(|_| opcode::is_atomic(entry[56]))
+        .filter(|_| opcode::is_atomic(entry[cqe::OPCODE_QPN]))
     {
         Some(word) => deliver(
             &posted.reply_buffers,
@@ -112,19 +116,19 @@ fn deliver(buffers: &[Buffer], mut data: &[u8]) {
 
 fn describe(entry: &[u8]) -> ibv_wc {
     let mut completion = ibv_wc {
-        qp_num: entry.be32(56) & INDEX_MASK,
+        qp_num: entry.be32(cqe::OPCODE_QPN) & INDEX_MASK,
         ..Default::default()
     };
-    let kind = entry[63] >> 4;
+    let kind = entry[cqe::OP_OWN] >> 4;
     if matches!(kind, kind::SEND_FAILED | kind::RECEIVE_FAILED) {
         return ibv_wc {
-            status: status_of(entry[55]),
-            vendor_err: entry[54].into(),
+            status: status_of(entry[cqe::SYNDROME]),
+            vendor_err: entry[cqe::VENDOR_SYNDROME].into(),
             ..completion
         };
     }
-    completion.byte_len = entry.be32(44);
-    completion.opcode = match (kind, entry[56]) {
+    completion.byte_len = entry.be32(cqe::BYTE_COUNT);
+    completion.opcode = match (kind, entry[cqe::OPCODE_QPN]) {
         (kind::SENT, opcode::WRITE | opcode::WRITE_IMM) => IBV_WC_RDMA_WRITE,
         (kind::SENT, opcode::READ) => IBV_WC_RDMA_READ,
         (kind::SENT, opcode::COMPARE_SWAP) => IBV_WC_COMP_SWAP,
@@ -137,11 +141,12 @@ fn describe(entry: &[u8]) -> ibv_wc {
         kind,
         kind::WRITTEN_WITH_IMMEDIATE | kind::RECEIVED_WITH_IMMEDIATE
     ) {
-        (completion.wc_flags, completion.imm_data) = (IBV_WC_WITH_IMM, entry.be32(36).to_be());
+        (completion.wc_flags, completion.imm_data) =
+            (IBV_WC_WITH_IMM, entry.be32(cqe::IMMEDIATE).to_be());
     }
-    if entry[63] & SCATTERED_32 == 0 {
-        (completion.slid, completion.sl) = (entry.be16(22), entry[24] & 15);
-        completion.src_qp = entry.be32(24) & INDEX_MASK;
+    if entry[cqe::OP_OWN] & SCATTERED_32 == 0 {
+        (completion.slid, completion.sl) = (entry.be16(cqe::SOURCE_LID), entry[cqe::SOURCE] & 15);
+        completion.src_qp = entry.be32(cqe::SOURCE) & INDEX_MASK;
     }
     completion
 }

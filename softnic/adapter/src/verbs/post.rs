@@ -15,6 +15,7 @@ use crate::card::queue_pair::Transport;
 use crate::card::receive_queue::{END_OF_LIST, RECEIVE_SLOT, ReceiveRing};
 use crate::card::send_queue::{SEND_SLOT, SendRing};
 use crate::card::wqe::{BLOCK, EXTENDED_ADDRESS, INLINE, MAX_WQE, flag, opcode};
+use crate::layout::{av, ctrl};
 use crate::lock;
 use crate::memory::{BigEndian, Dma, QueueMemory};
 use crate::os::{EINVAL, ENOMEM, EOPNOTSUPP, Errno};
@@ -91,8 +92,8 @@ impl Sender {
                 unsafe { (wr.wr.ud, Handle::<AddressHandle>::borrow(wr.wr.ud.ah)) };
             wqe.resize(16 + VECTOR_LEN, 0);
             handle.vector.read(0, &mut wqe[16..]);
-            wqe.set_be32(16, target.remote_qkey);
-            wqe.set_be32(24, target.remote_qpn | EXTENDED_ADDRESS);
+            wqe[16..].set_be32(av::KEY, target.remote_qkey);
+            wqe[16..].set_be32(av::DQP_DCT, target.remote_qpn | EXTENDED_ADDRESS);
         }
         // SAFETY: the caller's contract.
         let opcode = unsafe { append_remote(&mut wqe, wr) }?;
@@ -119,13 +120,16 @@ impl Sender {
             };
         let flag = |bit, flag| if asked & bit == 0 { 0 } else { flag };
         let units = wqe.len() as u32 / 16;
-        wqe.set_be32(0, u32::from(self.produced) << 8 | u32::from(opcode));
-        wqe.set_be32(4, self.number << 8 | units);
-        wqe[11] = flag(IBV_SEND_SIGNALED, flag::SIGNALLED)
+        wqe.set_be32(
+            ctrl::OPMOD,
+            u32::from(self.produced) << 8 | u32::from(opcode),
+        );
+        wqe.set_be32(ctrl::QPN, self.number << 8 | units);
+        wqe[ctrl::FLAGS] = flag(IBV_SEND_SIGNALED, flag::SIGNALLED)
             | flag(IBV_SEND_SOLICITED, flag::SOLICITED)
             | flag(IBV_SEND_FENCE, flag::FENCE);
         if matches!(opcode, opcode::SEND_IMM | opcode::WRITE_IMM) {
-            wqe.set_be32(12, u32::from_be(wr.imm_data));
+            wqe.set_be32(ctrl::IMMEDIATE, u32::from_be(wr.imm_data));
         }
         let reply_buffers = if opcode::fetches(opcode) {
             buffers

@@ -20,7 +20,7 @@ use crate::card::wqe::BLOCK;
 use crate::lock;
 use crate::memory::QueueMemory;
 use crate::os::{EINVAL, Errno};
-use crate::report::{Breach, Name};
+use crate::report::{Name, Violation};
 
 /// The objects that a queue pair is built on.
 struct Parents {
@@ -106,7 +106,8 @@ pub(super) unsafe extern "C" fn create_direct_qp(
     };
     object(|| {
         let (transport, flags) = classify(init, &direct.unwrap_or_default())?;
-        let refuse = |breach| context.refuse(format_args!("new {}", transport.label()), breach);
+        let refuse =
+            |violation| context.refuse(format_args!("new {}", transport.label()), violation);
         check(init, transport, flags).map_err(refuse)?;
         // SAFETY: the verb's contract; `check` has refused null where it is not allowed.
         let parents = unsafe {
@@ -123,7 +124,7 @@ pub(super) unsafe extern "C" fn create_direct_qp(
             &parents.receive_cq.context,
         ];
         if !owners.iter().all(|owner| Arc::ptr_eq(owner, &context)) {
-            return Err(refuse(Breach::new(
+            return Err(refuse(Violation::new(
                 "pd",
                 "it and both CQs must be of this context",
             )));
@@ -338,8 +339,8 @@ pub(super) unsafe extern "C" fn destroy_qp(raw: *mut ibv_qp) -> i32 {
             cq.discard(number);
             lock(&cq.poller).queues.remove(&number);
         }
-        if let Err(breach) = context.events.retire(raw.addr()) {
-            context.refuse(qp.name, breach);
+        if let Err(violation) = context.events.retire(raw.addr()) {
+            context.refuse(qp.name, violation);
         }
         // SAFETY: the verb's contract.
         unsafe { qp.release() };

@@ -6,7 +6,7 @@ use ucrux_rdma_core_sys::*;
 use crate::card::queue_pair::Transport;
 use crate::card::wqe::{BLOCK, MAX_WQE};
 use crate::os::{EINVAL, EOPNOTSUPP, Errno};
-use crate::report::{Breach, ensure};
+use crate::report::{Violation, ensure};
 
 pub(super) const MAX_BLOCKS: u32 = 1 << 15;
 
@@ -47,7 +47,7 @@ pub(super) fn check(
     init: &ibv_qp_init_attr_ex,
     transport: Transport,
     flags: u32,
-) -> Result<(), Breach> {
+) -> Result<(), Violation> {
     let allows_scatter = flags & MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE != 0;
     ensure!(
         init.comp_mask != 0 && !init.pd.is_null(),
@@ -84,7 +84,10 @@ pub(super) fn check(
 }
 
 /// Rounds the capabilities up as libmlx5 does, and returns the number of blocks.
-pub(super) fn size_send_queue(cap: &mut ibv_qp_cap, transport: Transport) -> Result<u32, Breach> {
+pub(super) fn size_send_queue(
+    cap: &mut ibv_qp_cap,
+    transport: Transport,
+) -> Result<u32, Violation> {
     // Except on UD, libmlx5 leaves room in every request for binding a memory window.
     let overhead: u64 = match transport {
         Transport::Rc if cap.max_send_wr > 0 => 192,

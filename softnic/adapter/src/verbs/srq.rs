@@ -11,7 +11,7 @@ use super::{object, status};
 use crate::card::receive_queue::{MAX_STRIDE, ReceiveQueue, ReceiveRing};
 use crate::memory::QueueMemory;
 use crate::os::Errno;
-use crate::report::{Breach, Name, ensure};
+use crate::report::{Name, Violation, ensure};
 
 pub(super) const MAX_ENTRIES: u32 = 1 << 15;
 
@@ -26,7 +26,11 @@ impl Object for Srq {
 }
 
 /// The entry count and stride that hold `requests` receives of `buffers` buffers each.
-pub(super) fn shape(requests: u32, buffers: u32, is_linked: bool) -> Result<(u32, usize), Breach> {
+pub(super) fn shape(
+    requests: u32,
+    buffers: u32,
+    is_linked: bool,
+) -> Result<(u32, usize), Violation> {
     let most = MAX_ENTRIES - u32::from(is_linked);
     let stride = (16 * (buffers.max(1) as usize + usize::from(is_linked))).next_power_of_two();
     ensure!(
@@ -69,7 +73,7 @@ pub(super) unsafe extern "C" fn create_srq(
     object(|| {
         let context = domain.context.clone();
         let shape = shape(init.attr.max_wr, init.attr.max_sge, true);
-        let shape = shape.map_err(|breach| context.refuse("ibv_create_srq", breach))?;
+        let shape = shape.map_err(|violation| context.refuse("ibv_create_srq", violation))?;
         context.device.lock_pages()?;
         let ring = ring(shape, QueueMemory::new(8)?, true)?;
         for index in 1..ring.count as u16 {

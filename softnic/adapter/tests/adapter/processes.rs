@@ -168,12 +168,12 @@ fn rubbish_on_the_wire_ends_only_its_own_connection() {
     let mut host = Host::open();
     let peer = Peer::start(&mut host);
     let name = SocketAddr::from_abstract_name(format!("ucrux-softnic/1/{:04x}", peer.lid)).unwrap();
-    for rubbish in [&[0xff; 64][..], &[3, 0, 0, 0, 1, 2, 3]] {
+    for garbage in [&[0xff; 64][..], &[3, 0, 0, 0, 1, 2, 3]] {
         let mut stranger = UnixStream::connect_addr(&name).unwrap();
         stranger
             .set_read_timeout(Some(Duration::from_secs(20)))
             .unwrap();
-        stranger.write_all(rubbish).unwrap();
+        stranger.write_all(garbage).unwrap();
         assert_eq!(std::io::Read::read(&mut stranger, &mut [0]).unwrap(), 0);
     }
     peer.check_round_trip(&host);
