@@ -12,3 +12,16 @@ mod threaded;
 
 pub use future::{AsyncEndpoint, AsyncListener, AsyncWorker, Idle, Request};
 pub use threaded::{EndpointHandle, ListenerHandle, WorkerHandle};
+
+use ucrux_ucp::{Context, Error, SetupError, Threading};
+
+/// Checks that the context's hints allow `what`, which starts a thread.
+fn allow_thread(context: &Context, what: &str) -> Result<(), SetupError> {
+    if context.offer().provides.threading == Threading::Multiple {
+        return Ok(());
+    }
+    let message = format!(
+        "{what} needs a thread, which the hint threading = Single rules out; ask for Multiple"
+    );
+    Err(SetupError::new(Error::Unsupported, message))
+}

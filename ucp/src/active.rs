@@ -2,25 +2,43 @@
 
 use std::{borrow::Cow, cell::RefCell, fmt, ops::Deref, rc::Rc};
 
-use ucrux_uct::Result;
+use crate::{
+    Claim, EndpointRef, PeerId, WorkerRef,
+    dispatch::{AmHandler, Core},
+    protocol::{active::describe, tag::Unexpected},
+};
 
-use crate::{Buffer, EndpointRef, Notify, PeerId, Rejected, WorkerRef, dispatch::Core};
+/// How the body of an active message travels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AmProtocol {
+    /// By rendezvous if a tagged message of its length would, and otherwise eagerly.
+    #[default]
+    Auto,
+    /// With the header, so that the handler gets it whole.
+    Eager,
+    /// Only once the handler has chosen a buffer for it.
+    Rendezvous,
+}
 
-/// An active message, lent to its handler. It dereferences to its bytes.
+/// An active message, lent to its handler. It dereferences to its body, which is empty while that
+/// is [still at the sender](Self::is_rendezvous).
 pub struct ActiveMessage<'a> {
     pub(crate) core: &'a Rc<Core>,
     pub(crate) source: PeerId,
-    pub(crate) header: u64,
-    pub(crate) bytes: &'a mut dyn Payload,
+    pub(crate) word: u64,
+    pub(crate) header: &'a [u8],
+    pub(crate) body: &'a mut dyn Body,
+    pub(crate) claim: Option<Claim>,
 }
 
 /// Hides the lifetime of a borrowed packet, which a mutable reference would pin down.
-pub(crate) trait Payload {
+pub(crate) trait Body {
     fn get(&self) -> &[u8];
     fn take(&mut self) -> Vec<u8>;
 }
 
-impl Payload for Cow<'_, [u8]> {
+impl Body for Cow<'_, [u8]> {
     #[inline]
     fn get(&self) -> &[u8] {
         self
@@ -31,10 +49,16 @@ impl Payload for Cow<'_, [u8]> {
     }
 }
 
-impl ActiveMessage<'_> {
-    /// The word that was sent with it.
+impl<'a> ActiveMessage<'a> {
+    /// The word that [`am_send`](EndpointRef::am_send) sent with it.
     #[inline]
     pub fn header(&self) -> u64 {
+        self.word
+    }
+
+    /// The bytes that [`am_send_with`](EndpointRef::am_send_with) sent with it.
+    #[inline]
+    pub fn header_bytes(&self) -> &'a [u8] {
         self.header
     }
 
@@ -51,9 +75,32 @@ impl ActiveMessage<'_> {
         EndpointRef { core, peer }
     }
 
-    /// Keeps the bytes. Only those of a short message are copied.
+    /// Whether its body is still at the sender. Unless it is [claimed](Self::into_claim), it is
+    /// dropped there, and the send succeeds.
+    #[inline]
+    pub fn is_rendezvous(&self) -> bool {
+        self.claim.is_some()
+    }
+
+    /// The length of its body, wherever that is.
+    #[inline]
+    pub fn body_len(&self) -> usize {
+        (self.claim.as_ref()).map_or(self.len(), |claim| claim.message().len)
+    }
+
+    /// Keeps the bytes that are here. Only those of a short message are copied.
     pub fn into_vec(self) -> Vec<u8> {
-        self.bytes.take()
+        self.body.take()
+    }
+
+    /// Keeps the body, wherever it is, to [receive](Claim::recv) it into any buffer now or later.
+    pub fn into_claim(self) -> Claim {
+        self.claim.unwrap_or_else(|| {
+            let bytes = self.body.take();
+            let message = describe(self.word, bytes.len(), self.source);
+            let kept = Unexpected::of_bytes(bytes, &mut self.core.engine.borrow_mut().shared);
+            Claim::new(WorkerRef(Rc::clone(self.core)), message, kept)
+        })
     }
 }
 
@@ -62,7 +109,7 @@ impl Deref for ActiveMessage<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        self.bytes.get()
+        self.body.get()
     }
 }
 
@@ -70,17 +117,24 @@ impl fmt::Debug for ActiveMessage<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ActiveMessage")
             .field("source", &self.source)
-            .field("header", &self.header)
-            .field("len", &self.len())
+            .field("header", &self.word)
+            .field("len", &self.body_len())
             .finish()
     }
 }
 
 impl WorkerRef {
-    /// Calls `handler` with each active message for `id`. One peer's messages arrive in order,
-    /// whatever their sizes. A message without a handler is dropped, logged and counted.
+    /// Calls `handler` with each whole active message for `id`. One peer's messages arrive in order,
+    /// whatever their sizes. A message without a handler is dropped, logged and counted. So is one
+    /// that comes by rendezvous, whose send then fails as `Unsupported`.
     pub fn set_am_handler(&self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + 'static) {
-        self.replace_am_handler(id, Some(Rc::new(RefCell::new(handler))));
+        self.replace_am_handler(id, Some((false, Box::new(handler))));
+    }
+
+    /// Like [`set_am_handler`](Self::set_am_handler), for a handler that also takes
+    /// [rendezvous](ActiveMessage::is_rendezvous).
+    pub fn set_am_recv_handler(&self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + 'static) {
+        self.replace_am_handler(id, Some((true, Box::new(handler))));
     }
 
     /// Removes the handler for `id`.
@@ -88,11 +142,14 @@ impl WorkerRef {
         self.replace_am_handler(id, None);
     }
 
-    fn replace_am_handler(
-        &self,
-        id: u16,
-        handler: crate::dispatch::Handler<crate::dispatch::OnMessage>,
-    ) {
+    fn replace_am_handler(&self, id: u16, handler: Option<(bool, Box<OnMessage>)>) {
+        let handler = handler.map(|(takes_rendezvous, run)| {
+            let run = RefCell::new(run);
+            Rc::new(AmHandler {
+                takes_rendezvous,
+                run,
+            })
+        });
         let id = usize::from(id);
         self.set_handler(
             |handlers| {
@@ -105,31 +162,4 @@ impl WorkerRef {
     }
 }
 
-impl EndpointRef {
-    /// Sends `header` and a copy of `bytes` to the peer's handler `id` now, or not at all, as
-    /// [`inject`](Self::inject) does. It is fastest with a header under 65,536.
-    #[inline(always)]
-    pub fn am_inject(&self, id: u16, header: u64, bytes: &[u8]) -> Result<()> {
-        (self.core.engine.borrow_mut()).am_inject(self.peer, id, header, bytes)
-    }
-
-    /// Sends `header` and a buffer of any size to the peer's handler `id`. One above the peer's
-    /// `AM_MAX_SIZE` completes as `TooLong`.
-    #[inline]
-    pub fn am_send(
-        &self,
-        id: u16,
-        header: u64,
-        buffer: impl Into<Buffer>,
-        notify: Notify,
-    ) -> Result<(), Rejected> {
-        self.submit(
-            buffer.into(),
-            notify,
-            |_, _| Ok(()),
-            |engine, peer, buffer, notify| {
-                engine.am_send(peer, (id, header), buffer, notify);
-            },
-        )
-    }
-}
+pub(crate) type OnMessage = dyn FnMut(ActiveMessage<'_>);

@@ -1,14 +1,18 @@
 //! Worker addresses.
 //!
 //! Both forms start with a byte that holds the form and the version, and the worker's 56-bit id.
-//! The full form continues with a count and, for each interface, its flags, device and address. The
+//! The full form continues with its length and, for each interface, its flags, device and address. The
 //! compact form continues with the length and bytes of some addresses, and is padded with zeros.
 
 use std::fmt;
 
-use ucrux_uct::{Address, Error, SetupError};
+use ucrux_uct::{self as uct, Address, Capabilities, Error, SetupError};
+use zerocopy::{
+    IntoBytes,
+    little_endian::{U16, U64},
+};
 
-use crate::wire::{self, Reader};
+use crate::{context::MAX_RESOURCES, wire};
 
 const FULL: u8 = 0xa0;
 const COMPACT: u8 = 0xc0;
@@ -36,7 +40,15 @@ pub(crate) struct Entry {
     pub(crate) auxiliary: bool,
 }
 
+fn malformed() -> SetupError {
+    let message = "the worker address is truncated or malformed; pass exactly the bytes that the \
+                   peer produced";
+    SetupError::new(Error::InvalidAddress, message)
+}
+
 impl WorkerAddress {
+    /// How many of an address's bytes [tell its length](Self::packed_len).
+    pub const PREFIX_LEN: usize = 10;
     /// The length of every [compact address](crate::WorkerRef::compact_address).
     pub const COMPACT_LEN: usize = 64;
 
@@ -47,22 +59,28 @@ impl WorkerAddress {
     /// `InvalidAddress` if the bytes are truncated or are no address, and `VersionMismatch` if they
     /// come from a release with another wire format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, SetupError> {
-        if let Some(first) = bytes.first()
-            && let (FULL | COMPACT, version) = (first & 0xf0, first & 0x0f)
-            && version != wire::VERSION
-        {
-            let message = format!(
-                "the worker address has version {version}, and this release speaks version {}; \
-                 run the same release of ucrux on both sides",
-                wire::VERSION
-            );
-            return Err(SetupError::new(Error::VersionMismatch, message));
+        let mut start = [0; Self::PREFIX_LEN];
+        start
+            .iter_mut()
+            .zip(bytes)
+            .for_each(|(to, byte)| *to = *byte);
+        let is_whole = Self::packed_len(start)? == bytes.len();
+        (Self::parse(bytes).ok().filter(|_| is_whole)).ok_or_else(malformed)
+    }
+
+    /// The length of the address that starts with these bytes, for a caller that is not told it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`from_bytes`](Self::from_bytes).
+    pub fn packed_len(start: [u8; Self::PREFIX_LEN]) -> Result<usize, SetupError> {
+        let [first, .., low, high] = start;
+        match (first & 0xf0, first & 0x0f) {
+            (FULL, wire::VERSION) => Ok(u16::from_le_bytes([low, high]).into()),
+            (COMPACT, wire::VERSION) => Ok(Self::COMPACT_LEN),
+            (FULL | COMPACT, version) => Err(wire::other_version("the worker address", version)),
+            _ => Err(malformed()),
         }
-        Self::parse(bytes).map_err(|_| {
-            let message = "the worker address is truncated or malformed; \
-                           pass exactly the bytes that the peer produced";
-            SetupError::new(Error::InvalidAddress, message)
-        })
     }
 
     /// The bytes to send to a peer.
@@ -75,33 +93,29 @@ impl WorkerAddress {
     }
 
     fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        let mut reader = Reader(bytes);
-        let first = reader.word()?;
+        let rest = &mut &*bytes;
+        let first = wire::take::<U64>(rest)?.get();
         let address = |bytes| Address::from_bytes(bytes).map_err(|error| error.kind());
         let mut entries = Vec::new();
-        match first as u8 & 0xf0 {
-            FULL => {
-                for _ in 0..reader.byte()? {
-                    entries.push(Entry {
-                        auxiliary: reader.byte()? & AUXILIARY != 0,
-                        device: reader.field()?.into(),
-                        address: address(reader.field()?)?,
-                    });
-                }
+        if first as u8 & 0xf0 == FULL {
+            wire::take::<U16>(rest)?;
+            while !rest.is_empty() {
+                entries.push(Entry {
+                    auxiliary: wire::take::<u8>(rest)? & AUXILIARY != 0,
+                    device: wire::take_field(rest)?.into(),
+                    address: address(wire::take_field(rest)?)?,
+                });
             }
-            COMPACT if bytes.len() == Self::COMPACT_LEN => {
-                while let Ok(len @ 1..) = reader.byte() {
-                    entries.push(Entry {
-                        auxiliary: true,
-                        device: Box::default(),
-                        address: address(reader.bytes(len.into())?)?,
-                    });
-                }
-                reader.0 = &[];
+        } else {
+            while let Ok(len @ 1..) = wire::take::<u8>(rest) {
+                entries.push(Entry {
+                    auxiliary: true,
+                    device: Box::default(),
+                    address: address(wire::take_bytes(rest, len.into())?)?,
+                });
             }
-            _ => {}
         }
-        if entries.is_empty() || !reader.0.is_empty() {
+        if !(1..=MAX_RESOURCES).contains(&entries.len()) {
             return Err(Error::InvalidAddress);
         }
         Ok(Self {
@@ -118,13 +132,14 @@ impl WorkerAddress {
     }
 
     pub(crate) fn full(worker: u64, entries: Vec<Entry>) -> Self {
-        let mut bytes = Self::start(FULL, worker);
-        bytes.push(entries.len() as u8);
+        let mut rest = Vec::new();
         for entry in &entries {
-            bytes.push(u8::from(entry.auxiliary) * AUXILIARY);
-            wire::put_field(&mut bytes, &entry.device);
-            wire::put_field(&mut bytes, entry.address.as_bytes());
+            rest.push(u8::from(entry.auxiliary) * AUXILIARY);
+            wire::put_field(&mut rest, &entry.device);
+            wire::put_field(&mut rest, entry.address.as_bytes());
         }
+        let len = wire::short_len(Self::PREFIX_LEN + rest.len());
+        let bytes = [&Self::start(FULL, worker), len.as_bytes(), &rest].concat();
         Self {
             bytes: bytes.into(),
             worker,
@@ -132,19 +147,31 @@ impl WorkerAddress {
         }
     }
 
-    /// Holds the first of `addresses`, if that fits, and as many of the others as do.
-    pub(crate) fn compact(worker: u64, addresses: &[Address]) -> Option<Self> {
+    /// Holds the interface that reaches furthest, and as many of the others as fit.
+    pub(crate) fn compact(worker: u64, mut ifaces: Vec<&uct::Iface>) -> Result<Self, SetupError> {
+        ifaces.sort_by_key(|iface| {
+            let attributes = iface.attributes();
+            let lacks = |reach| !attributes.capabilities.contains(reach);
+            let reach = [Capabilities::INTER_HOST, Capabilities::INTER_PROCESS];
+            (reach.map(lacks), attributes.latency)
+        });
         let mut bytes = Self::start(COMPACT, worker);
-        for (index, address) in addresses.iter().map(Address::as_bytes).enumerate() {
+        for (index, iface) in ifaces.into_iter().enumerate() {
+            let address = iface.short_address()?;
+            let address = address.as_bytes();
             if bytes.len() + address.len() < Self::COMPACT_LEN {
                 bytes.push(address.len() as u8);
                 bytes.extend(address);
             } else if index == 0 {
-                return None;
+                break;
             }
         }
         bytes.resize(Self::COMPACT_LEN, 0);
-        Self::parse(&bytes).ok()
+        Self::parse(&bytes).map_err(|_| {
+            let message = "the address of the transport that reaches furthest does not fit in a \
+                           compact address; use the full one, or allow another in TLS";
+            SetupError::new(Error::TooLong, message)
+        })
     }
 }
 

@@ -1,10 +1,15 @@
 //! How the end of an operation is reported.
 
-use std::{cell::RefCell, fmt, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    fmt, mem,
+    rc::Rc,
+};
 
-use ucrux_uct::{Error, Result};
+use ucrux_uct::Result;
 
-use crate::{Buffer, MessageInfo, fifo::Fifo};
+use crate::{Buffer, MessageInfo};
 
 /// How far a send or a put has come when it completes. Each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -69,23 +74,24 @@ impl Completion {
     /// The bytes that moved, or the error.
     pub fn into_vec(self) -> Result<Vec<u8>> {
         self.result?;
-        let mut bytes = self.buffer.into_vec();
-        bytes.truncate(self.len);
-        Ok(bytes)
+        let mut buffer = self.buffer;
+        buffer.take_bytes(self.len)
     }
 
-    #[inline]
-    pub(crate) fn new(
-        operation: Operation,
-        result: Result<()>,
-        len: usize,
-        buffer: Buffer,
-    ) -> Self {
+    /// Moves everything out, and leaves an empty buffer behind.
+    #[inline(always)]
+    pub fn take(&mut self) -> Self {
+        let buffer = mem::take(&mut self.buffer);
+        Self { buffer, ..*self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn new(operation: Operation, buffer: Buffer) -> Self {
         Self {
             context: 0,
             operation,
-            result,
-            len,
+            result: Ok(()),
+            len: 0,
             message: None,
             fetched: 0,
             more: false,
@@ -97,18 +103,55 @@ impl Completion {
 /// Where, and when, one operation's completion goes.
 #[derive(Clone, Default)]
 pub struct Notify {
-    pub(crate) sink: Sink,
+    pub(crate) sink: Option<Rc<Sink>>,
     pub(crate) context: u64,
     pub(crate) level: Option<Level>,
     pub(crate) errors_only: bool,
 }
 
-#[derive(Clone, Default)]
-pub(crate) enum Sink {
-    #[default]
-    Nowhere,
-    Queue(CompletionQueue),
-    Callback(Callback),
+/// A queue or a callback.
+pub(crate) struct Sink {
+    /// Set while it is a queue that takes no new operations.
+    is_full: Cell<bool>,
+    pub(crate) target: Target,
+}
+
+type OnCompletion = dyn FnMut(&mut Completion);
+
+pub(crate) enum Target {
+    Callback(RefCell<Box<OnCompletion>>),
+    Queue {
+        size: usize,
+        entries: RefCell<VecDeque<Completion>>,
+    },
+}
+
+impl Sink {
+    fn new(target: Target) -> Rc<Self> {
+        let is_full = Cell::new(false);
+        Rc::new(Self { is_full, target })
+    }
+
+    /// Lends `action` the entries, if it is a queue.
+    #[inline(always)]
+    fn with_entries<R: Default>(&self, action: impl FnOnce(&mut VecDeque<Completion>) -> R) -> R {
+        let Target::Queue { size, entries } = &self.target else {
+            return R::default();
+        };
+        let entries = &mut *entries.borrow_mut();
+        let outcome = action(entries);
+        self.is_full.set(entries.len() >= *size);
+        outcome
+    }
+
+    /// Moves `completion` into a queue.
+    #[inline(always)]
+    pub(crate) fn push(&self, completion: &mut Completion) {
+        self.with_entries(|entries| {
+            entries.reserve(1);
+            entries.push_back(completion.take());
+        });
+    }
 }
 
 impl Notify {
@@ -145,10 +188,10 @@ impl Notify {
         self
     }
 
-    #[inline]
-    fn to(sink: Sink, context: u64) -> Self {
+    #[inline(always)]
+    fn to(sink: &Rc<Sink>, context: u64) -> Self {
         Self {
-            sink,
+            sink: Some(Rc::clone(sink)),
             context,
             level: None,
             errors_only: false,
@@ -156,11 +199,8 @@ impl Notify {
     }
 
     #[inline(always)]
-    pub(crate) fn ensure_room(&self) -> Result<()> {
-        match &self.sink {
-            Sink::Queue(queue) if queue.len() >= queue.0.size => Err(Error::NoResource),
-            _ => Ok(()),
-        }
+    pub(crate) fn has_room(&self) -> bool {
+        !self.sink.as_ref().is_some_and(|sink| sink.is_full.get())
     }
 }
 
@@ -172,18 +212,26 @@ impl fmt::Debug for Notify {
 
 /// A closure that takes the completions of any number of operations. Clones are the same closure.
 #[derive(Clone)]
-pub struct Callback(pub(crate) Rc<RefCell<dyn FnMut(Completion)>>);
+pub struct Callback(Rc<Sink>);
 
 impl Callback {
     /// A callback that runs `callback`.
-    pub fn new(callback: impl FnMut(Completion) + 'static) -> Self {
-        Self(Rc::new(RefCell::new(callback)))
+    pub fn new(mut callback: impl FnMut(Completion) + 'static) -> Self {
+        Self::in_place(move |completion| callback(completion.take()))
+    }
+
+    /// Like [`new`](Self::new), for a closure that reads each completion where it lies. A buffer that
+    /// it leaves there is dropped when it returns.
+    pub fn in_place(callback: impl FnMut(&mut Completion) + 'static) -> Self {
+        Self(Sink::new(Target::Callback(RefCell::new(Box::new(
+            callback,
+        )))))
     }
 
     /// Sends an operation's completion here, with `context` in it.
     #[inline]
     pub fn notify(&self, context: u64) -> Notify {
-        Notify::to(Sink::Callback(self.clone()), context)
+        Notify::to(&self.0, context)
     }
 }
 
@@ -199,37 +247,32 @@ impl fmt::Debug for Callback {
 /// While it is full, new operations that name it get `NoResource`. Those that were accepted earlier
 /// still complete into it, so none is ever lost.
 #[derive(Clone)]
-pub struct CompletionQueue(Rc<Queue>);
-
-struct Queue {
-    size: usize,
-    entries: RefCell<Fifo<Completion>>,
-}
+pub struct CompletionQueue(Rc<Sink>);
 
 impl CompletionQueue {
     /// A queue that is full at `size` unread completions, or at one if that is zero.
     pub fn new(size: usize) -> Self {
         let size = size.max(1);
         let entries = RefCell::default();
-        Self(Rc::new(Queue { size, entries }))
+        Self(Sink::new(Target::Queue { size, entries }))
     }
 
     /// Sends an operation's completion here, with `context` in it.
     #[inline]
     pub fn notify(&self, context: u64) -> Notify {
-        Notify::to(Sink::Queue(self.clone()), context)
+        Notify::to(&self.0, context)
     }
 
     /// Takes the oldest completion. It does not call progress.
     #[inline(always)]
     pub fn pop(&self) -> Option<Completion> {
-        self.0.entries.borrow_mut().pop_front()
+        self.0.with_entries(VecDeque::pop_front)
     }
 
     /// How many completions are unread.
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.entries.borrow().len()
+        self.0.with_entries(|entries| entries.len())
     }
 
     /// Whether none is.
@@ -237,17 +280,11 @@ impl CompletionQueue {
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
-
-    #[inline(always)]
-    pub(crate) fn push_with(&self, build: impl FnOnce() -> Completion) {
-        self.0.entries.borrow_mut().push_with(build);
-    }
 }
 
 impl fmt::Debug for CompletionQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CompletionQueue")
-            .field("size", &self.0.size)
             .field("unread", &self.len())
             .finish()
     }

@@ -4,12 +4,10 @@ use std::{fmt, sync::Arc};
 
 use ucrux_uct::{self as uct, Capabilities, Device, Discovery, Error, Md, MemoryType, SetupError};
 
-use crate::{Hints, Offer, Threading, query, region::Targets, settings::Settings, wire};
+use crate::{Hints, Offer, query, region::Targets, settings::Settings, wire};
 
-/// The device of transports that need no network, which `NET_DEVICES` does not limit.
-const MEMORY_DEVICE: &str = "memory";
-/// Resources are numbered with a byte on the wire, and in a 64-bit set.
-const MAX_RESOURCES: usize = 63;
+/// Resources are numbered with a byte on the wire.
+pub(crate) const MAX_RESOURCES: usize = 63;
 
 /// The open transports and the registered memory that workers share. Clones are cheap.
 #[derive(Clone)]
@@ -22,6 +20,21 @@ pub(crate) struct Contents {
     pub(crate) offer: Offer,
     pub(crate) resources: Vec<Resource>,
     pub(crate) targets: Targets,
+}
+
+/// A resource's place in its context, and so in its workers' addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ResourceId(pub(crate) u8);
+
+impl ResourceId {
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
+    }
+
+    /// Pairs each of `items`, of which there is one for each resource, with its id.
+    pub(crate) fn number<T>(items: &[T]) -> impl Iterator<Item = (Self, &T)> {
+        (0..=u8::MAX).map(Self).zip(items)
+    }
 }
 
 /// One transport on one device.
@@ -47,9 +60,12 @@ impl Resource {
 
     /// Whether it is a network device that moves memory by itself, and so pins what it registers.
     pub(crate) fn is_rdma_device(&self) -> bool {
-        self.has(Capabilities::ONE_SIDED)
-            && self.md.device().name != MEMORY_DEVICE
-            && !self.is_for_device()
+        self.has(Capabilities::ONE_SIDED) && self.md.device().is_network && !self.is_for_device()
+    }
+
+    /// In bytes per second.
+    pub(crate) fn bandwidth(&self) -> u64 {
+        self.md.attributes().bandwidth as u64
     }
 
     /// Whether it exists for a device's memory, and is never a path to a peer's host memory.
@@ -139,18 +155,6 @@ impl Context {
         &self.0.transports
     }
 
-    /// Checks that the hints allow `what`, which starts a thread.
-    #[doc(hidden)]
-    pub fn allow_thread(&self, what: &str) -> Result<(), SetupError> {
-        if self.offer().provides.threading == Threading::Multiple {
-            return Ok(());
-        }
-        let message = format!(
-            "{what} needs a thread, which the hint threading = Single rules out; ask for Multiple"
-        );
-        Err(SetupError::new(Error::Unsupported, message))
-    }
-
     /// The most bytes that an `inject` call takes, on any path.
     pub fn max_inject(&self) -> usize {
         let carriers = self.0.resources.iter().filter(|it| it.carries_messages());
@@ -160,7 +164,7 @@ impl Context {
 }
 
 fn reaches_far(resource: &Resource) -> bool {
-    resource.has(Capabilities::INTER_PROCESS) && resource.md.device().name != MEMORY_DEVICE
+    resource.has(Capabilities::INTER_PROCESS) && resource.md.device().is_network
 }
 
 fn is_listed(settings: &Settings, found: &Discovery) -> bool {
@@ -170,7 +174,7 @@ fn is_listed(settings: &Settings, found: &Discovery) -> bool {
 fn is_allowed(settings: &Settings, device: &Device) -> bool {
     match device.emulated {
         true => settings.net_devices.requests(&device.name),
-        false if device.name == MEMORY_DEVICE || device.memory_type != MemoryType::Host => true,
+        false if !device.is_network || device.memory_type != MemoryType::Host => true,
         false => settings.net_devices.allows(&device.name),
     }
 }

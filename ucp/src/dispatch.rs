@@ -1,29 +1,32 @@
-//! What a worker's handles share, and the only place where the user's closures run.
+//! What a worker's handles share, and the only place where the user's callbacks run.
 
-use std::{
-    borrow::Cow,
-    cell::{Cell, RefCell},
-    rc::Rc,
-};
+use std::{borrow::Cow, cell::RefCell, mem, rc::Rc, time::Instant};
 
+use scopeguard::ScopeGuard;
 use ucrux_config::Config;
-use ucrux_uct::{self as uct, AmId, Error};
+use ucrux_uct::{self as uct, Error};
 
 use crate::{
-    ActiveMessage, PeerId,
-    engine::{Delivery, Due, Engine},
+    ActiveMessage, Claim, PeerId, Rejected, WorkerRef,
+    active::OnMessage,
+    context::ResourceId,
+    engine::{Engine, Shared},
     listener::Sockets,
-    wire,
+    protocol::active::Delivery,
+    request::{List, Request, Slot},
+    wire::{Hello, Kind},
 };
 
 /// A handler is cloned out of its slot to run, so it may replace itself meanwhile.
 pub(crate) type Handler<F> = Option<Rc<RefCell<F>>>;
-pub(crate) type OnMessage = dyn FnMut(ActiveMessage<'_>);
+
+pub(crate) struct AmHandler {
+    pub(crate) takes_rendezvous: bool,
+    pub(crate) run: RefCell<Box<OnMessage>>,
+}
 
 pub(crate) struct Core {
     pub(crate) engine: RefCell<Engine>,
-    /// Set while progress runs, so that it does not nest.
-    pub(crate) progressing: Cell<bool>,
     pub(crate) handlers: RefCell<Handlers>,
     /// Made when the worker first listens or dials.
     pub(crate) sockets: RefCell<Option<Box<Sockets>>>,
@@ -33,7 +36,7 @@ pub(crate) struct Core {
 
 #[derive(Default)]
 pub(crate) struct Handlers {
-    pub(crate) messages: Vec<Handler<OnMessage>>,
+    pub(crate) messages: Vec<Option<Rc<AmHandler>>>,
     pub(crate) error: Handler<dyn FnMut(PeerId, Error)>,
     pub(crate) peer_closed: Handler<dyn FnMut(PeerId)>,
     /// Once set, no handler is kept, since one may hold the worker and so form a cycle.
@@ -41,136 +44,166 @@ pub(crate) struct Handlers {
 }
 
 impl Core {
-    /// Sets the interface's handlers. They keep the core alive until the worker drops it.
-    pub(crate) fn listen_to(self: &Rc<Self>, iface: &uct::Iface) {
-        for kind in (0..wire::KINDS).map(AmId::new) {
-            let core = Rc::clone(self);
-            match kind {
-                wire::COMPACT => iface.set_am_handler(
-                    kind,
+    pub(crate) fn new(shared: Shared) -> Rc<Self> {
+        let core = Rc::new(Self {
+            config: RefCell::new(shared.context.transports().config().clone()),
+            engine: RefCell::new(Engine::new(shared)),
+            handlers: RefCell::default(),
+            sockets: RefCell::default(),
+        });
+        let shared = &mut core.engine.borrow_mut().shared;
+        shared.attach(Rc::downgrade(&core));
+        ResourceId::number(&shared.ifaces).for_each(|(id, iface)| core.listen_to(id, iface));
+        Rc::clone(&core)
+    }
+
+    /// Sets an interface's handlers. They keep the core alive until the worker drops the interface.
+    fn listen_to(self: &Rc<Self>, resource: ResourceId, iface: &uct::Iface) {
+        // Naming the kind lets the compiler keep only its branch of the routing.
+        macro_rules! handle {
+            ($kind:expr) => {{
+                let core = Rc::clone(self);
+                iface.set_am_handler(
+                    $kind.id(),
                     #[inline(always)]
-                    move |packet| {
-                        core.handle(
-                            #[inline(always)]
-                            |engine| engine.on_compact(&packet),
-                        );
-                    },
-                ),
-                wire::AM => {
-                    iface.set_am_handler(kind, move |packet| core.on_active(wire::AM, &packet))
-                }
-                wire::AM_FIRST | wire::MORE => {
-                    iface.set_am_handler(kind, move |packet| core.on_active(kind, &packet))
-                }
-                _ => iface.set_am_handler(kind, move |packet| {
-                    core.handle(|engine| engine.on_packet(kind, &packet));
-                }),
+                    move |packet| core.on_packet($kind, resource, &packet),
+                )
+            }};
+        }
+        for &kind in Kind::ALL {
+            match kind {
+                Kind::Tagged => handle!(Kind::Tagged),
+                Kind::TaggedData => handle!(Kind::TaggedData),
+                Kind::Active => handle!(Kind::Active),
+                _ => handle!(kind),
             }
         }
         let core = Rc::clone(self);
+        iface.set_am_handler(Hello::ID, move |packet| {
+            core.engine.borrow_mut().on_hello(resource, &packet);
+        });
+        let core = Rc::clone(self);
         iface.set_error_handler(move |lane, cause| {
-            core.engine.borrow_mut().on_lane_ended(lane, cause)
+            core.engine.borrow_mut().on_lane_ended(lane, cause);
         });
         let core = Rc::clone(self);
         iface.set_peer_closed_handler(move |lane| {
-            core.engine
-                .borrow_mut()
-                .on_lane_ended(lane, Error::PeerClosed);
+            (core.engine.borrow_mut()).on_lane_ended(lane, Error::PeerClosed);
         });
-    }
-
-    /// Whether a progress call has more to do than poll the transports.
-    #[inline(always)]
-    pub(crate) fn has_own_work(&self) -> bool {
-        let has_sockets = self.sockets.borrow().is_some();
-        let engine = self.engine.borrow();
-        has_sockets || engine.has_chores() || !engine.due.is_empty()
     }
 
     /// Runs callbacks after each packet, so that one which posts a receive is in time for the next.
     #[inline(always)]
-    fn handle(&self, packet: impl FnOnce(&mut Engine)) {
+    fn on_packet(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
         let mut engine = self.engine.borrow_mut();
-        packet(&mut engine);
-        if !engine.due.is_empty() {
-            drop(engine);
-            self.run_due();
-        }
-    }
-
-    #[inline(always)]
-    fn on_active(self: &Rc<Self>, kind: AmId, packet: &[u8]) {
-        let delivery = self.engine.borrow_mut().on_active(kind, packet);
-        let Some(Delivery {
-            source,
-            id,
-            header,
-            mut bytes,
-        }) = delivery
-        else {
-            return;
-        };
-        let handler = self
-            .handlers
-            .borrow()
-            .messages
-            .get(usize::from(id))
-            .cloned();
-        match handler.flatten() {
-            Some(handler) => (handler.borrow_mut())(ActiveMessage {
-                core: self,
-                source,
-                header,
-                bytes: &mut bytes,
-            }),
-            None => self.engine.borrow_mut().note_unhandled(id),
-        }
-        if let Cow::Owned(bytes) = bytes {
-            self.engine.borrow_mut().recycle(bytes);
-        }
-    }
-
-    /// Runs what is due now, and returns how much that was. What it causes waits for the next call,
-    /// so that this one ends.
-    pub(crate) fn run_due(&self) -> usize {
-        let count = self.engine.borrow().due.len();
-        for _ in 0..count {
-            let Some(due) = self.engine.borrow_mut().due.pop_front() else {
-                break;
-            };
-            match due {
-                Due::Completion(callback, completion) => match callback.0.try_borrow_mut() {
-                    Ok(mut run) => run(completion),
-                    // It serves another worker too, and is what called this one's progress.
-                    Err(_) => {
-                        let due = Due::Completion(callback.clone(), completion);
-                        self.engine.borrow_mut().due.push_back(due);
-                    }
-                },
-                Due::Release(callback) => drop(callback),
-                Due::Ended(peer, cause) => self.announce_end(peer, cause),
+        match engine.on_packet(kind, resource, packet) {
+            Some(delivery) => {
+                drop(engine);
+                self.deliver(delivery);
+            }
+            None => {
+                let due = engine.shared.requests.take_due();
+                drop(engine);
+                self.call_back(due);
             }
         }
+    }
+
+    /// Runs the callbacks of `due`, and returns how many. What they cause waits for the next call,
+    /// so that this one ends.
+    #[inline(always)]
+    pub(crate) fn call_back(&self, due: Option<List<Request>>) -> usize {
+        let Some(due) = due else {
+            return 0;
+        };
+        let mut due = scopeguard::guard(due, |rest| self.postpone(rest));
+        let mut count = 0;
+        while let Some(mut slot) = due.pop_front() {
+            let has_run = slot.call_back();
+            let requests = &mut self.engine.borrow_mut().shared.requests;
+            match has_run {
+                true => requests.recycle(slot),
+                false => requests.complete(slot),
+            }
+            count += 1;
+        }
+        mem::forget(ScopeGuard::into_inner(due));
         count
     }
 
-    /// Runs what is due in a worker that is closed, for which no progress call will come.
-    pub(crate) fn run_last(&self) {
-        if self.progressing.replace(true) {
-            return;
+    /// Keeps the completions that a callback's panic has cut off for the next progress call.
+    #[cold]
+    fn postpone(&self, mut rest: List<Request>) {
+        let requests = &mut self.engine.borrow_mut().shared.requests;
+        let mut later = requests.take_due().unwrap_or_default();
+        (rest.drain().chain(later.drain())).for_each(|slot| requests.complete(slot));
+    }
+
+    #[inline(always)]
+    fn deliver(self: &Rc<Self>, delivery: Delivery<'_>) {
+        let Delivery {
+            source,
+            handler: id,
+            word,
+            header,
+            mut body,
+            rendezvous,
+        } = delivery;
+        let handlers = self.handlers.borrow();
+        let handler = handlers.messages.get(usize::from(id)).cloned().flatten();
+        drop(handlers);
+        let claim = rendezvous.map(|it| Claim::new(WorkerRef(Rc::clone(self)), it.0, it.1));
+        match handler {
+            Some(handler) if claim.is_none() || handler.takes_rendezvous => {
+                (handler.run.borrow_mut())(ActiveMessage {
+                    core: self,
+                    source,
+                    word,
+                    header: &header,
+                    body: &mut body,
+                    claim,
+                });
+            }
+            handler => self.drop_unhandled(id, claim.filter(|_| handler.is_some())),
         }
-        let _leave = scopeguard::guard((), |()| self.progressing.set(false));
-        // A second panic would abort. A callback that is running cannot be run, however often it
-        // is tried, so the rounds are counted.
-        for _ in (0..8).take_while(|_| !std::thread::panicking()) {
-            self.run_due();
+        if let Cow::Owned(bytes) = body {
+            (self.engine.borrow_mut().shared.spare).recycle_assembly(bytes);
         }
-        let unrun = std::mem::take(&mut self.engine.borrow_mut().due);
-        drop(unrun);
+    }
+
+    /// `refused` is a rendezvous whose handler takes only whole messages.
+    #[cold]
+    fn drop_unhandled(&self, id: u16, refused: Option<Claim>) {
+        let is_logged = self.engine.borrow_mut().shared.count_dropped();
+        let problem = match refused.map(|claim| claim.refuse(Error::Unsupported)) {
+            Some(()) => "came by rendezvous; set its handler with set_am_recv_handler",
+            None => "has no handler",
+        };
+        if is_logged {
+            tracing::warn!(id, "dropped an active message that {problem}");
+        }
+    }
+
+    /// The rest of a progress call whose poll found nothing if `was_idle`.
+    #[inline(never)]
+    pub(crate) fn do_deferred(self: &Rc<Self>, now: &dyn Fn() -> Instant, was_idle: bool) -> usize {
+        let mut work = Sockets::poll(self, now);
+        let mut engine = self.engine.borrow_mut();
+        work += engine.do_deferred(now, was_idle);
+        let due = engine.shared.requests.take_due();
+        drop(engine);
+        work += self.call_back(due);
+        loop {
+            let Some((peer, cause)) = self.engine.borrow_mut().shared.deferred.take_end() else {
+                return work;
+            };
+            self.report_end(peer, cause);
+            work += 1;
+        }
     }
 
     #[cold]
-    fn announce_end(&self, peer: PeerId, cause: Error) {
+    fn report_end(&self, peer: PeerId, cause: Error) {
         let handlers = self.handlers.borrow();
         let (error, peer_closed) = (handlers.error.clone(), handlers.peer_closed.clone());
         drop(handlers);
@@ -180,5 +213,24 @@ impl Core {
             (_, Some(handler), _) => (handler.borrow_mut())(peer, cause),
             (_, None, _) => tracing::warn!("a peer failed: {cause}"),
         }
+    }
+
+    /// Runs what is due in a worker that is closed, for which no progress call will come.
+    pub(crate) fn call_back_last(&self) {
+        // A second panic would abort. A callback that is running cannot be run, however often it
+        // is tried, so the rounds are counted.
+        for _ in (0..8).take_while(|_| !std::thread::panicking()) {
+            let due = self.engine.borrow_mut().shared.requests.take_due();
+            self.call_back(due);
+        }
+    }
+
+    /// Takes back the slot of an operation that was refused.
+    #[cold]
+    pub(crate) fn reject(&self, slot: Slot, error: Error) -> Rejected {
+        let (completion, notify) = self.engine.borrow_mut().shared.requests.withdraw(slot);
+        drop(notify);
+        let buffer = completion.buffer;
+        Rejected { error, buffer }
     }
 }

@@ -1,13 +1,17 @@
-//! Endpoints: connecting, sending messages, ordering and closing.
+//! Endpoints: connecting, ordering and closing.
 
 use std::{fmt, ops::Deref, rc::Rc};
 
-use ucrux_ucs::sys::Origin;
-use ucrux_uct::{EndpointState, Result, SetupError};
+use ucrux_ucs::sys;
+use ucrux_uct::{EndpointState, Error, Result, SetupError};
 
 use crate::{
-    Buffer, Envelope, Notify, Paths, PeerId, Rejected, WorkerAddress, WorkerRef, dispatch::Core,
-    engine::Engine,
+    Buffer, Notify, Operation, Paths, PeerId, Rejected, WorkerAddress, WorkerRef,
+    connection::{Connection, report},
+    dispatch::Core,
+    engine::{Engine, Origin, Shared},
+    protocol::{Protocol, flush::Flush},
+    request::Slot,
 };
 
 /// How an endpoint is connected.
@@ -17,6 +21,10 @@ pub struct EndpointOptions {
     /// Sends nothing, and so costs next to nothing, until the endpoint is used or a receive names
     /// its peer.
     pub lazy: bool,
+    /// Gives it a connection of its own, with its own [`PeerId`], order and stream, which can be
+    /// aborted while other endpoints to the same worker carry on. If the peer makes separate
+    /// endpoints back, its first shares with this worker's first, and so on.
+    pub separate: bool,
     /// Sets the option `USE_DEVICE_RDMA`. Connecting fails if the environment says otherwise.
     pub use_device_rdma: Option<bool>,
     /// What [`connect_socket`](crate::Worker::connect_socket) shows to a listener that asks for a
@@ -29,6 +37,7 @@ impl fmt::Debug for EndpointOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EndpointOptions")
             .field("lazy", &self.lazy)
+            .field("separate", &self.separate)
             .field("use_device_rdma", &self.use_device_rdma)
             .finish_non_exhaustive()
     }
@@ -37,11 +46,12 @@ impl fmt::Debug for EndpointOptions {
 /// The owner of a connection to one peer. It dereferences to an [`EndpointRef`], which has the
 /// operations. Dropping it [closes](Self::close) it.
 ///
-/// A connection runs both ways, and all endpoints that connect to one worker's address share it.
+/// A connection runs both ways. All endpoints between two workers share one, unless they are
+/// [separate](EndpointOptions::separate).
 pub struct Endpoint {
     handle: EndpointRef,
     /// `None` once closed.
-    origin: Option<Origin>,
+    origin: Option<sys::Origin>,
 }
 
 /// A handle to a connection, which does not keep it open.
@@ -73,11 +83,11 @@ impl WorkerRef {
         address: &WorkerAddress,
         options: &EndpointOptions,
     ) -> Result<Endpoint, SetupError> {
-        let peer = self.0.engine.borrow_mut().connect(address, options.lazy)?;
+        let peer = self.0.engine.borrow_mut().connect(address, options)?;
         self.own(peer, options)
     }
 
-    /// The endpoint for a share in `peer` that the engine has counted.
+    /// The endpoint for a connection that the engine has marked as owned.
     pub(crate) fn own(
         &self,
         peer: PeerId,
@@ -85,7 +95,7 @@ impl WorkerRef {
     ) -> Result<Endpoint, SetupError> {
         let endpoint = Endpoint {
             handle: self.endpoint(peer),
-            origin: Some(Origin::current()),
+            origin: Some(sys::Origin::current()),
         };
         (options.use_device_rdma).map_or(Ok(()), |value| endpoint.set_use_device_rdma(value))?;
         Ok(endpoint)
@@ -105,29 +115,35 @@ impl Endpoint {
         self.handle.clone()
     }
 
-    /// Gives up this endpoint. If it is this worker's last to the peer, `notify` hears once the
-    /// accepted operations are over and will arrive even if this process exits.
+    /// Gives up this endpoint. If this side has others on the connection, `notify` hears at once.
     ///
-    /// The connection closes with it, unless the peer has an endpoint of its own from
-    /// [`connect`](WorkerRef::connect): then it lasts until the peer closes that.
+    /// For the last, `notify` hears once the accepted operations are over and will arrive even if
+    /// this process exits. Receives that wait for the stream complete as `Canceled`. The connection
+    /// then closes, unless the peer has an endpoint from [`connect`](WorkerRef::connect): then it
+    /// lasts until the peer closes that.
     ///
     /// A rendezvous finishes only when the peer receives it; to give up on that, call
     /// [`abort`](EndpointRef::abort). If the worker was dropped, `notify` hears `Closed` within this
     /// call.
     pub fn close(mut self, notify: Notify) {
         self.release(notify);
-        if self.core.engine.borrow().closed {
-            self.core.run_last();
+        if self.core.engine.borrow().shared.is_closed {
+            self.core.call_back_last();
         }
     }
 
     fn release(&mut self, notify: Notify) {
-        if self
-            .origin
-            .take()
-            .is_some_and(|origin| !origin.is_inherited())
-        {
-            self.core.engine.borrow_mut().close(self.peer, notify);
+        if self.origin.take().is_none_or(sys::Origin::is_inherited) {
+            return;
+        }
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        let mut slot = (shared.requests).acquire(Operation::Close, Buffer::default(), notify);
+        match peers.get_mut(self.peer).filter(|_| !shared.is_closed) {
+            Some(peer) => peer.close(slot, shared),
+            None => {
+                slot.completion.result = Err(Error::Closed);
+                shared.requests.complete(slot);
+            }
         }
     }
 }
@@ -146,70 +162,42 @@ impl EndpointRef {
 
     /// Where the connection is in its life.
     pub fn state(&self) -> EndpointState {
-        self.core.engine.borrow().state_of(self.peer)
+        (self.inspect(|connection, _| connection.endpoint_state())).unwrap_or(EndpointState::Closed)
     }
 
     /// The paths that it uses, and why the others lost.
     pub fn paths(&self) -> Paths {
-        self.core.engine.borrow().paths(self.peer)
-    }
-
-    /// Sends a copy of `bytes` now, or not at all. It is the fastest way to send: it has no
-    /// completion, allocates nothing and takes no lock.
-    ///
-    /// # Errors
-    ///
-    /// `TooLong` above [`max_inject`](crate::Context::max_inject). `NoResource` while the endpoint
-    /// is connecting, earlier operations are waiting, or the peer is behind; [`send`](Self::send)
-    /// would queue the message instead.
-    #[inline(always)]
-    pub fn inject(&self, envelope: impl Into<Envelope>, bytes: &[u8]) -> Result<()> {
-        (self.core.engine.borrow_mut()).inject(self.peer, &envelope.into(), bytes)
+        (self.inspect(|connection, shared| report::paths(connection, shared))).unwrap_or_default()
     }
 
     /// Whether an inject that was accepted now would be out of this process after the next progress
     /// call, whatever the peer does.
     #[doc(hidden)]
     pub fn has_headroom(&self) -> bool {
-        self.core.engine.borrow().has_headroom(self.peer)
-    }
-
-    /// Sends a message of any size. A long one, or one at [`Level::Matched`](crate::Level::Matched),
-    /// completes only after a receive has matched it.
-    #[inline]
-    pub fn send(
-        &self,
-        envelope: impl Into<Envelope>,
-        buffer: impl Into<Buffer>,
-        notify: Notify,
-    ) -> Result<(), Rejected> {
-        let envelope = envelope.into();
-        self.submit(
-            buffer.into(),
-            notify,
-            |_, _| Ok(()),
-            |engine, peer, buffer, notify| {
-                engine.send(peer, envelope, buffer, notify);
-            },
-        )
+        let has_it = self.inspect(|it, _| it.link.main().map(|lane| lane.endpoint.has_headroom()));
+        has_it.flatten().unwrap_or(true)
     }
 
     /// Completes once the earlier puts, gets and atomics have taken effect, and the earlier messages
     /// will arrive even if this process exits. It does not wait for a rendezvous. It reports an
     /// emulated put or atomic that the target refused, unless its own completion did.
     pub fn flush(&self, notify: Notify) -> Result<()> {
-        let start = |engine: &mut Engine, peer, _, notify| engine.flush(peer, notify);
-        Ok(self.submit(Buffer::default(), notify, |_, _| Ok(()), start)?)
+        let slot = self.acquire(Operation::Flush, Buffer::default(), notify);
+        Ok(self.start(slot, |connection, _| {
+            Ok(Protocol::Flush(Flush::new(connection)))
+        })?)
     }
 
     /// Makes operations after this call take effect at the peer after those before it. That covers
     /// notices, and the bytes of each message whose receive was posted. It never waits for a receive.
     pub fn fence(&self) -> Result<()> {
-        self.core.engine.borrow_mut().fence(self.peer)
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        peers.usable(self.peer, shared)?.fence(shared)
     }
 
     /// Ends the connection without waiting for the peer, which sees it as broken. Unfinished
-    /// operations complete as `Canceled` as soon as their buffers can no longer be touched.
+    /// operations complete as `Canceled` as soon as their buffers can no longer be touched. Other
+    /// connections to the same worker carry on; see [`EndpointOptions::separate`].
     pub fn abort(&self) {
         self.core.engine.borrow_mut().abort(self.peer);
     }
@@ -225,22 +213,59 @@ impl EndpointRef {
 
     /// Whether large messages may be fetched with a network device's RDMA read.
     pub fn uses_device_rdma(&self) -> bool {
-        self.core.engine.borrow().uses_device_rdma(self.peer)
+        (self.inspect(|it, _| it.use_device_rdma))
+            .unwrap_or_else(|| self.worker().uses_device_rdma())
     }
 
-    /// Starts an operation if `check` and the engine accept it.
-    #[inline(always)]
-    pub(crate) fn submit(
+    /// Lends `action` the connection, unless the worker has forgotten it.
+    pub(crate) fn inspect<R>(
         &self,
-        buffer: Buffer,
-        notify: Notify,
-        check: impl FnOnce(&Engine, &Buffer) -> Result<()>,
-        start: impl FnOnce(&mut Engine, usize, Buffer, Notify),
+        action: impl FnOnce(&mut Connection, &Shared) -> R,
+    ) -> Option<R> {
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        (peers.get_mut(self.peer)).map(|peer| action(&mut peer.connection, shared))
+    }
+
+    /// Has `send` do an operation of `len` bytes now, if nothing waits before it.
+    #[inline(always)]
+    pub(crate) fn inject_with(
+        &self,
+        len: usize,
+        send: impl FnOnce(&mut Connection, &mut Shared) -> Result<()>,
+    ) -> Result<()> {
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        if len > shared.max_inject {
+            return Err(Error::TooLong);
+        }
+        send(&mut peers.clear(self.peer, shared)?.connection, shared)
+    }
+
+    pub(crate) fn acquire(&self, operation: Operation, buffer: Buffer, notify: Notify) -> Slot {
+        (self.core.engine.borrow_mut().shared.requests).acquire(operation, buffer, notify)
+    }
+
+    /// Starts an operation behind the earlier ones, if the worker and `protocol` accept it.
+    pub(crate) fn start(
+        &self,
+        slot: Slot,
+        protocol: impl FnOnce(&Connection, &Shared) -> Result<Protocol>,
     ) -> Result<(), Rejected> {
         let mut engine = self.core.engine.borrow_mut();
-        match check(&engine, &buffer).and_then(|()| engine.admit(self.peer, &buffer, &notify)) {
-            Ok(peer) => start(&mut engine, peer, buffer, notify),
-            Err(error) => return Err(Rejected { error, buffer }),
+        let Engine { peers, shared, .. } = &mut *engine;
+        let admitted = peers.usable(self.peer, shared).and_then(|peer| {
+            let protocol = protocol(&peer.connection, shared)?;
+            shared.check_memory(&slot.completion.buffer)?;
+            let has_room = shared.requests.sends.has_room() && slot.notify.has_room();
+            has_room
+                .then_some((peer, protocol))
+                .ok_or(Error::NoResource)
+        });
+        match admitted {
+            Ok((peer, protocol)) => peer.start(Origin::User, slot, protocol, shared),
+            Err(error) => {
+                drop(engine);
+                return Err(self.core.reject(slot, error));
+            }
         }
         Ok(())
     }

@@ -2,13 +2,21 @@
 
 use std::num::NonZeroU64;
 
-use crate::wire::flags;
-
 /// How a worker knows one of its peers. A new connection to the same worker gets a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PeerId(pub(crate) NonZeroU64);
 
 impl PeerId {
+    /// The first id that has this index.
+    pub(crate) fn first_at(index: usize) -> Self {
+        Self(NonZeroU64::new(1 << 32 | index as u64).expect("the generation is not zero"))
+    }
+
+    /// The next id that has the same index.
+    pub(crate) fn successor(self) -> Self {
+        (self.0.checked_add(1 << 32)).map_or_else(|| Self::first_at(self.index()), Self)
+    }
+
     /// A small number that none of the worker's other live peers has, to index tables with.
     #[inline]
     pub fn index(self) -> usize {
@@ -37,10 +45,13 @@ pub struct Envelope {
 }
 
 impl Envelope {
+    pub(crate) const TAGGED: u32 = 1;
+    const HAS_DATA: u32 = 2;
+
     /// For a message that tagged receives match.
     #[inline]
     pub const fn tagged(tag: u64) -> Self {
-        let (data, flags) = (0, flags::TAGGED);
+        let (data, flags) = (0, Self::TAGGED);
         Self { tag, data, flags }
     }
 
@@ -55,7 +66,7 @@ impl Envelope {
     #[inline]
     #[must_use]
     pub const fn with_data(self, data: u64) -> Self {
-        let flags = self.flags | flags::HAS_DATA;
+        let flags = self.flags | Self::HAS_DATA;
         Self {
             data,
             flags,
@@ -72,22 +83,13 @@ impl Envelope {
     /// The word from [`with_data`](Self::with_data).
     #[inline]
     pub fn data(&self) -> Option<u64> {
-        (self.flags & flags::HAS_DATA != 0).then_some(self.data)
+        (self.flags & Self::HAS_DATA != 0).then_some(self.data)
     }
 
     /// Whether it has a tag.
     #[inline]
     pub fn is_tagged(&self) -> bool {
-        self.flags & flags::TAGGED != 0
-    }
-
-    /// Whether the two differ at most in the low half of their tags.
-    #[inline]
-    pub(crate) fn shares_prefix(&self, other: &Self) -> bool {
-        (self.tag ^ other.tag) >> 32
-            | (self.data ^ other.data)
-            | u64::from(self.flags ^ other.flags)
-            == 0
+        self.flags & Self::TAGGED != 0
     }
 }
 
@@ -145,7 +147,7 @@ impl Selector {
         Self { source, ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn matches(&self, message: &MessageInfo) -> bool {
         message.envelope.tag & self.mask == self.tag
             && self.source.is_none_or(|source| source == message.source)
@@ -160,7 +162,7 @@ impl From<u64> for Selector {
 }
 
 /// A message that has arrived.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Eq)]
 #[non_exhaustive]
 pub struct MessageInfo {
     /// Its tag and data.
@@ -169,4 +171,18 @@ pub struct MessageInfo {
     pub len: usize,
     /// Who sent it.
     pub source: PeerId,
+    /// Rises in the order of arrival.
+    pub(crate) serial: u64,
+}
+
+impl MessageInfo {
+    /// The serial of a message that takes no part in matching.
+    pub(crate) const UNMATCHED: u64 = 0;
+}
+
+/// Two messages are equal if they look the same, whenever they came.
+impl PartialEq for MessageInfo {
+    fn eq(&self, other: &Self) -> bool {
+        (self.envelope, self.len, self.source) == (other.envelope, other.len, other.source)
+    }
 }

@@ -1,7 +1,4 @@
 //! Remote keys: permission to use a peer's region.
-//!
-//! Layout: a magic byte, the version, the access rights, the memory type, the region's id, origin and length, a
-//! count, and for each transport its resource's number and its own key.
 
 use std::{
     fmt,
@@ -9,15 +6,34 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use ucrux_uct::{self as uct, Access, Error, MemoryType, Result, SetupError};
+use ucrux_uct::{self as uct, Access, Capabilities, Error, MemoryType, Result, SetupError};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes,
+    little_endian::{U16, U64},
+};
 
 use crate::{
-    PeerId,
-    region::Registered,
-    wire::{self, Reader},
+    PeerId, connection::LaneId, context::ResourceId, engine::Shared, region::Registered,
+    settings::AtomicMode, wire,
 };
 
 const MAGIC: u8 = b'r';
+
+/// The start of a packed key. For each transport, its resource's number and a field with its own
+/// key follow.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Head {
+    magic: u8,
+    version: u8,
+    /// Of the whole packed key.
+    packed_len: U16,
+    access: u8,
+    memory_type: u8,
+    id: U64,
+    origin: U64,
+    len: U64,
+}
 
 /// A peer's key, unpacked for one endpoint. Clones are cheap.
 #[derive(Clone)]
@@ -32,36 +48,64 @@ pub(crate) struct Key {
     pub(crate) access: Access,
     pub(crate) memory_type: MemoryType,
     /// The peer's resources, and their keys.
-    pub(crate) parts: Vec<(usize, Box<[u8]>)>,
+    pub(crate) parts: Vec<(ResourceId, Box<[u8]>)>,
     /// Chosen at the first use, when the paths are known.
     pub(crate) route: OnceLock<Option<Route>>,
 }
 
 /// The lane that reaches a region without emulation, at least for some operations.
 pub(crate) struct Route {
-    pub(crate) lane: usize,
+    pub(crate) lane: LaneId,
+    pub(crate) resource: ResourceId,
     pub(crate) key: uct::RemoteKey,
+}
+
+impl Route {
+    /// Whether it can get, for `READ`, or else put, pieces of any length.
+    pub(crate) fn can(&self, right: Access) -> bool {
+        self.key.capabilities().intersects(match right {
+            Access::READ => Capabilities::GET_BCOPY | Capabilities::GET_ZCOPY,
+            _ => Capabilities::PUT_BCOPY | Capabilities::PUT_ZCOPY,
+        })
+    }
+
+    /// Whether it can apply `atomic`, and the settings let it.
+    #[inline]
+    pub(crate) fn applies(&self, atomic: Capabilities, shared: &Shared) -> bool {
+        self.key.capabilities().contains(atomic)
+            && (shared
+                .resource(self.resource)
+                .has(Capabilities::CPU_ATOMICS)
+                || shared.settings().atomic_mode == AtomicMode::Device)
+    }
+
+    /// The place at `offset` of a region that starts at `origin`.
+    #[inline]
+    pub(crate) fn at(&self, offset: u64, origin: u64) -> uct::Remote<'_> {
+        self.key.at((offset - origin) as usize)
+    }
 }
 
 pub(crate) fn pack<'a>(
     region: &Registered,
-    parts: impl Iterator<Item = (usize, &'a uct::Region)>,
+    parts: impl Iterator<Item = (ResourceId, &'a uct::Region)>,
 ) -> Vec<u8> {
-    let parts: Vec<_> = parts.collect();
-    let mut bytes = vec![
-        MAGIC,
-        wire::VERSION,
-        region.access.bits(),
-        region.memory.memory_type() as u8,
-    ];
-    let len = region.memory.len() as u64;
-    wire::put_words(&mut bytes, &[region.id, region.origin, len]);
-    bytes.push(parts.len() as u8);
+    let mut rest = Vec::new();
     for (resource, registration) in parts {
-        bytes.push(resource as u8);
-        wire::put_field(&mut bytes, &registration.pack_key());
+        rest.push(resource.0);
+        wire::put_field(&mut rest, &registration.pack_key());
     }
-    bytes
+    let head = Head {
+        magic: MAGIC,
+        version: wire::VERSION,
+        packed_len: wire::short_len(size_of::<Head>() + rest.len()),
+        access: region.access.bits(),
+        memory_type: region.memory.memory_type() as u8,
+        id: region.id.into(),
+        origin: region.origin.into(),
+        len: (region.memory.len() as u64).into(),
+    };
+    [head.as_bytes(), &rest].concat()
 }
 
 /// Whether a region with the rights `granted` allows `wanted` on `extent`.
@@ -83,47 +127,64 @@ pub(crate) fn check(
     }
 }
 
+fn malformed() -> SetupError {
+    let message =
+        "the remote key is truncated or malformed; pass exactly the bytes that the peer produced";
+    SetupError::new(Error::InvalidKey, message)
+}
+
 impl RemoteKey {
-    pub(crate) fn unpack(holder: (u64, PeerId), bytes: &[u8]) -> Result<Self, SetupError> {
-        if let [MAGIC, version, ..] = *bytes
-            && version != wire::VERSION
-        {
-            let message = format!(
-                "the remote key has version {version}, and this release speaks version {}; \
-                 run the same release of ucrux on both sides",
-                wire::VERSION
-            );
-            return Err(SetupError::new(Error::VersionMismatch, message));
+    /// The length of the packed key that starts with these bytes, for a caller that is not told it.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidKey` if they start no key, and `VersionMismatch` for another wire format's.
+    pub fn packed_len(start: [u8; 4]) -> Result<usize, SetupError> {
+        match start {
+            [MAGIC, wire::VERSION, low, high] => Ok(u16::from_le_bytes([low, high]).into()),
+            [MAGIC, version, ..] => Err(wire::other_version("the remote key", version)),
+            _ => Err(malformed()),
         }
-        Self::parse(holder, Reader(bytes)).map_err(|_| {
-            let message = "the remote key is truncated or malformed; \
-                           pass exactly the bytes that the peer produced";
-            SetupError::new(Error::InvalidKey, message)
-        })
     }
 
-    fn parse(holder: (u64, PeerId), mut reader: Reader<'_>) -> Result<Self> {
-        let (magic, _version) = (reader.byte()?, reader.byte()?);
-        let access = Access::from_bits(reader.byte()?).ok_or(Error::InvalidKey)?;
-        let memory_type = [MemoryType::Host, MemoryType::Cuda].get(usize::from(reader.byte()?));
-        let memory_type = *memory_type.ok_or(Error::InvalidKey)?;
-        let [id, origin, len] = reader.words()?;
-        let parts = (0..reader.byte()?)
-            .map(|_| Ok((reader.byte()?.into(), reader.field()?.into())))
-            .collect::<Result<_>>()?;
-        if magic != MAGIC || !reader.0.is_empty() || origin.checked_add(len).is_none() {
-            return Err(Error::InvalidKey);
+    pub(crate) fn unpack(holder: (u64, PeerId), bytes: &[u8]) -> Result<Self, SetupError> {
+        let start = *bytes.first_chunk().ok_or_else(malformed)?;
+        let is_whole = Self::packed_len(start)? == bytes.len();
+        (Self::parse(holder, bytes).ok().filter(|_| is_whole)).ok_or_else(malformed)
+    }
+
+    fn parse(holder: (u64, PeerId), mut bytes: &[u8]) -> Result<Self> {
+        let head: Head = wire::take(&mut bytes)?;
+        let memory_type = [MemoryType::Host, MemoryType::Cuda].get(usize::from(head.memory_type));
+        let mut parts = Vec::new();
+        while !bytes.is_empty() {
+            let resource = ResourceId(wire::take(&mut bytes)?);
+            parts.push((resource, wire::take_field(&mut bytes)?.into()));
         }
+        (head.origin.get().checked_add(head.len.get())).ok_or(Error::InvalidKey)?;
         Ok(Self(Arc::new(Key {
             holder,
-            id,
-            origin,
-            len: len as usize,
-            access,
-            memory_type,
+            id: head.id.get(),
+            origin: head.origin.get(),
+            len: head.len.get() as usize,
+            access: Access::from_bits(head.access).ok_or(Error::InvalidKey)?,
+            memory_type: *memory_type.ok_or(Error::InvalidKey)?,
             parts,
             route: OnceLock::new(),
         })))
+    }
+
+    /// Fails unless it was unpacked for this worker and peer.
+    #[inline]
+    pub(crate) fn check_holder(&self, worker: u64, peer: PeerId) -> Result<()> {
+        (self.0.holder == (worker, peer))
+            .then_some(())
+            .ok_or(Error::InvalidKey)
+    }
+
+    /// The route that an earlier use has chosen.
+    pub(crate) fn known_route(&self) -> Option<&Route> {
+        self.0.route.get()?.as_ref()
     }
 
     /// The place at `offset`, counted so that the region starts at its [`origin`](Self::origin).
@@ -171,12 +232,9 @@ impl fmt::Debug for RemoteKey {
 /// A place in a peer's region.
 #[derive(Clone, Copy, Debug)]
 pub struct Remote<'a> {
-    #[doc(hidden)]
-    pub key: Option<&'a RemoteKey>,
-    #[doc(hidden)]
-    pub region: u64,
-    #[doc(hidden)]
-    pub offset: u64,
+    pub(crate) key: Option<&'a RemoteKey>,
+    pub(crate) region: u64,
+    pub(crate) offset: u64,
 }
 
 impl Remote<'static> {
@@ -189,6 +247,61 @@ impl Remote<'static> {
             key,
             region,
             offset,
+        }
+    }
+}
+
+impl Remote<'_> {
+    /// The same place, with a share in its key.
+    pub fn to_place(self) -> Place {
+        Place {
+            key: self.key.cloned(),
+            region: self.region,
+            offset: self.offset,
+        }
+    }
+
+    /// Refuses what the key itself rules out for `len` bytes. The target checks again.
+    #[inline]
+    pub(crate) fn check(
+        self,
+        (worker, peer): (u64, PeerId),
+        right: Access,
+        len: usize,
+    ) -> Result<()> {
+        let end = self
+            .offset
+            .checked_add(len as u64)
+            .ok_or(Error::OutOfRange)?;
+        let Some(key) = self.key else {
+            return Ok(());
+        };
+        key.check_holder(worker, peer)?;
+        check(
+            key.access(),
+            right,
+            key.origin(),
+            key.len(),
+            self.offset..end,
+        )
+    }
+}
+
+/// A [`Remote`] that borrows nothing, to keep or to send to another thread.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub(crate) key: Option<RemoteKey>,
+    pub(crate) region: u64,
+    offset: u64,
+}
+
+impl Place {
+    /// The place, for an operation.
+    pub fn remote(&self) -> Remote<'_> {
+        Remote {
+            key: self.key.as_ref(),
+            region: self.region,
+            offset: self.offset,
         }
     }
 }

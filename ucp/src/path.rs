@@ -29,7 +29,7 @@ pub enum Method {
 }
 
 /// The paths to one peer, and why the others lost.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Paths {
     /// For messages, unless the endpoint is not connected.
@@ -40,6 +40,9 @@ pub struct Paths {
     pub rendezvous_threshold: usize,
     /// Whether a better path was in reach, and failed.
     pub fell_back: bool,
+    /// Whether a message that the transport has accepted may wait in this process until a later
+    /// progress call.
+    pub defers_sends: bool,
     /// Every other transport and device.
     pub unused: Vec<UnusedPath>,
 }

@@ -139,7 +139,8 @@ pub(crate) fn offer(resources: &[&Resource], hints: &Hints) -> Result<Offer, Set
     for kind in &hints.memory_types {
         let takes = |it: &&Resource| *kind == MemoryType::Host || it.stages(*kind);
         if !resources.iter().any(takes) {
-            return unmet(format_args!("memory_types = {kind}"));
+            let fix = "its transports are off unless a setting such as CUDA_ENABLE=y turns them on";
+            return unmet(format_args!("memory_types = {kind} ({fix})"));
         }
     }
     let mut provides = hints.clone();

@@ -2,12 +2,16 @@
 
 use std::{fmt, mem::ManuallyDrop, rc::Rc};
 
-use ucrux_uct::Error;
+use ucrux_uct::{Error, Result};
 
 use crate::{
-    Buffer, MessageInfo, Notify, Rejected, Selector, WorkerRef,
-    engine::{Arrival, Receive},
+    Buffer, Completion, EndpointRef, MessageInfo, Notify, Operation, PeerId, Rejected, Selector,
+    WorkerRef,
+    connection::State,
+    engine::{Engine, Shared},
     matching::Label,
+    protocol::tag::Unexpected,
+    request::{Request, Slot},
 };
 
 /// Names a posted receive, for [`WorkerRef::cancel`].
@@ -19,7 +23,35 @@ pub struct Claim {
     worker: WorkerRef,
     message: MessageInfo,
     /// `None` once received.
-    arrival: Option<Arrival>,
+    kept: Option<Unexpected>,
+}
+
+/// Checks that the worker has room for a receive, and can use its buffer.
+#[inline(always)]
+fn admit(receive: &Request, shared: &Shared) -> Result<()> {
+    if !shared.requests.receives.has_room() || !receive.notify.has_room() {
+        return Err(if shared.is_closed {
+            Error::Closed
+        } else {
+            Error::NoResource
+        });
+    }
+    shared.check_memory(&receive.completion.buffer)
+}
+
+/// Checks a receive that names a peer whose connection is not open. Gives the cause of the peer's
+/// end, if it has left a message for the receive all the same.
+#[cold]
+fn admit_source(source: PeerId, selector: &Selector, engine: &mut Engine) -> Result<Option<Error>> {
+    let state = engine.peers.get(source).map(|it| it.connection.link.state);
+    if let Some(State::Draining(_)) = state {
+        return Ok(None);
+    }
+    // This connects to the peer if that was put off, since only then is its death noticed.
+    match engine.peers.usable(source, &mut engine.shared) {
+        Ok(_) => Ok(None),
+        Err(cause) => engine.tags.peek(selector).map(|_| Some(cause)).ok_or(cause),
+    }
 }
 
 impl WorkerRef {
@@ -40,21 +72,26 @@ impl WorkerRef {
         self.post(selector.into(), buffer.into(), notify, None)
     }
 
-    /// Receives, now or not at all, the message that [`recv`](Self::recv) would take. It is the
-    /// fastest way to receive what has arrived: it has no completion, and needs no room in a queue.
+    /// Receives, now or not at all, the message that [`recv`](Self::recv) would take. It has no
+    /// completion, and needs no room in a queue.
     ///
     /// Gives `None`, and changes nothing, unless that message is all here, fits `into`, and is not
     /// synchronous. Then call `recv`.
     #[inline(always)]
     pub fn try_recv(&self, selector: impl Into<Selector>, into: &mut [u8]) -> Option<MessageInfo> {
         let selector = selector.into();
-        self.0.engine.borrow_mut().try_receive(selector, into)
+        let Engine {
+            peers,
+            tags,
+            shared,
+        } = &mut *self.0.engine.borrow_mut();
+        tags.try_receive(&selector, into, peers, shared)
     }
 
     /// Receives messages one after another into `buffer`, until less than `least` bytes are left.
     ///
     /// Each has a completion whose buffer starts at the message. The last of them has `more` unset,
-    /// and from then on the whole buffer is free. It counts as one receive, and must not be a list.
+    /// and from then on the whole buffer is free. It counts as one receive, and must be contiguous.
     pub fn recv_multi(
         &self,
         selector: impl Into<Selector>,
@@ -63,7 +100,7 @@ impl WorkerRef {
         notify: Notify,
     ) -> Result<ReceiveId, Rejected> {
         let buffer = buffer.into();
-        if buffer.is_list() {
+        if !buffer.is_contiguous() {
             let error = Error::Unsupported;
             return Err(Rejected { error, buffer });
         }
@@ -78,50 +115,169 @@ impl WorkerRef {
         notify: Notify,
         multi: Option<Rc<usize>>,
     ) -> Result<ReceiveId, Rejected> {
-        // Code to drop it if the borrow panics would pin it to the stack.
-        let receive = ManuallyDrop::new(Receive {
-            buffer,
-            notify,
-            multi,
+        let given = ManuallyDrop::new((buffer, notify));
+        let mut borrowed = self.0.engine.borrow_mut();
+        let engine = &mut *borrowed;
+        let (buffer, notify) = ManuallyDrop::into_inner(given);
+        let mut slot = (engine.shared.requests).acquire(Operation::Receive, buffer, notify);
+        slot.receive.selector = selector;
+        if multi.is_some() {
+            slot.receive.multi = multi;
+        }
+        let is_open = |source| {
+            (engine.peers.get(source)).is_some_and(|it| it.connection.link.state == State::Open)
+        };
+        let unopened = selector.source.filter(|&source| !is_open(source));
+        let admitted = admit(&slot, &engine.shared).and_then(|()| match unopened {
+            Some(source) => admit_source(source, &slot.receive.selector, engine),
+            None => Ok(None),
         });
-        let posted = self.0.engine.borrow_mut().post(selector, receive);
-        match posted {
-            Ok(serial) => Ok(ReceiveId(serial)),
-            Err((error, Receive { buffer, .. })) => Err(Rejected { error, buffer }),
+        match admitted {
+            Ok(ended) => {
+                let Engine {
+                    peers,
+                    tags,
+                    shared,
+                } = engine;
+                Ok(ReceiveId(tags.post(
+                    selector.tagged,
+                    slot,
+                    ended,
+                    peers,
+                    shared,
+                )))
+            }
+            Err(error) => {
+                drop(borrowed);
+                Err(self.0.reject(slot, error))
+            }
         }
     }
 
     /// Completes a receive as `Canceled`, unless a message has matched it. Returns whether it did.
     pub fn cancel(&self, ReceiveId(serial): ReceiveId) -> bool {
-        let mut engine = self.0.engine.borrow_mut();
-        engine.withdraw(Label::Serial(serial), Error::Canceled)
+        self.withdraw(Label::Serial(serial))
     }
 
     /// Like [`cancel`](Self::cancel), for one receive whose [`Notify`] has this context.
     pub fn cancel_by_context(&self, context: u64) -> bool {
-        let mut engine = self.0.engine.borrow_mut();
-        engine.withdraw(Label::Context(context), Error::Canceled)
+        self.withdraw(Label::Context(context))
+    }
+
+    fn withdraw(&self, label: Label) -> bool {
+        let Engine { tags, shared, .. } = &mut *self.0.engine.borrow_mut();
+        tags.withdraw(label, Error::Canceled, &mut shared.requests)
+    }
+
+    /// Like [`cancel`](Self::cancel), even if a message has matched the receive and is on its way.
+    /// The message then goes to the next receive, ahead of those that came after it, and this one
+    /// completes as `Canceled` once its buffer is free.
+    ///
+    /// It does nothing to a receive that is complete; give that to [`put_back`](Self::put_back).
+    pub fn abandon(&self, ReceiveId(serial): ReceiveId) {
+        self.0.engine.borrow_mut().abandon(serial);
+    }
+
+    /// Makes the message of one of this worker's completed receives matchable again, ahead of those
+    /// that came after it. One that the receive had truncated stays so. Any other completion is
+    /// just dropped.
+    ///
+    /// # Errors
+    ///
+    /// If the bytes cannot be read back from the buffer, which loses the message.
+    pub fn put_back(&self, mut completion: Completion) -> Result<()> {
+        let has_bytes = matches!(completion.result, Ok(()) | Err(Error::Truncated));
+        let message = completion
+            .message
+            .filter(|it| it.serial != MessageInfo::UNMATCHED);
+        if let (true, Some(message)) = (has_bytes, message) {
+            let bytes = completion.buffer.take_bytes(completion.len)?;
+            let Engine {
+                peers,
+                tags,
+                shared,
+            } = &mut *self.0.engine.borrow_mut();
+            tags.put_back(message, Unexpected::of_bytes(bytes, shared), peers, shared);
+        }
+        Ok(())
     }
 
     /// The message that a receive with `selector` would take now. It does not call progress.
     pub fn peek(&self, selector: impl Into<Selector>) -> Option<MessageInfo> {
         let selector = selector.into();
-        self.0.engine.borrow_mut().peek(&selector)
+        self.0.engine.borrow_mut().tags.peek(&selector)
     }
 
     /// Like [`peek`](Self::peek), and takes the message out of matching.
     pub fn claim(&self, selector: impl Into<Selector>) -> Option<Claim> {
         let selector = selector.into();
-        let (message, arrival) = self.0.engine.borrow_mut().claim(&selector)?;
-        Some(Claim {
-            worker: self.clone(),
-            message,
-            arrival: Some(arrival),
-        })
+        let (message, kept) = self.0.engine.borrow_mut().tags.claim(&selector)?;
+        Some(Claim::new(self.clone(), message, kept))
+    }
+
+    /// The peers whose streams have bytes that no receive has taken.
+    pub fn readable_streams(&self) -> Vec<PeerId> {
+        let engine = self.0.engine.borrow();
+        let readable = engine.peers.iter().filter(|peer| peer.stream.has_bytes());
+        readable.map(|peer| peer.connection.peer()).collect()
+    }
+}
+
+/// The receives of a stream are filled in the order of their calls. Once the peer has closed its
+/// endpoint and its bytes are all received, they complete as `PeerClosed`. A completion's `len`
+/// counts the bytes that were received, also beside an error.
+impl EndpointRef {
+    /// Receives the next bytes of the connection's byte stream: one or more, as soon as there are any.
+    pub fn stream_recv(&self, buffer: impl Into<Buffer>, notify: Notify) -> Result<(), Rejected> {
+        self.receive_stream(buffer.into(), false, notify)
+    }
+
+    /// Like [`stream_recv`](Self::stream_recv), and completes only when the buffer is full.
+    pub fn stream_recv_exact(
+        &self,
+        buffer: impl Into<Buffer>,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        self.receive_stream(buffer.into(), true, notify)
+    }
+
+    fn receive_stream(
+        &self,
+        buffer: Buffer,
+        is_exact: bool,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        let mut engine = self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *engine;
+        let slot = shared.requests.acquire(Operation::Receive, buffer, notify);
+        let peer = peers
+            .get_mut(self.peer)
+            .filter(|it| !it.connection.is_closing);
+        match admit(&slot, shared).and(peer.ok_or(Error::Closed)) {
+            Ok(peer) => {
+                // What an ended peer had sent can still be received.
+                let _ = peer.connection.ensure_usable(shared);
+                peer.receive_stream(slot, is_exact, shared);
+                Ok(())
+            }
+            Err(error) => {
+                drop(engine);
+                Err(self.core.reject(slot, error))
+            }
+        }
     }
 }
 
 impl Claim {
+    pub(crate) fn new(worker: WorkerRef, message: MessageInfo, kept: Unexpected) -> Self {
+        let kept = Some(kept);
+        Self {
+            worker,
+            message,
+            kept,
+        }
+    }
+
     /// The message's envelope, length and source.
     pub fn message(&self) -> MessageInfo {
         self.message
@@ -139,26 +295,35 @@ impl Claim {
 
     fn take(&mut self, buffer: Buffer, notify: Notify) -> Result<(), Rejected> {
         let mut engine = self.worker.0.engine.borrow_mut();
-        if let Err(error) = engine.admit_claimed(&buffer) {
+        let Engine { peers, shared, .. } = &mut *engine;
+        let is_open = (!shared.is_closed).then_some(()).ok_or(Error::Closed);
+        if let Err(error) = is_open.and(shared.check_memory(&buffer)) {
             return Err(Rejected { error, buffer });
         }
-        if let Some(arrival) = self.arrival.take() {
-            let multi = None;
-            let receive = Receive {
-                buffer,
-                notify,
-                multi,
-            };
-            engine.receive_claimed(receive, self.message, arrival);
+        if let Some(kept) = self.kept.take() {
+            let mut slot: Slot = shared.requests.acquire(Operation::Receive, buffer, notify);
+            slot.receive.serial = 0;
+            shared.requests.receives.take();
+            kept.deliver(self.message, slot, peers, shared);
         }
         Ok(())
+    }
+
+    /// Discards the message. The sender of a rendezvous fails with `error`.
+    pub(crate) fn refuse(mut self, error: Error) {
+        let Engine { peers, shared, .. } = &mut *self.worker.0.engine.borrow_mut();
+        if let Some(kept) = self.kept.take() {
+            kept.refuse(error, self.message.source, peers, shared);
+        }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
         // If the worker is closed, the message is gone already.
-        let _ = self.take(Buffer::default(), Notify::none());
+        if self.kept.is_some() {
+            let _ = self.take(Buffer::default(), Notify::none());
+        }
     }
 }
 

@@ -10,7 +10,11 @@ use ahash::AHashMap;
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{self as uct, Access, Capabilities, Error, Memory, MemoryType, Result, SetupError};
 
-use crate::{Buffer, Context, context::Resource, key};
+use crate::{
+    Buffer, Context,
+    context::{Resource, ResourceId},
+    key,
+};
 
 /// [`Memory`] that every transport of a [`Context`] knows: a target for peers that have its key,
 /// and a buffer that needs no registration when it is used. It dereferences to the memory.
@@ -156,7 +160,7 @@ impl Region {
 
     /// The key to send to peers, for their [`unpack_key`](crate::EndpointRef::unpack_key).
     pub fn pack_key(&self) -> Vec<u8> {
-        let registrations = self.0.registrations.iter().enumerate();
+        let registrations = ResourceId::number(&self.0.registrations);
         let parts = registrations.filter_map(|(index, it)| Some((index, it.as_ref()?)));
         key::pack(&self.0, parts)
     }
@@ -181,10 +185,10 @@ impl Region {
 }
 
 impl Registered {
-    pub(crate) fn with(&self, context: &Context, resource: usize) -> Option<&uct::Region> {
+    pub(crate) fn with(&self, context: &Context, resource: ResourceId) -> Option<&uct::Region> {
         let is_ours = Arc::ptr_eq(&self.context.0, &context.0);
         self.registrations
-            .get(resource)?
+            .get(resource.index())?
             .as_ref()
             .filter(|_| is_ours)
     }

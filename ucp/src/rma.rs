@@ -1,32 +1,15 @@
 //! Puts, gets and atomics on a peer's memory.
 
-use smallvec::smallvec;
-use ucrux_uct::{Access, AtomicOp, AtomicWord, Error, Result, SetupError};
+use smallvec::{SmallVec, smallvec};
+use ucrux_uct::{Access, AtomicOp, AtomicWord, Error, Result, SetupError, transport};
 
 use crate::{
-    Buffer, EndpointRef, Envelope, Notify, Operation, Path, Rejected, Remote, RemoteKey,
-    engine::{Engine, Pages},
+    Buffer, EndpointRef, Envelope, Notify, Operation, Page, Path, Rejected, Remote, RemoteKey,
+    connection::report,
+    datatype::Pages,
+    engine::Shared,
+    protocol::{Protocol, rma},
 };
-
-/// One piece of a list that is put or got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Page {
-    /// Its offset in the buffer.
-    pub local: usize,
-    /// Its offset from the remote place.
-    pub remote: u64,
-    /// Its length in bytes.
-    pub len: usize,
-}
-
-impl Page {
-    /// A page with the given values.
-    #[inline]
-    pub const fn new(local: usize, remote: u64, len: usize) -> Self {
-        Self { local, remote, len }
-    }
-}
 
 /// These work on any [`Region`](crate::Region). Where the path lacks an operation, or lacks it on
 /// that memory, the peer's worker applies it in its progress; [`path_to`](Self::path_to) says which.
@@ -43,25 +26,34 @@ impl EndpointRef {
     ///
     /// `InvalidKey` if the bytes are malformed. A stale key unpacks, and fails when it is used.
     pub fn unpack_key(&self, bytes: &[u8]) -> Result<RemoteKey, SetupError> {
-        RemoteKey::unpack((self.core.engine.borrow().address.worker, self.peer), bytes)
+        RemoteKey::unpack(self.holder(&self.core.engine.borrow().shared), bytes)
+    }
+
+    /// Whom a key must have been unpacked for.
+    #[inline]
+    fn holder(&self, shared: &Shared) -> (u64, crate::PeerId) {
+        (shared.address.worker, self.peer)
     }
 
     /// The path of a `Put`, a `Get` or a 64-bit `Atomic` add on the region, once connected.
     pub fn path_to(&self, key: &RemoteKey, operation: Operation) -> Option<Path> {
-        (self.core.engine.borrow_mut()).path_to(self.peer, key, operation)
+        self.inspect(|connection, shared| report::path_to(key, operation, connection, shared))?
     }
 
     /// The path of a long message from `memory`, once connected. For device memory it says whether
     /// the peer can fetch it directly, and if not, why.
     pub fn path_from(&self, memory: &crate::Memory) -> Option<Path> {
-        self.core.engine.borrow().path_from(self.peer, memory)
+        self.inspect(|connection, shared| report::path_from(memory, connection, shared))?
     }
 
     /// Writes a copy of `bytes` now, or not at all, as [`inject`](Self::inject) sends. A
     /// [`flush`](Self::flush) tells when they are there.
     #[inline]
     pub fn put_inject(&self, bytes: &[u8], to: Remote<'_>) -> Result<()> {
-        (self.core.engine.borrow_mut()).put_inject(self.peer, bytes, to)
+        self.inject_with(bytes.len(), |connection, shared| {
+            to.check(self.holder(shared), Access::WRITE, bytes.len())?;
+            rma::put_now(bytes, to, connection, shared)
+        })
     }
 
     /// Writes `buffer` to the peer. At [`Level::Delivered`](crate::Level::Delivered) it completes
@@ -128,7 +120,10 @@ impl EndpointRef {
     /// tells when it was applied.
     #[inline]
     pub fn atomic_inject<T: AtomicWord>(&self, op: AtomicOp<T>, at: Remote<'_>) -> Result<()> {
-        (self.core.engine.borrow_mut()).atomic_inject(self.peer, op.into(), at)
+        self.inject_with(0, |connection, shared| {
+            at.check(self.holder(shared), Access::ATOMIC, size_of::<T>())?;
+            rma::Atomic::apply_now(op.into(), at, connection, shared)
+        })
     }
 
     /// Applies `op` to an aligned word of the peer. The completion's `fetched` is its old value.
@@ -138,50 +133,42 @@ impl EndpointRef {
         at: Remote<'_>,
         notify: Notify,
     ) -> Result<()> {
-        let check = |engine: &Engine, _: &Buffer| engine.check_atomic(self.peer, op.into(), at);
-        let start =
-            |engine: &mut Engine, peer, _, notify| engine.start_atomic(peer, op.into(), at, notify);
-        Ok(self.submit(Buffer::default(), notify, check, start)?)
+        let op = transport::Atomic::from(op);
+        let mut slot = self.acquire(Operation::Atomic, Buffer::default(), notify);
+        slot.completion.len = op.width();
+        Ok(self.start(slot, |_, shared| {
+            at.check(self.holder(shared), Access::ATOMIC, op.width())?;
+            Ok(Protocol::Atomic(rma::Atomic::new(op, at.to_place())))
+        })?)
     }
 
     fn transfer(
         &self,
-        (operation, remote, mut pages): (Operation, Remote<'_>, Pages),
+        (operation, remote, mut pages): (Operation, Remote<'_>, SmallVec<[Page; 1]>),
         notice: Option<Envelope>,
         buffer: Buffer,
         notify: Notify,
     ) -> Result<(), Rejected> {
-        let right = if operation == Operation::Put {
-            Access::WRITE
-        } else {
-            Access::READ
+        let right = match operation {
+            Operation::Put => Access::WRITE,
+            _ => Access::READ,
         };
-        let engine = self.core.engine.borrow();
-        let checked = pages.iter_mut().try_for_each(|page| {
-            let is_inside = page
-                .local
-                .checked_add(page.len)
-                .is_some_and(|end| end <= buffer.len());
-            let offset = remote.offset.checked_add(page.remote).filter(|_| is_inside);
-            page.remote = offset.ok_or(Error::OutOfRange)?;
-            engine.check_remote(
-                self.peer,
-                Remote {
-                    offset: page.remote,
-                    ..remote
-                },
-                right,
-                page.len,
-            )
-        });
-        drop(engine);
-        self.submit(
-            buffer,
-            notify,
-            |_, _| checked,
-            |engine, peer, buffer, notify| {
-                engine.start_transfer(peer, (operation, remote, pages), notice, buffer, notify);
-            },
-        )
+        let room = buffer.len();
+        let mut slot = self.acquire(operation, buffer, notify);
+        slot.completion.len = (pages.iter()).fold(0, |sum, page| sum.saturating_add(page.len));
+        self.start(slot, |_, shared| {
+            for page in &mut pages {
+                let is_inside = page
+                    .local
+                    .checked_add(page.len)
+                    .is_some_and(|end| end <= room);
+                let offset = remote.offset.checked_add(page.remote).filter(|_| is_inside);
+                page.remote = offset.ok_or(Error::OutOfRange)?;
+                let offset = page.remote;
+                Remote { offset, ..remote }.check(self.holder(shared), right, page.len)?;
+            }
+            let transfer = rma::Transfer::new(right, remote.to_place(), Pages::new(pages), notice);
+            Ok(Protocol::Transfer(transfer))
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! The progress engine.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     fmt, mem,
     ops::Deref,
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
@@ -15,9 +15,10 @@ use ucrux_uct::{self as uct, Counters, Error, Result, SetupError, WakeHandle};
 use crate::{
     Buffer, Callback, Completion, CompletionQueue, Context, Notify, Operation, PeerId, SETTINGS,
     WorkerAddress,
+    context::ResourceId,
     dispatch::{Core, Handlers},
-    engine::Engine,
-    listener::Sockets,
+    engine::{self, Engine, Shared},
+    protocol::{Protocol, flush::Flush},
 };
 
 /// How a worker is made.
@@ -77,14 +78,7 @@ impl Worker {
             return Err(SetupError::new(Error::InvalidArgument, message));
         }
         let transports = uct::Worker::new(context.transports())?;
-        let core = Rc::new(Core {
-            engine: RefCell::new(Engine::new(context, &transports, options)?),
-            progressing: Cell::new(false),
-            handlers: RefCell::default(),
-            sockets: RefCell::default(),
-            config: RefCell::new(context.transports().config().clone()),
-        });
-        core.engine.borrow_mut().attach(&core);
+        let core = Core::new(Shared::new(context, &transports, options)?);
         Ok(Self {
             handle: WorkerRef(core),
             transports: Some(transports),
@@ -103,34 +97,35 @@ impl Worker {
     /// If a callback panics, the panic passes through and the worker stays usable.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        let core = &*self.handle.0;
-        if core.progressing.replace(true) {
+        let Some(transports) = self.transports().begin_progress() else {
             return 0;
-        }
-        let _leave = scopeguard::guard((), |()| core.progressing.set(false));
-        let work = self.transports().progress();
-        if core.has_own_work() {
-            return self.do_own_work(work);
-        }
-        work
+        };
+        let work = transports.poll();
+        self.finish_progress(work + transports.tick(work), &Instant::now)
+    }
+
+    /// Like [`progress`](Self::progress) at the time `now`, without the transports' own timers. It
+    /// reads no clock, so that a simulation can run on a virtual one.
+    #[doc(hidden)]
+    pub fn progress_at(&self, now: Instant) -> usize {
+        let transports = self.transports().begin_progress();
+        transports.map_or(0, |transports| {
+            self.finish_progress(transports.poll(), &|| now)
+        })
     }
 
     /// The rest of a progress call, in which the transports did `work`.
-    #[inline(never)]
-    fn do_own_work(&self, mut work: usize) -> usize {
-        let core = &*self.handle.0;
-        if core.sockets.borrow().is_some() {
-            work += Sockets::poll(&self.handle.0);
-        }
+    #[inline(always)]
+    fn finish_progress(&self, work: usize, now: &dyn Fn() -> Instant) -> usize {
+        let core = &self.handle.0;
         let mut engine = core.engine.borrow_mut();
-        if engine.has_chores() {
-            work += engine.do_chores(work == 0);
-        }
-        if !engine.due.is_empty() {
+        if engine.shared.deferred.is_pending() {
             drop(engine);
-            work += core.run_due();
+            return work + core.do_deferred(now, work == 0);
         }
-        work
+        let due = engine.shared.requests.take_due();
+        drop(engine);
+        work + core.call_back(due)
     }
 
     /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,
@@ -140,18 +135,18 @@ impl Worker {
     ///
     /// `Busy` if there is work or a wake-up already, or inside a callback: do not sleep.
     pub fn arm(&self) -> Result<()> {
-        self.transports().arm_until(self.next_chore()?)
+        self.transports().arm_until(self.next_deadline()?)
     }
 
     /// Sleeps until there may be work, a [`WakeHandle`] is used, or `timeout` passes. It runs no
     /// callbacks, so call [`progress`](Self::progress) next.
     pub fn wait(&self, timeout: Option<Duration>) -> Result<()> {
-        let Ok(chore) = self.next_chore() else {
+        let Ok(deadline) = self.next_deadline() else {
             return Ok(());
         };
-        let chore = chore.map(|time| time.saturating_duration_since(Instant::now()));
+        let left = deadline.map(|time| time.saturating_duration_since(Instant::now()));
         self.transports()
-            .wait(timeout.into_iter().chain(chore).min())
+            .wait(timeout.into_iter().chain(left).min())
     }
 
     /// Calls [`progress`](Self::progress) until `queue` has a completion, and takes it. It sleeps
@@ -166,7 +161,7 @@ impl Worker {
         timeout: Option<Duration>,
     ) -> Result<Completion> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        if self.handle.0.progressing.get() {
+        if self.transports().begin_progress().is_none() {
             return Err(Error::Busy);
         }
         loop {
@@ -189,14 +184,15 @@ impl Worker {
         self.transports().wake_handle()
     }
 
-    fn next_chore(&self) -> Result<Option<Instant>> {
+    fn next_deadline(&self) -> Result<Option<Instant>> {
         let core = &*self.handle.0;
-        if core.progressing.get() {
+        let sockets = core.sockets.borrow_mut().as_mut().and_then(|it| it.arm());
+        let shared = &core.engine.borrow().shared;
+        if shared.requests.has_due() {
             return Err(Error::Busy);
         }
-        let sockets = core.sockets.borrow_mut().as_mut().and_then(|it| it.arm());
-        let engine = core.engine.borrow().next_chore()?;
-        Ok(engine.into_iter().chain(sockets).min())
+        let own = (shared.deferred).next_deadline(Instant::now(), shared.budget.is_exceeded())?;
+        Ok(own.into_iter().chain(sockets).min())
     }
 
     #[inline]
@@ -208,19 +204,21 @@ impl Worker {
 impl WorkerRef {
     /// The context that it was made from.
     pub fn context(&self) -> Context {
-        self.0.engine.borrow().context.clone()
+        self.0.engine.borrow().shared.context.clone()
     }
 
     /// The address to give to peers.
     pub fn address(&self) -> WorkerAddress {
-        self.0.engine.borrow().address.clone()
+        self.0.engine.borrow().shared.address.clone()
     }
 
     /// An address of exactly [`WorkerAddress::COMPACT_LEN`] bytes. It holds the path that reaches
     /// furthest; peers learn the others while they connect, and then use the best.
     pub fn compact_address(&self) -> Result<WorkerAddress, SetupError> {
-        let engine = self.0.engine.borrow();
-        engine.compact_address()
+        let shared = &self.0.engine.borrow().shared;
+        let ifaces =
+            ResourceId::number(&shared.ifaces).filter(|it| shared.resource(it.0).introduces());
+        WorkerAddress::compact(shared.address.worker, ifaces.map(|(_, it)| it).collect())
     }
 
     /// Calls `handler` once for each peer that fails. Without one, failures are logged.
@@ -258,7 +256,7 @@ impl WorkerRef {
 
     /// Whether new endpoints fetch large messages with a network device's RDMA read.
     pub fn uses_device_rdma(&self) -> bool {
-        self.0.engine.borrow().use_device_rdma
+        self.0.engine.borrow().shared.use_device_rdma
     }
 
     pub(crate) fn set_device_rdma_of(
@@ -268,7 +266,18 @@ impl WorkerRef {
     ) -> Result<(), SetupError> {
         let text = if value { "y" } else { "n" };
         (self.0.config.borrow_mut()).set_option(SETTINGS, "USE_DEVICE_RDMA", text)?;
-        self.0.engine.borrow_mut().set_use_device_rdma(peer, value);
+        let Engine { peers, shared, .. } = &mut *self.0.engine.borrow_mut();
+        match peer {
+            Some(id) => {
+                (peers.get_mut(id).into_iter()).for_each(|it| it.connection.use_device_rdma = value)
+            }
+            None => {
+                shared.use_device_rdma = value;
+                peers
+                    .iter_mut()
+                    .for_each(|it| it.connection.use_device_rdma = value);
+            }
+        }
         Ok(())
     }
 
@@ -279,36 +288,39 @@ impl WorkerRef {
     ///
     /// `Closed` once the worker is dropped, and `NoResource` if the completion queue is full.
     pub fn flush(&self, notify: Notify) -> Result<()> {
-        if self.0.engine.borrow().closed {
-            return Err(Error::Closed);
+        let mut engine = self.0.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *engine;
+        if shared.is_closed || !notify.has_room() {
+            return Err(if shared.is_closed {
+                Error::Closed
+            } else {
+                Error::NoResource
+            });
         }
-        notify.ensure_room()?;
-        let peers = self.0.engine.borrow().active_peers();
-        let finish = {
-            let core = Rc::downgrade(&self.0);
-            move |notify, result| {
-                let completion = Completion::new(Operation::Flush, result, 0, Buffer::default());
-                if let Some(core) = core.upgrade() {
-                    core.engine.borrow_mut().complete(notify, completion);
-                }
-            }
+        let slot = (shared.requests).acquire(Operation::Flush, Buffer::default(), notify);
+        let has_traffic = |peer: &&mut engine::Peer| {
+            peer.connection.link.ensure_alive().is_ok() && !peer.connection.is_unused()
         };
+        let peers: Vec<_> = peers.iter_mut().filter(has_traffic).collect();
         if peers.is_empty() {
-            finish(notify, Ok(()));
+            shared.requests.complete(slot);
             return Ok(());
         }
-        let (mut left, mut result, mut notify) = (peers.len(), Ok(()), Some(notify));
-        let each = Callback::new(move |completion| {
-            (left, result) = (left - 1, result.and(completion.result));
-            if let Some(notify) = notify.take_if(|_| left == 0) {
-                finish(notify, result);
+        let (core, mut left, mut whole) = (Rc::downgrade(&self.0), peers.len(), Some(slot));
+        let each = Callback::new(move |part| {
+            left -= 1;
+            if let Some(whole) = &mut whole {
+                whole.completion.result = whole.completion.result.and(part.result);
+            }
+            if let Some((core, whole)) = core.upgrade().zip(whole.take_if(|_| left == 0)) {
+                core.engine.borrow_mut().shared.requests.complete(whole);
             }
         });
         for peer in peers {
-            self.0
-                .engine
-                .borrow_mut()
-                .flush(peer.index(), each.notify(0));
+            let part =
+                (shared.requests).acquire(Operation::Flush, Buffer::default(), each.notify(0));
+            let flush = Protocol::Flush(Flush::new(&peer.connection));
+            peer.start(engine::Origin::Worker, part, flush, shared);
         }
         Ok(())
     }
@@ -345,7 +357,10 @@ impl Drop for Worker {
             closed: true,
             ..Handlers::default()
         }));
-        core.run_last();
+        core.call_back_last();
+        // They could not be run, and may hold the worker.
+        let unrun = core.engine.borrow_mut().shared.requests.take_due();
+        drop(unrun);
     }
 }
 

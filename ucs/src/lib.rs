@@ -19,8 +19,6 @@ pub mod logging;
 #[doc(hidden)]
 pub mod racy;
 #[doc(hidden)]
-pub mod record;
-#[doc(hidden)]
 pub mod sys;
 
 #[doc(hidden)]

@@ -32,6 +32,9 @@ bitflags::bitflags! {
         /// [`put_list`](crate::EndpointRef::put_list) and
         /// [`get_list`](crate::EndpointRef::get_list), wherever zero-copy puts and gets work.
         const LISTS = 1 << 9;
+        /// [`lend`](crate::EndpointRef::lend), and copies from and to what a peer has lent.
+        const LOANS = 1 << 10;
+
         /// 32-bit atomic add.
         const ADD32 = 1 << 16;
         /// 32-bit atomic and.
@@ -68,6 +71,8 @@ bitflags::bitflags! {
         const ONE_SIDED = 1 << 36;
         /// Remote atomics are atomic against [`Memory::atomic`](crate::Memory::atomic) too.
         const CPU_ATOMICS = 1 << 37;
+        /// An accepted message may wait in this process until a later progress call.
+        const DEFERS_SENDS = 1 << 38;
     }
 }
 
@@ -153,18 +158,29 @@ pub struct Device {
     /// Whether it is a software model of hardware. Such a device is for use only when a user names
     /// it, and its speed says nothing about the real one.
     pub emulated: bool,
+    /// Whether it is a network interface or card, and so among those that users choose by name.
+    pub is_network: bool,
     /// The memory that it exists for. Opening one that is not for `Host` starts a GPU's driver, so
     /// do that only for a user who asked for such memory.
     pub memory_type: MemoryType,
 }
 
 impl Device {
-    /// A real device called `name`.
+    /// A real network device called `name`.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
             name: name.into(),
             emulated: false,
+            is_network: true,
             memory_type: MemoryType::Host,
+        }
+    }
+
+    /// A device called `name` that needs no network, such as the host's memory.
+    pub fn local(name: impl Into<String>) -> Self {
+        Self {
+            is_network: false,
+            ..Self::new(name)
         }
     }
 }

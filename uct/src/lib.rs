@@ -36,6 +36,7 @@ mod completion;
 mod context;
 mod endpoint;
 mod iface;
+mod loan;
 mod md;
 mod memory;
 mod message;
@@ -50,11 +51,12 @@ pub use completion::{Completion, Finished};
 pub use context::{Context, ContextBuilder, Discovery};
 pub use endpoint::{Endpoint, EndpointRef, EndpointState};
 pub use iface::Iface;
+pub use loan::{Loan, LoanKey};
 pub use md::Md;
 pub use memory::{Access, Iov, Memory, MemoryType, Piece, Region, Remote, RemoteKey, Span};
 pub use message::{AmId, Message, OwnedMessage, Writer};
 pub use pending::{Pending, Step};
-#[doc(hidden)]
-pub use ucrux_ucs::sys::Passage;
 pub use ucrux_ucs::{Counters, Error, Result, SetupError};
+#[doc(hidden)]
+pub use worker::Progress;
 pub use worker::{WakeHandle, Worker};

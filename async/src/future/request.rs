@@ -9,13 +9,16 @@ use std::{
 };
 
 use slab::Slab;
-use ucrux_ucp::{Callback, Completion, Error, Notify, Operation, ReceiveId, Rejected, WorkerRef};
+use ucrux_ucp::{
+    Completion, CompletionQueue, Error, Notify, Operation, ReceiveId, Rejected, WorkerRef,
+};
 
 /// An operation that has started, and the future of its [`Completion`], which has the result and
 /// gives the buffer back, after a refusal too.
 ///
 /// The worker owns the buffer meanwhile, so dropping or forgetting a request is safe. Dropping
-/// cancels a receive; any other operation goes on, and its buffer is freed when it ends.
+/// cancels a receive, and puts back a message that it has matched. Any other operation goes on, and
+/// its buffer is freed when it ends.
 #[must_use = "the completion has the result and the buffer, and dropping a receive cancels it"]
 pub struct Request {
     tracker: Rc<Tracker>,
@@ -34,9 +37,10 @@ enum Slot {
 /// What a worker's futures share with the task that drives it.
 pub(super) struct Tracker {
     pub(super) worker: WorkerRef,
-    slots: Rc<RefCell<Slab<Slot>>>,
-    /// Serves all requests, so that starting one allocates nothing.
-    on_completion: Callback,
+    slots: RefCell<Slab<Slot>>,
+    /// Unlike a callback it has each completion at once, so a dropped receive is never between the
+    /// worker and its slot.
+    completions: CompletionQueue,
     /// The driving task, while it sleeps.
     pub(super) driver: Cell<Option<Waker>>,
     /// The tasks that wait for a condition.
@@ -46,16 +50,20 @@ pub(super) struct Tracker {
 
 impl Tracker {
     pub(super) fn new(worker: WorkerRef) -> Rc<Self> {
-        let slots = Rc::<RefCell<_>>::default();
-        let table = Rc::clone(&slots);
         Rc::new(Self {
             worker,
-            slots,
-            on_completion: Callback::new(move |it| finish(&table, it.context as usize, it)),
+            slots: RefCell::default(),
+            completions: CompletionQueue::new(usize::MAX),
             driver: Cell::new(None),
             observers: RefCell::default(),
             closed: Cell::new(false),
         })
+    }
+
+    /// Moves the completions to their slots, and returns how many there were.
+    pub(super) fn collect(&self) -> usize {
+        let completions = std::iter::from_fn(|| self.completions.pop());
+        (completions.map(|it| finish(&self.slots, it.context as usize, it))).count()
     }
 
     /// Must accompany every call into the worker: arming does not cover what is started after it.
@@ -69,24 +77,17 @@ impl Tracker {
         submit: impl FnOnce(Notify) -> Result<(), Rejected>,
     ) -> Request {
         let slot = (self.slots.borrow_mut()).insert(Slot::Running(operation, None));
-        let refusal = match submit(self.on_completion.notify(slot as u64)) {
-            // No progress call is coming to report it.
-            Ok(()) if self.closed.get() && self.is_running(slot) => Some(Error::Closed.into()),
-            outcome => outcome.err(),
-        };
-        match refusal {
-            Some(refusal) => finish(&self.slots, slot, refusal.into_completion(operation)),
-            None => self.wake_driver(),
+        match submit(self.completions.notify(slot as u64)) {
+            Err(refusal) => finish(&self.slots, slot, refusal.into_completion(operation)),
+            // No driver is coming to collect it.
+            Ok(()) if self.closed.get() => drop(self.collect()),
+            Ok(()) => self.wake_driver(),
         }
         Request {
             tracker: Rc::clone(self),
             slot: Some(slot),
             receive: None,
         }
-    }
-
-    fn is_running(&self, slot: usize) -> bool {
-        matches!(self.slots.borrow()[slot], Slot::Running(..))
     }
 
     pub(super) fn start_receive(
@@ -136,9 +137,10 @@ impl Tracker {
         self.closed.get()
     }
 
-    /// Tells all tasks that the worker is gone. If it went in a panic, it has completed nothing.
+    /// Tells all tasks that the worker is gone. If it went in a panic, some may not be complete.
     pub(super) fn close(&self) {
         self.closed.set(true);
+        self.collect();
         self.wake_observers();
         let is_running = |(index, slot): (usize, &Slot)| match slot {
             Slot::Running(operation, _) => Some((index, *operation)),
@@ -171,7 +173,9 @@ impl Request {
     ///
     /// Other operations end early only by [`abort`](super::AsyncEndpoint::abort).
     pub fn cancel(&mut self) -> bool {
-        let cancelled = (self.receive.take()).is_some_and(|id| self.tracker.worker.cancel(id));
+        let cancelled = self
+            .receive
+            .is_some_and(|id| self.tracker.worker.cancel(id));
         if cancelled {
             self.tracker.wake_driver();
         }
@@ -203,10 +207,25 @@ impl Future for Request {
 impl Drop for Request {
     fn drop(&mut self) {
         let Some(index) = self.slot else { return };
-        let previous = mem::replace(&mut self.tracker.slots.borrow_mut()[index], Slot::Abandoned);
-        match previous {
-            Slot::Done(_) => drop(self.tracker.slots.borrow_mut().remove(index)),
-            _ => drop(self.cancel()),
+        let tracker = &self.tracker;
+        if self.receive.is_some() {
+            tracker.collect();
+            tracker.wake_driver();
+        }
+        let previous = mem::replace(&mut tracker.slots.borrow_mut()[index], Slot::Abandoned);
+        match (previous, self.receive) {
+            (Slot::Done(completion), _) => {
+                tracker.slots.borrow_mut().remove(index);
+                if let Err(error) = tracker.worker.put_back(completion) {
+                    tracing::warn!("a dropped receive has lost its message: {error}");
+                }
+            }
+            (_, Some(id)) => tracker.worker.abandon(id),
+            (_, None) => {}
+        }
+        // A message that is put back does not arrive again, so no progress call reports it.
+        if self.receive.is_some() {
+            tracker.wake_observers();
         }
     }
 }

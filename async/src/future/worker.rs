@@ -80,7 +80,7 @@ impl AsyncWorker {
         match idle {
             Idle::Spin => self.drive(None, main).await,
             Idle::Thread => {
-                self.worker.context().allow_thread("Idle::Thread")?;
+                crate::allow_thread(&self.worker.context(), "Idle::Thread")?;
                 let _turn = self.take_turn()?;
                 let watcher = Watcher::start(&self.worker).map_err(cannot_sleep)?;
                 let mut reactor = |context: &mut task::Context<'_>| {
@@ -151,7 +151,7 @@ impl AsyncWorker {
             tracker.driver.take();
             let outcome = main.as_mut().poll(context);
             // Also after `main` has ended, since a transport may hold its last messages until then.
-            let was_idle = self.worker.progress() == 0;
+            let was_idle = self.worker.progress() + tracker.collect() == 0;
             if !was_idle {
                 tracker.wake_observers();
             }
@@ -232,8 +232,8 @@ impl AsyncWorker {
 
     /// Posts a receive now, as [`WorkerRef::recv`] does.
     ///
-    /// Dropping the request cancels the receive and loses the buffer. If a message has matched, it
-    /// is lost too. To lose neither, await `&mut request`, or use [`Request::cancel`].
+    /// Dropping the request loses only the buffer. A message that has matched goes to the next
+    /// receive, ahead of those that came after it.
     pub fn recv(&self, selector: impl Into<Selector>, buffer: impl Into<Buffer>) -> Request {
         let (selector, buffer) = (selector.into(), buffer.into());
         (self.tracker.0).start_receive(|notify| self.worker.recv(selector, buffer, notify))

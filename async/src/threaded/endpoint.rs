@@ -20,31 +20,6 @@ pub struct EndpointHandle {
     owned: Option<usize>,
 }
 
-/// A [`Remote`] that can travel to the progress thread.
-struct Place {
-    key: Option<RemoteKey>,
-    region: u64,
-    offset: u64,
-}
-
-impl Place {
-    fn of(remote: Remote<'_>) -> Self {
-        Self {
-            key: remote.key.cloned(),
-            region: remote.region,
-            offset: remote.offset,
-        }
-    }
-
-    fn remote(&self) -> Remote<'_> {
-        Remote {
-            key: self.key.as_ref(),
-            region: self.region,
-            offset: self.offset,
-        }
-    }
-}
-
 impl EndpointHandle {
     pub(super) fn new(worker: WorkerHandle, peer: PeerId, owned: Option<usize>) -> Self {
         Self {
@@ -100,7 +75,7 @@ impl EndpointHandle {
 
     /// Writes `buffer` to the peer.
     pub fn put(&self, buffer: impl Into<Buffer>, to: Remote<'_>) -> Event<Completion> {
-        let to = Place::of(to);
+        let to = to.to_place();
         self.submit(Operation::Put, buffer, move |peer, bytes, it| {
             peer.put(bytes, to.remote(), it)
         })
@@ -108,7 +83,7 @@ impl EndpointHandle {
 
     /// Fills `buffer` from the peer.
     pub fn get(&self, buffer: impl Into<Buffer>, from: Remote<'_>) -> Event<Completion> {
-        let from = Place::of(from);
+        let from = from.to_place();
         self.submit(Operation::Get, buffer, move |peer, bytes, it| {
             peer.get(bytes, from.remote(), it)
         })
@@ -122,7 +97,7 @@ impl EndpointHandle {
         pages: impl Into<Vec<Page>>,
         notice: Option<Envelope>,
     ) -> Event<Completion> {
-        let (to, pages) = (Place::of(to), pages.into());
+        let (to, pages) = (to.to_place(), pages.into());
         self.submit(Operation::Put, buffer, move |peer, bytes, it| {
             peer.put_pages(bytes, to.remote(), pages, notice, it)
         })
@@ -136,7 +111,7 @@ impl EndpointHandle {
         pages: impl Into<Vec<Page>>,
         notice: Option<Envelope>,
     ) -> Event<Completion> {
-        let (from, pages) = (Place::of(from), pages.into());
+        let (from, pages) = (from.to_place(), pages.into());
         self.submit(Operation::Get, buffer, move |peer, bytes, it| {
             peer.get_pages(bytes, from.remote(), pages, notice, it)
         })
@@ -147,7 +122,7 @@ impl EndpointHandle {
     where
         T: AtomicWord + Send + 'static,
     {
-        let at = Place::of(at);
+        let at = at.to_place();
         self.submit(Operation::Atomic, Buffer::default(), move |peer, _, it| {
             Ok(peer.atomic(op, at.remote(), it)?)
         })

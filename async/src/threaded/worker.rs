@@ -51,7 +51,7 @@ impl WorkerHandle {
     /// Like [`spawn`](Self::spawn), with queues of chosen sizes. An operation that finds its queue
     /// full completes with `NoResource` and its buffer.
     pub fn spawn_with(context: &Context, options: &WorkerOptions) -> Result<Self, SetupError> {
-        context.allow_thread("a WorkerHandle")?;
+        crate::allow_thread(context, "a WorkerHandle")?;
         let (inbox, thread) = host::spawn(context, options.clone())?;
         Ok(Self(Arc::new(Owner {
             inbox,

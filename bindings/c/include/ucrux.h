@@ -50,6 +50,9 @@
 // Peers may apply atomics to the region.
 #define UCRUX_ACCESS_ATOMIC 4
 
+// The longest header of `ucrux_ucp_am_send_with`.
+#define UCRUX_MAX_AM_HEADER 8192
+
 // Tagged and untagged messages.
 #define UCRUX_FEATURE_TAG 1
 
@@ -80,6 +83,10 @@
 // Sends nothing until the endpoint is used, or a receive names its peer.
 #define UCRUX_EP_LAZY 1
 
+// Gives the endpoint a connection of its own, which can be aborted while others to the same worker
+// carry on. Without it, all endpoints between two workers share one.
+#define UCRUX_EP_SEPARATE 2
+
 // A send or put completes when its buffer is free.
 #define UCRUX_LEVEL_LOCAL 1
 
@@ -106,6 +113,22 @@
 
 // In a completion: more of the same `ucrux_ucp_recv_multi` follow.
 #define UCRUX_FLAG_MORE 16
+
+// The buffer is generic: its pointer is to a `ucrux_ucp_generic`, and its length is the packed one.
+#define UCRUX_FLAG_GENERIC 32
+
+// `ucrux_ucp_send` gives `UCRUX_OK`, and no completion, for a send that is over at once; and
+// otherwise `UCRUX_IN_PROGRESS`.
+#define UCRUX_FLAG_IMMEDIATE 64
+
+// `ucrux_ucp_am_send_with` sends the body with the header, however long it is.
+#define UCRUX_FLAG_EAGER 128
+
+// `ucrux_ucp_am_send_with` sends the body by rendezvous, however short it is.
+#define UCRUX_FLAG_RENDEZVOUS 256
+
+// `ucrux_ucp_stream_recv` completes only when its buffer is full.
+#define UCRUX_FLAG_WAIT_ALL 512
 
 // `ucrux_uct_am_short` works.
 #define UCRUX_CAP_AM_SHORT 1
@@ -136,6 +159,9 @@
 
 // `ucrux_uct_put_list` and `ucrux_uct_get_list` work.
 #define UCRUX_CAP_LISTS 512
+
+// The protocol layer can move long messages with a single copy.
+#define UCRUX_CAP_LOANS 1024
 
 // 32-bit atomic add works, with and without fetching.
 #define UCRUX_CAP_ADD32 65536
@@ -191,6 +217,9 @@
 // Remote atomics are atomic against the target processor's too.
 #define UCRUX_CAP_CPU_ATOMICS 137438953472
 
+// An accepted message may wait in this process until a later progress call.
+#define UCRUX_CAP_DEFERS_SENDS 274877906944
+
 // The request is finished, and leaves the queue.
 #define UCRUX_STEP_DONE 0
 
@@ -203,7 +232,7 @@
 // The settings, and every built-in transport.
 typedef struct ucrux_context ucrux_context;
 
-// A message that a probe took out of matching.
+// A message that a probe took out of matching, or the body of an active message.
 typedef struct ucrux_ucp_claim ucrux_ucp_claim;
 
 // The open transports, which workers share.
@@ -266,6 +295,49 @@ typedef struct ucrux_context_params {
   // How many there are.
   size_t setting_count;
 } ucrux_context_params;
+
+// How an operation is done. Each takes the fields that apply to it.
+typedef struct ucrux_ucp_params {
+  // The size of this struct.
+  size_t size;
+  // Where its one completion goes. Without a sink nobody hears when the buffer is free.
+  const struct ucrux_ucp_sink *sink;
+  // Comes back in the completion.
+  void *context;
+  // A `UCRUX_LEVEL_` value; by default, the context's.
+  uint32_t level;
+  // `UCRUX_FLAG_` flags.
+  uint32_t flags;
+  // A region that the buffer lies in, which spares registering it.
+  const struct ucrux_ucp_region *region;
+  // With `UCRUX_FLAG_DATA`, a word that travels beside the tag.
+  uint64_t data;
+  // The bits of the tag that a receive or probe ignores.
+  uint64_t ignore;
+  // The one peer that a receive or probe is for; by default, any.
+  uint64_t source;
+} ucrux_ucp_params;
+
+// An active message. It and its bytes last until its handler returns.
+typedef struct ucrux_ucp_am {
+  // The size of this struct.
+  size_t size;
+  // The peer that sent it.
+  uint64_t source;
+  // The header word of `ucrux_ucp_am_send`.
+  uint64_t word;
+  // The header bytes of `ucrux_ucp_am_send_with`.
+  const void *header;
+  // Their length.
+  size_t header_len;
+  // Its body, or NULL if that is still at the sender.
+  const void *data;
+  // The body's length, wherever it is.
+  size_t len;
+  // NULL, unless the body is still at the sender. The handler then owns this claim, and gives it
+  // to `ucrux_ucp_claim_recv` or `ucrux_ucp_claim_destroy`, now or later.
+  struct ucrux_ucp_claim *claim;
+} ucrux_ucp_am;
 
 // What a program needs of the protocol layer.
 typedef struct ucrux_ucp_context_params {
@@ -336,28 +408,6 @@ typedef struct ucrux_ucp_listener_params {
   // Its length.
   size_t token_len;
 } ucrux_ucp_listener_params;
-
-// How an operation is done. Each takes the fields that apply to it.
-typedef struct ucrux_ucp_params {
-  // The size of this struct.
-  size_t size;
-  // Where its one completion goes. Without a sink nobody hears when the buffer is free.
-  const struct ucrux_ucp_sink *sink;
-  // Comes back in the completion.
-  void *context;
-  // A `UCRUX_LEVEL_` value; by default, the context's.
-  uint32_t level;
-  // `UCRUX_FLAG_` flags.
-  uint32_t flags;
-  // A region that the buffer lies in, which spares registering it.
-  const struct ucrux_ucp_region *region;
-  // With `UCRUX_FLAG_DATA`, a word that travels beside the tag.
-  uint64_t data;
-  // The bits of the tag that a receive or probe ignores.
-  uint64_t ignore;
-  // The one peer that a receive or probe is for; by default, any.
-  uint64_t source;
-} ucrux_ucp_params;
 
 // One piece of a list that is put or got.
 typedef struct ucrux_ucp_page {
@@ -458,6 +508,22 @@ typedef struct ucrux_uct_piece {
   // Its length.
   size_t len;
 } ucrux_uct_piece;
+
+// Data in any layout, for `UCRUX_FLAG_GENERIC`. This struct is copied; `state` is in use until the
+// operation completes. The callbacks may run inside any call on the worker, and must not call it.
+// A negative status from either fails the operation, on both sides.
+typedef struct ucrux_ucp_generic {
+  // The size of this struct.
+  size_t size;
+  // The first argument of both callbacks.
+  void *state;
+  // For a send or a put: writes the packed bytes from `offset` on to `into`, and lowers `*len`
+  // if it stops short, at the end of an element. It writes at least one byte.
+  ucrux_status (*pack)(void *state, size_t offset, void *into, size_t *len);
+  // For a receive or a get: takes the packed bytes at `offset`, which may start and end inside
+  // an element.
+  ucrux_status (*unpack)(void *state, size_t offset, const void *data, size_t len);
+} ucrux_ucp_generic;
 
 // One part of a scatter list. The list itself is copied, and so is free when the call returns.
 typedef struct ucrux_ucp_iov {
@@ -577,6 +643,48 @@ const char *ucrux_status_message(ucrux_status status);
 
 // The cause of this thread's latest failed call, and its fix. It is valid until the next failure.
 const char *ucrux_last_error(void);
+
+// Calls `handler` with each active message for `id`; NULL removes it. The bytes last until it returns.
+ucrux_status ucrux_ucp_set_am_handler(const struct ucrux_ucp_worker *worker,
+                                      uint16_t id,
+                                      void (*handler)(void *arg,
+                                                      uint64_t source,
+                                                      uint64_t header,
+                                                      const void *data,
+                                                      size_t len),
+                                      void *arg);
+
+// Sends a copy of a short active message now, or not at all. It has no completion.
+ucrux_status ucrux_ucp_am_inject(const struct ucrux_ucp_ep *ep,
+                                 uint16_t id,
+                                 uint64_t header,
+                                 const void *data,
+                                 size_t len);
+
+// Sends an active message of any size.
+ucrux_status ucrux_ucp_am_send(const struct ucrux_ucp_ep *ep,
+                               uint16_t id,
+                               uint64_t header,
+                               const void *data,
+                               size_t len,
+                               const struct ucrux_ucp_params *params);
+
+// Like `ucrux_ucp_set_am_handler`, for a handler that also takes header bytes and rendezvous.
+ucrux_status ucrux_ucp_set_am_recv_handler(const struct ucrux_ucp_worker *worker,
+                                           uint16_t id,
+                                           void (*handler)(void *arg,
+                                                           const struct ucrux_ucp_am *message),
+                                           void *arg);
+
+// Sends an active message with a copy of up to `UCRUX_MAX_AM_HEADER` bytes for a header. A long
+// body goes by rendezvous, so the peer must use `ucrux_ucp_set_am_recv_handler`.
+ucrux_status ucrux_ucp_am_send_with(const struct ucrux_ucp_ep *ep,
+                                    uint16_t id,
+                                    const void *header,
+                                    size_t header_len,
+                                    const void *data,
+                                    size_t len,
+                                    const struct ucrux_ucp_params *params);
 
 // Calls `each` with the configurations that meet `params`, best first; each lasts until it returns.
 // If there is none, the error names the need that nothing met.
@@ -805,31 +913,6 @@ ucrux_status ucrux_ucp_claim_recv(struct ucrux_ucp_claim *claim,
 // Discards a claimed message.
 void ucrux_ucp_claim_destroy(struct ucrux_ucp_claim *claim);
 
-// Calls `handler` with each active message for `id`; NULL removes it. The bytes last until it returns.
-ucrux_status ucrux_ucp_set_am_handler(const struct ucrux_ucp_worker *worker,
-                                      uint16_t id,
-                                      void (*handler)(void *arg,
-                                                      uint64_t source,
-                                                      uint64_t header,
-                                                      const void *data,
-                                                      size_t len),
-                                      void *arg);
-
-// Sends a copy of a short active message now, or not at all. It has no completion.
-ucrux_status ucrux_ucp_am_inject(const struct ucrux_ucp_ep *ep,
-                                 uint16_t id,
-                                 uint64_t header,
-                                 const void *data,
-                                 size_t len);
-
-// Sends an active message of any size.
-ucrux_status ucrux_ucp_am_send(const struct ucrux_ucp_ep *ep,
-                               uint16_t id,
-                               uint64_t header,
-                               const void *data,
-                               size_t len,
-                               const struct ucrux_ucp_params *params);
-
 // Makes a sink that calls `callback` with each completion, which lasts until it returns.
 ucrux_status ucrux_ucp_sink_create_callback(void (*callback)(void *arg,
                                                              const struct ucrux_ucp_completion *completion),
@@ -846,6 +929,23 @@ ucrux_status ucrux_ucp_sink_pop(const struct ucrux_ucp_sink *sink,
 
 // Destroys the handle. A callback still runs for operations that are under way.
 void ucrux_ucp_sink_destroy(struct ucrux_ucp_sink *sink);
+
+// Appends a buffer of any size to the stream. A long one completes only as the peer receives it.
+ucrux_status ucrux_ucp_stream_send(const struct ucrux_ucp_ep *ep,
+                                   const void *data,
+                                   size_t len,
+                                   const struct ucrux_ucp_params *params);
+
+// Receives the stream's next bytes: one or more, as soon as there are any. The completion's `len`
+// counts them, also beside an error. The stream's end is `UCRUX_ERR_PEER_CLOSED`.
+ucrux_status ucrux_ucp_stream_recv(const struct ucrux_ucp_ep *ep,
+                                   void *into,
+                                   size_t len,
+                                   const struct ucrux_ucp_params *params);
+
+// Lists up to `room` peers whose streams have bytes that no receive has taken. Returns how many,
+// or a negative status. It does not call progress.
+int32_t ucrux_ucp_stream_poll(const struct ucrux_ucp_worker *worker, uint64_t *peers, size_t room);
 
 // Makes a worker with an interface on each transport.
 ucrux_status ucrux_ucp_worker_create(const struct ucrux_ucp_context *context,

@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, c_char, c_void},
     fmt::Display,
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     ops::Range,
     ptr::{self, NonNull},
     slice,
@@ -20,9 +20,13 @@ pub(crate) fn invalid(problem: impl Display) -> Failure {
 }
 
 /// The argument called `name`, which may not be null.
-#[inline]
+#[inline(always)]
 pub(crate) fn given<T>(argument: Option<T>, name: &str) -> Result<T, Failure> {
-    argument.ok_or_else(|| invalid(format_args!("`{name}` is NULL")))
+    #[cold]
+    fn null(name: &str) -> Failure {
+        invalid(format_args!("`{name}` is NULL"))
+    }
+    argument.ok_or_else(|| null(name))
 }
 
 /// Makes an object, and gives it to C. Nothing is made if there is no place for it.
@@ -36,12 +40,14 @@ pub(crate) fn create<T>(
 }
 
 /// The `count` elements at `start`, which may be null if there are none.
-#[inline]
+#[inline(always)]
 pub(crate) fn extent<T>(start: *const T, count: usize) -> Result<NonNull<[T]>, Failure> {
+    #[cold]
+    fn too_large(count: usize) -> Failure {
+        invalid(format_args!("the length {count} is impossibly large"))
+    }
     if count > isize::MAX as usize / size_of::<T>() {
-        return Err(invalid(format_args!(
-            "the length {count} is impossibly large"
-        )));
+        return Err(too_large(count));
     }
     let start = match NonNull::new(start.cast_mut()) {
         None if count > 0 => return Err(invalid("a buffer is NULL, but its length is not zero")),
@@ -104,7 +110,7 @@ pub(crate) unsafe fn copy_out(
     buffer: *mut c_void,
     len: Option<&mut usize>,
 ) -> Result<(), Failure> {
-    let room = std::mem::replace(given(len, "len")?, source.len());
+    let room = mem::replace(given(len, "len")?, source.len());
     if room < source.len() {
         let message = format!(
             "the buffer has {room} bytes, and {} are needed",
@@ -185,20 +191,30 @@ unsafe fn stated_size<T: Extensible>(start: *const T) -> Result<usize, Failure> 
 }
 
 /// Reads an older or newer struct. A field that this release lacks must be zero.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn parameters<T: Extensible>(start: *const T) -> Result<T, Failure> {
+    // SAFETY: every version of the struct starts with its size, and the caller vouches for the rest.
+    unsafe {
+        match start.cast::<usize>().as_ref() {
+            Some(&size) if size == size_of::<T>() => Ok(start.read()),
+            Some(_) => resized(start),
+            None => Ok(mem::zeroed()),
+        }
+    }
+}
+
+#[cold]
+unsafe fn resized<T: Extensible>(start: *const T) -> Result<T, Failure> {
     let mut ours = MaybeUninit::<T>::zeroed();
     // SAFETY: the caller vouches for as many bytes as the struct states, and any bits are a `T`.
     unsafe {
-        if !start.is_null() {
-            let theirs = slice::from_raw_parts(start.cast::<u8>(), stated_size(start)?);
-            let (known, unknown) = theirs.split_at(theirs.len().min(size_of::<T>()));
-            if unknown.iter().any(|byte| *byte != 0) {
-                let message = "a parameter is newer than this library; upgrade ucrux";
-                return Err(SetupError::new(Error::Unsupported, message).into());
-            }
-            ptr::copy_nonoverlapping(known.as_ptr(), ours.as_mut_ptr().cast(), known.len());
+        let theirs = slice::from_raw_parts(start.cast::<u8>(), stated_size(start)?);
+        let (known, unknown) = theirs.split_at(theirs.len().min(size_of::<T>()));
+        if unknown.iter().any(|byte| *byte != 0) {
+            let message = "a parameter is newer than this library; upgrade ucrux";
+            return Err(SetupError::new(Error::Unsupported, message).into());
         }
+        ptr::copy_nonoverlapping(known.as_ptr(), ours.as_mut_ptr().cast(), known.len());
         Ok(ours.assume_init())
     }
 }

@@ -33,14 +33,14 @@ impl<W> Engine<W> {
 }
 
 /// The worker behind a handle; `Closed` for the callbacks that its destruction runs.
-#[inline]
+#[inline(always)]
 pub(crate) fn running<H: Handle>(handle: Option<&H>) -> Result<Ref<'_, H::Worker>, Failure> {
     let worker = given(handle, "worker")?.engine().worker.borrow();
     Ref::filter_map(worker, Option::as_ref).map_err(|_| Error::Closed.into())
 }
 
 /// Runs `progress`, and finishes a destruction that one of its callbacks asked for.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn progress<H: Handle>(
     handle: *mut H,
     progress: impl FnOnce(&H::Worker) -> usize,

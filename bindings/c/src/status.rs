@@ -98,7 +98,8 @@ const ERRORS: &[(ucrux_status, Error)] = &[
 /// Why a call failed. A plain one allocates nothing, so `NO_RESOURCE` stays cheap.
 pub(crate) enum Failure {
     Plain(Error),
-    Explained(ucrux_status, CString),
+    /// Boxed, so that a call's result fits in registers.
+    Explained(Box<(ucrux_status, CString)>),
 }
 
 impl From<Error> for Failure {
@@ -109,7 +110,7 @@ impl From<Error> for Failure {
 
 impl From<SetupError> for Failure {
     fn from(error: SetupError) -> Self {
-        Self::Explained(code(error.kind()), c_string(&error))
+        Self::Explained(Box::new((code(error.kind()), c_string(&error))))
     }
 }
 
@@ -127,9 +128,16 @@ pub(crate) fn c_string(text: &impl ToString) -> CString {
     CString::new(text.to_string().replace('\0', "\\0")).expect("the nulls were escaped")
 }
 
+#[cold]
 pub(crate) fn code(error: Error) -> ucrux_status {
     let found = ERRORS.iter().find(|(_, known)| *known == error);
     found.map_or(UCRUX_ERR_INTERNAL, |(code, _)| *code)
+}
+
+/// The error that a callback of C's has returned.
+pub(crate) fn error_of(status: ucrux_status) -> Error {
+    let found = ERRORS.iter().find(|(known, _)| *known == status);
+    found.map_or(Error::Io, |(_, error)| *error)
 }
 
 /// What a call can end in when it does not fail.
@@ -160,6 +168,7 @@ impl Success for ucrux_status {
 }
 
 impl Success for Result<(), Error> {
+    #[inline(always)]
     fn status(self) -> ucrux_status {
         self.map_or_else(code, Success::status)
     }
@@ -171,11 +180,17 @@ pub(crate) fn call<T: Success>(body: impl FnOnce() -> Result<T, Failure>) -> ucr
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(success)) => success.status(),
         Ok(Err(failure)) => record(failure),
-        Err(_) => {
-            let message = c"ucrux panicked, which is a bug; standard error has the details";
-            record(Failure::Explained(UCRUX_ERR_INTERNAL, message.into()))
-        }
+        Err(_) => record_panic(),
     }
+}
+
+#[cold]
+fn record_panic() -> ucrux_status {
+    let message = c"ucrux panicked, which is a bug; standard error has the details";
+    record(Failure::Explained(Box::new((
+        UCRUX_ERR_INTERNAL,
+        message.into(),
+    ))))
 }
 
 /// Drops an object that C has given back.
@@ -188,9 +203,9 @@ pub(crate) fn destroy<T>(object: Option<Box<T>>) {
 
 #[cold]
 fn record(failure: Failure) -> ucrux_status {
-    let status = match failure {
-        Failure::Plain(error) => code(error),
-        Failure::Explained(status, _) => status,
+    let status = match &failure {
+        Failure::Plain(error) => code(*error),
+        Failure::Explained(explained) => explained.0,
     };
     // While the thread exits there is nowhere to keep the message.
     let _ = LAST_FAILURE.try_with(|last| last.replace(Some(failure)));
@@ -216,7 +231,7 @@ pub extern "C" fn ucrux_status_message(status: ucrux_status) -> *const c_char {
 pub extern "C" fn ucrux_last_error() -> *const c_char {
     let message = LAST_FAILURE.try_with(|last| match &*last.borrow() {
         Some(Failure::Plain(error)) => ucrux_status_message(code(*error)),
-        Some(Failure::Explained(_, message)) => message.as_ptr(),
+        Some(Failure::Explained(explained)) => explained.1.as_ptr(),
         None => c"".as_ptr(),
     });
     message.unwrap_or(c"".as_ptr())

@@ -280,6 +280,122 @@ static void answering(uint64_t source)
     FAILS(ucrux_ucp_ep_close(back, NULL), UCRUX_ERR_INVALID_ARGUMENT, "of_peer");
 }
 
+/* Every other int of an array, as a generic buffer. */
+static ucrux_status pack_even(void *array, size_t offset, void *into, size_t *len)
+{
+    *len -= *len % sizeof(int);
+    for (size_t done = 0; done < *len; done += sizeof(int))
+        memcpy((char *)into + done, (char *)array + 2 * (offset + done), sizeof(int));
+    return UCRUX_OK;
+}
+
+static ucrux_status unpack_even(void *array, size_t offset, const void *data, size_t len)
+{
+    for (size_t at = offset; at < offset + len; at++)
+        ((char *)array)[2 * at - at % sizeof(int)] = ((const char *)data)[at - offset];
+    return UCRUX_OK;
+}
+
+static ucrux_status refuse_to_pack(void *state, size_t offset, void *into, size_t *len)
+{
+    EXPECT(!state && offset == 0 && into && *len > 0);
+    return UCRUX_ERR_OUT_OF_MEMORY;
+}
+
+static void generic_buffers(ucrux_ucp_ep *ep)
+{
+    enum { COUNT = 50000 };
+    static int from[2 * COUNT], into[2 * COUNT];
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue, .flags = UCRUX_FLAG_GENERIC};
+    ucrux_ucp_generic source = {sizeof source, from, pack_even, NULL};
+    ucrux_ucp_generic target = {sizeof target, into, NULL, unpack_even};
+    ucrux_ucp_generic broken = {sizeof broken, NULL, refuse_to_pack, NULL};
+
+    for (int i = 0; i < 2 * COUNT; i++)
+        from[i] = i + 1;
+    for (size_t count = 5; count <= COUNT; count *= 100) {
+        OK(ucrux_ucp_recv(server, 0x70, &target, COUNT * sizeof(int), &params));
+        EXPECT(finish(ucrux_ucp_send(ep, 0x70, &source, count * sizeof(int), &params)).status == 0);
+        EXPECT(finish(UCRUX_OK).len == count * sizeof(int));
+        for (size_t i = 0; i < 2 * COUNT; i++)
+            EXPECT(into[i] == (i % 2 == 0 && i < 2 * count ? from[i] : 0));
+    }
+    EXPECT(finish(ucrux_ucp_send(ep, 0x71, &broken, 8, &params)).status == UCRUX_ERR_OUT_OF_MEMORY);
+    FAILS(ucrux_ucp_send(ep, 0x70, NULL, 8, &params), UCRUX_ERR_INVALID_ARGUMENT, "`pack`");
+}
+
+static void immediate_completion(ucrux_ucp_ep *ep)
+{
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue, .flags = UCRUX_FLAG_IMMEDIATE};
+    char text[8];
+
+    OK(ucrux_ucp_send(ep, 0x80, "now", 4, &params));
+    EXPECT(finish(ucrux_ucp_recv(server, 0x80, text, sizeof text, &params)).tag == 0x80);
+    params.level = UCRUX_LEVEL_MATCHED;
+    EXPECT(ucrux_ucp_send(ep, 0x80, "later", 6, &params) == UCRUX_IN_PROGRESS);
+    EXPECT(finish(ucrux_ucp_recv(server, 0x80, NULL, 0, NULL)).len == 6);
+}
+
+static char long_header[UCRUX_MAX_AM_HEADER + 1];
+
+static void keep_with_header(void *kept, const ucrux_ucp_am *message)
+{
+    EXPECT(message->header_len == UCRUX_MAX_AM_HEADER);
+    EXPECT(memcmp(message->header, long_header, message->header_len) == 0);
+    EXPECT(message->claim ? !message->data : strcmp(message->data, "body") == 0);
+    *(ucrux_ucp_am *)kept = *message;
+}
+
+static void active_rendezvous(ucrux_ucp_ep *ep)
+{
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue};
+    ucrux_ucp_am kept = {0};
+    char body[8];
+
+    memset(long_header, 'h', sizeof long_header);
+    OK(ucrux_ucp_set_am_recv_handler(server, 9, keep_with_header, &kept));
+    OK(ucrux_ucp_am_send_with(ep, 9, long_header, UCRUX_MAX_AM_HEADER, "body", 5, NULL));
+    while (kept.len == 0)
+        progress_both();
+    EXPECT(kept.len == 5 && !kept.claim);
+
+    params.flags = UCRUX_FLAG_RENDEZVOUS;
+    OK(ucrux_ucp_am_send_with(ep, 9, long_header, UCRUX_MAX_AM_HEADER, "chosen", 7, &params));
+    while (!kept.claim)
+        progress_both();
+    EXPECT(finish(ucrux_ucp_claim_recv(kept.claim, body, kept.len, &params)).len == 7);
+    EXPECT(finish(UCRUX_OK).len == 7 && strcmp(body, "chosen") == 0);
+    EXPECT(ucrux_ucp_am_send_with(ep, 9, long_header, sizeof long_header, NULL, 0, NULL) ==
+           UCRUX_ERR_TOO_LONG);
+    OK(ucrux_ucp_set_am_recv_handler(server, 9, NULL, NULL));
+}
+
+static void separate_streams(void)
+{
+    ucrux_ucp_ep_params separate = {.size = sizeof separate, .flags = UCRUX_EP_SEPARATE};
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue, .flags = UCRUX_FLAG_WAIT_ALL};
+    ucrux_ucp_ep *kept, *aborted, *back;
+    char address[4096], text[16];
+    size_t len = sizeof address;
+    uint64_t peer;
+
+    OK(ucrux_ucp_worker_address(server, address, &len));
+    OK(ucrux_ucp_ep_connect(client, address, len, &separate, &kept));
+    OK(ucrux_ucp_ep_connect(client, address, len, &separate, &aborted));
+    OK(finish(ucrux_ucp_stream_send(kept, "str", 3, &params)).status);
+    OK(ucrux_ucp_ep_abort(aborted));
+    while (ucrux_ucp_stream_poll(server, &peer, 1) == 0)
+        progress_both();
+    OK(ucrux_ucp_ep_of_peer(server, peer, &back));
+    OK(ucrux_ucp_stream_recv(back, text, 7, &params));
+    EXPECT(finish(ucrux_ucp_stream_send(kept, "eam", 4, NULL)).len == 7);
+    EXPECT(strcmp(text, "stream") == 0);
+    OK(ucrux_ucp_stream_recv(back, text, 1, &params));
+    EXPECT(finish(ucrux_ucp_ep_close(kept, NULL)).status == UCRUX_ERR_PEER_CLOSED);
+    ucrux_ucp_ep_destroy(back);
+    ucrux_ucp_ep_destroy(aborted);
+}
+
 static void count_offer(void *count, const ucrux_ucp_offer *offer)
 {
     EXPECT(offer->features & UCRUX_FEATURE_INTER_PROCESS && strstr(offer->devices, "shm/memory"));
@@ -453,6 +569,10 @@ static void protocol_layer(ucrux_context *context)
         progress_both();
     scatter_lists(ep);
     multi_receive(ep);
+    generic_buffers(ep);
+    immediate_completion(ep);
+    active_rendezvous(ep);
+    separate_streams();
     answering(ucrux_ucp_ep_peer(accepted));
 
     len = sizeof text;

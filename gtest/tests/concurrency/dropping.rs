@@ -1,6 +1,6 @@
 //! Dropping and forgetting futures, and dropping their worker.
 
-use std::{cell::Cell, mem, thread, time::Instant};
+use std::{cell::Cell, future, mem, task::Poll, thread, time::Instant};
 
 use ucrux::ucp::{Access, AsyncWorker, AtomicOp, Context, Envelope, Error, Level, Page, Request};
 
@@ -13,6 +13,7 @@ crate::on_each_transport! {
     dropping_at_each_await_point_leaks_nothing,
     a_dropped_send_arrives_whole,
     a_dropped_receive_takes_no_message,
+    a_receive_dropped_after_its_match_puts_the_message_back,
     a_forgotten_request_keeps_its_buffer_in_the_worker,
     requests_outlive_their_worker,
 }
@@ -162,6 +163,44 @@ fn a_dropped_receive_takes_no_message(context: &Context) {
         let sent = endpoint.send_at(Level::Matched, 1, vec![7; 3]).await;
         assert_eq!((sent.result, matched.cancel()), (Ok(()), false));
         assert_eq!(matched.await.into_vec().unwrap(), [7; 3]);
+    });
+}
+
+/// Lets the worker's driver run once.
+async fn yield_now() {
+    let mut has_yielded = false;
+    future::poll_fn(|context| {
+        context.waker().wake_by_ref();
+        match mem::replace(&mut has_yielded, true) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
+    })
+    .await;
+}
+
+fn a_receive_dropped_after_its_match_puts_the_message_back(context: &Context) {
+    alone(context, async |worker, endpoint| {
+        endpoint.flush().await.result.unwrap();
+        // The drop comes at each step of the transfer, and after its end.
+        for (len, steps) in [SHORT, LONG]
+            .into_iter()
+            .flat_map(|it| (0..12).map(move |n| (it, n)))
+        {
+            let dropped = worker.recv(1, vec![0; len]);
+            let sends = [endpoint.send(1, vec![1; len]), endpoint.send(1, vec![2; 3])];
+            for _ in 0..steps {
+                yield_now().await;
+            }
+            drop(dropped);
+            for expected in [vec![1; len], vec![2; 3]] {
+                let arrived = worker.recv_vec(1, LONG).await.into_vec().unwrap();
+                assert!(arrived == expected, "{len} bytes, after {steps} steps");
+            }
+            for sent in sends {
+                sent.await.result.unwrap();
+            }
+        }
     });
 }
 

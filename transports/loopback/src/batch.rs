@@ -1,13 +1,33 @@
-//! The messages sent between two polls, as [records](ucrux_ucs::record).
+//! The messages sent between two polls, each behind a word with its id and length.
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, ptr};
+use std::{cell::Cell, mem::MaybeUninit, ptr};
 
-use ucrux_ucs::record::{self, ALIGNMENT, HEADER, footprint};
 use ucrux_uct::{AmId, Error, Result, transport::Inbox};
 
+const HEADER: usize = size_of::<u64>();
+const ALIGNMENT: usize = 16;
 /// Room for this many of the longest messages, so that a batch stays in the processor's cache.
 const LONGEST_MESSAGES: usize = 4;
+
+/// The room that a record with `len` bytes of message takes.
+#[inline]
+const fn footprint(len: usize) -> usize {
+    (HEADER + len).next_multiple_of(ALIGNMENT)
+}
+
+/// The [`Commit`](ucrux_uct::transport::Commit) of a window on a batch's [`rest`](Batch::rest).
+///
+/// # Safety
+///
+/// `next` must point just past the header of a record that fits in the batch.
+pub(crate) unsafe fn commit(next: &Cell<*mut u8>, len: usize, id: AmId, _: *const ()) -> bool {
+    let header = (len as u64) << 8 | u64::from(id.get());
+    // SAFETY: the caller vouches for the record, and records are aligned.
+    unsafe { next.get().sub(HEADER).cast::<u64>().write(header) };
+    next.set(next.get().wrapping_add(footprint(len)));
+    false
+}
 
 #[repr(align(16))]
 struct Unit(#[allow(dead_code)] [u8; ALIGNMENT]);
@@ -52,15 +72,16 @@ impl Batch {
         self.units.as_mut_ptr().cast::<u8>().wrapping_add(offset)
     }
 
-    /// The room after the records.
+    /// The room for more messages, from where the next one's bytes go.
     #[inline]
     pub(crate) fn rest(&mut self) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.at(self.used), self.capacity - self.used)
+        let start = self.used + HEADER;
+        ptr::slice_from_raw_parts_mut(self.at(start), self.capacity.saturating_sub(start))
     }
 
     /// # Safety
     ///
-    /// The first `bytes` of the [`rest`](Self::rest) must hold whole records.
+    /// The `bytes` after the records must be whole records too.
     #[inline]
     pub(crate) unsafe fn extend(&mut self, bytes: usize) {
         self.used += bytes;
@@ -88,7 +109,7 @@ impl Batch {
                 start.add(HEADER).cast(),
                 room,
             ))?;
-            start.cast::<u64>().write(record::encode(id.get(), len));
+            commit(&Cell::new(start.add(HEADER)), len, id, ptr::null());
             self.extend(footprint(len));
             Ok(len)
         }
@@ -106,7 +127,7 @@ impl Batch {
         let header_at = |offset| unsafe { start.add(offset).cast::<u64>().read() };
         while self.lent < used && inbox.room() > 0 {
             let header = header_at(self.lent);
-            let (id, len) = record::decode(header);
+            let (id, len) = (header as u8, (header >> 8) as usize);
             let first = ptr::slice_from_raw_parts(start.wrapping_add(self.lent + HEADER), len);
             let (mut offset, mut count) = (self.lent + footprint(len), 1);
             while offset < used && count < u16::MAX && header_at(offset) == header {
@@ -114,7 +135,7 @@ impl Batch {
                 count += 1;
             }
             // SAFETY: the payloads are initialized, and the caller keeps them unchanged.
-            unsafe { inbox.push_records(AmId::new(id % AmId::COUNT), first, count) };
+            unsafe { inbox.push_run(AmId::new(id % AmId::COUNT), first, footprint(len), count) };
             self.lent = offset;
         }
     }

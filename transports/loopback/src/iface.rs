@@ -2,25 +2,25 @@
 //! only in progress.
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, task::Poll, time::Instant};
+use std::{mem::MaybeUninit, ptr, task::Poll, time::Instant};
 
-use ucrux_ucs::{record::write_short, sys::random_secret};
+use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{
     Access, AmId, Error, Iov, Remote, Result, SetupError, Span,
     transport::{
-        EndpointId, ExpressLane, Grant, Host, IfaceDriver, Inbox, MappedMemory, Packer, Reader,
-        Readiness, Ticket, gather,
+        EndpointId, Grant, Host, IfaceDriver, Inbox, MappedMemory, Packer, Reader, Readiness,
+        SendWindow, Ticket, gather, gather_short,
     },
 };
 
-use crate::batch::Batch;
+use crate::batch::{self, Batch};
 
 pub(crate) struct Driver {
     /// Sends fill one batch while handlers read the other.
     filling: Batch,
     lent: Batch,
     /// That of the last endpoint to send, on the rest of `filling`, whose length is stale meanwhile.
-    lane: Option<ExpressLane>,
+    window: Option<SendWindow>,
     max_message: usize,
     identity: u64,
     host: Host,
@@ -31,20 +31,20 @@ impl Driver {
         Ok(Self {
             filling: Batch::new(max_message),
             lent: Batch::new(max_message),
-            lane: None,
+            window: None,
             max_message,
             identity: random_secret()?,
             host,
         })
     }
 
-    /// The batch being filled, brought up to date with what the core has written in the lane.
+    /// The batch being filled, brought up to date with what the core has written in the window.
     #[inline]
     fn filling(&mut self) -> &mut Batch {
-        // SAFETY: the lane was opened on the batch's rest, and the core writes whole records.
+        // SAFETY: the window was opened on the batch's rest, and the core writes whole records.
         unsafe {
             self.filling
-                .extend(self.lane.as_ref().map_or(0, ExpressLane::close))
+                .extend(self.window.as_ref().map_or(0, SendWindow::close))
         };
         &mut self.filling
     }
@@ -56,7 +56,7 @@ impl Driver {
             self.filling();
             std::mem::swap(&mut self.filling, &mut self.lent);
             self.filling.clear();
-            self.open_lane();
+            self.open_window();
         }
         // SAFETY: nothing changes `lent` until a later poll swaps it back.
         unsafe { self.lent.lend(inbox) };
@@ -64,18 +64,18 @@ impl Driver {
     }
 
     #[inline]
-    fn open_lane(&mut self) {
+    fn open_window(&mut self) {
         let rest = self.filling().rest();
-        // SAFETY: the rest is aligned. Every other use of it, and dropping it, closes the lane first.
-        self.lane
+        // SAFETY: `commit` is for the rest. Every other use of it, and dropping it, closes the window first.
+        self.window
             .iter()
-            .for_each(|lane| unsafe { lane.open(rest, None) });
+            .for_each(|window| unsafe { window.open(rest, batch::commit, ptr::null()) });
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.lane = None;
+        self.window = None;
     }
 }
 
@@ -109,11 +109,11 @@ unsafe impl IfaceDriver for Driver {
         payload: &[u8],
     ) -> Result<()> {
         let len = size_of::<u64>() + payload.len();
-        let write = |to: &mut [MaybeUninit<u8>]| Ok(write_short(to, header, payload));
+        let write = |to: &mut [MaybeUninit<u8>]| gather_short(header, payload, to);
         // SAFETY: `write` initializes all `len` bytes.
         unsafe { self.filling().append(id, len, write) }?;
-        self.lane = Some(self.host.express_lane(endpoint));
-        self.open_lane();
+        self.window = Some(self.host.send_window(endpoint));
+        self.open_window();
         Ok(())
     }
 
@@ -156,12 +156,12 @@ unsafe impl IfaceDriver for Driver {
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
         let is_idle = self.lent.is_delivered()
             && self.filling.is_delivered()
-            && self.lane.iter().all(ExpressLane::is_unused);
+            && self.window.iter().all(SendWindow::is_unused);
         if !is_idle {
             return self.lend(inbox);
         }
-        // Without a lane, every message comes through a call.
-        if self.lane.is_none() {
+        // Without a window, every message comes through a call.
+        if self.window.is_none() {
             self.host.rest(u32::MAX);
         }
         0
@@ -173,7 +173,7 @@ unsafe impl IfaceDriver for Driver {
 
     fn tick(&mut self, _: Instant) -> usize {
         self.filling();
-        self.lane = None;
+        self.window = None;
         0
     }
 

@@ -50,7 +50,7 @@ impl Transport for Loopback {
     }
 
     fn devices(&self, _: &Config) -> Result<Vec<Device>, SetupError> {
-        Ok(vec![Device::new("memory")])
+        Ok(vec![Device::local("memory")])
     }
 
     fn open(&self, _: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {

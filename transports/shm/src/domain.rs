@@ -10,7 +10,7 @@ use ucrux_uct::{
 };
 
 use crate::{
-    barrier::HeavyBarrier, iface::Driver, memory::Arena, rendezvous::Locale, ring::Geometry,
+    barrier::HeavyBarrier, handshake::Locale, iface::Driver, memory::Arena, ring::Geometry,
     settings::ShmSettings,
 };
 
@@ -58,6 +58,7 @@ unsafe impl MdDriver for Domain {
             | Capabilities::INTER_PROCESS
             | Capabilities::ONE_SIDED
             | Capabilities::CPU_ATOMICS;
+        (attributes.capabilities).set(Capabilities::LOANS, self.single_copy);
         attributes.memory_types = vec![MemoryType::Host];
         attributes.am = Limits::new(message.min(MAX_SHORT), message, message, MAX_IOV);
         attributes.max_am_header = message.min(MAX_SHORT);

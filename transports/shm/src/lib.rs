@@ -8,18 +8,20 @@
 //! |---|---|
 //! | `ring` | The ring and its sleep and wake protocol, free of system calls and checked with loom |
 //! | `memory` | The memory files behind rings, bells and regions |
-//! | `rendezvous` | Addresses, sockets and the handshake |
+//! | `handshake` | Addresses, sockets and the handshake |
 //! | `outbound`, `inbound` | The sending and the receiving end of connections |
+//! | `cma` | Single copies between the two processes' private memory |
 //! | `stores` | Whether long messages go past the caches |
 //! | `iface` | The driver, which joins them |
 
 mod barrier;
+mod cma;
 mod domain;
+mod handshake;
 mod iface;
 mod inbound;
 mod memory;
 mod outbound;
-mod rendezvous;
 mod ring;
 mod settings;
 mod stores;
@@ -58,7 +60,7 @@ impl Transport for Shm {
     fn devices(&self, _: &Config) -> Result<Vec<Device>, SetupError> {
         // Some sandboxes forbid memory files.
         memory::file::create(c"ucrux-probe", 0)?;
-        Ok(vec![Device::new("memory")])
+        Ok(vec![Device::local("memory")])
     }
 
     fn open(&self, _: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {

@@ -13,15 +13,18 @@ use rustix::{io::Errno, net::SocketAddrUnix};
 use ucrux_ucs::{
     copy_short,
     racy::STREAMED_FROM,
-    record::HEADER,
-    sys::{Interest, Poller, Process, page_size},
+    sys::{Interest, Poller, page_size},
 };
-use ucrux_uct::{AmId, Error, Result, SetupError, transport::ExpressLane};
+use ucrux_uct::{AmId, Error, Result, SetupError, transport::SendWindow};
 
 use crate::{
+    cma::{Cma, Party, Table},
+    handshake::{Answer, Hello, Incoming, Socket, Token, peer_process, watch_peer_process},
     memory::{BellMemory, RingMemory, Windows},
-    rendezvous::{Answer, Hello, Incoming, Socket, Token, peer_process, watch_peer_process},
-    ring::{Duty, Medium, Producer},
+    ring::{
+        Medium, Producer, Signal,
+        record::{self, HEADER},
+    },
     stores::Stores,
 };
 
@@ -47,12 +50,15 @@ struct Peer {
     bell_group: u8,
     last_sleep: u64,
     windows: Windows,
+    loan_table: u64,
+    /// Made at the first loan either way.
+    cma: Option<Box<Cma>>,
 }
 
 pub(crate) struct Outbound {
-    /// Its position is stale while `lane` is open.
+    /// Its position is stale while `window` is open.
     ring: Producer<RingMemory>,
-    lane: ExpressLane,
+    window: SendWindow,
     stores: Stores,
     /// One more than the longest message, or zero until the peer is sure to get the ring.
     too_long: usize,
@@ -75,7 +81,7 @@ pub(crate) struct Outbound {
 
 impl Outbound {
     pub(crate) fn open(
-        (index, lane): (u32, ExpressLane),
+        (index, window): (u32, SendWindow),
         poller: &Rc<Poller>,
         (route, peer_name): (SocketAddrUnix, u64),
         hello: Hello,
@@ -83,7 +89,7 @@ impl Outbound {
         let (memory, ring) = RingMemory::create(hello.geometry)?;
         let mut outbound = Self {
             ring: Producer::new(memory),
-            lane,
+            window,
             stores: Stores::default(),
             too_long: 0,
             peer: None,
@@ -158,15 +164,15 @@ impl Outbound {
         }
     }
 
-    /// The ring, brought up to date with what the core has written in the express lane.
+    /// The ring, brought up to date with what the core has written in the send window.
     #[inline]
     fn ring(&mut self) -> &mut Producer<RingMemory> {
-        self.ring.skip(self.lane.close());
+        self.ring.skip(self.window.close());
         &mut self.ring
     }
 
-    /// Sends a short message, and opens the express lane for the next ones.
-    pub(crate) fn send_short(&mut self, id: AmId, header: u64, payload: &[u8]) -> Option<Duty> {
+    /// Sends a short message, and opens the send window for the next ones.
+    pub(crate) fn send_short(&mut self, id: AmId, header: u64, payload: &[u8]) -> Option<Signal> {
         let len = size_of::<u64>() + payload.len();
         if len >= self.too_long || !self.ring().prepare_for(len) {
             return None;
@@ -182,13 +188,14 @@ impl Outbound {
             to.write(header.to_le());
             copy_short(payload, to.add(1).cast());
         }
-        let duty = ring.publish(id, len);
-        let room =
-            ptr::slice_from_raw_parts_mut(ring.medium().record(ring.position()), ring.prepared());
+        let signal = ring.publish(id, len);
+        let next = ring.medium().record(ring.position()).wrapping_add(HEADER);
+        let room = ptr::slice_from_raw_parts_mut(next, ring.prepared().saturating_sub(HEADER));
+        let attention = ptr::from_ref(ring.attention()).cast();
         // SAFETY: the room is ours and aligned. Every other use of it, and dropping it, closes the
-        // lane first.
-        unsafe { self.lane.open(room, Some(ring.attention())) };
-        Some(duty)
+        // window first.
+        unsafe { self.window.open(room, record::commit, attention) };
+        Some(signal)
     }
 
     /// Sends what `write` puts in `room` bytes of the ring, and returns its length. `write` is told
@@ -203,7 +210,7 @@ impl Outbound {
         id: AmId,
         room: usize,
         write: impl FnOnce(&mut [MaybeUninit<u8>], bool) -> Result<usize>,
-    ) -> Result<(usize, Duty)> {
+    ) -> Result<(usize, Signal)> {
         if room >= self.too_long || !self.ring().has_room_for(room) {
             return Err(Error::NoResource);
         }
@@ -265,6 +272,8 @@ impl Outbound {
                 bell_group: welcome.bell_group,
                 last_sleep: 0,
                 windows: Windows::new(answer.take_file()?, welcome.arena_stamp),
+                loan_table: welcome.loan_table,
+                cma: None,
             })
         });
         match peer {
@@ -299,8 +308,19 @@ impl Outbound {
         self.process.iter().for_each(|fd| self.poller.remove(fd));
     }
 
-    pub(crate) fn process(&self) -> Result<Process, SetupError> {
-        peer_process(&self.socket, self.process.as_ref())
+    /// The loans between this side, whose name and table are `own`, and a peer that has welcomed it.
+    pub(crate) fn cma(&mut self, own: (u64, &Rc<Table>)) -> Result<&mut Cma, SetupError> {
+        let peer = self.peer.as_mut().ok_or(Error::NoResource)?;
+        if peer.cma.is_none() {
+            let process = peer_process(&self.socket, self.process.as_ref())?;
+            let party = Party {
+                name: self.peer_name,
+                table: peer.loan_table,
+            };
+            let own = (own.0, Rc::clone(own.1));
+            peer.cma = Some(Box::new(Cma::new(own, party, process)?));
+        }
+        Ok(peer.cma.as_mut().expect("just made"))
     }
 
     /// The peer's regions, once it has welcomed this side.
@@ -341,7 +361,7 @@ impl Outbound {
 
 impl Drop for Outbound {
     fn drop(&mut self) {
-        self.lane.close();
+        self.window.close();
         self.unwatch();
     }
 }

@@ -103,7 +103,8 @@ unsafe impl MdDriver for Domain {
             | Capabilities::REMOTE_MEMORY
             | Capabilities::CONNECT_TO_IFACE
             | Capabilities::INTER_PROCESS
-            | Capabilities::CPU_ATOMICS;
+            | Capabilities::CPU_ATOMICS
+            | Capabilities::DEFERS_SENDS;
         (attributes.capabilities).set(Capabilities::INTER_HOST, !device.is_loopback);
         attributes.on_registered_memory = Capabilities::REMOTE_MEMORY;
         attributes.memory_types = vec![MemoryType::Host];

@@ -2,12 +2,10 @@
 
 use std::{mem, ops::Range, ptr::NonNull, sync::Arc};
 
-use ucrux_uct::{
-    self as uct, Error, Memory, MemoryType, Result, Span, Writer, transport::Allocation,
-};
+use ucrux_uct::{self as uct, Error, Memory, MemoryType, Result, Span, transport::Allocation};
 
-use super::{Buffer, Owner};
-use crate::Context;
+use super::{Buffer, Owner, generic::guarded, zeroed};
+use crate::{Context, context::ResourceId};
 
 impl Buffer {
     /// The [`Memory`] that it was made from.
@@ -30,7 +28,7 @@ impl Buffer {
 
     /// The contiguous part that holds the byte at `offset`, and the offset within that part.
     pub(crate) fn part_at(&mut self, offset: usize) -> (&mut Self, usize) {
-        if !self.is_list() {
+        if !matches!(*self.owner, Owner::List(_)) {
             return (self, offset);
         }
         let Owner::List(list) = &mut *self.owner else {
@@ -51,7 +49,7 @@ impl Buffer {
             }
             _ => (self, offset),
         };
-        if !part.is_plain() && part.memory_type() != MemoryType::Host {
+        if !part.is_plain() && !part.is_in_place() {
             return Err(Error::Unsupported);
         }
         // SAFETY: the owner keeps the host bytes valid, and only `write` writes through the span.
@@ -59,38 +57,76 @@ impl Buffer {
         whole.slice(offset..part.len.min(offset + len))
     }
 
-    /// Appends the bytes in `range`, which must be inside and in host memory.
-    #[inline]
-    pub(crate) fn pack(&self, mut range: Range<usize>, writer: &mut Writer<'_>) {
-        while !range.is_empty() {
-            let span = self.span(range.start, range.len());
-            let span = span.expect("checked when the operation was accepted");
-            writer.put_span(span);
-            range.start += span.len();
+    /// Fills the start of `into` from `offset`, both of which must be inside, and returns how many
+    /// bytes that was: one or more.
+    pub(crate) fn read(&mut self, offset: usize, into: &mut [u8]) -> Result<usize> {
+        let (part, offset) = self.part_at(offset);
+        let len = into.len().min(part.len - offset);
+        let into = &mut into[..len];
+        if let Owner::Generic(datatype) = &mut *part.owner {
+            let packed = guarded(|| datatype.pack(offset, into))?;
+            return (1..=len)
+                .contains(&packed)
+                .then_some(packed)
+                .ok_or(Error::InvalidArgument);
         }
+        match part.memory() {
+            Some((memory, start)) => memory.read(start + offset, into),
+            None => part.span(offset, len)?.read(into),
+        }
+        .map(|()| len)
     }
 
-    /// Copies as much of `bytes` to `offset` as fits.
-    #[inline(always)]
-    pub(crate) fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let bytes = &bytes[..bytes.len().min(self.len.saturating_sub(offset))];
-        if !self.is_plain() {
-            return self.write_scattered(offset, bytes);
+    /// A host copy of the first `len` bytes, wherever they live.
+    pub(crate) fn read_start(&mut self, len: usize) -> Result<Vec<u8>> {
+        let (mut copy, mut offset) = (zeroed(len)?, 0);
+        while offset < len {
+            offset += self.read(offset, &mut copy[offset..])?;
         }
-        // SAFETY: the bytes fit, or there are none; and a plain buffer is ours alone.
-        unsafe { ucrux_ucs::copy_short(bytes, self.start.wrapping_add(offset)) };
-        Ok(())
+        Ok(copy)
+    }
+
+    /// Takes a whole message, or as much of it as fits, and returns how much that was.
+    #[inline(always)]
+    pub(crate) fn store(&mut self, bytes: &[u8]) -> Result<usize> {
+        if !self.is_plain() {
+            return self.store_elsewhere(bytes);
+        }
+        let len = bytes.len().min(self.len);
+        // SAFETY: the bytes fit, and a plain buffer is ours alone.
+        unsafe { ucrux_ucs::copy_short(&bytes[..len], self.start) };
+        Ok(len)
     }
 
     #[inline(never)]
-    fn write_scattered(&mut self, mut offset: usize, mut bytes: &[u8]) -> Result<()> {
+    fn store_elsewhere(&mut self, bytes: &[u8]) -> Result<usize> {
+        self.fit(bytes.len())?;
+        self.write(0, bytes).map(|()| bytes.len().min(self.len))
+    }
+
+    /// Like [`store`](Self::store). A deferred buffer takes the vector itself.
+    pub(crate) fn adopt(&mut self, mut bytes: Vec<u8>) -> Result<usize> {
+        let Owner::Deferred(limit) = *self.owner else {
+            return self.store(&bytes);
+        };
+        bytes.truncate(limit);
+        *self = bytes.into();
+        Ok(self.len)
+    }
+
+    /// Copies as much of `bytes` to `offset` as fits.
+    pub(crate) fn write(&mut self, mut offset: usize, bytes: &[u8]) -> Result<()> {
+        let mut bytes = &bytes[..bytes.len().min(self.len.saturating_sub(offset))];
         while !bytes.is_empty() {
             let (part, inside) = self.part_at(offset);
             let (now, later) = bytes.split_at(bytes.len().min(part.len - inside));
-            match part.memory() {
-                Some((memory, start)) => memory.write(start + inside, now),
-                None => part.span(inside, now.len())?.write(now),
-            }?;
+            if let Owner::Generic(datatype) = &mut *part.owner {
+                guarded(|| datatype.unpack(inside, now))?;
+            } else if let Some((memory, start)) = part.memory() {
+                memory.write(start + inside, now)?;
+            } else {
+                part.span(inside, now.len())?.write(now)?;
+            }
             (offset, bytes) = (offset + now.len(), later);
         }
         Ok(())
@@ -106,7 +142,7 @@ impl Buffer {
     /// Exactly the bytes in `range` of a contiguous buffer, in a form that keeps them alive for a
     /// transport whatever happens to the buffer.
     pub(crate) fn share(&mut self, range: Range<usize>) -> Memory {
-        assert!(!self.is_list() && range.start <= range.end && range.end <= self.len);
+        assert!(self.is_contiguous() && range.start <= range.end && range.end <= self.len);
         self.lend();
         let start = NonNull::new(self.start.wrapping_add(range.start)).expect("never null");
         let bytes = NonNull::slice_from_raw_parts(start, range.len());
@@ -123,6 +159,9 @@ impl Buffer {
 
     /// Makes lent vectors plain again, where nothing else holds them.
     pub(crate) fn reclaim(&mut self) {
+        if self.is_plain() {
+            return;
+        }
         match self.take_owner() {
             Owner::Lent(memory) => {
                 *self.owner = match Arc::try_unwrap(memory).map(Memory::into_vec) {
@@ -143,7 +182,7 @@ impl Buffer {
     pub(crate) fn registration(
         &self,
         context: &Context,
-        resource: usize,
+        resource: ResourceId,
     ) -> Option<(&uct::Region, usize)> {
         let Owner::Region(region) = &*self.owner else {
             return None;
@@ -158,7 +197,9 @@ impl Buffer {
             Owner::Caller | Owner::Deferred(_) => Owner::Caller,
             Owner::Lent(memory) | Owner::Memory(memory) => Owner::Memory(Arc::clone(memory)),
             Owner::Region(region) => Owner::Region(Arc::clone(region)),
-            Owner::Vec(_) | Owner::List(_) => unreachable!("lent, and contiguous"),
+            Owner::Vec(_) | Owner::List(_) | Owner::Generic(_) => {
+                unreachable!("lent, and contiguous")
+            }
         };
         let (start, len) = (self.start, len.min(self.len));
         (self.start, self.len) = (start.wrapping_add(len), self.len - len);

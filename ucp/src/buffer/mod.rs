@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 mod access;
+mod generic;
 
 use std::{
+    any::Any,
     fmt,
     mem::{self, ManuallyDrop},
     ops::{Range, RangeBounds},
@@ -12,22 +14,25 @@ use std::{
 };
 
 pub(crate) use access::copy_start;
+pub use generic::Datatype;
 use ucrux_uct::{Error, Memory, MemoryType, Result};
 
-use crate::region::Registered;
+use crate::{Completion, Operation, region::Registered};
 
 /// The source or destination of an operation, which owns it until its completion gives it back.
 ///
 /// A `Vec<u8>`, [`Memory`] or [`Region`](crate::Region) becomes one without being copied. A receive
 /// or get fills at most the buffer's length, and never changes that length.
 pub struct Buffer {
-    /// Meaningless for a list.
+    /// Meaningless unless it is contiguous.
     start: *mut u8,
     len: usize,
     /// Dropped by hand, so that a buffer without one costs no call.
     owner: ManuallyDrop<Owner>,
 }
 
+/// The plain ones come first, so that one comparison tells them from the rest.
+#[repr(u8)]
 enum Owner {
     /// The caller of `from_raw`; or nobody, for an empty buffer.
     Caller,
@@ -37,6 +42,7 @@ enum Owner {
     Memory(Arc<Memory>),
     Region(Arc<Registered>),
     List(Box<List>),
+    Generic(Box<dyn Datatype>),
     /// No bytes yet; a receive makes it a vector of at most this many.
     Deferred(usize),
 }
@@ -48,24 +54,32 @@ struct List {
     ends: Vec<usize>,
 }
 
-// SAFETY: every owner is `Send + Sync`, and `from_raw` passes the duty on to its caller.
+// SAFETY: every owner is `Send`, and `from_raw` passes the duty on to its caller.
 unsafe impl Send for Buffer {}
-// SAFETY: a shared buffer is only read.
+// SAFETY: a shared buffer is only read, and a datatype is used only through `&mut`.
 unsafe impl Sync for Buffer {}
 
 impl Drop for Buffer {
     #[inline(always)]
     fn drop(&mut self) {
-        #[inline(never)]
-        fn release(_: Owner) {}
-
-        if !matches!(*self.owner, Owner::Caller) {
-            release(self.take_owner());
-        }
+        self.release();
     }
 }
 
 impl Buffer {
+    /// Drops whatever owns the bytes. The buffer must not be used again.
+    #[inline(always)]
+    pub(crate) fn release(&mut self) {
+        #[inline(never)]
+        fn release(buffer: &mut Buffer) {
+            buffer.len = 0;
+            drop(buffer.take_owner());
+        }
+        if !matches!(*self.owner, Owner::Caller) {
+            release(self);
+        }
+    }
+
     #[inline(always)]
     fn new(start: *mut u8, len: usize, owner: Owner) -> Self {
         let owner = ManuallyDrop::new(owner);
@@ -107,15 +121,31 @@ impl Buffer {
         matches!(*self.owner, Owner::Deferred(_))
     }
 
-    /// Gives a deferred buffer its bytes. Without memory for them it gets none, and truncates.
-    #[inline]
-    pub(crate) fn fit(&mut self, len: usize) {
+    /// Gives a deferred buffer its bytes, for a message of `len`.
+    pub(crate) fn fit(&mut self, len: usize) -> Result<()> {
         if let Owner::Deferred(limit) = *self.owner {
-            let (mut bytes, len) = (Vec::new(), len.min(limit));
-            if bytes.try_reserve_exact(len).is_ok() {
-                bytes.resize(len, 0);
+            *self = zeroed(len.min(limit))?.into();
+        }
+        Ok(())
+    }
+
+    /// The bytes that `datatype` packs for a send or a put, or unpacks for a receive or a get. They
+    /// are copied on each side, in pieces of up to 64 KiB if the message is long.
+    pub fn generic(datatype: impl Datatype) -> Self {
+        let len = datatype.packed_len();
+        Self::new(ptr::dangling_mut(), len, Owner::Generic(Box::new(datatype)))
+    }
+
+    /// The value that a [generic](Self::generic) buffer was made from, if that is a `T`.
+    pub fn into_datatype<T: Datatype>(mut self) -> Result<T, Self> {
+        match self.take_owner() {
+            Owner::Generic(it) if (&*it as &dyn Any).is::<T>() => {
+                Ok(*(it as Box<dyn Any>).downcast().expect("just checked"))
             }
-            *self = bytes.into();
+            owner => {
+                *self.owner = owner;
+                Err(self)
+            }
         }
     }
 
@@ -137,10 +167,11 @@ impl Buffer {
         Self::new(region.memory.as_ptr(), region.memory.len(), owner)
     }
 
-    /// The part in `range`; `OutOfRange` if that is not inside, and `Unsupported` for a list.
+    /// The part in `range`; `OutOfRange` if that is not inside, and `Unsupported` for a list or a
+    /// generic buffer.
     pub fn slice(mut self, range: impl RangeBounds<usize>) -> Result<Self> {
         let Range { start, end } = resolve(range, self.len)?;
-        if self.is_list() {
+        if !self.is_contiguous() {
             return Err(Error::Unsupported);
         }
         (self.start, self.len) = (self.start.wrapping_add(start), end - start);
@@ -179,22 +210,43 @@ impl Buffer {
     #[inline]
     pub fn memory_type(&self) -> MemoryType {
         match &*self.owner {
-            Owner::Caller | Owner::Vec(_) | Owner::Lent(_) | Owner::Deferred(_) => MemoryType::Host,
             Owner::Memory(memory) => memory.memory_type(),
             Owner::Region(region) => region.memory.memory_type(),
             Owner::List(list) => list.memory_type(),
+            _ => MemoryType::Host,
         }
     }
 
     /// The bytes as a vector: the one that the buffer was made from, or else a copy.
-    pub fn into_vec(mut self) -> Vec<u8> {
+    ///
+    /// # Errors
+    ///
+    /// If a copy needs more memory than there is, or a device or a datatype fails to make it.
+    pub fn try_into_vec(mut self) -> Result<Vec<u8>> {
+        self.take_bytes(self.len)
+    }
+
+    /// Like [`try_into_vec`](Self::try_into_vec), for a buffer that was made from a vector.
+    ///
+    /// # Panics
+    ///
+    /// If it is of another kind, and copying it fails.
+    pub fn into_vec(self) -> Vec<u8> {
+        (self.try_into_vec()).unwrap_or_else(|error| panic!("cannot copy a buffer: {error}"))
+    }
+
+    /// The first `len` bytes: in the vector that the buffer was made from, which leaves it empty, or
+    /// else in a copy.
+    pub(crate) fn take_bytes(&mut self, len: usize) -> Result<Vec<u8>> {
+        let len = len.min(self.len);
         match &mut *self.owner {
             Owner::Vec(vec) if vec.as_ptr() == self.start => {
-                vec.truncate(self.len);
-                mem::take(vec)
+                let mut vec = mem::take(vec);
+                *self = Self::default();
+                vec.truncate(len);
+                Ok(vec)
             }
-            Owner::List(list) => list.parts.drain(..).flat_map(Self::into_vec).collect(),
-            _ => self.read_all().unwrap_or_default(),
+            _ => self.read_start(len),
         }
     }
 
@@ -216,29 +268,27 @@ impl Buffer {
         self.memory_type() != MemoryType::Host
     }
 
-    /// A host copy of all its bytes, wherever they live.
-    pub(crate) fn read_all(&self) -> Result<Vec<u8>> {
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(self.len)
-            .map_err(|_| Error::OutOfMemory)?;
-        let parts = match &*self.owner {
-            Owner::List(list) => &list.parts[..],
-            _ => std::slice::from_ref(self),
-        };
-        for part in parts.iter().filter(|part| !part.is_empty()) {
-            let start = copy.len();
-            copy.resize(start + part.len, 0);
-            match part.memory() {
-                Some((memory, offset)) => memory.read(offset, &mut copy[start..]),
-                None => part.span(0, part.len)?.read(&mut copy[start..]),
-            }?;
-        }
-        Ok(copy)
+    #[inline]
+    pub(crate) fn is_contiguous(&self) -> bool {
+        !matches!(*self.owner, Owner::List(_) | Owner::Generic(_))
     }
 
-    pub(crate) fn is_list(&self) -> bool {
-        matches!(*self.owner, Owner::List(_))
+    /// Whether the processor can reach all of its bytes where they are.
+    #[inline]
+    pub(crate) fn is_in_place(&self) -> bool {
+        match &*self.owner {
+            Owner::List(list) => list.parts.iter().all(Self::is_in_place),
+            Owner::Generic(_) => false,
+            _ => !self.is_on_device(),
+        }
     }
+}
+
+fn zeroed(len: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    (bytes.try_reserve_exact(len)).map_err(|_| Error::OutOfMemory)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
 }
 
 impl List {
@@ -318,6 +368,24 @@ pub struct Rejected {
     pub error: Error,
     /// The operation's buffer.
     pub buffer: Buffer,
+}
+
+impl Rejected {
+    /// The completion of an `operation` that has failed in this way, for a caller that reports every
+    /// outcome as one.
+    pub fn into_completion(self, operation: Operation) -> Completion {
+        let mut completion = Completion::new(operation, self.buffer);
+        completion.result = Err(self.error);
+        completion
+    }
+}
+
+/// The refusal of an operation that has no buffer.
+impl From<Error> for Rejected {
+    fn from(error: Error) -> Self {
+        let buffer = Buffer::default();
+        Self { error, buffer }
+    }
 }
 
 impl fmt::Display for Rejected {

@@ -1,263 +1,197 @@
-//! The protocols: all of one worker's state, behind one borrow.
+//! One worker's state, behind one borrow. The engine owns the parts, routes packets to them, and
+//! starts and ends connections.
 //!
-//! Nothing here runs or drops a user's closure. Whatever is for the user goes into a completion
-//! queue, or onto [`Engine::due`] for the dispatcher to run once the borrow has ended.
+//! Nothing here reads the clock, and nothing runs or drops a user's callback: [`Core`](crate::dispatch::Core)
+//! does that once the borrow has ended.
 
-mod active;
-mod atomic;
-mod chores;
-mod close;
-mod device;
-mod flow;
-mod hello;
-mod hold;
-mod lane;
-mod meet;
-mod order;
-mod pair;
+mod connect;
+mod deferred;
+mod operations;
+mod packets;
 mod peer;
-mod post;
-mod pump;
-mod receive;
-mod rendezvous;
-mod request;
-mod select;
-mod send;
-mod short;
-mod single_copy;
-mod stash;
-mod target;
-mod transfer;
-mod wireup;
+mod peers;
+mod shared;
+mod spare;
+mod transfers;
 
-use std::rc::{Rc, Weak};
+use std::time::Instant;
 
-pub(crate) use active::Delivery;
-use ahash::AHashMap;
-use chores::Chores;
-use peer::{Peers, Phase};
-pub(crate) use receive::{Arrival, Receive};
-use request::Request;
-use slab::Slab;
-pub(crate) use transfer::Pages;
-use ucrux_ucs::sys::random_secret;
-use ucrux_uct::{self as uct, AmId, Counters, Error, Result, SetupError};
+pub(crate) use operations::{OperationId, Origin};
+pub(crate) use peer::Peer;
+pub(crate) use peers::Peers;
+pub(crate) use shared::Shared;
+pub(crate) use transfers::Transfers;
+use ucrux_uct::{self as uct, Counters, Error};
 
 use crate::{
-    Callback, Completion, Context, Level, Notify, PeerId, WorkerAddress, WorkerOptions,
-    address::{Entry, ID_MASK},
-    completion::Sink,
-    dispatch::Core,
-    fifo::Fifo,
-    matching::{PostedQueue, UnexpectedQueue},
-    wire::{self, Reader},
+    PeerId,
+    connection::State,
+    matching::Label,
+    protocol::tag::{Tags, Unexpected},
 };
 
 pub(crate) struct Engine {
-    peers: Peers,
-    /// Untagged, then tagged.
-    posted: [PostedQueue<Receive>; 2],
-    unexpected: [UnexpectedQueue<Arrival>; 2],
-    /// What unexpected messages hold, by the measure of credit.
-    unexpected_bytes: usize,
-    stashes: stash::Stashes,
-    receive_serial: u64,
-    sends: Quota,
-    receives: Quota,
-    pub(crate) due: Fifo<Due>,
-    chores: Chores,
-    requests: Slab<Request>,
-    request_serial: u32,
-    /// For each slot of `requests`, what counts its operations in the transport layer.
-    natives: Vec<uct::Completion>,
-    /// The lane on which the last step met `NoResource`.
-    blocked_lane: usize,
-    /// A reassembly buffer that no handler kept.
-    spare_assembly: Vec<u8>,
-    by_worker: AHashMap<u64, PeerId>,
-    /// One for each of the context's resources.
-    ifaces: Vec<uct::Iface>,
-    tallies: Tallies,
-    devices: device::Devices,
-    default_level: Level,
-    max_inject: usize,
-    pub(crate) use_device_rdma: bool,
-    pub(crate) address: WorkerAddress,
-    pub(crate) context: Context,
-    core: Weak<Core>,
-    pub(crate) closed: bool,
-}
-
-/// Something that needs the user's code.
-pub(crate) enum Due {
-    Completion(Callback, Completion),
-    /// The last use of a callback, which was not needed.
-    Release(Callback),
-    Ended(PeerId, Error),
-}
-
-/// Operations in progress, and how many there may be.
-struct Quota {
-    used: usize,
-    limit: usize,
-}
-
-#[derive(Default)]
-struct Tallies {
-    rendezvous: u64,
-    single_copies: u64,
-    emulated: u64,
-    staged: u64,
-    registrations: u64,
-    fallbacks: u64,
-    throttled: u64,
-    dropped: u64,
-    warned_of_unmatched: bool,
+    pub(crate) peers: Peers,
+    pub(crate) tags: Tags,
+    pub(crate) shared: Shared,
 }
 
 impl Engine {
-    pub(crate) fn new(
-        context: &Context,
-        worker: &uct::Worker,
-        options: &WorkerOptions,
-    ) -> Result<Self, SetupError> {
-        let resources = &context.0.resources;
-        let ifaces = resources.iter().map(|it| worker.open_iface(&it.md));
-        let ifaces = ifaces.collect::<Result<Vec<_>, _>>()?;
-        let entries = ifaces.iter().zip(resources).map(|(iface, resource)| Entry {
-            address: iface.address().clone(),
-            device: iface.md().device().name.as_bytes().into(),
-            auxiliary: resource.auxiliary,
-        });
-        let quota = |limit| Quota { used: 0, limit };
-        Ok(Self {
+    pub(crate) fn new(shared: Shared) -> Self {
+        Self {
             peers: Peers::default(),
-            posted: Default::default(),
-            unexpected: Default::default(),
-            unexpected_bytes: 0,
-            stashes: Default::default(),
-            receive_serial: 0,
-            sends: quota(options.send_queue),
-            receives: quota(options.receive_queue),
-            due: Fifo::default(),
-            chores: Chores::default(),
-            requests: Slab::new(),
-            request_serial: 0,
-            natives: Vec::new(),
-            blocked_lane: 0,
-            spare_assembly: Vec::new(),
-            by_worker: AHashMap::new(),
-            address: WorkerAddress::full(random_secret()? & ID_MASK, entries.collect()),
-            ifaces,
-            tallies: Tallies::default(),
-            devices: Default::default(),
-            default_level: context.offer().provides.level,
-            max_inject: context.max_inject(),
-            use_device_rdma: context.0.settings.use_device_rdma,
-            context: context.clone(),
-            core: Weak::new(),
-            closed: false,
-        })
-    }
-
-    /// Makes the interfaces report to `core`, which owns this engine.
-    pub(crate) fn attach(&mut self, core: &Rc<Core>) {
-        self.core = Rc::downgrade(core);
-        self.ifaces.iter().for_each(|iface| core.listen_to(iface));
-    }
-
-    /// Handles any packet but those that carry active messages.
-    pub(crate) fn on_packet(&mut self, kind: AmId, packet: &[u8]) {
-        if kind == wire::HELLO {
-            return self.on_hello(Reader(packet));
+            tags: Tags::default(),
+            shared,
         }
-        self.with_sender(packet, |engine, peer, argument, body| match kind {
-            wire::MESSAGE => engine.on_message(peer, argument, body),
-            wire::CLEAR => engine.on_clear(peer, argument, body),
-            wire::SHARE => engine.on_share(peer, body),
-            wire::WRITTEN => engine.on_written(peer, argument, body),
-            wire::DATA => engine.on_data(peer, argument, body),
-            wire::ACK => engine.on_ack(peer, argument, body),
-            wire::PING => engine.on_ping(peer, argument, body),
-            wire::CREDIT => engine.on_credit(peer, argument, body),
-            wire::SERVED => engine.on_served(peer, argument),
-            wire::HOLD => engine.on_hold(peer, argument),
-            wire::PUT => engine.on_put(peer, argument, body),
-            wire::GET => engine.on_get(peer, body),
-            wire::ATOMIC => engine.on_atomic(peer, argument, body),
-            wire::GOODBYE => engine.on_goodbye(peer, argument),
-            _ => Err(Error::Protocol),
-        });
     }
 
-    /// Gives `handle` a packet's sender, argument and body. If it fails, so does the peer.
-    #[inline(always)]
-    fn with_sender<'a, R>(
-        &mut self,
-        packet: &'a [u8],
-        handle: impl FnOnce(&mut Self, usize, u32, Reader<'a>) -> Result<R>,
-    ) -> Option<R> {
-        let mut body = Reader(packet);
-        let header = body.word().unwrap_or(0);
-        let Some(peer) = self.peers.by_wire_id(header as u32) else {
-            self.tallies.dropped += 1;
-            return None;
+    /// Ends a connection, and takes no further packet from it. After any other end, what the peer
+    /// had sent is still welcome.
+    #[cold]
+    pub(crate) fn cut_off(&mut self, id: PeerId, cause: Error) {
+        if let Some(peer) = self.peers.get_mut(id) {
+            peer.connection.link.stop_receiving();
+            self.end(id, cause);
+        }
+    }
+
+    /// Ends a connection now, and fails everything that depends on it.
+    #[cold]
+    pub(crate) fn end(&mut self, id: PeerId, cause: Error) {
+        let (shared, peer) = (&mut self.shared, self.peers.get_mut(id));
+        let Some(peer) = peer.filter(|it| !matches!(it.connection.link.state, State::Ended(_)))
+        else {
+            return;
         };
-        let handled = handle(self, peer, (header >> 32) as u32, body);
-        handled.map_err(|error| self.cut_off(peer, error)).ok()
+        if !matches!(cause, Error::Closed | Error::Canceled) && !peer.connection.is_closing {
+            shared.deferred.report_end(id, cause);
+        }
+        while (self.tags).withdraw(Label::Source(id), cause, &mut shared.requests) {}
+        peer.end(cause, shared);
     }
 
-    /// Hands a completion to the user.
-    #[inline(always)]
-    pub(crate) fn complete(&mut self, notify: Notify, mut completion: Completion) {
-        completion.context = notify.context;
-        let is_wanted = !notify.errors_only || completion.result.is_err();
-        match notify.sink {
-            Sink::Queue(queue) if is_wanted => queue.push_with(|| completion),
-            Sink::Callback(callback) if is_wanted => {
-                self.due.push_back(Due::Completion(callback, completion));
-            }
-            Sink::Callback(callback) if Rc::strong_count(&callback.0) == 1 => {
-                self.due.push_back(Due::Release(callback));
-            }
-            _ => {}
+    /// Ends a connection on the user's word, and drops what is left of its stream.
+    pub(crate) fn abort(&mut self, id: PeerId) {
+        if let Some(peer) = self.peers.get_mut(id) {
+            (peer.stream).discard(&mut peer.connection, &mut self.shared);
+            peer.connection.wake(&mut self.shared);
+        }
+        self.cut_off(id, Error::Canceled);
+    }
+
+    /// Cancels a receive. If a message has matched it and is still on its way, that goes back.
+    pub(crate) fn abandon(&mut self, serial: u64) {
+        let (label, requests) = (Label::Serial(serial), &mut self.shared.requests);
+        if self.tags.withdraw(label, Error::Canceled, requests) {
+            return;
+        }
+        let mut peers = self.peers.iter_mut();
+        let found = peers.find_map(|peer| peer.abandon(serial, requests));
+        drop(peers);
+        if let Some((message, landing)) = found {
+            let kept = Unexpected::of_landing(message.len, landing, &mut self.shared);
+            (self.tags).put_back(message, kept, &mut self.peers, &mut self.shared);
         }
     }
 
-    pub(crate) fn note_unhandled(&mut self, id: u16) {
-        self.tallies.dropped += 1;
-        if self.tallies.dropped.is_power_of_two() {
-            tracing::warn!(id, "dropped an active message that has no handler");
+    /// Does the work that no packet or transport event brings about, after a poll that found
+    /// nothing if `was_idle`. Returns how much got anywhere.
+    pub(crate) fn do_deferred(&mut self, now: impl Fn() -> Instant, was_idle: bool) -> usize {
+        let mut done = 0;
+        for id in self
+            .shared
+            .deferred
+            .take_drained(&now, was_idle, &self.peers)
+        {
+            self.finish_drain(id);
+            done += 1;
+        }
+        let timeout = self.shared.settings().connect_timeout.value();
+        while let Some(id) = self
+            .shared
+            .deferred
+            .take_unanswered(&now, timeout, &self.peers)
+        {
+            tracing::warn!(
+                "a peer did not answer within CONNECT_TIMEOUT: it does not call progress, or has \
+                 no path back; check TLS and NET_DEVICES there, and its log"
+            );
+            self.cut_off(id, Error::TimedOut);
+            done += 1;
+        }
+        let is_over_budget = self.shared.budget.is_exceeded();
+        for id in self.shared.deferred.take_retries(is_over_budget) {
+            if let Some(peer) = self.peers.get_mut(id) {
+                done += usize::from(peer.retry(&mut self.shared));
+            }
+        }
+        for _ in 0..self.shared.deferred.woken() {
+            let id = self.shared.deferred.take_woken();
+            if (self.peers.get_mut(id)).is_some_and(|peer| peer.wake_up(&mut self.shared)) {
+                self.peers.remove(id, &mut self.shared);
+            }
+            done += 1;
+        }
+        done + self.shared.deferred.finish()
+    }
+
+    /// A card reports a failure only after all that it has acknowledged. So whatever it delivers
+    /// later was never flushed, and would reach a user who has already forgotten the peer.
+    fn finish_drain(&mut self, id: PeerId) {
+        let link = self.peers.get(id).map(|peer| &peer.connection.link);
+        if let Some((link, State::Draining(cause))) = link.map(|link| (link, link.state)) {
+            let main = link
+                .main()
+                .map(|lane| self.shared.resource(lane.ends.local));
+            match main.is_some_and(|resource| resource.is_rdma_device()) {
+                true => self.cut_off(id, cause),
+                false => self.end(id, cause),
+            }
+        }
+    }
+
+    /// Cancels everything. Returns the interfaces, to be dropped outside the engine's borrow.
+    pub(crate) fn shut_down(&mut self) -> Vec<uct::Iface> {
+        self.shared.is_closed = true;
+        self.shared.requests.receives.close();
+        self.tags.withdraw_all(&mut self.shared.requests);
+        let ids: Vec<_> = self
+            .peers
+            .iter_mut()
+            .map(|it| it.connection.peer())
+            .collect();
+        ids.into_iter().for_each(|id| self.end(id, Error::Canceled));
+        self.shared.close()
+    }
+
+    /// Completes what waited for the interfaces to go.
+    pub(crate) fn finish_shutdown(&mut self) {
+        for peer in self.peers.iter_mut() {
+            peer.retry(&mut self.shared);
+            peer.send_queued(&mut self.shared);
         }
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        let mut counters = Counters::default();
-        let tallies = &self.tallies;
+        let (shared, mut counters) = (&self.shared, Counters::default());
+        let operations = self.peers.iter().map(|peer| peer.operations.len());
         for (name, value) in [
-            ("peers", self.peers.count() as u64),
-            ("sends", self.sends.used as u64),
-            ("receives", self.receives.used as u64),
-            ("requests", self.requests.len() as u64),
-            ("unexpected_bytes", self.unexpected_bytes as u64),
-            ("rendezvous", tallies.rendezvous),
-            ("single_copies", tallies.single_copies),
-            ("emulated", tallies.emulated),
-            ("staged", tallies.staged),
-            ("registrations", tallies.registrations),
-            ("fallbacks", tallies.fallbacks),
-            ("throttled", tallies.throttled),
-            ("dropped", tallies.dropped),
+            ("peers", shared.peer_count as u64),
+            ("sends", shared.requests.sends.used() as u64),
+            ("receives", shared.requests.receives.used() as u64),
+            ("requests", operations.sum::<usize>() as u64),
+            ("unexpected_bytes", shared.budget.used as u64),
+            ("rendezvous", shared.counters.rendezvous),
+            ("single_copies", shared.counters.single_copies),
+            ("emulated", shared.counters.emulated),
+            ("staged", shared.staging.count),
+            ("registrations", shared.counters.registrations),
+            ("fallbacks", shared.counters.fallbacks),
+            ("throttled", shared.counters.throttled),
+            ("dropped", shared.counters.dropped),
         ] {
             counters.push(name, value);
         }
         counters
-    }
-
-    /// The peers that traffic has been, or is waiting to be, exchanged with.
-    pub(crate) fn active_peers(&self) -> Vec<PeerId> {
-        let is_active = |phase| matches!(phase, Phase::Wiring | Phase::Open);
-        let peers = self.peers.iter().filter(|it| is_active(it.phase));
-        peers.map(|peer| peer.id).collect()
     }
 }

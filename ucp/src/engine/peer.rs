@@ -1,312 +1,500 @@
-//! A worker's peers.
+//! One peer: its connection, and the operations that take turns on it as far as its lanes have room.
 
-use std::{
-    collections::VecDeque,
-    num::NonZeroU64,
-    ops::{Index, IndexMut},
-};
-
-use ucrux_uct::{EndpointState, Error, Pending, Result};
+use ucrux_uct::{self as uct, Error, Result};
 
 use super::{
-    Engine,
-    flow::{Inflow, Outflow},
-    hold::Holds,
-    lane::{Lane, Packet},
-    order::Order,
-    request::RequestId,
-    single_copy::SingleCopy,
-    target::Refusals,
-    wireup::Wireup,
+    OperationId, Origin, Shared,
+    operations::{Operations, Queue},
 };
-use crate::{Envelope, PeerId};
-
-/// A wire id is an index of this many bits, under the low bits of the slot's generation.
-const INDEX_BITS: u32 = 22;
-const INDEX_MASK: u32 = (1 << INDEX_BITS) - 1;
-/// Its index is that of no slot.
-pub(super) const NO_WIRE_ID: u32 = u32::MAX;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
-    Vacant,
-    /// Nothing has been sent, and nothing needs to be yet.
-    Idle,
-    Wiring,
-    Open,
-    /// The path has ended, and what the peer sent before that is still coming in.
-    Draining(Error),
-    Ended(Error),
-}
-
-/// Where the fragments of the message that came last go.
-#[derive(Default)]
-pub(super) enum Incoming {
-    #[default]
-    Nothing,
-    Request(RequestId),
-    Stash(usize),
-    Active {
-        id: u16,
-        header: u64,
-        bytes: Vec<u8>,
+use crate::{
+    MessageInfo, Operation, WorkerOptions,
+    connection::{Connection, LaneId, State, Stop},
+    protocol::{
+        Order, Protocol, Step, Turn,
+        close::Close,
+        flush::Flush,
+        incoming::Incoming,
+        rendezvous::{Fetch, Rts},
+        rma::Target,
+        stream::Stream,
     },
-}
+    request::{Landing, Requests, Slot},
+};
 
-pub(super) enum Job {
-    Request(RequestId),
-    Packet(Packet),
-}
+/// Rounds in one turn. It bounds how long a large transfer keeps a call, or other peers, waiting.
+const ROUNDS: usize = 8;
+/// More answers than a peer's send queue can be waiting for.
+const MAX_BACKLOG: usize = 4 * WorkerOptions::MAX_SEND_QUEUE;
 
-pub(super) struct Peer {
-    pub(super) id: PeerId,
-    /// What the peer's packets start with, and what ours start with. Ours is zero until known.
-    pub(super) wire_id: u32,
-    pub(super) remote_id: u32,
-    pub(super) phase: Phase,
-    /// Whether its goodbye is on the way.
-    pub(super) closing: bool,
-    /// Whether it is on the list of peers to pump.
-    pub(super) woken: bool,
-    pub(super) use_device_rdma: bool,
-    /// Once open: the lane for packets, then any that only access memory.
-    pub(super) lanes: Vec<Lane>,
-    /// The envelopes of the last messages each way, which compact ones refer to.
-    pub(super) sent_envelope: Envelope,
-    pub(super) received_envelope: Envelope,
-    pub(super) outflow: Outflow,
-    pub(super) inflow: Inflow,
-    /// The length from which messages use a rendezvous.
-    pub(super) rendezvous_from: usize,
-    pub(super) single_copy: SingleCopy,
-    /// The user's operations, which start in order.
-    pub(super) ordered: VecDeque<RequestId>,
-    /// Transfers that are over, and whose notices go between two of those.
-    pub(super) notices: VecDeque<RequestId>,
-    /// What the peer asked for. It takes turns with `ordered`, so neither can hold up the other.
-    pub(super) replies: VecDeque<Job>,
-    /// Small packets that go before both.
-    pub(super) control: VecDeque<Packet>,
-    pub(super) pending: Option<Pending>,
-    pub(super) incoming: Incoming,
-    /// How many bytes `incoming` still needs.
-    pub(super) missing: usize,
-    /// How many packets of emulated accesses were sent.
-    pub(super) emulated: u64,
-    pub(super) order: Order,
-    /// Why the peer's latest emulated puts or atomics were refused.
-    pub(super) refusal: Option<Error>,
-    pub(super) refusals: Refusals,
-    pub(super) owners: u32,
-    pub(super) holds: Holds,
-    /// The slots of its requests, in no order.
-    pub(super) requests: Vec<usize>,
-    pub(super) wireup: Option<Box<Wireup>>,
+pub(crate) struct Peer {
+    pub(crate) connection: Connection,
+    pub(crate) operations: Operations,
+    pub(crate) incoming: Option<Box<Incoming>>,
+    pub(crate) stream: Stream,
+    pub(crate) target: Target,
+    /// Queued in the transport while a lane has no room.
+    pending: Option<uct::Pending>,
+    /// The worker and ordinal under which an address leads to it.
+    pub(super) listing: Option<(u64, u32)>,
 }
 
 impl Peer {
-    fn new(id: PeerId, wire_id: u32, phase: Phase) -> Self {
+    pub(super) fn new(connection: Connection) -> Self {
         Self {
-            id,
-            wire_id,
-            remote_id: 0,
-            phase,
-            closing: false,
-            woken: false,
-            use_device_rdma: false,
-            lanes: Vec::new(),
-            sent_envelope: Envelope::tagged(0),
-            received_envelope: Envelope::tagged(0),
-            outflow: Outflow::default(),
-            inflow: Inflow::default(),
-            rendezvous_from: 0,
-            single_copy: SingleCopy::default(),
-            ordered: VecDeque::new(),
-            notices: VecDeque::new(),
-            replies: VecDeque::new(),
-            control: VecDeque::new(),
+            connection,
+            operations: Operations::default(),
+            incoming: None,
+            stream: Stream::default(),
+            target: Target::default(),
             pending: None,
-            incoming: Incoming::Nothing,
-            missing: 0,
-            emulated: 0,
-            order: Order::default(),
-            refusal: None,
-            refusals: Refusals::default(),
-            owners: 0,
-            holds: Holds::default(),
-            requests: Vec::new(),
-            wireup: None,
+            listing: None,
         }
     }
 
-    /// Whether a new operation may go out without waiting in line. A closing peer has its goodbye
-    /// there until it has ended.
-    #[inline]
-    pub(super) fn is_clear(&self) -> bool {
-        self.phase == Phase::Open && self.ordered.is_empty()
-    }
-
-    /// Why it has ended, if it has.
-    #[inline]
-    pub(super) fn ensure_alive(&self) -> Result<()> {
-        match self.phase {
-            Phase::Idle | Phase::Wiring | Phase::Open => Ok(()),
-            Phase::Draining(cause) | Phase::Ended(cause) => Err(cause),
-            Phase::Vacant => Err(Error::Closed),
-        }
-    }
-
-    #[inline]
-    pub(super) fn header(&self, argument: u32) -> u64 {
-        crate::wire::header(self.remote_id, argument)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Peers {
-    slots: Vec<Peer>,
-    /// Oldest first, so that a wire id is not used again soon.
-    vacant: VecDeque<usize>,
-}
-
-impl Peers {
-    pub(super) fn add(&mut self) -> Result<usize> {
-        let index = self.vacant.pop_front().unwrap_or(self.slots.len());
-        if index >= INDEX_MASK as usize {
-            return Err(Error::LimitReached);
-        }
-        let last = self
-            .slots
-            .get(index)
-            .map_or(0, |old| old.id.to_bits() >> 32);
-        let mut generation = (last as u32).wrapping_add(1);
-        if generation << INDEX_BITS == 0 {
-            generation += 1;
-        }
-        let id = NonZeroU64::new(u64::from(generation) << 32 | index as u64);
-        let id = PeerId(id.expect("the generation is not zero"));
-        let peer = Peer::new(id, generation << INDEX_BITS | index as u32, Phase::Idle);
-        match self.slots.get_mut(index) {
-            Some(slot) => *slot = peer,
-            None => self.slots.push(peer),
-        }
-        Ok(index)
-    }
-
-    pub(super) fn remove(&mut self, index: usize) {
-        self.slots[index] = Peer::new(self.slots[index].id, NO_WIRE_ID, Phase::Vacant);
-        self.vacant.push_back(index);
-    }
-
-    /// The slot of `id`, which may be vacant.
-    #[inline]
-    pub(super) fn find(&self, id: PeerId) -> Result<usize> {
-        match self.slots.get(id.index()) {
-            Some(peer) if peer.id == id => Ok(id.index()),
-            _ => Err(Error::Closed),
-        }
-    }
-
-    /// The slot of `id`, unless that is vacant.
-    #[inline]
-    pub(super) fn find_present(&self, id: PeerId) -> Option<usize> {
-        (self.find(id).ok()).filter(|&index| self.slots[index].phase != Phase::Vacant)
-    }
-
-    #[inline]
-    pub(super) fn by_wire_id(&self, wire_id: u32) -> Option<usize> {
-        let index = (wire_id & INDEX_MASK) as usize;
-        (self.slots.get(index)?.wire_id == wire_id).then_some(index)
-    }
-
-    pub(super) fn count(&self) -> usize {
-        self.slots.len() - self.vacant.len()
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Peer> {
-        self.slots.iter()
-    }
-}
-
-impl Index<usize> for Peers {
-    type Output = Peer;
-
-    #[inline]
-    fn index(&self, index: usize) -> &Peer {
-        &self.slots[index]
-    }
-}
-
-impl IndexMut<usize> for Peers {
-    #[inline]
-    fn index_mut(&mut self, index: usize) -> &mut Peer {
-        &mut self.slots[index]
-    }
-}
-
-impl Engine {
-    /// The peer of a new operation, whose wire-up this starts if need be.
-    #[inline]
-    pub(super) fn usable(&mut self, id: PeerId) -> Result<usize> {
-        let index = self.peers.find(id)?;
-        if self.peers[index].phase == Phase::Idle {
-            self.wire_up(index);
-        }
-        let peer = &self.peers[index];
-        if peer.closing {
-            return Err(Error::Closed);
-        }
-        peer.ensure_alive().map(|()| index)
-    }
-
-    /// The peer of an operation that must go out now or not at all.
+    /// Whether a new operation may go out without waiting in line.
     #[inline(always)]
-    pub(super) fn clear(&mut self, id: PeerId) -> Result<usize> {
-        let index = self.peers.find(id)?;
-        if self.peers[index].is_clear() {
-            return Ok(index);
+    pub(crate) fn is_clear(&self) -> bool {
+        self.connection.link.state == State::Open
+            && !self.connection.is_closing
+            && self.operations.none_waits()
+    }
+
+    /// Starts an operation of this side, behind its earlier ones.
+    pub(crate) fn start(
+        &mut self,
+        origin: Origin,
+        request: Slot,
+        protocol: Protocol,
+        shared: &mut Shared,
+    ) {
+        if origin == Origin::User {
+            shared.requests.sends.take();
         }
-        Err(self.why_not_clear(id))
+        let id = self.operations.insert(origin, request, protocol);
+        self.operations.enqueue(id, Queue::Ordered);
+        self.send_queued(shared);
     }
 
-    #[cold]
-    fn why_not_clear(&mut self, id: PeerId) -> Error {
-        self.usable(id).err().unwrap_or(Error::NoResource)
+    /// Queues what the peer has asked for, behind the earlier replies.
+    pub(super) fn reply(&mut self, protocol: Protocol, shared: &mut Shared) {
+        if self.connection.link.ensure_alive().is_ok() {
+            let request = shared.requests.acquire_internal(Operation::Get);
+            self.enqueue_reply(request, protocol);
+        }
     }
 
-    pub(crate) fn state_of(&self, id: PeerId) -> EndpointState {
-        let Ok(peer) = self.peers.find(id).map(|index| &self.peers[index]) else {
-            return EndpointState::Closed;
+    fn enqueue_reply(&mut self, request: Slot, protocol: Protocol) {
+        let id = self.operations.insert(Origin::Peer, request, protocol);
+        self.operations.enqueue(id, Queue::Replies);
+    }
+
+    /// Fails if the peer asks for answers without reading them.
+    pub(super) fn check_backlog(&self) -> Result<()> {
+        let backlog = self.operations.len() + self.connection.link.control_backlog();
+        (backlog < MAX_BACKLOG).then_some(()).ok_or(Error::Protocol)
+    }
+
+    /// Starts to move the bytes of a rendezvous into the receive that has matched it.
+    pub(crate) fn fetch(
+        &mut self,
+        mut receive: Slot,
+        message: MessageInfo,
+        rts: Rts,
+        shared: &mut Shared,
+    ) {
+        if let Err(cause) = self.connection.link.ensure_alive() {
+            let cause = if cause == Error::Closed {
+                Error::ConnectionReset
+            } else {
+                cause
+            };
+            return (shared.requests).complete_receive(receive, Some(message), Err(cause));
+        }
+        let fitted = receive.buffer().fit(message.len);
+        let len = message.len.min(receive.buffer().len());
+        receive.completion.message = Some(message);
+        let fetch = Protocol::Fetch(Fetch::of_message(rts, len, &mut self.connection));
+        let id = self.operations.insert(Origin::Peer, receive, fetch);
+        match fitted {
+            Ok(()) => self.operations.enqueue(id, Queue::Replies),
+            Err(error) => self.conclude(id, Err(error), shared),
+        }
+        self.send_queued(shared);
+    }
+
+    pub(crate) fn on_stream_rts(&mut self, rts: Rts, shared: &mut Shared) -> Result<()> {
+        self.stream.on_rts(rts, &mut self.connection, shared)?;
+        self.serve_stream(shared);
+        self.send_queued(shared);
+        Ok(())
+    }
+
+    pub(crate) fn receive_stream(&mut self, receive: Slot, is_exact: bool, shared: &mut Shared) {
+        self.stream.post(receive, is_exact, shared);
+        self.serve_stream(shared);
+        self.send_queued(shared);
+    }
+
+    fn serve_stream(&mut self, shared: &mut Shared) {
+        if let Some((receive, fetch)) = self.stream.serve(&mut self.connection, shared) {
+            self.enqueue_reply(receive, Protocol::Fetch(fetch));
+        }
+    }
+
+    pub(crate) fn fence(&mut self, shared: &mut Shared) -> Result<()> {
+        if let (true, Some(main)) = (self.is_clear(), self.connection.link.main())
+            && Order::is_in_main_lane(&self.connection)
+        {
+            return main.endpoint.fence();
+        }
+        // Fences take no place in the send queue, so a run of them must not pile up.
+        if !matches!(self.operations.last_in_line(), Some(Protocol::Flush(it)) if it.is_fence()) {
+            let request = shared.requests.acquire_internal(Operation::Flush);
+            self.start(
+                Origin::Worker,
+                request,
+                Protocol::Flush(Flush::fence()),
+                shared,
+            );
+        }
+        Ok(())
+    }
+
+    /// Gives up this side's endpoint.
+    pub(crate) fn close(&mut self, request: Slot, shared: &mut Shared) {
+        if self.connection.holds.leave_to_others() {
+            return shared.requests.complete(request);
+        }
+        self.stream.cancel(shared);
+        let close = Protocol::Close(Close::new(&mut self.connection));
+        let id = self.operations.insert(Origin::Worker, request, close);
+        self.operations.watch(id);
+        if self.connection.is_unused() {
+            self.connection.drain(Error::Closed, shared);
+        }
+        self.connection.wake(shared);
+        self.send_queued(shared);
+    }
+
+    pub(super) fn on_hold(&mut self, count: u32, shared: &mut Shared) {
+        self.connection.holds.hear(count);
+        self.serve_stream(shared);
+        if self.connection.holds.are_both_released() && !self.connection.is_closing {
+            let request = shared.requests.acquire_internal(Operation::Close);
+            self.close(request, shared);
+        }
+    }
+
+    /// Lends `action` an operation and its turn, unless the operation is over.
+    #[inline]
+    fn with_turn<R>(
+        &mut self,
+        id: OperationId,
+        shared: &mut Shared,
+        action: impl FnOnce(&mut Protocol, &mut Turn<'_>) -> R,
+    ) -> Option<R> {
+        let is_receiving = self.incoming.as_ref().is_some_and(|it| it.is_for_receive());
+        let has_others = is_receiving || self.operations.has_any_but_closes();
+        let operation = self.operations.get_mut(id)?;
+        let mut turn = Turn {
+            id,
+            request: &mut operation.request,
+            transfers: &mut operation.transfers,
+            connection: &mut self.connection,
+            shared,
+            has_earlier: operation.earlier > 0,
+            has_others,
         };
-        match peer.ensure_alive() {
-            Err(Error::Canceled) => EndpointState::Canceled,
-            Err(Error::Closed) => EndpointState::Closed,
-            _ if peer.closing => EndpointState::Closed,
-            Err(Error::PeerClosed) => EndpointState::PeerClosed,
-            Err(cause) => EndpointState::Failed(cause),
-            Ok(()) if peer.phase == Phase::Open => EndpointState::Connected,
-            Ok(()) => EndpointState::Connecting,
+        (operation.result.is_none()).then(|| action(&mut operation.protocol, &mut turn))
+    }
+
+    /// Gives an operation a packet. It fails if the peer must not have sent that.
+    #[inline]
+    pub(super) fn on_event(
+        &mut self,
+        id: OperationId,
+        shared: &mut Shared,
+        event: impl FnOnce(&mut Protocol, &mut Turn<'_>) -> Result<()>,
+    ) -> Result<()> {
+        match self.with_turn(id, shared, event) {
+            Some(Err(Error::Protocol)) => return Err(Error::Protocol),
+            Some(Err(error)) => self.conclude(id, Err(error), shared),
+            Some(Ok(())) => self.resume(id, shared),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Lets an operation that was waiting go on. It needs no turn in a queue to finish, so a full
+    /// lane does not delay that.
+    fn resume(&mut self, id: OperationId, shared: &mut Shared) {
+        if self.operations.get_mut(id).is_none_or(|it| it.gets_turns) {
+            return;
+        }
+        match self.step(id, shared) {
+            Ok(Step::Wait) => {}
+            Ok(Step::Done) => self.conclude(id, Ok(()), shared),
+            _ => self.operations.enqueue(id, Queue::Replies),
         }
     }
 
-    pub(crate) fn set_use_device_rdma(&mut self, id: Option<PeerId>, value: bool) {
-        match id.map(|id| self.peers.find(id)) {
-            Some(Ok(index)) => self.peers[index].use_device_rdma = value,
-            Some(Err(_)) => {}
+    /// Everything that an operation had started in the transports is over.
+    pub(super) fn on_transferred(
+        &mut self,
+        id: OperationId,
+        result: Result<()>,
+        shared: &mut Shared,
+    ) {
+        let Some(operation) = self.operations.get_mut(id) else {
+            return;
+        };
+        // The reply to its last step comes when it is over otherwise.
+        let earlier = operation.result.take_if(|earlier| earlier.is_ok());
+        let taken = result.and_then(|()| {
+            (self.with_turn(id, shared, Protocol::on_transferred)).unwrap_or(Ok(()))
+        });
+        match (taken, earlier) {
+            (Err(_), _) | (_, Some(_)) => self.conclude(id, taken, shared),
+            _ => self.try_finish(id, shared),
+        }
+        self.send_queued(shared);
+    }
+
+    /// Gives an operation a turn. One that fails in it is `Done`.
+    fn step(&mut self, id: OperationId, shared: &mut Shared) -> Result<Step, Stop> {
+        match self.with_turn(id, shared, Protocol::advance) {
+            Some(Err(Stop::Failed(error))) => {
+                self.operations.get_mut(id).expect("it had a turn").result = Some(Err(error));
+                Ok(Step::Done)
+            }
+            step => step.unwrap_or(Ok(Step::Done)),
+        }
+    }
+
+    /// Gives an operation no more turns or packets. Its first error stands.
+    fn conclude(&mut self, id: OperationId, result: Result<()>, shared: &mut Shared) {
+        if let Some(operation) = self.operations.get_mut(id) {
+            operation.result = Some(operation.result.unwrap_or(Ok(())).and(result));
+            self.try_finish(id, shared);
+        }
+    }
+
+    /// Completes an operation that is concluded, if nothing can touch its buffer any more.
+    fn try_finish(&mut self, id: OperationId, shared: &mut Shared) {
+        let operation = self.operations.get_mut(id);
+        let Some(operation) = operation.filter(|it| !it.transfers.are_running()) else {
+            return;
+        };
+        let Some(result) = operation.result else {
+            return;
+        };
+        if !operation.protocol.try_revoke() && !shared.is_closed {
+            return shared.deferred.retry_revoke(self.connection.peer());
+        }
+        if let (Protocol::Transfer(transfer), Ok(())) = (&mut operation.protocol, result)
+            && let Some(notice) = transfer.take_notice()
+        {
+            (operation.protocol, operation.result) = (Protocol::Send(notice), None);
+            return self.operations.enqueue(id, Queue::Notices);
+        }
+        let operation = self.operations.remove(id);
+        let (mut request, protocol) = (operation.request, operation.protocol);
+        shared.transfers.recycle(operation.transfers);
+        let fetched = match &protocol {
+            Protocol::Fetch(fetch) => Some((fetch.len(), fetch.is_for_stream)),
+            _ => None,
+        };
+        let result = protocol.finish(result, &mut self.connection, shared);
+        request.buffer().reclaim();
+        match fetched {
+            Some((len, true)) => {
+                let moved = result.map(|()| len);
+                self.stream
+                    .resume(request, moved, &mut self.connection, shared);
+                self.serve_stream(shared);
+            }
+            Some((len, false)) => shared
+                .requests
+                .complete_transfer(request, result.map(|()| len)),
             None => {
-                self.use_device_rdma = value;
-                (self.peers.slots.iter_mut()).for_each(|peer| peer.use_device_rdma = value);
+                if operation.origin == Origin::User {
+                    shared.requests.sends.give_back();
+                }
+                let completion = &mut request.completion;
+                (completion.result, completion.len) =
+                    (result, result.map_or(0, |()| completion.len));
+                shared.requests.complete(request);
             }
         }
     }
 
-    pub(crate) fn has_headroom(&self, id: PeerId) -> bool {
-        let lane = (self.peers.find(id).ok()).and_then(|it| self.peers[it].lanes.first());
-        lane.is_none_or(|it| it.endpoint.has_headroom())
+    /// Gives the operations their turns, unless they are waiting for room. Every call into the peer
+    /// that may let one go on ends with this.
+    pub(crate) fn send_queued(&mut self, shared: &mut Shared) {
+        if let State::Ended(_) = self.connection.link.state {
+            while self.serve_watchers(shared).unwrap_or(false) {}
+            return self.connection.wake(shared);
+        }
+        let has_work = self.operations.want_turns() || self.connection.link.control_backlog() > 0;
+        if !has_work || self.pending.as_ref().is_some_and(uct::Pending::is_queued) {
+            return;
+        }
+        match self.take_turns(shared) {
+            Ok(false) => {}
+            Ok(true) => self.connection.wake(shared),
+            Err(full) => self.wait_for_room(full, shared),
+        }
     }
 
-    pub(crate) fn uses_device_rdma(&self, id: PeerId) -> bool {
-        let index = self.peers.find(id);
-        index.map_or(self.use_device_rdma, |it| self.peers[it].use_device_rdma)
+    fn wait_for_room(&mut self, lane: LaneId, shared: &mut Shared) {
+        let connection = &mut self.connection;
+        let pending =
+            (self.pending).get_or_insert_with(|| shared.transfers.pending(connection.peer()));
+        match connection.link.lane(lane).endpoint.pending_add(pending) {
+            Ok(()) => {}
+            Err(Error::Busy) => connection.wake(shared),
+            Err(cause) => connection.drain(cause, shared),
+        }
+    }
+
+    /// The turn of the pending request, in which `lane` has room.
+    pub(super) fn on_room(&mut self, lane: &uct::EndpointRef, shared: &mut Shared) -> uct::Step {
+        match self.take_turns(shared) {
+            Ok(false) => uct::Step::Done,
+            Ok(true) => uct::Step::Again,
+            Err(full) if self.connection.link.lane(full).endpoint == *lane => uct::Step::Blocked,
+            Err(_) => {
+                self.connection.wake(shared);
+                uct::Step::Done
+            }
+        }
+    }
+
+    /// Tells whether more may be possible, or gives the lane that is full.
+    fn take_turns(&mut self, shared: &mut Shared) -> Result<bool, LaneId> {
+        for _ in 0..ROUNDS {
+            match self.round(shared) {
+                Ok(true) => {}
+                Ok(false) => return Ok(false),
+                Err(Stop::Full(lane)) => return Err(lane),
+                Err(Stop::Broken(cause) | Stop::Failed(cause)) => {
+                    self.connection.drain(cause, shared)
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sends the control packets, and gives each queue a turn. Tells whether any got anywhere.
+    fn round(&mut self, shared: &mut Shared) -> Result<bool, Stop> {
+        if self.connection.link.state != State::Open {
+            return Ok(false);
+        }
+        self.connection.link.flush_control()?;
+        let mut has_advanced = false;
+        for queue in Queue::ALL {
+            let Some(id) = self.operations.front(queue) else {
+                continue;
+            };
+            let step = self.step(id, shared)?;
+            if !matches!(step, Step::Again | Step::Hold) {
+                self.operations.dequeue(queue);
+            }
+            match step {
+                Step::Watch => self.operations.watch(id),
+                Step::Done => self.conclude(id, Ok(()), shared),
+                _ => {}
+            }
+            has_advanced |= step != Step::Hold;
+        }
+        // A goodbye must be the last packet.
+        self.connection.link.flush_control()?;
+        has_advanced |= self.serve_watchers(shared)?;
+        Ok(has_advanced && self.operations.want_turns())
+    }
+
+    /// Tells whether any watcher has finished.
+    fn serve_watchers(&mut self, shared: &mut Shared) -> Result<bool, Stop> {
+        let mut has_finished = false;
+        let mut index = 0;
+        while let Some(&id) = self.operations.watchers.get(index) {
+            if self.step(id, shared)? == Step::Done {
+                self.conclude(id, Ok(()), shared);
+            }
+            match self.operations.watchers.get(index) == Some(&id) {
+                true => index += 1,
+                false => has_finished = true,
+            }
+        }
+        Ok(has_finished)
+    }
+
+    /// The turn that [`Connection::wake`] asked for. Tells whether the peer can be forgotten.
+    pub(super) fn wake_up(&mut self, shared: &mut Shared) -> bool {
+        self.target.write_batch(shared);
+        if !matches!(self.connection.link.state, State::Ended(_)) {
+            self.connection.is_woken = false;
+            self.send_queued(shared);
+            return false;
+        }
+        self.send_queued(shared);
+        self.connection.is_woken = false;
+        if self.connection.is_closing {
+            self.stream.discard(&mut self.connection, shared);
+        }
+        !self.connection.holds.is_owned() && self.operations.len() == 0 && !self.stream.has_bytes()
+    }
+
+    /// Tries again whatever no event will bring about: a `Hello` that found no room, taking a buffer
+    /// back, and lifting a throttle. Tells whether an operation has finished.
+    pub(super) fn retry(&mut self, shared: &mut Shared) -> bool {
+        self.connection.wire_up(shared);
+        if self.connection.receiving.is_throttled() {
+            self.connection.review_credit(shared);
+        }
+        let before = self.operations.len();
+        for id in self.operations.ids(|it| it.result.is_some()) {
+            self.try_finish(id, shared);
+        }
+        let has_finished = self.operations.len() < before;
+        if has_finished {
+            self.send_queued(shared);
+        }
+        has_finished
+    }
+
+    /// Ends the connection, and fails the operations in the order of their starts, the closes last.
+    pub(super) fn end(&mut self, cause: Error, shared: &mut Shared) {
+        self.connection.end(cause, shared);
+        self.operations.clear_queues();
+        if let Some(incoming) = self.incoming.take() {
+            incoming.fail(cause, shared);
+        }
+        for id in self
+            .operations
+            .ids(|it| !matches!(it.protocol, Protocol::Close(_)))
+        {
+            self.conclude(id, Err(cause), shared);
+        }
+        self.serve_stream(shared);
+        self.send_queued(shared);
+    }
+
+    /// Parts the receive with this serial from a message that is still on its way from this peer,
+    /// and gives the message and where its bytes will be.
+    pub(super) fn abandon(
+        &mut self,
+        serial: u64,
+        requests: &mut Requests,
+    ) -> Option<(MessageInfo, Landing)> {
+        let (arriving, unexpected) = self.incoming.as_mut().map_or((None, None), |it| it.parts());
+        let is_fetch = |it: &Protocol| matches!(it, Protocol::Fetch(fetch) if !fetch.is_for_stream);
+        let fetching = self
+            .operations
+            .iter_mut()
+            .filter(|it| is_fetch(&it.protocol));
+        let mut receives = fetching.map(|it| &mut it.request).chain(arriving);
+        (unexpected.and_then(|landing| landing.abandon(serial, requests)))
+            .or_else(|| receives.find_map(|receive| receive.abandon(serial, requests)))
     }
 }

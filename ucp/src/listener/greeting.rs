@@ -10,22 +10,40 @@ use std::{
 };
 
 use ucrux_uct::{Error, Result, SetupError};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes,
+    little_endian::{U16, U64},
+};
 
 use crate::{
     WorkerAddress,
-    wire::{self, Reader},
+    wire::{self, WireId},
 };
 
 const MAGIC: [u8; 4] = *b"ucrx";
-const HEAD_LEN: usize = MAGIC.len() + 4;
 const MAX_TOKEN: usize = 256;
 const MAX_FRAME: usize = 16 << 10;
 /// A refusal's status is an index into this, plus one.
 const REFUSALS: [Error; 3] = [Error::Rejected, Error::Unreachable, Error::VersionMismatch];
 
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Head {
+    magic: [u8; 4],
+    version: u8,
+    status: u8,
+    /// Of the rest.
+    len: U16,
+}
+
+/// The version of a whole frame.
+pub(super) fn version(mut frame: &[u8]) -> u8 {
+    wire::take(&mut frame).map_or(0, |head: Head| head.version)
+}
+
 #[derive(Clone)]
 pub(super) struct Greeting {
-    pub(super) wire_id: u32,
+    pub(super) wire_id: WireId,
     pub(super) address: WorkerAddress,
 }
 
@@ -42,9 +60,13 @@ pub(super) fn check_token(token: &[u8]) -> Result<(), SetupError> {
 }
 
 fn frame(status: u8, body: &[u8]) -> Vec<u8> {
-    let mut frame = [&MAGIC[..], &[wire::VERSION, status]].concat();
-    wire::put_field(&mut frame, body);
-    frame
+    let head = Head {
+        magic: MAGIC,
+        version: wire::VERSION,
+        status,
+        len: wire::short_len(body.len()),
+    };
+    [head.as_bytes(), body].concat()
 }
 
 /// Adds what has arrived to `frame`, and returns whether that is whole.
@@ -53,10 +75,8 @@ pub(super) fn read_frame(mut socket: &TcpStream, frame: &mut Vec<u8>) -> Result<
         if !frame.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
             return Err(Error::Protocol);
         }
-        let len = match frame.first_chunk::<HEAD_LEN>() {
-            Some(&[.., low, high]) => HEAD_LEN + usize::from(u16::from_le_bytes([low, high])),
-            None => HEAD_LEN,
-        };
+        let len =
+            size_of::<Head>() + wire::take(&mut &frame[..]).map_or(0, |it: Head| it.len.into());
         if len > MAX_FRAME {
             return Err(Error::Protocol);
         }
@@ -76,26 +96,25 @@ pub(super) fn read_frame(mut socket: &TcpStream, frame: &mut Vec<u8>) -> Result<
 
 impl Greeting {
     pub(super) fn encode(&self, token: &[u8]) -> Vec<u8> {
-        let mut body = Vec::new();
-        wire::put_words(&mut body, &[self.wire_id.into()]);
+        let mut body = self.wire_id.to_bits().to_le_bytes().to_vec();
         wire::put_field(&mut body, token);
         body.extend(self.address.as_bytes());
         frame(0, &body)
     }
 
     /// Reads a whole frame. Unless `token` is empty, the frame must have it.
-    pub(super) fn decode(frame: &[u8], token: &[u8]) -> Result<Self> {
-        let mut reader = Reader(&frame[MAGIC.len()..]);
-        if reader.byte()? != wire::VERSION {
+    pub(super) fn decode(mut frame: &[u8], token: &[u8]) -> Result<Self> {
+        let head: Head = wire::take(&mut frame)?;
+        if head.version != wire::VERSION {
             return Err(Error::VersionMismatch);
         }
-        if let Some(refusal) = reader.byte()?.checked_sub(1) {
+        if let Some(refusal) = head.status.checked_sub(1) {
             return Err(*REFUSALS
                 .get(usize::from(refusal))
                 .unwrap_or(&Error::Protocol));
         }
-        let mut body = Reader(reader.field()?);
-        let (wire_id, given) = (body.word()? as u32, body.field()?);
+        let wire_id = WireId::from_bits(wire::take::<U64>(&mut frame)?.get());
+        let given = wire::take_field(&mut frame)?;
         // Every byte is compared, so that the time taken says nothing about the token.
         let difference =
             (token.iter().zip(given)).fold(0, |sum, (ours, theirs)| sum | (ours ^ theirs));
@@ -104,8 +123,8 @@ impl Greeting {
         {
             return Err(Error::Rejected);
         }
-        match WorkerAddress::from_bytes(body.0) {
-            Ok(address) if address.is_full() && wire_id != 0 => Ok(Self { wire_id, address }),
+        match (WorkerAddress::from_bytes(frame), wire_id) {
+            (Ok(address), Some(wire_id)) if address.is_full() => Ok(Self { wire_id, address }),
             _ => Err(Error::Protocol),
         }
     }

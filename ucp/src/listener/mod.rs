@@ -100,6 +100,7 @@ impl Worker {
         &self,
         action: impl FnOnce(&mut Sockets) -> Result<R, SetupError>,
     ) -> Result<R, SetupError> {
+        self.0.engine.borrow_mut().shared.deferred.poll_sockets();
         let mut sockets = self.0.sockets.borrow_mut();
         match &mut *sockets {
             Some(sockets) => action(sockets),
@@ -129,7 +130,7 @@ impl ConnectionRequest {
         let answer = match accepted {
             Ok((_, wire_id)) => Answer::Accepted(Greeting {
                 wire_id,
-                address: engine.address.clone(),
+                address: engine.shared.address.clone(),
             }),
             Err(_) => Answer::Refused(Error::Unreachable),
         };

@@ -21,7 +21,7 @@ use super::{
     ConnectionRequest,
     greeting::{self, Answer, Greeting},
 };
-use crate::{PeerId, WorkerRef, dispatch::Core, engine::Engine};
+use crate::{PeerId, WorkerRef, dispatch::Core, engine::Engine, wire};
 
 /// How many clients may be connected without having greeted. More push out the oldest.
 const MAX_CALLERS: usize = 256;
@@ -181,7 +181,7 @@ impl Sockets {
     }
 
     /// Does what the sockets allow, runs listeners' handlers, and returns how many things happened.
-    pub(crate) fn poll(core: &Rc<Core>) -> usize {
+    pub(crate) fn poll(core: &Rc<Core>, now: &dyn Fn() -> Instant) -> usize {
         let mut borrowed = core.sockets.borrow_mut();
         let Some(sockets) = borrowed.as_mut().filter(|it| !it.entries.is_empty()) else {
             return 0;
@@ -191,12 +191,13 @@ impl Sockets {
             return 0;
         }
         let mut engine = core.engine.borrow_mut();
-        sockets.expire(&mut engine);
+        let now = now();
+        sockets.expire(now, &mut engine);
         let (ready, mut requests) = (sockets.poller.ready(), Vec::new());
         let work = ready.len();
         for key in ready.map(|ready| ready.token as usize) {
             match sockets.entries.get(key) {
-                Some(Entry::Listening(_)) => sockets.accept(key, &mut engine),
+                Some(Entry::Listening(_)) => sockets.accept(key, now, &mut engine),
                 Some(Entry::Caller { .. }) => requests.extend(sockets.hear(key, core, &mut engine)),
                 Some(Entry::Dialing { .. }) => sockets.follow_dial(key, &mut engine),
                 None => {}
@@ -213,8 +214,7 @@ impl Sockets {
         work
     }
 
-    fn expire(&mut self, engine: &mut Engine) {
-        let now = Instant::now();
+    fn expire(&mut self, now: Instant, engine: &mut Engine) {
         let is_over = |entry: &Entry| match entry {
             Entry::Dialing { peer, .. } => !engine.is_expected(*peer),
             _ => entry.deadline().is_some_and(|deadline| deadline <= now),
@@ -235,10 +235,10 @@ impl Sockets {
 
     fn turn_away(&mut self, key: usize, engine: &mut Engine) {
         self.remove(key);
-        engine.note_stranger();
+        engine.shared.counters.dropped += 1;
     }
 
-    fn accept(&mut self, key: usize, engine: &mut Engine) {
+    fn accept(&mut self, key: usize, now: Instant, engine: &mut Engine) {
         let Entry::Listening(listening) = &mut self.entries[key] else {
             return;
         };
@@ -255,7 +255,7 @@ impl Sockets {
             Err(error) => {
                 tracing::warn!("{}", SetupError::os("accept a client", error));
                 self.poller.remove(&listening.socket);
-                return listening.rests_until = Some(Instant::now() + REST);
+                return listening.rests_until = Some(now + REST);
             }
         };
         let callers = self.keys(|entry| matches!(entry, Entry::Caller { .. }));
@@ -271,7 +271,7 @@ impl Sockets {
                 client,
                 listener: key,
                 frame: Vec::new(),
-                deadline: Instant::now() + GREETING_TIME,
+                deadline: now + GREETING_TIME,
             };
             // The client sees its socket close.
             let _ = self.add(caller, Interest::Read);
@@ -309,8 +309,14 @@ impl Sockets {
             return None;
         };
         let greeting = Greeting::decode(&frame, &listening.token).inspect_err(|&why| {
+            if why == Error::VersionMismatch {
+                tracing::warn!(
+                    "{}",
+                    wire::other_version("a listener's client", greeting::version(&frame))
+                );
+            }
             Answer::Refused(why).send(&socket);
-            engine.note_stranger();
+            engine.shared.counters.dropped += 1;
         });
         let request = ConnectionRequest {
             greeting: greeting.ok()?,

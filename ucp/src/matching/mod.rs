@@ -1,15 +1,13 @@
 //! Tag matching with MPI's ordering: the oldest receive takes a message, and the oldest message
 //! goes to a receive.
 //!
-//! Both sides keep new entries in a plain queue, and look at its front first, so that traffic which
-//! matches in order never computes a hash. An entry that is passed over moves, once, into a hash
-//! index. That index is keyed by *shape*, which is a mask and whether a source is named, so a lookup
-//! costs one probe per shape in use, however many entries there are.
+//! Both queues are indexed by *shape*, which is a mask and whether a source is named. So a lookup
+//! costs one hash probe for each shape in use, however many entries there are.
 
 mod posted;
 mod unexpected;
 
-pub(crate) use posted::{HasContext, Label, Posted, PostedQueue};
+pub(crate) use posted::{Label, PostedQueue};
 pub(crate) use unexpected::UnexpectedQueue;
 
 use crate::{MessageInfo, PeerId, Selector};
@@ -17,20 +15,27 @@ use crate::{MessageInfo, PeerId, Selector};
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Shape {
     mask: u64,
-    directed: bool,
+    /// All ones if a source is named, and otherwise zero.
+    source_mask: u64,
 }
 
-/// What is left of a selector, or of a message, under one shape.
-type Key = (u64, Option<PeerId>);
+/// What is left of a selector's, or a message's, tag and source under one shape.
+type Key = (u64, u64);
 
 impl Shape {
+    #[inline(always)]
     fn of(selector: &Selector) -> (Self, Key) {
-        let (mask, directed) = (selector.mask, selector.source.is_some());
-        (Self { mask, directed }, (selector.tag, selector.source))
+        let source = selector.source.map_or(0, PeerId::to_bits);
+        let shape = Self {
+            mask: selector.mask,
+            source_mask: if source == 0 { 0 } else { u64::MAX },
+        };
+        (shape, (selector.tag, source))
     }
 
+    #[inline(always)]
     fn key(self, message: &MessageInfo) -> Key {
-        let source = self.directed.then_some(message.source);
+        let source = message.source.to_bits() & self.source_mask;
         (message.envelope.tag & self.mask, source)
     }
 }

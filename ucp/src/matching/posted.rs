@@ -1,23 +1,20 @@
-//! Receives that wait for a message.
+//! Receives that wait for a message, in a hash table whose buckets keep the order of posting.
+#![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, hash_map::Entry};
-
-use ahash::AHashMap;
-use slab::Slab;
+use std::{collections::BTreeMap, mem, ptr::NonNull};
 
 use super::{Key, Shape};
-use crate::{MessageInfo, PeerId, Selector, fifo::Fifo};
+use crate::{
+    MessageInfo, PeerId,
+    request::{List, Node, Request, Slot},
+};
 
-pub(crate) struct Posted<T> {
-    pub(crate) selector: Selector,
-    /// Rises in the order of posting.
-    pub(crate) serial: u64,
-    pub(crate) receive: T,
-}
+const FIRST_BUCKETS: usize = 256;
+/// The golden ratio's fraction, which spreads consecutive keys evenly.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 
-pub(crate) trait HasContext {
-    fn context(&self) -> u64;
-}
+/// A receive that is in the table.
+type Place = NonNull<Node<Request>>;
 
 /// What a receive is withdrawn by.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,208 +24,199 @@ pub(crate) enum Label {
     Source(PeerId),
 }
 
-pub(crate) struct PostedQueue<T> {
-    recent: Fifo<Posted<T>>,
-    /// Older than everything in `recent`.
-    passed: Slab<Node<T>>,
-    /// No shape's chains are empty.
-    index: Vec<(Shape, Chains)>,
-    /// Emptied chains, kept for their memory.
-    spare: Option<Chains>,
-    /// The slots of all passed receives by label and serial, from the first withdrawal until none
-    /// is left. Matching alone never pays for it.
-    labels: Option<BTreeMap<(Label, u64), usize>>,
+pub(crate) struct PostedQueue {
+    /// A power of two of them, and at least `len`.
+    buckets: Box<[List<Request>]>,
+    /// Takes a hash down to a bucket's index.
+    shift: u32,
+    len: usize,
+    /// Each shape, and how many receives have it. One that none has is kept for the next.
+    shapes: Vec<(Shape, usize)>,
+    labels: Option<Box<Labels>>,
 }
 
-/// For each key, the slots of the oldest and the newest receive that has it.
-type Chains = AHashMap<Key, (usize, usize)>;
-
-struct Node<T> {
-    posted: Posted<T>,
-    older: Option<usize>,
-    newer: Option<usize>,
+/// Every receive by label and serial. Matching alone never pays for it: a withdrawal builds it, and
+/// it is dropped once keeping it up has cost as much as building it.
+struct Labels {
+    places: BTreeMap<(Label, u64), Place>,
+    updates_left: usize,
 }
 
-/// Where [`PostedQueue::find`] found a receive.
-#[derive(Clone, Copy)]
-pub(crate) enum Place {
-    Front,
-    Passed(usize),
+fn labels_of(request: &Request) -> impl Iterator<Item = (Label, u64)> + use<> {
+    let (serial, source) = (request.receive.serial, request.receive.selector.source);
+    let always = [
+        Label::Serial(serial),
+        Label::Context(request.completion.context),
+    ];
+    let labels = always.into_iter().chain(source.map(Label::Source));
+    labels.map(move |label| (label, serial))
 }
 
-impl<T: HasContext> Posted<T> {
-    fn labels(&self) -> impl Iterator<Item = (Label, u64)> + use<T> {
-        let serial = self.serial;
-        let always = [
-            Label::Serial(serial),
-            Label::Context(self.receive.context()),
-        ];
-        let labels = always
-            .into_iter()
-            .chain(self.selector.source.map(Label::Source));
-        labels.map(move |label| (label, serial))
+/// The oldest receive that takes some message.
+pub(crate) struct Match<'a> {
+    queue: &'a mut PostedQueue,
+    bucket: usize,
+    place: Place,
+}
+
+impl Match<'_> {
+    /// Its selector, serial and context must stay as they are.
+    #[inline(always)]
+    pub(crate) fn request(&mut self) -> &mut Request {
+        // SAFETY: the queue owns the node, and is borrowed.
+        unsafe { self.place.as_mut() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take(self) -> Slot {
+        // SAFETY: the receive was found in this bucket, and the queue has been borrowed since.
+        let slot = unsafe { self.queue.buckets[self.bucket].remove(self.place) };
+        self.queue.len -= 1;
+        self.queue.shapes[slot.receive.shape].1 -= 1;
+        if self.queue.labels.is_some() {
+            self.queue.relabel(&slot, None);
+        }
+        slot
     }
 }
 
-impl<T> Default for PostedQueue<T> {
+impl Default for PostedQueue {
     fn default() -> Self {
         Self {
-            recent: Fifo::default(),
-            passed: Slab::new(),
-            index: Vec::new(),
-            spare: None,
+            buckets: empty_buckets(FIRST_BUCKETS),
+            shift: u64::BITS - FIRST_BUCKETS.ilog2(),
+            len: 0,
+            shapes: Vec::new(),
             labels: None,
         }
     }
 }
 
-impl<T: HasContext> PostedQueue<T> {
+fn empty_buckets(count: usize) -> Box<[List<Request>]> {
+    std::iter::repeat_with(List::default).take(count).collect()
+}
+
+impl PostedQueue {
     #[inline(always)]
-    pub(crate) fn push(&mut self, posted: Posted<T>) {
-        self.recent.push_back(posted);
+    fn bucket_of(&self, (tag, source): Key) -> usize {
+        // Turning the source keeps a peer's index off the bits in which tags usually differ.
+        ((tag ^ source.rotate_left(20)).wrapping_mul(SPREAD) >> self.shift) as usize
     }
 
-    /// Undoes the [`push`](Self::push) just before it.
-    #[inline]
-    pub(crate) fn take_back(&mut self) -> Posted<T> {
-        self.recent.pop_back().expect("just pushed")
-    }
-
-    /// Every receive, oldest first, unless some were passed over.
+    /// Adds a receive whose serial is above all others.
     #[inline(always)]
-    pub(crate) fn in_order(&mut self) -> Option<&mut Fifo<Posted<T>>> {
-        self.index.is_empty().then_some(&mut self.recent)
-    }
-
-    /// The oldest receive that takes `message`.
-    #[inline]
-    pub(crate) fn find(&mut self, message: &MessageInfo) -> Option<Place> {
-        if self.index.is_empty() && self.recent.front_mut()?.selector.matches(message) {
-            return Some(Place::Front);
-        }
-        self.search(message)
-    }
-
-    #[inline(never)]
-    fn search(&mut self, message: &MessageInfo) -> Option<Place> {
-        let heads = (self.index.iter())
-            .filter_map(|(shape, chains)| Some(chains.get(&shape.key(message))?.0));
-        if let Some(slot) = heads.min_by_key(|&slot| self.passed[slot].posted.serial) {
-            return Some(Place::Passed(slot));
-        }
-        while let Some(posted) = (self.recent).pop_front_if(|it| !it.selector.matches(message)) {
-            self.pass(posted);
-        }
-        (!self.recent.is_empty()).then_some(Place::Front)
-    }
-
-    fn pass(&mut self, posted: Posted<T>) {
-        let ((shape, key), slot) = (Shape::of(&posted.selector), self.passed.vacant_key());
-        let at = self.position_of(shape).unwrap_or_else(|| {
-            self.index
-                .push((shape, self.spare.take().unwrap_or_default()));
-            self.index.len() - 1
-        });
-        let (_, newest) = self.index[at].1.entry(key).or_insert((slot, slot));
-        let older = Some(std::mem::replace(newest, slot)).filter(|&older| older != slot);
-        if let Some(older) = older {
-            self.passed[older].newer = Some(slot);
-        }
-        if let Some(labels) = &mut self.labels {
-            labels.extend(posted.labels().map(|label| (label, slot)));
-        }
-        let newer = None;
-        self.passed.insert(Node {
-            posted,
-            older,
-            newer,
-        });
-    }
-
-    fn position_of(&self, shape: Shape) -> Option<usize> {
-        self.index.iter().position(|(known, _)| *known == shape)
-    }
-
-    #[inline]
-    pub(crate) fn get_mut(&mut self, place: Place) -> &mut T {
-        match place {
-            Place::Front => &mut self.recent.front_mut().expect("just found").receive,
-            Place::Passed(slot) => &mut self.passed[slot].posted.receive,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn take(&mut self, place: Place) -> T {
-        match place {
-            Place::Front => self.recent.pop_front().expect("just found").receive,
-            Place::Passed(slot) => self.take_passed(slot),
-        }
-    }
-
-    #[inline(never)]
-    fn take_passed(&mut self, slot: usize) -> T {
-        let Node {
-            posted,
-            older,
-            newer,
-        } = self.passed.remove(slot);
-        let (shape, key) = Shape::of(&posted.selector);
-        let at = self.position_of(shape).expect("it was indexed");
-        let Entry::Occupied(mut chain) = self.index[at].1.entry(key) else {
-            unreachable!("it was indexed");
+    pub(crate) fn push(&mut self, mut slot: Slot) {
+        let (shape, key) = Shape::of(&slot.receive.selector);
+        let known = (self.shapes.iter_mut().enumerate()).find(|(_, known)| known.0 == shape);
+        slot.receive.shape = match known {
+            Some((index, (_, count))) => {
+                *count += 1;
+                index
+            }
+            None => self.add_shape(shape),
         };
-        match (older, newer) {
-            (None, None) => drop(chain.remove()),
-            (None, Some(newer)) => chain.get_mut().0 = newer,
-            (Some(older), None) => chain.get_mut().1 = older,
-            (Some(_), Some(_)) => {}
+        let place = self.buckets[self.bucket_of(key)].push_back(slot);
+        self.len += 1;
+        if self.len > self.buckets.len() || self.labels.is_some() {
+            self.keep_up(place);
         }
-        if let Some(older) = older {
-            self.passed[older].newer = newer;
+    }
+
+    #[cold]
+    fn add_shape(&mut self, shape: Shape) -> usize {
+        while self.shapes.pop_if(|(_, count)| *count == 0).is_some() {}
+        let Some(unused) = self.shapes.iter().position(|&(_, count)| count == 0) else {
+            self.shapes.push((shape, 1));
+            return self.shapes.len() - 1;
+        };
+        self.shapes[unused] = (shape, 1);
+        unused
+    }
+
+    /// Labels the receive that was just added, and grows the table if it is full.
+    #[cold]
+    fn keep_up(&mut self, added: Place) {
+        // SAFETY: the queue owns the node, and labelling does not touch it.
+        self.relabel(unsafe { added.as_ref() }, Some(added));
+        if self.len > self.buckets.len() {
+            // Each new bucket is filled from one old one, so it keeps the order of posting.
+            let larger = empty_buckets(2 * self.buckets.len());
+            let mut old = mem::replace(&mut self.buckets, larger);
+            (self.shift, self.labels) = (self.shift - 1, None);
+            for slot in old.iter_mut().flat_map(List::drain) {
+                self.buckets[self.bucket_of(Shape::of(&slot.receive.selector).1)].push_back(slot);
+            }
         }
-        if let Some(newer) = newer {
-            self.passed[newer].older = older;
+    }
+
+    /// Notes that `request` is now at `place`, or gone.
+    #[cold]
+    fn relabel(&mut self, request: &Request, place: Option<Place>) {
+        self.labels.take_if(|labels| labels.updates_left == 0);
+        if let Some(labels) = &mut self.labels {
+            labels.updates_left -= 1;
+            for label in labels_of(request) {
+                match place {
+                    Some(place) => labels.places.insert(label, place),
+                    None => labels.places.remove(&label),
+                };
+            }
         }
-        if self.index[at].1.is_empty() {
-            self.spare = Some(self.index.swap_remove(at).1);
-        }
-        if self.passed.is_empty() {
-            // Labelling walks every slot, so the slots must not outlast their use.
-            self.passed.clear();
-            self.labels = None;
-        } else if let Some(labels) = &mut self.labels {
-            posted.labels().for_each(|label| _ = labels.remove(&label));
-        }
-        posted.receive
+    }
+
+    #[inline(always)]
+    pub(crate) fn find(&mut self, message: &MessageInfo) -> Option<Match<'_>> {
+        let in_bucket = |shape: Shape| {
+            let bucket = self.bucket_of(shape.key(message));
+            let mut receives = self.buckets[bucket].iter();
+            let (place, request) = receives.find(|(_, it)| it.receive.selector.matches(message))?;
+            Some((bucket, place, request))
+        };
+        let (bucket, place, _) = match self.shapes[..] {
+            [(only, _)] => in_bucket(only),
+            _ => (self.shapes.iter().filter(|&&(_, count)| count > 0))
+                .filter_map(|&(shape, _)| in_bucket(shape))
+                .min_by_key(|(.., request)| request.receive.serial),
+        }?;
+        Some(Match {
+            queue: self,
+            bucket,
+            place,
+        })
     }
 
     /// Removes the oldest receive that has `label`.
-    pub(crate) fn remove(&mut self, label: Label) -> Option<T> {
-        if !self.passed.is_empty() {
-            let labels = self.labels.get_or_insert_with(|| {
-                let of = |(slot, node): (usize, &Node<T>)| {
-                    node.posted.labels().map(move |it| (it, slot))
-                };
-                self.passed.iter().flat_map(of).collect()
-            });
-            if let Some((_, &slot)) = labels.range((label, 0)..=(label, u64::MAX)).next() {
-                return Some(self.take_passed(slot));
-            }
+    pub(crate) fn remove(&mut self, label: Label) -> Option<Slot> {
+        if self.len == 0 {
+            return None;
         }
-        while let Some(posted) = self.recent.pop_front() {
-            if posted.labels().any(|(its, _)| its == label) {
-                return Some(posted.receive);
+        let labels = self.labels.get_or_insert_with(|| {
+            let receives = self.buckets.iter().flat_map(List::iter);
+            let places = receives.flat_map(|(place, it)| labels_of(it).map(move |it| (it, place)));
+            Box::new(Labels {
+                places: places.collect(),
+                updates_left: 0,
+            })
+        });
+        labels.updates_left = self.len + self.buckets.len() / 16;
+        let (_, &place) = labels.places.range((label, 0)..=(label, u64::MAX)).next()?;
+        // SAFETY: the labels name only receives that are in the table.
+        let bucket = self.bucket_of(Shape::of(unsafe { &place.as_ref().receive.selector }).1);
+        let queue = self;
+        Some(
+            Match {
+                queue,
+                bucket,
+                place,
             }
-            self.pass(posted);
-        }
-        None
+            .take(),
+        )
     }
 
     /// Every receive, oldest first.
-    pub(crate) fn into_receives(mut self) -> impl Iterator<Item = T> {
-        let mut all: Vec<_> = self.passed.drain().map(|node| node.posted).collect();
-        all.sort_unstable_by_key(|posted| posted.serial);
-        all.extend(self.recent.drain());
-        all.into_iter().map(|posted| posted.receive)
+    pub(crate) fn into_receives(mut self) -> Vec<Slot> {
+        let mut all: Vec<_> = self.buckets.iter_mut().flat_map(List::drain).collect();
+        all.sort_unstable_by_key(|slot| slot.receive.serial);
+        all
     }
 }

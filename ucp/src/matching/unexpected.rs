@@ -1,24 +1,28 @@
 //! Messages that wait for a receive.
+//!
+//! New ones are in a plain queue, whose front is looked at first, so traffic that is received in
+//! order computes no hash. A message that is passed over moves, once, into the index.
 
-use std::collections::VecDeque;
+use std::collections::{VecDeque, hash_map::Entry};
 
+use ahash::AHashMap;
 use slab::Slab;
 
 use super::{Key, Shape};
-use crate::{MessageInfo, Selector, fifo::Fifo};
+use crate::{MessageInfo, Selector};
 
 /// More shapes than this start the index afresh, so that adding a message stays cheap.
 const MAX_VIEWS: usize = 32;
 
 pub(crate) struct UnexpectedQueue<T> {
-    /// Older than everything in `recent`, each with its place in the order of arrival.
-    passed: Slab<(u64, MessageInfo, T)>,
+    len: usize,
+    recent: VecDeque<(MessageInfo, T)>,
+    /// Older than everything in `recent`.
+    passed: Slab<(MessageInfo, T)>,
     /// For each shape that was asked for, every passed message. Taking one leaves stale references
     /// in the other views, which its serial exposes.
-    views: Vec<(Shape, Buckets<(usize, u64)>)>,
+    views: Vec<(Shape, View)>,
     stale: usize,
-    serial: u64,
-    recent: Fifo<(MessageInfo, T)>,
 }
 
 /// Where [`UnexpectedQueue::find`] found a message.
@@ -31,41 +35,48 @@ pub(crate) enum Place {
 impl<T> Default for UnexpectedQueue<T> {
     fn default() -> Self {
         Self {
+            len: 0,
+            recent: VecDeque::new(),
             passed: Slab::new(),
             views: Vec::new(),
             stale: 0,
-            serial: 0,
-            recent: Fifo::default(),
         }
     }
 }
 
 impl<T> UnexpectedQueue<T> {
-    #[inline]
-    pub(crate) fn push(&mut self, message: MessageInfo, body: T) {
-        self.recent.push_back((message, body));
-    }
-
-    #[inline(always)]
-    pub(crate) fn push_with(&mut self, build: impl FnOnce() -> (MessageInfo, T)) -> &mut T {
-        &mut self.recent.push_with(build).1
-    }
-
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.passed.is_empty() && self.recent.is_empty()
+        self.len == 0
     }
 
-    /// Every message, oldest first, unless some were passed over.
+    /// Adds a message that came after all the others.
     #[inline(always)]
-    pub(crate) fn in_order(&mut self) -> Option<&mut Fifo<(MessageInfo, T)>> {
-        self.passed.is_empty().then_some(&mut self.recent)
+    pub(crate) fn push(&mut self, message: MessageInfo, body: T) -> &mut T {
+        self.len += 1;
+        &mut self.recent.push_back_mut((message, body)).1
+    }
+
+    /// Adds a message at the place that its time of arrival gives it.
+    pub(crate) fn insert(&mut self, message: MessageInfo, body: T) {
+        while let Some(older) = self.recent.pop_front_if(|it| it.0.serial < message.serial) {
+            self.pass(older);
+        }
+        self.len += 1;
+        self.pass((message, body));
+    }
+
+    fn pass(&mut self, (message, body): (MessageInfo, T)) {
+        let slot = self.passed.insert((message, body));
+        for (shape, view) in &mut self.views {
+            view.insert(shape.key(&message), (message.serial, slot));
+        }
     }
 
     /// The oldest message that `selector` takes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&mut self, selector: &Selector) -> Option<Place> {
-        if self.passed.is_empty() && selector.matches(&self.recent.front_mut()?.0) {
+        if self.passed.is_empty() && selector.matches(&self.recent.front()?.0) {
             return Some(Place::Front);
         }
         self.search(selector)
@@ -76,20 +87,20 @@ impl<T> UnexpectedQueue<T> {
         if !self.passed.is_empty() {
             let (shape, key) = Shape::of(selector);
             let at = self.view(shape);
-            let buckets = &mut self.views[at].1;
-            while let Some(&(slot, serial)) = buckets.front(&key) {
-                if self.passed.get(slot).is_some_and(|entry| entry.0 == serial) {
+            let view = &mut self.views[at].1;
+            while let Some((serial, slot)) = view.first(key) {
+                if self
+                    .passed
+                    .get(slot)
+                    .is_some_and(|it| it.0.serial == serial)
+                {
                     return Some(Place::Passed(slot));
                 }
-                buckets.pop(&key);
+                view.remove_first(key);
             }
         }
-        while let Some((message, body)) = self.recent.pop_front_if(|it| !selector.matches(&it.0)) {
-            self.serial += 1;
-            let slot = self.passed.insert((self.serial, message, body));
-            for (shape, buckets) in &mut self.views {
-                buckets.push(shape.key(&message), (slot, self.serial));
-            }
+        while let Some(other) = self.recent.pop_front_if(|it| !selector.matches(&it.0)) {
+            self.pass(other);
         }
         (!self.recent.is_empty()).then_some(Place::Front)
     }
@@ -101,71 +112,79 @@ impl<T> UnexpectedQueue<T> {
         if self.views.len() == MAX_VIEWS {
             self.views.clear();
         }
-        let mut entries: Vec<_> = self.passed.iter().collect();
-        entries.sort_unstable_by_key(|(_, entry)| entry.0);
-        let mut buckets = Buckets::new();
-        for (slot, (serial, message, _)) in entries {
-            buckets.push(shape.key(message), (slot, *serial));
+        let mut entries: Vec<_> = self.passed.iter().map(|(slot, it)| (&it.0, slot)).collect();
+        entries.sort_unstable_by_key(|(message, _)| message.serial);
+        let mut view = View::default();
+        for (message, slot) in entries {
+            view.insert(shape.key(message), (message.serial, slot));
         }
-        self.views.push((shape, buckets));
+        self.views.push((shape, view));
         self.views.len() - 1
     }
 
-    pub(crate) fn get(&mut self, place: Place) -> (MessageInfo, &T) {
+    #[inline(always)]
+    pub(crate) fn get(&mut self, place: Place) -> &mut (MessageInfo, T) {
         match place {
-            Place::Front => {
-                let (message, body) = self.recent.front_mut().expect("just found");
-                (*message, body)
-            }
-            Place::Passed(slot) => (self.passed[slot].1, &self.passed[slot].2),
+            Place::Front => self.recent.front_mut().expect("just found"),
+            Place::Passed(slot) => &mut self.passed[slot],
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, place: Place) -> (MessageInfo, T) {
+        self.len -= 1;
         match place {
             Place::Front => self.recent.pop_front().expect("just found"),
             Place::Passed(slot) => self.take_passed(slot),
         }
     }
 
+    #[inline(never)]
     fn take_passed(&mut self, slot: usize) -> (MessageInfo, T) {
-        let (_, message, body) = self.passed.remove(slot);
         self.stale += 1;
         // Rebuilding costs as much as the slab is large, which this many removals have paid for.
         if self.stale > self.passed.capacity() + 256 {
             self.views.clear();
             self.stale = 0;
         }
-        (message, body)
+        self.passed.remove(slot)
     }
 }
 
-/// Queues by key. One that holds a single entry allocates nothing.
-struct Buckets<T>(ahash::AHashMap<Key, (T, VecDeque<T>)>);
+/// A passed message's serial and slot.
+type Reference = (u64, usize);
 
-impl<T> Buckets<T> {
-    fn new() -> Self {
-        Self(ahash::AHashMap::new())
-    }
+/// References by key, oldest first. A key that has only one allocates nothing.
+#[derive(Default)]
+struct View(AHashMap<Key, (Reference, VecDeque<Reference>)>);
 
-    fn push(&mut self, key: Key, entry: T) {
-        use std::collections::hash_map::Entry::{Occupied, Vacant};
+impl View {
+    fn insert(&mut self, key: Key, mut reference: Reference) {
         match self.0.entry(key) {
-            Occupied(bucket) => bucket.into_mut().1.push_back(entry),
-            Vacant(slot) => drop(slot.insert((entry, VecDeque::new()))),
+            Entry::Vacant(entry) => drop(entry.insert((reference, VecDeque::new()))),
+            Entry::Occupied(entry) => {
+                let (first, rest) = entry.into_mut();
+                if reference < *first {
+                    std::mem::swap(first, &mut reference);
+                }
+                match rest.back().is_none_or(|&last| last < reference) {
+                    true => rest.push_back(reference),
+                    false => rest.insert(rest.partition_point(|&it| it < reference), reference),
+                }
+            }
         }
     }
 
-    fn front(&self, key: &Key) -> Option<&T> {
-        self.0.get(key).map(|(first, _)| first)
+    fn first(&self, key: Key) -> Option<Reference> {
+        self.0.get(&key).map(|&(first, _)| first)
     }
 
-    fn pop(&mut self, key: &Key) -> Option<T> {
-        let (first, rest) = self.0.get_mut(key)?;
-        match rest.pop_front() {
-            Some(next) => Some(std::mem::replace(first, next)),
-            None => self.0.remove(key).map(|(first, _)| first),
+    fn remove_first(&mut self, key: Key) {
+        if let Entry::Occupied(mut entry) = self.0.entry(key) {
+            match entry.get_mut().1.pop_front() {
+                Some(next) => entry.get_mut().0 = next,
+                None => drop(entry.remove()),
+            }
         }
     }
 }

@@ -2,13 +2,11 @@
 
 mod host;
 mod mapping;
-mod passage;
 mod poller;
 mod process;
 
 pub use host::{boot_id, namespace_id};
 pub use mapping::{Mapping, page_size};
-pub use passage::{Passage, Process};
 pub use poller::{Interest, Poller, Ready};
 pub use process::ProcessWatch;
 use rustix::{io::retry_on_intr, process::Pid, rand, time};

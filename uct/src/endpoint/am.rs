@@ -2,7 +2,12 @@
 
 use std::task::Poll;
 
+use smallvec::SmallVec;
+
 use crate::{AmId, Capabilities, Completion, EndpointRef, Iov, Result, Writer, transport::Holds};
+
+/// The longest message that is put together on the stack, to be sent in the short layout.
+const MAX_JOINED: usize = 512;
 
 impl EndpointRef {
     /// Sends `header` and a copy of `payload` to the peer's handler `id`. This is the fastest way
@@ -13,21 +18,62 @@ impl EndpointRef {
         if size_of::<u64>() + payload.len() > iface.am_limits.max_short {
             return Err(iface.beyond_limits(Capabilities::AM_SHORT));
         }
-        let Some(wants_attention) = iface.express.send(self.id, id, header, payload) else {
-            return self.am_short_by_driver(id, header, payload);
+        if self.send_through_window(id, &header.to_le_bytes(), payload) {
+            return Ok(());
+        }
+        self.am_short_by_driver(id, header, payload)
+    }
+
+    /// Sends a copy of `head` and `payload` as one message, in the short layout if it fits and
+    /// otherwise buffered. It is as fast as [`am_short`](Self::am_short) if the length of `head` is
+    /// a constant.
+    #[inline(always)]
+    pub fn am_copy(&self, id: AmId, head: &[u8], payload: &[u8]) -> Result<()> {
+        let is_short = head.len() + payload.len() <= self.iface.am_limits.max_short;
+        if is_short && self.send_through_window(id, head, payload) {
+            return Ok(());
+        }
+        self.am_copy_by_driver(id, head, payload)
+    }
+
+    #[inline(always)]
+    fn send_through_window(&self, id: AmId, head: &[u8], payload: &[u8]) -> bool {
+        let iface = &*self.iface;
+        let Some(wants_attention) = iface.windows.send(self.id, id, head, payload) else {
+            return false;
         };
-        iface.tallies.am_sent.add(1);
+        iface.counters.am_sent.add(1);
         if wants_attention {
             self.attend();
         }
-        Ok(())
+        true
     }
 
     #[inline]
     fn am_short_by_driver(&self, id: AmId, header: u64, payload: &[u8]) -> Result<()> {
-        self.submit(&self.iface.tallies.am_sent, |driver| {
+        self.submit(&self.iface.counters.am_sent, |driver| {
             driver.am_short(self.id, id, header, payload)
         })
+    }
+
+    #[inline(never)]
+    fn am_copy_by_driver(&self, id: AmId, head: &[u8], payload: &[u8]) -> Result<()> {
+        let longest = self.iface.am_limits.max_short.min(MAX_JOINED);
+        match head.split_first_chunk() {
+            Some((&header, rest)) if head.len() + payload.len() <= longest => {
+                let mut joined = SmallVec::<[u8; MAX_JOINED]>::new();
+                joined.extend_from_slice(rest);
+                joined.extend_from_slice(payload);
+                self.am_short_by_driver(id, u64::from_le_bytes(header), &joined)
+            }
+            _ => {
+                let pack = |writer: &mut Writer<'_>| {
+                    writer.put(head);
+                    writer.put(payload);
+                };
+                self.am_bcopy(id, pack).map(drop)
+            }
+        }
     }
 
     #[cold]
@@ -67,7 +113,7 @@ impl EndpointRef {
     pub fn am_bcopy(&self, id: AmId, pack: impl FnOnce(&mut Writer<'_>)) -> Result<usize> {
         let iface = &*self.iface;
         let limit = iface.am_limits.max_bcopy;
-        self.submit_packed(&iface.tallies.am_sent, limit, pack, |driver, packer| {
+        self.submit_packed(&iface.counters.am_sent, limit, pack, |driver, packer| {
             driver.am_bcopy(self.id, id, packer)
         })
     }
@@ -92,7 +138,7 @@ impl EndpointRef {
             return Err(iface.beyond_limits(Capabilities::AM_ZCOPY));
         }
         let ticket = self.ticket(done, Holds::Regions(pieces));
-        self.submit(&iface.tallies.am_sent, |driver| {
+        self.submit(&iface.counters.am_sent, |driver| {
             driver.am_zcopy(self.id, id, header, pieces, ticket)
         })
     }

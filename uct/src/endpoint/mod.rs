@@ -6,9 +6,9 @@ mod rma;
 use std::{fmt, ops::Deref, rc::Rc, task::Poll};
 
 use crate::{
-    Address, Capabilities, Completion, Counters, Error, Iov, Limits, Passage, Pending, Result,
-    SetupError, Writer,
-    iface::{IfaceCore, Tally},
+    Address, Capabilities, Completion, Counters, Error, Iov, Limits, Pending, Result, SetupError,
+    Writer,
+    iface::{Counter, IfaceCore},
     transport::{EndpointId, Holds, IfaceDriver, Packer, Ticket, envelope::Kind},
 };
 
@@ -199,17 +199,9 @@ impl EndpointRef {
         self.iface.pending_purge(self.id, each);
     }
 
-    /// Opens this end of a [`Passage`] to the peer's process, for copies that need no registration.
-    /// There is none unless the transport is for one host.
-    ///
-    /// # Errors
-    ///
-    /// Why there is none, although the transport has them.
-    #[doc(hidden)]
-    pub fn passage(&self) -> Result<Option<Passage>, SetupError> {
-        self.state().ensure_alive()?;
-        let process = self.iface.driver()?.peer_process(self.id)?;
-        process.map(Passage::open).transpose()
+    /// How many of its accepted operations have not completed.
+    pub fn in_flight(&self) -> usize {
+        self.iface.in_flight_on(self.id) as usize
     }
 
     /// The endpoint's counters: `pending` and `in_flight` as they stand, then the transport's own.
@@ -242,7 +234,7 @@ impl EndpointRef {
     #[inline(always)]
     fn submit<T>(
         &self,
-        accepted: &Tally,
+        accepted: &Counter,
         operation: impl FnOnce(&mut dyn IfaceDriver) -> Result<T>,
     ) -> Result<T> {
         let outcome = match self.iface.admit(self.id) {
@@ -251,7 +243,7 @@ impl EndpointRef {
         };
         match outcome {
             Ok(_) => accepted.add(1),
-            Err(Error::NoResource) => self.iface.tallies.no_resource.add(1),
+            Err(Error::NoResource) => self.iface.counters.no_resource.add(1),
             Err(_) => {}
         }
         outcome
@@ -261,13 +253,13 @@ impl EndpointRef {
     #[inline]
     fn submit_packed(
         &self,
-        accepted: &Tally,
+        accepted: &Counter,
         limit: usize,
         pack: impl FnOnce(&mut Writer<'_>),
         operation: impl FnOnce(&mut dyn IfaceDriver, Packer<'_>) -> Result<usize>,
     ) -> Result<usize> {
         let _section = self.iface.worker.enter();
-        let _block = self.iface.express.block();
+        let _block = self.iface.windows.block();
         let mut once = Some(pack);
         let pack = &mut |writer: &mut Writer<'_>| {
             if let Some(pack) = once.take() {

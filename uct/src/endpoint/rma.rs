@@ -18,7 +18,7 @@ impl EndpointRef {
     pub fn put_short(&self, bytes: &[u8], to: Remote<'_>) -> Result<()> {
         let limit = self.iface.md.attributes().put.max_short;
         self.check_remote(Capabilities::PUT_SHORT, to, bytes.len(), limit)?;
-        self.submit(&self.iface.tallies.puts, |driver| {
+        self.submit(&self.iface.counters.puts, |driver| {
             driver.put_short(self.id, bytes, to)
         })
     }
@@ -29,7 +29,7 @@ impl EndpointRef {
         let limit = self.iface.md.attributes().put.max_bcopy;
         self.check_remote(Capabilities::PUT_BCOPY, to, 0, limit)?;
         let limit = limit.min(to.room());
-        self.submit_packed(&self.iface.tallies.puts, limit, pack, |driver, packer| {
+        self.submit_packed(&self.iface.counters.puts, limit, pack, |driver, packer| {
             driver.put_bcopy(self.id, packer, to)
         })
     }
@@ -46,7 +46,7 @@ impl EndpointRef {
         let len = self.measure(Capabilities::PUT_ZCOPY, &md.attributes().put, 0, pieces)?;
         to.check(md, Capabilities::PUT_ZCOPY, len)?;
         let ticket = self.ticket(done, Holds::Regions(pieces));
-        self.submit(&self.iface.tallies.puts, |driver| {
+        self.submit(&self.iface.counters.puts, |driver| {
             driver.put_zcopy(self.id, pieces, to, ticket)
         })
     }
@@ -63,7 +63,7 @@ impl EndpointRef {
         let limit = self.iface.md.attributes().get.max_short.min(MAX_GET_SHORT);
         self.check_remote(Capabilities::GET_SHORT, from, into.len(), limit)?;
         let ticket = self.ticket(Some(done), Holds::Nothing);
-        self.submit(&self.iface.tallies.gets, |driver| {
+        self.submit(&self.iface.counters.gets, |driver| {
             driver.get_short(self.id, into, from, ticket)
         })
     }
@@ -80,7 +80,7 @@ impl EndpointRef {
         let limit = self.iface.md.attributes().get.max_bcopy;
         self.check_remote(Capabilities::GET_BCOPY, from, span.len(), limit)?;
         let ticket = self.ticket(done, Holds::Memory(into));
-        self.submit(&self.iface.tallies.gets, |driver| {
+        self.submit(&self.iface.counters.gets, |driver| {
             driver.get_bcopy(self.id, span, from, ticket)
         })
     }
@@ -96,7 +96,7 @@ impl EndpointRef {
         let len = self.measure(Capabilities::GET_ZCOPY, &md.attributes().get, 0, pieces)?;
         from.check(md, Capabilities::GET_ZCOPY, len)?;
         let ticket = self.ticket(done, Holds::Regions(pieces));
-        self.submit(&self.iface.tallies.gets, |driver| {
+        self.submit(&self.iface.counters.gets, |driver| {
             driver.get_zcopy(self.id, pieces, from, ticket)
         })
     }
@@ -132,10 +132,10 @@ impl EndpointRef {
         pieces: &[Piece],
         done: Option<&Completion>,
     ) -> Result<Poll<()>> {
-        let (md, tallies) = (&self.iface.md, &self.iface.tallies);
-        let (operation, tally) = match right {
-            Access::WRITE => (Capabilities::PUT_ZCOPY, &tallies.puts),
-            _ => (Capabilities::GET_ZCOPY, &tallies.gets),
+        let (md, counters) = (&self.iface.md, &self.iface.counters);
+        let (operation, counter) = match right {
+            Access::WRITE => (Capabilities::PUT_ZCOPY, &counters.puts),
+            _ => (Capabilities::GET_ZCOPY, &counters.gets),
         };
         if pieces.len().max(1) > md.attributes().max_list {
             return Err(self.iface.beyond_limits(Capabilities::LISTS));
@@ -153,7 +153,7 @@ impl EndpointRef {
         remote.check(md, operation, extent)?;
         let held = [local];
         let ticket = self.ticket(done, Holds::Regions(&held));
-        self.submit(tally, |driver| {
+        self.submit(counter, |driver| {
             driver.copy_list(self.id, right, local, remote, pieces, extent, ticket)
         })
     }
@@ -162,7 +162,7 @@ impl EndpointRef {
     #[inline]
     pub fn atomic<T: AtomicWord>(&self, op: AtomicOp<T>, at: Remote<'_>) -> Result<()> {
         let atomic = self.check_atomic(op.into(), at)?;
-        self.submit(&self.iface.tallies.atomics, |driver| {
+        self.submit(&self.iface.counters.atomics, |driver| {
             driver.atomic(self.id, atomic, at)
         })
     }
@@ -178,7 +178,7 @@ impl EndpointRef {
     ) -> Result<Poll<T>> {
         let atomic = self.check_atomic(op.into(), at)?;
         let ticket = self.ticket(Some(done), Holds::Nothing);
-        let old = self.submit(&self.iface.tallies.atomics, |driver| {
+        let old = self.submit(&self.iface.counters.atomics, |driver| {
             driver.atomic_fetch(self.id, atomic, at, ticket)
         })?;
         Ok(old.map(T::narrow))

@@ -84,7 +84,7 @@ impl IfaceCore {
         let open = slot.paired && slot.queued == 0 && slot.state.is_alive();
         slot.gate = if open { id.generation.get() } else { 0 };
         if !open {
-            self.express.bar(id);
+            self.windows.bar(id);
         }
         let unused = !slot.in_driver && slot.queued == 0 && slot.in_flight == 0;
         // A slot whose generations are used up is retired, so that no old handle ever matches.

@@ -8,7 +8,7 @@ mod state;
 
 use std::{cell::Cell, fmt, rc::Rc, task::Poll};
 
-pub(crate) use state::{IfaceCore, Tally};
+pub(crate) use state::{Counter, IfaceCore};
 
 use crate::{
     Address, AmId, Attributes, Capabilities, Counters, Endpoint, EndpointRef, Error, Md, Message,

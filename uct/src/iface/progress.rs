@@ -26,8 +26,8 @@ impl IfaceCore {
         if !inbox.is_empty() {
             work += self.deliver(inbox);
         }
-        if self.has_chores.get() {
-            return self.do_chores(work);
+        if self.has_deferred_work.get() {
+            return self.do_deferred_work(work);
         }
         if work > 0 && self.needs_finish_poll.get() {
             self.finish_poll();
@@ -36,7 +36,7 @@ impl IfaceCore {
     }
 
     #[inline(never)]
-    fn do_chores(self: &Rc<Self>, mut work: usize) -> usize {
+    fn do_deferred_work(self: &Rc<Self>, mut work: usize) -> usize {
         work += self.run_events();
         if !self.arbiter.is_idle() {
             work += self.dispatch();
@@ -49,7 +49,7 @@ impl IfaceCore {
             self.finish_poll();
         }
         let left = !self.events.borrow().is_empty() || !self.arbiter.is_idle();
-        self.has_chores.set(left);
+        self.has_deferred_work.set(left);
         self.rest.set(0);
         work + self.news.take()
     }
@@ -73,7 +73,7 @@ impl IfaceCore {
             }
         }
         let delivered = inbox.clear();
-        self.tallies.am_received.add(delivered);
+        self.counters.am_received.add(delivered);
         delivered
     }
 
@@ -81,8 +81,8 @@ impl IfaceCore {
     fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) {
         inbox.deliver_run(&Cell::new(true), &mut |_| {});
         // Logging at powers of two keeps a flood of such messages from flooding the log.
-        self.tallies.am_unhandled.add(1);
-        let count = self.tallies.am_unhandled.get();
+        self.counters.am_unhandled.add(1);
+        let count = self.counters.am_unhandled.get();
         if count.is_power_of_two() && !self.is_closed() {
             tracing::warn!(
                 id = id.get(),
@@ -115,7 +115,7 @@ impl IfaceCore {
         let endpoint = self.view(id);
         match self.state_of(id) {
             EndpointState::Failed(cause) => {
-                self.tallies.endpoints_failed.add(1);
+                self.counters.endpoints_failed.add(1);
                 let handled = self.on_error.with(|handler| handler(&endpoint, cause));
                 if handled.is_none() {
                     tracing::warn!(

@@ -24,7 +24,7 @@ impl IfaceCore {
     pub(super) fn schedule(&self, id: EndpointId) {
         if self.queued_on(id) > 0 {
             self.arbiter.schedule(id.index);
-            self.note_chore();
+            self.note_deferred_work();
         }
     }
 
@@ -32,7 +32,7 @@ impl IfaceCore {
     #[inline]
     pub(crate) fn wake(&self, id: EndpointId) {
         self.news.set(1);
-        self.note_chore();
+        self.note_deferred_work();
         self.schedule(id);
     }
 
@@ -68,7 +68,7 @@ impl IfaceCore {
         if wants_turn || !self.state_of(id).is_alive() {
             self.schedule(id);
         }
-        self.tallies.pending_added.add(1);
+        self.counters.pending_added.add(1);
         Ok(())
     }
 

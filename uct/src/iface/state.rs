@@ -13,7 +13,7 @@ use crate::{
     AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Result,
     callback::Callback,
     pending::Queued,
-    transport::{EndpointId, ExpressLanes, IfaceDriver, Inbox},
+    transport::{EndpointId, IfaceDriver, Inbox, SendWindows},
     worker::WorkerCore,
 };
 
@@ -39,9 +39,9 @@ pub(super) enum Event {
 
 /// A count that is only ever raised.
 #[derive(Default)]
-pub(crate) struct Tally(Cell<u64>);
+pub(crate) struct Counter(Cell<u64>);
 
-impl Tally {
+impl Counter {
     #[inline]
     pub(crate) fn add(&self, amount: usize) {
         self.0.set(self.get().wrapping_add(amount as u64));
@@ -54,16 +54,16 @@ impl Tally {
 }
 
 #[derive(Default)]
-pub(crate) struct Tallies {
-    pub(crate) am_sent: Tally,
-    pub(crate) am_received: Tally,
-    pub(crate) am_unhandled: Tally,
-    pub(crate) puts: Tally,
-    pub(crate) gets: Tally,
-    pub(crate) atomics: Tally,
-    pub(crate) no_resource: Tally,
-    pub(crate) pending_added: Tally,
-    pub(crate) endpoints_failed: Tally,
+pub(crate) struct IfaceCounters {
+    pub(crate) am_sent: Counter,
+    pub(crate) am_received: Counter,
+    pub(crate) am_unhandled: Counter,
+    pub(crate) puts: Counter,
+    pub(crate) gets: Counter,
+    pub(crate) atomics: Counter,
+    pub(crate) no_resource: Counter,
+    pub(crate) pending_added: Counter,
+    pub(crate) endpoints_failed: Counter,
 }
 
 /// Only the driver and the inbox stay borrowed while user code runs: the driver during packing,
@@ -74,7 +74,7 @@ pub(crate) struct IfaceCore {
     pub(super) endpoints: RefCell<Endpoints>,
     /// Set while queued requests wait for something that all endpoints need.
     stalled: Cell<bool>,
-    pub(crate) express: ExpressLanes,
+    pub(crate) windows: SendWindows,
     /// The endpoint whose pending request is running.
     pub(super) running: Cell<Option<EndpointId>>,
     closed: Cell<bool>,
@@ -83,15 +83,15 @@ pub(crate) struct IfaceCore {
     pub(super) watched: Cell<bool>,
     /// Copied from the attributes, to spare sends a pointer chase.
     pub(crate) am_limits: Limits,
-    pub(crate) tallies: Tallies,
+    pub(crate) counters: IfaceCounters,
     pub(super) arbiter: Arbiter<Queued>,
     pub(super) operations: RefCell<Operations>,
     pub(super) events: RefCell<VecDeque<Event>>,
     /// Reports that need no callback but count as progress, such as resources returning.
     pub(super) news: Cell<usize>,
     /// Set while there may be news, events or scheduled requests.
-    pub(super) has_chores: Cell<bool>,
-    /// How many progress calls pass it by. Any chore, and any use of the driver, ends that.
+    pub(super) has_deferred_work: Cell<bool>,
+    /// How many progress calls pass it by. Deferred work, and any use of the driver, ends that.
     pub(crate) rest: Cell<u32>,
     pub(super) inbox: RefCell<Inbox>,
     on_message: [Callback<OnMessages>; AmId::COUNT as usize],
@@ -107,18 +107,18 @@ impl IfaceCore {
             driver: RefCell::default(),
             endpoints: RefCell::default(),
             stalled: Cell::new(false),
-            express: ExpressLanes::default(),
+            windows: SendWindows::default(),
             running: Cell::new(None),
             closed: Cell::new(false),
             needs_finish_poll: Cell::new(true),
             watched: Cell::new(false),
             am_limits: md.attributes().am,
-            tallies: Tallies::default(),
+            counters: IfaceCounters::default(),
             arbiter: Arbiter::default(),
             operations: RefCell::default(),
             events: RefCell::new(VecDeque::with_capacity(64)),
             news: Cell::new(0),
-            has_chores: Cell::new(false),
+            has_deferred_work: Cell::new(false),
             rest: Cell::new(0),
             inbox: RefCell::new(Inbox::new()),
             on_message: Default::default(),
@@ -155,7 +155,7 @@ impl IfaceCore {
 
     pub(super) fn set_stalled(&self, stalled: bool) {
         if self.stalled.replace(stalled) != stalled {
-            self.express.set_blocked(stalled);
+            self.windows.set_blocked(stalled);
         }
     }
 
@@ -166,12 +166,12 @@ impl IfaceCore {
 
     pub(super) fn post(&self, event: Event) {
         self.events.borrow_mut().push_back(event);
-        self.note_chore();
+        self.note_deferred_work();
     }
 
     #[inline]
-    pub(super) fn note_chore(&self) {
-        self.has_chores.set(true);
+    pub(super) fn note_deferred_work(&self) {
+        self.has_deferred_work.set(true);
         self.rest.set(0);
     }
 
@@ -186,20 +186,19 @@ impl IfaceCore {
     }
 
     pub(super) fn counters(&self) -> Counters {
-        let tallies = &self.tallies;
-        let mut counters = Counters::default();
-        for (name, tally) in [
-            ("am_sent", &tallies.am_sent),
-            ("am_received", &tallies.am_received),
-            ("am_unhandled", &tallies.am_unhandled),
-            ("puts", &tallies.puts),
-            ("gets", &tallies.gets),
-            ("atomics", &tallies.atomics),
-            ("no_resource", &tallies.no_resource),
-            ("pending_added", &tallies.pending_added),
-            ("endpoints_failed", &tallies.endpoints_failed),
+        let (own, mut counters) = (&self.counters, Counters::default());
+        for (name, counter) in [
+            ("am_sent", &own.am_sent),
+            ("am_received", &own.am_received),
+            ("am_unhandled", &own.am_unhandled),
+            ("puts", &own.puts),
+            ("gets", &own.gets),
+            ("atomics", &own.atomics),
+            ("no_resource", &own.no_resource),
+            ("pending_added", &own.pending_added),
+            ("endpoints_failed", &own.endpoints_failed),
         ] {
-            counters.push(name, tally.get());
+            counters.push(name, counter.get());
         }
         counters.push("fallbacks", self.md.setup().fallbacks_taken());
         counters

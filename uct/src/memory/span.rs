@@ -33,6 +33,13 @@ impl<'a> Span<'a> {
         Self { start, len, memory }
     }
 
+    /// The bytes of a slice.
+    #[inline]
+    pub fn of(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the slice is writable, and borrowed for as long.
+        unsafe { Self::from_raw(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
     /// No bytes, at an address that may be a device's.
     #[inline]
     pub(super) fn empty_at(start: *mut u8) -> Self {

@@ -8,9 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_ucs::sys::Process;
-
-use super::{Atomic, EndpointId, Inbox, Packer, Reader, Ticket};
+use super::{Atomic, CrossMemory, EndpointId, Inbox, Packer, Reader, Ticket};
 use crate::{Access, AmId, Counters, Error, Iov, Piece, Remote, Result, SetupError, Span};
 
 /// Whether an endpoint's pending requests can run.
@@ -94,8 +92,7 @@ pub unsafe trait IfaceDriver: Any {
         Err(Error::Unsupported)
     }
 
-    /// A message went through the endpoint's [`ExpressLane`](super::ExpressLane) while the lane's
-    /// attention word was not zero.
+    /// The [`Commit`](super::Commit) of the endpoint's send window has asked for this call.
     #[doc(hidden)]
     fn attend(&mut self, endpoint: EndpointId) {}
 
@@ -271,11 +268,9 @@ pub unsafe trait IfaceDriver: Any {
         Ok(())
     }
 
-    /// The process behind a connected endpoint, as the kernel names it, if the two may copy
-    /// between their memories. An error says why they cannot, although the user wants them to.
-    #[doc(hidden)]
-    fn peer_process(&self, endpoint: EndpointId) -> Result<Option<Process>, SetupError> {
-        Ok(None)
+    /// For a transport that has [`Capabilities::LOANS`](crate::Capabilities::LOANS).
+    fn cross_memory(&mut self) -> Option<&mut dyn CrossMemory> {
+        None
     }
 
     /// Asked before a request is queued on an empty queue, and around each turn of a queued one.

@@ -2,7 +2,7 @@
 
 use std::{fmt, rc::Rc};
 
-use super::{EndpointId, ExpressLane, Operation};
+use super::{EndpointId, Operation, SendWindow};
 use crate::{EndpointState, Error, Result, iface::IfaceCore};
 
 /// Where a driver reports what happened.
@@ -51,19 +51,19 @@ impl Host {
         self.0.rest.set(polls);
     }
 
-    /// A closed express lane for the endpoint.
+    /// A closed send window for the endpoint.
     #[doc(hidden)]
-    pub fn express_lane(&self, endpoint: EndpointId) -> ExpressLane {
+    pub fn send_window(&self, endpoint: EndpointId) -> SendWindow {
         let host = self.clone();
-        ExpressLane { host, endpoint }
+        SendWindow { host, endpoint }
     }
 
-    /// A hint that a message is about to be answered on the endpoint. Where its express lane is
+    /// A hint that a message is about to be answered on the endpoint. Where its send window is
     /// shared with another core, the cache line then travels while the handler runs.
     #[inline]
     #[doc(hidden)]
     pub fn expect_reply(&self, endpoint: EndpointId) {
-        self.0.express.expect_send(endpoint);
+        self.0.windows.expect_reply(endpoint);
     }
 
     /// The endpoint finished connecting.

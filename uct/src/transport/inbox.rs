@@ -3,17 +3,16 @@
 
 use std::{cell::Cell, ptr};
 
-use ucrux_ucs::record::footprint;
-
 use crate::{AmId, Message};
 
 const CAPACITY: usize = 256;
 
-/// Consecutive [records](ucrux_ucs::record) of one id and length; often just one message.
+/// Evenly spaced messages of one id and length; often just one.
 #[derive(Clone, Copy, Debug)]
 struct Run {
     start: *const u8,
     len: u32,
+    stride: u32,
     count: u16,
     id: AmId,
 }
@@ -37,6 +36,7 @@ impl Inbox {
         let blank = Run {
             start: ptr::null(),
             len: 0,
+            stride: 0,
             count: 0,
             id: AmId::new(0),
         };
@@ -68,21 +68,21 @@ impl Inbox {
     #[inline]
     pub unsafe fn push(&mut self, id: AmId, bytes: *const [u8]) {
         // SAFETY: the caller vouches for the one message.
-        unsafe { self.push_records(id, bytes, 1) }
+        unsafe { self.push_run(id, bytes, 0, 1) }
     }
 
-    /// Adds `count` consecutive [records](ucrux_ucs::record) of one id and length, given the
-    /// payload of the first.
+    /// Adds `count` messages like `first`, each `stride` bytes after the one before.
     ///
     /// # Safety
     ///
-    /// As for [`push`](Self::push), for each payload.
+    /// As for [`push`](Self::push), for each message.
     #[inline]
     #[doc(hidden)]
-    pub unsafe fn push_records(&mut self, id: AmId, first: *const [u8], count: u16) {
+    pub unsafe fn push_run(&mut self, id: AmId, first: *const [u8], stride: usize, count: u16) {
         self.runs[self.filled] = Run {
             start: first.cast(),
             len: first.len() as u32,
+            stride: stride as u32,
             count,
             id,
         };
@@ -106,7 +106,7 @@ impl Inbox {
     #[inline(always)]
     pub(crate) fn deliver_run(&mut self, stop: &Cell<bool>, handler: &mut impl FnMut(Message<'_>)) {
         let run = self.runs[self.next % CAPACITY];
-        let (len, stride) = (run.len as usize, footprint(run.len as usize));
+        let (len, stride) = (run.len as usize, run.stride as usize);
         if run.count == 1 {
             self.advance(1, stride);
             // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, told

@@ -9,34 +9,36 @@
 //! The traits grow only by methods that have defaults. Items that the documentation hides are fast
 //! paths and test hooks of the built-in transports, and may change in any release.
 
+mod cross_memory;
 mod domain;
 mod driver;
 mod endpoint_map;
 pub(crate) mod envelope;
-mod express;
 mod host;
 mod inbox;
 mod key_table;
 mod packer;
 mod setup;
 mod ticket;
+mod window;
 
 use std::any::Any;
 
+pub use cross_memory::{CrossMemory, Lent};
 pub use domain::{KeyHandle, MdDriver, Registration, Transport};
 pub use driver::{IfaceDriver, MappedMemory, Readiness};
 pub use endpoint_map::{EndpointId, EndpointMap};
 pub use envelope::Reader;
-#[doc(hidden)]
-pub use express::ExpressLane;
-pub(crate) use express::ExpressLanes;
 pub use host::Host;
 pub use inbox::Inbox;
 pub use key_table::{Grant, KeyTable};
-pub use packer::{Packer, gather, gather_streaming};
+pub use packer::{Packer, gather, gather_short, gather_streaming};
 pub use setup::Setup;
 pub(crate) use ticket::Holds;
 pub use ticket::{Operation, Ticket};
+pub(crate) use window::SendWindows;
+#[doc(hidden)]
+pub use window::{Commit, SendWindow};
 
 use crate::{EndpointRef, Iface};
 pub use crate::{atomic::Atomic, memory::Allocation};
@@ -49,7 +51,7 @@ pub fn with_driver<D: IfaceDriver, R>(
     inspect: impl FnOnce(&mut D) -> R,
 ) -> Option<R> {
     let _section = iface.core().worker.enter();
-    let _block = iface.core().express.block();
+    let _block = iface.core().windows.block();
     let mut driver = iface.core().driver().ok()?;
     let driver: &mut dyn Any = &mut *driver;
     driver.downcast_mut().map(inspect)

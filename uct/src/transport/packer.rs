@@ -61,6 +61,16 @@ impl fmt::Debug for Packer<'_> {
     }
 }
 
+/// Lays out a short message at the start of `buffer`, and returns how many bytes are now
+/// initialized.
+#[inline]
+pub fn gather_short(header: u64, payload: &[u8], buffer: &mut [MaybeUninit<u8>]) -> Result<usize> {
+    let mut writer = Writer::new(buffer);
+    writer.put(&header.to_le_bytes());
+    writer.put(payload);
+    writer.finish()
+}
+
 /// Copies `header` and `pieces` to the start of `buffer`, for a transport whose zero-copy messages
 /// are copied after all. Returns how many bytes are now initialized.
 #[inline]

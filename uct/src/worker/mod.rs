@@ -86,7 +86,18 @@ impl Worker {
     /// If a callback panics, the panic passes through and the worker stays usable.
     #[inline]
     pub fn progress(&self) -> usize {
-        self.0.progress()
+        let Some(progress) = self.begin_progress() else {
+            return 0;
+        };
+        let work = progress.poll();
+        work + progress.tick(work)
+    }
+
+    /// Starts a progress call that a higher layer adds its own work to; `None` inside a callback.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn begin_progress(&self) -> Option<Progress<'_>> {
+        self.0.enter()
     }
 
     /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,
@@ -144,22 +155,48 @@ impl Worker {
     }
 }
 
-impl WorkerCore {
-    fn progress(&self) -> usize {
-        if self.busy.get() {
-            return 0;
-        }
-        let _section = self.enter();
-        let mut work = self.poll();
-        let calls = self.calls_in_tick.get().wrapping_add(1);
-        self.calls_in_tick.set(calls);
-        let many = if work == 0 { SPINNING } else { BUSY };
-        if calls < many || calls.is_multiple_of(CALLS_PER_CLOCK_READ) {
-            work += self.tick_if_due();
-        }
-        work
+/// A progress call that is under way. Until it is dropped, no other starts.
+#[doc(hidden)]
+pub struct Progress<'a>(&'a WorkerCore);
+
+impl Progress<'_> {
+    /// Polls every interface, and returns how many things happened.
+    #[inline(always)]
+    pub fn poll(&self) -> usize {
+        self.0.poll()
     }
 
+    /// Does the slow work if it is due, after a poll that found `work`.
+    #[inline(always)]
+    pub fn tick(&self, work: usize) -> usize {
+        let core = self.0;
+        let calls = core.calls_in_tick.get().wrapping_add(1);
+        core.calls_in_tick.set(calls);
+        let many = if work == 0 { SPINNING } else { BUSY };
+        if calls < many || calls.is_multiple_of(CALLS_PER_CLOCK_READ) {
+            return core.tick_if_due();
+        }
+        0
+    }
+}
+
+impl Drop for Progress<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.busy.set(false);
+        if self.0.untidy.get() {
+            self.0.tidy();
+        }
+    }
+}
+
+impl fmt::Debug for Progress<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Progress")
+    }
+}
+
+impl WorkerCore {
     #[inline(never)]
     fn tick_if_due(&self) -> usize {
         let tick = scheduler_tick();
@@ -194,17 +231,9 @@ impl WorkerCore {
     }
 
     /// Marks a stretch in which user code runs. Interfaces closed inside are torn down at its end.
-    #[inline]
-    pub(crate) fn enter(&self) -> impl Drop {
-        let nested = self.busy.replace(true);
-        scopeguard::guard((), move |()| {
-            if !nested {
-                self.busy.set(false);
-                if self.untidy.get() {
-                    self.tidy();
-                }
-            }
-        })
+    #[inline(always)]
+    pub(crate) fn enter(&self) -> Option<Progress<'_>> {
+        (!self.busy.replace(true)).then(|| Progress(self))
     }
 
     /// Brings the list of interfaces up to date, as soon as that is safe.

@@ -22,6 +22,9 @@ use crate::{
 
 /// Sends nothing until the endpoint is used, or a receive names its peer.
 pub const UCRUX_EP_LAZY: u64 = 1;
+/// Gives the endpoint a connection of its own, which can be aborted while others to the same worker
+/// carry on. Without it, all endpoints between two workers share one.
+pub const UCRUX_EP_SEPARATE: u64 = 2;
 
 /// A connection to one peer, which runs both ways.
 pub struct ucrux_ucp_ep(pub(super) EndpointRef, Option<Endpoint>);
@@ -51,11 +54,12 @@ unsafe impl Extensible for ucrux_ucp_ep_params {}
 unsafe fn options(params: *const ucrux_ucp_ep_params) -> Result<EndpointOptions, Failure> {
     // SAFETY: the caller vouches for the struct.
     let params = unsafe { parameters(params) }?;
-    if params.flags & !UCRUX_EP_LAZY != 0 {
+    if params.flags & !(UCRUX_EP_LAZY | UCRUX_EP_SEPARATE) != 0 {
         return Err(invalid("`flags` is not made of UCRUX_EP_ flags"));
     }
     let mut options = EndpointOptions::default();
     options.lazy = params.flags & UCRUX_EP_LAZY != 0;
+    options.separate = params.flags & UCRUX_EP_SEPARATE != 0;
     // SAFETY: the caller vouches for the token too.
     options.token = unsafe { bytes(params.token, params.token_len) }?.to_vec();
     Ok(options)

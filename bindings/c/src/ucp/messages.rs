@@ -1,4 +1,4 @@
-//! Tagged, untagged and active messages.
+//! Tagged and untagged messages.
 
 use std::{ffi::c_void, mem::MaybeUninit, ptr, task::Poll};
 
@@ -6,18 +6,18 @@ use ucrux::ucp::Claim;
 
 use super::{
     endpoint::ucrux_ucp_ep,
-    params::{Params, ucrux_ucp_params},
+    params::{Params, UCRUX_FLAG_IMMEDIATE, ucrux_ucp_params},
     sink::ucrux_ucp_completion,
     worker::ucrux_ucp_worker,
 };
 use crate::{
-    arguments::{bytes, fill, given},
+    arguments::{fill, given},
     engine::running,
     status::{call, destroy, ucrux_status},
 };
 
-/// A message that a probe took out of matching.
-pub struct ucrux_ucp_claim(Claim);
+/// A message that a probe took out of matching, or the body of an active message.
+pub struct ucrux_ucp_claim(pub(super) Claim);
 
 /// Sends a copy of a short message now, or not at all. It has no completion.
 #[unsafe(no_mangle)]
@@ -50,11 +50,12 @@ pub unsafe extern "C" fn ucrux_ucp_send(
     // SAFETY: the header's contract on pointers.
     call(|| unsafe {
         let params = Params::read(params)?;
-        Ok(given(ep, "ep")?.0.send(
-            params.envelope(tag),
-            params.buffer(data, len)?,
-            params.notify(),
-        )?)
+        let (ep, envelope) = (&given(ep, "ep")?.0, params.envelope(tag));
+        let (buffer, notify) = (params.buffer(data, len)?, params.notify());
+        Ok(match params.has(UCRUX_FLAG_IMMEDIATE) {
+            true => ep.send_immediate(envelope, buffer, notify)?.map(drop),
+            false => Poll::Ready(ep.send(envelope, buffer, notify)?),
+        })
     })
 }
 
@@ -167,68 +168,4 @@ pub unsafe extern "C" fn ucrux_ucp_claim_recv(
 #[unsafe(no_mangle)]
 pub extern "C" fn ucrux_ucp_claim_destroy(claim: Option<Box<ucrux_ucp_claim>>) {
     destroy(claim);
-}
-
-/// Calls `handler` with each active message for `id`; NULL removes it. The bytes last until it returns.
-#[unsafe(no_mangle)]
-pub extern "C" fn ucrux_ucp_set_am_handler(
-    worker: Option<&ucrux_ucp_worker>,
-    id: u16,
-    handler: Option<
-        extern "C" fn(arg: *mut c_void, source: u64, header: u64, data: *const c_void, len: usize),
-    >,
-    arg: *mut c_void,
-) -> ucrux_status {
-    call(|| {
-        let worker = running(worker)?;
-        match handler {
-            Some(handler) => worker.set_am_handler(id, move |message| {
-                handler(
-                    arg,
-                    message.source().to_bits(),
-                    message.header(),
-                    message.as_ptr().cast(),
-                    message.len(),
-                );
-            }),
-            None => worker.clear_am_handler(id),
-        }
-        Ok(())
-    })
-}
-
-/// Sends a copy of a short active message now, or not at all. It has no completion.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucrux_ucp_am_inject(
-    ep: Option<&ucrux_ucp_ep>,
-    id: u16,
-    header: u64,
-    data: *const c_void,
-    len: usize,
-) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
-    call(|| unsafe {
-        Ok(given(ep, "ep")?
-            .0
-            .am_inject(id, header, bytes(data, len)?)?)
-    })
-}
-
-/// Sends an active message of any size.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucrux_ucp_am_send(
-    ep: Option<&ucrux_ucp_ep>,
-    id: u16,
-    header: u64,
-    data: *const c_void,
-    len: usize,
-    params: *const ucrux_ucp_params,
-) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
-    call(|| unsafe {
-        let params = Params::read(params)?;
-        Ok(given(ep, "ep")?
-            .0
-            .am_send(id, header, params.buffer(data, len)?, params.notify())?)
-    })
 }

@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use ucrux::ucp::{Buffer, Envelope, Level, Notify, PeerId, Selector};
+use ucrux::ucp::{AmProtocol, Buffer, Envelope, Level, Notify, PeerId, Selector};
 
-use super::{memory::ucrux_ucp_region, sink::ucrux_ucp_sink};
+use super::{generic::Generic, memory::ucrux_ucp_region, sink::ucrux_ucp_sink};
 use crate::{
     arguments::{Extensible, bytes, elements, extent, invalid, parameters, range_in},
     status::Failure,
@@ -29,6 +29,19 @@ pub const UCRUX_FLAG_ERRORS_ONLY: u32 = 4;
 pub const UCRUX_FLAG_IOV: u32 = 8;
 /// In a completion: more of the same `ucrux_ucp_recv_multi` follow.
 pub const UCRUX_FLAG_MORE: u32 = 16;
+/// The buffer is generic: its pointer is to a `ucrux_ucp_generic`, and its length is the packed one.
+pub const UCRUX_FLAG_GENERIC: u32 = 32;
+/// `ucrux_ucp_send` gives `UCRUX_OK`, and no completion, for a send that is over at once; and
+/// otherwise `UCRUX_IN_PROGRESS`.
+pub const UCRUX_FLAG_IMMEDIATE: u32 = 64;
+/// `ucrux_ucp_am_send_with` sends the body with the header, however long it is.
+pub const UCRUX_FLAG_EAGER: u32 = 128;
+/// `ucrux_ucp_am_send_with` sends the body by rendezvous, however short it is.
+pub const UCRUX_FLAG_RENDEZVOUS: u32 = 256;
+/// `ucrux_ucp_stream_recv` completes only when its buffer is full.
+pub const UCRUX_FLAG_WAIT_ALL: u32 = 512;
+
+const OPERATION_FLAGS: u32 = (2 * UCRUX_FLAG_WAIT_ALL - 1) & !UCRUX_FLAG_MORE;
 
 /// One part of a scatter list. The list itself is copied, and so is free when the call returns.
 #[repr(C)]
@@ -67,6 +80,7 @@ pub struct ucrux_ucp_params {
 // SAFETY: it starts with its size, and is integers and pointers without padding.
 unsafe impl Extensible for ucrux_ucp_params {}
 
+#[inline(always)]
 pub(super) fn level(level: u32) -> Result<Option<Level>, Failure> {
     Ok(match level {
         0 => None,
@@ -79,31 +93,32 @@ pub(super) fn level(level: u32) -> Result<Option<Level>, Failure> {
 }
 
 /// Parameters that were checked, and whose pointers are valid.
-pub(super) struct Params(ucrux_ucp_params, Option<Level>);
+pub(super) struct Params(ucrux_ucp_params);
 
 impl Params {
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn read(params: *const ucrux_ucp_params) -> Result<Self, Failure> {
         // SAFETY: the caller vouches for the struct.
         let params = unsafe { parameters(params) }?;
-        let known = UCRUX_FLAG_UNTAGGED | UCRUX_FLAG_DATA | UCRUX_FLAG_ERRORS_ONLY | UCRUX_FLAG_IOV;
-        if params.flags & !known != 0 {
+        if params.flags & !OPERATION_FLAGS != 0 {
             return Err(invalid("`flags` is not made of UCRUX_FLAG_ flags"));
         }
-        let level = level(params.level)?;
-        Ok(Self(params, level))
+        level(params.level)?;
+        Ok(Self(params))
     }
 
-    fn has(&self, flag: u32) -> bool {
+    #[inline(always)]
+    pub(super) fn has(&self, flag: u32) -> bool {
         self.0.flags & flag != 0
     }
 
+    #[inline(always)]
     pub(super) fn notify(&self) -> Notify {
         let context = self.0.context.expose_provenance() as u64;
         // SAFETY: `read` demands valid pointers.
         let sink = unsafe { self.0.sink.as_ref() };
         let mut notify = sink.map_or_else(Notify::none, |sink| sink.notify(context));
-        if let Some(level) = self.1 {
+        if let Ok(Some(level)) = level(self.0.level) {
             notify = notify.at(level);
         }
         if self.has(UCRUX_FLAG_ERRORS_ONLY) {
@@ -113,6 +128,7 @@ impl Params {
         }
     }
 
+    #[inline(always)]
     pub(super) fn envelope(&self, tag: u64) -> Envelope {
         let envelope = if self.has(UCRUX_FLAG_UNTAGGED) {
             Envelope::untagged()
@@ -126,6 +142,7 @@ impl Params {
         }
     }
 
+    #[inline(always)]
     pub(super) fn selector(&self, tag: u64) -> Selector {
         let selector = if self.has(UCRUX_FLAG_UNTAGGED) {
             Selector::untagged()
@@ -135,26 +152,34 @@ impl Params {
         selector.source(PeerId::from_bits(self.0.source))
     }
 
+    pub(super) fn am_protocol(&self) -> Result<AmProtocol, Failure> {
+        match (self.has(UCRUX_FLAG_EAGER), self.has(UCRUX_FLAG_RENDEZVOUS)) {
+            (false, false) => Ok(AmProtocol::Auto),
+            (true, false) => Ok(AmProtocol::Eager),
+            (false, true) => Ok(AmProtocol::Rendezvous),
+            (true, true) => Err(invalid(
+                "set UCRUX_FLAG_EAGER or UCRUX_FLAG_RENDEZVOUS, not both",
+            )),
+        }
+    }
+
     /// The caller's bytes, which must stay valid until the operation completes.
+    #[inline(always)]
     pub(super) unsafe fn buffer(
         &self,
         start: *const c_void,
         len: usize,
     ) -> Result<Buffer, Failure> {
-        // SAFETY: `read` demands valid pointers, and the caller vouches for the bytes or the list.
+        // SAFETY: `read` demands valid pointers, and the caller vouches for what `start` points to.
         unsafe {
-            if !self.has(UCRUX_FLAG_IOV) {
-                return contiguous(start, len, self.0.region);
+            match (self.has(UCRUX_FLAG_IOV), self.has(UCRUX_FLAG_GENERIC)) {
+                (false, false) => contiguous(start, len, self.0.region),
+                (true, false) => list(elements(start.cast(), len)?),
+                (false, true) => Generic::new(start.cast(), len).map(Buffer::generic),
+                (true, true) => Err(invalid(
+                    "set UCRUX_FLAG_IOV or UCRUX_FLAG_GENERIC, not both",
+                )),
             }
-            let parts = elements(start.cast::<ucrux_ucp_iov>(), len)?;
-            let total = parts
-                .iter()
-                .try_fold(0_isize, |sum, it| sum.checked_add_unsigned(it.len));
-            total.ok_or_else(|| invalid("the list is impossibly long"))?;
-            let parts = parts
-                .iter()
-                .map(|it| contiguous(it.start, it.len, it.region));
-            Ok(Buffer::list(parts.collect::<Result<Vec<_>, _>>()?))
         }
     }
 
@@ -164,14 +189,25 @@ impl Params {
         start: *const c_void,
         len: usize,
     ) -> Result<&'a [u8], Failure> {
-        if self.has(UCRUX_FLAG_IOV) {
-            return Err(invalid("a scatter list cannot be injected; send it"));
+        if self.has(UCRUX_FLAG_IOV | UCRUX_FLAG_GENERIC) {
+            return Err(invalid(
+                "a scatter list or a generic buffer cannot be injected; send it",
+            ));
         }
         // SAFETY: the caller vouches for the bytes.
         unsafe { bytes(start, len) }
     }
 }
 
+unsafe fn list(parts: &[ucrux_ucp_iov]) -> Result<Buffer, Failure> {
+    let total = (parts.iter()).try_fold(0_isize, |sum, it| sum.checked_add_unsigned(it.len));
+    total.ok_or_else(|| invalid("the list is impossibly long"))?;
+    // SAFETY: the caller vouches for each part.
+    let parts = (parts.iter()).map(|it| unsafe { contiguous(it.start, it.len, it.region) });
+    Ok(Buffer::list(parts.collect::<Result<Vec<_>, _>>()?))
+}
+
+#[inline(always)]
 unsafe fn contiguous(
     start: *const c_void,
     len: usize,

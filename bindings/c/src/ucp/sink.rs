@@ -19,6 +19,7 @@ enum Sink {
 pub struct ucrux_ucp_sink(Sink);
 
 impl ucrux_ucp_sink {
+    #[inline(always)]
     pub(super) fn notify(&self, context: u64) -> Notify {
         match &self.0 {
             Sink::Callback(callback) => callback.notify(context),
@@ -56,6 +57,7 @@ pub struct ucrux_ucp_completion {
 unsafe impl Extensible for ucrux_ucp_completion {}
 
 impl ucrux_ucp_completion {
+    #[inline(always)]
     pub(super) fn of_message(message: Option<MessageInfo>) -> Self {
         let envelope = message.map_or(Envelope::tagged(0), |message| message.envelope);
         let flag = |set: bool, flag: u32| u32::from(set) * flag;
@@ -75,9 +77,10 @@ impl ucrux_ucp_completion {
     }
 
     /// Lets go of the buffer first, so that C may free it on hearing this.
-    fn of(completion: Completion) -> Self {
+    #[inline(always)]
+    fn of(completion: &mut Completion) -> Self {
         let of_message = Self::of_message(completion.message);
-        Self {
+        let done = Self {
             context: ptr::with_exposed_provenance_mut(completion.context as usize),
             status: completion.result.status(),
             flags: of_message.flags | (u32::from(completion.more) * UCRUX_FLAG_MORE),
@@ -92,8 +95,17 @@ impl ucrux_ucp_completion {
                 completion.fetched
             },
             ..of_message
+        };
+        if completion.buffer.as_slice().is_none() {
+            release(completion);
         }
+        done
     }
+}
+
+#[cold]
+fn release(completion: &mut Completion) {
+    drop(completion.take());
 }
 
 /// Makes a sink that calls `callback` with each completion, which lasts until it returns.
@@ -107,7 +119,7 @@ pub extern "C" fn ucrux_ucp_sink_create_callback(
         create(out, || {
             let callback = given(callback, "callback")?;
             let callback =
-                Callback::new(move |done| callback(arg, &ucrux_ucp_completion::of(done)));
+                Callback::in_place(move |done| callback(arg, &ucrux_ucp_completion::of(done)));
             Ok(ucrux_ucp_sink(Sink::Callback(callback)))
         })
     })
@@ -142,7 +154,7 @@ pub unsafe extern "C" fn ucrux_ucp_sink_pop(
         }
         let oldest = || {
             Ok(ucrux_ucp_completion::of(
-                queue.pop().expect("the queue is not empty"),
+                &mut queue.pop().expect("the queue is not empty"),
             ))
         };
         // SAFETY: the header's contract on pointers.

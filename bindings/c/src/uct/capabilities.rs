@@ -20,6 +20,8 @@ pub const UCRUX_CAP_GET_BCOPY: u64 = 0x80;
 pub const UCRUX_CAP_GET_ZCOPY: u64 = 0x100;
 /// `ucrux_uct_put_list` and `ucrux_uct_get_list` work.
 pub const UCRUX_CAP_LISTS: u64 = 0x200;
+/// The protocol layer can move long messages with a single copy.
+pub const UCRUX_CAP_LOANS: u64 = 0x400;
 /// 32-bit atomic add works, with and without fetching.
 pub const UCRUX_CAP_ADD32: u64 = 0x10000;
 /// 32-bit atomic and works, with and without fetching.
@@ -56,3 +58,5 @@ pub const UCRUX_CAP_INTER_HOST: u64 = 0x800000000;
 pub const UCRUX_CAP_ONE_SIDED: u64 = 0x1000000000;
 /// Remote atomics are atomic against the target processor's too.
 pub const UCRUX_CAP_CPU_ATOMICS: u64 = 0x2000000000;
+/// An accepted message may wait in this process until a later progress call.
+pub const UCRUX_CAP_DEFERS_SENDS: u64 = 0x4000000000;

@@ -15,9 +15,6 @@ use crate::{
     name::Name,
 };
 
-/// The transport that holds bytes back until the next progress call, or until its socket has room.
-const GATHERING_TRANSPORT: &str = "tcp";
-
 /// The active message with which the client of a listener tells it its name.
 pub(super) const INTRODUCTION: u16 = 1;
 
@@ -77,12 +74,13 @@ impl Peer {
     #[cold]
     fn ask_for_path(&self) {
         if self.link.state() == EndpointState::Connected
-            && let Some(path) = self.link.paths().messages
+            && let paths = self.link.paths()
+            && let Some(path) = paths.messages
         {
             tracing::info!("messages to a peer take {path}");
-            self.departure.set(match path.transport {
-                GATHERING_TRANSPORT => Departure::Gathered,
-                _ => Departure::AtOnce,
+            self.departure.set(match paths.defers_sends {
+                true => Departure::Gathered,
+                false => Departure::AtOnce,
             });
         }
     }

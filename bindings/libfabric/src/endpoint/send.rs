@@ -90,11 +90,7 @@ impl Endpoint {
         match flags & FI_INJECT {
             0 => Ok(buffer),
             _ if buffer.len() > self.max_inject => Err(Error::TooLong),
-            _ => {
-                // A copy from a device that fails comes out empty.
-                let (len, copy) = (buffer.len(), buffer.into_vec());
-                (copy.len() == len).then(|| copy.into()).ok_or(Error::Io)
-            }
+            _ => buffer.try_into_vec().map(Buffer::from),
         }
     }
 

@@ -9,9 +9,10 @@ use rustix::{
 };
 use ucrux::uct::{Address, AmId, Error};
 use ucrux_gtest::{Entity, Progress, Target};
-use ucrux_ucs::record;
 
 use super::{assert_serves, send_files};
+
+const VERSION: u64 = 2;
 
 /// An address ends with the socket's name, the secret and one byte.
 const NAME_FROM_END: usize = 17;
@@ -40,7 +41,7 @@ fn hello(entity: &Entity, version: u64) -> Vec<u8> {
 
 pub(super) fn rubbish_is_dropped(target: &Target) {
     let receiver = target.entity();
-    let without_ring = hello(&receiver, 1);
+    let without_ring = hello(&receiver, VERSION);
     let packets: [&[u8]; 4] = [b"x", b"GET / HTTP/1.1\r\n", &[0xff; 5000], &without_ring];
     let _callers = packets.map(|packet| {
         let socket = call(&receiver);
@@ -48,7 +49,7 @@ pub(super) fn rubbish_is_dropped(target: &Target) {
         socket
     });
     receiver.wait_until(|| receiver.counter("strangers_dropped") == 4);
-    assert_eq!(receiver.counter("lanes"), 0);
+    assert_eq!(receiver.counter("rings"), 0);
     assert_serves(target, &receiver);
 }
 
@@ -68,17 +69,17 @@ pub(super) fn wrong_secret_is_refused(target: &Target) {
     (&sender, &receiver).wait_until(|| sender.failures.len() == 1);
     assert_eq!(sender.failures.take(), [(0, Error::InvalidAddress)]);
     assert_eq!(receiver.counter("strangers_dropped"), 1);
-    assert_eq!(receiver.counter("lanes"), 0);
+    assert_eq!(receiver.counter("rings"), 0);
 }
 
 pub(super) fn other_version_is_answered(target: &Target) {
     let receiver = target.entity();
     let socket = call(&receiver);
-    net::send(&socket, &hello(&receiver, 2), SendFlags::empty()).unwrap();
+    net::send(&socket, &hello(&receiver, VERSION - 1), SendFlags::empty()).unwrap();
     receiver.wait_until(|| receiver.counter("connections_refused") == 1);
     let mut answer = [0; 64];
     net::recv(&socket, &mut answer, RecvFlags::DONTWAIT).unwrap();
-    assert_eq!(answer[..16], hello(&receiver, 1)[..16]);
+    assert_eq!(answer[..16], hello(&receiver, VERSION)[..16]);
 }
 
 /// Its owner could shrink such a file, and the receiver would die of SIGBUS.
@@ -87,9 +88,9 @@ pub(super) fn unsealed_ring_is_refused(target: &Target) {
     let ring = memfd_create("unsealed", MemfdFlags::CLOEXEC).unwrap();
     ftruncate(&ring, 1 << 20).unwrap();
     let socket = call(&receiver);
-    send_files(&socket, &hello(&receiver, 1), &[ring.as_fd()]);
+    send_files(&socket, &hello(&receiver, VERSION), &[ring.as_fd()]);
     receiver.wait_until(|| receiver.counter("strangers_dropped") == 1);
-    assert_eq!(receiver.counter("lanes"), 0);
+    assert_eq!(receiver.counter("rings"), 0);
 }
 
 /// A sender can be killed between writing a message and ringing the bell. If a child of its keeps
@@ -97,6 +98,7 @@ pub(super) fn unsealed_ring_is_refused(target: &Target) {
 pub(super) fn unannounced_message_hides_no_end(target: &Target) {
     const SENDER_IN_HELLO: usize = 24;
     const FIRST_RECORD: u64 = 512;
+    const EMPTY_MESSAGE: u64 = 0x80;
     let (receiver, peer) = (target.entity(), target.entity());
     let (endpoint, messages) = (receiver.connect(&peer), receiver.record(AmId::new(0)));
     (&receiver, &peer).wait_connected(&endpoint);
@@ -104,14 +106,14 @@ pub(super) fn unannounced_message_hides_no_end(target: &Target) {
     let ring = memfd_create("ring", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).unwrap();
     ftruncate(&ring, 1 << 20).unwrap();
     fcntl_add_seals(&ring, SealFlags::SHRINK).unwrap();
-    let mut packet = hello(&receiver, 1);
+    let mut packet = hello(&receiver, VERSION);
     packet[SENDER_IN_HELLO..][..8].copy_from_slice(&word_of(&peer, NAME_FROM_END).to_le_bytes());
     let socket = call(&receiver);
     send_files(&socket, &packet, &[ring.as_fd()]);
-    receiver.wait_until(|| receiver.counter("lanes") == 1);
+    receiver.wait_until(|| receiver.counter("rings") == 1);
     receiver.settle();
 
-    pwrite(&ring, &record::encode(0, 0).to_ne_bytes(), FIRST_RECORD).unwrap();
+    pwrite(&ring, &EMPTY_MESSAGE.to_ne_bytes(), FIRST_RECORD).unwrap();
     drop(peer);
     receiver.wait_until(|| !endpoint.state().is_alive());
     assert_eq!(messages.len(), 1);

@@ -75,9 +75,9 @@ pub(super) fn silent_peers_are_small_and_not_polled(target: &Target) {
             stream.send_many(&pair, endpoint, 20);
             pair.wait_until(|| stream.is_delivered());
         }
-        assert_eq!(pair.receiver.counter("lanes"), PEERS as u64 + 1);
-        assert!(pair.receiver.counter("lanes_polled") > 0);
-        pair.wait_until(|| pair.receiver.counter("lanes_polled") <= 1);
+        assert_eq!(pair.receiver.counter("rings"), PEERS as u64 + 1);
+        assert!(pair.receiver.counter("rings_polled") > 0);
+        pair.wait_until(|| pair.receiver.counter("rings_polled") <= 1);
         let each = (resident() - before) / PEERS;
         assert!(
             each <= 16 << 10,

@@ -1,6 +1,6 @@
 //! Active messages.
 
-use ucrux::ucp::{Error, Notify};
+use ucrux::ucp::{AmProtocol, Error, MAX_AM_HEADER, Notify};
 use ucrux_gtest::{Log, Progress, Target, payload};
 
 use super::fixture::Duo;
@@ -75,4 +75,76 @@ pub(crate) fn one_above_the_peers_limit_fails_alone(target: &Target) {
     }
     duo.wait_until(|| !lens.is_empty());
     assert_eq!(lens.take(), [100_000]);
+}
+
+pub(crate) fn headers_of_every_size_arrive_by_every_protocol(target: &Target) {
+    let duo = Duo::new(target);
+    let (headers, queue) = (Log::new(), duo.receiver.queue.clone());
+    let mut keep = headers.sink();
+    duo.receiver.set_am_recv_handler(3, move |message| {
+        keep((message.header_bytes().to_vec(), message.is_rendezvous()));
+        let into = vec![0; message.body_len()];
+        message.into_claim().recv(into, queue.notify(0)).unwrap();
+    });
+    let [short, several, long] = duo.one_size_of_each_kind();
+    let send = |header: &[u8], len, protocol| {
+        (duo.endpoint).am_send_with(3, header, payload(2, len), protocol, duo.sent.notify(0))
+    };
+    for header in [0, 1, 200, MAX_AM_HEADER].map(|len| payload(1, len)) {
+        for (len, protocol, is_rendezvous) in [
+            (0, AmProtocol::Auto, false),
+            (short, AmProtocol::Auto, false),
+            (several, AmProtocol::Eager, false),
+            (long, AmProtocol::Eager, false),
+            (long, AmProtocol::Auto, true),
+            (short, AmProtocol::Rendezvous, true),
+        ] {
+            send(&header, len, protocol).unwrap();
+            assert!(duo.next_received().into_vec().unwrap() == payload(2, len));
+            assert!(headers.take() == [(header.clone(), is_rendezvous)]);
+            duo.next_sent().result.unwrap();
+        }
+    }
+    let refused = send(&[0; MAX_AM_HEADER + 1], short, AmProtocol::Auto).unwrap_err();
+    assert_eq!(
+        (refused.error, refused.buffer.len()),
+        (Error::TooLong, short)
+    );
+    duo.assert_at_rest();
+}
+
+pub(crate) fn a_handler_may_choose_the_buffer_later_or_never(target: &Target) {
+    let duo = Duo::new(target);
+    let (claims, [.., len]) = (Log::new(), duo.one_size_of_each_kind());
+    let mut keep = claims.sink();
+    duo.receiver
+        .set_am_recv_handler(1, move |message| keep(message.into_claim()));
+    duo.receiver.set_am_recv_handler(2, |_| {});
+    duo.receiver
+        .set_am_handler(3, |_| panic!("it takes no rendezvous"));
+    let send = |id, seed| {
+        let notify = duo.sent.notify(seed);
+        (duo.endpoint)
+            .am_send_with(id, b"", payload(seed, len), AmProtocol::Auto, notify)
+            .unwrap();
+    };
+    (0..3).for_each(|seed| send(1, seed));
+    duo.wait_until(|| claims.len() == 3);
+    duo.settle();
+    assert!(duo.sent.is_empty());
+    for (seed, claim) in (0..3)
+        .zip(claims.take())
+        .collect::<Vec<_>>()
+        .into_iter()
+        .rev()
+    {
+        claim.recv(vec![0; len], duo.receiver.notify(0)).unwrap();
+        assert!(duo.next_received().into_vec().unwrap() == payload(seed, len));
+        assert_eq!(duo.next_sent().context, seed);
+    }
+    for (id, result) in [(2, Ok(())), (3, Err(Error::Unsupported))] {
+        send(id, 0);
+        assert_eq!(duo.next_sent().result, result);
+    }
+    duo.assert_at_rest();
 }

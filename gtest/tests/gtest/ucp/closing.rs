@@ -188,3 +188,39 @@ fn nothing_arrives_over_dc_once_the_error_handler_has_run() {
     survivor.wait_until(|| survivor.count("dropped") == 2 || survivor.peek(1).is_some());
     assert_eq!((heard.take(), survivor.peek(1)), (vec![1], None));
 }
+
+pub(crate) fn aborting_a_separate_endpoint_spares_the_others(target: &Target) {
+    let duo = Duo::new(target);
+    let ([aborted, spared], [.., len]) = (
+        [(); 2].map(|()| duo.separate()),
+        duo.one_size_of_each_kind(),
+    );
+    for (tag, endpoint) in (0..).zip([&aborted, &spared, &duo.endpoint]) {
+        endpoint
+            .send(tag, payload(tag, len), duo.sent.notify(tag))
+            .unwrap();
+    }
+    duo.wait_until(|| (0..3).all(|tag| duo.receiver.peek(tag).is_some()));
+    let source = duo.receiver.peek(0).unwrap().source;
+    aborted.abort();
+    let canceled = duo.next_sent();
+    assert_eq!(
+        (canceled.context, canceled.result),
+        (0, Err(Error::Canceled))
+    );
+    duo.wait_until(|| !duo.receiver.endpoint(source).state().is_alive());
+    for tag in [1, 2] {
+        duo.receiver
+            .recv(tag, vec![0; len], duo.receiver.notify(0))
+            .unwrap();
+        assert!(duo.next_received().into_vec().unwrap() == payload(tag, len));
+        duo.next_sent().result.unwrap();
+    }
+    assert!(
+        duo.receiver
+            .ended
+            .take()
+            .iter()
+            .all(|ended| ended.0 == source)
+    );
+}

@@ -3,8 +3,8 @@
 use std::{ops::Deref, rc::Rc};
 
 use ucrux::ucp::{
-    Access, Completion, CompletionQueue, Context, Endpoint, EndpointState, Error, Memory, Notify,
-    PeerId, Region, RemoteKey, Result, Worker, WorkerAddress, WorkerOptions,
+    Access, Completion, CompletionQueue, Context, Endpoint, EndpointOptions, EndpointState, Error,
+    Memory, Notify, PeerId, Region, RemoteKey, Result, Worker, WorkerAddress, WorkerOptions,
 };
 use ucrux_gtest::{Link, Log, Progress, Target, skip};
 
@@ -131,6 +131,15 @@ impl Duo {
         duo.wait_until(|| duo.endpoint.state() != EndpointState::Connecting);
         assert_eq!(duo.endpoint.state(), EndpointState::Connected);
         duo
+    }
+
+    /// Another endpoint of the sender's, with a connection of its own.
+    pub(crate) fn separate(&self) -> Endpoint {
+        let mut options = EndpointOptions::default();
+        options.separate = true;
+        self.sender
+            .connect_with(&self.receiver.address(), &options)
+            .unwrap()
     }
 
     /// The sender's next completion.

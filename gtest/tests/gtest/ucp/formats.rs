@@ -12,11 +12,11 @@ use ucrux_gtest::{Log, Progress};
 
 use super::{
     fixture::{Duo, Node, only},
-    mock::{ADDRESS_HEAD, HELLO, Mock, field},
+    mock::{HELLO, Mock, address_of, field, iface_of},
 };
 
 /// A worker with one interface, of a transport that this build lacks.
-const ADDRESS: &[u8] = b"\xa1WORKER!\x01\x00\x04\x00dev0\x0b\x00ui\x01\x03abc\x02\x00hi";
+const ADDRESS: &[u8] = b"\xa2WORKER!\x1e\x00\x00\x04\x00dev0\x0b\x00ui\x01\x03abc\x02\x00hi";
 
 fn node() -> Node {
     Node::new(&only("shm", "memory"))
@@ -24,7 +24,7 @@ fn node() -> Node {
 
 #[test]
 fn worker_addresses() {
-    let mut compact = b"\xc1WORKER!\x0bui\x01\x03abc\x02\x00hi".to_vec();
+    let mut compact = b"\xc2WORKER!\x0bui\x01\x03abc\x02\x00hi".to_vec();
     compact.resize(64, 0);
     for sample in [ADDRESS, &compact] {
         let address = WorkerAddress::from_bytes(sample).unwrap();
@@ -33,20 +33,17 @@ fn worker_addresses() {
 
     let node = node();
     let (full, compact) = (node.address(), node.compact_address().unwrap());
-    let (full, compact) = (full.as_bytes(), compact.as_bytes());
-    let (id, iface) = (&full[1..8], &full[ADDRESS_HEAD.len() + 2..]);
-    assert_eq!(
-        full,
-        [b"\xa1", id, &ADDRESS_HEAD[8..], &field(iface)].concat()
-    );
-    assert_eq!(compact[..8], [b"\xc1", id].concat());
+    let iface = iface_of(&full, "memory");
+    let (id, compact) = (&full.as_bytes()[1..8], compact.as_bytes());
+    assert_eq!(full.as_bytes(), address_of(id, "memory", iface.as_bytes()));
+    assert_eq!(compact[..8], [b"\xc2", id].concat());
     let (short, padding) = compact[9..].split_at(compact[8].into());
     assert!(short.starts_with(b"ui") && padding.iter().all(|&byte| byte == 0));
 }
 
 #[test]
 fn packed_keys() {
-    const HEAD: &[u8] = b"r\x01\x03\x00REGION!!\x00\x10\0\0\0\0\0\0\x40\0\0\0\0\0\0\0";
+    const REGION: &[u8] = b"\x03\x00REGION!!\x00\x10\0\0\0\0\0\0\x40\0\0\0\0\0\0\0";
     let duo = Duo::new(&only("self", "memory"));
     let mut options = RegionOptions::from(Access::READ | Access::WRITE);
     (options.id, options.origin) = (Some(u64::from_le_bytes(*b"REGION!!")), 4096);
@@ -55,18 +52,41 @@ fn packed_keys() {
         .context
         .register(Memory::new(64).unwrap(), options);
     let packed = region.as_ref().unwrap().pack_key();
-    let part = &packed[HEAD.len() + 4..];
-    assert_eq!(packed, [HEAD, b"\x01\x00", &field(part)].concat());
+    let (part, len) = (&packed[REGION.len() + 7..], packed.len() as u8);
+    assert_eq!(
+        packed,
+        [b"r\x02", &[len, 0], REGION, b"\x00", &field(part)].concat()
+    );
     assert!(part.starts_with(b"uk"));
 
     // With no transport's key in it, accesses are emulated.
-    let key = duo.endpoint.unpack_key(&[HEAD, b"\x00"].concat()).unwrap();
+    let key = duo
+        .endpoint
+        .unpack_key(&[b"r\x02\x1e\x00", REGION].concat())
+        .unwrap();
     assert_eq!(
         (key.origin(), key.len(), key.access()),
         (4096, 64, options.access)
     );
     duo.endpoint.put_inject(b"x", key.at(4096)).unwrap();
     duo.flushed().unwrap();
+}
+
+#[test]
+fn version_1_is_refused_by_name() {
+    let duo = Duo::new(&only("self", "memory"));
+    let mut compact = b"\xc1WORKER!\x0bui\x01\x03abc\x02\x00hi".to_vec();
+    compact.resize(64, 0);
+    let full = b"\xa1WORKER!\x01\x00\x04\x00dev0\x0b\x00ui\x01\x03abc\x02\x00hi";
+    let key = b"r\x01\x03\x00REGION!!\x00\x10\0\0\0\0\0\0\x40\0\0\0\0\0\0\0\x00";
+    for error in [
+        WorkerAddress::from_bytes(full).unwrap_err(),
+        WorkerAddress::from_bytes(&compact).unwrap_err(),
+        duo.endpoint.unpack_key(key).unwrap_err(),
+    ] {
+        assert_eq!(error.kind(), Error::VersionMismatch);
+        assert!(error.to_string().contains("has version 1"), "{error}");
+    }
 }
 
 /// All that `socket` has once `len` bytes have come.
@@ -81,13 +101,25 @@ fn read(node: &Node, mut socket: &TcpStream, len: usize) -> Vec<u8> {
     bytes
 }
 
-fn greeting(wire_id: &[u8; 8], token: &[u8], address: &[u8]) -> Vec<u8> {
+fn greeting(wire_id: &[u8], token: &[u8], address: &[u8]) -> Vec<u8> {
     let body = [wire_id, &field(token)[..], address].concat();
-    [b"ucrx\x01\x00", &field(&body)[..]].concat()
+    [b"ucrx\x02\x00", &field(&body)[..]].concat()
 }
 
-/// How a worker numbers its first peer.
-const FIRST_PEER: &[u8; 8] = b"\0\0\x40\0\0\0\0\0";
+/// The wire id at `at`, which is random but for its width and the index of a worker's first peer.
+fn first_wire_id(bytes: &[u8], at: usize) -> &[u8; 8] {
+    let id = bytes[at..].first_chunk().unwrap();
+    let bits = u64::from_le_bytes(*id);
+    assert!(bits.trailing_zeros() >= 22 && (1..1 << 48).contains(&bits));
+    id
+}
+
+/// Checks that `socket` brings the greeting of `node` to its first peer.
+fn assert_greets(node: &Node, socket: &TcpStream, token: &[u8]) {
+    let expected = |wire_id: &[u8]| greeting(wire_id, token, node.address().as_bytes());
+    let frame = read(node, socket, expected(&[0; 8]).len());
+    assert_eq!(frame, expected(first_wire_id(&frame, 8)));
+}
 
 #[test]
 fn a_clients_greeting() {
@@ -97,11 +129,7 @@ fn a_clients_greeting() {
     let _endpoint = node
         .connect_socket(server.local_addr().unwrap(), &options)
         .unwrap();
-    let expected = greeting(FIRST_PEER, b"open", node.address().as_bytes());
-    assert_eq!(
-        read(&node, &server.accept().unwrap().0, expected.len()),
-        expected
-    );
+    assert_greets(&node, &server.accept().unwrap().0, b"open");
 }
 
 #[test]
@@ -124,11 +152,10 @@ fn a_listeners_answers() {
         mock.address().as_bytes(),
     ));
     let _client = node.wait_for(|| requests.take().pop()).accept().unwrap();
-    let expected = greeting(FIRST_PEER, b"", node.address().as_bytes());
-    assert_eq!(read(&node, &socket, expected.len()), expected);
+    assert_greets(&node, &socket, b"");
 
     let sample = [
-        b"ucrx\x01\x00\x2b\x00\x4d\0\0\0\0\0\0\0\x04\x00open",
+        b"ucrx\x02\x00\x2c\x00\x4d\0\0\0\0\0\0\0\x04\x00open",
         ADDRESS,
     ]
     .concat();
@@ -138,11 +165,11 @@ fn a_listeners_answers() {
         .accept()
         .unwrap_err();
     assert_eq!(error.kind(), Error::Unreachable);
-    assert_eq!(read(&node, &socket, 8), b"ucrx\x01\x02\x00\x00");
-    let socket = greet(&greeting(FIRST_PEER, b"shut", ADDRESS));
-    assert_eq!(read(&node, &socket, 8), b"ucrx\x01\x01\x00\x00");
-    let socket = greet(b"ucrx\x02\x00\x00\x00");
-    assert_eq!(read(&node, &socket, 8), b"ucrx\x01\x03\x00\x00");
+    assert_eq!(read(&node, &socket, 8), b"ucrx\x02\x02\x00\x00");
+    let socket = greet(&greeting(&[1; 8], b"shut", ADDRESS));
+    assert_eq!(read(&node, &socket, 8), b"ucrx\x02\x01\x00\x00");
+    let socket = greet(b"ucrx\x01\x00\x00\x00");
+    assert_eq!(read(&node, &socket, 8), b"ucrx\x02\x03\x00\x00");
 }
 
 #[test]
@@ -150,19 +177,19 @@ fn the_wire_up_packet() {
     let node = node();
     let mock = Mock::new(&node);
     let _endpoint = node.connect(&mock.address()).unwrap();
-    let state: [&[u8; 8]; 8] = [
-        b"\0\0\0\0\x01\0\0\0", // No wire id yet, and the version.
-        FIRST_PEER,
-        b"\x01\0\0\0\0\0\0\0", // Its first attempt.
-        b"\0\0\0\0\0\0\0\0",   // It has heard of none.
-        b"\x01\0\0\0\0\0\0\0", // It has an endpoint.
-        b"\0\0\x10\0\0\0\0\0", // EAGER_WINDOW
-        b"\0\0\0\x80\0\0\0\0", // AM_MAX_SIZE
-        b"\0\0\x01\0\0\0\0\0", // MAX_UNMATCHED
+    let hello = mock.next(&node, HELLO);
+    let state: [&[u8; 8]; 7] = [
+        b"\0\0\0\0\x02\0\0\0", // The shared connection, and the version.
+        b"\0\0\0\0\0\0\0\0",   // The receiver's wire id is not known yet.
+        first_wire_id(&hello, 16),
+        b"\x01\0\0\0\0\0\0\0",   // Its first attempt, and it has heard of none.
+        b"\x01\0\0\0\0\0\x01\0", // It has an endpoint, and MAX_UNMATCHED.
+        b"\0\0\x10\0\0\0\0\0",   // EAGER_WINDOW
+        b"\0\0\0\x80\0\0\0\0",   // AM_MAX_SIZE
     ];
     let expected = [
         state.map(|word| &word[..]).concat(),
         field(node.address().as_bytes()),
     ];
-    assert_eq!(mock.next(&node, HELLO), expected.concat());
+    assert_eq!(hello, expected.concat());
 }

@@ -3,6 +3,7 @@
 mod active;
 mod closing;
 mod connect;
+mod datatype;
 pub(crate) mod fixture;
 mod formats;
 mod lifetime;
@@ -12,6 +13,7 @@ mod protocol;
 mod resources;
 mod rma;
 mod scale;
+mod stream;
 mod tag;
 
 macro_rules! suite {
@@ -36,11 +38,25 @@ macro_rules! suite {
                     cancel_withdraws_only_what_is_unmatched
                     a_multi_receive_packs_messages_until_it_is_full
                     callbacks_may_post_and_send
+                    a_send_that_is_over_at_once_says_so
+                    an_abandoned_receive_puts_its_message_back
                 }
                 active {
                     every_size_arrives_in_order
                     a_handler_can_reply_and_replace_itself
                     one_above_the_peers_limit_fails_alone
+                    headers_of_every_size_arrive_by_every_protocol
+                    a_handler_may_choose_the_buffer_later_or_never
+                }
+                datatype {
+                    generic_buffers_meet_every_other_kind
+                    a_datatypes_failure_fails_its_message_alone
+                    puts_and_gets_take_generic_buffers
+                }
+                stream {
+                    bytes_arrive_in_order_however_they_are_cut
+                    a_stream_outlasts_its_senders_close
+                    each_separate_endpoint_has_its_own_stream
                 }
                 closing {
                     a_connection_lasts_until_both_sides_have_closed
@@ -48,6 +64,7 @@ macro_rules! suite {
                     both_sides_may_close_at_once
                     a_close_before_the_answer_spares_the_peers_endpoint
                     an_abort_shuts_out_what_is_on_its_way
+                    aborting_a_separate_endpoint_spares_the_others
                     a_dropped_worker_still_answers_close_and_flush
                 }
                 lifetime {

@@ -7,10 +7,40 @@ use ucrux_gtest::{Progress, deadline};
 
 use super::{
     fixture::{Duo, Node, only},
-    mock::{CLEAR, COMPACT, DATA, GET, MESSAGE, Mock, word, words},
+    mock::{ACK, DATA, GET, HELLO, MESSAGE, Mock, NEXT_IN_SEQUENCE, RTR, TAGGED, word, words},
 };
 
-const TAGGED_RENDEZVOUS: u32 = 5;
+/// Where a `MESSAGE` or a `GET` has its sender's operation, and an `RTR` its receiver's, in words.
+const MESSAGE_OPERATION: usize = 5;
+const GET_OPERATION: usize = 4;
+const RTR_RECEIVER: usize = 2;
+/// The flags of an `RTR`.
+const WRITE: u8 = 1;
+const LAST: u8 = 2;
+
+fn tagged(tag: u64, payload: &[u8]) -> Vec<u8> {
+    [&tag.to_le_bytes(), payload].concat()
+}
+
+/// Announces a rendezvous with the tag 1.
+fn rts(len: u64, source: &[u8]) -> Vec<u8> {
+    let [low, high] = (source.len() as u16).to_le_bytes();
+    [
+        &[1, 2, 0, 0, low, high, 0, 0],
+        &words(&[1, 0, len, 1])[..],
+        source,
+    ]
+    .concat()
+}
+
+fn rtr(operation: u64, [start, end]: [u64; 2], loan: [u64; 2], flags: u8) -> Vec<u8> {
+    [
+        words(&[operation, 1, start, end]),
+        words(&loan),
+        vec![flags],
+    ]
+    .concat()
+}
 
 fn node() -> Node {
     let target = only("shm", "memory").with("EAGER_WINDOW", "64k");
@@ -20,7 +50,7 @@ fn node() -> Node {
 /// Checks that the node ends the connection, and then takes nothing more from it.
 #[track_caller]
 fn assert_cut_off(node: &Node, mock: &Mock, endpoint: &Endpoint) {
-    mock.send(node, COMPACT, 99, b"after the breach");
+    mock.send(node, TAGGED, &tagged(99, b"after the breach"));
     (node, mock).wait_until(|| !node.ended.is_empty());
     assert_eq!(node.ended.take(), [(endpoint.peer(), Error::Protocol)]);
     node.settle();
@@ -28,17 +58,22 @@ fn assert_cut_off(node: &Node, mock: &Mock, endpoint: &Endpoint) {
 }
 
 #[test]
-fn a_malformed_clear_ends_the_connection_and_moves_no_byte() {
+fn a_malformed_rtr_ends_the_connection_and_moves_no_byte() {
     const LEN: u64 = 600_000;
     let node = node();
-    for len in [Some(0), Some(LEN + 1), Some(u64::MAX), None] {
+    for (range, len) in [
+        ([0, 0], 49),
+        ([0, LEN + 1], 49),
+        ([9, 8], 49),
+        ([0, u64::MAX], 49),
+        ([0, 8], 48),
+    ] {
         let (mock, endpoint) = Mock::connected(&node);
         endpoint
             .send(1, vec![1; LEN as usize], node.notify(0))
             .unwrap();
-        let request = word(&mock.next(&node, MESSAGE), 4);
-        let clear: Vec<_> = [request, 1].into_iter().chain(len).collect();
-        mock.send(&node, CLEAR, 0, &words(&clear));
+        let operation = word(&mock.next(&node, MESSAGE), MESSAGE_OPERATION);
+        mock.send(&node, RTR, &rtr(operation, range, [0; 2], LAST)[..len]);
         assert_cut_off(&node, &mock, &endpoint);
         let sent = node.queue.pop().unwrap();
         assert_eq!(
@@ -50,7 +85,7 @@ fn a_malformed_clear_ends_the_connection_and_moves_no_byte() {
 }
 
 #[test]
-fn a_clear_for_what_is_no_rendezvous_ends_the_connection() {
+fn an_rtr_for_what_is_no_rendezvous_ends_the_connection() {
     let node = node();
     let (mock, endpoint) = Mock::connected(&node);
     let (from, pages) = (Remote::by_id(1, 0), [Page::new(0, 0, 8)]);
@@ -58,28 +93,102 @@ fn a_clear_for_what_is_no_rendezvous_ends_the_connection() {
     endpoint
         .get_pages(vec![1; 8], from, pages, notice, Notify::none())
         .unwrap();
-    let request = word(&mock.next(&node, GET), 4);
-    mock.send(&node, CLEAR, 0, &words(&[request, 1, 8]));
+    let operation = word(&mock.next(&node, GET), GET_OPERATION);
+    mock.send(&node, RTR, &rtr(operation, [0, 8], [0; 2], LAST));
     assert_cut_off(&node, &mock, &endpoint);
     assert!(!mock.has(DATA));
 }
 
 #[test]
 fn a_peer_that_oversteps_a_limit_is_cut_off() {
-    let announcement = words(&[1, 0, 1 << 20, 1]);
-    let long_offer = [announcement.clone(), vec![0; 513]].concat();
-    let many_pieces = [words(&[1, 0, 8, 1]), words(&[0, 8]).repeat(129)].concat();
-    for (count, kind, argument, body) in [
-        (5, MESSAGE, TAGGED_RENDEZVOUS, announcement),
-        (1, MESSAGE, TAGGED_RENDEZVOUS, long_offer),
-        (1, GET, 0, many_pieces),
-        (40, COMPACT, 1, vec![0; 4000]),
+    let many_pieces = [words(&[1, 0, 8, 1, 0]), words(&[0, 8]).repeat(129)].concat();
+    for (count, kind, body) in [
+        (5, MESSAGE, rts(1 << 20, &[])),
+        (1, MESSAGE, rts(1 << 20, &[0; 513])),
+        (1, GET, many_pieces),
+        (40, TAGGED, tagged(1, &[0; 4000])),
     ] {
         let node = node();
         let (mock, endpoint) = Mock::connected(&node);
-        (0..count).for_each(|_| mock.send(&node, kind, argument, &body));
+        (0..count).for_each(|_| mock.send(&node, kind, &body));
         assert_cut_off(&node, &mock, &endpoint);
     }
+}
+
+#[test]
+fn a_packet_out_of_sequence_ends_the_connection() {
+    let node = node();
+    let (mock, endpoint) = Mock::connected(&node);
+    mock.prefix.update(|prefix| prefix + NEXT_IN_SEQUENCE);
+    assert_cut_off(&node, &mock, &endpoint);
+}
+
+/// A loan that names `canary` in every way that two words can.
+fn forged_loans(canary: &[u8]) -> [[u64; 2]; 4] {
+    let (address, len) = (canary.as_ptr().addr() as u64, canary.len() as u64);
+    [[address, len], [len, address], [address, 0], [0, 0]]
+}
+
+#[test]
+fn no_packet_makes_a_sender_write_what_was_not_lent() {
+    const LEN: usize = 600_000;
+    let (node, canary) = (node(), vec![0; LEN]);
+    let (mock, endpoint) = Mock::connected(&node);
+    for loan in forged_loans(&canary) {
+        endpoint.send(1, vec![1; LEN], Notify::none()).unwrap();
+        let operation = word(&mock.next(&node, MESSAGE), MESSAGE_OPERATION);
+        mock.send(&node, RTR, &rtr(operation, [0, LEN as u64], loan, WRITE));
+        let status = *mock.next(&node, ACK).last().unwrap();
+        assert_ne!(status, 0);
+    }
+    assert!(std::hint::black_box(canary).iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn no_packet_makes_a_receiver_read_what_was_not_lent() {
+    const LOAN: u8 = u8::MAX;
+    let (node, secret) = (node(), vec![9; 1000]);
+    let (mock, _endpoint) = Mock::connected(&node);
+    for loan in forged_loans(&secret) {
+        node.recv(1, vec![0; 1000], node.notify(0)).unwrap();
+        mock.send(
+            &node,
+            MESSAGE,
+            &rts(1000, &[vec![LOAN], words(&loan)].concat()),
+        );
+        // It asks for packets instead, of which it gets one byte and then a failure.
+        let operation = word(&mock.next(&node, RTR), RTR_RECEIVER);
+        mock.send(&node, DATA, &[words(&[operation, 0]), vec![0, 1]].concat());
+        mock.send(&node, ACK, &[words(&[operation, 0]), vec![1]].concat());
+        let received = (&node, &mock).wait_for(|| node.queue.pop());
+        assert_eq!(received.result, Err(Error::InvalidKey));
+        assert!(!received.buffer.into_vec().contains(&9));
+    }
+}
+
+#[test]
+fn a_packet_counts_only_on_its_peers_interface() {
+    let node = Node::new(&only("shm", "memory").with("TLS", "shm,tcp"));
+    let (local, endpoint) = Mock::connected(&node);
+    let remote = Mock::on(&node, "tcp", "lo");
+    remote.prefix.set(local.prefix.get());
+    remote.send(&node, TAGGED, &tagged(1, b"posing"));
+    (&node, &remote).wait_until(|| node.count("dropped") == 1);
+
+    local.send(&node, TAGGED, &tagged(2, b"real"));
+    let message = (&node, &local).wait_for(|| node.peek(2));
+    assert_eq!((message.source, node.peek(1)), (endpoint.peer(), None));
+}
+
+#[test]
+fn a_hello_of_version_1_makes_no_peer() {
+    let node = node();
+    let mock = Mock::new(&node);
+    mock.send_whole(&node, HELLO, &mock.hello(1));
+    (&node, &mock).wait_until(|| node.count("dropped") == 1);
+    assert_eq!(node.count("peers"), 0);
+    mock.send_whole(&node, HELLO, &mock.hello(2));
+    (&node, &mock).wait_until(|| node.count("peers") == 1);
 }
 
 #[test]
@@ -88,7 +197,7 @@ fn connecting_gives_up_on_a_peer_that_never_answers() {
     let mock = Mock::new(&node);
     let endpoint = node.connect(&mock.address()).unwrap();
     endpoint.send(1, vec![1], node.notify(0)).unwrap();
-    mock.next(&node, super::mock::HELLO);
+    mock.next(&node, HELLO);
     // It sleeps, so the deadline must wake it.
     let sent = node
         .wait_for_completion(&node.queue, Some(deadline()))

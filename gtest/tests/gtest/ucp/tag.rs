@@ -1,6 +1,10 @@
 //! Tagged and untagged messages.
 
-use ucrux::ucp::{Access, Buffer, Callback, Envelope, Error, Level, Notify, Operation, Selector};
+use std::task::Poll;
+
+use ucrux::ucp::{
+    Access, Buffer, Callback, CompletionQueue, Envelope, Error, Level, Notify, Operation, Selector,
+};
 use ucrux_gtest::{Log, Progress, Target, contents, payload};
 
 use super::fixture::Duo;
@@ -345,4 +349,60 @@ pub(crate) fn callbacks_may_post_and_send(target: &Target) {
             (round, Ok(payload(round, 8)))
         );
     }
+}
+
+pub(crate) fn a_send_that_is_over_at_once_says_so(target: &Target) {
+    let duo = Duo::new(target);
+    let [short, _, long] = duo.one_size_of_each_kind();
+    let send = |len| {
+        duo.endpoint
+            .send_immediate(1, payload(1, len), duo.sent.notify(0))
+    };
+    duo.settle();
+    assert!(matches!(send(short), Ok(Poll::Ready(buffer)) if buffer.len() == short));
+    assert!(send(long).unwrap().is_pending());
+    for len in [short, long] {
+        duo.receiver
+            .recv(1, vec![0; long], duo.receiver.notify(0))
+            .unwrap();
+        assert!(duo.next_received().into_vec().unwrap() == payload(1, len));
+    }
+    assert_eq!(duo.next_sent().len, long);
+    duo.assert_at_rest();
+}
+
+pub(crate) fn an_abandoned_receive_puts_its_message_back(target: &Target) {
+    let duo = Duo::new(target);
+    let (receiver, first) = (&duo.receiver, CompletionQueue::new(1));
+    for len in duo.one_size_of_each_kind() {
+        for steps in 0..12 {
+            let id = receiver.recv(1, vec![0; len], first.notify(0)).unwrap();
+            for (seed, len) in [(1, len), (2, 5)] {
+                duo.endpoint
+                    .send(1, payload(seed, len), Notify::none())
+                    .unwrap();
+            }
+            (0..steps).for_each(|_| _ = duo.progress());
+            receiver.abandon(id);
+            if let Some(complete) = first.pop() {
+                receiver.put_back(complete).unwrap();
+            }
+            for (seed, len) in [(1, len), (2, 5)] {
+                receiver
+                    .recv(1, Buffer::up_to(len), receiver.notify(0))
+                    .unwrap();
+                let arrived = duo.next_received().into_vec().unwrap();
+                assert!(
+                    arrived == payload(seed, len),
+                    "{len} bytes, after {steps} steps"
+                );
+            }
+            assert!(
+                first
+                    .pop()
+                    .is_none_or(|it| it.result == Err(Error::Canceled))
+            );
+        }
+    }
+    duo.assert_at_rest();
 }

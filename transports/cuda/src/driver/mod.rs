@@ -33,7 +33,7 @@ pub(crate) enum Source {
 impl Source {
     /// One device stands for every GPU, since counting them would start the driver.
     pub(crate) fn devices(self, config: &Config) -> Result<Vec<Device>, SetupError> {
-        let mut device = Device::new("cuda");
+        let mut device = Device::local("cuda");
         device.memory_type = MemoryType::Cuda;
         match self {
             Self::System => {

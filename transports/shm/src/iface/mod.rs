@@ -1,7 +1,7 @@
 //! The interface's driver, and its data path.
 #![allow(unsafe_code)]
 
-mod chores;
+mod deferred;
 
 use std::{
     mem::MaybeUninit,
@@ -12,24 +12,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_ucs::{
-    record::write_short,
-    sys::{Poller, Process},
-};
+use ucrux_ucs::sys::Poller;
 use ucrux_uct::{
-    Access, AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
+    Access, AmId, Counters, Error, Iov, LoanKey, Memory, Remote, Result, SetupError, Span,
     transport::{
-        EndpointId, EndpointMap, Host, IfaceDriver, Inbox, MappedMemory, Packer, Reader, Readiness,
-        Ticket, gather_streaming,
+        CrossMemory, EndpointId, EndpointMap, Host, IfaceDriver, Inbox, Lent, MappedMemory, Packer,
+        Reader, Readiness, Ticket, gather_short, gather_streaming,
     },
 };
 
 use crate::{
+    cma::{Cma, Table},
     domain::Domain,
+    handshake::{Hello, IfaceAddress, Listener, Token},
     inbound::{Inbound, Sleep},
     outbound::Outbound,
-    rendezvous::{Hello, IfaceAddress, Listener, Token},
-    ring::{Duty, LARGE},
+    ring::{LARGE, Signal},
 };
 
 /// The longest sleep while something must be retried that no descriptor announces.
@@ -43,11 +41,13 @@ pub(crate) struct Driver {
     unsettled: Vec<EndpointId>,
     listener: Listener,
     inbound: Inbound,
-    next_lane_sweep: Instant,
+    next_poll_sweep: Instant,
     next_ring_sweep: Instant,
     /// Whether a ring may have grown since the last sweep.
     rings_need_sweep: bool,
     address: IfaceAddress,
+    /// `None` if single copies are turned off.
+    loans: Option<Rc<Table>>,
     poller: Rc<Poller>,
     domain: Domain,
     host: Host,
@@ -57,16 +57,19 @@ impl Driver {
     pub(crate) fn open(domain: Domain, host: Host) -> Result<Self, SetupError> {
         let poller = Rc::new(Poller::new()?);
         let address = IfaceAddress::generate(&domain.locale)?;
+        let loans = domain.single_copy.then(Table::open).transpose()?;
+        let loan_table = loans.as_ref().map_or(0, |table| table.address());
         Ok(Self {
             endpoints: EndpointMap::default(),
             waiting: Vec::new(),
             unsettled: Vec::new(),
-            inbound: Inbound::new(&domain, Rc::clone(&poller), host.clone())?,
+            inbound: Inbound::new(&domain, loan_table, Rc::clone(&poller), host.clone())?,
             listener: Listener::open(&domain.locale, &address, &poller)?,
-            next_lane_sweep: Instant::now(),
+            next_poll_sweep: Instant::now(),
             next_ring_sweep: Instant::now(),
             rings_need_sweep: false,
             address,
+            loans,
             poller,
             domain,
             host,
@@ -86,8 +89,8 @@ impl Driver {
     ) -> Result<usize> {
         // SAFETY: the caller vouches for `write`.
         match unsafe { self.endpoints[id].send_with(am, room, write) } {
-            Ok((len, duty)) => {
-                self.discharge(id, duty);
+            Ok((len, signal)) => {
+                self.after_send(id, signal);
                 Ok(len)
             }
             Err(Error::NoResource) => Err(self.busy(id)),
@@ -95,23 +98,23 @@ impl Driver {
         }
     }
 
-    /// Sends a message of the short layout that is too long for the express lane to pay.
+    /// Sends a message of the short layout that is too long for the send window to pay.
     #[inline(never)]
     fn am_long(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> Result<()> {
         let len = size_of::<u64>() + payload.len();
-        let write = |to: &mut [MaybeUninit<u8>], _| Ok(write_short(to, header, payload));
+        let write = |to: &mut [MaybeUninit<u8>], _| gather_short(header, payload, to);
         // SAFETY: `write` initializes all `len` bytes.
         unsafe { self.send_with(id, am, len, write) }.map(drop)
     }
 
     /// Does what follows each send through the driver.
     #[inline]
-    fn discharge(&mut self, id: EndpointId, duty: Duty) {
-        // A sweep closes the express lanes, so the first send after it comes this way.
+    fn after_send(&mut self, id: EndpointId, signal: Signal) {
+        // A sweep closes the send windows, so the first send after it comes this way.
         if !self.rings_need_sweep {
             self.rings_need_sweep = true;
         }
-        if duty == Duty::Attend {
+        if signal == Signal::Wanted {
             self.attend(id);
         }
     }
@@ -137,6 +140,12 @@ impl Driver {
         if outbound.end.is_some() && !had_ended {
             self.unsettled.push(id);
         }
+    }
+
+    fn cma(&mut self, id: EndpointId) -> Result<&mut Cma, SetupError> {
+        self.step(id, Outbound::fetch_welcome);
+        let table = self.loans.as_ref().ok_or(Error::Unsupported)?;
+        self.endpoints[id].cma((self.address.name, table))
     }
 
     /// Out of line, so that an idle poll saves no registers.
@@ -182,7 +191,7 @@ unsafe impl IfaceDriver for Driver {
             geometry: self.domain.geometry,
             obeys_barrier: self.domain.barrier.is_some(),
         };
-        let local = (id.index(), self.host.express_lane(id));
+        let local = (id.index(), self.host.send_window(id));
         let outbound = Outbound::open(local, &self.poller, (route, peer.name), hello)?;
         if outbound.is_calling() {
             self.unsettled.push(id);
@@ -206,10 +215,10 @@ unsafe impl IfaceDriver for Driver {
         if payload.len() >= LARGE {
             return self.am_long(id, am, header, payload);
         }
-        let Some(duty) = self.endpoints[id].send_short(am, header, payload) else {
+        let Some(signal) = self.endpoints[id].send_short(am, header, payload) else {
             return Err(self.busy(id));
         };
-        self.discharge(id, duty);
+        self.after_send(id, signal);
         Ok(())
     }
 
@@ -265,9 +274,8 @@ unsafe impl IfaceDriver for Driver {
         Ok(())
     }
 
-    fn peer_process(&self, id: EndpointId) -> Result<Option<Process>, SetupError> {
-        let wanted = self.domain.single_copy;
-        wanted.then(|| self.endpoints[id].process()).transpose()
+    fn cross_memory(&mut self) -> Option<&mut dyn CrossMemory> {
+        self.loans.is_some().then_some(self)
     }
 
     fn readiness(&mut self, id: EndpointId) -> Readiness {
@@ -313,7 +321,7 @@ unsafe impl IfaceDriver for Driver {
         };
         let deadlines = [
             must_retry.then(|| Instant::now() + RETRY),
-            self.inbound.needs_sweep().then_some(self.next_lane_sweep),
+            self.inbound.needs_sweep().then_some(self.next_poll_sweep),
             self.rings_need_sweep.then_some(self.next_ring_sweep),
             self.listener.deadline(),
         ];
@@ -348,6 +356,33 @@ impl MappedMemory for Driver {
             ),
             None => Err(self.busy(id)),
         }
+    }
+}
+
+// SAFETY: `Cma` checks each copy against the record that the loan's owner has published.
+unsafe impl CrossMemory for Driver {
+    fn check_loans(&mut self, id: EndpointId) -> Result<(), SetupError> {
+        self.cma(id).map(drop)
+    }
+
+    fn lend(
+        &mut self,
+        id: EndpointId,
+        memory: Memory,
+        right: Access,
+    ) -> Result<Box<dyn Lent>, SetupError> {
+        self.cma(id)?.lend(memory, right)
+    }
+
+    fn copy(
+        &mut self,
+        id: EndpointId,
+        right: Access,
+        local: Span<'_>,
+        key: LoanKey,
+        offset: usize,
+    ) -> Result<usize, SetupError> {
+        self.cma(id)?.copy(right, local, key, offset)
     }
 }
 

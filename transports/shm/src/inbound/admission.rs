@@ -1,4 +1,4 @@
-//! From a caller that has shown the secret to an open lane.
+//! From a caller that has shown the secret to a ring that is read.
 
 use std::os::fd::AsFd;
 
@@ -6,23 +6,23 @@ use rustix::io::Errno;
 use ucrux_ucs::sys::Interest;
 use ucrux_uct::SetupError;
 
-use super::{BELL_GROUPS, FIRST_SHARE, Inbound, Lane};
+use super::{BELL_GROUPS, FIRST_SHARE, Inbound, InboundRing};
 use crate::{
     domain::Domain,
+    handshake::{Admission, Answer, Caller, Hello, Socket, Token, Welcome},
     memory::RingMemory,
-    rendezvous::{Admission, Answer, Caller, Hello, Socket, Token, Welcome},
     ring::Consumer,
 };
 
 /// A caller whose ring is mapped, and who has not been welcomed.
-pub(super) struct Guest {
+pub(super) struct Unwelcomed {
     socket: Socket,
     hello: Hello,
     pub(super) ring: Consumer<RingMemory>,
 }
 
 impl Inbound {
-    /// Opens a lane for a caller, now or when its welcome can be sent.
+    /// Opens a ring for a caller, now or when its welcome can be sent.
     pub(crate) fn admit(&mut self, domain: &Domain, caller: Caller) -> Admission {
         let Caller {
             socket,
@@ -35,7 +35,7 @@ impl Inbound {
         };
         self.welcome(
             domain,
-            Guest {
+            Unwelcomed {
                 socket,
                 hello,
                 ring,
@@ -44,59 +44,60 @@ impl Inbound {
     }
 
     /// Tries again to welcome the callers that wait, and gives `refuse` those that cannot be.
-    pub(crate) fn welcome_guests(
+    pub(crate) fn retry_welcomes(
         &mut self,
         domain: &Domain,
         mut refuse: impl FnMut(Socket, &SetupError),
     ) {
-        for guest in std::mem::take(&mut self.guests) {
-            if let Err((socket, reason)) = self.welcome(domain, guest) {
+        for caller in std::mem::take(&mut self.unwelcomed) {
+            if let Err((socket, reason)) = self.welcome(domain, caller) {
                 refuse(socket, &reason);
             }
         }
     }
 
-    fn welcome(&mut self, domain: &Domain, guest: Guest) -> Admission {
-        let key = self.lanes.vacant_key();
-        let token = Token::Lane(key as u32).to_bits();
-        if let Err(error) = self.poller.add(&guest.socket, token, Interest::Read) {
-            return Err((guest.socket, SetupError::os("watch a socket", error)));
+    fn welcome(&mut self, domain: &Domain, caller: Unwelcomed) -> Admission {
+        let key = self.rings.vacant_key();
+        let token = Token::Ring(key as u32).to_bits();
+        if let Err(error) = self.poller.add(&caller.socket, token, Interest::Read) {
+            return Err((caller.socket, SetupError::os("watch a socket", error)));
         }
         let answer = Answer::welcome(Welcome {
             bell_group: (key % BELL_GROUPS) as u8,
             arena_stamp: domain.arena.stamp(),
+            loan_table: self.loan_table,
         });
         let files = [self.bell_file.as_fd(), domain.arena.file()];
-        match guest.socket.send(&answer, &files) {
+        match caller.socket.send(&answer, &files) {
             // A caller that has left already still has messages to deliver.
             Ok(()) | Err(Errno::PIPE | Errno::CONNRESET) => {}
-            Err(Errno::TOOMANYREFS) if !guest.socket.take_wake_ups() => {}
+            Err(Errno::TOOMANYREFS) if !caller.socket.take_wake_ups() => {}
             Err(error) => {
-                self.poller.remove(&guest.socket);
+                self.poller.remove(&caller.socket);
                 if error != Errno::TOOMANYREFS {
                     let reason = SetupError::os("pass memory files to a peer", error);
-                    return Err((guest.socket, reason));
+                    return Err((caller.socket, reason));
                 }
-                self.guests.push(guest);
+                self.unwelcomed.push(caller);
                 return Ok(());
             }
         }
-        self.open_lane(guest);
+        self.open_ring(caller);
         Ok(())
     }
 
-    fn open_lane(
+    fn open_ring(
         &mut self,
-        Guest {
+        Unwelcomed {
             socket,
             hello,
             ring,
-        }: Guest,
+        }: Unwelcomed,
     ) {
-        self.vigil = None;
+        self.cached_poll = None;
         ring.claim();
-        let key = self.lanes.insert(Lane {
-            ring,
+        let key = self.rings.insert(InboundRing {
+            consumer: ring,
             polled: false,
             listed: false,
             was_empty: false,
@@ -110,7 +111,7 @@ impl Inbound {
             socket,
         });
         self.by_sender.insert((hello.sender, key));
-        self.to_visit.reserve(self.lanes.len());
+        self.to_visit.reserve(self.rings.len());
         self.enlist(key);
     }
 }

@@ -1,4 +1,4 @@
-//! The receiving ends of an interface: a lane for each endpoint that sends to it.
+//! The receiving ends of an interface: a ring for each endpoint that sends to it.
 #![allow(unsafe_code)]
 
 mod admission;
@@ -20,36 +20,36 @@ use ucrux_uct::{
     transport::{EndpointId, Host, Inbox},
 };
 
-use self::admission::Guest;
+use self::admission::Unwelcomed;
 pub(crate) use self::quiet::Sleep;
 use crate::{
     barrier::HeavyBarrier,
     domain::Domain,
+    handshake::Socket,
     memory::{BellMemory, RingMemory},
-    rendezvous::Socket,
-    ring::{Bell, Consumer, Run},
+    ring::{Bell, Consumer, Run, record},
 };
 
 const BELL_GROUPS: usize = Bell::<AtomicU64>::GROUPS;
-/// A lane that carries this many messages between two sleeps is worth polling, and so worth the
+/// A ring that carries this many messages between two sleeps is worth polling, and so worth the
 /// heavy barrier that ends polling.
 const BUSY_STREAK: usize = 16;
-/// The most messages taken from a lane that was just caught up with. Looking further would take
+/// The most messages taken from a ring that was just caught up with. Looking further would take
 /// cache lines that the sender is about to write.
 const FIRST_SHARE: u16 = 32;
 
-struct Lane {
-    ring: Consumer<RingMemory>,
+struct InboundRing {
+    consumer: Consumer<RingMemory>,
     polled: bool,
-    /// Whether it is in the list of lanes to visit.
+    /// Whether it is in the list of rings to visit.
     listed: bool,
     /// Whether it is polled, and the last visit found nothing.
     was_empty: bool,
-    /// The most messages for the next visit. It doubles while the lane has a backlog.
+    /// The most messages for the next visit. It doubles while the ring has a backlog.
     share: u16,
     /// Whether it may be polled: both sides must take part in heavy barriers.
     pollable: bool,
-    /// The sender is gone, so the lane goes once it is empty.
+    /// The sender is gone, so the ring goes once it is empty.
     ending: bool,
     /// Messages since it became signalled, and the sleep that they follow.
     streak: (usize, u64),
@@ -61,17 +61,17 @@ struct Lane {
     socket: Socket,
 }
 
-impl Lane {
+impl InboundRing {
     #[inline(always)]
     fn lend(&self, run: Run, inbox: &mut Inbox) {
         let first = self
-            .ring
+            .consumer
             .medium()
             .payload(run.position, run.offset, run.len);
         // SAFETY: the length was checked, and each record starts inside the ring. The sender leaves
-        // them alone until they are released, in the next poll or a tick; a lane is dropped only by
+        // them alone until they are released, in the next poll or a tick; a ring is dropped only by
         // a poll that takes nothing from it.
-        unsafe { inbox.push_records(run.id, first, run.count) };
+        unsafe { inbox.push_run(run.id, first, record::footprint(run.len), run.count) };
     }
 
     #[cold]
@@ -83,65 +83,72 @@ impl Lane {
         };
         self.streak = (earlier + usize::from(messages), sleeps);
         if self.streak.0 >= BUSY_STREAK {
-            self.ring.waive_signals();
+            self.consumer.waive_signals();
             self.polled = true;
         }
     }
 
     fn release(&mut self) {
-        if self.ring.release() {
+        if self.consumer.release() {
             self.socket.wake_peer();
         }
     }
 }
 
-fn lanes_from(by_sender: &BTreeSet<(u64, usize)>, sender: u64) -> impl Iterator<Item = usize> {
+fn rings_from(by_sender: &BTreeSet<(u64, usize)>, sender: u64) -> impl Iterator<Item = usize> {
     let entries = by_sender.range((sender, 0)..=(sender, usize::MAX));
     entries.map(|&(_, key)| key)
 }
 
-/// The one lane in use, while it is polled and empty. It spares an idle poll the walk to its ring.
+/// The one ring in use, while it is polled and empty. It spares an idle poll the walk to its ring.
 #[derive(Clone, Copy)]
-struct Vigil {
-    lane: NonNull<Lane>,
+struct CachedPoll {
+    ring: NonNull<InboundRing>,
     header: NonNull<AtomicU64>,
     reply_to: Option<EndpointId>,
 }
 
 pub(crate) struct Inbound {
-    /// Ended by every method that touches a lane.
-    vigil: Option<Vigil>,
+    /// Cleared by every method that touches a ring.
+    cached_poll: Option<CachedPoll>,
     bell: BellMemory,
-    /// Polled lanes, and signalled ones until they are found empty. The first has the next turn.
+    /// Polled rings, and signalled ones until they are found empty. The first has the next turn.
     to_visit: Vec<usize>,
-    lanes: Slab<Lane>,
-    /// Each lane's sender and key.
+    rings: Slab<InboundRing>,
+    /// Each ring's sender and key.
     by_sender: BTreeSet<(u64, usize)>,
     max_poll: u16,
     credit_is_due: bool,
-    /// Whether a lane has carried anything since the last sweep.
+    /// Whether a ring has carried anything since the last sweep.
     needs_sweep: bool,
     sleeps: u64,
     barrier: Option<HeavyBarrier>,
     bell_file: OwnedFd,
+    /// What callers are welcomed with.
+    loan_table: u64,
     poller: Rc<Poller>,
     host: Host,
     /// The newest endpoint to each peer, by the peer's name.
     ways_back: AHashMap<u64, EndpointId>,
     /// They wait until the kernel lets this user pass more files.
-    guests: Vec<Guest>,
+    unwelcomed: Vec<Unwelcomed>,
     barriers_issued: u64,
-    corrupt_lanes: u64,
+    corrupt_rings: u64,
 }
 
 impl Inbound {
-    pub(crate) fn new(domain: &Domain, poller: Rc<Poller>, host: Host) -> Result<Self, SetupError> {
+    pub(crate) fn new(
+        domain: &Domain,
+        loan_table: u64,
+        poller: Rc<Poller>,
+        host: Host,
+    ) -> Result<Self, SetupError> {
         let (bell, bell_file) = BellMemory::create()?;
         Ok(Self {
-            vigil: None,
+            cached_poll: None,
             bell,
             to_visit: Vec::new(),
-            lanes: Slab::new(),
+            rings: Slab::new(),
             by_sender: BTreeSet::new(),
             max_poll: domain.max_poll,
             credit_is_due: false,
@@ -149,87 +156,88 @@ impl Inbound {
             sleeps: 0,
             barrier: domain.barrier,
             bell_file,
+            loan_table,
             poller,
             host,
             ways_back: AHashMap::new(),
-            guests: Vec::new(),
+            unwelcomed: Vec::new(),
             barriers_issued: 0,
-            corrupt_lanes: 0,
+            corrupt_rings: 0,
         })
     }
 
     /// Notes the endpoint on which messages from the interface named `peer` are likely answered.
     pub(crate) fn learn_way_back(&mut self, peer: u64, endpoint: EndpointId) {
-        self.vigil = None;
+        self.cached_poll = None;
         self.ways_back.insert(peer, endpoint);
-        for key in lanes_from(&self.by_sender, peer) {
-            self.lanes[key].reply_to = Some(endpoint);
+        for key in rings_from(&self.by_sender, peer) {
+            self.rings[key].reply_to = Some(endpoint);
         }
     }
 
-    /// Lanes may keep the stale id, since it is only ever a hint.
+    /// InboundRings may keep the stale id, since it is only ever a hint.
     pub(crate) fn forget_way_back(&mut self, peer: u64) {
         self.ways_back.remove(&peer);
     }
 
     fn enlist(&mut self, key: usize) {
-        if !std::mem::replace(&mut self.lanes[key].listed, true) {
+        if !std::mem::replace(&mut self.rings[key].listed, true) {
             self.to_visit.push(key);
         }
     }
 
-    /// Handles a wake-up or a hang-up on a lane's socket.
+    /// Handles a wake-up or a hang-up on a ring's socket.
     pub(crate) fn socket_ready(&mut self, key: usize) {
-        self.vigil = None;
-        let Some(lane) = self.lanes.get_mut(key) else {
+        self.cached_poll = None;
+        let Some(ring) = self.rings.get_mut(key) else {
             return;
         };
-        if !lane.socket.take_wake_ups() {
-            self.poller.remove(&lane.socket);
-            (lane.ending, lane.polled, lane.pollable) = (true, false, false);
+        if !ring.socket.take_wake_ups() {
+            self.poller.remove(&ring.socket);
+            (ring.ending, ring.polled, ring.pollable) = (true, false, false);
         }
         self.enlist(key);
     }
 
     /// Does the whole poll in the two cases that latency depends on: nothing has arrived, or one
-    /// message ends the silence of the only lane in use. Otherwise it does nothing, and says so.
+    /// message ends the silence of the only ring in use. Otherwise it does nothing, and says so.
     #[inline(always)]
     pub(crate) fn poll_quickly(&mut self, inbox: &mut Inbox) -> bool {
         if self.bell.is_rung() {
             return false;
         }
-        let Some(Vigil {
-            mut lane,
+        let Some(CachedPoll {
+            mut ring,
             header,
             reply_to,
-        }) = self.vigil
+        }) = self.cached_poll
         else {
             return self.to_visit.is_empty();
         };
-        // SAFETY: whatever moves or drops a lane ends the vigil first.
+        // SAFETY: whatever moves or drops a ring clears the cached poll first.
         if unsafe { header.as_ref() }.load(Ordering::Relaxed) == 0 {
             return true;
         }
         if let Some(endpoint) = reply_to {
             self.host.expect_reply(endpoint);
         }
-        self.vigil = None;
-        // SAFETY: as above; and `self` is borrowed mutably, so nothing else refers to the lane.
-        let lane = unsafe { lane.as_mut() };
-        lane.was_empty = false;
-        let Some(run) = lane.ring.take(1) else {
+        self.cached_poll = None;
+        // SAFETY: as above; and `self` is borrowed mutably, so nothing else refers to the ring.
+        let ring = unsafe { ring.as_mut() };
+        ring.was_empty = false;
+        let Some(run) = ring.consumer.take(1) else {
             return false;
         };
-        lane.lend(run, inbox);
-        self.credit_is_due |= lane.ring.credit_is_due();
+        ring.lend(run, inbox);
+        self.credit_is_due |= ring.consumer.credit_is_due();
         self.needs_sweep = true;
         true
     }
 
-    /// Lends arrived messages to `inbox`, a fair share from each lane.
+    /// Lends arrived messages to `inbox`, a fair share from each ring.
     #[inline]
     pub(crate) fn poll(&mut self, inbox: &mut Inbox) {
-        self.vigil = None;
+        self.cached_poll = None;
         if self.credit_is_due {
             self.return_credit();
         }
@@ -246,47 +254,47 @@ impl Inbound {
         }
     }
 
-    /// Takes a lane's share of messages, and tells whether to visit it again.
+    /// Takes a ring's share of messages, and tells whether to visit it again.
     #[inline(always)]
     fn visit(&mut self, key: usize, inbox: &mut Inbox) -> bool {
-        let lane = &mut self.lanes[key];
+        let ring = &mut self.rings[key];
         // A message that ends a silence is usually alone. Looking for another would fetch a cache
         // line from the sender, and delay the reply by that much.
-        let most = if lane.was_empty {
+        let most = if ring.was_empty {
             1
         } else {
-            lane.share.min(self.max_poll)
+            ring.share.min(self.max_poll)
         };
         let mut taken = 0;
-        while let Some(run) = lane.ring.take(most - taken) {
-            lane.lend(run, inbox);
+        while let Some(run) = ring.consumer.take(most - taken) {
+            ring.lend(run, inbox);
             taken += run.count;
-            if taken == most || inbox.room() == 0 || lane.ring.credit_is_due() {
+            if taken == most || inbox.room() == 0 || ring.consumer.credit_is_due() {
                 break;
             }
         }
-        lane.was_empty = taken == 0 && lane.polled;
-        lane.share = match taken == most || lane.ring.credit_is_due() {
+        ring.was_empty = taken == 0 && ring.polled;
+        ring.share = match taken == most || ring.consumer.credit_is_due() {
             true => most.saturating_mul(2).max(FIRST_SHARE),
             false => FIRST_SHARE,
         };
         if taken == 0 {
-            let stays = lane.polled && !lane.ring.is_corrupt();
+            let stays = ring.polled && !ring.consumer.is_corrupt();
             if stays && self.to_visit.len() == 1 {
-                let (header, reply_to) = (lane.ring.next_header().into(), lane.reply_to);
-                let lane = lane.into();
-                self.vigil = Some(Vigil {
-                    lane,
+                let (header, reply_to) = (ring.consumer.next_header().into(), ring.reply_to);
+                let ring = ring.into();
+                self.cached_poll = Some(CachedPoll {
+                    ring,
                     header,
                     reply_to,
                 });
             }
             return stays;
         }
-        self.credit_is_due |= lane.ring.credit_is_due();
+        self.credit_is_due |= ring.consumer.credit_is_due();
         self.needs_sweep = true;
-        if !lane.polled && lane.pollable {
-            lane.count_toward_polling(taken, self.sleeps);
+        if !ring.polled && ring.pollable {
+            ring.count_toward_polling(taken, self.sleeps);
         }
         true
     }
@@ -294,11 +302,11 @@ impl Inbound {
     #[cold]
     fn answer_bell(&mut self) {
         for group in self.bell.answer() {
-            for key in (group..self.lanes.capacity()).step_by(BELL_GROUPS) {
+            for key in (group..self.rings.capacity()).step_by(BELL_GROUPS) {
                 if self
-                    .lanes
+                    .rings
                     .get(key)
-                    .is_some_and(|lane| lane.ring.has_record())
+                    .is_some_and(|ring| ring.consumer.has_record())
                 {
                     self.enlist(key);
                 }
@@ -306,21 +314,21 @@ impl Inbound {
         }
     }
 
-    /// Stops visiting a lane that gave nothing, and drops it if nothing more can come.
+    /// Stops visiting a ring that gave nothing, and drops it if nothing more can come.
     #[cold]
     fn retire(&mut self, turn: usize) {
         let key = self.to_visit[turn];
-        let lane = &mut self.lanes[key];
-        let corrupt = lane.ring.is_corrupt();
+        let ring = &mut self.rings[key];
+        let corrupt = ring.consumer.is_corrupt();
         self.to_visit.remove(turn);
-        lane.listed = false;
+        ring.listed = false;
         if corrupt {
-            self.corrupt_lanes += 1;
+            self.corrupt_rings += 1;
             tracing::warn!("dropped an shm connection whose message is longer than it promised");
         }
-        if corrupt || lane.ending {
-            self.by_sender.remove(&(lane.sender, key));
-            self.poller.remove(self.lanes.remove(key).socket);
+        if corrupt || ring.ending {
+            self.by_sender.remove(&(ring.sender, key));
+            self.poller.remove(self.rings.remove(key).socket);
         }
     }
 
@@ -329,37 +337,41 @@ impl Inbound {
     fn return_credit(&mut self) {
         self.credit_is_due = false;
         for &key in &self.to_visit {
-            let lane = &mut self.lanes[key];
-            if lane.ring.credit_is_due() {
-                lane.release();
+            let ring = &mut self.rings[key];
+            if ring.consumer.credit_is_due() {
+                ring.release();
             }
         }
     }
 
     /// Tells whether messages from the interface named `sender` have yet to be delivered, and sees
     /// that they will be: a sender may have died before it rang the bell.
-    pub(crate) fn collect_mail_from(&mut self, sender: u64) -> bool {
-        let has_mail = |&key: &usize| self.lanes[key].ring.has_record();
-        let Some(key) = lanes_from(&self.by_sender, sender).find(has_mail) else {
+    pub(crate) fn has_undelivered_from(&mut self, sender: u64) -> bool {
+        let has_message = |&key: &usize| self.rings[key].consumer.has_record();
+        let Some(key) = rings_from(&self.by_sender, sender).find(has_message) else {
             return false;
         };
-        self.vigil = None;
+        self.cached_poll = None;
         self.enlist(key);
         true
     }
 
     pub(crate) fn counters(&self, counters: &mut Counters) {
-        let polled = self.lanes.iter().filter(|(_, lane)| lane.polled).count();
-        counters.push("lanes", self.lanes.len() as u64);
-        counters.push("lanes_polled", polled as u64);
-        counters.push("lanes_corrupt", self.corrupt_lanes);
+        let polled = self.rings.iter().filter(|(_, ring)| ring.polled).count();
+        counters.push("rings", self.rings.len() as u64);
+        counters.push("rings_polled", polled as u64);
+        counters.push("rings_corrupt", self.corrupt_rings);
         counters.push("heavy_barriers", self.barriers_issued);
     }
 }
 
 impl Drop for Inbound {
     fn drop(&mut self) {
-        self.lanes.iter().for_each(|(_, lane)| lane.ring.close());
-        self.guests.iter().for_each(|guest| guest.ring.close());
+        self.rings
+            .iter()
+            .for_each(|(_, ring)| ring.consumer.close());
+        self.unwelcomed
+            .iter()
+            .for_each(|caller| caller.ring.close());
     }
 }

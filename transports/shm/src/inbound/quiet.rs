@@ -1,6 +1,6 @@
-//! Ending the polling of lanes: those that have gone silent, and all of them before a sleep.
+//! Ending the polling of rings: those that have gone silent, and all of them before a sleep.
 
-use super::{Inbound, Lane};
+use super::{Inbound, InboundRing};
 use crate::barrier::HeavyBarrier;
 
 /// How a receiver may sleep.
@@ -17,35 +17,35 @@ impl Inbound {
         self.needs_sweep
     }
 
-    /// Returns all credit, so that senders can free quiet rings, and stops polling lanes that were
+    /// Returns all credit, so that senders can free quiet rings, and stops polling rings that were
     /// silent since the last sweep. One is kept if no other is in use: a lone peer costs no more
     /// than the bell does.
     pub(crate) fn sweep(&mut self) {
         if !std::mem::take(&mut self.needs_sweep) {
             return;
         }
-        let is_silent = |lane: &Lane| lane.swept_at == lane.ring.position();
-        let polled = || self.lanes.iter().filter(|(_, lane)| lane.polled);
+        let is_silent = |ring: &InboundRing| ring.swept_at == ring.consumer.position();
+        let polled = || self.rings.iter().filter(|(_, ring)| ring.polled);
         let kept = polled()
-            .all(|(_, lane)| is_silent(lane))
+            .all(|(_, ring)| is_silent(ring))
             .then(|| polled().next());
         let kept = kept.flatten().map(|(key, _)| key);
-        self.stop_polling(|key, lane| is_silent(lane) && Some(key) != kept);
-        for (_, lane) in self.lanes.iter_mut().filter(|(_, lane)| !is_silent(lane)) {
-            lane.swept_at = lane.ring.position();
-            lane.release();
+        self.stop_polling(|key, ring| is_silent(ring) && Some(key) != kept);
+        for (_, ring) in self.rings.iter_mut().filter(|(_, ring)| !is_silent(ring)) {
+            ring.swept_at = ring.consumer.position();
+            ring.release();
             self.needs_sweep = true;
         }
     }
 
-    /// Makes the chosen polled lanes signalled. They stay listed, which gives them their last look.
-    fn stop_polling(&mut self, chosen: impl Fn(usize, &Lane) -> bool) -> bool {
-        self.vigil = None;
-        let is_chosen = |key, lane: &Lane| lane.polled && chosen(key, lane);
+    /// Makes the chosen polled rings signalled. They stay listed, which gives them their last look.
+    fn stop_polling(&mut self, chosen: impl Fn(usize, &InboundRing) -> bool) -> bool {
+        self.cached_poll = None;
+        let is_chosen = |key, ring: &InboundRing| ring.polled && chosen(key, ring);
         let mut any = false;
         for &key in &self.to_visit {
-            if is_chosen(key, &self.lanes[key]) {
-                self.lanes[key].ring.ask_for_signals();
+            if is_chosen(key, &self.rings[key]) {
+                self.rings[key].consumer.ask_for_signals();
                 any = true;
             }
         }
@@ -55,9 +55,9 @@ impl Inbound {
         self.barriers_issued += 1;
         let settled = self.barrier.is_some_and(HeavyBarrier::issue);
         for &key in self.to_visit.iter().filter(|_| settled) {
-            let lane = &mut self.lanes[key];
-            if is_chosen(key, lane) {
-                (lane.polled, lane.streak.0) = (false, 0);
+            let ring = &mut self.rings[key];
+            if is_chosen(key, ring) {
+                (ring.polled, ring.streak.0) = (false, 0);
             }
         }
         settled
@@ -65,18 +65,18 @@ impl Inbound {
 
     /// Makes every sender wake this side, and tells whether it is safe to sleep.
     pub(crate) fn arm(&mut self) -> Sleep {
-        let has_mail = |this: &Self| {
-            let mut listed = this.to_visit.iter().map(|&key| &this.lanes[key]);
-            listed.any(|lane| lane.ending || lane.ring.has_record())
+        let has_message = |this: &Self| {
+            let mut listed = this.to_visit.iter().map(|&key| &this.rings[key]);
+            listed.any(|ring| ring.ending || ring.consumer.has_record())
         };
-        if has_mail(self) {
+        if has_message(self) {
             return Sleep::No;
         }
         let settled = self.stop_polling(|_, _| true);
         self.sleeps += 1;
-        if !self.bell.fall_asleep(self.sleeps) || has_mail(self) {
+        if !self.bell.fall_asleep(self.sleeps) || has_message(self) {
             Sleep::No
-        } else if settled && self.guests.is_empty() {
+        } else if settled && self.unwelcomed.is_empty() {
             Sleep::Soundly
         } else {
             Sleep::Briefly

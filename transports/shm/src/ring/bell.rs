@@ -2,9 +2,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use ucrux_ucs::record::Word;
-
-use super::medium::Lone;
+use super::{medium::Lone, record::Word};
 
 /// One per consumer, shared with all its producers. It starts as zero.
 #[derive(Default)]

@@ -2,13 +2,13 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use ucrux_ucs::{
-    racy::LINE,
-    record::{Word, decode},
-};
+use ucrux_ucs::racy::LINE;
 use ucrux_uct::AmId;
 
-use super::{FETCHED_EARLY, Medium, SPACED, attention, footprint, payload_offset};
+use super::{
+    FETCHED_EARLY, Medium, SPACED, attention, footprint, payload_offset,
+    record::{Word, decode},
+};
 
 /// Credit returns in this many parts per lap, so the line that carries it rarely changes hands.
 const CREDIT_PARTS: u64 = 8;

@@ -2,12 +2,10 @@
 
 use std::sync::atomic::Ordering;
 
-use ucrux_ucs::{
-    racy::{prefetch_for_read, prefetch_for_write},
-    record::Word,
-};
+use ucrux_ucs::racy::{prefetch_for_read, prefetch_for_write};
 
 use super::Geometry;
+use super::record::Word;
 
 /// A word with its cache line, and the one that is prefetched with it, to itself.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 //!
 //! # Records
 //!
-//! The ring holds [records](ucrux_ucs::record). A header is never zero, and the
+//! The ring holds [records](record). A header is never zero, and the
 //! producer zeroes the next header's place before it publishes one. So the consumer finds a small
 //! message and the news of it in one cache line, and neither side shares an index per message.
 //! Positions only grow. A record that passes the ring's end runs on into spare room behind it.
@@ -26,14 +26,14 @@ mod bell;
 mod consumer;
 mod medium;
 mod producer;
+pub(crate) mod record;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use bell::Bell;
 pub(crate) use consumer::{Consumer, Run};
 pub(crate) use medium::{Control, Medium};
-pub(crate) use producer::{Duty, Producer};
-use ucrux_ucs::record;
+pub(crate) use producer::{Producer, Signal};
 
 pub(crate) const ALIGNMENT: u64 = record::ALIGNMENT as u64;
 

@@ -2,14 +2,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use ucrux_ucs::{
-    racy::LINE,
-    record::{self, Word},
-};
+use ucrux_ucs::racy::LINE;
 use ucrux_uct::AmId;
 
 use super::{
     ALIGNMENT, FETCHED_EARLY, LARGE, Medium, SPACED, SPACING, attention, footprint, payload_offset,
+    record::{self, Word},
     widest_footprint,
 };
 
@@ -17,13 +15,13 @@ use super::{
 /// consumer together, instead of one on the critical path of every fourth message.
 const CLEAR_AHEAD: u64 = 2048;
 
-/// What the producer owes after publishing.
+/// Whether the consumer must be told of a message that was just published.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
-pub(crate) enum Duty {
-    None,
+pub(crate) enum Signal {
+    Unneeded,
     /// Ask [`Producer::must_ring`].
-    Attend,
+    Wanted,
 }
 
 pub(crate) struct Producer<M> {
@@ -100,7 +98,7 @@ impl<M: Medium> Producer<M> {
 
     /// Publishes the payload written at [`position`](Self::position), which was prepared for.
     #[inline]
-    pub(crate) fn publish(&mut self, id: AmId, len: usize) -> Duty {
+    pub(crate) fn publish(&mut self, id: AmId, len: usize) -> Signal {
         self.publish_up_to(
             self.position + footprint(len),
             record::encode(id.get(), len),
@@ -108,11 +106,11 @@ impl<M: Medium> Producer<M> {
     }
 
     #[inline]
-    fn publish_up_to(&mut self, end: u64, header: u64) -> Duty {
+    fn publish_up_to(&mut self, end: u64, header: u64) -> Signal {
         let position = std::mem::replace(&mut self.position, end);
         match record::publish(self.medium.header(position), header, self.attention()) {
-            false => Duty::None,
-            true => Duty::Attend,
+            false => Signal::Unneeded,
+            true => Signal::Wanted,
         }
     }
 
@@ -143,7 +141,7 @@ impl<M: Medium> Producer<M> {
         &mut self,
         id: AmId,
         write: impl FnOnce(&M, u64, usize) -> Result<usize, E>,
-    ) -> Result<(usize, Duty), E> {
+    ) -> Result<(usize, Signal), E> {
         let (position, geometry) = (self.position, self.medium.geometry());
         // Guess that this message is like the last, and fetch the lines that would follow it.
         let spaced = self.last_len >= LARGE;

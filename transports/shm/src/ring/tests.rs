@@ -5,12 +5,12 @@
 
 use std::{collections::VecDeque, sync::atomic::Ordering};
 
+use super::record::{HEADER, Word, encode};
 use loom::{
     sync::{Arc, atomic::fence},
     thread,
 };
 use proptest::{prelude::*, test_runner::RngSeed};
-use ucrux_ucs::record::{HEADER, Word, encode};
 use ucrux_uct::AmId;
 
 use super::*;
@@ -106,7 +106,7 @@ impl<W: Word + 'static, P: std::ops::Deref<Target = Words<W>>> Medium for Shared
     }
 }
 
-fn send<W, P>(producer: &mut Producer<Shared<P>>, payload: &[u64]) -> Option<Duty>
+fn send<W, P>(producer: &mut Producer<Shared<P>>, payload: &[u64]) -> Option<Signal>
 where
     W: Word + 'static,
     P: std::ops::Deref<Target = Words<W>>,
@@ -232,8 +232,8 @@ fn tiny_ring() -> (Producer<Loomed>, Consumer<Loomed>) {
 
 /// Sends as an endpoint does, and tells whether it would wake the consumer.
 fn send_and_ring(producer: &mut Producer<Loomed>, bell: &Bell<AtomicU64>) -> bool {
-    let duty = send(producer, &[7]).expect("the ring has room");
-    duty == Duty::Attend && producer.must_ring() && bell.ring(0, &mut 0)
+    let signal = send(producer, &[7]).expect("the ring has room");
+    signal == Signal::Wanted && producer.must_ring() && bell.ring(0, &mut 0)
 }
 
 #[test]

@@ -1,0 +1,167 @@
+//! One end of a connection's Unix socket. No call blocks or raises SIGPIPE.
+
+use std::{
+    io::{IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::Once,
+};
+
+use rustix::{
+    io::{self, Errno},
+    net::{
+        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+        SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
+    },
+};
+use ucrux_uct::{Error, SetupError};
+
+use super::packets::Packet;
+
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const MAX_FILES: usize = 2;
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
+/// Wake-ups read per call, so that a peer cannot hold the reader by sending them without end.
+const MAX_WAKE_UPS: usize = 64;
+
+/// What a read found.
+pub(crate) enum Incoming {
+    Nothing,
+    HungUp,
+    Packet(Received),
+}
+
+pub(crate) struct Received {
+    /// One byte longer than a packet, so that an overlong one shows.
+    buffer: [u8; size_of::<Packet>() + 1],
+    len: usize,
+    files: [Option<OwnedFd>; MAX_FILES],
+    files_dropped: bool,
+}
+
+impl Received {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+
+    /// The next file that came with the packet.
+    pub(crate) fn take_file(&mut self) -> Result<OwnedFd, SetupError> {
+        match self.files.iter_mut().find_map(Option::take) {
+            Some(file) => Ok(file),
+            None if self.files_dropped => {
+                Err(SetupError::os("receive a memory file", Errno::MFILE))
+            }
+            None => Err(SetupError::new(
+                Error::Protocol,
+                "the peer sent no memory file",
+            )),
+        }
+    }
+}
+
+pub(crate) struct Socket(pub(super) OwnedFd);
+
+impl Socket {
+    pub(crate) fn new() -> Result<Self, SetupError> {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+            .map(Self)
+            .map_err(|error| SetupError::os("create a Unix socket", error))
+    }
+
+    /// `ETOOMANYREFS` passes: it means that this user's processes together have more files in
+    /// flight than the open-file limit of this one.
+    pub(crate) fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            assert!(control.push(SendAncillaryMessage::ScmRights(files)));
+        }
+        net::sendmsg(
+            self,
+            &[IoSlice::new(packet)],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )
+        .map(drop)
+        .inspect_err(|&error| {
+            static WARNING: Once = Once::new();
+            if error == Errno::TOOMANYREFS {
+                WARNING.call_once(|| {
+                    tracing::warn!(
+                        "shm connections wait until other processes of this user have taken the \
+                         files sent to them; raise the open-file limit with `ulimit -n`"
+                    );
+                });
+            }
+        })
+    }
+
+    pub(crate) fn receive(&self) -> Incoming {
+        let mut buffer = [0; _];
+        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut read = || {
+            let into = &mut [IoSliceMut::new(&mut buffer)];
+            net::recvmsg(self, into, &mut control, RecvFlags::CMSG_CLOEXEC)
+        };
+        // A peer that closes with input unread causes one reset, ahead of what it had sent.
+        let message = match read().or_else(|error| {
+            if error == Errno::CONNRESET {
+                read()
+            } else {
+                Err(error)
+            }
+        }) {
+            Ok(message) if message.bytes > 0 => message,
+            Err(Errno::AGAIN | Errno::INTR) => return Incoming::Nothing,
+            _ => return Incoming::HungUp,
+        };
+        let mut files = control
+            .drain()
+            .flat_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(files) => Some(files),
+                _ => None,
+            })
+            .flatten();
+        Incoming::Packet(Received {
+            buffer,
+            len: message.bytes,
+            files: std::array::from_fn(|_| files.next()),
+            files_dropped: message.flags.contains(ReturnFlags::CTRUNC),
+        })
+    }
+
+    /// Makes the other end readable. If that fails, it is readable already, or gone.
+    pub(crate) fn wake_peer(&self) {
+        let _ = net::send(self, &[0], SendFlags::NOSIGNAL);
+    }
+
+    /// Closing alone would tell the peer nothing while a forked child holds a copy.
+    pub(crate) fn hang_up(&self) {
+        let _ = net::shutdown(self, Shutdown::Both);
+    }
+
+    /// Reads the wake-ups, and tells whether the peer is still there.
+    pub(crate) fn take_wake_ups(&self) -> bool {
+        for _ in 0..MAX_WAKE_UPS {
+            match net::recv(self, &mut [0], RecvFlags::empty()) {
+                Ok((1, _)) => {}
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                _ => return false,
+            }
+        }
+        true
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.hang_up();
+    }
+}

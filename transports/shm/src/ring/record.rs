@@ -1,0 +1,125 @@
+//! The format of a ring's messages.
+//!
+//! A record is a header word and then its payload, padded to [`ALIGNMENT`]. The header is in the
+//! host's byte order: the payload's length from bit 8, bit 7 set, and the handler id below.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::Cell,
+    sync::atomic::{self, AtomicU64, Ordering},
+};
+
+use ucrux_ucs::racy;
+use ucrux_uct::AmId;
+
+/// How far ahead a sender takes back the cache lines that a reader's prefetcher has pulled over.
+const PREFETCH_DISTANCE: usize = 256;
+/// The bytes before the payload.
+pub(crate) const HEADER: usize = 8;
+/// Records start at multiples of this, so that the smallest never straddle a cache line.
+pub(crate) const ALIGNMENT: usize = 16;
+
+/// Keeps the header of an empty message for id 0 from being zero.
+const PRESENT: u64 = 0x80;
+
+/// The header of a record, which is never zero. `id` is below 128.
+#[inline]
+pub(crate) const fn encode(id: u8, len: usize) -> u64 {
+    (len as u64) << 8 | PRESENT | id as u64
+}
+
+/// The id and the length that a header claims.
+#[inline]
+pub(crate) const fn decode(header: u64) -> (u8, usize) {
+    ((header & (PRESENT - 1)) as u8, (header >> 8) as usize)
+}
+
+/// The room that a record with `len` bytes of payload takes.
+#[inline]
+pub(crate) const fn footprint(len: usize) -> usize {
+    (HEADER + len + ALIGNMENT - 1) & !(ALIGNMENT - 1)
+}
+
+/// The [`Commit`](ucrux_uct::transport::Commit) of a send window on a ring, whose context is the
+/// ring's attention word.
+///
+/// # Safety
+///
+/// `next` must point just past the header of a record that the producer has prepared.
+pub(crate) unsafe fn commit(
+    next: &Cell<*mut u8>,
+    len: usize,
+    id: AmId,
+    attention: *const (),
+) -> bool {
+    let payload = next.replace(next.get().wrapping_add(footprint(len)));
+    // SAFETY: the caller vouches for the header and the attention word, and records are aligned.
+    let (place, attention) = unsafe {
+        (
+            AtomicU64::from_ptr(payload.sub(HEADER).cast()),
+            &*attention.cast(),
+        )
+    };
+    let wants_attention = publish(place, encode(id.get(), len), attention);
+    racy::prefetch_for_write(payload.wrapping_add(PREFETCH_DISTANCE));
+    wants_attention
+}
+
+/// Makes a record, whose payload is written, visible to its reader. Then tells whether the reader
+/// has asked for attention; one that has just begun to must issue a heavy barrier, and look again.
+#[inline(always)]
+#[must_use]
+pub(crate) fn publish<W: Word>(place: &W, header: u64, attention: &W) -> bool {
+    place.store(header, Ordering::Release);
+    W::light_fence();
+    attention.load(Ordering::Relaxed) != 0
+}
+
+/// A shared 64-bit atomic, and its fences. Protocols are generic over it so that loom can check the
+/// code that ships.
+pub(crate) trait Word {
+    /// As [`AtomicU64::load`].
+    fn load(&self, order: Ordering) -> u64;
+    /// As [`AtomicU64::store`].
+    fn store(&self, value: u64, order: Ordering);
+    /// As [`AtomicU64::swap`].
+    fn swap(&self, value: u64, order: Ordering) -> u64;
+    /// As [`AtomicU64::fetch_or`].
+    fn fetch_or(&self, bits: u64, order: Ordering) -> u64;
+    /// Orders earlier stores before later loads.
+    fn full_fence();
+    /// The same, but only against a side that issues a heavy barrier (`membarrier`).
+    fn light_fence();
+}
+
+impl Word for AtomicU64 {
+    #[inline]
+    fn load(&self, order: Ordering) -> u64 {
+        self.load(order)
+    }
+
+    #[inline]
+    fn store(&self, value: u64, order: Ordering) {
+        self.store(value, order);
+    }
+
+    #[inline]
+    fn swap(&self, value: u64, order: Ordering) -> u64 {
+        self.swap(value, order)
+    }
+
+    #[inline]
+    fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
+        self.fetch_or(bits, order)
+    }
+
+    #[inline]
+    fn full_fence() {
+        atomic::fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn light_fence() {
+        atomic::compiler_fence(Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,323 @@
+//! The lanes to one peer, and the numbered sequence of packets each way.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+use ucrux_ucs::racy::LINE;
+use ucrux_uct::{self as uct, Error, Result, Writer};
+use zerocopy::{Immutable, IntoBytes, little_endian::U64};
+
+use super::select::Ends;
+use crate::{
+    PeerId,
+    context::ResourceId,
+    wire::{Header, Kind, Prefix, WireId},
+};
+
+/// Where a connection is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    /// Nothing has been sent, and nothing needs to be yet.
+    Idle,
+    Wiring,
+    Open,
+    /// Nothing more is sent, and what the peer had sent is still coming in.
+    Draining(Error),
+    Ended(Error),
+}
+
+/// One transport endpoint to the peer.
+pub(crate) struct Lane {
+    pub(crate) endpoint: uct::EndpointRef,
+    /// `None` if the endpoint is one of a pair, which the wire-up keeps.
+    _owner: Option<uct::Endpoint>,
+    pub(crate) ends: Ends,
+}
+
+impl Lane {
+    pub(super) fn owning(endpoint: uct::Endpoint, ends: Ends) -> Self {
+        Self {
+            endpoint: endpoint.handle(),
+            _owner: Some(endpoint),
+            ends,
+        }
+    }
+
+    pub(super) fn borrowing(endpoint: &uct::Endpoint, ends: Ends) -> Self {
+        Self {
+            endpoint: endpoint.handle(),
+            _owner: None,
+            ends,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn send<H: Header>(&self, prefix: Prefix, header: H, payload: &[u8]) -> Result<()> {
+        let prefix = prefix.0.into();
+        let head = Head { prefix, header };
+        (self.endpoint).am_copy(H::KIND.id(), head.as_bytes(), payload)
+    }
+}
+
+#[derive(Immutable, IntoBytes)]
+#[repr(C, packed)]
+struct Head<H> {
+    prefix: U64,
+    header: H,
+}
+
+/// A lane's place in its link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LaneId(usize);
+
+impl LaneId {
+    /// The lane of packets. Any other only accesses memory.
+    pub(crate) const MAIN: Self = Self(0);
+}
+
+/// Why an operation's step got nowhere.
+#[derive(Clone, Copy)]
+pub(crate) enum Stop {
+    /// The lane has no room now.
+    Full(LaneId),
+    /// A lane has ended, and with it the connection.
+    Broken(Error),
+    /// The operation has failed, and the connection goes on.
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl From<Stop> for Error {
+    fn from(stop: Stop) -> Self {
+        match stop {
+            Stop::Full(_) => Self::NoResource,
+            Stop::Broken(error) | Stop::Failed(error) => error,
+        }
+    }
+}
+
+pub(crate) struct Link {
+    pub(crate) peer: PeerId,
+    pub(crate) state: State,
+    /// Empty until the connection is open, and once it has ended.
+    lanes: Vec<Lane>,
+    /// The longest packet of the main lane.
+    max_packet: usize,
+    pub(crate) own_id: WireId,
+    remote_id: Option<WireId>,
+    next_sent: Prefix,
+    next_received: Prefix,
+    /// The one interface on which the peer's packets count.
+    inbound: Option<ResourceId>,
+    /// Small packets that found no room, and go before everything else.
+    control: VecDeque<(Kind, SmallVec<[u8; 64]>)>,
+}
+
+impl Link {
+    pub(super) fn new(peer: PeerId, own_id: WireId) -> Self {
+        Self {
+            peer,
+            state: State::Idle,
+            lanes: Vec::new(),
+            max_packet: 0,
+            own_id,
+            remote_id: None,
+            next_sent: Prefix::default(),
+            next_received: own_id.first_prefix(),
+            inbound: None,
+            control: VecDeque::new(),
+        }
+    }
+
+    /// Why it has ended, if it has.
+    #[inline]
+    pub(crate) fn ensure_alive(&self) -> Result<()> {
+        match self.state {
+            State::Idle | State::Wiring | State::Open => Ok(()),
+            State::Draining(cause) | State::Ended(cause) => Err(cause),
+        }
+    }
+
+    pub(crate) fn remote_id(&self) -> Option<WireId> {
+        self.remote_id
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn learn_remote_id(&mut self, id: WireId) {
+        if self.remote_id.is_none() {
+            (self.remote_id, self.next_sent) = (Some(id), id.first_prefix());
+        }
+    }
+
+    pub(crate) fn inbound(&self) -> Option<ResourceId> {
+        self.inbound
+    }
+
+    /// Notes where the peer's packets will arrive, unless some have.
+    pub(super) fn expect_on(&mut self, resource: ResourceId) {
+        if !self.has_received() {
+            self.inbound = Some(resource);
+        }
+    }
+
+    /// It is false too whenever the sequence number wraps around.
+    pub(crate) fn has_received(&self) -> bool {
+        self.next_received != self.own_id.first_prefix()
+    }
+
+    /// Takes no further packet.
+    pub(crate) fn stop_receiving(&mut self) {
+        self.inbound = None;
+    }
+
+    /// Counts a packet that arrived on `resource`, if it is the peer's next.
+    #[inline(always)]
+    pub(crate) fn accept(&mut self, prefix: Prefix, resource: ResourceId) -> bool {
+        let is_next = prefix == self.next_received && self.inbound == Some(resource);
+        if is_next {
+            self.next_received.advance();
+        }
+        is_next
+    }
+
+    pub(super) fn open(&mut self, main: Lane, max_packet: usize) {
+        (self.state, self.max_packet) = (State::Open, max_packet);
+        self.lanes.push(main);
+    }
+
+    /// Closes every lane, and cancels what the transports still do on them.
+    pub(super) fn end(&mut self, cause: Error) {
+        (self.state, self.control) = (State::Ended(cause), VecDeque::new());
+        for lane in std::mem::take(&mut self.lanes) {
+            if lane.endpoint.in_flight() > 0 {
+                let _ = lane.endpoint.cancel(None);
+            }
+        }
+    }
+
+    pub(crate) fn lanes(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
+        (0..).map(LaneId).zip(&self.lanes)
+    }
+
+    #[inline(always)]
+    pub(crate) fn main(&self) -> Option<&Lane> {
+        self.lanes.first()
+    }
+
+    /// The link must be open or draining.
+    pub(crate) fn lane(&self, LaneId(index): LaneId) -> &Lane {
+        &self.lanes[index]
+    }
+
+    pub(super) fn add_lane(&mut self, lane: Lane) -> LaneId {
+        self.lanes.push(lane);
+        LaneId(self.lanes.len() - 1)
+    }
+
+    /// What a transport's `error` on `lane` means for an operation.
+    #[cold]
+    pub(crate) fn stop(&self, lane: LaneId, error: Error) -> Stop {
+        match self.lanes.get(lane.0) {
+            _ if error == Error::NoResource => Stop::Full(lane),
+            Some(lane) if lane.endpoint.state().is_alive() => Stop::Failed(error),
+            _ => Stop::Broken(error),
+        }
+    }
+
+    /// How much payload fits in a packet with this header.
+    #[inline(always)]
+    pub(crate) fn room<H: Header>(&self) -> usize {
+        self.max_packet.saturating_sub(size_of::<Head<H>>())
+    }
+
+    /// Sends a packet now or not at all.
+    #[inline(always)]
+    pub(crate) fn try_send<H: Header>(&mut self, header: H, payload: &[u8]) -> Result<()> {
+        (self.main().ok_or(Error::NoResource)?).send(self.next_sent, header, payload)?;
+        self.next_sent.advance();
+        Ok(())
+    }
+
+    /// Like [`try_send`](Self::try_send), for an operation's step.
+    pub(crate) fn send<H: Header>(&mut self, header: H, payload: &[u8]) -> Result<(), Stop> {
+        (self.try_send(header, payload)).map_err(|error| self.stop(LaneId::MAIN, error))
+    }
+
+    /// Sends a packet whose payload `pack` writes, which runs only if there is room. The packet
+    /// goes even if `pack` fails.
+    pub(crate) fn send_with<H: Header, R>(
+        &mut self,
+        header: H,
+        pack: impl FnOnce(&mut Writer<'_>) -> Result<R>,
+    ) -> Result<R, Stop> {
+        self.send_packed(H::KIND, |writer| {
+            writer.put(header.as_bytes());
+            pack(writer)
+        })
+    }
+
+    /// Like [`send_with`](Self::send_with), with padding before the payload, whose length `header`
+    /// is given. It aligns the payload like the address `source`, which makes the copy faster.
+    pub(crate) fn send_aligned<H: Header, R>(
+        &mut self,
+        source: usize,
+        header: impl FnOnce(u8) -> H,
+        pack: impl FnOnce(&mut Writer<'_>) -> Result<R>,
+    ) -> Result<R, Stop> {
+        self.send_packed(H::KIND, |writer| {
+            let padding = source.wrapping_sub(writer.address() + size_of::<H>()) % LINE;
+            writer.put(header(padding as u8).as_bytes());
+            writer.put(&[0; LINE][..padding]);
+            pack(writer)
+        })
+    }
+
+    #[inline(always)]
+    fn send_packed<R>(
+        &mut self,
+        kind: Kind,
+        pack: impl FnOnce(&mut Writer<'_>) -> Result<R>,
+    ) -> Result<R, Stop> {
+        let lane = self.main().ok_or(Stop::Full(LaneId::MAIN))?;
+        let mut packed = Err(Error::Io);
+        let sent = lane.endpoint.am_bcopy(kind.id(), |writer| {
+            writer.put(&self.next_sent.0.to_le_bytes());
+            packed = pack(writer);
+        });
+        sent.map_err(|error| self.stop(LaneId::MAIN, error))?;
+        self.next_sent.advance();
+        Ok(packed?)
+    }
+
+    /// Sends a small packet, or keeps it for [`flush_control`](Self::flush_control). Returns whether
+    /// it was kept.
+    pub(super) fn send_control<H: Header>(&mut self, header: H) -> bool {
+        let is_next = self.state == State::Open && self.control.is_empty();
+        if (is_next && self.try_send(header, &[]).is_ok()) || self.ensure_alive().is_err() {
+            return false;
+        }
+        self.control.push_back((H::KIND, header.as_bytes().into()));
+        true
+    }
+
+    pub(crate) fn control_backlog(&self) -> usize {
+        self.control.len()
+    }
+
+    /// The link must be open.
+    pub(crate) fn flush_control(&mut self) -> Result<(), Stop> {
+        while let Some((kind, header)) = self.control.front() {
+            let (endpoint, prefix) = (&self.lanes[0].endpoint, self.next_sent.0.to_le_bytes());
+            let sent = endpoint.am_copy(kind.id(), &prefix, header);
+            sent.map_err(|error| self.stop(LaneId::MAIN, error))?;
+            self.next_sent.advance();
+            self.control.pop_front();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,299 @@
+//! One connection between two workers: its wire-up, lanes, credit and end. Every protocol borrows it.
+
+mod link;
+mod pairs;
+pub(crate) mod report;
+mod route;
+mod select;
+mod wireup;
+
+pub(crate) use link::{Lane, LaneId, Link, State, Stop};
+use select::Candidates;
+use ucrux_uct::{self as uct, EndpointState, Error, Result, SetupError};
+use wireup::Wireup;
+
+use crate::{
+    PeerId, WorkerAddress,
+    context::ResourceId,
+    credit::{Charge, ReceiveCredit, SendCredit},
+    engine::Shared,
+    protocol::{Holds, Order},
+    wire::{self, Header, Hello, MESSAGE_COST, WireId},
+};
+
+/// The length from which a round trip and a registration cost less than copying does: usually, and
+/// where registering pins pages.
+const RENDEZVOUS_FROM: usize = 128 << 10;
+const RDMA_RENDEZVOUS_FROM: usize = 256 << 10;
+
+pub(crate) struct Connection {
+    pub(crate) link: Link,
+    /// Set while its last endpoint is closed and the peer has none, so that it takes no operations.
+    pub(crate) is_closing: bool,
+    /// Set from a message's first packet to its last. No other message may come between them.
+    pub(crate) is_in_message: bool,
+    /// Whether it is among the peers that the next progress call looks at.
+    pub(crate) is_woken: bool,
+    pub(crate) use_device_rdma: bool,
+    /// Messages shorter than this are eager and fit in one packet.
+    pub(crate) short_below: usize,
+    pub(crate) rendezvous_from: usize,
+    /// The longest eager active message that the peer takes.
+    pub(crate) am_max_size: usize,
+    pub(crate) sending: SendCredit,
+    pub(crate) receiving: ReceiveCredit,
+    pub(crate) order: Order,
+    pub(crate) holds: Holds,
+    /// Why single copies failed, although the transport has them.
+    pub(crate) loan_refusal: Option<SetupError>,
+    /// `None` until the peer's address is known.
+    pub(crate) wireup: Option<Box<Wireup>>,
+}
+
+impl Connection {
+    pub(crate) fn new(peer: PeerId, shared: &Shared) -> Result<Self, SetupError> {
+        Ok(Self {
+            link: Link::new(peer, WireId::random(peer.index())?),
+            is_closing: false,
+            is_in_message: false,
+            is_woken: false,
+            use_device_rdma: shared.use_device_rdma,
+            short_below: 0,
+            rendezvous_from: 0,
+            am_max_size: 0,
+            sending: SendCredit::default(),
+            receiving: ReceiveCredit::default(),
+            order: Order::default(),
+            holds: Holds::default(),
+            loan_refusal: None,
+            wireup: None,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn peer(&self) -> PeerId {
+        self.link.peer
+    }
+
+    pub(crate) fn endpoint_state(&self) -> EndpointState {
+        match self.link.ensure_alive() {
+            Err(Error::Canceled) => EndpointState::Canceled,
+            Err(Error::Closed) => EndpointState::Closed,
+            _ if self.is_closing => EndpointState::Closed,
+            Err(Error::PeerClosed) => EndpointState::PeerClosed,
+            Err(cause) => EndpointState::Failed(cause),
+            Ok(()) if self.link.state == State::Open => EndpointState::Connected,
+            Ok(()) => EndpointState::Connecting,
+        }
+    }
+
+    /// Checks that it takes a new operation, and starts its wire-up if that was put off.
+    #[inline]
+    pub(crate) fn ensure_usable(&mut self, shared: &mut Shared) -> Result<()> {
+        if self.link.state == State::Idle {
+            self.wire_up(shared);
+        }
+        match self.is_closing {
+            true => Err(Error::Closed),
+            false => self.link.ensure_alive(),
+        }
+    }
+
+    /// Tells the wire-up where the peer is, and which of the two workers' connections this is.
+    pub(crate) fn locate(
+        &mut self,
+        mut address: WorkerAddress,
+        ordinal: u32,
+        shared: &Shared,
+    ) -> Result<(), SetupError> {
+        // A compact address need not hold the path by which a worker reaches itself.
+        if address.worker == shared.address.worker {
+            address = shared.address.clone();
+        }
+        let mut candidates = Candidates::new(address, shared)?;
+        match &mut self.wireup {
+            Some(wireup) => {
+                candidates.failures = std::mem::take(&mut wireup.candidates.failures);
+                wireup.candidates = candidates;
+            }
+            none => *none = Some(Box::new(Wireup::new(candidates, ordinal))),
+        }
+        Ok(())
+    }
+
+    /// Whether its wire-up was put off, and nothing has started it since.
+    pub(crate) fn is_unused(&self) -> bool {
+        self.link.state == State::Idle && self.wireup.is_some()
+    }
+
+    /// Whether nothing has come from a peer that was greeted. One that has answered has a path, and
+    /// from then on may be as slow as it likes.
+    pub(crate) fn is_unanswered(&self) -> bool {
+        let is_silent = self.wireup.as_ref().is_some_and(|it| it.limits.is_none());
+        self.link.state == State::Wiring && is_silent
+    }
+
+    /// Does whatever the wire-up can do now.
+    #[cold]
+    pub(crate) fn wire_up(&mut self, shared: &mut Shared) {
+        let (Some(wireup), Ok(())) = (&mut self.wireup, self.link.ensure_alive()) else {
+            return;
+        };
+        if self.link.state == State::Idle {
+            self.link.state = State::Wiring;
+            shared.deferred.await_answer(self.link.peer);
+        }
+        match wireup.advance(&self.link, self.holds.ours(), shared) {
+            Ok(false) => {}
+            Ok(true) => shared.deferred.retry_hello(self.peer()),
+            Err(error) => {
+                tracing::debug!("cannot connect to a peer: {error}");
+                self.drain(error.kind(), shared);
+            }
+        }
+    }
+
+    /// Takes a `Hello` of this connection's peer. An error ends the connection.
+    pub(crate) fn on_hello(
+        &mut self,
+        hello: Hello<'_>,
+        resource: ResourceId,
+        shared: &mut Shared,
+    ) -> Result<(), SetupError> {
+        self.link.learn_remote_id(hello.from);
+        self.holds.hear(hello.holds);
+        let known = self.wireup.as_ref().map(|it| &it.candidates.address);
+        if !known.is_some_and(WorkerAddress::is_full) {
+            self.locate(hello.address.clone(), hello.ordinal, shared)?;
+        }
+        let wireup = self.wireup.as_mut().expect("just located");
+        if let Some(main) = wireup.learn(&hello, resource, &mut self.link, shared) {
+            let fallback = wireup.candidates.fallback_to(main.ends.local).cloned();
+            self.open(main, hello.limits, shared);
+            if let Some(error) = fallback {
+                shared.counters.fallbacks += 1;
+                tracing::warn!("taking a slower path to a peer: {error}");
+                if shared.is_strict() {
+                    let message = "STRICT=y forbids slower paths";
+                    return Err(SetupError::new(Error::Unsupported, message));
+                }
+            }
+        }
+        self.wire_up(shared);
+        Ok(())
+    }
+
+    fn open(&mut self, main: Lane, limits: wire::Limits, shared: &Shared) {
+        let resource = shared.resource(main.ends.local);
+        let usual = match resource.is_rdma_device() {
+            true => RDMA_RENDEZVOUS_FROM,
+            false => RENDEZVOUS_FROM,
+        };
+        let stated = shared.settings().rndv_thresh.value().map(|size| size.0);
+        self.rendezvous_from = stated
+            .unwrap_or(usual)
+            .min(limits.window / 2 - MESSAGE_COST);
+        self.link.open(main, resource.md.attributes().am.max_bcopy);
+        let room = self.link.room::<wire::Message>();
+        self.short_below = self.rendezvous_from.min(room + 1);
+        self.am_max_size = limits.am_max_size;
+        self.sending.open(limits);
+    }
+
+    /// Handles the end of any of its transport endpoints.
+    pub(crate) fn on_lane_ended(
+        &mut self,
+        endpoint: &uct::EndpointRef,
+        cause: Error,
+        shared: &mut Shared,
+    ) {
+        if self.link.lanes().any(|(_, it)| it.endpoint == *endpoint) {
+            self.drain(cause, shared);
+        } else if let (State::Wiring, Some(wireup)) = (self.link.state, &mut self.wireup)
+            && wireup.on_lane_ended(endpoint, cause)
+        {
+            self.wire_up(shared);
+        }
+    }
+
+    /// Stops sending. The engine ends the connection once what the peer had sent has been read.
+    #[cold]
+    pub(crate) fn drain(&mut self, cause: Error, shared: &mut Shared) {
+        if self.link.ensure_alive().is_ok() {
+            self.link.state = State::Draining(cause);
+            shared.deferred.drain(self.peer());
+        }
+    }
+
+    /// Closes the lanes. Unless the peer knows already, it is told on a new one, since its own path
+    /// may be fine.
+    pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) {
+        use Error::{Closed, ConnectionReset, PeerClosed, TimedOut};
+        let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset | TimedOut);
+        let main = self.link.main().map(|lane| lane.ends);
+        self.link.end(cause);
+        let Some(wireup) = &mut self.wireup else {
+            return;
+        };
+        let main = main.filter(|ends| shared.resource(ends.local).introduces());
+        if let (false, Some(to)) = (peer_knows || shared.is_closed, self.link.remote_id())
+            && let Some(ends) = main.or_else(|| wireup.candidates.introducer(shared))
+            && let Ok(lane) = wireup.candidates.connect(ends, self.link.peer, shared)
+        {
+            shared.deferred.abort(lane, to);
+        }
+        wireup.disconnect();
+    }
+
+    /// Has the next progress call give the peer's operations a turn.
+    pub(crate) fn wake(&mut self, shared: &mut Shared) {
+        if !std::mem::replace(&mut self.is_woken, true) {
+            shared.deferred.wake(self.peer());
+        }
+    }
+
+    /// Sends a small packet, now or ahead of everything that waits.
+    pub(crate) fn send_control<H: Header>(&mut self, header: H, shared: &mut Shared) {
+        if self.link.send_control(header) {
+            self.wake(shared);
+        }
+    }
+
+    /// Notes that the peer has spent credit on `len` bytes. It fails if the peer had none.
+    #[inline(always)]
+    pub(crate) fn take_credit(&mut self, len: usize, shared: &mut Shared) -> Result<()> {
+        match self.receiving.spend(len) {
+            true => self.answer_spending(shared),
+            false => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn answer_spending(&mut self, shared: &mut Shared) -> Result<()> {
+        if self.receiving.is_overdrawn(&shared.budget) {
+            return Err(Error::Protocol);
+        }
+        self.review_credit(shared);
+        Ok(())
+    }
+
+    /// Tells the peer what it may have by now, if that is news.
+    pub(crate) fn review_credit(&mut self, shared: &mut Shared) {
+        let was_throttled = self.receiving.is_throttled();
+        if let Some(credit) = self.receiving.review(&shared.budget) {
+            if self.receiving.is_throttled() && !was_throttled {
+                shared.counters.throttled += 1;
+                shared.deferred.throttle(self.peer());
+            }
+            self.send_control(credit, shared);
+        }
+    }
+
+    /// Notes that a message of the peer's no longer waits.
+    pub(crate) fn discharge(&mut self, charge: Charge, shared: &mut Shared) {
+        shared.budget.used -= charge.cost;
+        if self.receiving.discharge(charge) {
+            self.review_credit(shared);
+        }
+    }
+}

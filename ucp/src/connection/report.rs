@@ -1,0 +1,133 @@
+//! Telling the user which paths a connection takes, and why not the others.
+
+use ucrux_uct::{Access, Capabilities, Memory, MemoryType};
+
+use super::{Connection, State};
+use crate::{
+    Method, Operation, Path, Paths, RemoteKey, UnusedPath, context::ResourceId, engine::Shared,
+};
+
+fn path(local: ResourceId, method: Method, shared: &Shared) -> Path {
+    let resource = shared.resource(local);
+    Path {
+        transport: resource.md.transport(),
+        device: resource.md.device().name.clone(),
+        method,
+        reason: None,
+    }
+}
+
+/// The resource of an open connection's packets.
+fn main_resource(connection: &Connection) -> Option<ResourceId> {
+    let main = connection.link.main().map(|lane| lane.ends.local);
+    main.filter(|_| connection.link.state == State::Open)
+}
+
+/// Why `local` does not carry the peer's messages, if that is known.
+fn unused(local: ResourceId, connection: &Connection, shared: &Shared) -> Option<UnusedPath> {
+    let (candidates, main) = (
+        &connection.wireup.as_ref()?.candidates,
+        main_resource(connection),
+    );
+    let resource = shared.resource(local);
+    let way = candidates.remaining().find(|it| it.ends.local == local);
+    let reason = match (candidates.failure_of(local), way) {
+        _ if main == Some(local) => return None,
+        (Some(error), _) => format!("connecting failed: {error}"),
+        (_, None) => candidates.counterpart(local, shared).err()?.to_string(),
+        _ if !resource.carries_messages() => "it carries no messages".into(),
+        (_, Some(way)) if !way.is_allowed => "TLS allows it only for connecting".into(),
+        _ if resource.md.device() == shared.resource(main?).md.device()
+            && resource.is_rdma_device() =>
+        {
+            let peers = shared.expected_peers();
+            format!("another transport of the device suits {peers} peers better")
+        }
+        (_, Some(way)) => format!("it is slower, at about {:?} a message", way.cost),
+    };
+    Some(UnusedPath {
+        transport: resource.md.transport(),
+        device: resource.md.device().name.clone(),
+        reason,
+    })
+}
+
+pub(crate) fn paths(connection: &Connection, shared: &Shared) -> Paths {
+    let main = main_resource(connection);
+    let bulk = |main| {
+        let direct = connection.serving_resource(MemoryType::Host, shared);
+        match (connection.has_loans(shared), direct) {
+            (Ok(true), _) => path(main, Method::Direct, shared),
+            (_, Some(local)) => path(local, Method::Direct, shared),
+            (loans, None) => Path {
+                reason: loans.err().map(|refusal| refusal.to_string()),
+                ..path(main, Method::Packets, shared)
+            },
+        }
+    };
+    let candidates = connection.wireup.as_ref().map(|it| &it.candidates);
+    let unused = |local| unused(local, connection, shared);
+    Paths {
+        messages: main.map(|local| path(local, Method::Packets, shared)),
+        bulk: main.map(bulk),
+        rendezvous_threshold: main.map_or(0, |_| connection.rendezvous_from),
+        fell_back: (main.zip(candidates)).is_some_and(|(main, it)| it.fallback_to(main).is_some()),
+        defers_sends: main.is_some_and(|it| shared.resource(it).has(Capabilities::DEFERS_SENDS)),
+        unused: shared.resource_ids().filter_map(unused).collect(),
+    }
+}
+
+pub(crate) fn path_to(
+    key: &RemoteKey,
+    operation: Operation,
+    connection: &mut Connection,
+    shared: &Shared,
+) -> Option<Path> {
+    let main = main_resource(connection)?;
+    key.check_holder(shared.address.worker, connection.peer())
+        .ok()?;
+    let direct = connection
+        .route(key, shared)
+        .filter(|route| match operation {
+            Operation::Put => route.can(Access::WRITE),
+            Operation::Get => route.can(Access::READ),
+            Operation::Atomic => route.applies(Capabilities::ADD64, shared),
+            _ => false,
+        });
+    Some(match (direct, key.0.memory_type) {
+        (Some(route), _) => path(route.resource, Method::Direct, shared),
+        (None, MemoryType::Host) => path(main, Method::Packets, shared),
+        (None, _) => path(main, Method::Staged, shared),
+    })
+}
+
+pub(crate) fn path_from(memory: &Memory, connection: &Connection, shared: &Shared) -> Option<Path> {
+    let (main, kind) = (main_resource(connection)?, memory.memory_type());
+    if kind == MemoryType::Host {
+        return paths(connection, shared).bulk;
+    }
+    shared.check_memory_type(kind).ok()?;
+    let why = match connection.serving_resource(kind, shared) {
+        Some(local) => match shared
+            .resource(local)
+            .md
+            .register(memory.clone(), Access::READ)
+        {
+            Ok(_) => return Some(path(local, Method::Direct, shared)),
+            Err(error) => error.to_string(),
+        },
+        None => {
+            let is_between_devices = |&local: &ResourceId| {
+                shared.resource(local).is_for_device() && !shared.resource(local).stages(kind)
+            };
+            let locals = shared.resource_ids().filter(is_between_devices);
+            let unused = locals.filter_map(|local| unused(local, connection, shared));
+            let reasons: String = unused.map(|it| format!("; {it}")).collect();
+            format!("no transport reaches {kind} memory from the peer{reasons}")
+        }
+    };
+    Some(Path {
+        reason: Some(why),
+        ..path(main, Method::Staged, shared)
+    })
+}

@@ -1,0 +1,276 @@
+//! Credit, which bounds what a worker holds on behalf of its peers.
+//!
+//! A receiver returns the credit of eager messages as they arrive. Over its [`Budget`], it starts to
+//! count what it holds of each peer. A peer of which it holds little goes on as before. Any other is
+//! *throttled*, and sends by rendezvous: that costs the receiver no payload and matches in any order,
+//! so a program that needs no buffering still finishes. An inject cannot wait like that, so the
+//! credit that is left is kept for injects, and comes back only as the peer's messages are received.
+//!
+//! Unmatched rendezvous and emulated gets are counted, each against a limit of its own.
+
+use ucrux_uct::{Error, Result};
+
+use crate::{
+    settings::Settings,
+    wire::{self, Credit, Limits, MESSAGE_COST},
+};
+
+/// What a worker's unexpected messages cost together, and may.
+pub(crate) struct Budget {
+    pub(crate) used: usize,
+    limit: usize,
+    /// The credit of each peer.
+    pub(crate) window: usize,
+    pub(crate) max_unmatched: u32,
+}
+
+impl Budget {
+    pub(crate) fn new(settings: &Settings) -> Self {
+        Self {
+            used: 0,
+            limit: settings.unexpected_budget.0,
+            window: settings.eager_window.0,
+            max_unmatched: settings.max_unmatched,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_exceeded(&self) -> bool {
+        self.used > self.limit
+    }
+
+    /// How much credit is returned at a time. A sender that waits has spent over half its window,
+    /// so a quarter always gets it an answer.
+    fn portion(&self) -> usize {
+        self.window / 4
+    }
+}
+
+/// What a waiting message counts as.
+#[derive(Clone, Copy)]
+pub(crate) struct Charge {
+    /// Against the budget.
+    pub(crate) cost: usize,
+    pub(crate) against_peer: AgainstPeer,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum AgainstPeer {
+    Nothing,
+    /// Its cost, since it came while the worker was over its budget.
+    Cost,
+    Rendezvous,
+}
+
+/// What this side may still send to one peer.
+#[derive(Default)]
+pub(crate) struct SendCredit {
+    credit: usize,
+    /// While throttled, the credit is here, where only injects find it.
+    reserve: usize,
+    is_throttled: bool,
+    /// Unfinished sends by rendezvous, and how many the peer allows.
+    pub(crate) rendezvous: u32,
+    max_rendezvous: u32,
+    /// `Get` packets that are not known to be answered.
+    pub(crate) gets: usize,
+}
+
+impl SendCredit {
+    pub(crate) fn open(&mut self, limits: Limits) {
+        (self.credit, self.max_rendezvous) = (limits.window, limits.max_unmatched);
+    }
+
+    #[inline(always)]
+    pub(crate) fn covers(&self, len: usize) -> bool {
+        len + MESSAGE_COST <= self.credit
+    }
+
+    #[inline(always)]
+    pub(crate) fn spend(&mut self, len: usize) {
+        self.credit -= len + MESSAGE_COST;
+    }
+
+    pub(crate) fn is_throttled(&self) -> bool {
+        self.is_throttled
+    }
+
+    /// Makes the credit cover an inject of `len` bytes, or refuses the inject.
+    #[cold]
+    pub(crate) fn draw_on_reserve(&mut self, len: usize) -> Result<()> {
+        let cost = len + MESSAGE_COST;
+        let left = (self.reserve + self.credit).checked_sub(cost);
+        (self.reserve, self.credit) = (left.ok_or(Error::NoResource)?, cost);
+        Ok(())
+    }
+
+    pub(crate) fn allows_rendezvous(&self) -> bool {
+        self.rendezvous < self.max_rendezvous
+    }
+
+    pub(crate) fn on_credit(&mut self, packet: Credit) {
+        let total = (self.credit + self.reserve).saturating_add(packet.amount.get() as usize);
+        let total = total.min(*wire::WINDOWS.end());
+        self.is_throttled = packet.is_throttled != 0;
+        (self.credit, self.reserve) = if self.is_throttled {
+            (0, total)
+        } else {
+            (total, 0)
+        };
+    }
+
+    pub(crate) fn on_served(&mut self, count: u32) -> Result<()> {
+        self.gets = (self.gets.checked_sub(count as usize)).ok_or(Error::Protocol)?;
+        Ok(())
+    }
+}
+
+/// What one peer has made this side hold.
+#[derive(Default)]
+pub(crate) struct ReceiveCredit {
+    /// Credit that the peer has spent, and not got back.
+    owed: usize,
+    /// Below this, `owed` needs no review. It is zero while the worker is over its budget.
+    review_from: usize,
+    /// The cost of its waiting messages that are charged against it.
+    held: usize,
+    is_throttled: bool,
+    rendezvous: u32,
+    /// `Get` packets that it does not know to be answered, and those of them that are.
+    gets: usize,
+    served: usize,
+}
+
+impl ReceiveCredit {
+    pub(crate) fn is_throttled(&self) -> bool {
+        self.is_throttled
+    }
+
+    /// Notes an eager message of `len` bytes, and tells whether a [review](Self::review) is due.
+    #[inline(always)]
+    pub(crate) fn spend(&mut self, len: usize) -> bool {
+        self.owed += len + MESSAGE_COST;
+        self.owed >= self.review_from
+    }
+
+    pub(crate) fn is_overdrawn(&self, budget: &Budget) -> bool {
+        self.owed > budget.window
+    }
+
+    /// What the peer may have by now, if that is news.
+    ///
+    /// Over the budget, the peer is throttled once more than one portion is charged against it. With
+    /// the window that may be in flight, its sends make this side hold five portions. Credit is
+    /// withheld from three portions on, so its injects bring that to seven. Less than one more was
+    /// never charged, which makes two windows in all.
+    pub(crate) fn review(&mut self, budget: &Budget) -> Option<Credit> {
+        let portion = budget.portion();
+        let (review_from, held) = match budget.is_exceeded() {
+            true => (0, self.held),
+            false => (portion, 0),
+        };
+        self.review_from = review_from;
+        let is_throttled = held > portion;
+        let amount = self.owed.saturating_sub(held.saturating_sub(3 * portion));
+        if is_throttled == self.is_throttled && amount < portion {
+            return None;
+        }
+        (self.owed, self.is_throttled) = (self.owed - amount, is_throttled);
+        Some(Credit {
+            amount: (amount as u32).into(),
+            is_throttled: is_throttled.into(),
+        })
+    }
+
+    /// Counts `len` eager bytes that are about to wait.
+    #[inline]
+    pub(crate) fn charge(&mut self, len: usize, budget: &mut Budget) -> Charge {
+        let cost = len + MESSAGE_COST;
+        let mut against_peer = AgainstPeer::Nothing;
+        if budget.is_exceeded() {
+            (self.held, against_peer) = (self.held + cost, AgainstPeer::Cost);
+        }
+        budget.used += cost;
+        Charge { cost, against_peer }
+    }
+
+    /// Counts a rendezvous that is about to wait, unless the peer has too many.
+    pub(crate) fn charge_rendezvous(&mut self, budget: &mut Budget) -> Result<Charge> {
+        if self.rendezvous >= budget.max_unmatched {
+            return Err(Error::Protocol);
+        }
+        self.rendezvous += 1;
+        budget.used += MESSAGE_COST;
+        Ok(Charge {
+            cost: MESSAGE_COST,
+            against_peer: AgainstPeer::Rendezvous,
+        })
+    }
+
+    /// Undoes the peer's part of a charge, and tells whether a [review](Self::review) is due.
+    pub(crate) fn discharge(&mut self, charge: Charge) -> bool {
+        match charge.against_peer {
+            AgainstPeer::Nothing => {}
+            AgainstPeer::Cost => self.held -= charge.cost,
+            AgainstPeer::Rendezvous => self.rendezvous -= 1,
+        }
+        charge.against_peer == AgainstPeer::Cost
+    }
+
+    /// Checks that the peer may ask for another get.
+    pub(crate) fn admit_get(&mut self) -> Result<()> {
+        self.gets += 1;
+        (self.gets <= wire::MAX_GETS)
+            .then_some(())
+            .ok_or(Error::Protocol)
+    }
+
+    /// Notes that a get was answered, and gives the packet that says so once enough were.
+    pub(crate) fn end_get(&mut self) -> Option<wire::Served> {
+        self.served += 1;
+        (self.served == wire::MAX_GETS / 4).then(|| {
+            let count = std::mem::take(&mut self.served);
+            self.gets -= count;
+            let count = (count as u32).into();
+            wire::Served { count }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_injects_stops_within_two_windows_of_the_budget_and_resumes() {
+        let (window, len) = (64 << 10, 1000);
+        let mut budget = Budget {
+            used: 0,
+            limit: 100_000,
+            window,
+            max_unmatched: 1,
+        };
+        let (mut sender, mut receiver) = (SendCredit::default(), ReceiveCredit::default());
+        sender.credit = window;
+        let mut charges = Vec::new();
+        while sender.covers(len) || sender.draw_on_reserve(len).is_ok() {
+            sender.spend(len);
+            charges.push(receiver.charge(len, &mut budget));
+            if let Some(credit) = receiver
+                .spend(len)
+                .then(|| receiver.review(&budget))
+                .flatten()
+            {
+                sender.on_credit(credit);
+            }
+            assert!(budget.used <= budget.limit + 2 * window && !receiver.is_overdrawn(&budget));
+        }
+        assert!(sender.is_throttled() && budget.is_exceeded());
+        for charge in charges {
+            budget.used -= charge.cost;
+            receiver.discharge(charge);
+        }
+        sender.on_credit(receiver.review(&budget).unwrap());
+        assert_eq!((sender.is_throttled(), sender.credit), (false, window));
+    }
+}

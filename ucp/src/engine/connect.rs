@@ -1,0 +1,150 @@
+//! Finding or making the connection for an address, a `Hello` or a listener's client.
+
+use ucrux_uct::{self as uct, Error, Result, SetupError};
+
+use super::Engine;
+use crate::{
+    EndpointOptions, PeerId, WorkerAddress,
+    context::ResourceId,
+    protocol::Holds,
+    wire::{Hello, WireId},
+};
+
+impl Engine {
+    /// Finds or makes the connection for a new endpoint to `address`.
+    pub(crate) fn connect(
+        &mut self,
+        address: &WorkerAddress,
+        options: &EndpointOptions,
+    ) -> Result<PeerId, SetupError> {
+        let id = match self.peers.for_endpoint(address.worker, options.separate) {
+            Ok(id) if !self.shared.is_closed => id,
+            Ok(_) => return Err(Error::Closed.into()),
+            Err(ordinal) => {
+                let id = self.add_located(address.clone(), ordinal)?;
+                self.peers.list(id, address.worker, ordinal);
+                id
+            }
+        };
+        let (connection, shared) = (&mut self.peers[id].connection, &mut self.shared);
+        match address.worker == shared.address.worker {
+            true => connection.holds.own(),
+            false => Holds::take(connection, shared),
+        }
+        if !options.lazy {
+            connection.wire_up(shared);
+        }
+        Ok(id)
+    }
+
+    fn add_located(&mut self, address: WorkerAddress, ordinal: u32) -> Result<PeerId, SetupError> {
+        let id = self.peers.add(&mut self.shared)?;
+        let located = self.peers[id]
+            .connection
+            .locate(address, ordinal, &self.shared);
+        located.inspect_err(|_| self.peers.remove(id, &mut self.shared))?;
+        Ok(id)
+    }
+
+    pub(crate) fn on_hello(&mut self, resource: ResourceId, packet: &[u8]) {
+        let hello = Hello::read(packet).inspect_err(|error| {
+            if error.kind() == Error::VersionMismatch && self.shared.count_dropped() {
+                tracing::warn!("{error}");
+            }
+        });
+        let (id, hello) = match hello.map(|it| (self.sender_of(&it, resource), it)) {
+            Ok((Some(id), hello)) => (id, hello),
+            Err(error) if error.kind() == Error::VersionMismatch => return,
+            _ => return self.shared.counters.dropped += 1,
+        };
+        let peer = &mut self.peers[id];
+        match peer.connection.on_hello(hello, resource, &mut self.shared) {
+            Ok(()) => peer.send_queued(&mut self.shared),
+            Err(error) => {
+                tracing::warn!("cannot connect to a peer: {error}");
+                self.cut_off(id, error.kind());
+            }
+        }
+    }
+
+    /// The connection that a `Hello` continues, or else a new one.
+    fn sender_of(&mut self, hello: &Hello<'_>, resource: ResourceId) -> Option<PeerId> {
+        let transport = self.shared.resource(resource).md.transport();
+        (hello.address.entries.iter()).find(|entry| entry.address.transport() == transport)?;
+        let known = match hello.to {
+            Some(to) => (self.peers.at(to.index())).filter(|it| it.connection.link.own_id == to),
+            None => self.peers.listed(hello.address.worker, hello.ordinal),
+        };
+        let link = known.map(|peer| &peer.connection.link).filter(|link| {
+            link.remote_id().is_none_or(|id| id == hello.from) && link.ensure_alive().is_ok()
+        });
+        if link.is_some() || hello.to.is_some() {
+            return link.map(|link| link.peer);
+        }
+        let id = self.peers.add(&mut self.shared).ok()?;
+        self.peers.list(id, hello.address.worker, hello.ordinal);
+        Some(id)
+    }
+
+    /// Handles the end of any transport endpoint.
+    pub(crate) fn on_lane_ended(&mut self, endpoint: &uct::EndpointRef, cause: Error) {
+        let id = PeerId::from_bits(endpoint.user_data());
+        if let Some(peer) = id.and_then(|id| self.peers.get_mut(id)) {
+            (peer.connection).on_lane_ended(endpoint, cause, &mut self.shared);
+        }
+    }
+
+    /// An owned connection to a listener, whose address is yet to come; and its wire id. No address
+    /// leads to it.
+    pub(crate) fn expect_peer(&mut self) -> Result<(PeerId, WireId), SetupError> {
+        let id = self.peers.add(&mut self.shared)?;
+        let connection = &mut self.peers[id].connection;
+        connection.holds.own();
+        Ok((id, connection.link.own_id))
+    }
+
+    /// Whether the connection still waits for its peer's address.
+    pub(crate) fn is_expected(&self, id: PeerId) -> bool {
+        let connection = self.peers.get(id).map(|peer| &peer.connection);
+        connection.is_some_and(|it| it.wireup.is_none() && it.link.ensure_alive().is_ok())
+    }
+
+    /// Gives an expected connection the listener's answer, unless the server's `Hello` was quicker.
+    pub(crate) fn meet_peer(&mut self, id: PeerId, answer: Result<(WireId, WorkerAddress)>) {
+        if !self.is_expected(id) {
+            return;
+        }
+        let introduced = answer.and_then(|(wire_id, address)| {
+            let introduced = self.introduce(id, wire_id, address);
+            (introduced.inspect_err(|error| tracing::warn!("{error}"))).map_err(|it| it.kind())
+        });
+        if let Err(cause) = introduced {
+            self.end(id, cause);
+        }
+    }
+
+    /// The server's side of [`expect_peer`](Self::expect_peer) and [`meet_peer`](Self::meet_peer).
+    pub(crate) fn accept_peer(
+        &mut self,
+        wire_id: WireId,
+        address: WorkerAddress,
+    ) -> Result<(PeerId, WireId), SetupError> {
+        let (id, ours) = self.expect_peer()?;
+        let introduced = self.introduce(id, wire_id, address);
+        introduced.inspect_err(|_| self.peers.remove(id, &mut self.shared))?;
+        Ok((id, ours))
+    }
+
+    fn introduce(
+        &mut self,
+        id: PeerId,
+        wire_id: WireId,
+        address: WorkerAddress,
+    ) -> Result<(), SetupError> {
+        let connection = &mut self.peers[id].connection;
+        connection.link.learn_remote_id(wire_id);
+        connection.locate(address, 0, &self.shared)?;
+        connection.wire_up(&mut self.shared);
+        Ok(())
+    }
+}

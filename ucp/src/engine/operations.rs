@@ -1,0 +1,197 @@
+//! One connection's operations that outlive their calls, and the queues in which they take turns.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+use ucrux_uct::Result;
+
+use super::Transfers;
+use crate::{protocol::Protocol, request::Slot};
+
+/// An operation's slot, under a serial number that exposes a stale id. It is never zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct OperationId(u64);
+
+impl OperationId {
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    pub(crate) fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// Who has started an operation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// The user, who has a place in the send queue for it.
+    User,
+    /// This side, without such a place.
+    Worker,
+    Peer,
+}
+
+/// The queues take turns, so none can hold up another.
+#[derive(Clone, Copy)]
+pub(super) enum Queue {
+    /// What the peer has asked for, and operations that go on after its answer.
+    Replies,
+    /// The notices of puts and gets that are over. A fence in `Ordered` waits for them.
+    Notices,
+    /// This side's operations, which start in the order of their calls.
+    Ordered,
+}
+
+impl Queue {
+    pub(super) const ALL: [Self; 3] = [Self::Replies, Self::Notices, Self::Ordered];
+}
+
+pub(super) struct Operation {
+    id: OperationId,
+    /// Rises in the order of starting.
+    number: u64,
+    pub(super) origin: Origin,
+    /// Whether it is in a queue or among the watchers, and so gets turns by itself.
+    pub(super) gets_turns: bool,
+    /// `Some` once it takes no more turns or packets.
+    pub(super) result: Option<Result<()>>,
+    /// For a close, how many operations of this side that started before it are unfinished.
+    pub(super) earlier: usize,
+    pub(super) request: Slot,
+    pub(super) protocol: Protocol,
+    pub(super) transfers: Transfers,
+}
+
+#[derive(Default)]
+pub(crate) struct Operations {
+    /// They may hold ids of operations that have failed.
+    queues: [VecDeque<OperationId>; 3],
+    table: Slab<Operation>,
+    started: u64,
+    /// How many were started by this side, and how many of those are closes.
+    own: usize,
+    closes: usize,
+    /// Every close, and whatever else asked to [watch](crate::protocol::Step::Watch).
+    pub(super) watchers: Vec<OperationId>,
+}
+
+impl Operations {
+    pub(crate) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    /// Whether a new operation of this side would be first in line.
+    #[inline(always)]
+    pub(super) fn none_waits(&self) -> bool {
+        self.queues[Queue::Ordered as usize].is_empty()
+    }
+
+    /// Whether any would get a turn.
+    pub(super) fn want_turns(&self) -> bool {
+        self.queues.iter().any(|queue| !queue.is_empty()) || !self.watchers.is_empty()
+    }
+
+    pub(super) fn has_any_but_closes(&self) -> bool {
+        self.table.len() > self.closes
+    }
+
+    pub(super) fn insert(
+        &mut self,
+        origin: Origin,
+        request: Slot,
+        protocol: Protocol,
+    ) -> OperationId {
+        self.started += 1;
+        let entry = self.table.vacant_entry();
+        let id = OperationId(u64::from((self.started as u32).max(1)) << 32 | entry.key() as u64);
+        self.closes += usize::from(matches!(protocol, Protocol::Close(_)));
+        entry.insert(Operation {
+            id,
+            number: self.started,
+            origin,
+            gets_turns: false,
+            result: None,
+            earlier: self.own,
+            request,
+            protocol,
+            transfers: Transfers::default(),
+        });
+        self.own += usize::from(origin != Origin::Peer);
+        id
+    }
+
+    pub(super) fn remove(&mut self, id: OperationId) -> Operation {
+        let removed = self.table.remove(id.slot());
+        self.watchers.retain(|&watcher| watcher != id);
+        self.closes -= usize::from(matches!(removed.protocol, Protocol::Close(_)));
+        if removed.origin != Origin::Peer {
+            self.own -= 1;
+            for watcher in &self.watchers {
+                let watcher = &mut self.table[watcher.slot()];
+                if matches!(watcher.protocol, Protocol::Close(_)) && watcher.number > removed.number
+                {
+                    watcher.earlier -= 1;
+                }
+            }
+        }
+        removed
+    }
+
+    pub(super) fn get_mut(&mut self, id: OperationId) -> Option<&mut Operation> {
+        self.table.get_mut(id.slot()).filter(|it| it.id == id)
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Operation> {
+        self.table.iter_mut().map(|(_, operation)| operation)
+    }
+
+    /// The ids of those that `wanted` takes, in the order of starting.
+    pub(super) fn ids(&self, wanted: impl Fn(&Operation) -> bool) -> Vec<OperationId> {
+        let mut found: Vec<_> = self.table.iter().filter(|(_, it)| wanted(it)).collect();
+        found.sort_unstable_by_key(|(_, it)| it.number);
+        found.into_iter().map(|(_, it)| it.id).collect()
+    }
+
+    pub(super) fn enqueue(&mut self, id: OperationId, queue: Queue) {
+        self.table[id.slot()].gets_turns = true;
+        self.queues[queue as usize].push_back(id);
+    }
+
+    pub(super) fn watch(&mut self, id: OperationId) {
+        self.table[id.slot()].gets_turns = true;
+        self.watchers.push(id);
+    }
+
+    /// The first operation in `queue` that has not failed.
+    pub(super) fn front(&mut self, queue: Queue) -> Option<OperationId> {
+        loop {
+            let id = *self.queues[queue as usize].front()?;
+            if self.get_mut(id).is_some_and(|it| it.result.is_none()) {
+                return Some(id);
+            }
+            self.queues[queue as usize].pop_front();
+        }
+    }
+
+    /// Takes the operation that [`front`](Self::front) gave out of its queue.
+    pub(super) fn dequeue(&mut self, queue: Queue) {
+        if let Some(id) = self.queues[queue as usize].pop_front() {
+            self.table[id.slot()].gets_turns = false;
+        }
+    }
+
+    /// The protocol of this side's latest operation, if that is still in line.
+    pub(super) fn last_in_line(&mut self) -> Option<&Protocol> {
+        let id = *self.queues[Queue::Ordered as usize].back()?;
+        self.get_mut(id).map(|operation| &operation.protocol)
+    }
+
+    pub(super) fn clear_queues(&mut self) {
+        self.queues = Default::default();
+    }
+}

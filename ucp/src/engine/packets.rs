@@ -1,0 +1,164 @@
+//! Routing packets: to their connection, and then to their protocol.
+
+use ucrux_uct::{Error, Result};
+use zerocopy::little_endian::U64;
+
+use super::{Engine, OperationId, Peer, Shared};
+use crate::{
+    Envelope,
+    context::ResourceId,
+    protocol::{Protocol, active::Delivery, flush::Answer, incoming, rma::Serve, tag::Tags},
+    wire::{self, Kind, Prefix, take},
+};
+
+impl Engine {
+    /// Handles a packet that arrived on `resource`. Gives an active message that is ready with it.
+    #[inline(always)]
+    pub(crate) fn on_packet<'a>(
+        &mut self,
+        kind: Kind,
+        resource: ResourceId,
+        mut packet: &'a [u8],
+    ) -> Option<Delivery<'a>> {
+        let prefix = Prefix(take(&mut packet).map_or(0, U64::get));
+        if let Some(peer) = self.peers.at(prefix.index())
+            && kind != Kind::Abort
+            && peer.connection.link.accept(prefix, resource)
+        {
+            return match route(kind, packet, peer, &mut self.tags, &mut self.shared) {
+                Ok(delivery) => delivery,
+                Err(cause) => {
+                    let id = peer.connection.peer();
+                    self.cut_off(id, cause);
+                    None
+                }
+            };
+        }
+        self.on_stray(kind, prefix, resource);
+        None
+    }
+
+    /// Handles a packet that is not the next of any connection on its interface.
+    #[cold]
+    fn on_stray(&mut self, kind: Kind, prefix: Prefix, resource: ResourceId) {
+        let connection = self
+            .peers
+            .at(prefix.index())
+            .map(|peer| &mut peer.connection);
+        let Some(connection) = connection.filter(|it| prefix.is_of(it.link.own_id)) else {
+            return self.shared.counters.dropped += 1;
+        };
+        let (id, inbound) = (connection.peer(), connection.link.inbound());
+        // An abort takes a new lane, which a transport that pairs endpoints cannot give it.
+        let is_fixed = |it| connection.link.has_received() && self.shared.resource(it).introduces();
+        match kind {
+            Kind::Abort if inbound.is_none_or(|it| it == resource || !is_fixed(it)) => {
+                connection.drain(Error::ConnectionReset, &mut self.shared);
+            }
+            _ if kind != Kind::Abort && inbound == Some(resource) => {
+                let cause = connection.link.ensure_alive().err();
+                self.cut_off(id, cause.unwrap_or(Error::Protocol));
+            }
+            _ => self.shared.counters.dropped += 1,
+        }
+    }
+}
+
+/// An error ends the connection.
+#[inline(always)]
+fn route<'a>(
+    kind: Kind,
+    mut payload: &'a [u8],
+    peer: &mut Peer,
+    tags: &mut Tags,
+    shared: &mut Shared,
+) -> Result<Option<Delivery<'a>>> {
+    let envelope = match kind {
+        Kind::Tagged => Envelope::tagged(take::<wire::Tagged>(&mut payload)?.tag.get()),
+        Kind::TaggedData => {
+            let wire::TaggedData { tag, data } = take(&mut payload)?;
+            Envelope::tagged(tag.get()).with_data(data.get())
+        }
+        Kind::Untagged => Envelope::untagged(),
+        Kind::Active => {
+            let packet = take(&mut payload)?;
+            return Ok(Some(Delivery::short(
+                packet,
+                payload,
+                peer.connection.peer(),
+            )));
+        }
+        Kind::Message => {
+            return incoming::on_message(take(&mut payload)?, payload, tags, peer, shared);
+        }
+        Kind::Fragment => return incoming::on_fragment(take(&mut payload)?, payload, peer, shared),
+        _ => return route_to_peer(kind, payload, peer, shared).map(|()| None),
+    };
+    let connection = &mut peer.connection;
+    let message = tags.arrival(envelope, payload.len(), connection.peer());
+    tags.on_whole(message, None, payload, connection, shared)?;
+    connection.take_credit(payload.len(), shared).map(|()| None)
+}
+
+/// Handles the packets that concern nothing but their own connection.
+#[inline(never)]
+fn route_to_peer(
+    kind: Kind,
+    mut payload: &[u8],
+    peer: &mut Peer,
+    shared: &mut Shared,
+) -> Result<()> {
+    let connection = &mut peer.connection;
+    let id = |operation: U64| OperationId::from_bits(operation.get());
+    match kind {
+        Kind::Stream => {
+            peer.stream.on_bytes(payload, connection, shared)?;
+            return connection.take_credit(payload.len(), shared);
+        }
+        Kind::Rtr => {
+            let rtr: wire::Rtr = take(&mut payload)?;
+            peer.on_event(id(rtr.sender), shared, |it, turn| it.on_rtr(rtr, turn))?;
+        }
+        Kind::Data => {
+            let data: wire::Data = take(&mut payload)?;
+            wire::take_bytes(&mut payload, data.padding.into())?;
+            peer.on_event(id(data.operation), shared, |it, turn| {
+                it.on_data(data.offset.get(), payload, turn)
+            })?;
+        }
+        Kind::Ack => {
+            let ack: wire::Ack = take(&mut payload)?;
+            peer.on_event(id(ack.operation), shared, |it, turn| it.on_ack(ack, turn))?;
+        }
+        Kind::Query => {
+            let query: wire::Query = take(&mut payload)?;
+            let question = query.question()?;
+            let ack = peer.target.answer(question, query.operation, shared);
+            let answer = Answer::new(ack, question, &mut connection.order)?;
+            peer.reply(Protocol::Answer(answer), shared);
+        }
+        Kind::Credit => connection.sending.on_credit(take(&mut payload)?),
+        Kind::Served => {
+            let wire::Served { count } = take(&mut payload)?;
+            connection.sending.on_served(count.get())?;
+        }
+        Kind::Hold => peer.on_hold(take::<wire::Hold>(&mut payload)?.count.get(), shared),
+        Kind::Goodbye => return Err(Error::PeerClosed),
+        Kind::Put => {
+            return peer
+                .target
+                .on_put(take(&mut payload)?, payload, connection, shared);
+        }
+        Kind::Get => {
+            let serve = Serve::new(take(&mut payload)?, payload, connection)?;
+            peer.reply(Protocol::Serve(serve), shared);
+        }
+        Kind::Atomic => peer
+            .target
+            .on_atomic(take(&mut payload)?, connection, shared)?,
+        _ => return Err(Error::Protocol),
+    }
+    peer.check_backlog()?;
+    peer.send_queued(shared);
+    Ok(())
+}

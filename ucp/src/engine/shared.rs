@@ -1,0 +1,152 @@
+//! What all of a worker's connections and protocols share.
+
+use std::rc::Weak;
+
+use ucrux_ucs::sys::random_secret;
+use ucrux_uct::{self as uct, Error, MemoryType, Result, SetupError};
+
+use super::{deferred::Deferred, spare::Spare, transfers::Callbacks};
+use crate::{
+    Buffer, Context, Level, WorkerAddress, WorkerOptions,
+    address::{Entry, ID_MASK},
+    context::{Resource, ResourceId},
+    credit::Budget,
+    datatype::Staging,
+    dispatch::Core,
+    request::Requests,
+    settings::Settings,
+    wire::Limits,
+};
+
+pub(crate) struct Shared {
+    pub(crate) requests: Requests,
+    pub(crate) budget: Budget,
+    pub(crate) deferred: Deferred,
+    pub(crate) transfers: Callbacks,
+    pub(crate) spare: Spare,
+    pub(crate) staging: Staging,
+    pub(crate) counters: Counters,
+    pub(crate) context: Context,
+    pub(crate) address: WorkerAddress,
+    /// One for each of the context's resources, until the worker is closed.
+    pub(crate) ifaces: Vec<uct::Iface>,
+    pub(crate) peer_count: usize,
+    pub(crate) default_level: Level,
+    pub(crate) max_inject: usize,
+    pub(crate) use_device_rdma: bool,
+    pub(crate) has_warned_of_unmatched: bool,
+    pub(crate) is_closed: bool,
+}
+
+/// The events that [`counters`](crate::WorkerRef::counters) reports.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) rendezvous: u64,
+    pub(crate) single_copies: u64,
+    pub(crate) emulated: u64,
+    pub(crate) registrations: u64,
+    pub(crate) fallbacks: u64,
+    pub(crate) throttled: u64,
+    pub(crate) dropped: u64,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        context: &Context,
+        worker: &uct::Worker,
+        options: &WorkerOptions,
+    ) -> Result<Self, SetupError> {
+        let (resources, settings) = (&context.0.resources, &context.0.settings);
+        let ifaces = resources.iter().map(|it| worker.open_iface(&it.md));
+        let ifaces = ifaces.collect::<Result<Vec<_>, _>>()?;
+        let entries = ifaces.iter().zip(resources).map(|(iface, resource)| Entry {
+            address: iface.address().clone(),
+            device: iface.md().device().name.as_bytes().into(),
+            auxiliary: resource.auxiliary,
+        });
+        Ok(Self {
+            requests: Requests::new(options),
+            budget: Budget::new(settings),
+            deferred: Deferred::default(),
+            transfers: Callbacks::default(),
+            spare: Spare::default(),
+            staging: Staging::new(context),
+            counters: Counters::default(),
+            context: context.clone(),
+            address: WorkerAddress::full(random_secret()? & ID_MASK, entries.collect()),
+            ifaces,
+            peer_count: 0,
+            default_level: context.offer().provides.level,
+            max_inject: context.max_inject(),
+            use_device_rdma: settings.use_device_rdma,
+            has_warned_of_unmatched: false,
+            is_closed: false,
+        })
+    }
+
+    /// Makes the transports' callbacks lead to `core`, which owns this.
+    pub(crate) fn attach(&mut self, core: Weak<Core>) {
+        self.transfers = Callbacks::new(core);
+    }
+
+    /// Forgets the deferred work, and gives up the interfaces.
+    pub(super) fn close(&mut self) -> Vec<uct::Iface> {
+        self.deferred = Deferred::default();
+        std::mem::take(&mut self.ifaces)
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.context.0.settings
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.context.0.strict
+    }
+
+    pub(crate) fn resource_ids(&self) -> impl Iterator<Item = ResourceId> {
+        ResourceId::number(&self.ifaces).map(|(id, _)| id)
+    }
+
+    /// `id` must be one of this worker's.
+    pub(crate) fn resource(&self, id: ResourceId) -> &Resource {
+        &self.context.0.resources[id.index()]
+    }
+
+    /// `id` may come from a peer.
+    pub(crate) fn iface(&self, id: ResourceId) -> Result<&uct::Iface> {
+        self.ifaces.get(id.index()).ok_or(Error::Closed)
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        Limits {
+            window: self.budget.window,
+            am_max_size: self.settings().am_max_size.0,
+            max_unmatched: self.budget.max_unmatched,
+        }
+    }
+
+    pub(crate) fn expected_peers(&self) -> usize {
+        let hinted = self.context.offer().provides.expected_peers;
+        (self.settings().num_eps.value()).unwrap_or(hinted.max(self.peer_count))
+    }
+
+    pub(crate) fn check_memory_type(&self, memory_type: MemoryType) -> Result<()> {
+        let offered = &self.context.offer().provides.memory_types;
+        (offered.contains(&memory_type).then_some(())).ok_or(Error::Unsupported)
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_memory(&self, buffer: &Buffer) -> Result<()> {
+        match buffer.is_plain() {
+            true => Ok(()),
+            false => self.check_memory_type(buffer.memory_type()),
+        }
+    }
+
+    /// Counts something that was dropped, and tells whether to log it. Logging at powers of two
+    /// keeps a flood from flooding the log.
+    pub(crate) fn count_dropped(&mut self) -> bool {
+        self.counters.dropped += 1;
+        self.counters.dropped.is_power_of_two()
+    }
+}

@@ -1,0 +1,187 @@
+//! Completion levels, flushes and fences: learning how far earlier operations have come.
+
+use ucrux_uct::{Error, Result};
+
+use super::{Step, Turn};
+use crate::{
+    connection::{Connection, Stop},
+    wire::{self, Question},
+};
+
+/// What a connection's flushes and fences need to know.
+#[derive(Default)]
+pub(crate) struct Order {
+    /// How many packets of emulated accesses were sent, how many of those are known to be applied,
+    /// and how many a flush has covered.
+    pub(crate) emulated: u64,
+    applied: u64,
+    flushed: u64,
+    /// Puts and gets that have started, and whose notices are not sent.
+    pub(crate) unsent_notices: u32,
+    /// The peer's rendezvous that are matched, and not all here.
+    pub(crate) fetches: u32,
+    /// Whether the peer's fence is unanswered.
+    is_fenced: bool,
+}
+
+impl Order {
+    /// Whether only the peer can know the answer.
+    fn must_ask(question: Question, connection: &Connection) -> bool {
+        let order = &connection.order;
+        match question {
+            Question::Delivery => true,
+            Question::Flush => order.emulated != order.flushed,
+            Question::Put => order.emulated != order.applied,
+            Question::Fence => order.emulated != order.applied || connection.sending.rendezvous > 0,
+        }
+    }
+
+    /// Whether everything that a fence orders is in the main lane, so that the lane's own fence does.
+    pub(crate) fn is_in_main_lane(connection: &Connection) -> bool {
+        !Self::must_ask(Question::Fence, connection)
+            && connection.order.unsent_notices == 0
+            && connection.link.lanes().count() == 1
+    }
+}
+
+/// The last steps of an operation that completes at a higher level than `Local`: asking the peer a
+/// question, flushing the lanes, or both.
+pub(crate) struct Confirmation {
+    unasked: Option<Question>,
+    /// With how many emulated packets went before it.
+    asked: Option<(Question, u64)>,
+    flushes: bool,
+}
+
+impl Confirmation {
+    pub(crate) fn new(question: Option<Question>, flushes: bool) -> Self {
+        Self {
+            unasked: question,
+            asked: None,
+            flushes,
+        }
+    }
+
+    pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if let Some(question) = self
+            .unasked
+            .filter(|&it| Order::must_ask(it, turn.connection))
+        {
+            let query = wire::Query {
+                operation: turn.wire_id(),
+                question: question as u8,
+            };
+            turn.connection.link.send(query, &[])?;
+            self.asked = Some((question, turn.connection.order.emulated));
+        }
+        self.unasked = None;
+        if self.flushes {
+            let (done, link) = (turn.completion(), &turn.connection.link);
+            for (id, lane) in link.lanes() {
+                // Whether it is over shows in `done`.
+                let _ = (lane.endpoint.flush(Some(&done))).map_err(|it| link.stop(id, it))?;
+            }
+            self.flushes = false;
+        }
+        Ok(self.asked.map_or(Step::Done, |_| Step::Wait))
+    }
+
+    pub(crate) fn on_ack(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+        let (question, count) = self.asked.take().ok_or(Error::Protocol)?;
+        let order = &mut turn.connection.order;
+        if question != Question::Delivery {
+            order.applied = order.applied.max(count);
+        }
+        if question == Question::Flush {
+            order.flushed = order.flushed.max(count);
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct Flush {
+    kind: Kind,
+    confirmation: Confirmation,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Flush,
+    /// It holds up later operations until it is over.
+    Fence,
+    /// A worker's flush of a connection whose goodbye is sent, which no packet may follow.
+    AfterGoodbye,
+}
+
+impl Flush {
+    pub(crate) fn new(connection: &Connection) -> Self {
+        let (kind, question) = match connection.holds.has_said_goodbye() {
+            true => (Kind::AfterGoodbye, None),
+            false => (Kind::Flush, Some(Question::Flush)),
+        };
+        let confirmation = Confirmation::new(question, true);
+        Self { kind, confirmation }
+    }
+
+    pub(crate) fn fence() -> Self {
+        Self {
+            kind: Kind::Fence,
+            confirmation: Confirmation::new(Some(Question::Fence), true),
+        }
+    }
+
+    pub(crate) fn is_fence(&self) -> bool {
+        self.kind == Kind::Fence
+    }
+
+    pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if !self.is_fence() {
+            return self.confirmation.advance(turn);
+        }
+        let is_over = turn.connection.order.unsent_notices == 0
+            && self.confirmation.advance(turn)? == Step::Done
+            && !turn.transfers.are_running();
+        Ok(if is_over { Step::Done } else { Step::Hold })
+    }
+
+    pub(super) fn on_ack(&mut self, result: Result<()>, turn: &mut Turn<'_>) -> Result<()> {
+        self.confirmation.on_ack(turn).and(result)
+    }
+
+    pub(super) fn finish(self, result: Result<()>) -> Result<()> {
+        match (self.kind, result) {
+            // The peer closes its side only once it has read the goodbye, and so all before it.
+            (Kind::AfterGoodbye, Err(Error::PeerClosed)) => Ok(()),
+            _ => result,
+        }
+    }
+}
+
+/// The answer to a peer's `Query`. It is an operation so that it goes behind the earlier replies.
+pub(crate) struct Answer {
+    ack: wire::Ack,
+    is_to_fence: bool,
+}
+
+impl Answer {
+    pub(crate) fn new(ack: wire::Ack, question: Question, order: &mut Order) -> Result<Self> {
+        let is_to_fence = question == Question::Fence;
+        // A fence holds up its sender's next one.
+        if is_to_fence && std::mem::replace(&mut order.is_fenced, true) {
+            return Err(Error::Protocol);
+        }
+        Ok(Self { ack, is_to_fence })
+    }
+
+    pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if self.is_to_fence && turn.connection.order.fetches > 0 {
+            return Ok(Step::Watch);
+        }
+        turn.connection.link.send(self.ack, &[])?;
+        Ok(Step::Done)
+    }
+
+    pub(super) fn finish(self, connection: &mut Connection) {
+        connection.order.is_fenced &= !self.is_to_fence;
+    }
+}

@@ -1,0 +1,267 @@
+//! The receiving side of a rendezvous.
+
+use ucrux_uct::{Access, Error, Loan, LoanKey, Result};
+use zerocopy::little_endian::U64;
+
+use super::{Rts, Source, fall_back, note_refusal};
+use crate::{
+    Page,
+    connection::{Connection, LaneId, Stop},
+    context::ResourceId,
+    datatype::{Pages, Unpack},
+    engine::Shared,
+    key::Route,
+    protocol::{Step, Turn, rma::Direct},
+    wire::{self, rtr},
+};
+
+/// From this length on, the sender's help with a single copy is worth its system calls and packets.
+const SHARED_COPY_FROM: usize = 32 << 10;
+/// The halves meet at a multiple of this in the receiver's memory, so they share no cache line.
+const HALVES_ALIGNMENT: usize = 4096;
+
+/// Moves one range of a rendezvous into a receive's buffer.
+pub(crate) struct Fetch {
+    sender: U64,
+    /// Its remote offset is in the message.
+    page: Page,
+    /// Whether the rendezvous is over with it. A stream may fetch one in many ranges.
+    is_last: bool,
+    pub(crate) is_for_stream: bool,
+    /// The part of the buffer that the sender may write.
+    loan: Option<Loan>,
+    /// A packet that found no room.
+    unsent: Option<wire::Rtr>,
+    method: Method,
+}
+
+enum Method {
+    /// With the source, since lanes are chosen only on an open connection.
+    Undecided(Box<[u8]>),
+    Get(Box<(Route, Direct)>),
+    SingleCopy {
+        source: LoanKey,
+        unread: Pages,
+        awaits_write: bool,
+        has_failed: bool,
+    },
+    Packets(Unpack),
+}
+
+impl Fetch {
+    /// For the first `len` bytes, which is all that the receive wants.
+    pub(crate) fn of_message(rts: Rts, len: usize, connection: &mut Connection) -> Self {
+        connection.order.fetches += 1;
+        Self {
+            sender: rts.operation,
+            page: Page::new(0, 0, len),
+            is_last: true,
+            is_for_stream: false,
+            loan: None,
+            unsent: None,
+            method: Method::Undecided(rts.source),
+        }
+    }
+
+    pub(crate) fn of_stream(rts: &Rts, page: Page, connection: &mut Connection) -> Self {
+        let whole = Rts::new(rts.operation, rts.len, &rts.source);
+        Self {
+            page,
+            is_last: page.remote as usize + page.len == rts.len,
+            is_for_stream: true,
+            ..Self::of_message(whole, 0, connection)
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.page.len
+    }
+
+    pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if let Method::Undecided(source) = &mut self.method {
+            if self.page.len == 0 {
+                return Ok(Step::Done);
+            }
+            let source = std::mem::take(source);
+            self.choose_method(&source, turn)?;
+        }
+        if let Some(rtr) = self.unsent {
+            turn.connection.link.send(rtr, &[])?;
+            self.unsent = None;
+        }
+        let is_done = match &mut self.method {
+            Method::Undecided(_) => unreachable!("just decided"),
+            Method::Packets(unpack) if !unpack.is_done() => return Ok(Step::Wait),
+            Method::Packets(_) => true,
+            Method::Get(get) => get.1.advance(&get.0, turn)?,
+            Method::SingleCopy {
+                source,
+                unread,
+                awaits_write,
+                has_failed,
+            } => {
+                if let Some(page) = unread.peek(usize::MAX).filter(|_| !*has_failed) {
+                    let into = turn.request.buffer().span(page.local, page.len)?;
+                    let lane = &turn.connection.link.lane(LaneId::MAIN).endpoint;
+                    match lane.read_loan(into, *source, page.remote as usize) {
+                        Ok(len) => unread.advance(len),
+                        Err(error) => {
+                            note_refusal(error, turn.connection);
+                            *has_failed = true;
+                        }
+                    }
+                }
+                match (unread.is_done(), *awaits_write, *has_failed) {
+                    (false, _, false) => false,
+                    (_, true, _) => return Ok(Step::Wait),
+                    (_, false, true) => self.give_up_single_copy(turn).map(|()| false)?,
+                    (true, false, false) => true,
+                }
+            }
+        };
+        Ok(if is_done { Step::Done } else { Step::Again })
+    }
+
+    fn choose_method(&mut self, source: &[u8], turn: &mut Turn<'_>) -> Result<()> {
+        let buffer = turn.request.buffer();
+        match Source::read(source) {
+            Ok(Source::Loan(source)) if buffer.is_contiguous() && !buffer.is_on_device() => {
+                match turn.connection.has_loans(turn.shared) {
+                    Ok(true) => return self.start_single_copy(source, turn),
+                    Ok(false) => {}
+                    Err(refusal) => note_refusal(refusal, turn.connection),
+                }
+                self.give_up_single_copy(turn)
+            }
+            Ok(Source::Region(resource, offset, key)) => {
+                match self.plan_get(resource, offset, key, turn) {
+                    Some(get) => {
+                        self.method = Method::Get(Box::new(get));
+                        Ok(())
+                    }
+                    None => self.ask_for_packets(turn),
+                }
+            }
+            _ => self.ask_for_packets(turn),
+        }
+    }
+
+    fn plan_get(
+        &self,
+        resource: ResourceId,
+        offset: u64,
+        key: &[u8],
+        turn: &mut Turn<'_>,
+    ) -> Option<(Route, Direct)> {
+        let route = (turn.connection).find_route([(resource, key)].into_iter(), turn.shared)?;
+        let remote = offset.checked_add(self.page.remote)?;
+        remote.checked_add(self.page.len as u64)?;
+        let pages = Pages::one(Page {
+            remote,
+            ..self.page
+        });
+        let is_allowed = turn.connection.allows(route.resource, turn.shared);
+        let direct = is_allowed.then(|| Direct::for_rendezvous(pages, &route, turn))??;
+        Some((route, direct))
+    }
+
+    fn start_single_copy(&mut self, source: LoanKey, turn: &mut Turn<'_>) -> Result<()> {
+        let (buffer, mut ours) = (turn.request.buffer(), self.page);
+        if ours.len >= SHARED_COPY_FROM {
+            let middle = buffer.as_ptr().addr() + ours.local + ours.len / 2;
+            let half = ours.len / 2 - middle % HALVES_ALIGNMENT;
+            let theirs = buffer.share(ours.local + half..ours.local + ours.len);
+            let lane = &turn.connection.link.lane(LaneId::MAIN).endpoint;
+            // Without a loan, this side copies everything.
+            if let Ok(loan) = lane.lend(theirs, Access::WRITE) {
+                let mut rtr = self.rtr(rtr::WRITE, turn);
+                (rtr.start, rtr.loan) = (rtr.start + half as u64, loan.key().map(U64::new));
+                (ours.len, self.loan, self.unsent) = (half, Some(loan), Some(rtr));
+            }
+        }
+        turn.shared.counters.single_copies += 1;
+        self.method = Method::SingleCopy {
+            source,
+            unread: Pages::one(ours),
+            awaits_write: self.loan.is_some(),
+            has_failed: false,
+        };
+        Ok(())
+    }
+
+    fn give_up_single_copy(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+        if let Some(refusal) = &turn.connection.loan_refusal {
+            fall_back(refusal, turn.shared)?;
+        }
+        self.ask_for_packets(turn)
+    }
+
+    fn ask_for_packets(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+        let (buffer, pages) = (turn.request.buffer(), Pages::one(self.page));
+        self.method = Method::Packets(Unpack::new(buffer, pages, &mut turn.shared.staging)?);
+        let last = if self.is_last { rtr::LAST } else { 0 };
+        let refused = (turn.connection.loan_refusal.as_ref()).map_or(0, |_| rtr::LOANS_REFUSED);
+        self.unsent = Some(self.rtr(last | refused, turn));
+        Ok(())
+    }
+
+    /// Asks for the whole range.
+    fn rtr(&self, flags: u8, turn: &Turn<'_>) -> wire::Rtr {
+        wire::Rtr {
+            sender: self.sender,
+            receiver: turn.wire_id(),
+            start: self.page.remote.into(),
+            end: (self.page.remote + self.page.len as u64).into(),
+            loan: [U64::ZERO; 2],
+            flags,
+        }
+    }
+
+    pub(crate) fn unpack(&mut self) -> Option<&mut Unpack> {
+        match &mut self.method {
+            Method::Packets(unpack) => Some(unpack),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn direct(&mut self) -> Option<&mut Direct> {
+        match &mut self.method {
+            Method::Get(get) => Some(&mut get.1),
+            _ => None,
+        }
+    }
+
+    /// The sender has written its half, or cannot send what was asked for.
+    pub(crate) fn on_ack(&mut self, result: Result<()>) -> Result<()> {
+        match &mut self.method {
+            Method::SingleCopy {
+                awaits_write: awaits_write @ true,
+                has_failed,
+                ..
+            } => {
+                (*awaits_write, *has_failed) = (false, *has_failed || result.is_err());
+                Ok(())
+            }
+            _ => result.and(Err(Error::Protocol)),
+        }
+    }
+
+    pub(crate) fn try_revoke(&mut self) -> bool {
+        self.loan = self.loan.take().and_then(|loan| loan.end().err());
+        self.loan.is_none()
+    }
+
+    pub(crate) fn finish(
+        self,
+        result: Result<()>,
+        connection: &mut Connection,
+        shared: &mut Shared,
+    ) {
+        connection.order.fetches -= 1;
+        // A sender that has sent the last byte itself needs no word.
+        let sender_waits = self.is_last && !matches!(self.method, Method::Packets(_));
+        if sender_waits || result.is_err() {
+            connection.send_control(wire::Ack::new(self.sender, result), shared);
+        }
+    }
+}

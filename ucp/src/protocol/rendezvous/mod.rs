@@ -1,0 +1,86 @@
+//! The rendezvous: a message's bytes wait at the [`Sender`] until its receiver has a buffer for them.
+//! Tagged messages, active messages and streams all use it.
+//!
+//! The sender's ready-to-send (RTS) names a [`Source`] if a transport can read its buffer. The
+//! receiver's [`Fetch`] then reads the bytes and sends `Ack`. Otherwise, or if that fails, it sends
+//! ready-to-receive (`Rtr`), and gets them as `Data`. Within a host both processes copy at once: the
+//! receiver reads the first half, and asks by `Rtr` for the second to be written.
+
+mod fetch;
+mod sender;
+
+pub(crate) use fetch::Fetch;
+pub(crate) use sender::Sender;
+use ucrux_uct::{Error, LoanKey, Result, SetupError};
+use zerocopy::{IntoBytes, little_endian::U64};
+
+use crate::{connection::Connection, context::ResourceId, engine::Shared, wire};
+
+/// A rendezvous that has arrived.
+pub(crate) struct Rts {
+    /// The sender's.
+    pub(crate) operation: U64,
+    pub(crate) len: usize,
+    source: Box<[u8]>,
+}
+
+impl Rts {
+    pub(super) fn new(operation: U64, len: usize, source: &[u8]) -> Self {
+        let source = source.into();
+        Self {
+            operation,
+            len,
+            source,
+        }
+    }
+}
+
+/// Where a receiver can read a rendezvous from. It holds no address: a transport checks both kinds
+/// against its owner's own record.
+enum Source<'a> {
+    Loan(LoanKey),
+    /// The key of one of the sender's resources, and the message's offset in its region.
+    Region(ResourceId, u64, &'a [u8]),
+}
+
+impl<'a> Source<'a> {
+    /// The first byte of a loan. That of a region is its resource, which is never this high.
+    const LOAN: u8 = u8::MAX;
+
+    fn to_bytes(&self) -> Vec<u8> {
+        match *self {
+            Self::Loan(key) => [&[Self::LOAN], key.map(U64::new).as_bytes()].concat(),
+            Self::Region(resource, offset, key) => {
+                [&[resource.0], U64::new(offset).as_bytes(), key].concat()
+            }
+        }
+    }
+
+    fn read(mut bytes: &'a [u8]) -> Result<Self> {
+        Ok(match wire::take(&mut bytes)? {
+            Self::LOAN => Self::Loan(wire::take::<[U64; 2]>(&mut bytes)?.map(U64::get)),
+            resource => {
+                let offset: U64 = wire::take(&mut bytes)?;
+                Self::Region(ResourceId(resource), offset.get(), bytes)
+            }
+        })
+    }
+}
+
+/// Remembers why a single copy failed, if the next would fail too.
+fn note_refusal(error: SetupError, connection: &mut Connection) {
+    if error.kind() == Error::Unsupported && connection.loan_refusal.is_none() {
+        tracing::info!("{error}");
+        connection.loan_refusal = Some(error);
+    }
+}
+
+/// Counts a message that takes a slower path for this `reason`, or forbids it.
+fn fall_back(reason: &SetupError, shared: &mut Shared) -> Result<()> {
+    if shared.is_strict() {
+        tracing::warn!("{reason} (STRICT=y forbids slower paths)");
+        return Err(Error::Unsupported);
+    }
+    shared.counters.fallbacks += 1;
+    Ok(())
+}

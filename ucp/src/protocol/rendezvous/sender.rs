@@ -1,0 +1,260 @@
+//! The sending side of a rendezvous.
+
+use ucrux_uct::{self as uct, Access, Error, Loan, LoanKey, MemoryType, Result, SetupError};
+use zerocopy::little_endian::U64;
+
+use super::{Source, fall_back, note_refusal};
+use crate::{
+    Buffer, Level, Page,
+    connection::{Connection, LaneId, Stop},
+    datatype::{Pack, Pages},
+    engine::Shared,
+    protocol::{Step, Turn, flush::Confirmation, rma::send_data},
+    wire::{self, Question, rtr},
+};
+
+/// From here on, reading a buffer where it is beats copying it through a card, if it is registered
+/// already; and beats staging it, if it is a device's.
+const READ_IN_PLACE_FROM: usize = 16 << 10;
+
+pub(crate) struct Sender {
+    len: usize,
+    exposure: Option<Exposure>,
+    state: State,
+}
+
+/// What lets the peer read the buffer.
+enum Exposure {
+    Loan(Loan),
+    Region(uct::Region),
+}
+
+enum State {
+    Waiting,
+    /// Sends a range as `Data` for the receiver's operation.
+    Sending {
+        to: U64,
+        pack: Pack,
+        offset: usize,
+        is_last: bool,
+    },
+    /// Writes a range into the receiver's loan, where each page's remote offset is.
+    Writing {
+        to: U64,
+        loan: LoanKey,
+        pages: Pages,
+    },
+    Sent(Confirmation),
+}
+
+impl Sender {
+    /// The length from which `buffer` is sent by rendezvous.
+    pub(crate) fn threshold(buffer: &Buffer, connection: &Connection, shared: &Shared) -> usize {
+        let is_registered = |local| buffer.registration(&shared.context, local).is_some();
+        let is_readable = buffer.is_on_device()
+            || (buffer.len() >= READ_IN_PLACE_FROM
+                && shared.settings().rndv_thresh.value().is_none()
+                && (connection.serving_resource(MemoryType::Host, shared))
+                    .is_some_and(is_registered));
+        match is_readable {
+            true => connection.rendezvous_from.min(READ_IN_PLACE_FROM),
+            false => connection.rendezvous_from,
+        }
+    }
+
+    /// Whether the peer takes another rendezvous. If not, the end of an earlier one makes room.
+    pub(crate) fn may_start(connection: &Connection, shared: &mut Shared) -> bool {
+        let may = connection.sending.allows_rendezvous();
+        if !may && !std::mem::replace(&mut shared.has_warned_of_unmatched, true) {
+            tracing::warn!(
+                "{} sends wait for a peer's receives, and later operations wait for them; if the \
+                 peer needs one of those first, raise its MAX_UNMATCHED",
+                connection.sending.rendezvous
+            );
+        }
+        may
+    }
+
+    /// Starts a rendezvous, and gives the source for its RTS. A message that is not long is here
+    /// for lack of credit or on request, and is not worth a source.
+    pub(crate) fn new(len: usize, is_long: bool, turn: &mut Turn<'_>) -> Result<(Self, Vec<u8>)> {
+        let mut sender = Self {
+            len,
+            exposure: None,
+            state: State::Waiting,
+        };
+        let source = match is_long && turn.request.buffer().is_contiguous() {
+            true => sender.expose(turn)?,
+            false => Vec::new(),
+        };
+        turn.connection.sending.rendezvous += 1;
+        turn.shared.counters.rendezvous += 1;
+        Ok((sender, source))
+    }
+
+    fn expose(&mut self, turn: &mut Turn<'_>) -> Result<Vec<u8>> {
+        let (buffer, shared) = (turn.request.buffer(), &mut *turn.shared);
+        match lend(buffer, turn.connection, shared) {
+            Ok(Some(loan)) => {
+                let source = Source::Loan(loan.key()).to_bytes();
+                self.exposure = Some(Exposure::Loan(loan));
+                return Ok(source);
+            }
+            Ok(None) => {}
+            Err(refusal) => {
+                let allowed = fall_back(&refusal, shared);
+                note_refusal(refusal, turn.connection);
+                allowed?;
+            }
+        }
+        let Some(local) = (turn.connection).serving_resource(buffer.memory_type(), shared) else {
+            return Ok(Vec::new());
+        };
+        if let Some((region, offset)) = buffer.registration(&shared.context, local)
+            && region.access().contains(Access::READ)
+        {
+            return Ok(Source::Region(local, offset as u64, &region.pack_key()).to_bytes());
+        }
+        shared.counters.registrations += 1;
+        match (shared.resource(local).md).register(buffer.share(0..self.len), Access::READ) {
+            Ok(region) => {
+                let source = Source::Region(local, 0, &region.pack_key()).to_bytes();
+                self.exposure = Some(Exposure::Region(region));
+                Ok(source)
+            }
+            Err(error) => fall_back(&error, shared).map(|()| Vec::new()),
+        }
+    }
+
+    pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        match &mut self.state {
+            State::Waiting => return Ok(Step::Wait),
+            State::Sent(confirmation) => return confirmation.advance(turn),
+            State::Sending {
+                to,
+                pack,
+                offset,
+                is_last,
+            } => {
+                let link = &mut turn.connection.link;
+                *offset += send_data(*to, *offset, pack, turn.request.buffer(), link)?;
+                match (pack.is_done(), *is_last) {
+                    (false, _) => return Ok(Step::Again),
+                    (true, false) => self.state = State::Waiting,
+                    (true, true) => {
+                        let question =
+                            (turn.level() >= Level::Delivered).then_some(Question::Delivery);
+                        let flushes = turn.level() == Level::Transmitted;
+                        self.state = State::Sent(Confirmation::new(question, flushes));
+                    }
+                }
+            }
+            State::Writing { to, loan, pages } => {
+                let page = pages.peek(usize::MAX).expect("the range is not empty");
+                let from = turn.request.buffer().span(page.local, page.len)?;
+                let lane = &turn.connection.link.lane(LaneId::MAIN).endpoint;
+                let written = lane.write_loan(from, *loan, page.remote as usize);
+                let result = written.map(|len| pages.advance(len)).map_err(|error| {
+                    note_refusal(error, turn.connection);
+                    Error::InvalidKey
+                });
+                if result.is_ok() && !pages.is_done() {
+                    return Ok(Step::Again);
+                }
+                (turn.connection).send_control(wire::Ack::new(*to, result), turn.shared);
+                self.state = State::Waiting;
+            }
+        }
+        self.advance(turn)
+    }
+
+    pub(crate) fn on_rtr(&mut self, rtr: wire::Rtr, turn: &mut Turn<'_>) -> Result<()> {
+        let has = |flag| rtr.flags & flag != 0;
+        let (start, end, to) = (rtr.start.get(), rtr.end.get(), rtr.receiver);
+        let is_lent = matches!(self.exposure, Some(Exposure::Loan(_)));
+        if !matches!(self.state, State::Waiting)
+            || start >= end
+            || end > self.len as u64
+            || (has(rtr::WRITE) && !is_lent)
+        {
+            return Err(Error::Protocol);
+        }
+        let pages = Pages::one(Page::new(start as usize, 0, (end - start) as usize));
+        if has(rtr::WRITE) {
+            let loan = rtr.loan.map(U64::get);
+            self.state = State::Writing { to, loan, pages };
+            return Ok(());
+        }
+        let packed = Pack::new(turn.request.buffer(), pages, &mut turn.shared.staging);
+        let pack = packed.and_then(|pack| {
+            if is_lent && has(rtr::LOANS_REFUSED) {
+                note_refusal(refused_by_peer(), turn.connection);
+            }
+            match &turn.connection.loan_refusal {
+                Some(refusal) if is_lent => fall_back(refusal, turn.shared).map(|()| pack),
+                _ => Ok(pack),
+            }
+        });
+        let pack = pack.inspect_err(|&error| {
+            (turn.connection).send_control(wire::Ack::new(to, Err(error)), turn.shared);
+        })?;
+        self.state = State::Sending {
+            to,
+            pack,
+            offset: 0,
+            is_last: has(rtr::LAST),
+        };
+        Ok(())
+    }
+
+    pub(crate) fn on_ack(&mut self, result: Result<()>, turn: &mut Turn<'_>) -> Result<()> {
+        match &mut self.state {
+            State::Sent(confirmation) if result.is_ok() => confirmation.on_ack(turn),
+            State::Sending { .. } | State::Writing { .. } if result.is_ok() => Err(Error::Protocol),
+            _ => {
+                self.state = State::Sent(Confirmation::new(None, false));
+                result
+            }
+        }
+    }
+
+    pub(crate) fn try_revoke(&mut self) -> bool {
+        self.exposure = match self.exposure.take() {
+            Some(Exposure::Loan(loan)) => loan.end().err().map(Exposure::Loan),
+            Some(Exposure::Region(region)) => region.revoke().err().map(Exposure::Region),
+            None => None,
+        };
+        self.exposure.is_none()
+    }
+
+    pub(crate) fn finish(
+        self,
+        result: Result<()>,
+        connection: &mut Connection,
+        shared: &mut Shared,
+    ) {
+        connection.sending.rendezvous -= 1;
+        if let (State::Sending { to, .. }, Err(_)) = (self.state, result) {
+            connection.send_control(wire::Ack::new(to, result), shared);
+        }
+    }
+}
+
+/// Lends all of `buffer` to the peer, if single copies are for this buffer and connection.
+fn lend(
+    buffer: &mut Buffer,
+    connection: &Connection,
+    shared: &Shared,
+) -> Result<Option<Loan>, SetupError> {
+    if buffer.is_on_device() || !connection.has_loans(shared)? {
+        return Ok(None);
+    }
+    let lane = &connection.link.lane(LaneId::MAIN).endpoint;
+    (lane.lend(buffer.share(0..buffer.len()), Access::READ)).map(Some)
+}
+
+fn refused_by_peer() -> SetupError {
+    let message = "a single copy is impossible, since the peer's system refuses it; allow both \
+                   processes to trace each other, or set SHM_SINGLE_COPY=n";
+    SetupError::new(Error::Unsupported, message)
+}

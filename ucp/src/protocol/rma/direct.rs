@@ -1,0 +1,341 @@
+//! Moving pages by a transport's own puts and gets.
+
+use std::{mem, ops::Range, task::Poll};
+
+use ucrux_uct::{
+    self as uct, Access, Capabilities, Error, MAX_GET_SHORT, MemoryType, Piece, Result,
+};
+
+use crate::{
+    Buffer, connection::Stop, datatype::Pages, engine::Shared, key::Route, protocol::Turn,
+};
+
+/// The most that one step moves, since a transport may copy it all before it returns.
+const MAX_STEP: usize = 4 << 20;
+/// The lengths from which registering a buffer costs less than copying it: usually, and where
+/// registering pins pages.
+const ZCOPY_FROM: usize = 16 << 10;
+const RDMA_ZCOPY_FROM: usize = 256 << 10;
+/// From here on, a transfer with a device pins its host memory for good. Staging is bound by one
+/// core's copying, which is several times slower than the bus.
+const KEEP_PINNED_FROM: usize = 2 << 20;
+
+pub(crate) struct Direct {
+    is_put: bool,
+    pages: Pages,
+    total: usize,
+    /// The remote offset of the region's first byte.
+    origin: u64,
+    layout: Layout,
+    /// A part of the buffer that was registered for this transfer, and its offset in the buffer.
+    registered: Option<(usize, uct::Region)>,
+    /// Where the reply to a short get belongs.
+    short_reply: Option<Range<usize>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Layout {
+    /// Each piece in the cheapest that the transport has for it.
+    Cheapest,
+    /// The same without registering, since that has failed.
+    Copying,
+    /// A device's memory is on one side, so the processor copies nothing.
+    ZeroCopy,
+}
+
+impl Direct {
+    /// Takes `pages`, unless `route` cannot move them from or to the operation's buffer.
+    pub(super) fn new(
+        right: Access,
+        pages: &mut Pages,
+        origin: u64,
+        route: &Route,
+        turn: &mut Turn<'_>,
+    ) -> Option<Self> {
+        Self::plan(right, pages, origin, route, true, turn)
+    }
+
+    /// Like [`new`](Self::new), for a get whose peer is at hand to send packets instead.
+    pub(crate) fn for_rendezvous(
+        mut pages: Pages,
+        route: &Route,
+        turn: &mut Turn<'_>,
+    ) -> Option<Self> {
+        Self::plan(Access::READ, &mut pages, 0, route, false, turn)
+    }
+
+    fn plan(
+        right: Access,
+        pages: &mut Pages,
+        origin: u64,
+        route: &Route,
+        is_one_sided: bool,
+        turn: &mut Turn<'_>,
+    ) -> Option<Self> {
+        let buffer = turn.request.buffer();
+        let has_device =
+            buffer.is_on_device() || turn.shared.resource(route.resource).is_for_device();
+        if !route.can(right) || !(has_device || buffer.is_in_place()) {
+            return None;
+        }
+        let mut direct = Self {
+            is_put: right == Access::WRITE,
+            total: pages.total(),
+            pages: mem::take(pages),
+            origin,
+            layout: if has_device {
+                Layout::ZeroCopy
+            } else {
+                Layout::Cheapest
+            },
+            registered: None,
+            short_reply: None,
+        };
+        let is_possible = !has_device
+            || (direct.prepare_device(route, is_one_sided, turn)).unwrap_or_else(|error| {
+                turn.shared.counters.fallbacks += 1;
+                tracing::debug!("staging a transfer that cannot go directly: {error}");
+                false
+            });
+        if !is_possible {
+            *pages = direct.pages;
+            return None;
+        }
+        Some(direct)
+    }
+
+    /// Registers the buffer for a transfer with a device's memory, and tells whether that can go.
+    fn prepare_device(
+        &mut self,
+        route: &Route,
+        is_one_sided: bool,
+        turn: &mut Turn<'_>,
+    ) -> Result<bool> {
+        let (buffer, shared) = (turn.request.buffer(), &*turn.shared);
+        let resource = shared.resource(route.resource);
+        let has_lists = resource.has(Capabilities::LISTS);
+        // A card may hand a short reply to the processor, and so refuses it for a device.
+        let has_short_get =
+            !self.is_put && self.pages.all().iter().any(|it| it.len <= MAX_GET_SHORT);
+        if !buffer.is_contiguous()
+            || !(resource.md.attributes().memory_types).contains(&buffer.memory_type())
+            || !turn.connection.allows(route.resource, shared)
+            || (has_short_get && !has_lists)
+        {
+            return Ok(false);
+        }
+        if buffer
+            .registration(&shared.context, route.resource)
+            .is_none()
+        {
+            let is_pageable = buffer.memory_type() == MemoryType::Host
+                && !keep_pinned(&resource.md, buffer, self.total);
+            // Pinning for one message costs more than staging does.
+            if is_pageable && !is_one_sided {
+                return Ok(false);
+            }
+            let region = resource
+                .md
+                .register(buffer.share(0..buffer.len()), Access::empty());
+            self.registered = Some((0, region.map_err(|error| error.kind())?));
+        }
+        if has_lists {
+            // An empty list shows whether this side can map the peer's memory.
+            let (region, _) = self
+                .region_of(buffer, 0, route, turn.shared)
+                .expect("registered");
+            let lane = &turn.connection.link.lane(route.lane).endpoint;
+            let probed = self.copy_list(lane, region.iov(..)?, route, &[], None);
+            if let Err(error @ (Error::Unsupported | Error::OutOfMemory)) = probed {
+                return Err(error);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The registration of `part`, which starts at `start` of the buffer, and its offset in that.
+    fn region_of<'a>(
+        &'a self,
+        part: &'a Buffer,
+        start: usize,
+        route: &Route,
+        shared: &Shared,
+    ) -> Option<(&'a uct::Region, usize)> {
+        let own = self.registered.as_ref().filter(|(at, _)| *at == start);
+        (part.registration(&shared.context, route.resource)).or(own.map(|(_, it)| (it, 0)))
+    }
+
+    fn copy_list(
+        &self,
+        lane: &uct::EndpointRef,
+        near: uct::Iov<'_>,
+        route: &Route,
+        pieces: &[Piece],
+        done: Option<&uct::Completion>,
+    ) -> Result<()> {
+        let started = match self.is_put {
+            true => lane.put_list(near, route.key.at(0), pieces, done),
+            false => lane.get_list(near, route.key.at(0), pieces, done),
+        };
+        started.map(drop)
+    }
+
+    /// Gives the transport the next piece, and tells whether it has all of them.
+    pub(crate) fn advance(&mut self, route: &Route, turn: &mut Turn<'_>) -> Result<bool, Stop> {
+        if !self.pages.is_done() {
+            let has_lists = turn
+                .shared
+                .resource(route.resource)
+                .has(Capabilities::LISTS);
+            let moved = match self.layout == Layout::ZeroCopy && has_lists {
+                true => self.move_list(route, turn),
+                false => self.move_piece(route, turn),
+            };
+            moved.map_err(|error| turn.connection.link.stop(route.lane, error))?;
+        }
+        Ok(self.pages.is_done())
+    }
+
+    fn move_list(&mut self, route: &Route, turn: &mut Turn<'_>) -> Result<()> {
+        let (done, buffer) = (turn.completion(), turn.request.buffer());
+        let attributes = turn.shared.resource(route.resource).md.attributes();
+        let limits = if self.is_put {
+            attributes.put
+        } else {
+            attributes.get
+        };
+        let base = self
+            .region_of(buffer, 0, route, turn.shared)
+            .expect("registered")
+            .1;
+        let mark = self.pages.mark();
+        let pages = std::iter::from_fn(|| self.pages.take(limits.max_zcopy));
+        let pieces = pages.take(attributes.max_list).map(|page| Piece {
+            local: base + page.local,
+            remote: (page.remote - self.origin) as usize,
+            len: page.len,
+        });
+        let pieces: Vec<_> = pieces.collect();
+        let (region, _) = self
+            .region_of(buffer, 0, route, turn.shared)
+            .expect("registered");
+        let lane = &turn.connection.link.lane(route.lane).endpoint;
+        let started = self.copy_list(lane, region.iov(..)?, route, &pieces, Some(&done));
+        started.inspect_err(|_| self.pages.rewind(mark))
+    }
+
+    fn move_piece(&mut self, route: &Route, turn: &mut Turn<'_>) -> Result<()> {
+        let (done, is_put) = (turn.completion(), self.is_put);
+        let page = self.pages.peek(MAX_STEP).expect("not at the end");
+        let (part, offset) = turn.request.buffer().part_at(page.local);
+        let (start, len) = (page.local - offset, page.len.min(part.len() - offset));
+        let lane = &turn.connection.link.lane(route.lane).endpoint;
+        let remote = route.at(page.remote, self.origin);
+        let attributes = turn.shared.resource(route.resource).md.attributes();
+        let (limits, able) = match is_put {
+            true => (attributes.put, route.key.capabilities() & Capabilities::PUT),
+            false => (attributes.get, route.key.capabilities() & Capabilities::GET),
+        };
+        let may_copy = |layouts| self.layout != Layout::ZeroCopy && able.intersects(layouts);
+        let is_short =
+            may_copy(Capabilities::PUT_SHORT | Capabilities::GET_SHORT) && len <= limits.max_short;
+        let has_bcopy = may_copy(Capabilities::PUT_BCOPY | Capabilities::GET_BCOPY);
+        let has_zcopy = able.intersects(Capabilities::PUT_ZCOPY | Capabilities::GET_ZCOPY);
+
+        if let (true, true, Some(bytes)) = (is_put, is_short, part.as_slice()) {
+            lane.put_short(&bytes[offset..offset + len], remote)?;
+            self.pages.advance(len);
+            return Ok(());
+        }
+        // A completion holds one reply, so only a get of one piece can be short.
+        if !is_put && is_short && len <= MAX_GET_SHORT && len == self.total {
+            let mut bytes = [0; MAX_GET_SHORT];
+            match lane.get_short(&mut bytes[..len], remote, &done)? {
+                Poll::Ready(()) => part.write(offset, &bytes[..len])?,
+                Poll::Pending => self.short_reply = Some(page.local..page.local + len),
+            }
+            self.pages.advance(len);
+            return Ok(());
+        }
+        if has_zcopy && self.region_of(part, start, route, turn.shared).is_none() {
+            self.register(part, start, has_bcopy, route, turn.shared)?;
+        }
+        let moved = match self.region_of(part, start, route, turn.shared) {
+            Some((region, base)) if has_zcopy => {
+                let len = len.min(limits.max_zcopy);
+                let pieces = [region.iov(base + offset..base + offset + len)?];
+                // Whether it is over shows in `done`.
+                let _ = match is_put {
+                    true => lane.put_zcopy(&pieces, remote, Some(&done))?,
+                    false => lane.get_zcopy(&pieces, remote, Some(&done))?,
+                };
+                len
+            }
+            _ if is_put => {
+                let from = part.span(offset, len.min(limits.max_bcopy))?;
+                lane.put_bcopy(|writer| writer.put_span(from), remote)?
+            }
+            _ => {
+                let len = len.min(limits.max_bcopy);
+                let _ =
+                    lane.get_bcopy(&part.share(offset..offset + len), .., remote, Some(&done))?;
+                len
+            }
+        };
+        self.pages.advance(moved);
+        Ok(())
+    }
+
+    /// Registers a part of the buffer if that beats copying it, or if the transport cannot copy.
+    fn register(
+        &mut self,
+        part: &mut Buffer,
+        start: usize,
+        can_copy: bool,
+        route: &Route,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        let resource = shared.resource(route.resource);
+        let usual = if resource.is_rdma_device() {
+            RDMA_ZCOPY_FROM
+        } else {
+            ZCOPY_FROM
+        };
+        let stated = shared.settings().zcopy_thresh.value().map(|size| size.0);
+        let threshold = stated.unwrap_or(usual);
+        let is_worth_it =
+            self.layout == Layout::Cheapest && self.total.min(part.len()) >= threshold;
+        if can_copy && !is_worth_it {
+            return Ok(());
+        }
+        let registered = resource
+            .md
+            .register(part.share(0..part.len()), Access::empty());
+        shared.counters.registrations += 1;
+        match registered {
+            Ok(region) => self.registered = Some((start, region)),
+            Err(error) if shared.is_strict() || !can_copy => return Err(error.kind()),
+            Err(_) => {
+                self.layout = Layout::Copying;
+                shared.counters.fallbacks += 1;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn on_transferred(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+        let Some(range) = self.short_reply.take() else {
+            return Ok(());
+        };
+        let reply = turn.completion().reply();
+        (turn.request.buffer()).write(range.start, &reply[..range.len()])
+    }
+}
+
+/// Pins host memory until it is freed, if the transfer is large and fills half of a `Memory`.
+/// Nothing else tells when it is freed.
+fn keep_pinned(md: &uct::Md, buffer: &Buffer, len: usize) -> bool {
+    buffer.whole_memory().is_some_and(|memory| {
+        len >= KEEP_PINNED_FROM.max(memory.len() / 2) && md.keep_registered(memory).is_ok()
+    })
+}

@@ -1,0 +1,236 @@
+//! A put or a get, of one piece or a list of pages, at its initiator.
+
+use std::{mem, ops::Range};
+
+use ucrux_uct::{Access, Capabilities, Error, Result};
+use zerocopy::IntoBytes;
+
+use super::{Direct, emulate};
+use crate::{
+    Envelope, Level, Page, Remote,
+    connection::{Connection, Stop},
+    datatype::{Pack, Pages, Unpack},
+    engine::Shared,
+    key::Place,
+    protocol::{Step, Turn, flush::Confirmation, send::Send},
+    wire::{self, Question},
+};
+
+pub(crate) struct Transfer {
+    /// `WRITE` for a put, and `READ` for a get.
+    right: Access,
+    place: Place,
+    extent: Range<u64>,
+    /// A message to send once it is over.
+    notice: Option<Envelope>,
+    method: Method,
+}
+
+enum Method {
+    Undecided(Pages),
+    Direct(Direct),
+    PutPackets(Pack),
+    GetPackets {
+        unasked: Pages,
+        /// How many bytes were asked for.
+        asked: usize,
+        unpack: Unpack,
+    },
+    /// A put whose bytes are on their way.
+    Sent(Confirmation),
+}
+
+impl Transfer {
+    /// The pages lie in the buffer and the region.
+    pub(crate) fn new(right: Access, place: Place, pages: Pages, notice: Option<Envelope>) -> Self {
+        Self {
+            right,
+            place,
+            extent: pages.extent(),
+            notice,
+            method: Method::Undecided(pages),
+        }
+    }
+
+    /// Whether it is a put that asks the target how it went.
+    fn asks(&self, turn: &Turn<'_>) -> bool {
+        self.right == Access::WRITE && (self.notice.is_some() || turn.level() >= Level::Delivered)
+    }
+
+    pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if let Method::Undecided(pages) = &mut self.method {
+            let pages = mem::take(pages);
+            turn.connection.order.unsent_notices += u32::from(self.notice.is_some());
+            // Whatever happens next, the notice is counted.
+            self.method = Method::Sent(Confirmation::new(None, false));
+            self.method = self.choose_method(pages, turn)?;
+        }
+        let (asks, has_key) = (self.asks(turn), self.place.key.is_some());
+        let [region, start, end] =
+            [self.place.region, self.extent.start, self.extent.end].map(Into::into);
+        let is_moved = match &mut self.method {
+            Method::Undecided(_) => unreachable!("just decided"),
+            Method::Sent(confirmation) => return confirmation.advance(turn),
+            Method::Direct(direct) => {
+                let route = self.place.key.as_ref().and_then(|key| key.known_route());
+                direct.advance(route.expect("it goes directly"), turn)?
+            }
+            Method::PutPackets(pack) if pack.is_done() => true,
+            Method::PutPackets(pack) => {
+                let operation = if asks { turn.wire_id() } else { 0.into() };
+                let put = wire::Put {
+                    region,
+                    start,
+                    end,
+                    operation,
+                };
+                let buffer = turn.request.buffer();
+                emulate(has_key, turn.connection, turn.shared, |link| {
+                    link.send_with(put, |writer| pack.write_pieces(buffer, writer))
+                })?;
+                pack.is_done()
+            }
+            Method::GetPackets {
+                unasked,
+                asked,
+                unpack,
+            } => {
+                if !unasked.is_done() {
+                    if turn.connection.sending.gets == wire::MAX_GETS {
+                        return Ok(Step::Hold);
+                    }
+                    let get = wire::Get {
+                        region,
+                        start,
+                        end,
+                        operation: turn.wire_id(),
+                        offset: (*asked as u64).into(),
+                    };
+                    *asked += ask(get, unasked, has_key, turn)?;
+                }
+                if unasked.is_done() && !unpack.is_done() {
+                    return Ok(Step::Wait);
+                }
+                unasked.is_done()
+            }
+        };
+        match (is_moved, self.right) {
+            (false, _) => Ok(Step::Again),
+            (true, Access::READ) => Ok(Step::Done),
+            (true, _) => {
+                let flushes = asks || turn.level() == Level::Transmitted;
+                let question = asks.then_some(Question::Put);
+                self.method = Method::Sent(Confirmation::new(question, flushes));
+                self.advance(turn)
+            }
+        }
+    }
+
+    fn choose_method(&self, mut pages: Pages, turn: &mut Turn<'_>) -> Result<Method> {
+        if let Some(key) = self.place.key.as_ref().filter(|_| !pages.is_done())
+            && let Some(route) = turn.connection.route(key, turn.shared)
+            && let Some(direct) = Direct::new(self.right, &mut pages, key.origin(), route, turn)
+        {
+            return Ok(Method::Direct(direct));
+        }
+        let (buffer, staging) = (turn.request.buffer(), &mut turn.shared.staging);
+        Ok(match self.right {
+            Access::WRITE => Method::PutPackets(Pack::new(buffer, pages, staging)?),
+            _ => Method::GetPackets {
+                unpack: Unpack::new(buffer, pages.clone(), staging)?,
+                unasked: pages,
+                asked: 0,
+            },
+        })
+    }
+
+    pub(crate) fn unpack(&mut self) -> Option<&mut Unpack> {
+        match &mut self.method {
+            Method::GetPackets { unpack, .. } => Some(unpack),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn direct(&mut self) -> Option<&mut Direct> {
+        match &mut self.method {
+            Method::Direct(direct) => Some(direct),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn on_ack(&mut self, result: Result<()>, turn: &mut Turn<'_>) -> Result<()> {
+        match &mut self.method {
+            Method::Sent(confirmation) => confirmation.on_ack(turn).and(result),
+            Method::GetPackets { .. } => result.and(Err(Error::Protocol)),
+            _ => Err(Error::Protocol),
+        }
+    }
+
+    /// The send that continues a transfer which has succeeded, if it has a notice.
+    pub(crate) fn take_notice(&mut self) -> Option<Send> {
+        self.notice.take().map(Send::notice)
+    }
+
+    pub(crate) fn finish(self, connection: &mut Connection) {
+        let has_started = !matches!(self.method, Method::Undecided(_));
+        connection.order.unsent_notices -= u32::from(has_started && self.notice.is_some());
+    }
+}
+
+/// Asks for as many pages as one packet names, and returns how many bytes those have.
+fn ask(
+    get: wire::Get,
+    pages: &mut Pages,
+    has_key: bool,
+    turn: &mut Turn<'_>,
+) -> Result<usize, Stop> {
+    let asked = emulate(has_key, turn.connection, turn.shared, |link| {
+        link.send_with(get, |writer| {
+            let room = (writer.remaining() / size_of::<wire::Piece>()).min(wire::MAX_GET_PIECES);
+            let named = std::iter::from_fn(|| pages.take(usize::MAX)).take(room);
+            let named = named.inspect(|page| writer.put(page.piece().as_bytes()));
+            Ok(named.map(|page| page.len).sum())
+        })
+    })?;
+    turn.connection.sending.gets += 1;
+    Ok(asked)
+}
+
+/// Writes a copy of `bytes`, which fit in one packet and in the region, now or not at all.
+#[inline]
+pub(crate) fn put_now(
+    bytes: &[u8],
+    to: Remote<'_>,
+    connection: &mut Connection,
+    shared: &mut Shared,
+) -> Result<()> {
+    if let Some(key) = to.key
+        && let Some(route) = connection.route(key, shared)
+    {
+        let lane = &connection.link.lane(route.lane).endpoint;
+        let limits = &shared.resource(route.resource).md.attributes().put;
+        let (able, at) = (route.key.capabilities(), route.at(to.offset, key.origin()));
+        if able.contains(Capabilities::PUT_SHORT) && bytes.len() <= limits.max_short {
+            match lane.put_short(bytes, at) {
+                // A peer's GPU turns out to be beyond reach only when its memory is mapped.
+                Err(Error::Unsupported) => {}
+                result => return result,
+            }
+        } else if able.contains(Capabilities::PUT_BCOPY) && bytes.len() <= limits.max_bcopy {
+            return lane.put_bcopy(|writer| writer.put(bytes), at).map(drop);
+        }
+    }
+    let put = wire::Put {
+        region: to.region.into(),
+        start: to.offset.into(),
+        end: (to.offset + bytes.len() as u64).into(),
+        operation: 0.into(),
+    };
+    Ok(emulate(to.key.is_some(), connection, shared, |link| {
+        link.send_with(put, |writer| {
+            writer.put(Page::new(0, to.offset, bytes.len()).piece().as_bytes());
+            writer.put(bytes);
+            Ok(())
+        })
+    })?)
+}

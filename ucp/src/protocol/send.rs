@@ -1,0 +1,238 @@
+//! Sending a message that cannot be finished in its call: it must wait its turn, takes several
+//! packets, goes by rendezvous, or wants word from the peer.
+
+use ucrux_uct::{Error, Result};
+
+use super::{Step, Turn, eager::Channel, flush::Confirmation, rendezvous::Sender};
+use crate::{
+    AmProtocol, Envelope, Level,
+    connection::{Connection, LaneId, Stop},
+    datatype::Pack,
+    engine::Shared,
+    wire::{self, flags},
+};
+
+pub(crate) struct Send {
+    channel: Channel,
+    /// The header bytes of an active message.
+    header: Vec<u8>,
+    /// Whether it is the notice of a put or get, whose buffer is not its bytes.
+    is_notice: bool,
+    awaits_ack: bool,
+    rendezvous: Option<Box<Sender>>,
+    phase: Phase,
+}
+
+enum Phase {
+    Start,
+    Sending(Content),
+    Sent(Confirmation),
+}
+
+/// What is left of a message's packets.
+struct Content {
+    /// `None` once the first packet is sent.
+    first: Option<(wire::Message, Vec<u8>)>,
+    /// How many of the header's and the body's bytes are sent.
+    offset: usize,
+    /// `None` for a rendezvous.
+    body: Option<Pack>,
+}
+
+impl Send {
+    pub(crate) fn new(channel: Channel, header: &[u8]) -> Self {
+        Self {
+            channel,
+            header: header.into(),
+            is_notice: false,
+            awaits_ack: false,
+            rendezvous: None,
+            phase: Phase::Start,
+        }
+    }
+
+    /// It must be counted in [`Order::unsent_notices`](super::Order::unsent_notices) already.
+    pub(super) fn notice(envelope: Envelope) -> Self {
+        Self {
+            is_notice: true,
+            ..Self::new(Channel::Matched(envelope), &[])
+        }
+    }
+
+    pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if matches!(self.phase, Phase::Start) && !self.start(turn)? {
+            return Ok(Step::Hold);
+        }
+        if let Phase::Sending(content) = &mut self.phase {
+            if content.first.is_some() && turn.connection.is_in_message {
+                return Ok(Step::Hold);
+            }
+            let is_sent = content.send_next(&self.header, turn)?;
+            turn.connection.is_in_message = !is_sent;
+            if !is_sent {
+                return Ok(Step::Again);
+            }
+            let flushes = turn.level() == Level::Transmitted && self.rendezvous.is_none();
+            self.end_sending(Confirmation::new(None, flushes), turn.connection);
+        }
+        match (&mut self.rendezvous, &mut self.phase) {
+            (Some(sender), _) => sender.advance(turn),
+            (_, Phase::Sent(confirmation)) if !self.awaits_ack => confirmation.advance(turn),
+            _ => Ok(Step::Wait),
+        }
+    }
+
+    fn end_sending(&mut self, confirmation: Confirmation, connection: &mut Connection) {
+        connection.order.unsent_notices -= u32::from(self.is_notice);
+        self.phase = Phase::Sent(confirmation);
+    }
+
+    /// Picks the protocol, and takes what it needs of the peer. Returns false if that must wait.
+    fn start(&mut self, turn: &mut Turn<'_>) -> Result<bool, Stop> {
+        let (level, buffer) = (turn.level(), turn.request.buffer());
+        let len = if self.is_notice { 0 } else { buffer.len() };
+        let connection = &mut *turn.connection;
+        if let (Some(bytes), Level::Local | Level::Transmitted) = (buffer.as_slice(), level)
+            && self.channel.is_short(self.header.len(), len, connection)
+            && !connection.is_in_message
+        {
+            let sent = self.channel.send(&self.header, &bytes[..len], connection);
+            sent.map_err(|error| connection.link.stop(LaneId::MAIN, error))?;
+            self.end_sending(Confirmation::new(None, level > Level::Local), connection);
+            return Ok(true);
+        }
+        let is_long = len > 0 && len >= Sender::threshold(buffer, connection, turn.shared);
+        let has_credit = !self.channel.takes_credit() || connection.sending.covers(len);
+        let by_rendezvous = match self.channel {
+            Channel::Active { protocol, .. } if protocol != AmProtocol::Auto => {
+                protocol == AmProtocol::Rendezvous
+            }
+            _ => is_long || (!has_credit && connection.sending.is_throttled()),
+        };
+        let mut head = self.channel.head(self.header.len(), len);
+        head.operation = turn.wire_id();
+        let (source, body) = match by_rendezvous {
+            true if !Sender::may_start(turn.connection, turn.shared) => return Ok(false),
+            true => {
+                let (sender, source) = Sender::new(len, is_long, turn)?;
+                self.rendezvous = Some(Box::new(sender));
+                (head.flags, head.source_len) = (
+                    head.flags | flags::RENDEZVOUS,
+                    wire::short_len(source.len()),
+                );
+                (source, None)
+            }
+            false if !has_credit => return Ok(false),
+            false => (Vec::new(), self.start_eager(&mut head, len, turn)?),
+        };
+        let (first, offset) = (Some((head, source)), 0);
+        self.phase = Phase::Sending(Content {
+            first,
+            offset,
+            body,
+        });
+        Ok(true)
+    }
+
+    fn start_eager(
+        &mut self,
+        head: &mut wire::Message,
+        len: usize,
+        turn: &mut Turn<'_>,
+    ) -> Result<Option<Pack>> {
+        let is_one_packet = self.header.len() + len <= turn.connection.link.room::<wire::Message>();
+        if !self.channel.takes_credit() && !is_one_packet && len > turn.connection.am_max_size {
+            return Err(Error::TooLong);
+        }
+        let pack = || Pack::eagerly(turn.request.buffer(), &mut turn.shared.staging);
+        let body = (!self.is_notice).then(pack).transpose()?;
+        if self.channel.takes_credit() {
+            turn.connection.sending.spend(len);
+        }
+        let ack = match (turn.level(), self.channel) {
+            (Level::Matched, Channel::Matched(_)) => flags::ACK_MATCH,
+            (Level::Matched | Level::Delivered, _) => flags::ACK_DELIVERY,
+            _ => 0,
+        };
+        (head.flags, self.awaits_ack) = (head.flags | ack, ack != 0);
+        Ok(body)
+    }
+
+    /// The rendezvous, once the peer can know of it.
+    fn announced(&mut self) -> Option<&mut Sender> {
+        let is_sent = matches!(self.phase, Phase::Sent(_));
+        self.rendezvous.as_deref_mut().filter(|_| is_sent)
+    }
+
+    pub(super) fn on_ack(&mut self, result: Result<()>, turn: &mut Turn<'_>) -> Result<()> {
+        if let Some(sender) = self.announced() {
+            return sender.on_ack(result, turn);
+        }
+        // A receive may match a message, and say so, before its last fragment is sent.
+        let is_expected = std::mem::take(&mut self.awaits_ack) && result.is_ok();
+        is_expected.then_some(()).ok_or(Error::Protocol)
+    }
+
+    pub(super) fn on_rtr(&mut self, rtr: wire::Rtr, turn: &mut Turn<'_>) -> Result<()> {
+        self.announced().ok_or(Error::Protocol)?.on_rtr(rtr, turn)
+    }
+
+    pub(super) fn try_revoke(&mut self) -> bool {
+        self.rendezvous.as_mut().is_none_or(|it| it.try_revoke())
+    }
+
+    pub(super) fn finish(
+        self,
+        result: Result<()>,
+        connection: &mut Connection,
+        shared: &mut Shared,
+    ) {
+        let is_sent = matches!(self.phase, Phase::Sent(_));
+        connection.order.unsent_notices -= u32::from(self.is_notice && !is_sent);
+        if let Some(sender) = self.rendezvous {
+            sender.finish(result, connection, shared);
+        }
+    }
+}
+
+impl Content {
+    /// Sends one packet, and tells whether that was the last.
+    fn send_next(&mut self, header: &[u8], turn: &mut Turn<'_>) -> Result<bool, Stop> {
+        let (operation, buffer) = (turn.wire_id(), turn.request.buffer());
+        let (link, body) = (&mut turn.connection.link, &mut self.body);
+        let header = header.get(self.offset..).unwrap_or_default();
+        let source = body.as_mut().map_or(Ok(0), |it| it.next_address(buffer))?;
+        let body_len = body.as_ref().map_or(0, |_| buffer.len());
+        let mut pack = |writer: &mut ucrux_uct::Writer<'_>| {
+            let header = &header[..header.len().min(writer.remaining())];
+            writer.put(header);
+            let body = body.as_mut().map_or(Ok(0), |it| it.write(buffer, writer));
+            Ok(header.len() + body?)
+        };
+        let sent = match &self.first {
+            Some((head, source)) if header.is_empty() && body_len == 0 => {
+                link.send(*head, source).map(|()| 0)
+            }
+            Some((head, source)) => {
+                if header.len() + body_len > link.room::<wire::Message>() {
+                    link.main().inspect(|lane| lane.endpoint.expect_more());
+                }
+                link.send_with(*head, |writer| {
+                    writer.put(source);
+                    pack(writer)
+                })
+            }
+            None => {
+                let offset = (self.offset as u64).into();
+                let fragment = |padding| wire::Fragment {
+                    operation,
+                    offset,
+                    padding,
+                };
+                link.send_aligned(source, fragment, pack)
+            }
+        }?;
+        (self.first, self.offset) = (None, self.offset + sent);
+        Ok(sent >= header.len() && self.body.as_ref().is_none_or(Pack::is_done))
+    }
+}

@@ -1,0 +1,249 @@
+//! A connection's byte stream at its receiver. Each send is a message; here their bounds vanish.
+
+use std::collections::VecDeque;
+
+use ucrux_uct::{Error, Result};
+
+use super::rendezvous::{Fetch, Rts};
+use crate::{
+    Page,
+    connection::{Connection, State},
+    credit::Charge,
+    engine::Shared,
+    request::Slot,
+    wire,
+};
+
+#[derive(Default)]
+pub(crate) struct Stream {
+    /// What has arrived and is not received. While there is some, no receive waits but for a fetch.
+    segments: VecDeque<Segment>,
+    receives: VecDeque<Receive>,
+    /// While the oldest receive is away fetching, whether it is exact.
+    fetching: Option<bool>,
+}
+
+struct Segment {
+    bytes: Bytes,
+    /// How many of them are received.
+    used: usize,
+    charge: Charge,
+}
+
+enum Bytes {
+    Here(Vec<u8>),
+    AtSender(Rts),
+}
+
+/// Its completion's `len` is how many bytes it has.
+struct Receive {
+    request: Slot,
+    /// Whether it waits until it is full, and not just for some bytes.
+    is_exact: bool,
+    result: Result<()>,
+}
+
+impl Receive {
+    /// How many more bytes it takes, of the `available` that are next.
+    fn room_for(&mut self, available: usize) -> usize {
+        let wanted = if self.is_exact { usize::MAX } else { available };
+        self.result = self.result.and(self.request.buffer().fit(wanted));
+        available.min(self.request.buffer().len() - self.request.completion.len)
+    }
+
+    /// Copies as many of `bytes` as it takes, and returns how many.
+    fn take(&mut self, bytes: &[u8]) -> usize {
+        let (len, offset) = (self.room_for(bytes.len()), self.request.completion.len);
+        self.result = (self.result).and(self.request.buffer().write(offset, &bytes[..len]));
+        self.request.completion.len += len;
+        len
+    }
+
+    fn is_full(&self) -> bool {
+        let completion = &self.request.completion;
+        let has_room = completion.buffer.is_deferred() || completion.len < completion.buffer.len();
+        self.result.is_err() || !has_room
+    }
+
+    fn is_satisfied(&self) -> bool {
+        self.is_full() || (!self.is_exact && self.request.completion.len > 0)
+    }
+
+    fn complete(mut self, shared: &mut Shared) {
+        self.request.completion.result = self.result;
+        shared.requests.receives.give_back();
+        shared.requests.complete(self.request);
+    }
+}
+
+impl Stream {
+    pub(crate) fn has_bytes(&self) -> bool {
+        !self.segments.is_empty()
+    }
+
+    /// Queues a receive. Call [`serve`](Self::serve) next.
+    pub(crate) fn post(&mut self, request: Slot, is_exact: bool, shared: &mut Shared) {
+        shared.requests.receives.take();
+        let result = Ok(());
+        self.receives.push_back(Receive {
+            request,
+            is_exact,
+            result,
+        });
+    }
+
+    pub(crate) fn on_bytes(
+        &mut self,
+        mut bytes: &[u8],
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        while !bytes.is_empty()
+            && self.fetching.is_none()
+            && let Some(receive) = self.receives.front_mut()
+        {
+            bytes = &bytes[receive.take(bytes)..];
+            if let Some(receive) = self.receives.pop_front_if(|it| it.is_satisfied()) {
+                receive.complete(shared);
+            }
+        }
+        if !bytes.is_empty() {
+            self.segments.push_back(Segment {
+                bytes: Bytes::Here(shared.spare.copy_of(bytes)?),
+                used: 0,
+                charge: from.receiving.charge(bytes.len(), &mut shared.budget),
+            });
+        }
+        Ok(())
+    }
+
+    /// Queues a rendezvous. Call [`serve`](Self::serve) next.
+    pub(crate) fn on_rts(
+        &mut self,
+        rts: Rts,
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        if rts.len == 0 {
+            from.send_control(wire::Ack::new(rts.operation, Ok(())), shared);
+            return Ok(());
+        }
+        self.segments.push_back(Segment {
+            charge: from.receiving.charge_rendezvous(&mut shared.budget)?,
+            bytes: Bytes::AtSender(rts),
+            used: 0,
+        });
+        Ok(())
+    }
+
+    /// Fills the receives from what has arrived. Gives one that must fetch its next bytes, and must
+    /// then come back through [`resume`](Self::resume).
+    pub(crate) fn serve(
+        &mut self,
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Option<(Slot, Fetch)> {
+        while self.fetching.is_none() {
+            let mut receive = self.receives.pop_front()?;
+            self.fill(&mut receive, from, shared);
+            let ended = match from.link.state {
+                State::Ended(cause) => Some(cause),
+                _ if self.has_bytes() => None,
+                _ => from.holds.was_released().then_some(Error::PeerClosed),
+            };
+            match (self.segments.front_mut(), ended) {
+                _ if receive.is_satisfied() => {}
+                (_, Some(cause)) => {
+                    // The bytes of a rendezvous will never come, so neither may those after it.
+                    self.discard(from, shared);
+                    receive.result = Err(cause);
+                }
+                (
+                    Some(Segment {
+                        bytes: Bytes::AtSender(rts),
+                        used,
+                        ..
+                    }),
+                    None,
+                ) => {
+                    let len = receive.room_for(rts.len - *used);
+                    if len > 0 {
+                        let page = Page::new(receive.request.completion.len, *used as u64, len);
+                        *used += len;
+                        let fetch = Fetch::of_stream(rts, page, from);
+                        if *used == rts.len {
+                            self.drop_segment(from, shared);
+                        }
+                        self.fetching = Some(receive.is_exact);
+                        return Some((receive.request, fetch));
+                    }
+                }
+                _ => {
+                    self.receives.push_front(receive);
+                    return None;
+                }
+            }
+            receive.complete(shared);
+        }
+        None
+    }
+
+    fn fill(&mut self, receive: &mut Receive, from: &mut Connection, shared: &mut Shared) {
+        while !receive.is_full()
+            && let Some(Segment {
+                bytes: Bytes::Here(bytes),
+                used,
+                ..
+            }) = self.segments.front_mut()
+        {
+            *used += receive.take(&bytes[*used..]);
+            if *used == bytes.len() {
+                self.drop_segment(from, shared);
+            }
+        }
+    }
+
+    fn drop_segment(&mut self, from: &mut Connection, shared: &mut Shared) {
+        if let Some(segment) = self.segments.pop_front() {
+            from.discharge(segment.charge, shared);
+            if let Bytes::Here(bytes) = segment.bytes {
+                shared.spare.recycle(bytes);
+            }
+        }
+    }
+
+    /// Takes back the receive that was fetching. Call [`serve`](Self::serve) next.
+    pub(crate) fn resume(
+        &mut self,
+        mut request: Slot,
+        moved: Result<usize>,
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) {
+        // The send has failed with the receive, so the rest of it will never come.
+        if moved.is_err() && self.segments.front().is_some_and(|it| it.used > 0) {
+            self.drop_segment(from, shared);
+        }
+        request.completion.len += moved.unwrap_or(0);
+        self.receives.push_front(Receive {
+            request,
+            is_exact: self.fetching.take().expect("a receive was fetching"),
+            result: moved.map(drop),
+        });
+    }
+
+    /// Fails the receives that wait.
+    pub(crate) fn cancel(&mut self, shared: &mut Shared) {
+        for mut receive in self.receives.drain(..) {
+            receive.result = Err(Error::Canceled);
+            receive.complete(shared);
+        }
+    }
+
+    /// Drops what has arrived.
+    pub(crate) fn discard(&mut self, from: &mut Connection, shared: &mut Shared) {
+        while self.has_bytes() {
+            self.drop_segment(from, shared);
+        }
+    }
+}

@@ -1,0 +1,381 @@
+//! Tagged and untagged messages at their receiver: giving each to a receive, or keeping it for one.
+
+use ucrux_uct::{Error, Result};
+use zerocopy::little_endian::U64;
+
+use super::{incoming::Destination, rendezvous::Rts};
+use crate::{
+    Envelope, MessageInfo, PeerId, Selector,
+    buffer::copy_start,
+    connection::Connection,
+    credit::{AgainstPeer, Charge},
+    engine::{Peer, Peers, Shared},
+    matching::{Label, PostedQueue, UnexpectedQueue},
+    request::{Landing, Requests, Slot},
+    wire::{self, MESSAGE_COST},
+};
+
+/// Unexpected payloads up to this size need no allocation.
+const INLINE: usize = 32;
+
+/// What is kept of a message until it is received.
+pub(crate) struct Unexpected {
+    body: Body,
+    /// The sender's operation, if that waits to hear of the match.
+    ack: Option<U64>,
+    charge: Charge,
+}
+
+enum Body {
+    Inline([u8; INLINE]),
+    /// In a vector from the worker's spare ones.
+    Bytes(Vec<u8>),
+    /// It has fewer bytes than the message had, if a receive that truncated it has put it back.
+    Landing(Landing),
+    AtSender(Box<Rts>),
+}
+
+impl Unexpected {
+    /// For bytes that are charged to no peer.
+    pub(crate) fn of_bytes(mut bytes: Vec<u8>, shared: &mut Shared) -> Self {
+        bytes.shrink_to_fit();
+        Self::of_landing(bytes.len(), Landing::full(bytes), shared)
+    }
+
+    /// For a message of `len` bytes that a transfer still fills.
+    pub(crate) fn of_landing(len: usize, landing: Landing, shared: &mut Shared) -> Self {
+        let body = Body::Landing(landing);
+        let (cost, against_peer) = (len + MESSAGE_COST, AgainstPeer::Nothing);
+        shared.budget.used += cost;
+        let (ack, charge) = (None, Charge { cost, against_peer });
+        Self { body, ack, charge }
+    }
+
+    pub(super) fn of_rts(rts: Rts, from: &mut Connection, shared: &mut Shared) -> Result<Self> {
+        Ok(Self {
+            charge: from.receiving.charge_rendezvous(&mut shared.budget)?,
+            body: Body::AtSender(Box::new(rts)),
+            ack: None,
+        })
+    }
+
+    /// Stops counting it as waiting, and tells a sender that waits for the match.
+    #[inline(always)]
+    fn settle(&self, source: PeerId, peers: &mut Peers, shared: &mut Shared) {
+        let concerns_peer = self.ack.is_some() || self.charge.against_peer != AgainstPeer::Nothing;
+        match concerns_peer.then(|| peers.get_mut(source)).flatten() {
+            Some(peer) => {
+                peer.connection.discharge(self.charge, shared);
+                acknowledge(self.ack, &mut peer.connection, shared);
+            }
+            None => shared.budget.used -= self.charge.cost,
+        }
+    }
+
+    /// Gives the message to `receive`.
+    #[inline(always)]
+    pub(crate) fn deliver(
+        self,
+        message: MessageInfo,
+        mut receive: Slot,
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) {
+        self.settle(message.source, peers, shared);
+        let moved = match self.body {
+            Body::Inline(bytes) => receive.buffer().store(&bytes[..message.len.min(INLINE)]),
+            Body::Bytes(bytes) if receive.buffer().is_deferred() => receive.buffer().adopt(bytes),
+            Body::Bytes(bytes) => {
+                let moved = receive.buffer().store(&bytes);
+                shared.spare.recycle(bytes);
+                moved
+            }
+            Body::Landing(landing) => {
+                receive.completion.message = Some(message);
+                return landing.give_to(receive, &mut shared.requests);
+            }
+            Body::AtSender(rts) => match peers.get_mut(message.source) {
+                Some(peer) => return peer.fetch(receive, message, *rts, shared),
+                None => Err(Error::ConnectionReset),
+            },
+        };
+        (shared.requests).complete_receive(receive, Some(message), moved);
+    }
+
+    /// Discards it. The sender of a rendezvous fails with `error`.
+    pub(crate) fn refuse(
+        self,
+        error: Error,
+        source: PeerId,
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) {
+        self.settle(source, peers, shared);
+        if let (Body::AtSender(rts), Some(peer)) = (self.body, peers.get_mut(source)) {
+            (peer.connection).send_control(wire::Ack::new(rts.operation, Err(error)), shared);
+        }
+    }
+}
+
+#[inline(always)]
+fn acknowledge(operation: Option<U64>, connection: &mut Connection, shared: &mut Shared) {
+    if let Some(operation) = operation {
+        connection.send_control(wire::Ack::new(operation, Ok(())), shared);
+    }
+}
+
+/// Untagged messages are matched apart from tagged ones.
+#[derive(Default)]
+struct Queues {
+    posted: PostedQueue,
+    unexpected: UnexpectedQueue<Unexpected>,
+}
+
+/// A worker's posted receives and unexpected messages.
+#[derive(Default)]
+pub(crate) struct Tags {
+    /// Untagged, then tagged.
+    queues: [Queues; 2],
+    last_receive: u64,
+    last_message: u64,
+}
+
+impl Tags {
+    #[inline(always)]
+    fn queues(&mut self, is_tagged: bool) -> &mut Queues {
+        &mut self.queues[usize::from(is_tagged)]
+    }
+
+    /// Describes the message that has just arrived.
+    #[inline(always)]
+    pub(crate) fn arrival(
+        &mut self,
+        envelope: Envelope,
+        len: usize,
+        source: PeerId,
+    ) -> MessageInfo {
+        self.last_message += 1;
+        MessageInfo {
+            envelope,
+            len,
+            source,
+            serial: self.last_message,
+        }
+    }
+
+    /// Takes the oldest receive that matches `message` out of the queue; or a part of it, if it is
+    /// a multi-receive with room to spare.
+    #[inline(always)]
+    fn take_receive(&mut self, message: &MessageInfo, requests: &mut Requests) -> Option<Slot> {
+        let posted = &mut self.queues(message.envelope.is_tagged()).posted;
+        let mut found = posted.find(message)?;
+        if found.request().receive.multi.is_some()
+            && let Some(part) = requests.carve(found.request(), message.len)
+        {
+            return Some(part);
+        }
+        Some(found.take())
+    }
+
+    /// Takes a message all of whose bytes are `payload`.
+    #[inline(always)]
+    pub(crate) fn on_whole(
+        &mut self,
+        message: MessageInfo,
+        ack: Option<U64>,
+        payload: &[u8],
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        let Some(mut receive) = self.take_receive(&message, &mut shared.requests) else {
+            return self.keep(MessageInfo { ..message }, ack, payload, from, shared);
+        };
+        acknowledge(ack, from, shared);
+        let moved = receive.buffer().store(payload);
+        (shared.requests).complete_receive(receive, Some(message), moved);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn keep(
+        &mut self,
+        message: MessageInfo,
+        ack: Option<U64>,
+        payload: &[u8],
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        let body = match payload.len() {
+            ..=INLINE => Body::Inline([0; INLINE]),
+            _ => Body::Bytes(shared.spare.copy_of(payload)?),
+        };
+        let charge = from.receiving.charge(message.len, &mut shared.budget);
+        let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
+        let kept = unexpected.push(message, Unexpected { body, ack, charge });
+        if let Body::Inline(bytes) = &mut kept.body {
+            copy_start(payload, bytes);
+        }
+        Ok(())
+    }
+
+    /// Takes an eager message whose bytes are still to come, and tells where they go.
+    pub(super) fn on_start(
+        &mut self,
+        message: MessageInfo,
+        ack: Option<U64>,
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Result<Destination> {
+        if let Some(mut receive) = self.take_receive(&message, &mut shared.requests) {
+            acknowledge(ack, from, shared);
+            receive.completion.message = Some(message);
+            let fitted = receive.buffer().fit(message.len);
+            return Ok(Destination::Receive(receive, fitted));
+        }
+        let (bytes, landing) = (shared.spare.with_capacity(message.len)?, Landing::new());
+        let body = Body::Landing(landing.clone());
+        let charge = from.receiving.charge(message.len, &mut shared.budget);
+        let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
+        unexpected.push(message, Unexpected { body, ack, charge });
+        Ok(Destination::Unexpected(bytes, landing))
+    }
+
+    pub(super) fn on_rts(
+        &mut self,
+        message: MessageInfo,
+        rts: Rts,
+        from: &mut Peer,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        match self.take_receive(&message, &mut shared.requests) {
+            Some(receive) => from.fetch(receive, message, rts, shared),
+            None => {
+                let kept = Unexpected::of_rts(rts, &mut from.connection, shared)?;
+                let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
+                unexpected.push(message, kept);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a message matchable again that a receive had taken, ahead of those that came later.
+    pub(crate) fn put_back(
+        &mut self,
+        message: MessageInfo,
+        kept: Unexpected,
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) {
+        match self.take_receive(&message, &mut shared.requests) {
+            Some(receive) => kept.deliver(message, receive, peers, shared),
+            None => (self.queues(message.envelope.is_tagged()).unexpected).insert(message, kept),
+        }
+    }
+
+    /// Gives a receive the oldest message that its selector takes, or else queues it. Returns its serial.
+    ///
+    /// A receive that names a peer which has ended fails with `ended` once that peer's messages
+    /// have run out.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        is_tagged: bool,
+        mut receive: Slot,
+        ended: Option<Error>,
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) -> u64 {
+        self.last_receive += 1;
+        let serial = self.last_receive;
+        receive.receive.serial = serial;
+        shared.requests.receives.take();
+        let queues = self.queues(is_tagged);
+        if !queues.unexpected.is_empty() {
+            match queues.take_unexpected(receive, peers, shared) {
+                Some(unfilled) => receive = unfilled,
+                None => return serial,
+            }
+        }
+        match ended {
+            Some(cause) => shared.requests.complete_receive(receive, None, Err(cause)),
+            None => queues.posted.push(receive),
+        }
+        serial
+    }
+
+    /// Copies the message that `selector` takes to `into`, if it is all here, fits, and is not
+    /// synchronous.
+    #[inline(always)]
+    pub(crate) fn try_receive(
+        &mut self,
+        selector: &Selector,
+        into: &mut [u8],
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) -> Option<MessageInfo> {
+        let unexpected = &mut self.queues(selector.tagged).unexpected;
+        let place = unexpected.find(selector)?;
+        let (message, kept) = unexpected.get(place);
+        let (message, into) = (*message, into.get_mut(..message.len)?);
+        match (&kept.body, kept.ack) {
+            (Body::Inline(bytes), None) => copy_start(bytes, into),
+            (Body::Bytes(bytes), None) => copy_start(bytes, into),
+            (Body::Landing(landing), None) => copy_start(&landing.take_whole(into.len())?, into),
+            _ => return None,
+        }
+        kept.settle(message.source, peers, shared);
+        if let Body::Bytes(bytes) = unexpected.take(place).1.body {
+            shared.spare.recycle(bytes);
+        }
+        Some(message)
+    }
+
+    pub(crate) fn peek(&mut self, selector: &Selector) -> Option<MessageInfo> {
+        let unexpected = &mut self.queues(selector.tagged).unexpected;
+        let place = unexpected.find(selector)?;
+        Some(unexpected.get(place).0)
+    }
+
+    pub(crate) fn claim(&mut self, selector: &Selector) -> Option<(MessageInfo, Unexpected)> {
+        let unexpected = &mut self.queues(selector.tagged).unexpected;
+        let place = unexpected.find(selector)?;
+        Some(unexpected.take(place))
+    }
+
+    /// Fails one posted receive that has `label`, and returns whether there was one.
+    pub(crate) fn withdraw(&mut self, label: Label, cause: Error, requests: &mut Requests) -> bool {
+        let found = (self.queues.iter_mut()).find_map(|queues| queues.posted.remove(label));
+        (found.map(|receive| requests.complete_receive(receive, None, Err(cause)))).is_some()
+    }
+
+    pub(crate) fn withdraw_all(&mut self, requests: &mut Requests) {
+        for queues in &mut self.queues {
+            for receive in std::mem::take(&mut queues.posted).into_receives() {
+                requests.complete_receive(receive, None, Err(Error::Canceled));
+            }
+        }
+    }
+}
+
+impl Queues {
+    /// Gives `receive` the messages that it takes, and gives it back if it wants more.
+    #[inline(never)]
+    fn take_unexpected(
+        &mut self,
+        mut receive: Slot,
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) -> Option<Slot> {
+        while let Some(place) = self.unexpected.find(&receive.receive.selector) {
+            let (message, kept) = self.unexpected.take(place);
+            let is_multi = receive.receive.multi.is_some();
+            let part = is_multi.then(|| shared.requests.carve(&mut receive, message.len));
+            let Some(part) = part.flatten() else {
+                kept.deliver(message, receive, peers, shared);
+                return None;
+            };
+            kept.deliver(message, part, peers, shared);
+        }
+        Some(receive)
+    }
+}

@@ -1,0 +1,208 @@
+//! Lists whose links lie in their elements, so that an element changes lists without moving.
+#![allow(unsafe_code)]
+
+use std::{
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
+    ptr::NonNull,
+};
+
+/// A value, with room for the links of one list.
+pub(crate) struct Node<T> {
+    next: Option<NonNull<Self>>,
+    /// Meaningless for the first of a list.
+    previous: Option<NonNull<Self>>,
+    value: T,
+}
+
+impl<T> Node<T> {
+    pub(crate) fn new(value: T) -> Box<Self> {
+        let (next, previous) = (None, None);
+        Box::new(Self {
+            next,
+            previous,
+            value,
+        })
+    }
+}
+
+impl<T> Deref for Node<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Node<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+/// A queue that owns its nodes.
+pub(crate) struct List<T> {
+    first: Option<NonNull<Node<T>>>,
+    /// Meaningless while the list is empty.
+    last: Option<NonNull<Node<T>>>,
+    owned: PhantomData<Box<Node<T>>>,
+}
+
+impl<T> Default for List<T> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self {
+            first: None,
+            last: None,
+            owned: PhantomData,
+        }
+    }
+}
+
+impl<T> List<T> {
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.first.is_none()
+    }
+
+    /// Moves the nodes to a new list.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        Self {
+            first: self.first.take(),
+            last: self.last,
+            owned: PhantomData,
+        }
+    }
+
+    /// Appends `node`, and returns where it is.
+    #[inline(always)]
+    pub(crate) fn push_back(&mut self, mut node: Box<Node<T>>) -> NonNull<Node<T>> {
+        node.next = None;
+        let node = NonNull::from(Box::leak(node));
+        if self.is_empty() {
+            self.first = Some(node);
+        } else {
+            // SAFETY: a list that is not empty has a last node, and both nodes are the list's.
+            unsafe {
+                (*self.last.unwrap_unchecked().as_ptr()).next = Some(node);
+                (*node.as_ptr()).previous = self.last;
+            }
+        }
+        self.last = Some(node);
+        node
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop_front(&mut self) -> Option<Box<Node<T>>> {
+        // SAFETY: the node came from a box, and leaves the list here.
+        let node = unsafe { Box::from_raw(self.first?.as_ptr()) };
+        self.first = node.next;
+        Some(node)
+    }
+
+    /// Where each node is, and its value, from first to last.
+    #[inline(always)]
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (NonNull<Node<T>>, &T)> {
+        let mut next = self.first;
+        std::iter::from_fn(move || {
+            let place = next?;
+            // SAFETY: the list owns the node, and is borrowed.
+            let node = unsafe { place.as_ref() };
+            next = node.next;
+            Some((place, &node.value))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `node` must be in this list.
+    #[inline(always)]
+    pub(crate) unsafe fn remove(&mut self, node: NonNull<Node<T>>) -> Box<Node<T>> {
+        // SAFETY: the node and its neighbours are the list's, and all but the first have a previous.
+        unsafe {
+            let Node { next, previous, .. } = *node.as_ptr();
+            if self.first == Some(node) {
+                self.first = next;
+            } else {
+                (*previous.unwrap_unchecked().as_ptr()).next = next;
+                match next {
+                    Some(next) => (*next.as_ptr()).previous = previous,
+                    None => self.last = previous,
+                }
+            }
+            Box::from_raw(node.as_ptr())
+        }
+    }
+
+    /// Takes nodes off the front for as long as it is iterated.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Box<Node<T>>> {
+        std::iter::from_fn(|| self.pop_front())
+    }
+}
+
+impl<T> Drop for List<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !self.is_empty() {
+            self.drain().for_each(drop);
+        }
+    }
+}
+
+/// A stack that owns its nodes. It keeps only their forward links.
+pub(crate) struct Stack<T>(List<T>);
+
+impl<T> Default for Stack<T> {
+    fn default() -> Self {
+        Self(List::default())
+    }
+}
+
+impl<T> Stack<T> {
+    #[inline(always)]
+    pub(crate) fn push(&mut self, mut node: Box<Node<T>>) {
+        node.next = self.0.first;
+        self.0.first = Some(Box::leak(node).into());
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop(&mut self) -> Option<Box<Node<T>>> {
+        self.0.pop_front()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::VecDeque, rc::Rc};
+
+    use super::*;
+
+    #[test]
+    fn a_list_keeps_order_under_removals_and_drops_each_value_once() {
+        let mut list = List::<(i32, Rc<()>)>::default();
+        let (mut model, token) = (VecDeque::new(), Rc::new(()));
+        let mut random = fastrand::Rng::with_seed(1);
+        for step in 0..2000 {
+            match random.u8(..4) {
+                0 => assert_eq!(list.pop_front().map(|node| node.0), model.pop_front()),
+                1 if !model.is_empty() => {
+                    let index = random.usize(..model.len());
+                    let (node, _) = list.iter().nth(index).unwrap();
+                    // SAFETY: it was just found in the list.
+                    let node = unsafe { list.remove(node) };
+                    assert_eq!(Some(node.0), model.remove(index));
+                }
+                _ => {
+                    list.push_back(Node::new((step, Rc::clone(&token))));
+                    model.push_back(step);
+                }
+            }
+            assert!(list.iter().map(|(_, value)| &value.0).eq(&model));
+        }
+        drop(list);
+        assert_eq!(Rc::strong_count(&token), 1);
+    }
+}

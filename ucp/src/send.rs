@@ -1,0 +1,183 @@
+//! The calls that send messages, and the one path that they all take.
+
+use std::{mem::ManuallyDrop, task::Poll};
+
+use ucrux_uct::{Error, Result};
+
+use crate::{
+    AmProtocol, Buffer, EndpointRef, Envelope, Level, MAX_AM_HEADER, Notify, Operation, Rejected,
+    engine::{Engine, Shared},
+    protocol::{Protocol, eager::Channel, send::Send},
+    request::Slot,
+};
+
+impl EndpointRef {
+    /// Sends a message of any size. A long one, or one at [`Level::Matched`], completes only after a
+    /// receive has matched it.
+    #[inline(always)]
+    pub fn send(
+        &self,
+        envelope: impl Into<Envelope>,
+        buffer: impl Into<Buffer>,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        let channel = Channel::Matched(envelope.into());
+        self.send_and_report(channel, &[], buffer.into(), notify)
+    }
+
+    /// Like [`send`](Self::send), except that a send which is over at once says so: it gives the
+    /// buffer back, and `notify` hears nothing.
+    #[inline(always)]
+    pub fn send_immediate(
+        &self,
+        envelope: impl Into<Envelope>,
+        buffer: impl Into<Buffer>,
+        notify: Notify,
+    ) -> Result<Poll<Buffer>, Rejected> {
+        let channel = Channel::Matched(envelope.into());
+        let sent = self.send_message(channel, &[], buffer.into(), notify, |slot, shared| {
+            shared.requests.withdraw(slot)
+        })?;
+        Ok(sent.map(|(completion, _)| completion.buffer))
+    }
+
+    /// Sends `header` and a buffer of any size to the peer's handler `id`, which gets it whole. One
+    /// above the peer's `AM_MAX_SIZE` completes as `TooLong`.
+    #[inline(always)]
+    pub fn am_send(
+        &self,
+        id: u16,
+        header: u64,
+        buffer: impl Into<Buffer>,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        let channel = Channel::Active {
+            handler: id,
+            word: header,
+            protocol: AmProtocol::Eager,
+        };
+        self.send_and_report(channel, &[], buffer.into(), notify)
+    }
+
+    /// Like [`am_send`](Self::am_send), with a copy of up to [`MAX_AM_HEADER`] bytes for a header. If
+    /// the message may go by rendezvous, the peer must set its handler with
+    /// [`set_am_recv_handler`](crate::WorkerRef::set_am_recv_handler).
+    #[inline]
+    pub fn am_send_with(
+        &self,
+        id: u16,
+        header: &[u8],
+        buffer: impl Into<Buffer>,
+        protocol: AmProtocol,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        let buffer = buffer.into();
+        if header.len() > MAX_AM_HEADER {
+            let error = Error::TooLong;
+            return Err(Rejected { error, buffer });
+        }
+        let channel = Channel::Active {
+            handler: id,
+            word: 0,
+            protocol,
+        };
+        self.send_and_report(channel, header, buffer, notify)
+    }
+
+    /// Appends a buffer of any size to the connection's byte stream. A long one completes only as the
+    /// peer [receives](Self::stream_recv) it.
+    #[inline]
+    pub fn stream_send(&self, buffer: impl Into<Buffer>, notify: Notify) -> Result<(), Rejected> {
+        self.send_and_report(Channel::Stream, &[], buffer.into(), notify)
+    }
+
+    /// Sends a copy of `bytes` now, or not at all. It has no completion, allocates nothing and takes
+    /// no lock.
+    ///
+    /// # Errors
+    ///
+    /// `TooLong` above [`max_inject`](crate::Context::max_inject). `NoResource` while the endpoint
+    /// is connecting, earlier operations are waiting, or the peer is behind; [`send`](Self::send)
+    /// would queue the message instead.
+    #[inline(always)]
+    pub fn inject(&self, envelope: impl Into<Envelope>, bytes: &[u8]) -> Result<()> {
+        self.inject_message(Channel::Matched(envelope.into()), bytes)
+    }
+
+    /// Sends `header` and a copy of `bytes` to the peer's handler `id` now, or not at all, as
+    /// [`inject`](Self::inject) does. It is fastest with a header of up to 48 bits.
+    #[inline(always)]
+    pub fn am_inject(&self, id: u16, header: u64, bytes: &[u8]) -> Result<()> {
+        let channel = Channel::Active {
+            handler: id,
+            word: header,
+            protocol: AmProtocol::Eager,
+        };
+        self.inject_message(channel, bytes)
+    }
+
+    #[inline(always)]
+    fn inject_message(&self, channel: Channel, bytes: &[u8]) -> Result<()> {
+        self.inject_with(bytes.len(), |connection, _| {
+            if channel.takes_credit() && !connection.sending.covers(bytes.len()) {
+                connection.sending.draw_on_reserve(bytes.len())?;
+            }
+            channel.send(&[], bytes, connection)
+        })
+    }
+
+    #[inline(always)]
+    fn send_and_report(
+        &self,
+        channel: Channel,
+        header: &[u8],
+        buffer: Buffer,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        let report = |slot, shared: &mut Shared| shared.requests.complete(slot);
+        self.send_message(channel, header, buffer, notify, report)
+            .map(drop)
+    }
+
+    /// Sends a message now, and gives `sent` its slot; or else starts an operation for it.
+    #[inline(always)]
+    fn send_message<R>(
+        &self,
+        channel: Channel,
+        header: &[u8],
+        buffer: Buffer,
+        notify: Notify,
+        sent: impl FnOnce(Slot, &mut Shared) -> R,
+    ) -> Result<Poll<R>, Rejected> {
+        let operation = match channel {
+            Channel::Active { .. } => Operation::ActiveMessage,
+            _ => Operation::Send,
+        };
+        let given = ManuallyDrop::new((buffer, notify));
+        let mut engine = self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *engine;
+        let (buffer, notify) = ManuallyDrop::into_inner(given);
+        let (len, level) = (buffer.len(), notify.level.unwrap_or(shared.default_level));
+        let mut slot = shared.requests.acquire(operation, buffer, notify);
+        slot.completion.len = len;
+        if let Some(bytes) = slot.completion.buffer.as_slice()
+            && level == Level::Local
+            && shared.requests.sends.has_room()
+            && slot.notify.has_room()
+            && let Some(peer) = peers.get_mut(self.peer)
+            && peer.is_clear()
+            && channel.is_short(header.len(), len, &peer.connection)
+            && channel.send(header, bytes, &mut peer.connection).is_ok()
+        {
+            return Ok(Poll::Ready(sent(slot, shared)));
+        }
+        drop(engine);
+        self.start_send(slot, channel.rebuilt(), header)
+            .map(|()| Poll::Pending)
+    }
+
+    #[inline(never)]
+    fn start_send(&self, slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
+        self.start(slot, |_, _| Ok(Protocol::Send(Send::new(channel, header))))
+    }
+}

@@ -1,0 +1,291 @@
+//! The header of each kind of packet.
+
+use ucrux_uct::{AmId, AtomicOp, Error, Result};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes, Unaligned,
+    little_endian::{U16, U32, U64},
+};
+
+use super::Status;
+
+/// The header of one kind of packet.
+pub(crate) trait Header: Copy + FromBytes + Immutable + IntoBytes + Unaligned {
+    const KIND: Kind;
+}
+
+macro_rules! packets {
+    ($($(#[$doc:meta])* $name:ident = $id:literal {
+        $($(#[$field_doc:meta])* $field:ident: $type:ty,)*
+    })*) => {
+        /// The kinds of packet that have a [`Prefix`](super::Prefix).
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Kind {
+            $($name = $id,)*
+        }
+
+        impl Kind {
+            pub(crate) const ALL: &[Self] = &[$(Self::$name,)*];
+
+            #[inline(always)]
+            pub(crate) const fn id(self) -> AmId {
+                AmId::new(self as u8)
+            }
+        }
+
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, FromBytes, Immutable, IntoBytes, Unaligned)]
+            #[repr(C)]
+            pub(crate) struct $name {
+                $($(#[$field_doc])* pub(crate) $field: $type,)*
+            }
+
+            impl Header for $name {
+                const KIND: Kind = Kind::$name;
+            }
+        )*
+    };
+}
+
+packets! {
+    /// A whole tagged message.
+    Tagged = 0 {
+        tag: U64,
+    }
+
+    /// A whole tagged message with a word of data.
+    TaggedData = 1 {
+        tag: U64,
+        data: U64,
+    }
+
+    /// A whole untagged message.
+    Untagged = 2 {}
+
+    /// A whole active message.
+    Active = 3 {
+        /// The handler's id in the low 16 bits, and the message's header word above them.
+        id_and_word: U64,
+    }
+
+    /// The next bytes of the stream.
+    Stream = 4 {}
+
+    /// The start of any other message, or the ready-to-send (RTS) of a rendezvous. Its content is
+    /// the source, the header bytes and, unless it is a rendezvous, the body. What does not fit
+    /// follows in [`Fragment`]s.
+    Message = 5 {
+        /// One of [`channel`].
+        channel: u8,
+        /// Any of [`flags`].
+        flags: u8,
+        handler: U16,
+        source_len: U16,
+        header_len: U16,
+        /// Or the header word of an active message.
+        tag: U64,
+        data: U64,
+        /// Of the body.
+        len: U64,
+        /// The sender's, which also names the message.
+        operation: U64,
+    }
+
+    /// More of a [`Message`]'s content.
+    Fragment = 6 {
+        operation: U64,
+        offset: U64,
+        /// How many bytes precede the content, to align it like the sender's buffer.
+        padding: u8,
+    }
+
+    /// Ready to receive (RTR): asks the sender of a rendezvous for a range of its bytes.
+    Rtr = 7 {
+        sender: U64,
+        receiver: U64,
+        start: U64,
+        end: U64,
+        /// With [`rtr::WRITE`], the receiver's loan for exactly that range.
+        loan: [U64; 2],
+        /// Any of [`rtr`].
+        flags: u8,
+    }
+
+    /// Bytes of a rendezvous or an emulated get.
+    Data = 8 {
+        /// The receiver's.
+        operation: U64,
+        /// From the start of what it asked for.
+        offset: U64,
+        /// As in [`Fragment`].
+        padding: u8,
+    }
+
+    /// Answers whatever the operation is waiting to hear, or fails it.
+    Ack = 9 {
+        operation: U64,
+        /// The old value, for an atomic.
+        value: U64,
+        status: Status,
+    }
+
+    /// Asks for an [`Ack`] behind all earlier replies.
+    Query = 10 {
+        operation: U64,
+        /// A [`Question`].
+        question: u8,
+    }
+
+    /// Returns credit.
+    Credit = 11 {
+        amount: U32,
+        /// Nonzero while only injects may spend credit.
+        is_throttled: u8,
+    }
+
+    /// Tells how many more [`Get`]s were answered.
+    Served = 12 {
+        count: U32,
+    }
+
+    /// Tells that the sender has taken or given up its endpoint on the connection.
+    Hold = 13 {
+        /// How often it has done either: odd while it has one.
+        count: U32,
+    }
+
+    /// The sender's last packet, in an orderly close.
+    Goodbye = 15 {}
+
+    /// The sender has given up on the connection. It comes on a lane of its own, so its sequence
+    /// number means nothing.
+    Abort = 16 {}
+
+    /// Part of an emulated put. The payload is [`Piece`]s, each followed by its bytes.
+    Put = 17 {
+        region: U64,
+        /// The extent of the whole put, so that the target refuses all of its packets or none.
+        start: U64,
+        end: U64,
+        /// The sender's, if it will ask how the put went; otherwise zero.
+        operation: U64,
+    }
+
+    /// Part of an emulated get. The payload is [`Piece`]s.
+    Get = 18 {
+        region: U64,
+        start: U64,
+        end: U64,
+        operation: U64,
+        /// The offset for the first [`Data`] that answers it.
+        offset: U64,
+    }
+
+    /// An emulated atomic.
+    Atomic = 19 {
+        region: U64,
+        offset: U64,
+        value: U64,
+        expected: U64,
+        /// The sender's, or zero if it wants no answer.
+        operation: U64,
+        code: u8,
+        width: u8,
+    }
+}
+
+/// The values of [`Message::channel`].
+pub(crate) mod channel {
+    pub(crate) const UNTAGGED: u8 = 0;
+    pub(crate) const TAGGED: u8 = 1;
+    pub(crate) const ACTIVE: u8 = 2;
+    pub(crate) const STREAM: u8 = 3;
+}
+
+/// The bits of [`Message::flags`].
+pub(crate) mod flags {
+    pub(crate) const HAS_DATA: u8 = 1;
+    pub(crate) const RENDEZVOUS: u8 = 2;
+    /// Asks for an `Ack` once the whole message is there.
+    pub(crate) const ACK_DELIVERY: u8 = 4;
+    /// Asks for an `Ack` once a receive has matched it.
+    pub(crate) const ACK_MATCH: u8 = 8;
+}
+
+/// The bits of [`Rtr::flags`].
+pub(crate) mod rtr {
+    /// The sender writes the range into the loan and sends `Ack`, instead of sending `Data`.
+    pub(crate) const WRITE: u8 = 1;
+    /// The rendezvous is over with this range, so no `Ack` follows.
+    pub(crate) const LAST: u8 = 2;
+    /// The receiver's system refuses single copies.
+    pub(crate) const LOANS_REFUSED: u8 = 4;
+}
+
+/// What a [`Query`] asks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Question {
+    /// Whether everything so far has arrived.
+    Delivery,
+    /// Whether an emulated access was refused that nothing has reported yet.
+    Flush,
+    /// Whether the operation's own put was refused.
+    Put,
+    /// Like `Delivery`, including the bytes of each rendezvous that a receive has matched.
+    Fence,
+}
+
+impl Query {
+    pub(crate) fn question(&self) -> Result<Question> {
+        use Question::{Delivery, Fence, Flush, Put};
+        let known = [Delivery, Flush, Put, Fence].get(usize::from(self.question));
+        known.copied().ok_or(Error::Protocol)
+    }
+}
+
+impl Ack {
+    pub(crate) fn new(operation: U64, result: Result<()>) -> Self {
+        Self {
+            operation,
+            value: U64::ZERO,
+            status: Status::of(result),
+        }
+    }
+}
+
+/// A range of a region, in a [`Put`] or a [`Get`].
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+pub(crate) struct Piece {
+    pub(crate) offset: U64,
+    pub(crate) len: U64,
+}
+
+/// `op` as the code, value and expected value of an [`Atomic`].
+pub(crate) fn encode_atomic(op: AtomicOp<u64>) -> Result<(u8, u64, u64)> {
+    Ok(match op {
+        AtomicOp::Add(value) => (0, value, 0),
+        AtomicOp::And(value) => (1, value, 0),
+        AtomicOp::Or(value) => (2, value, 0),
+        AtomicOp::Xor(value) => (3, value, 0),
+        AtomicOp::Swap(value) => (4, value, 0),
+        AtomicOp::CompareSwap { expected, new } => (5, new, expected),
+        _ => return Err(Error::Unsupported),
+    })
+}
+
+/// Undoes [`encode_atomic`], at any width.
+pub(crate) fn decode_atomic<T>(code: u8, value: T, expected: T) -> Result<AtomicOp<T>> {
+    Ok(match code {
+        0 => AtomicOp::Add(value),
+        1 => AtomicOp::And(value),
+        2 => AtomicOp::Or(value),
+        3 => AtomicOp::Xor(value),
+        4 => AtomicOp::Swap(value),
+        5 => AtomicOp::CompareSwap {
+            expected,
+            new: value,
+        },
+        _ => return Err(Error::Protocol),
+    })
+}
