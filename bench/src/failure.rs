@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use ucrux::{config::ConfigError, uct::SetupError};
+use ucrux::{config::ConfigError, ucp::Rejected, uct::SetupError};
 
 /// The outcome of a step of a tool.
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -80,5 +80,11 @@ impl From<ConfigError> for Failure {
 impl From<ucrux::uct::Error> for Failure {
     fn from(error: ucrux::uct::Error) -> Self {
         Self::new(error)
+    }
+}
+
+impl From<Rejected> for Failure {
+    fn from(rejected: Rejected) -> Self {
+        Self::new(rejected)
     }
 }

@@ -1,9 +1,11 @@
 //! Measures ucrux through its public API, for the `ucrux` command.
 //!
 //! [`perf`] runs one test between a server and a client. [`suite`] runs many, by starting
-//! `ucrux perf` or `ucx_perftest` as pairs of processes. [`plot`] draws the results.
+//! `ucrux perf` or `ucx_perftest` as pairs of processes. [`plot`] draws the results. [`app`] is
+//! the traffic of an ordinary application.
 
 mod affinity;
+pub mod app;
 mod failure;
 pub mod perf;
 pub mod plot;
