@@ -153,6 +153,12 @@ impl ReceiveCredit {
         self.owed >= self.review_from
     }
 
+    /// What [`spend`](Self::spend) would tell.
+    #[inline(always)]
+    pub(crate) fn needs_review_after(&self, len: usize) -> bool {
+        self.owed + len + MESSAGE_COST >= self.review_from
+    }
+
     pub(crate) fn is_overdrawn(&self, budget: &Budget) -> bool {
         self.owed > budget.window
     }

@@ -7,13 +7,13 @@ use ucrux_config::Config;
 use ucrux_uct::{self as uct, Error};
 
 use crate::{
-    ActiveMessage, Claim, PeerId, Rejected, WorkerRef,
+    ActiveMessage, Buffer, Claim, Notify, Operation, PeerId, Rejected, WorkerRef,
     active::OnMessage,
     context::ResourceId,
     engine::{Engine, Shared},
     listener::Sockets,
     protocol::active::Delivery,
-    request::{List, Request, Slot},
+    request::{List, Outcome, Request, Slot},
     wire::{Hello, Kind},
 };
 
@@ -61,21 +61,22 @@ impl Core {
     fn listen_to(self: &Rc<Self>, resource: ResourceId, iface: &uct::Iface) {
         // Naming the kind lets the compiler keep only its branch of the routing.
         macro_rules! handle {
-            ($kind:expr) => {{
+            ($kind:expr, $handler:ident) => {{
                 let core = Rc::clone(self);
                 iface.set_am_handler(
                     $kind.id(),
                     #[inline(always)]
-                    move |packet| core.on_packet($kind, resource, &packet),
+                    move |packet| core.$handler($kind, resource, &packet),
                 )
             }};
         }
         for &kind in Kind::ALL {
             match kind {
-                Kind::Tagged => handle!(Kind::Tagged),
-                Kind::TaggedData => handle!(Kind::TaggedData),
-                Kind::Active => handle!(Kind::Active),
-                _ => handle!(kind),
+                Kind::Tagged => handle!(Kind::Tagged, on_message),
+                Kind::TaggedData => handle!(Kind::TaggedData, on_message),
+                Kind::Untagged => handle!(Kind::Untagged, on_message),
+                Kind::Active => handle!(Kind::Active, on_packet),
+                _ => handle!(kind, on_any_packet),
             }
         }
         let core = Rc::clone(self);
@@ -92,43 +93,66 @@ impl Core {
         });
     }
 
+    /// Handles a packet that is a whole message for a receive.
+    #[inline(always)]
+    fn on_message(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
+        let mut engine = self.engine.borrow_mut();
+        // Callbacks that are due already come first.
+        if !engine.shared.requests.has_due()
+            && let Some((mut receive, message)) = engine.on_expected(kind, resource, packet)
+        {
+            drop(engine);
+            let is_reported = receive.report(Outcome::Received(message));
+            return self.take_back(receive, is_reported);
+        }
+        drop(engine);
+        self.on_any_packet(kind, resource, packet);
+    }
+
+    #[inline(never)]
+    fn on_any_packet(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
+        self.on_packet(kind, resource, packet);
+    }
+
     /// Runs callbacks after each packet, so that one which posts a receive is in time for the next.
     #[inline(always)]
     fn on_packet(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
-        let mut engine = self.engine.borrow_mut();
-        match engine.on_packet(kind, resource, packet) {
-            Some(delivery) => {
-                drop(engine);
-                self.deliver(delivery);
-            }
-            None => {
-                let due = engine.shared.requests.take_due();
-                drop(engine);
-                self.call_back(due);
-            }
+        let delivery = self.engine.borrow_mut().on_packet(kind, resource, packet);
+        match delivery {
+            Some(delivery) => self.deliver(delivery),
+            None => _ = self.call_back_due(),
         }
     }
 
-    /// Runs the callbacks of `due`, and returns how many. What they cause waits for the next call,
-    /// so that this one ends.
-    #[inline(always)]
-    pub(crate) fn call_back(&self, due: Option<List<Request>>) -> usize {
-        let Some(due) = due else {
+    /// Runs the callbacks that are due, and returns how many. What they cause waits for the next
+    /// call, so that this one ends.
+    #[inline(never)]
+    pub(crate) fn call_back_due(&self) -> usize {
+        let Some(due) = self.engine.borrow_mut().shared.requests.take_due() else {
             return 0;
         };
         let mut due = scopeguard::guard(due, |rest| self.postpone(rest));
         let mut count = 0;
         while let Some(mut slot) = due.pop_front() {
-            let has_run = slot.call_back();
-            let requests = &mut self.engine.borrow_mut().shared.requests;
-            match has_run {
-                true => requests.recycle(slot),
-                false => requests.complete(slot),
-            }
+            let is_reported = slot.report_due();
+            self.take_back(slot, is_reported);
             count += 1;
         }
         mem::forget(ScopeGuard::into_inner(due));
         count
+    }
+
+    #[inline(always)]
+    fn take_back(&self, slot: Slot, is_reported: bool) {
+        match is_reported {
+            true => self.engine.borrow_mut().shared.requests.recycle(slot),
+            false => self.call_back_later(slot),
+        }
+    }
+
+    #[cold]
+    fn call_back_later(&self, slot: Slot) {
+        self.engine.borrow_mut().shared.requests.complete(slot);
     }
 
     /// Keeps the completions that a callback's panic has cut off for the next progress call.
@@ -188,11 +212,8 @@ impl Core {
     #[inline(never)]
     pub(crate) fn do_deferred(self: &Rc<Self>, now: &dyn Fn() -> Instant, was_idle: bool) -> usize {
         let mut work = Sockets::poll(self, now);
-        let mut engine = self.engine.borrow_mut();
-        work += engine.do_deferred(now, was_idle);
-        let due = engine.shared.requests.take_due();
-        drop(engine);
-        work += self.call_back(due);
+        work += self.engine.borrow_mut().do_deferred(now, was_idle);
+        work += self.call_back_due();
         loop {
             let Some((peer, cause)) = self.engine.borrow_mut().shared.deferred.take_end() else {
                 return work;
@@ -220,17 +241,18 @@ impl Core {
         // A second panic would abort. A callback that is running cannot be run, however often it
         // is tried, so the rounds are counted.
         for _ in (0..8).take_while(|_| !std::thread::panicking()) {
-            let due = self.engine.borrow_mut().shared.requests.take_due();
-            self.call_back(due);
+            self.call_back_due();
         }
+    }
+
+    pub(crate) fn acquire(&self, operation: Operation, buffer: Buffer, notify: Notify) -> Slot {
+        (self.engine.borrow_mut().shared.requests).acquire(operation, buffer, notify)
     }
 
     /// Takes back the slot of an operation that was refused.
     #[cold]
     pub(crate) fn reject(&self, slot: Slot, error: Error) -> Rejected {
-        let (completion, notify) = self.engine.borrow_mut().shared.requests.withdraw(slot);
-        drop(notify);
-        let buffer = completion.buffer;
+        let (buffer, _sink) = self.engine.borrow_mut().shared.requests.withdraw(slot);
         Rejected { error, buffer }
     }
 }

@@ -182,7 +182,9 @@ impl EndpointRef {
     /// will arrive even if this process exits. It does not wait for a rendezvous. It reports an
     /// emulated put or atomic that the target refused, unless its own completion did.
     pub fn flush(&self, notify: Notify) -> Result<()> {
-        let slot = self.acquire(Operation::Flush, Buffer::default(), notify);
+        let slot = self
+            .core
+            .acquire(Operation::Flush, Buffer::default(), notify);
         Ok(self.start(slot, |connection, _| {
             Ok(Protocol::Flush(Flush::new(connection)))
         })?)
@@ -240,10 +242,6 @@ impl EndpointRef {
         send(&mut peers.clear(self.peer, shared)?.connection, shared)
     }
 
-    pub(crate) fn acquire(&self, operation: Operation, buffer: Buffer, notify: Notify) -> Slot {
-        (self.core.engine.borrow_mut().shared.requests).acquire(operation, buffer, notify)
-    }
-
     /// Starts an operation behind the earlier ones, if the worker and `protocol` accept it.
     pub(crate) fn start(
         &self,
@@ -255,7 +253,7 @@ impl EndpointRef {
         let admitted = peers.usable(self.peer, shared).and_then(|peer| {
             let protocol = protocol(&peer.connection, shared)?;
             shared.check_memory(&slot.completion.buffer)?;
-            let has_room = shared.requests.sends.has_room() && slot.notify.has_room();
+            let has_room = shared.requests.sends.has_room() && slot.has_room();
             has_room
                 .then_some((peer, protocol))
                 .ok_or(Error::NoResource)

@@ -149,8 +149,12 @@ impl Selector {
 
     #[inline(always)]
     pub(crate) fn matches(&self, message: &MessageInfo) -> bool {
-        message.envelope.tag & self.mask == self.tag
-            && self.source.is_none_or(|source| source == message.source)
+        self.takes(message.envelope.tag, message.source)
+    }
+
+    #[inline(always)]
+    pub(crate) fn takes(&self, tag: u64, source: PeerId) -> bool {
+        tag & self.mask == self.tag && self.source.is_none_or(|named| named == source)
     }
 }
 

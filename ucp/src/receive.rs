@@ -8,7 +8,7 @@ use crate::{
     Buffer, Completion, EndpointRef, MessageInfo, Notify, Operation, PeerId, Rejected, Selector,
     WorkerRef,
     connection::State,
-    engine::{Engine, Shared},
+    engine::{Engine, Peers, Shared},
     matching::Label,
     protocol::tag::Unexpected,
     request::{Request, Slot},
@@ -29,7 +29,7 @@ pub struct Claim {
 /// Checks that the worker has room for a receive, and can use its buffer.
 #[inline(always)]
 fn admit(receive: &Request, shared: &Shared) -> Result<()> {
-    if !shared.requests.receives.has_room() || !receive.notify.has_room() {
+    if !shared.requests.receives.has_room() || !receive.has_room() {
         return Err(if shared.is_closed {
             Error::Closed
         } else {
@@ -37,6 +37,11 @@ fn admit(receive: &Request, shared: &Shared) -> Result<()> {
         });
     }
     shared.check_memory(&receive.completion.buffer)
+}
+
+#[inline(always)]
+fn is_open(source: PeerId, peers: &Peers) -> bool {
+    (peers.get(source)).is_some_and(|it| it.connection.link.state == State::Open)
 }
 
 /// Checks a receive that names a peer whose connection is not open. Gives the cause of the peer's
@@ -69,7 +74,32 @@ impl WorkerRef {
         buffer: impl Into<Buffer>,
         notify: Notify,
     ) -> Result<ReceiveId, Rejected> {
-        self.post(selector.into(), buffer.into(), notify, None)
+        let (selector, given) = (selector.into(), ManuallyDrop::new((buffer.into(), notify)));
+        let mut engine = self.0.engine.borrow_mut();
+        let Engine {
+            peers,
+            tags,
+            shared,
+        } = &mut *engine;
+        let (buffer, notify) = ManuallyDrop::into_inner(given);
+        let requests = &mut shared.requests;
+        let may_wait = requests.receives.has_room()
+            && notify.has_room()
+            && buffer.is_plain()
+            && selector.source.is_none_or(|source| is_open(source, peers))
+            && !tags.has_unexpected(selector.tagged);
+        requests
+            .stage(Operation::Receive, buffer, notify)
+            .receive
+            .selector = selector;
+        let mut receive = requests.take_staged();
+        if !may_wait {
+            drop(engine);
+            return self.post(receive);
+        }
+        let serial = tags.admit(&mut receive, &mut requests.receives);
+        tags.enqueue(selector.tagged, receive);
+        Ok(ReceiveId(serial))
     }
 
     /// Receives, now or not at all, the message that [`recv`](Self::recv) would take. It has no
@@ -104,32 +134,20 @@ impl WorkerRef {
             let error = Error::Unsupported;
             return Err(Rejected { error, buffer });
         }
-        self.post(selector.into(), buffer, notify, Some(Rc::new(least.max(1))))
+        let selector = selector.into();
+        let mut receive = self.0.acquire(Operation::Receive, buffer, notify);
+        (receive.receive.selector, receive.receive.multi) = (selector, Some(Rc::new(least.max(1))));
+        self.post(receive)
     }
 
-    #[inline(always)]
-    fn post(
-        &self,
-        selector: Selector,
-        buffer: Buffer,
-        notify: Notify,
-        multi: Option<Rc<usize>>,
-    ) -> Result<ReceiveId, Rejected> {
-        let given = ManuallyDrop::new((buffer, notify));
-        let mut borrowed = self.0.engine.borrow_mut();
-        let engine = &mut *borrowed;
-        let (buffer, notify) = ManuallyDrop::into_inner(given);
-        let mut slot = (engine.shared.requests).acquire(Operation::Receive, buffer, notify);
-        slot.receive.selector = selector;
-        if multi.is_some() {
-            slot.receive.multi = multi;
-        }
-        let is_open = |source| {
-            (engine.peers.get(source)).is_some_and(|it| it.connection.link.state == State::Open)
-        };
-        let unopened = selector.source.filter(|&source| !is_open(source));
-        let admitted = admit(&slot, &engine.shared).and_then(|()| match unopened {
-            Some(source) => admit_source(source, &slot.receive.selector, engine),
+    /// Posts a receive that may be refused, or find its message here already.
+    #[inline(never)]
+    fn post(&self, mut receive: Slot) -> Result<ReceiveId, Rejected> {
+        let mut engine = self.0.engine.borrow_mut();
+        let selector = &receive.receive.selector;
+        let unopened = (selector.source).filter(|&source| !is_open(source, &engine.peers));
+        let admitted = admit(&receive, &engine.shared).and_then(|()| match unopened {
+            Some(source) => admit_source(source, selector, &mut engine),
             None => Ok(None),
         });
         match admitted {
@@ -138,18 +156,14 @@ impl WorkerRef {
                     peers,
                     tags,
                     shared,
-                } = engine;
-                Ok(ReceiveId(tags.post(
-                    selector.tagged,
-                    slot,
-                    ended,
-                    peers,
-                    shared,
-                )))
+                } = &mut *engine;
+                let serial = tags.admit(&mut receive, &mut shared.requests.receives);
+                tags.post(receive, ended, peers, shared);
+                Ok(ReceiveId(serial))
             }
             Err(error) => {
-                drop(borrowed);
-                Err(self.0.reject(slot, error))
+                drop(engine);
+                Err(self.0.reject(receive, error))
             }
         }
     }

@@ -134,7 +134,9 @@ impl EndpointRef {
         notify: Notify,
     ) -> Result<()> {
         let op = transport::Atomic::from(op);
-        let mut slot = self.acquire(Operation::Atomic, Buffer::default(), notify);
+        let mut slot = self
+            .core
+            .acquire(Operation::Atomic, Buffer::default(), notify);
         slot.completion.len = op.width();
         Ok(self.start(slot, |_, shared| {
             at.check(self.holder(shared), Access::ATOMIC, op.width())?;
@@ -154,7 +156,7 @@ impl EndpointRef {
             _ => Access::READ,
         };
         let room = buffer.len();
-        let mut slot = self.acquire(operation, buffer, notify);
+        let mut slot = self.core.acquire(operation, buffer, notify);
         slot.completion.len = (pages.iter()).fold(0, |sum, page| sum.saturating_add(page.len));
         self.start(slot, |_, shared| {
             for page in &mut pages {

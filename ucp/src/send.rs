@@ -6,9 +6,9 @@ use ucrux_uct::{Error, Result};
 
 use crate::{
     AmProtocol, Buffer, EndpointRef, Envelope, Level, MAX_AM_HEADER, Notify, Operation, Rejected,
-    engine::{Engine, Shared},
+    engine::Engine,
     protocol::{Protocol, eager::Channel, send::Send},
-    request::Slot,
+    request::{Outcome, Slot},
 };
 
 impl EndpointRef {
@@ -22,7 +22,7 @@ impl EndpointRef {
         notify: Notify,
     ) -> Result<(), Rejected> {
         let channel = Channel::Matched(envelope.into());
-        self.send_and_report(channel, &[], buffer.into(), notify)
+        self.send_message(channel, &[], buffer.into(), notify)
     }
 
     /// Like [`send`](Self::send), except that a send which is over at once says so: it gives the
@@ -35,10 +35,19 @@ impl EndpointRef {
         notify: Notify,
     ) -> Result<Poll<Buffer>, Rejected> {
         let channel = Channel::Matched(envelope.into());
-        let sent = self.send_message(channel, &[], buffer.into(), notify, |slot, shared| {
-            shared.requests.withdraw(slot)
-        })?;
-        Ok(sent.map(|(completion, _)| completion.buffer))
+        let buffer = buffer.into();
+        let mut engine = self.core.engine.borrow_mut();
+        if let Some(bytes) = buffer.as_slice()
+            && notify.level.unwrap_or(engine.shared.default_level) == Level::Local
+            && channel.send_now(&[], bytes, self.peer, &mut engine.peers)
+        {
+            drop(engine);
+            return Ok(Poll::Ready(buffer));
+        }
+        let slot = (engine.shared.requests).acquire(Operation::Send, buffer, notify);
+        drop(engine);
+        self.start_send(slot, channel.rebuilt(), &[])
+            .map(|()| Poll::Pending)
     }
 
     /// Sends `header` and a buffer of any size to the peer's handler `id`, which gets it whole. One
@@ -56,7 +65,7 @@ impl EndpointRef {
             word: header,
             protocol: AmProtocol::Eager,
         };
-        self.send_and_report(channel, &[], buffer.into(), notify)
+        self.send_message(channel, &[], buffer.into(), notify)
     }
 
     /// Like [`am_send`](Self::am_send), with a copy of up to [`MAX_AM_HEADER`] bytes for a header. If
@@ -81,14 +90,14 @@ impl EndpointRef {
             word: 0,
             protocol,
         };
-        self.send_and_report(channel, header, buffer, notify)
+        self.send_message(channel, header, buffer, notify)
     }
 
     /// Appends a buffer of any size to the connection's byte stream. A long one completes only as the
     /// peer [receives](Self::stream_recv) it.
     #[inline]
     pub fn stream_send(&self, buffer: impl Into<Buffer>, notify: Notify) -> Result<(), Rejected> {
-        self.send_and_report(Channel::Stream, &[], buffer.into(), notify)
+        self.send_message(Channel::Stream, &[], buffer.into(), notify)
     }
 
     /// Sends a copy of `bytes` now, or not at all. It has no completion, allocates nothing and takes
@@ -126,58 +135,43 @@ impl EndpointRef {
         })
     }
 
+    /// Sends a message now, or else starts an operation for it.
     #[inline(always)]
-    fn send_and_report(
+    fn send_message(
         &self,
         channel: Channel,
         header: &[u8],
         buffer: Buffer,
         notify: Notify,
     ) -> Result<(), Rejected> {
-        let report = |slot, shared: &mut Shared| shared.requests.complete(slot);
-        self.send_message(channel, header, buffer, notify, report)
-            .map(drop)
-    }
-
-    /// Sends a message now, and gives `sent` its slot; or else starts an operation for it.
-    #[inline(always)]
-    fn send_message<R>(
-        &self,
-        channel: Channel,
-        header: &[u8],
-        buffer: Buffer,
-        notify: Notify,
-        sent: impl FnOnce(Slot, &mut Shared) -> R,
-    ) -> Result<Poll<R>, Rejected> {
         let operation = match channel {
             Channel::Active { .. } => Operation::ActiveMessage,
             _ => Operation::Send,
         };
+        // Code to drop them if the borrow panics would have both built on the stack first.
         let given = ManuallyDrop::new((buffer, notify));
         let mut engine = self.core.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;
         let (buffer, notify) = ManuallyDrop::into_inner(given);
-        let (len, level) = (buffer.len(), notify.level.unwrap_or(shared.default_level));
-        let mut slot = shared.requests.acquire(operation, buffer, notify);
-        slot.completion.len = len;
-        if let Some(bytes) = slot.completion.buffer.as_slice()
-            && level == Level::Local
+        let may_end_now = notify.level.unwrap_or(shared.default_level) == Level::Local
             && shared.requests.sends.has_room()
-            && slot.notify.has_room()
-            && let Some(peer) = peers.get_mut(self.peer)
-            && peer.is_clear()
-            && channel.is_short(header.len(), len, &peer.connection)
-            && channel.send(header, bytes, &mut peer.connection).is_ok()
+            && notify.has_room();
+        let staged = shared.requests.stage(operation, buffer, notify);
+        if let Some(bytes) = staged.completion.buffer.as_slice()
+            && may_end_now
+            && channel.send_now(header, bytes, self.peer, peers)
         {
-            return Ok(Poll::Ready(sent(slot, shared)));
+            shared.requests.complete_staged_send();
+            return Ok(());
         }
+        let slot = shared.requests.take_staged();
         drop(engine);
         self.start_send(slot, channel.rebuilt(), header)
-            .map(|()| Poll::Pending)
     }
 
     #[inline(never)]
-    fn start_send(&self, slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
+    fn start_send(&self, mut slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
+        slot.record(Outcome::Sent);
         self.start(slot, |_, _| Ok(Protocol::Send(Send::new(channel, header))))
     }
 }

@@ -53,8 +53,7 @@ impl Default for WorkerOptions {
 /// [`flush`](WorkerRef::flush), which by itself does not wait for a rendezvous.
 pub struct Worker {
     handle: WorkerRef,
-    /// `None` only while being dropped.
-    transports: Option<uct::Worker>,
+    pub(crate) transports: uct::Worker,
     origin: Origin,
 }
 
@@ -81,7 +80,7 @@ impl Worker {
         let core = Core::new(Shared::new(context, &transports, options)?);
         Ok(Self {
             handle: WorkerRef(core),
-            transports: Some(transports),
+            transports,
             origin: Origin::current(),
         })
     }
@@ -97,18 +96,23 @@ impl Worker {
     /// If a callback panics, the panic passes through and the worker stays usable.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        let Some(transports) = self.transports().begin_progress() else {
+        let Some(transports) = self.transports.begin_progress() else {
             return 0;
         };
         let work = transports.poll();
         self.finish_progress(work + transports.tick(work), &Instant::now)
     }
 
+    /// Whether one of its callbacks is running.
+    pub fn is_in_callback(&self) -> bool {
+        self.transports.is_in_callback()
+    }
+
     /// Like [`progress`](Self::progress) at the time `now`, without the transports' own timers. It
     /// reads no clock, so that a simulation can run on a virtual one.
     #[doc(hidden)]
     pub fn progress_at(&self, now: Instant) -> usize {
-        let transports = self.transports().begin_progress();
+        let transports = self.transports.begin_progress();
         transports.map_or(0, |transports| {
             self.finish_progress(transports.poll(), &|| now)
         })
@@ -118,14 +122,15 @@ impl Worker {
     #[inline(always)]
     fn finish_progress(&self, work: usize, now: &dyn Fn() -> Instant) -> usize {
         let core = &self.handle.0;
-        let mut engine = core.engine.borrow_mut();
-        if engine.shared.deferred.is_pending() {
-            drop(engine);
-            return work + core.do_deferred(now, work == 0);
+        let (is_pending, has_due) = {
+            let shared = &core.engine.borrow_mut().shared;
+            (shared.deferred.is_pending(), shared.requests.has_due())
+        };
+        work + match (is_pending, has_due) {
+            (true, _) => core.do_deferred(now, work == 0),
+            (false, true) => core.call_back_due(),
+            (false, false) => 0,
         }
-        let due = engine.shared.requests.take_due();
-        drop(engine);
-        work + core.call_back(due)
     }
 
     /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,
@@ -135,7 +140,7 @@ impl Worker {
     ///
     /// `Busy` if there is work or a wake-up already, or inside a callback: do not sleep.
     pub fn arm(&self) -> Result<()> {
-        self.transports().arm_until(self.next_deadline()?)
+        self.transports.arm_until(self.next_deadline()?)
     }
 
     /// Sleeps until there may be work, a [`WakeHandle`] is used, or `timeout` passes. It runs no
@@ -145,8 +150,7 @@ impl Worker {
             return Ok(());
         };
         let left = deadline.map(|time| time.saturating_duration_since(Instant::now()));
-        self.transports()
-            .wait(timeout.into_iter().chain(left).min())
+        self.transports.wait(timeout.into_iter().chain(left).min())
     }
 
     /// Calls [`progress`](Self::progress) until `queue` has a completion, and takes it. It sleeps
@@ -161,7 +165,7 @@ impl Worker {
         timeout: Option<Duration>,
     ) -> Result<Completion> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        if self.transports().begin_progress().is_none() {
+        if self.is_in_callback() {
             return Err(Error::Busy);
         }
         loop {
@@ -181,7 +185,7 @@ impl Worker {
 
     /// A handle with which any thread can wake this worker.
     pub fn wake_handle(&self) -> WakeHandle {
-        self.transports().wake_handle()
+        self.transports.wake_handle()
     }
 
     fn next_deadline(&self) -> Result<Option<Instant>> {
@@ -193,11 +197,6 @@ impl Worker {
         }
         let own = (shared.deferred).next_deadline(Instant::now(), shared.budget.is_exceeded())?;
         Ok(own.into_iter().chain(sockets).min())
-    }
-
-    #[inline]
-    pub(crate) fn transports(&self) -> &uct::Worker {
-        self.transports.as_ref().expect("present until dropped")
     }
 }
 
@@ -351,7 +350,7 @@ impl Drop for Worker {
         let core = &self.handle.0;
         let ifaces = core.engine.borrow_mut().shut_down();
         drop((ifaces, core.sockets.take()));
-        self.transports = None;
+        self.transports.close();
         core.engine.borrow_mut().finish_shutdown();
         drop(core.handlers.replace(Handlers {
             closed: true,
@@ -367,7 +366,7 @@ impl Drop for Worker {
 /// The descriptor that [`Worker::arm`] prepares. Only poll it for reading.
 impl AsFd for Worker {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.transports().as_fd()
+        self.transports.as_fd()
     }
 }
 

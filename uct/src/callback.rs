@@ -1,18 +1,20 @@
 //! A slot for a user's closure that stays valid whatever the closure does.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
-/// The closure is out of the slot while it runs, so it may replace or clear itself; that takes
-/// effect when it returns.
+/// A closure may replace or clear itself; that takes effect when it returns.
 pub(crate) struct Callback<F: ?Sized> {
-    closure: Cell<Option<Box<F>>>,
+    closure: RefCell<Option<Box<F>>>,
+    /// What replaces the running closure, if `replaced` is set.
+    successor: Cell<Option<Box<F>>>,
     replaced: Cell<bool>,
 }
 
 impl<F: ?Sized> Default for Callback<F> {
     fn default() -> Self {
         Self {
-            closure: Cell::new(None),
+            closure: RefCell::new(None),
+            successor: Cell::new(None),
             replaced: Cell::new(false),
         }
     }
@@ -20,40 +22,41 @@ impl<F: ?Sized> Default for Callback<F> {
 
 impl<F: ?Sized> Callback<F> {
     pub(crate) fn set(&self, closure: Option<Box<F>>) {
-        self.replaced.set(true);
-        drop(self.closure.replace(closure));
+        let is_running = self.closure.try_borrow_mut().is_err();
+        self.replaced.set(is_running);
+        drop(match is_running {
+            true => self.successor.replace(closure),
+            false => self.closure.replace(closure),
+        });
     }
 
-    /// Whether [`set`](Self::set) was called since the running closure was taken out.
+    /// Whether [`set`](Self::set) was called while the closure is running.
     #[inline]
     pub(crate) fn replaced(&self) -> &Cell<bool> {
         &self.replaced
     }
 
-    /// Lends the closure to `call`, if there is one.
+    /// Lends the closure to `call`, if there is one and it is not running.
     #[inline(always)]
     pub(crate) fn with<R>(&self, call: impl FnOnce(&mut F) -> R) -> Option<R> {
-        let closure = Some(self.closure.take()?);
-        self.replaced.set(false);
-        let mut running = Running {
-            slot: self,
-            closure,
-        };
-        running.closure.as_deref_mut().map(call)
+        let _afterwards = Afterwards(self);
+        self.closure.try_borrow_mut().ok()?.as_deref_mut().map(call)
+    }
+
+    #[cold]
+    fn install_successor(&self) {
+        self.set(self.successor.take());
     }
 }
 
-/// Puts the closure back, even if it panics.
-struct Running<'a, F: ?Sized> {
-    slot: &'a Callback<F>,
-    closure: Option<Box<F>>,
-}
+/// Carries out a replacement, even if the closure panics.
+struct Afterwards<'a, F: ?Sized>(&'a Callback<F>);
 
-impl<F: ?Sized> Drop for Running<'_, F> {
+impl<F: ?Sized> Drop for Afterwards<'_, F> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.slot.replaced.get() {
-            self.slot.closure.set(self.closure.take());
+        if self.0.replaced.get() {
+            self.0.install_successor();
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Status codes and their messages, and the guard round every call.
 
 use std::{
+    any::Any,
     cell::RefCell,
     ffi::{CString, c_char},
     panic::{self, AssertUnwindSafe},
@@ -177,15 +178,18 @@ impl Success for Result<(), Error> {
 /// Runs the body of an entry point, so that neither a failure nor a panic gets past it.
 #[inline(always)]
 pub(crate) fn call<T: Success>(body: impl FnOnce() -> Result<T, Failure>) -> ucrux_status {
-    match panic::catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(success)) => success.status(),
-        Ok(Err(failure)) => record(failure),
-        Err(_) => record_panic(),
-    }
+    panic::catch_unwind(AssertUnwindSafe(
+        #[inline(always)]
+        || match body() {
+            Ok(success) => success.status(),
+            Err(failure) => record(failure),
+        },
+    ))
+    .unwrap_or_else(record_panic)
 }
 
 #[cold]
-fn record_panic() -> ucrux_status {
+fn record_panic(_: Box<dyn Any + Send>) -> ucrux_status {
     let message = c"ucrux panicked, which is a bug; standard error has the details";
     record(Failure::Explained(Box::new((
         UCRUX_ERR_INTERNAL,

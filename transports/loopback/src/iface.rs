@@ -28,6 +28,7 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(crate) fn new(host: Host, max_message: usize) -> Result<Self, SetupError> {
+        host.use_send_windows();
         Ok(Self {
             filling: Batch::new(max_message),
             lent: Batch::new(max_message),

@@ -89,13 +89,22 @@ impl Buffer {
     /// Takes a whole message, or as much of it as fits, and returns how much that was.
     #[inline(always)]
     pub(crate) fn store(&mut self, bytes: &[u8]) -> Result<usize> {
-        if !self.is_plain() {
-            return self.store_elsewhere(bytes);
-        }
         let len = bytes.len().min(self.len);
-        // SAFETY: the bytes fit, and a plain buffer is ours alone.
-        unsafe { ucrux_ucs::copy_short(&bytes[..len], self.start) };
-        Ok(len)
+        match self.store_plain(&bytes[..len]) {
+            true => Ok(len),
+            false => self.store_elsewhere(bytes),
+        }
+    }
+
+    /// Copies `bytes` to the start, if the buffer is plain and they fit.
+    #[inline(always)]
+    pub(crate) fn store_plain(&mut self, bytes: &[u8]) -> bool {
+        let fits = self.is_plain() && bytes.len() <= self.len;
+        if fits {
+            // SAFETY: the bytes fit, and a plain buffer is ours alone.
+            unsafe { ucrux_ucs::copy_short(bytes, self.start) };
+        }
+        fits
     }
 
     #[inline(never)]

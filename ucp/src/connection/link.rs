@@ -175,14 +175,15 @@ impl Link {
         self.inbound = None;
     }
 
-    /// Counts a packet that arrived on `resource`, if it is the peer's next.
+    /// Whether a packet that arrived on `resource` is the peer's next.
     #[inline(always)]
-    pub(crate) fn accept(&mut self, prefix: Prefix, resource: ResourceId) -> bool {
-        let is_next = prefix == self.next_received && self.inbound == Some(resource);
-        if is_next {
-            self.next_received.advance();
-        }
-        is_next
+    pub(crate) fn expects(&self, prefix: Prefix, resource: ResourceId) -> bool {
+        prefix == self.next_received && self.inbound == Some(resource)
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_received(&mut self) {
+        self.next_received.advance();
     }
 
     pub(super) fn open(&mut self, main: Lane, max_packet: usize) {

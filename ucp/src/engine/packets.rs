@@ -5,14 +5,42 @@ use zerocopy::little_endian::U64;
 
 use super::{Engine, OperationId, Peer, Shared};
 use crate::{
-    Envelope,
+    Envelope, MessageInfo,
+    connection::Connection,
     context::ResourceId,
     protocol::{Protocol, active::Delivery, flush::Answer, incoming, rma::Serve, tag::Tags},
+    request::Slot,
     wire::{self, Kind, Prefix, take},
 };
 
 impl Engine {
-    /// Handles a packet that arrived on `resource`. Gives an active message that is ready with it.
+    /// Handles a packet if it is the usual one: a whole message, next on its connection, for which
+    /// a receive waits and no credit is due. Gives both, to report.
+    #[inline(always)]
+    pub(crate) fn on_expected(
+        &mut self,
+        kind: Kind,
+        resource: ResourceId,
+        mut packet: &[u8],
+    ) -> Option<(Slot, MessageInfo)> {
+        let prefix = Prefix(take(&mut packet).map(U64::get).ok()?);
+        let envelope = take_envelope(kind, &mut packet).ok()??;
+        let Connection {
+            link, receiving, ..
+        } = &mut self.peers.at(prefix.index())?.connection;
+        if !link.expects(prefix, resource) || receiving.needs_review_after(packet.len()) {
+            return None;
+        }
+        let requests = &mut self.shared.requests;
+        let receive = self
+            .tags
+            .fill_posted(envelope, packet, link.peer, requests)?;
+        link.count_received();
+        receiving.spend(packet.len());
+        Some(receive)
+    }
+
+    /// Handles any packet that arrived on `resource`. Gives an active message that is ready with it.
     #[inline(always)]
     pub(crate) fn on_packet<'a>(
         &mut self,
@@ -23,8 +51,9 @@ impl Engine {
         let prefix = Prefix(take(&mut packet).map_or(0, U64::get));
         if let Some(peer) = self.peers.at(prefix.index())
             && kind != Kind::Abort
-            && peer.connection.link.accept(prefix, resource)
+            && peer.connection.link.expects(prefix, resource)
         {
+            peer.connection.link.count_received();
             return match route(kind, packet, peer, &mut self.tags, &mut self.shared) {
                 Ok(delivery) => delivery,
                 Err(cause) => {
@@ -73,31 +102,35 @@ fn route<'a>(
     tags: &mut Tags,
     shared: &mut Shared,
 ) -> Result<Option<Delivery<'a>>> {
-    let envelope = match kind {
-        Kind::Tagged => Envelope::tagged(take::<wire::Tagged>(&mut payload)?.tag.get()),
+    if let Some(envelope) = take_envelope(kind, &mut payload)? {
+        let connection = &mut peer.connection;
+        let message = tags.arrival(envelope, payload.len(), connection.peer());
+        tags.on_whole(message, None, payload, connection, shared)?;
+        return connection.take_credit(payload.len(), shared).map(|()| None);
+    }
+    match kind {
+        Kind::Active => {
+            let (packet, source) = (take(&mut payload)?, peer.connection.peer());
+            Ok(Some(Delivery::short(packet, payload, source)))
+        }
+        Kind::Message => incoming::on_message(take(&mut payload)?, payload, tags, peer, shared),
+        Kind::Fragment => incoming::on_fragment(take(&mut payload)?, payload, peer, shared),
+        _ => route_to_peer(kind, payload, peer, shared).map(|()| None),
+    }
+}
+
+/// Takes the envelope off a packet, if its kind is a whole message for a receive.
+#[inline(always)]
+fn take_envelope(kind: Kind, payload: &mut &[u8]) -> Result<Option<Envelope>> {
+    Ok(Some(match kind {
+        Kind::Tagged => Envelope::tagged(take::<wire::Tagged>(payload)?.tag.get()),
         Kind::TaggedData => {
-            let wire::TaggedData { tag, data } = take(&mut payload)?;
+            let wire::TaggedData { tag, data } = take(payload)?;
             Envelope::tagged(tag.get()).with_data(data.get())
         }
         Kind::Untagged => Envelope::untagged(),
-        Kind::Active => {
-            let packet = take(&mut payload)?;
-            return Ok(Some(Delivery::short(
-                packet,
-                payload,
-                peer.connection.peer(),
-            )));
-        }
-        Kind::Message => {
-            return incoming::on_message(take(&mut payload)?, payload, tags, peer, shared);
-        }
-        Kind::Fragment => return incoming::on_fragment(take(&mut payload)?, payload, peer, shared),
-        _ => return route_to_peer(kind, payload, peer, shared).map(|()| None),
-    };
-    let connection = &mut peer.connection;
-    let message = tags.arrival(envelope, payload.len(), connection.peer());
-    tags.on_whole(message, None, payload, connection, shared)?;
-    connection.take_credit(payload.len(), shared).map(|()| None)
+        _ => return Ok(None),
+    }))
 }
 
 /// Handles the packets that concern nothing but their own connection.

@@ -104,7 +104,7 @@ impl Worker {
         let mut sockets = self.0.sockets.borrow_mut();
         match &mut *sockets {
             Some(sockets) => action(sockets),
-            none => action(none.insert(Box::new(Sockets::new(self.transports())?))),
+            none => action(none.insert(Box::new(Sockets::new(&self.transports)?))),
         }
     }
 }

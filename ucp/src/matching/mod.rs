@@ -10,7 +10,7 @@ mod unexpected;
 pub(crate) use posted::{Label, PostedQueue};
 pub(crate) use unexpected::UnexpectedQueue;
 
-use crate::{MessageInfo, PeerId, Selector};
+use crate::{PeerId, Selector};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Shape {
@@ -34,8 +34,7 @@ impl Shape {
     }
 
     #[inline(always)]
-    fn key(self, message: &MessageInfo) -> Key {
-        let source = message.source.to_bits() & self.source_mask;
-        (message.envelope.tag & self.mask, source)
+    fn key(self, tag: u64, source: PeerId) -> Key {
+        (tag & self.mask, source.to_bits() & self.source_mask)
     }
 }

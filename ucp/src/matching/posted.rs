@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, mem, ptr::NonNull};
 
 use super::{Key, Shape};
 use crate::{
-    MessageInfo, PeerId,
+    PeerId, Selector,
     request::{List, Node, Request, Slot},
 };
 
@@ -25,13 +25,17 @@ pub(crate) enum Label {
 }
 
 pub(crate) struct PostedQueue {
-    /// A power of two of them, and at least `len`.
+    /// A power of two of them.
     buckets: Box<[List<Request>]>,
     /// Takes a hash down to a bucket's index.
     shift: u32,
-    len: usize,
-    /// Each shape, and how many receives have it. One that none has is kept for the next.
-    shapes: Vec<(Shape, usize)>,
+    /// How many more receives the table takes before it grows.
+    room: usize,
+    /// The shape of every receive that `others` does not count.
+    usual: Shape,
+    /// Whether there are neither other shapes nor labels to keep up.
+    is_plain: bool,
+    others: Vec<(Shape, usize)>,
     labels: Option<Box<Labels>>,
 }
 
@@ -55,9 +59,13 @@ fn labels_of(request: &Request) -> impl Iterator<Item = (Label, u64)> + use<> {
 /// The oldest receive that takes some message.
 pub(crate) struct Match<'a> {
     queue: &'a mut PostedQueue,
-    bucket: usize,
+    bucket: Bucket,
     place: Place,
 }
+
+/// The index of one of the table's buckets, until it grows.
+#[derive(Clone, Copy)]
+struct Bucket(usize);
 
 impl Match<'_> {
     /// Its selector, serial and context must stay as they are.
@@ -70,13 +78,12 @@ impl Match<'_> {
     #[inline(always)]
     pub(crate) fn take(self) -> Slot {
         // SAFETY: the receive was found in this bucket, and the queue has been borrowed since.
-        let slot = unsafe { self.queue.buckets[self.bucket].remove(self.place) };
-        self.queue.len -= 1;
-        self.queue.shapes[slot.receive.shape].1 -= 1;
-        if self.queue.labels.is_some() {
-            self.queue.relabel(&slot, None);
+        let slot = unsafe { self.queue.list_mut(self.bucket).remove(self.place) };
+        self.queue.room += 1;
+        match self.queue.is_plain {
+            true => slot,
+            false => self.queue.note_removed(slot),
         }
-        slot
     }
 }
 
@@ -85,8 +92,10 @@ impl Default for PostedQueue {
         Self {
             buckets: empty_buckets(FIRST_BUCKETS),
             shift: u64::BITS - FIRST_BUCKETS.ilog2(),
-            len: 0,
-            shapes: Vec::new(),
+            room: FIRST_BUCKETS,
+            usual: Shape::of(&Selector::tag(0)).0,
+            is_plain: true,
+            others: Vec::new(),
             labels: None,
         }
     }
@@ -97,62 +106,86 @@ fn empty_buckets(count: usize) -> Box<[List<Request>]> {
 }
 
 impl PostedQueue {
+    fn len(&self) -> usize {
+        self.buckets.len() - self.room
+    }
+
     #[inline(always)]
-    fn bucket_of(&self, (tag, source): Key) -> usize {
+    fn bucket_of(&self, (tag, source): Key) -> Bucket {
         // Turning the source keeps a peer's index off the bits in which tags usually differ.
-        ((tag ^ source.rotate_left(20)).wrapping_mul(SPREAD) >> self.shift) as usize
+        Bucket(((tag ^ source.rotate_left(20)).wrapping_mul(SPREAD) >> self.shift) as usize)
+    }
+
+    #[inline(always)]
+    fn list(&self, Bucket(index): Bucket) -> &List<Request> {
+        // SAFETY: `shift` leaves only as many bits as the number of buckets has zeros.
+        unsafe { self.buckets.get_unchecked(index) }
+    }
+
+    #[inline(always)]
+    fn list_mut(&mut self, Bucket(index): Bucket) -> &mut List<Request> {
+        // SAFETY: as in `list`.
+        unsafe { self.buckets.get_unchecked_mut(index) }
     }
 
     /// Adds a receive whose serial is above all others.
     #[inline(always)]
-    pub(crate) fn push(&mut self, mut slot: Slot) {
+    pub(crate) fn push(&mut self, slot: Slot) {
         let (shape, key) = Shape::of(&slot.receive.selector);
-        let known = (self.shapes.iter_mut().enumerate()).find(|(_, known)| known.0 == shape);
-        slot.receive.shape = match known {
-            Some((index, (_, count))) => {
-                *count += 1;
-                index
-            }
-            None => self.add_shape(shape),
-        };
-        let place = self.buckets[self.bucket_of(key)].push_back(slot);
-        self.len += 1;
-        if self.len > self.buckets.len() || self.labels.is_some() {
-            self.keep_up(place);
+        let place = self.list_mut(self.bucket_of(key)).push_back(slot);
+        self.room -= 1;
+        if self.room == 0 || shape != self.usual || !self.is_plain {
+            self.note_added(place);
         }
     }
 
-    #[cold]
-    fn add_shape(&mut self, shape: Shape) -> usize {
-        while self.shapes.pop_if(|(_, count)| *count == 0).is_some() {}
-        let Some(unused) = self.shapes.iter().position(|&(_, count)| count == 0) else {
-            self.shapes.push((shape, 1));
-            return self.shapes.len() - 1;
-        };
-        self.shapes[unused] = (shape, 1);
-        unused
+    #[inline(never)]
+    fn note_added(&mut self, place: Place) {
+        // SAFETY: the queue owns the node, and only growing touches it.
+        let added = unsafe { place.as_ref() };
+        let shape = Shape::of(&added.receive.selector).0;
+        let unusual: usize = self.others.iter().map(|&(_, count)| count).sum();
+        if let Some((_, count)) = self.others.iter_mut().find(|other| other.0 == shape) {
+            *count += 1;
+        } else if unusual + 1 == self.len() {
+            self.usual = shape;
+        } else if shape != self.usual {
+            self.others.push((shape, 1));
+        }
+        self.relabel(added, Some(place));
+        if self.room == 0 {
+            self.grow();
+        }
     }
 
-    /// Labels the receive that was just added, and grows the table if it is full.
+    #[inline(never)]
+    fn note_removed(&mut self, removed: Slot) -> Slot {
+        let shape = Shape::of(&removed.receive.selector).0;
+        self.others.retain_mut(|(other, count)| {
+            *count -= usize::from(*other == shape);
+            *count > 0
+        });
+        self.relabel(&removed, None);
+        removed
+    }
+
+    /// Each new bucket is filled from one old one, so it keeps the order of posting.
     #[cold]
-    fn keep_up(&mut self, added: Place) {
-        // SAFETY: the queue owns the node, and labelling does not touch it.
-        self.relabel(unsafe { added.as_ref() }, Some(added));
-        if self.len > self.buckets.len() {
-            // Each new bucket is filled from one old one, so it keeps the order of posting.
-            let larger = empty_buckets(2 * self.buckets.len());
-            let mut old = mem::replace(&mut self.buckets, larger);
-            (self.shift, self.labels) = (self.shift - 1, None);
-            for slot in old.iter_mut().flat_map(List::drain) {
-                self.buckets[self.bucket_of(Shape::of(&slot.receive.selector).1)].push_back(slot);
-            }
+    fn grow(&mut self) {
+        let larger = empty_buckets(2 * self.buckets.len());
+        let mut old = mem::replace(&mut self.buckets, larger);
+        (self.shift, self.room, self.labels) = (self.shift - 1, old.len(), None);
+        for slot in old.iter_mut().flat_map(List::drain) {
+            let key = Shape::of(&slot.receive.selector).1;
+            self.list_mut(self.bucket_of(key)).push_back(slot);
         }
     }
 
     /// Notes that `request` is now at `place`, or gone.
-    #[cold]
+    #[inline(always)]
     fn relabel(&mut self, request: &Request, place: Option<Place>) {
         self.labels.take_if(|labels| labels.updates_left == 0);
+        self.is_plain = self.others.is_empty() && self.labels.is_none();
         if let Some(labels) = &mut self.labels {
             labels.updates_left -= 1;
             for label in labels_of(request) {
@@ -165,18 +198,10 @@ impl PostedQueue {
     }
 
     #[inline(always)]
-    pub(crate) fn find(&mut self, message: &MessageInfo) -> Option<Match<'_>> {
-        let in_bucket = |shape: Shape| {
-            let bucket = self.bucket_of(shape.key(message));
-            let mut receives = self.buckets[bucket].iter();
-            let (place, request) = receives.find(|(_, it)| it.receive.selector.matches(message))?;
-            Some((bucket, place, request))
-        };
-        let (bucket, place, _) = match self.shapes[..] {
-            [(only, _)] => in_bucket(only),
-            _ => (self.shapes.iter().filter(|&&(_, count)| count > 0))
-                .filter_map(|&(shape, _)| in_bucket(shape))
-                .min_by_key(|(.., request)| request.receive.serial),
+    pub(crate) fn find(&mut self, tag: u64, source: PeerId) -> Option<Match<'_>> {
+        let (bucket, place) = match self.is_plain {
+            true => self.find_as(self.usual, tag, source),
+            false => self.find_among_shapes(tag, source),
         }?;
         Some(Match {
             queue: self,
@@ -185,11 +210,34 @@ impl PostedQueue {
         })
     }
 
+    /// The oldest receive that takes the message, in the bucket where one of this shape would be.
+    #[inline(always)]
+    fn find_as(&self, shape: Shape, tag: u64, source: PeerId) -> Option<(Bucket, Place)> {
+        let bucket = self.bucket_of(shape.key(tag, source));
+        let mut receives = self.list(bucket).iter();
+        let (place, _) = receives.find(|(_, it)| it.receive.selector.takes(tag, source))?;
+        Some((bucket, place))
+    }
+
+    #[inline(never)]
+    fn find_among_shapes(&self, tag: u64, source: PeerId) -> Option<(Bucket, Place)> {
+        let shapes = self
+            .others
+            .iter()
+            .map(|&(shape, _)| shape)
+            .chain([self.usual]);
+        let found = shapes.filter_map(|shape| self.find_as(shape, tag, source));
+        // SAFETY: the queue owns the nodes.
+        found.min_by_key(|(_, place)| unsafe { place.as_ref() }.receive.serial)
+    }
+
     /// Removes the oldest receive that has `label`.
     pub(crate) fn remove(&mut self, label: Label) -> Option<Slot> {
-        if self.len == 0 {
+        let len = self.len();
+        if len == 0 {
             return None;
         }
+        self.is_plain = false;
         let labels = self.labels.get_or_insert_with(|| {
             let receives = self.buckets.iter().flat_map(List::iter);
             let places = receives.flat_map(|(place, it)| labels_of(it).map(move |it| (it, place)));
@@ -198,7 +246,7 @@ impl PostedQueue {
                 updates_left: 0,
             })
         });
-        labels.updates_left = self.len + self.buckets.len() / 16;
+        labels.updates_left = len + self.buckets.len() / 16;
         let (_, &place) = labels.places.range((label, 0)..=(label, u64::MAX)).next()?;
         // SAFETY: the labels name only receives that are in the table.
         let bucket = self.bucket_of(Shape::of(unsafe { &place.as_ref().receive.selector }).1);

@@ -69,7 +69,10 @@ impl<T> UnexpectedQueue<T> {
     fn pass(&mut self, (message, body): (MessageInfo, T)) {
         let slot = self.passed.insert((message, body));
         for (shape, view) in &mut self.views {
-            view.insert(shape.key(&message), (message.serial, slot));
+            view.insert(
+                shape.key(message.envelope.tag, message.source),
+                (message.serial, slot),
+            );
         }
     }
 
@@ -116,7 +119,10 @@ impl<T> UnexpectedQueue<T> {
         entries.sort_unstable_by_key(|(message, _)| message.serial);
         let mut view = View::default();
         for (message, slot) in entries {
-            view.insert(shape.key(message), (message.serial, slot));
+            view.insert(
+                shape.key(message.envelope.tag, message.source),
+                (message.serial, slot),
+            );
         }
         self.views.push((shape, view));
         self.views.len() - 1

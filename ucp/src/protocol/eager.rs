@@ -3,8 +3,9 @@
 use ucrux_uct::{Error, Result};
 
 use crate::{
-    AmProtocol, Envelope,
+    AmProtocol, Envelope, PeerId,
     connection::Connection,
+    engine::Peers,
     wire::{self, channel, flags},
 };
 
@@ -67,6 +68,23 @@ impl Channel {
             }
             _ => len < to.short_below && to.sending.covers(len),
         }
+    }
+
+    /// Sends a message to `peer` if it is short, nothing waits before it, and the lane has room.
+    #[inline(always)]
+    pub(crate) fn send_now(
+        &self,
+        header: &[u8],
+        bytes: &[u8],
+        peer: PeerId,
+        peers: &mut Peers,
+    ) -> bool {
+        let Some(peer) = peers.get_mut(peer) else {
+            return false;
+        };
+        peer.is_clear()
+            && self.is_short(header.len(), bytes.len(), &peer.connection)
+            && self.send(header, bytes, &mut peer.connection).is_ok()
     }
 
     /// Sends a message that fits in one packet and has credit, now or not at all.

@@ -81,7 +81,7 @@ impl Turn<'_> {
     }
 
     pub(crate) fn level(&self) -> Level {
-        (self.request.notify.level).unwrap_or(self.shared.default_level)
+        self.request.level.unwrap_or(self.shared.default_level)
     }
 
     /// The completion to give the transport, so that this operation waits for what it starts there.

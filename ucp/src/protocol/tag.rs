@@ -11,7 +11,7 @@ use crate::{
     credit::{AgainstPeer, Charge},
     engine::{Peer, Peers, Shared},
     matching::{Label, PostedQueue, UnexpectedQueue},
-    request::{Landing, Requests, Slot},
+    request::{Landing, Quota, Request, Requests, Slot},
     wire::{self, MESSAGE_COST},
 };
 
@@ -168,13 +168,34 @@ impl Tags {
     #[inline(always)]
     fn take_receive(&mut self, message: &MessageInfo, requests: &mut Requests) -> Option<Slot> {
         let posted = &mut self.queues(message.envelope.is_tagged()).posted;
-        let mut found = posted.find(message)?;
+        let mut found = posted.find(message.envelope.tag, message.source)?;
         if found.request().receive.multi.is_some()
             && let Some(part) = requests.carve(found.request(), message.len)
         {
             return Some(part);
         }
         Some(found.take())
+    }
+
+    /// The usual end of a message that is all in `payload`: a posted receive has plain room for it.
+    /// Gives both, to report. Any other case is left to [`on_whole`](Self::on_whole).
+    #[inline(always)]
+    pub(crate) fn fill_posted(
+        &mut self,
+        envelope: Envelope,
+        payload: &[u8],
+        source: PeerId,
+        requests: &mut Requests,
+    ) -> Option<(Slot, MessageInfo)> {
+        let posted = &mut self.queues(envelope.is_tagged()).posted;
+        let mut found = posted.find(envelope.tag, source)?;
+        let request = found.request();
+        if request.receive.multi.is_some() || !request.buffer().store_plain(payload) {
+            return None;
+        }
+        let receive = found.take();
+        requests.receives.give_back();
+        Some((receive, self.arrival(envelope, payload.len(), source)))
     }
 
     /// Takes a message all of whose bytes are `payload`.
@@ -188,7 +209,7 @@ impl Tags {
         shared: &mut Shared,
     ) -> Result<()> {
         let Some(mut receive) = self.take_receive(&message, &mut shared.requests) else {
-            return self.keep(MessageInfo { ..message }, ack, payload, from, shared);
+            return self.keep(message, ack, payload, from, shared);
         };
         acknowledge(ack, from, shared);
         let moved = receive.buffer().store(payload);
@@ -196,7 +217,7 @@ impl Tags {
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn keep(
         &mut self,
         message: MessageInfo,
@@ -272,35 +293,46 @@ impl Tags {
         }
     }
 
-    /// Gives a receive the oldest message that its selector takes, or else queues it. Returns its serial.
+    /// Counts a receive, and gives it its serial.
+    #[inline(always)]
+    pub(crate) fn admit(&mut self, receive: &mut Request, quota: &mut Quota) -> u64 {
+        quota.take();
+        self.last_receive += 1;
+        receive.receive.serial = self.last_receive;
+        self.last_receive
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_unexpected(&mut self, is_tagged: bool) -> bool {
+        !self.queues(is_tagged).unexpected.is_empty()
+    }
+
+    /// Queues a receive that no unexpected message matches.
+    #[inline(always)]
+    pub(crate) fn enqueue(&mut self, is_tagged: bool, receive: Slot) {
+        self.queues(is_tagged).posted.push(receive);
+    }
+
+    /// Gives a receive the oldest message that its selector takes, or else queues it.
     ///
     /// A receive that names a peer which has ended fails with `ended` once that peer's messages
     /// have run out.
     #[inline(always)]
     pub(crate) fn post(
         &mut self,
-        is_tagged: bool,
-        mut receive: Slot,
+        receive: Slot,
         ended: Option<Error>,
         peers: &mut Peers,
         shared: &mut Shared,
-    ) -> u64 {
-        self.last_receive += 1;
-        let serial = self.last_receive;
-        receive.receive.serial = serial;
-        shared.requests.receives.take();
-        let queues = self.queues(is_tagged);
-        if !queues.unexpected.is_empty() {
-            match queues.take_unexpected(receive, peers, shared) {
-                Some(unfilled) => receive = unfilled,
-                None => return serial,
+    ) {
+        let queues = self.queues(receive.receive.selector.tagged);
+        match (queues.take_unexpected(receive, peers, shared), ended) {
+            (Some(receive), Some(cause)) => {
+                shared.requests.complete_receive(receive, None, Err(cause))
             }
+            (Some(receive), None) => queues.posted.push(receive),
+            (None, _) => {}
         }
-        match ended {
-            Some(cause) => shared.requests.complete_receive(receive, None, Err(cause)),
-            None => queues.posted.push(receive),
-        }
-        serial
     }
 
     /// Copies the message that `selector` takes to `into`, if it is all here, fits, and is not
@@ -359,7 +391,7 @@ impl Tags {
 
 impl Queues {
     /// Gives `receive` the messages that it takes, and gives it back if it wants more.
-    #[inline(never)]
+    #[inline(always)]
     fn take_unexpected(
         &mut self,
         mut receive: Slot,

@@ -3,6 +3,7 @@
 
 use std::{
     marker::PhantomData,
+    mem,
     ops::{Deref, DerefMut},
     ptr::NonNull,
 };
@@ -16,13 +17,20 @@ pub(crate) struct Node<T> {
 }
 
 impl<T> Node<T> {
-    pub(crate) fn new(value: T) -> Box<Self> {
+    fn new(value: T) -> Box<Self> {
         let (next, previous) = (None, None);
         Box::new(Self {
             next,
             previous,
             value,
         })
+    }
+}
+
+impl<T: Default> Node<T> {
+    #[cold]
+    fn blank() -> Box<Self> {
+        Self::new(T::default())
     }
 }
 
@@ -152,25 +160,43 @@ impl<T> Drop for List<T> {
     }
 }
 
-/// A stack that owns its nodes. It keeps only their forward links.
-pub(crate) struct Stack<T>(List<T>);
+/// Nodes that are not in use. It always has one, the *next*, so filling that calls nothing.
+pub(crate) struct Pool<T> {
+    /// It owns the rest through its link.
+    next: Box<Node<T>>,
+}
 
-impl<T> Default for Stack<T> {
+impl<T: Default> Default for Pool<T> {
     fn default() -> Self {
-        Self(List::default())
+        let next = Node::blank();
+        Self { next }
     }
 }
 
-impl<T> Stack<T> {
+impl<T: Default> Pool<T> {
     #[inline(always)]
-    pub(crate) fn push(&mut self, mut node: Box<Node<T>>) {
-        node.next = self.0.first;
-        self.0.first = Some(Box::leak(node).into());
+    pub(crate) fn next(&mut self) -> &mut T {
+        &mut self.next
     }
 
     #[inline(always)]
-    pub(crate) fn pop(&mut self) -> Option<Box<Node<T>>> {
-        self.0.pop_front()
+    pub(crate) fn take_next(&mut self) -> Box<Node<T>> {
+        // SAFETY: `put` made the link from a box, and the node that has it leaves the pool here.
+        let following = (self.next.next).map(|node| unsafe { Box::from_raw(node.as_ptr()) });
+        mem::replace(&mut self.next, following.unwrap_or_else(Node::blank))
+    }
+
+    #[inline(always)]
+    pub(crate) fn put(&mut self, node: Box<Node<T>>) {
+        let following = mem::replace(&mut self.next, node);
+        self.next.next = Some(Box::leak(following).into());
+    }
+}
+
+impl<T> Drop for Pool<T> {
+    fn drop(&mut self) {
+        let (first, last, owned) = (self.next.next, None, PhantomData);
+        drop(List { first, last, owned });
     }
 }
 

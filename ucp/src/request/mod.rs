@@ -1,6 +1,7 @@
 //! Request slots: the user's part of an operation, from its call to its completion.
 //!
-//! A slot never moves. A match writes into its [`Completion`], and a callback reads it there.
+//! A slot never moves. A match writes into it, and a [`Completion`] is made from it only once, for
+//! the closure or the queue that takes it.
 
 mod landing;
 mod list;
@@ -8,21 +9,37 @@ mod list;
 use std::{mem, rc::Rc};
 
 pub(crate) use landing::Landing;
-use list::Stack;
+use list::Pool;
 pub(crate) use list::{List, Node};
 use ucrux_uct::{Error, Result};
 
 use crate::{
-    Buffer, Completion, MessageInfo, Notify, Operation, Selector, WorkerOptions, completion::Target,
+    Buffer, Completion, Level, MessageInfo, Notify, Operation, Selector, WorkerOptions,
+    notify::Sink,
 };
 
 pub(crate) type Slot = Box<Node<Request>>;
 
-/// A free slot owns nothing, so filling it drops nothing.
+/// A free slot owns nothing, and its completion tells of nothing but success. So filling it takes
+/// only what the user gave.
 pub(crate) struct Request {
     pub(crate) completion: Completion,
-    pub(crate) notify: Notify,
+    sink: Option<Rc<Sink>>,
+    pub(crate) level: Option<Level>,
+    errors_only: bool,
+    /// Set while it is due with [`Outcome::Sent`].
+    is_sent: bool,
     pub(crate) receive: Receive,
+}
+
+/// How a request has ended. The two usual ends are never written into its slot.
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    InSlot,
+    /// All of its buffer was sent.
+    Sent,
+    /// All of this message is in its buffer.
+    Received(MessageInfo),
 }
 
 /// What only a receive uses.
@@ -30,8 +47,6 @@ pub(crate) struct Receive {
     pub(crate) selector: Selector,
     /// Rises in the order of posting.
     pub(crate) serial: u64,
-    /// Its shape's place in the posted queue.
-    pub(crate) shape: usize,
     /// For a multi-receive, the least room with which it stays posted. Each of its unfinished parts
     /// holds a reference.
     pub(crate) multi: Option<Rc<usize>>,
@@ -39,30 +54,61 @@ pub(crate) struct Receive {
     pub(crate) landing: Option<Landing>,
 }
 
-impl Request {
-    #[cold]
-    fn allocate() -> Slot {
-        Node::new(Self {
+impl Default for Request {
+    fn default() -> Self {
+        Self {
             completion: Completion::new(Operation::Send, Buffer::default()),
-            notify: Notify::none(),
+            sink: None,
+            level: None,
+            errors_only: false,
+            is_sent: false,
             receive: Receive {
                 selector: Selector::untagged(),
                 serial: 0,
-                shape: 0,
                 multi: None,
                 landing: None,
             },
-        })
+        }
     }
+}
 
+impl Request {
     #[inline(always)]
     pub(crate) fn buffer(&mut self) -> &mut Buffer {
         &mut self.completion.buffer
     }
 
+    /// Whether its sink takes another operation.
     #[inline(always)]
-    fn is_reported(&self) -> bool {
-        !self.notify.errors_only || self.completion.result.is_err()
+    pub(crate) fn has_room(&self) -> bool {
+        self.sink.as_deref().is_none_or(Sink::has_room)
+    }
+
+    fn notify(&self) -> Notify {
+        Notify {
+            sink: self.sink.clone(),
+            context: self.completion.context,
+            level: self.level,
+            errors_only: self.errors_only,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&mut self, outcome: Outcome) {
+        outcome.write_to(&mut self.completion);
+    }
+
+    /// Leaves the completion as that of a free slot.
+    #[inline(always)]
+    pub(crate) fn take_completion(&mut self, outcome: Outcome) -> Completion {
+        let own = &mut self.completion;
+        if let Outcome::InSlot = outcome {
+            return mem::replace(own, Completion::new(own.operation, Buffer::default()));
+        }
+        let mut completion = Completion::new(own.operation, mem::take(&mut own.buffer));
+        completion.context = own.context;
+        outcome.write_to(&mut completion);
+        completion
     }
 
     /// If this is the receive with `serial`, or that one waits for this one's bytes, parts it from its
@@ -82,21 +128,57 @@ impl Request {
         Some((message, self.receive.landing.insert(Landing::new()).clone()))
     }
 
-    /// Runs the callback of a request that was due. Returns false if that is running already,
-    /// because it serves another worker too and is what called this one's progress.
+    /// Reports it, which leaves it free. Returns false, with the outcome in the slot, if its callback
+    /// [cannot run now](Sink::report).
     #[inline(always)]
-    pub(crate) fn call_back(&mut self) -> bool {
-        if let Some(sink) = &self.notify.sink
-            && let Target::Callback(callback) = &sink.target
-            && self.is_reported()
-        {
-            let Ok(mut callback) = callback.try_borrow_mut() else {
-                return false;
-            };
-            callback(&mut self.completion);
+    pub(crate) fn report(&mut self, outcome: Outcome) -> bool {
+        let is_heard = match outcome {
+            Outcome::InSlot => !self.errors_only || self.completion.result.is_err(),
+            _ => !self.errors_only,
+        };
+        match self.sink.take() {
+            Some(sink) if is_heard => {
+                if !sink.report(self, outcome) {
+                    self.record(outcome);
+                    mem::forget(self.sink.replace(sink));
+                    return false;
+                }
+            }
+            sink => self.discard(sink),
         }
-        self.notify.sink = None;
         true
+    }
+
+    #[inline(never)]
+    fn discard(&mut self, sink: Option<Rc<Sink>>) {
+        drop((self.take_completion(Outcome::InSlot), sink));
+    }
+
+    /// Like [`report`](Self::report), for one that was due.
+    #[inline(always)]
+    pub(crate) fn report_due(&mut self) -> bool {
+        match mem::take(&mut self.is_sent) {
+            true => self.report(Outcome::Sent),
+            false => self.report(Outcome::InSlot),
+        }
+    }
+
+    #[inline(always)]
+    fn has_callback(&self) -> bool {
+        self.sink.as_deref().is_some_and(Sink::is_callback)
+    }
+}
+
+impl Outcome {
+    #[inline(always)]
+    fn write_to(self, completion: &mut Completion) {
+        match self {
+            Self::InSlot => {}
+            Self::Sent => completion.len = completion.buffer.len(),
+            Self::Received(message) => {
+                (completion.len, completion.message) = (message.len, Some(message))
+            }
+        }
     }
 }
 
@@ -140,7 +222,7 @@ impl Quota {
 /// A worker's slots. Nothing here runs or drops a user's closure: a request that has one waits in
 /// `due` until the engine is no longer borrowed.
 pub(crate) struct Requests {
-    free: Stack<Request>,
+    free: Pool<Request>,
     due: List<Request>,
     pub(crate) sends: Quota,
     pub(crate) receives: Quota,
@@ -149,29 +231,39 @@ pub(crate) struct Requests {
 impl Requests {
     pub(crate) fn new(options: &WorkerOptions) -> Self {
         Self {
-            free: Stack::default(),
+            free: Pool::default(),
             due: List::default(),
             sends: Quota::new(options.send_queue),
             receives: Quota::new(options.receive_queue.min(isize::MAX as usize)),
         }
     }
 
+    /// Fills the next slot, which the caller must [take](Self::take_staged) before it uses another.
+    #[inline(always)]
+    pub(crate) fn stage(
+        &mut self,
+        operation: Operation,
+        buffer: Buffer,
+        notify: Notify,
+    ) -> &mut Request {
+        let request = self.free.next();
+        // What they replace owns nothing.
+        mem::forget(mem::replace(request.buffer(), buffer));
+        mem::forget(mem::replace(&mut request.sink, notify.sink));
+        (request.level, request.errors_only) = (notify.level, notify.errors_only);
+        (request.completion.operation, request.completion.context) = (operation, notify.context);
+        request
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_staged(&mut self) -> Slot {
+        self.free.take_next()
+    }
+
     #[inline(always)]
     pub(crate) fn acquire(&mut self, operation: Operation, buffer: Buffer, notify: Notify) -> Slot {
-        // Code to drop them if allocating panics would have both built on the stack first.
-        let (buffer, notify) = (
-            mem::ManuallyDrop::new(buffer),
-            mem::ManuallyDrop::new(notify),
-        );
-        let mut slot = self.free.pop().unwrap_or_else(Request::allocate);
-        let mut completion = Completion::new(operation, mem::ManuallyDrop::into_inner(buffer));
-        completion.context = notify.context;
-        mem::forget(mem::replace(&mut slot.completion, completion));
-        mem::forget(mem::replace(
-            &mut slot.notify,
-            mem::ManuallyDrop::into_inner(notify),
-        ));
-        slot
+        self.stage(operation, buffer, notify);
+        self.take_staged()
     }
 
     #[inline(always)]
@@ -190,36 +282,54 @@ impl Requests {
         self.acquire(operation, Buffer::default(), Notify::none())
     }
 
-    /// Takes back a slot whose sink is gone.
+    /// Takes back a slot that was reported.
     #[inline(always)]
-    pub(crate) fn recycle(&mut self, mut slot: Slot) {
-        debug_assert!(slot.notify.sink.is_none() && slot.receive.multi.is_none());
-        slot.buffer().release();
-        self.free.push(slot);
+    pub(crate) fn recycle(&mut self, slot: Slot) {
+        debug_assert!(slot.sink.is_none() && slot.receive.multi.is_none());
+        self.free.put(slot);
     }
 
     /// Takes back a slot that reports nothing, and gives what it held.
-    #[inline(always)]
-    pub(crate) fn withdraw(&mut self, mut slot: Slot) -> (Completion, Notify) {
+    pub(crate) fn withdraw(&mut self, mut slot: Slot) -> (Buffer, Option<Rc<Sink>>) {
         slot.receive.multi = None;
-        let held = (slot.completion.take(), mem::take(&mut slot.notify));
-        self.free.push(slot);
+        let held = (
+            slot.take_completion(Outcome::InSlot).buffer,
+            slot.sink.take(),
+        );
+        self.recycle(slot);
         held
     }
 
     /// Reports a request whose completion is filled in.
-    #[inline(always)]
-    pub(crate) fn complete(&mut self, mut slot: Slot) {
-        let request = &mut **slot;
-        match request.notify.sink.as_deref() {
-            Some(sink) if matches!(sink.target, Target::Callback(_)) => {
-                self.due.push_back(slot);
-                return;
-            }
-            Some(sink) if request.is_reported() => sink.push(&mut request.completion),
-            _ => {}
+    #[inline]
+    pub(crate) fn complete(&mut self, slot: Slot) {
+        match slot.has_callback() {
+            true => _ = self.due.push_back(slot),
+            false => self.report_now(slot, Outcome::InSlot),
         }
-        request.notify.sink = None;
+    }
+
+    /// Reports the staged request as a send that is over.
+    #[inline(always)]
+    pub(crate) fn complete_staged_send(&mut self) {
+        let mut slot = self.take_staged();
+        if slot.has_callback() {
+            slot.is_sent = true;
+            self.due.push_back(slot);
+        } else {
+            self.report_send_now(slot);
+        }
+    }
+
+    #[inline(never)]
+    fn report_send_now(&mut self, slot: Slot) {
+        self.report_now(slot, Outcome::Sent);
+    }
+
+    /// For one that has no callback. A queue is never running, since it calls nothing.
+    #[inline(always)]
+    fn report_now(&mut self, mut slot: Slot, outcome: Outcome) {
+        slot.report(outcome);
         self.recycle(slot);
     }
 
@@ -262,7 +372,7 @@ impl Requests {
     pub(crate) fn carve(&mut self, whole: &mut Request, len: usize) -> Option<Slot> {
         let least = **whole.receive.multi.as_ref()?;
         (whole.buffer().len().saturating_sub(len) >= least).then(|| {
-            let (buffer, notify) = (whole.buffer().split_front(len), whole.notify.clone());
+            let (buffer, notify) = (whole.buffer().split_front(len), whole.notify());
             let mut part = self.acquire(Operation::Receive, buffer, notify);
             (part.receive.multi, part.receive.serial) = (whole.receive.multi.clone(), 0);
             part

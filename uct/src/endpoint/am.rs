@@ -39,7 +39,10 @@ impl EndpointRef {
     #[inline(always)]
     fn send_through_window(&self, id: AmId, head: &[u8], payload: &[u8]) -> bool {
         let iface = &*self.iface;
-        let Some(wants_attention) = iface.windows.send(self.id, id, head, payload) else {
+        if iface.windows.are_blocked() {
+            return false;
+        }
+        let Some(wants_attention) = self.window.send(id, head, payload) else {
             return false;
         };
         iface.counters.am_sent.add(1);

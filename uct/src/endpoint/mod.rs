@@ -9,7 +9,7 @@ use crate::{
     Address, Capabilities, Completion, Counters, Error, Iov, Limits, Pending, Result, SetupError,
     Writer,
     iface::{Counter, IfaceCore},
-    transport::{EndpointId, Holds, IfaceDriver, Packer, Ticket, envelope::Kind},
+    transport::{EndpointId, Holds, IfaceDriver, Packer, Ticket, Window, envelope::Kind},
 };
 
 /// Where an endpoint is in its life. After the first two states, operations return the cause.
@@ -87,6 +87,7 @@ impl Drop for Endpoint {
 pub struct EndpointRef {
     pub(crate) iface: Rc<IfaceCore>,
     pub(crate) id: EndpointId,
+    pub(crate) window: Rc<Window>,
 }
 
 impl EndpointRef {

@@ -84,7 +84,7 @@ impl IfaceCore {
         let open = slot.paired && slot.queued == 0 && slot.state.is_alive();
         slot.gate = if open { id.generation.get() } else { 0 };
         if !open {
-            self.windows.bar(id);
+            self.windows.of(id).bar();
         }
         let unused = !slot.in_driver && slot.queued == 0 && slot.in_flight == 0;
         // A slot whose generations are used up is retired, so that no old handle ever matches.
@@ -106,8 +106,8 @@ impl IfaceCore {
     }
 
     pub(super) fn view(self: &Rc<Self>, id: EndpointId) -> EndpointRef {
-        let iface = Rc::clone(self);
-        EndpointRef { iface, id }
+        let (iface, window) = (Rc::clone(self), self.windows.of(id));
+        EndpointRef { iface, id, window }
     }
 
     /// Makes an endpoint that the driver learns of through `introduce`.
@@ -120,6 +120,7 @@ impl IfaceCore {
         }
         let mut driver = self.driver()?;
         let id = self.claim_slot();
+        self.windows.add(id);
         match introduce(&mut *driver, id) {
             Ok(outcome) => Ok((Endpoint(self.view(id)), outcome)),
             Err(error) => {

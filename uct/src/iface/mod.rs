@@ -6,14 +6,14 @@ mod progress;
 mod queues;
 mod state;
 
-use std::{cell::Cell, fmt, rc::Rc, task::Poll};
+use std::{fmt, rc::Rc, task::Poll};
 
 pub(crate) use state::{Counter, IfaceCore};
 
 use crate::{
     Address, AmId, Attributes, Capabilities, Counters, Endpoint, EndpointRef, Error, Md, Message,
     Result, SetupError,
-    transport::{Host, Inbox, envelope::Kind},
+    transport::{Host, envelope::Kind},
     worker::WorkerCore,
 };
 
@@ -109,11 +109,8 @@ impl Iface {
 
     /// Calls `handler` with each message for `id`. One endpoint's messages arrive in order. A
     /// message without a handler is dropped, logged and counted as `am_unhandled`.
-    pub fn set_am_handler(&self, id: AmId, mut handler: impl FnMut(Message<'_>) + 'static) {
-        let each =
-            move |inbox: &mut Inbox, stop: &Cell<bool>| inbox.deliver_run(stop, &mut handler);
-        self.core
-            .set_handler(self.core.am_handler(id), Box::new(each));
+    pub fn set_am_handler(&self, id: AmId, handler: impl FnMut(Message<'_>) + 'static) {
+        (self.core).set_handler(self.core.am_handler(id), Box::new(handler));
     }
 
     /// Removes the handler for `id`.

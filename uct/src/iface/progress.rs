@@ -1,4 +1,5 @@
 //! One interface's share of a progress call, and of going to sleep.
+#![allow(unsafe_code)]
 
 use std::{cell::Cell, rc::Rc, time::Instant};
 
@@ -13,10 +14,35 @@ impl IfaceCore {
     /// requests come last, so that they find the resources that completions freed.
     #[inline(always)]
     pub(crate) fn progress(self: &Rc<Self>) -> usize {
+        if self.watch.is_silent() {
+            return 0;
+        }
+        self.look()
+    }
+
+    #[inline(never)]
+    fn look(self: &Rc<Self>) -> usize {
+        // SAFETY: the handler cannot keep the message, and the driver is neither polled, ticked nor
+        // dropped while user code runs.
+        if let Some((id, message)) = unsafe { self.watch.take() } {
+            self.counters.am_received.add(1);
+            if self.am_handler(id).with(|it| it.one(message)).is_none() {
+                self.count_unhandled(id);
+            }
+            return match self.has_deferred_work() {
+                true => self.do_deferred_work(1),
+                false => 1,
+            };
+        }
         if let Some(left) = self.rest.get().checked_sub(1) {
             self.rest.set(left);
             return 0;
         }
+        self.poll()
+    }
+
+    #[inline(never)]
+    fn poll(self: &Rc<Self>) -> usize {
         let inbox = &mut *self.inbox.borrow_mut();
         let mut work = 0;
         // A handler that panicked may have left its batch unfinished.
@@ -26,7 +52,7 @@ impl IfaceCore {
         if !inbox.is_empty() {
             work += self.deliver(inbox);
         }
-        if self.has_deferred_work.get() {
+        if self.has_deferred_work() {
             return self.do_deferred_work(work);
         }
         if work > 0 && self.needs_finish_poll.get() {
@@ -66,10 +92,11 @@ impl IfaceCore {
         while let Some(id) = inbox.next_id() {
             let slot = self.am_handler(id);
             if slot
-                .with(|handler| handler(inbox, slot.replaced()))
+                .with(|handler| handler.run(inbox, slot.replaced()))
                 .is_none()
             {
-                self.drop_unhandled(inbox, id);
+                inbox.deliver_run(&Cell::new(true), &mut |_| {});
+                self.count_unhandled(id);
             }
         }
         let delivered = inbox.clear();
@@ -78,8 +105,7 @@ impl IfaceCore {
     }
 
     #[cold]
-    fn drop_unhandled(&self, inbox: &mut Inbox, id: AmId) {
-        inbox.deliver_run(&Cell::new(true), &mut |_| {});
+    fn count_unhandled(&self, id: AmId) {
         // Logging at powers of two keeps a flood of such messages from flooding the log.
         self.counters.am_unhandled.add(1);
         let count = self.counters.am_unhandled.get();

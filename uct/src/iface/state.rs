@@ -10,15 +10,30 @@ use ucrux_ucs::arbiter::Arbiter;
 
 use super::{endpoints::Endpoints, operations::Operations};
 use crate::{
-    AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Result,
+    AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Message, Result,
     callback::Callback,
     pending::Queued,
-    transport::{EndpointId, IfaceDriver, Inbox, SendWindows},
+    transport::{EndpointId, IfaceDriver, Inbox, SendWindows, Watch},
     worker::WorkerCore,
 };
 
-/// A handler inside its own loop over a run of messages, so that the run takes one indirect call.
-type OnMessages = dyn FnMut(&mut Inbox, &Cell<bool>);
+/// A user's handler of active messages.
+pub(super) trait OnMessages {
+    fn one(&mut self, message: Message<'_>);
+    /// Has its own loop over the inbox's next run, so that the run takes one indirect call.
+    fn run(&mut self, inbox: &mut Inbox, stop: &Cell<bool>);
+}
+
+impl<F: FnMut(Message<'_>)> OnMessages for F {
+    fn one(&mut self, message: Message<'_>) {
+        self(message);
+    }
+
+    fn run(&mut self, inbox: &mut Inbox, stop: &Cell<bool>) {
+        inbox.deliver_run(stop, self);
+    }
+}
+
 type OnError = dyn FnMut(&EndpointRef, Error);
 type OnPeerClosed = dyn FnMut(&EndpointRef);
 
@@ -75,6 +90,8 @@ pub(crate) struct IfaceCore {
     /// Set while queued requests wait for something that all endpoints need.
     stalled: Cell<bool>,
     pub(crate) windows: SendWindows,
+    /// Deferred work, and any use of the driver, ends it.
+    pub(crate) watch: Watch,
     /// The endpoint whose pending request is running.
     pub(super) running: Cell<Option<EndpointId>>,
     closed: Cell<bool>,
@@ -94,7 +111,7 @@ pub(crate) struct IfaceCore {
     /// How many progress calls pass it by. Deferred work, and any use of the driver, ends that.
     pub(crate) rest: Cell<u32>,
     pub(super) inbox: RefCell<Inbox>,
-    on_message: [Callback<OnMessages>; AmId::COUNT as usize],
+    on_message: [Callback<dyn OnMessages>; AmId::COUNT as usize],
     pub(super) on_error: Callback<OnError>,
     pub(super) on_peer_closed: Callback<OnPeerClosed>,
     pub(crate) md: Md,
@@ -107,7 +124,8 @@ impl IfaceCore {
             driver: RefCell::default(),
             endpoints: RefCell::default(),
             stalled: Cell::new(false),
-            windows: SendWindows::default(),
+            windows: SendWindows::new(),
+            watch: Watch::new(),
             running: Cell::new(None),
             closed: Cell::new(false),
             needs_finish_poll: Cell::new(true),
@@ -138,13 +156,14 @@ impl IfaceCore {
     #[inline]
     pub(crate) fn driver(&self) -> Result<RefMut<'_, dyn IfaceDriver>> {
         self.rest.set(0);
+        self.watch.end();
         let driver = self.driver.try_borrow_mut();
         let driver = driver.map_err(|_| Error::NoResource)?;
         RefMut::filter_map(driver, Option::as_deref_mut).map_err(|_| Error::Closed)
     }
 
     #[inline]
-    pub(super) fn am_handler(&self, id: AmId) -> &Callback<OnMessages> {
+    pub(super) fn am_handler(&self, id: AmId) -> &Callback<dyn OnMessages> {
         &self.on_message[usize::from(id.get() % AmId::COUNT)]
     }
 
@@ -169,10 +188,16 @@ impl IfaceCore {
         self.note_deferred_work();
     }
 
+    #[inline(always)]
+    pub(crate) fn has_deferred_work(&self) -> bool {
+        self.has_deferred_work.get()
+    }
+
     #[inline]
     pub(super) fn note_deferred_work(&self) {
         self.has_deferred_work.set(true);
         self.rest.set(0);
+        self.watch.end();
     }
 
     /// Why an operation outside the attributes' limits is refused.

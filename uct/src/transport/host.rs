@@ -1,8 +1,9 @@
 //! A driver's line to the core.
+#![allow(unsafe_code)]
 
 use std::{fmt, rc::Rc};
 
-use super::{EndpointId, Operation, SendWindow};
+use super::{EndpointId, Operation, SendWindow, Watched};
 use crate::{EndpointState, Error, Result, iface::IfaceCore};
 
 /// Where a driver reports what happened.
@@ -51,19 +52,42 @@ impl Host {
         self.0.rest.set(polls);
     }
 
-    /// A closed send window for the endpoint.
-    #[doc(hidden)]
-    pub fn send_window(&self, endpoint: EndpointId) -> SendWindow {
-        let host = self.clone();
-        SendWindow { host, endpoint }
-    }
-
-    /// A hint that a message is about to be answered on the endpoint. Where its send window is
-    /// shared with another core, the cache line then travels while the handler runs.
+    /// Spares the driver its polls until a word of `watched` is not zero. Call it only in a poll that
+    /// found nothing, and only without a [`finish_poll`](super::IfaceDriver::finish_poll).
+    ///
+    /// `reply_to` is where a message is likely answered. If its send window is shared with another
+    /// core, the cache line then travels while the handler runs.
+    ///
+    /// # Safety
+    ///
+    /// The words must stay valid, and `take` sound, until the driver's next call or its drop. A
+    /// message that `take` gives must stay valid as for [`Inbox::push`](super::Inbox::push).
     #[inline]
     #[doc(hidden)]
-    pub fn expect_reply(&self, endpoint: EndpointId) {
-        self.0.windows.expect_reply(endpoint);
+    pub unsafe fn watch(&self, watched: Watched, reply_to: Option<EndpointId>) {
+        let iface = &*self.0;
+        if !iface.has_deferred_work() {
+            let reply = reply_to.map_or_else(|| iface.windows.closed(), |id| iface.windows.of(id));
+            // SAFETY: the caller vouches for the rest. The interface keeps a window until it makes
+            // another endpoint, which calls the driver.
+            unsafe { iface.watch.start(watched, &reply) };
+        }
+    }
+
+    /// Gives each endpoint that is made from now on a [`send_window`](Self::send_window).
+    #[doc(hidden)]
+    pub fn use_send_windows(&self) {
+        self.0.windows.enable();
+    }
+
+    /// The endpoint's send window.
+    #[doc(hidden)]
+    pub fn send_window(&self, endpoint: EndpointId) -> SendWindow {
+        SendWindow {
+            host: self.clone(),
+            endpoint,
+            window: self.0.windows.of(endpoint),
+        }
     }
 
     /// The endpoint finished connecting.

@@ -20,6 +20,7 @@ mod key_table;
 mod packer;
 mod setup;
 mod ticket;
+mod watch;
 mod window;
 
 use std::any::Any;
@@ -36,9 +37,12 @@ pub use packer::{Packer, gather, gather_short, gather_streaming};
 pub use setup::Setup;
 pub(crate) use ticket::Holds;
 pub use ticket::{Operation, Ticket};
-pub(crate) use window::SendWindows;
+pub(crate) use watch::Watch;
+#[doc(hidden)]
+pub use watch::{Arrival, Take, Watched};
 #[doc(hidden)]
 pub use window::{Commit, SendWindow};
+pub(crate) use window::{SendWindows, Window};
 
 use crate::{EndpointRef, Iface};
 pub use crate::{atomic::Atomic, memory::Allocation};

@@ -5,8 +5,9 @@
 #![allow(unsafe_code)]
 
 use std::{
-    cell::{Cell, UnsafeCell},
+    cell::{Cell, RefCell},
     ptr,
+    rc::Rc,
 };
 
 use ucrux_ucs::{copy_short, racy};
@@ -16,8 +17,7 @@ use crate::AmId;
 
 /// The longest reply whose cache lines are all fetched ahead.
 const MAX_PREFETCHED_REPLY: usize = 1024;
-/// No endpoint has this id, since generations start at one.
-const NOBODY: u64 = 0;
+const SURELY_IN_ONE_LINE: usize = racy::LINE / 2;
 
 /// Publishes the `len` bytes that were just written at `next` as a message for `id`, and moves
 /// `next` to where the following message's bytes go. `context` is what the window was opened with.
@@ -35,6 +35,7 @@ pub type Commit = unsafe fn(next: &Cell<*mut u8>, len: usize, id: AmId, context:
 pub struct SendWindow {
     pub(super) host: Host,
     pub(super) endpoint: EndpointId,
+    pub(super) window: Rc<Window>,
 }
 
 impl SendWindow {
@@ -48,38 +49,29 @@ impl SendWindow {
     /// must never move backwards, and must not call the core.
     #[inline]
     pub unsafe fn open(&self, room: *mut [u8], commit: Commit, context: *const ()) {
-        let iface = &*self.host.0;
-        if iface.is_gate_open(self.endpoint) {
+        let window = &*self.window;
+        if window.owner == Some(self.endpoint) && self.host.0.is_gate_open(self.endpoint) {
             let start = room.cast::<u8>();
-            let window = Window {
-                owner: self.endpoint.to_bits(),
-                next: Cell::new(start),
-                end: Cell::new(start.addr() + room.len()),
-                commit,
-                context,
-                start: Cell::new(start),
-                last_reply: Cell::new(start),
-            };
-            iface.windows.set(self.endpoint, window);
+            window.next.set(start);
+            window.end.set(start.addr() + room.len());
+            window.commit.set((commit, context));
+            window.start.set(start);
+            window.last_reply.set(start);
         }
     }
 
     /// Whether nothing was written since it was opened.
     #[inline]
     pub fn is_unused(&self) -> bool {
-        let is_unused = |window: &Window| window.next == window.start;
-        (self.host.0.windows.with(self.endpoint, is_unused)).unwrap_or(true)
+        self.window.next == self.window.start
     }
 
     /// Closes the window, and returns how far its commits have moved since it was opened.
     #[inline]
     pub fn close(&self) -> usize {
-        let close = |window: &Window| {
-            let next = window.next.get();
-            window.end.set(0);
-            next.addr() - window.start.replace(next).addr()
-        };
-        (self.host.0.windows.with(self.endpoint, close)).unwrap_or(0)
+        let next = self.window.next.get();
+        self.window.bar();
+        next.addr() - self.window.start.replace(next).addr()
     }
 }
 
@@ -89,81 +81,125 @@ impl Drop for SendWindow {
     }
 }
 
-#[repr(align(64))]
-struct Window {
-    owner: u64,
+/// The core's side of a [`SendWindow`], which an endpoint's handles share.
+#[derive(Debug)]
+pub(crate) struct Window {
+    /// `None` for one that is never opened.
+    owner: Option<EndpointId>,
     next: Cell<*mut u8>,
     /// The address after the room, or zero while the window is closed.
     end: Cell<usize>,
-    commit: Commit,
-    context: *const (),
+    commit: Cell<(Commit, *const ())>,
     start: Cell<*mut u8>,
     /// What `next` was when a reply was last expected.
     last_reply: Cell<*mut u8>,
 }
 
 impl Window {
-    fn unused() -> Self {
-        Self {
-            owner: NOBODY,
+    fn closed(owner: Option<EndpointId>) -> Rc<Self> {
+        Rc::new(Self {
+            owner,
             next: Cell::new(ptr::null_mut()),
             end: Cell::new(0),
-            commit: |_, _, _, _| false,
-            context: ptr::null(),
+            commit: Cell::new((|_, _, _, _| false, ptr::null())),
             start: Cell::new(ptr::null_mut()),
             last_reply: Cell::new(ptr::null_mut()),
+        })
+    }
+
+    /// Keeps the endpoint off it until it is opened again.
+    #[inline]
+    pub(crate) fn bar(&self) {
+        self.end.set(0);
+    }
+
+    /// Fetches the lines that the next message goes in, if there was one since the last call. It is
+    /// taken to be as long as that one.
+    #[inline(always)]
+    pub(super) fn expect_reply(&self) {
+        let next = self.next.get();
+        match next.addr() - self.last_reply.replace(next).addr() {
+            0 => {}
+            1..=SURELY_IN_ONE_LINE => racy::prefetch_for_write(next),
+            len => prefetch_lines(next, len),
+        }
+    }
+
+    /// Sends `head` and `payload` as one message, if there is room. Tells whether the driver must
+    /// attend to it.
+    #[inline(always)]
+    pub(crate) fn send(&self, id: AmId, head: &[u8], payload: &[u8]) -> Option<bool> {
+        let (to, len) = (self.next.get(), head.len() + payload.len());
+        if to.addr() + len >= self.end.get() {
+            return None;
+        }
+        // SAFETY: the message fits, so the window is open, and its driver vouches for the memory and
+        // for `commit`.
+        unsafe {
+            ptr::copy_nonoverlapping(head.as_ptr(), to, head.len());
+            copy_short(payload, to.add(head.len()));
+            let (commit, context) = self.commit.get();
+            Some(commit(&self.next, len, id, context))
         }
     }
 }
 
-/// An interface's windows, by endpoint index. It stays empty if the driver opens none.
-#[derive(Default)]
+#[inline(never)]
+fn prefetch_lines(start: *const u8, len: usize) {
+    racy::prefetch_for_write(start);
+    if len <= MAX_PREFETCHED_REPLY {
+        for end in (racy::LINE..len + racy::LINE).step_by(racy::LINE) {
+            racy::prefetch_for_write(start.wrapping_add(end.min(len - 9)));
+        }
+    }
+}
+
+/// An interface's windows.
 pub(crate) struct SendWindows {
     /// How many reasons there are for no endpoint to use its window.
     blocks: Cell<u32>,
-    /// Borrowed only by `set` and `with`, neither of which runs code that could call them.
-    windows: UnsafeCell<Vec<Window>>,
+    is_enabled: Cell<bool>,
+    by_index: RefCell<Vec<Rc<Window>>>,
+    /// For endpoints that have none.
+    closed: Rc<Window>,
 }
 
 impl SendWindows {
-    fn set(&self, endpoint: EndpointId, window: Window) {
-        // SAFETY: see the field.
-        let windows = unsafe { &mut *self.windows.get() };
-        let index = endpoint.index as usize;
-        if windows.len() <= index {
-            windows.resize_with(index + 1, Window::unused);
+    pub(crate) fn new() -> Self {
+        Self {
+            blocks: Cell::new(0),
+            is_enabled: Cell::new(false),
+            by_index: RefCell::default(),
+            closed: Window::closed(None),
         }
-        windows[index] = window;
+    }
+
+    pub(super) fn enable(&self) {
+        self.is_enabled.set(true);
+    }
+
+    /// Makes the window of a new endpoint, if the driver uses windows.
+    pub(crate) fn add(&self, endpoint: EndpointId) {
+        if self.is_enabled.get() {
+            let (windows, index) = (&mut *self.by_index.borrow_mut(), endpoint.index as usize);
+            windows.resize(windows.len().max(index + 1), self.closed());
+            windows[index] = Window::closed(Some(endpoint));
+        }
+    }
+
+    pub(crate) fn of(&self, endpoint: EndpointId) -> Rc<Window> {
+        let windows = self.by_index.borrow();
+        let own = (windows.get(endpoint.index as usize)).filter(|it| it.owner == Some(endpoint));
+        Rc::clone(own.unwrap_or(&self.closed))
+    }
+
+    pub(super) fn closed(&self) -> Rc<Window> {
+        Rc::clone(&self.closed)
     }
 
     #[inline(always)]
-    fn with<R>(&self, endpoint: EndpointId, action: impl FnOnce(&Window) -> R) -> Option<R> {
-        // SAFETY: see the field.
-        let window = unsafe { &*self.windows.get() }.get(endpoint.index as usize)?;
-        (window.owner == endpoint.to_bits()).then(|| action(window))
-    }
-
-    /// Keeps an endpoint off its window until that is opened again.
-    pub(crate) fn bar(&self, endpoint: EndpointId) {
-        self.with(endpoint, |window| window.end.set(0));
-    }
-
-    /// Fetches the lines that the endpoint's next message goes in, if it has sent since the last
-    /// call. The message is taken to be as long as what it sent.
-    #[inline]
-    pub(crate) fn expect_reply(&self, endpoint: EndpointId) {
-        self.with(endpoint, |window| {
-            let next = window.next.get();
-            let len = next.addr() - window.last_reply.replace(next).addr();
-            if len > 0 {
-                racy::prefetch_for_write(next);
-            }
-            if (racy::LINE / 2 + 1..=MAX_PREFETCHED_REPLY).contains(&len) {
-                for end in (racy::LINE..len + racy::LINE).step_by(racy::LINE) {
-                    racy::prefetch_for_write(next.wrapping_add(end.min(len - 9)));
-                }
-            }
-        });
+    pub(crate) fn are_blocked(&self) -> bool {
+        self.blocks.get() != 0
     }
 
     /// Adds a reason to keep every endpoint off its window, or takes one away.
@@ -177,35 +213,5 @@ impl SendWindows {
     pub(crate) fn block(&self) -> impl Drop {
         self.set_blocked(true);
         scopeguard::guard((), |()| self.set_blocked(false))
-    }
-
-    /// Sends `head` and `payload` as one message, if the endpoint's window has room. Tells whether
-    /// the driver must attend to it.
-    #[inline(always)]
-    pub(crate) fn send(
-        &self,
-        endpoint: EndpointId,
-        id: AmId,
-        head: &[u8],
-        payload: &[u8],
-    ) -> Option<bool> {
-        let len = head.len() + payload.len();
-        self.with(
-            endpoint,
-            #[inline(always)]
-            |window| {
-                let to = window.next.get();
-                if to.addr() + len >= window.end.get() || self.blocks.get() != 0 {
-                    return None;
-                }
-                // SAFETY: the message fits, so the window is open, and its driver vouches for the
-                // memory and for `commit`.
-                unsafe {
-                    copy_short(payload, to.add(head.len()));
-                    ptr::copy_nonoverlapping(head.as_ptr(), to, head.len());
-                    Some((window.commit)(&window.next, len, id, window.context))
-                }
-            },
-        )?
     }
 }

@@ -21,7 +21,7 @@ const TICK_NOW: u64 = u64::MAX;
 /// A worker called this often within one tick is spinning, and reads the clock only at every
 /// few calls: the read would be a third of an idle call. A slower caller reads it every time.
 const SPINNING: u32 = 64;
-const CALLS_PER_CLOCK_READ: u32 = 8;
+const CALLS_PER_CLOCK_READ: u32 = 16;
 /// The same for calls that found work, where the read delays whatever follows from that.
 const BUSY: u32 = 8;
 const MAX_TICK_PERIOD: Duration = Duration::from_millis(100);
@@ -48,7 +48,10 @@ pub(crate) struct WorkerCore {
     last_tick: Cell<u64>,
     /// The shortest that any interface has asked for, in nanoseconds.
     tick_period: Cell<u64>,
+    /// How many have read the clock since the last tick.
     calls_in_tick: Cell<u32>,
+    /// Counts down to the call that reads the clock.
+    calls_to_clock: Cell<u32>,
     pub(crate) alarm: Alarm,
     pub(crate) origin: Origin,
 }
@@ -65,6 +68,7 @@ impl Worker {
             last_tick: Cell::new(TICK_NOW),
             tick_period: Cell::new(MAX_TICK_PERIOD.as_nanos() as u64),
             calls_in_tick: Cell::new(0),
+            calls_to_clock: Cell::new(1),
             alarm: Alarm::new()?,
             origin: Origin::current(),
         })))
@@ -93,6 +97,11 @@ impl Worker {
         work + progress.tick(work)
     }
 
+    /// Whether one of its callbacks is running.
+    pub fn is_in_callback(&self) -> bool {
+        self.0.busy.get()
+    }
+
     /// Starts a progress call that a higher layer adds its own work to; `None` inside a callback.
     #[inline(always)]
     #[doc(hidden)]
@@ -117,7 +126,7 @@ impl Worker {
             return Err(Error::Busy);
         }
         core.last_tick.set(TICK_NOW);
-        core.calls_in_tick.set(0);
+        core.calls_to_clock.set(1);
         for iface in core.ifaces.borrow().iter() {
             deadline = deadline.into_iter().chain(iface.arm()?).min();
         }
@@ -149,6 +158,16 @@ impl Worker {
         self.0.alarm.unwatch(descriptor);
     }
 
+    /// Does now what dropping it would.
+    #[doc(hidden)]
+    pub fn close(&self) {
+        let core = &self.0;
+        let _section = core.enter();
+        core.closed.set(true);
+        core.ifaces.borrow().iter().for_each(|iface| iface.close());
+        core.tidy_soon();
+    }
+
     /// A handle with which any thread can wake this worker.
     pub fn wake_handle(&self) -> WakeHandle {
         self.0.alarm.wake_handle()
@@ -169,14 +188,13 @@ impl Progress<'_> {
     /// Does the slow work if it is due, after a poll that found `work`.
     #[inline(always)]
     pub fn tick(&self, work: usize) -> usize {
-        let core = self.0;
-        let calls = core.calls_in_tick.get().wrapping_add(1);
-        core.calls_in_tick.set(calls);
-        let many = if work == 0 { SPINNING } else { BUSY };
-        if calls < many || calls.is_multiple_of(CALLS_PER_CLOCK_READ) {
-            return core.tick_if_due();
+        let left = self.0.calls_to_clock.get().wrapping_sub(1);
+        self.0.calls_to_clock.set(left);
+        if left == 0 {
+            self.0.tick_if_due(work)
+        } else {
+            0
         }
-        0
     }
 }
 
@@ -198,20 +216,27 @@ impl fmt::Debug for Progress<'_> {
 
 impl WorkerCore {
     #[inline(never)]
-    fn tick_if_due(&self) -> usize {
+    fn tick_if_due(&self, work: usize) -> usize {
+        self.calls_to_clock.set(1);
         let tick = scheduler_tick();
-        if tick.wrapping_sub(self.last_tick.get()) <= self.tick_period.get() {
-            return 0;
+        if tick.wrapping_sub(self.last_tick.get()) > self.tick_period.get() {
+            self.last_tick.set(tick);
+            self.calls_in_tick.set(0);
+            return self.tick();
         }
-        self.last_tick.set(tick);
-        self.calls_in_tick.set(0);
-        self.tick()
+        self.calls_in_tick.update(|calls| calls.saturating_add(1));
+        if self.calls_in_tick.get() >= if work == 0 { SPINNING } else { BUSY } {
+            self.calls_to_clock.set(CALLS_PER_CLOCK_READ);
+        }
+        0
     }
 
     #[inline(always)]
     fn poll(&self) -> usize {
         let mut work = 0;
-        for iface in self.ifaces.borrow().iter() {
+        // SAFETY: only `tidy` changes the list, and it does not run while the worker is busy.
+        #[allow(unsafe_code)]
+        for iface in unsafe { &*self.ifaces.as_ptr() } {
             work += iface.progress();
         }
         work
@@ -277,10 +302,7 @@ impl Drop for Worker {
         if core.origin.is_inherited() {
             return std::mem::forget(Rc::clone(core));
         }
-        let _section = core.enter();
-        core.closed.set(true);
-        core.ifaces.borrow().iter().for_each(|iface| iface.close());
-        core.tidy_soon();
+        self.close();
     }
 }
 

@@ -6,7 +6,7 @@ use ucrux::ucp::Claim;
 
 use super::{
     endpoint::ucrux_ucp_ep,
-    params::{Params, UCRUX_FLAG_IMMEDIATE, ucrux_ucp_params},
+    params::{Params, UCRUX_FLAG_IMMEDIATE, specialized, ucrux_ucp_params},
     sink::ucrux_ucp_completion,
     worker::ucrux_ucp_worker,
 };
@@ -47,9 +47,7 @@ pub unsafe extern "C" fn ucrux_ucp_send(
     len: usize,
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
-    call(|| unsafe {
-        let params = Params::read(params)?;
+    specialized!(ep: ucrux_ucp_ep, tag, data, len, params => {
         let (ep, envelope) = (&given(ep, "ep")?.0, params.envelope(tag));
         let (buffer, notify) = (params.buffer(data, len)?, params.notify());
         Ok(match params.has(UCRUX_FLAG_IMMEDIATE) {
@@ -68,14 +66,8 @@ pub unsafe extern "C" fn ucrux_ucp_recv(
     len: usize,
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
-    // SAFETY: the header's contract on pointers.
-    call(|| unsafe {
-        let params = Params::read(params)?;
-        running(worker)?.recv(
-            params.selector(tag),
-            params.buffer(into, len)?,
-            params.notify(),
-        )?;
+    specialized!(worker: ucrux_ucp_worker, tag, into, len, params => {
+        running(worker)?.recv(params.selector(tag), params.buffer(into, len)?, params.notify())?;
         Ok(())
     })
 }

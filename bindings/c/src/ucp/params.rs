@@ -1,6 +1,6 @@
 //! The parameters that every operation takes.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, ptr};
 
 use ucrux::ucp::{AmProtocol, Buffer, Envelope, Level, Notify, PeerId, Selector};
 
@@ -92,6 +92,38 @@ pub(super) fn level(level: u32) -> Result<Option<Level>, Failure> {
     })
 }
 
+/// Defines an operation on a buffer, whose body is compiled twice: in line for the
+/// [usual](Params::usual) parameters, and out of line for any.
+macro_rules! specialized {
+    ($handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {{
+        #[inline(never)]
+        unsafe extern "C" fn with_any(
+            $handle: Option<&$type>,
+            $tag: u64,
+            $start: *const c_void,
+            $len: usize,
+            $params: *const ucrux_ucp_params,
+        ) -> ucrux_status {
+            // SAFETY: the header's contract on pointers.
+            call(|| unsafe {
+                let $params = Params::read($params)?;
+                $body
+            })
+        }
+        // SAFETY: the header's contract on pointers.
+        unsafe {
+            match Params::usual($params, $start, $len) {
+                Some($params) if $handle.is_some() => call(
+                    #[inline(always)]
+                    || $body,
+                ),
+                _ => with_any($handle, $tag, $start, $len, $params),
+            }
+        }
+    }};
+}
+pub(super) use specialized;
+
 /// Parameters that were checked, and whose pointers are valid.
 pub(super) struct Params(ucrux_ucp_params);
 
@@ -107,6 +139,30 @@ impl Params {
         Ok(Self(params))
     }
 
+    /// The usual parameters, for host bytes at `start`: of this release, with no level, flag or region.
+    /// The compiler knows those fields of the result, and so keeps only their branches in its caller.
+    #[inline(always)]
+    pub(super) unsafe fn usual(
+        params: *const ucrux_ucp_params,
+        start: *const c_void,
+        len: usize,
+    ) -> Option<Self> {
+        // SAFETY: every version of the struct starts with its size, and the caller vouches for the rest.
+        let params = unsafe {
+            let size = *params.cast::<usize>().as_ref()?;
+            (size == size_of::<ucrux_ucp_params>()).then(|| &*params)?
+        };
+        let options = u64::from(params.level) | u64::from(params.flags) << u32::BITS;
+        let is_usual =
+            options | params.region.addr() as u64 == 0 && !start.is_null() && len as isize >= 0;
+        is_usual.then_some(Self(ucrux_ucp_params {
+            level: 0,
+            flags: 0,
+            region: ptr::null(),
+            ..*params
+        }))
+    }
+
     #[inline(always)]
     pub(super) fn has(&self, flag: u32) -> bool {
         self.0.flags & flag != 0
@@ -117,7 +173,7 @@ impl Params {
         let context = self.0.context.expose_provenance() as u64;
         // SAFETY: `read` demands valid pointers.
         let sink = unsafe { self.0.sink.as_ref() };
-        let mut notify = sink.map_or_else(Notify::none, |sink| sink.notify(context));
+        let mut notify = sink.map_or_else(Notify::none, |sink| sink.callback.notify(context));
         if let Ok(Some(level)) = level(self.0.level) {
             notify = notify.at(level);
         }

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, mem::MaybeUninit, ptr, task::Poll};
 
-use ucrux::ucp::{Callback, Completion, CompletionQueue, Envelope, MessageInfo, Notify};
+use ucrux::ucp::{Callback, Completion, CompletionQueue, Envelope, MessageInfo};
 
 use super::params::{UCRUX_FLAG_DATA, UCRUX_FLAG_MORE, UCRUX_FLAG_UNTAGGED};
 use crate::{
@@ -10,22 +10,10 @@ use crate::{
     status::{Success, call, destroy, ucrux_status},
 };
 
-enum Sink {
-    Callback(Callback),
-    Queue(CompletionQueue),
-}
-
 /// Takes the completions of any number of operations: a callback, or a queue.
-pub struct ucrux_ucp_sink(Sink);
-
-impl ucrux_ucp_sink {
-    #[inline(always)]
-    pub(super) fn notify(&self, context: u64) -> Notify {
-        match &self.0 {
-            Sink::Callback(callback) => callback.notify(context),
-            Sink::Queue(queue) => queue.notify(context),
-        }
-    }
+pub struct ucrux_ucp_sink {
+    pub(super) callback: Callback,
+    queue: Option<CompletionQueue>,
 }
 
 /// The end of one operation, or a message that a probe found.
@@ -78,7 +66,7 @@ impl ucrux_ucp_completion {
 
     /// Lets go of the buffer first, so that C may free it on hearing this.
     #[inline(always)]
-    fn of(completion: &mut Completion) -> Self {
+    fn of(completion: Completion) -> Self {
         let of_message = Self::of_message(completion.message);
         let done = Self {
             context: ptr::with_exposed_provenance_mut(completion.context as usize),
@@ -96,16 +84,9 @@ impl ucrux_ucp_completion {
             },
             ..of_message
         };
-        if completion.buffer.as_slice().is_none() {
-            release(completion);
-        }
+        drop(completion.buffer);
         done
     }
-}
-
-#[cold]
-fn release(completion: &mut Completion) {
-    drop(completion.take());
 }
 
 /// Makes a sink that calls `callback` with each completion, which lasts until it returns.
@@ -118,9 +99,14 @@ pub extern "C" fn ucrux_ucp_sink_create_callback(
     call(|| {
         create(out, || {
             let callback = given(callback, "callback")?;
-            let callback =
-                Callback::in_place(move |done| callback(arg, &ucrux_ucp_completion::of(done)));
-            Ok(ucrux_ucp_sink(Sink::Callback(callback)))
+            let callback = Callback::new(
+                #[inline(always)]
+                move |done| callback(arg, &ucrux_ucp_completion::of(done)),
+            );
+            Ok(ucrux_ucp_sink {
+                callback,
+                queue: None,
+            })
         })
     })
 }
@@ -134,7 +120,11 @@ pub extern "C" fn ucrux_ucp_sink_create_queue(
 ) -> ucrux_status {
     call(|| {
         create(out, || {
-            Ok(ucrux_ucp_sink(Sink::Queue(CompletionQueue::new(capacity))))
+            let queue = CompletionQueue::new(capacity);
+            Ok(ucrux_ucp_sink {
+                callback: queue.clone().into(),
+                queue: Some(queue),
+            })
         })
     })
 }
@@ -146,7 +136,7 @@ pub unsafe extern "C" fn ucrux_ucp_sink_pop(
     out: *mut ucrux_ucp_completion,
 ) -> ucrux_status {
     call(|| {
-        let Sink::Queue(queue) = &given(sink, "sink")?.0 else {
+        let Some(queue) = &given(sink, "sink")?.queue else {
             return Err(invalid("the sink is a callback, not a queue"));
         };
         if queue.is_empty() {
@@ -154,7 +144,7 @@ pub unsafe extern "C" fn ucrux_ucp_sink_pop(
         }
         let oldest = || {
             Ok(ucrux_ucp_completion::of(
-                &mut queue.pop().expect("the queue is not empty"),
+                queue.pop().expect("the queue is not empty"),
             ))
         };
         // SAFETY: the header's contract on pointers.

@@ -29,6 +29,10 @@ impl Handle for ucrux_ucp_worker {
     fn engine(&self) -> &Engine<Worker> {
         &self.0
     }
+
+    fn is_in_progress(&self, worker: &Worker) -> bool {
+        worker.is_in_callback()
+    }
 }
 
 /// How a worker is made.
@@ -137,7 +141,7 @@ pub unsafe extern "C" fn ucrux_ucp_worker_counter(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_worker_progress(worker: *mut ucrux_ucp_worker) -> i32 {
     // SAFETY: the header's contract on pointers.
-    unsafe { engine::progress(worker, Worker::progress) }
+    unsafe { engine::progress(worker, |_, worker| worker.progress()) }
 }
 
 /// The descriptor that arming prepares, or a negative status. Only poll it for reading.

@@ -1,6 +1,6 @@
 //! Workers.
 
-use std::{ffi::c_int, mem::MaybeUninit, os::fd::AsRawFd};
+use std::{cell::Cell, ffi::c_int, mem::MaybeUninit, os::fd::AsRawFd};
 
 use ucrux::uct::Worker;
 
@@ -13,14 +13,21 @@ use crate::{
 };
 
 /// One thread's progress engine. Callbacks run only in its progress calls, and when it is destroyed.
-pub struct ucrux_uct_worker(Engine<Worker>);
+pub struct ucrux_uct_worker {
+    engine: Engine<Worker>,
+    is_in_progress: Cell<bool>,
+}
 
 impl Handle for ucrux_uct_worker {
     type Worker = Worker;
 
     #[inline]
     fn engine(&self) -> &Engine<Worker> {
-        &self.0
+        &self.engine
+    }
+
+    fn is_in_progress(&self, _: &Worker) -> bool {
+        self.is_in_progress.get()
     }
 }
 
@@ -33,7 +40,10 @@ pub extern "C" fn ucrux_uct_worker_create(
     call(|| {
         create(out, || {
             let worker = Worker::new(&given(context, "context")?.0)?;
-            Ok(ucrux_uct_worker(Engine::new(worker)))
+            Ok(ucrux_uct_worker {
+                engine: Engine::new(worker),
+                is_in_progress: Cell::new(false),
+            })
         })
     })
 }
@@ -51,7 +61,14 @@ pub unsafe extern "C" fn ucrux_uct_worker_destroy(worker: *mut ucrux_uct_worker)
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_uct_worker_progress(worker: *mut ucrux_uct_worker) -> i32 {
     // SAFETY: the header's contract on pointers.
-    unsafe { engine::progress(worker, Worker::progress) }
+    unsafe {
+        engine::progress(worker, |handle, worker| {
+            let was = handle.is_in_progress.replace(true);
+            let work = worker.progress();
+            handle.is_in_progress.set(was);
+            work
+        })
+    }
 }
 
 /// The descriptor that arming prepares, or a negative status. Only poll it for reading.

@@ -191,7 +191,7 @@ impl Route {
         let reporter = Rc::new(reporter);
         let [loud, quiet] = [true, false].map(|is_loud| {
             let reporter = Rc::clone(&reporter);
-            Callback::in_place(move |completion| reporter.complete(completion, is_loud))
+            Callback::new(move |completion| reporter.complete(&completion, is_loud))
         });
         Self {
             reporter,

@@ -55,6 +55,7 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(crate) fn open(domain: Domain, host: Host) -> Result<Self, SetupError> {
+        host.use_send_windows();
         let poller = Rc::new(Poller::new()?);
         let address = IfaceAddress::generate(&domain.locale)?;
         let loans = domain.single_copy.then(Table::open).transpose()?;
@@ -146,16 +147,6 @@ impl Driver {
         self.step(id, Outbound::fetch_welcome);
         let table = self.loans.as_ref().ok_or(Error::Unsupported)?;
         self.endpoints[id].cma((self.address.name, table))
-    }
-
-    /// Out of line, so that an idle poll saves no registers.
-    #[inline(never)]
-    fn poll_in_full(&mut self, inbox: &mut Inbox) -> usize {
-        if !self.waiting.is_empty() {
-            self.wake_waiting();
-        }
-        self.inbound.poll(inbox);
-        0
     }
 
     #[inline(never)]
@@ -287,10 +278,14 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        if self.waiting.is_empty() && self.inbound.poll_quickly(inbox) {
-            return 0;
+        if !self.waiting.is_empty() {
+            self.wake_waiting();
         }
-        self.poll_in_full(inbox)
+        self.inbound.poll(inbox);
+        if inbox.room() == Inbox::CAPACITY && self.waiting.is_empty() {
+            self.inbound.watch();
+        }
+        0
     }
 
     fn needs_finish_poll(&self) -> bool {

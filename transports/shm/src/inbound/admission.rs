@@ -94,7 +94,6 @@ impl Inbound {
             ring,
         }: Unwelcomed,
     ) {
-        self.cached_poll = None;
         ring.claim();
         let key = self.rings.insert(InboundRing {
             consumer: ring,

@@ -5,11 +5,12 @@ mod admission;
 mod quiet;
 
 use std::{
+    cell::Cell,
     collections::BTreeSet,
     os::fd::OwnedFd,
-    ptr::NonNull,
+    ptr::{self, NonNull},
     rc::Rc,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::atomic::AtomicU64,
 };
 
 use ahash::AHashMap;
@@ -17,7 +18,7 @@ use slab::Slab;
 use ucrux_ucs::sys::Poller;
 use ucrux_uct::{
     Counters, SetupError,
-    transport::{EndpointId, Host, Inbox},
+    transport::{Arrival, EndpointId, Host, Inbox, Watched},
 };
 
 use self::admission::Unwelcomed;
@@ -74,6 +75,21 @@ impl InboundRing {
         unsafe { inbox.push_run(run.id, first, record::footprint(run.len), run.count) };
     }
 
+    /// The [`Take`](ucrux_uct::transport::Take) of a watch on the ring at `context`.
+    unsafe fn take(context: *mut (), next: &Cell<*const AtomicU64>) -> Option<Arrival> {
+        // SAFETY: the driver has not been called since it lent the ring.
+        let ring = unsafe { &mut *context.cast::<Self>() };
+        let run = ring.consumer.take_before_credit()?;
+        ring.was_empty = false;
+        next.set(ring.consumer.next_header());
+        let payload = (ring.consumer.medium()).payload(run.position, run.offset, run.len);
+        Some(Arrival {
+            // SAFETY: it lies in the mapping.
+            start: unsafe { NonNull::new_unchecked(payload.cast()) },
+            len_and_id: run.len << u8::BITS | usize::from(run.id.get()),
+        })
+    }
+
     #[cold]
     fn count_toward_polling(&mut self, messages: u16, sleeps: u64) {
         let earlier = if self.streak.1 == sleeps {
@@ -100,17 +116,7 @@ fn rings_from(by_sender: &BTreeSet<(u64, usize)>, sender: u64) -> impl Iterator<
     entries.map(|&(_, key)| key)
 }
 
-/// The one ring in use, while it is polled and empty. It spares an idle poll the walk to its ring.
-#[derive(Clone, Copy)]
-struct CachedPoll {
-    ring: NonNull<InboundRing>,
-    header: NonNull<AtomicU64>,
-    reply_to: Option<EndpointId>,
-}
-
 pub(crate) struct Inbound {
-    /// Cleared by every method that touches a ring.
-    cached_poll: Option<CachedPoll>,
     bell: BellMemory,
     /// Polled rings, and signalled ones until they are found empty. The first has the next turn.
     to_visit: Vec<usize>,
@@ -119,7 +125,7 @@ pub(crate) struct Inbound {
     by_sender: BTreeSet<(u64, usize)>,
     max_poll: u16,
     credit_is_due: bool,
-    /// Whether a ring has carried anything since the last sweep.
+    /// Whether a poll has found anything since the last sweep.
     needs_sweep: bool,
     sleeps: u64,
     barrier: Option<HeavyBarrier>,
@@ -145,7 +151,6 @@ impl Inbound {
     ) -> Result<Self, SetupError> {
         let (bell, bell_file) = BellMemory::create()?;
         Ok(Self {
-            cached_poll: None,
             bell,
             to_visit: Vec::new(),
             rings: Slab::new(),
@@ -168,14 +173,13 @@ impl Inbound {
 
     /// Notes the endpoint on which messages from the interface named `peer` are likely answered.
     pub(crate) fn learn_way_back(&mut self, peer: u64, endpoint: EndpointId) {
-        self.cached_poll = None;
         self.ways_back.insert(peer, endpoint);
         for key in rings_from(&self.by_sender, peer) {
             self.rings[key].reply_to = Some(endpoint);
         }
     }
 
-    /// InboundRings may keep the stale id, since it is only ever a hint.
+    /// Rings may keep the stale id, since it is only ever a hint.
     pub(crate) fn forget_way_back(&mut self, peer: u64) {
         self.ways_back.remove(&peer);
     }
@@ -188,7 +192,6 @@ impl Inbound {
 
     /// Handles a wake-up or a hang-up on a ring's socket.
     pub(crate) fn socket_ready(&mut self, key: usize) {
-        self.cached_poll = None;
         let Some(ring) = self.rings.get_mut(key) else {
             return;
         };
@@ -199,45 +202,35 @@ impl Inbound {
         self.enlist(key);
     }
 
-    /// Does the whole poll in the two cases that latency depends on: nothing has arrived, or one
-    /// message ends the silence of the only ring in use. Otherwise it does nothing, and says so.
-    #[inline(always)]
-    pub(crate) fn poll_quickly(&mut self, inbox: &mut Inbox) -> bool {
-        if self.bell.is_rung() {
-            return false;
-        }
-        let Some(CachedPoll {
-            mut ring,
-            header,
-            reply_to,
-        }) = self.cached_poll
-        else {
-            return self.to_visit.is_empty();
+    /// After a poll that found nothing, has the core watch the bell and the only polled ring. With
+    /// more of those, each progress call polls.
+    pub(crate) fn watch(&mut self) {
+        static NO_RING: AtomicU64 = AtomicU64::new(0);
+        let mut watched = Watched {
+            next: &NO_RING,
+            other: self.bell.rung(),
+            take: |_, _| None,
+            context: ptr::null_mut(),
         };
-        // SAFETY: whatever moves or drops a ring clears the cached poll first.
-        if unsafe { header.as_ref() }.load(Ordering::Relaxed) == 0 {
-            return true;
-        }
-        if let Some(endpoint) = reply_to {
-            self.host.expect_reply(endpoint);
-        }
-        self.cached_poll = None;
-        // SAFETY: as above; and `self` is borrowed mutably, so nothing else refers to the ring.
-        let ring = unsafe { ring.as_mut() };
-        ring.was_empty = false;
-        let Some(run) = ring.consumer.take(1) else {
-            return false;
+        let reply_to = match self.to_visit[..] {
+            [] => None,
+            [key] => {
+                let ring = &mut self.rings[key];
+                let reply_to = ring.reply_to;
+                (watched.next, watched.take) = (ring.consumer.next_header(), InboundRing::take);
+                watched.context = ptr::from_mut(ring).cast();
+                reply_to
+            }
+            _ => return,
         };
-        ring.lend(run, inbox);
-        self.credit_is_due |= ring.consumer.credit_is_due();
-        self.needs_sweep = true;
-        true
+        // SAFETY: only a call to the driver moves or drops a ring or the bell, and for the message
+        // see `InboundRing::lend`.
+        unsafe { self.host.watch(watched, reply_to) };
     }
 
     /// Lends arrived messages to `inbox`, a fair share from each ring.
     #[inline]
     pub(crate) fn poll(&mut self, inbox: &mut Inbox) {
-        self.cached_poll = None;
         if self.credit_is_due {
             self.return_credit();
         }
@@ -279,17 +272,7 @@ impl Inbound {
             false => FIRST_SHARE,
         };
         if taken == 0 {
-            let stays = ring.polled && !ring.consumer.is_corrupt();
-            if stays && self.to_visit.len() == 1 {
-                let (header, reply_to) = (ring.consumer.next_header().into(), ring.reply_to);
-                let ring = ring.into();
-                self.cached_poll = Some(CachedPoll {
-                    ring,
-                    header,
-                    reply_to,
-                });
-            }
-            return stays;
+            return ring.polled && !ring.consumer.is_corrupt();
         }
         self.credit_is_due |= ring.consumer.credit_is_due();
         self.needs_sweep = true;
@@ -351,7 +334,6 @@ impl Inbound {
         let Some(key) = rings_from(&self.by_sender, sender).find(has_message) else {
             return false;
         };
-        self.cached_poll = None;
         self.enlist(key);
         true
     }

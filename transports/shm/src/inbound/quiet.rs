@@ -12,19 +12,24 @@ pub(crate) enum Sleep {
     Soundly,
 }
 
+fn is_silent(ring: &InboundRing) -> bool {
+    ring.swept_at == ring.consumer.position()
+}
+
 impl Inbound {
     pub(crate) fn needs_sweep(&self) -> bool {
-        self.needs_sweep
+        // A watch takes messages without a poll.
+        self.needs_sweep || (self.to_visit.iter()).any(|&key| !is_silent(&self.rings[key]))
     }
 
     /// Returns all credit, so that senders can free quiet rings, and stops polling rings that were
     /// silent since the last sweep. One is kept if no other is in use: a lone peer costs no more
     /// than the bell does.
     pub(crate) fn sweep(&mut self) {
-        if !std::mem::take(&mut self.needs_sweep) {
+        if !self.needs_sweep() {
             return;
         }
-        let is_silent = |ring: &InboundRing| ring.swept_at == ring.consumer.position();
+        self.needs_sweep = false;
         let polled = || self.rings.iter().filter(|(_, ring)| ring.polled);
         let kept = polled()
             .all(|(_, ring)| is_silent(ring))
@@ -40,7 +45,6 @@ impl Inbound {
 
     /// Makes the chosen polled rings signalled. They stay listed, which gives them their last look.
     fn stop_polling(&mut self, chosen: impl Fn(usize, &InboundRing) -> bool) -> bool {
-        self.cached_poll = None;
         let is_chosen = |key, ring: &InboundRing| ring.polled && chosen(key, ring);
         let mut any = false;
         for &key in &self.to_visit {

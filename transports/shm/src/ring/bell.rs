@@ -29,6 +29,11 @@ impl<W: Word> Bell<W> {
         sleep != 0 && std::mem::replace(last_sleep, sleep) != sleep
     }
 
+    /// The word that is zero unless it is rung.
+    pub(crate) fn rung(&self) -> &W {
+        &self.rung.0
+    }
+
     #[inline]
     pub(crate) fn is_rung(&self) -> bool {
         self.rung.0.load(Relaxed) != 0

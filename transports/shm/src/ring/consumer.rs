@@ -8,6 +8,7 @@ use ucrux_uct::AmId;
 use super::{
     FETCHED_EARLY, Medium, SPACED, attention, footprint, payload_offset,
     record::{Word, decode},
+    widest_footprint,
 };
 
 /// Credit returns in this many parts per lap, so the line that carries it rarely changes hands.
@@ -68,8 +69,12 @@ impl<M: Medium> Consumer<M> {
     /// producer refills one part of the ring while this side reads another.
     #[inline(always)]
     pub(crate) fn take(&mut self, most: u16) -> Option<Run> {
-        // The length is read once, so a peer cannot change it after the check.
-        let header = self.next_header().load(Acquire);
+        self.take_run(self.next_header().load(Acquire), most)
+    }
+
+    /// `header` is read only once, so a peer cannot change its length after the check.
+    #[inline(always)]
+    fn take_run(&mut self, header: u64, most: u16) -> Option<Run> {
         let (id, len) = decode(header);
         if header == 0 || len > self.medium.geometry().max_message() {
             return None;
@@ -102,8 +107,16 @@ impl<M: Medium> Consumer<M> {
         })
     }
 
+    /// Takes one record, unless that might make credit due.
+    #[inline(always)]
+    pub(crate) fn take_before_credit(&mut self) -> Option<Run> {
+        let header = self.next_header().load(Acquire);
+        let end = self.position + widest_footprint(decode(header).1);
+        (end < self.credit_at).then(|| self.take_run(header, 1))?
+    }
+
     /// Lets the first lines of a lone message travel while its handler is found.
-    #[inline(never)]
+    #[inline(always)]
     fn fetch(&self, start: u64, len: usize) {
         let end = start + len.min(FETCHED_EARLY / 2) as u64;
         (start..end)
