@@ -10,7 +10,7 @@ use std::{
 
 use ucrux::{
     ucp::{self, CompletionQueue, Notify, Selector},
-    uct::{Completion, Result},
+    uct::{Capabilities, Completion, Result},
 };
 use ucrux_gtest::{Progress, Stream, Target, heap_bytes};
 
@@ -52,8 +52,8 @@ fn main() -> ExitCode {
                 if arguments == [row] {
                     load(&target(transport, device), size.parse().expect("a number"));
                 }
-            } else if row != "self/peers"
-                && (arguments.is_empty() || arguments.iter().any(|it| row.contains(it)))
+            } else if (arguments.is_empty() || arguments.iter().any(|it| row.contains(it)))
+                && (name != "peers" || has_peers(&target(transport, device)))
             {
                 let (usual, tenfold) = (count(&row, size), count(&row, 10 * size));
                 let [time, heap] = [0, 1].map(|index| tenfold[index] / usual[index]);
@@ -69,8 +69,10 @@ fn main() -> ExitCode {
 }
 
 fn target(transport: &str, device: &str) -> Target {
-    let devices = if device == "memory" { "lo" } else { device };
-    Target::new(transport, device)
+    let target = Target::new(transport, device);
+    let is_network = target.open_md(&target.context()).device().is_network;
+    let devices = if is_network { device } else { "lo" };
+    target
         .with("TLS", transport)
         .with("NET_DEVICES", devices)
         .with("RNDV_THRESH", "1k")
@@ -80,6 +82,11 @@ fn target(transport: &str, device: &str) -> Target {
         .with("RC_KEEPALIVE_INTERVAL", "inf")
         .with("RC_LINGER", 0)
         .with("TCP_LINGER", 0)
+}
+
+/// Whether the transport reaches any worker but its own.
+fn has_peers(target: &Target) -> bool {
+    (target.attributes().capabilities).contains(Capabilities::INTER_PROCESS)
 }
 
 /// The instructions and the heap that a row takes at `size`.
@@ -185,7 +192,7 @@ fn parties(target: &Target, count: u64) -> Vec<Party> {
 
 /// Messages of `len` bytes, which are received in the opposite order, `early` or late.
 fn reversed(target: &Target, count: u64, len: usize, early: bool) {
-    let both = &parties(target, if target.transport() == "self" { 1 } else { 2 })[..];
+    let both = &parties(target, if has_peers(target) { 2 } else { 1 })[..];
     let (sender, receiver) = (&both[0].0, &both[both.len() - 1].0);
     let endpoint = sender.connect(&receiver.address()).unwrap();
     both.retry(|| endpoint.inject(u64::MAX, &[])).unwrap();

@@ -1,5 +1,7 @@
 //! Which processors a process runs on.
 
+use std::fs;
+
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{Failure, Result};
@@ -18,7 +20,23 @@ pub fn pin(cpus: &[usize]) -> Result<()> {
     })
 }
 
-pub(crate) fn allowed_cpus() -> Result<Vec<usize>> {
+/// Two CPUs that this thread may use, on different cores if there are any. Threads of one core share
+/// its caches and its time.
+pub fn choose_cpus() -> Result<[usize; 2]> {
+    let allowed = allowed_cpus()?;
+    let core_of = |cpu: usize| {
+        fs::read(format!(
+            "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings"
+        ))
+        .ok()
+    };
+    let first = allowed.first().copied().unwrap_or(0);
+    let others = || allowed.iter().copied().skip(1);
+    let apart = others().find(|&cpu| core_of(cpu) != core_of(first));
+    Ok([first, apart.or(others().next()).unwrap_or(first)])
+}
+
+fn allowed_cpus() -> Result<Vec<usize>> {
     let set = sched_getaffinity(None).map_err(|error| Failure::os("list the CPUs", error))?;
     Ok((0..CpuSet::MAX_CPU)
         .filter(|&cpu| set.is_set(cpu))

@@ -13,7 +13,7 @@ use crate::{Failure, Result};
 /// The tag of a message that acknowledges others.
 pub const ACK_TAG: u64 = 1;
 /// The tag of the standing receive, which nobody sends.
-const SHUTDOWN_TAG: u64 = 2;
+pub(crate) const SHUTDOWN_TAG: u64 = 2;
 
 /// A payload is made of words of this many bytes.
 pub const WORD: usize = size_of::<u64>();
@@ -22,6 +22,38 @@ pub const WORD: usize = size_of::<u64>();
 #[inline]
 pub fn tag(number: u64) -> u64 {
     (number % 4) << 40 | (8 + number % 8)
+}
+
+/// A buffer of `size` bytes. They are not zeroes, whose pages would be mapped only at first use.
+pub(crate) fn new_buffer(size: usize) -> Vec<u8> {
+    vec![u8::MAX; size]
+}
+
+/// Writes the words that count up from `first`.
+#[inline]
+pub(crate) fn fill(bytes: &mut [u8], first: u64) {
+    for (word, value) in bytes.as_chunks_mut::<WORD>().0.iter_mut().zip(first..) {
+        *word = value.to_le_bytes();
+    }
+}
+
+/// Checks that there are `size` bytes, in words that count up from `first`.
+#[inline]
+pub(crate) fn check(bytes: &[u8], size: usize, first: u64) -> Result<()> {
+    // Without an early exit, the loop becomes vector code.
+    let words = bytes.as_chunks::<WORD>().0.iter().zip(first..);
+    let wrong_bits = words.fold(0, |wrong, (word, value)| {
+        wrong | (u64::from_le_bytes(*word) ^ value)
+    });
+    match wrong_bits == 0 && bytes.len() == size {
+        true => Ok(()),
+        false => Err(wrong_payload(first)),
+    }
+}
+
+#[cold]
+fn wrong_payload(number: u64) -> Failure {
+    Failure::new(format_args!("message {number} has the wrong payload"))
 }
 
 /// Posts the receive that an application keeps for a rare message, which all others must get past.
@@ -114,8 +146,7 @@ pub struct Messages<S> {
 impl<S: Sink> Messages<S> {
     /// With a slot for each of `sizes`, which are whole numbers of words.
     pub fn new(sizes: impl IntoIterator<Item = usize>) -> Self {
-        // Not zeroes, whose pages would be mapped only when they are first used.
-        let slots = sizes.into_iter().map(|size| vec![u8::MAX; size].into());
+        let slots = sizes.into_iter().map(|size| new_buffer(size).into());
         let buffers = Rc::new(Buffers {
             slots: slots.collect(),
             lent: Cell::new(0),
@@ -129,9 +160,7 @@ impl<S: Sink> Messages<S> {
     #[inline]
     pub fn send(&self, to: &EndpointRef, tag: u64, slot: usize, first: u64) -> Result<(), Error> {
         let mut bytes = self.buffers.lend(slot);
-        for (word, value) in bytes.as_chunks_mut::<WORD>().0.iter_mut().zip(first..) {
-            *word = value.to_le_bytes();
-        }
+        fill(&mut bytes, first);
         Ok(to.send(tag, bytes, self.sink.notify(slot))?)
     }
 
@@ -160,21 +189,24 @@ impl<S: Sink> Messages<S> {
     pub fn check(&self, slot: usize, size: usize, first: u64) -> Result<()> {
         let slot = &self.buffers.slots[slot];
         let bytes = slot.take();
-        // Without an early exit, the loop becomes vector code.
-        let words = bytes.as_chunks::<WORD>().0.iter().zip(first..);
-        let wrong_bits = words.fold(0, |wrong, (word, value)| {
-            wrong | (u64::from_le_bytes(*word) ^ value)
-        });
-        let is_right = wrong_bits == 0 && bytes.len() == size;
+        let outcome = check(&bytes, size, first);
         slot.set(bytes);
-        match is_right {
-            true => Ok(()),
-            false => Err(wrong_payload(first)),
-        }
+        outcome
     }
 }
 
-#[cold]
-fn wrong_payload(number: u64) -> Failure {
-    Failure::new(format_args!("message {number} has the wrong payload"))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_damaged_or_short_payload_is_caught() {
+        let mut bytes = new_buffer(64);
+        fill(&mut bytes, 7);
+        assert!(check(&bytes, 64, 7).is_ok());
+        assert!(check(&bytes, 64, 8).is_err());
+        assert!(check(&bytes[..56], 64, 7).is_err());
+        bytes[63] ^= 1;
+        assert!(check(&bytes, 64, 7).is_err());
+    }
 }

@@ -2,7 +2,7 @@
 //!
 //! [`perf`] runs one test between a server and a client. [`suite`] runs many, by starting
 //! `ucrux perf` or `ucx_perftest` as pairs of processes. [`plot`] draws the results. [`app`] is
-//! the traffic of an ordinary application.
+//! the traffic of an ordinary application, which the first rows time.
 
 mod affinity;
 pub mod app;
@@ -11,5 +11,5 @@ pub mod perf;
 pub mod plot;
 pub mod suite;
 
-pub use affinity::pin;
+pub use affinity::{choose_cpus, pin};
 pub use failure::{Failure, Result};

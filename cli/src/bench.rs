@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io,
+    io, iter,
     num::NonZeroUsize,
     path::{Path, PathBuf},
     time::Duration,
@@ -14,18 +14,19 @@ use ucrux_bench::{
     Failure, Result,
     perf::Speed,
     plot,
-    suite::{self, Comparison, Metric, Program, Route, Row},
+    suite::{self, Calls, Comparison, Metric, Program, Route, Row, Ucx},
 };
 
 use crate::output::{Status, print_json, print_line, print_table, quantity};
 
 /// The survey shares this time among its rows, which leaves room for each to overrun.
 const SURVEY_TIME: Duration = Duration::from_secs(18);
+const PAIRS: NonZeroUsize = NonZeroUsize::new(21).unwrap();
 const JSON_VERSION: u32 = 1;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Run only the rows whose names contain one of these, such as shm, rate or shm_lat
+    /// Run only the rows whose names contain one of these, such as app, rate or shm_lat
     #[arg(value_name = "ROW")]
     filters: Vec<String>,
     /// Compare with another library, or on a GPU with plain CUDA calls
@@ -34,17 +35,17 @@ pub(crate) struct Args {
     /// The ucx_perftest to compare with [default: the one on PATH]
     #[arg(long, value_name = "PATH", requires = "vs")]
     ucx_perftest: Option<PathBuf>,
-    /// Pairs of runs in each row of a comparison [default: 21, or 5 at each size of a plot]
-    #[arg(long, requires = "vs")]
-    pairs: Option<NonZeroUsize>,
-    /// Read the clock after every operation of a stream, as ucx_perftest does
-    #[arg(long)]
-    time_each: bool,
+    /// Pairs of runs in each row of a comparison
+    #[arg(long, requires = "vs", default_value_t = PAIRS)]
+    pairs: NonZeroUsize,
+    /// Read the clock as often as ucx_perftest does; accepted, and always so
+    #[arg(long = "time-each")]
+    _time_each: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Also draw latency and bandwidth against message size; with --vs ucx, compare at every size
-    /// instead of on the rows with targets
+    /// Also draw latency and bandwidth against message size; with --vs ucx, compare the app rows at
+    /// every size instead
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 }
@@ -61,7 +62,7 @@ type Outcome<T> = (Row, Result<T>);
 impl Args {
     pub(crate) fn run(self) -> Result<()> {
         let context = crate::context()?;
-        let ucrux = Program::ucrux(self.time_each)?;
+        let ucrux = Program::ucrux()?;
         match self.vs {
             None => self.survey(&context, &ucrux),
             Some(Peer::Ucx) if self.plot.is_some() => self.compare_sizes(&ucrux),
@@ -85,31 +86,29 @@ impl Args {
             print_json(&self.json_document(ucrux, rows))?;
         } else {
             print_line(format_args!("{}\n", title(ucrux)))?;
-            let mut table = vec![words(["row", "size", "result", "", "ucrux perf flags"])];
+            let mut table = vec![words([
+                "row",
+                "size",
+                "result",
+                "calls",
+                "ucrux perf flags",
+            ])];
             table.extend(outcomes.iter().map(|(row, speed)| {
                 let result = speed.as_ref().map_or("failed".into(), |s| figure(row, *s));
-                let note = if row.emulated { "emulated" } else { "" };
+                let note = if row.emulated { ", emulated" } else { "" };
                 words([
                     &row.name,
                     &format!("{} B", row.size),
                     &result,
-                    note,
+                    &format!("{}{note}", row.calls()),
                     &row.command_line(),
                 ])
             }));
             print_table(&table, 1..3)?;
-            if outcomes.iter().any(|(row, _)| row.emulated) {
-                print_line(
-                    "\nAn emulated device is software. Its figures say nothing about hardware.",
-                )?;
-            }
+            print_legend(&outcomes)?;
         }
         first_failure(&outcomes)?;
-        routes.retain(|route| {
-            let rows = suite::survey_rows(std::slice::from_ref(route));
-            rows.iter()
-                .any(|row| row.name.starts_with(route.transport) && self.wants(row))
-        });
+        routes.retain(|route| route.rows().any(|row| self.wants(&row)));
         self.plot(ucrux, &routes)
     }
 
@@ -146,10 +145,10 @@ impl Args {
         let mut rows = suite::comparison_rows();
         rows.retain(|row| row.is_available(context));
         let rows = self.choose(rows)?;
-        let ucx = Program::ucx(self.ucx_perftest.as_deref())?;
-        let pairs = self.pairs();
+        let ucx = Ucx::find(self.ucx_perftest.as_deref())?;
+        let (programs, pairs) = ([ucrux, &ucrux.on(&ucx)], self.pairs.get());
         let outcomes = each_row(rows, |row, show| {
-            suite::compare([ucrux, &ucx], row, pairs, |pair| {
+            suite::compare(programs, row, pairs, |pair| {
                 show(&format!(", pair {} of {pairs}", pair + 1));
             })
         });
@@ -159,10 +158,10 @@ impl Args {
     fn report_against_ucx(
         &self,
         ucrux: &Program,
-        ucx: &Program,
+        ucx: &Ucx,
         outcomes: &[Outcome<Comparison>],
     ) -> Result<()> {
-        let (version, pairs) = (ucx.ucx_version(), self.pairs());
+        let (version, pairs) = (ucx.version(), self.pairs.get());
         if self.json {
             let mut document =
                 self.json_document(ucrux, json_rows(outcomes, |it| json_comparison("ucx", it)));
@@ -177,20 +176,14 @@ impl Args {
             version.as_deref().unwrap_or("of unknown version"),
             ucx.path().display(),
         ))?;
-        print_comparison("UCX", outcomes)?;
-        print_line(match self.time_each {
-            true => "Both programs read the clock after every send.",
-            false => {
-                "In a stream UCX reads the clock after every send, and ucrux does not, which \
-                      favours\nucrux where a send takes nanoseconds. --time-each makes them equal."
-            }
-        })?;
+        print_comparison("UCX", outcomes, true)?;
+        print_legend(outcomes)?;
         first_failure(outcomes)
     }
 
     fn compare_with_cuda(&self, context: &Context, ucrux: &Program) -> Result<()> {
         let rows = self.choose(suite::gpu_comparison_rows())?;
-        let (gpu, pairs) = (suite::gpu_name()?, self.pairs());
+        let (gpu, pairs) = (suite::gpu_name()?, self.pairs.get());
         let outcomes = each_row(rows, |row, _| suite::compare_with_cuda(context, row, pairs));
         if self.json {
             let rows = json_rows(&outcomes, |it| json_comparison("cuda", it));
@@ -203,7 +196,7 @@ impl Args {
         print_line(format_args!(
             "ucrux against plain CUDA calls on {gpu}, {pairs} alternating pairs of runs\n"
         ))?;
-        print_comparison("CUDA", &outcomes)?;
+        print_comparison("CUDA", &outcomes, false)?;
         for (row, _) in &outcomes {
             print_line(format_args!(
                 "{} moves {} B, against {}.",
@@ -217,11 +210,12 @@ impl Args {
 
     fn compare_sizes(&self, ucrux: &Program) -> Result<()> {
         let rows = self.choose(suite::swept_rows())?;
-        let (ucx, pairs) = (Program::ucx(self.ucx_perftest.as_deref())?, self.pairs());
+        let ucx = Ucx::find(self.ucx_perftest.as_deref())?;
+        let (programs, pairs) = ([ucrux, &ucrux.on(&ucx)], self.pairs.get());
         self.check_plot_path()?;
         let status = Status;
         let show = |row: &Row| status.show(format_args!("{} at {} bytes", row.name, row.size));
-        let series = (rows.iter()).map(|row| suite::compare_sizes([ucrux, &ucx], row, pairs, show));
+        let series = (rows.iter()).map(|row| suite::compare_sizes(programs, row, pairs, show));
         let series = series.collect::<Result<Vec<_>>>()?;
         drop(status);
         self.write_plot(|path| fs::write(path, plot::svg(&suite::comparison_charts(&series))))?;
@@ -229,11 +223,6 @@ impl Args {
             (points.iter()).map(|(size, comparison)| (row.with_size(*size), Ok(*comparison)))
         });
         self.report_against_ucx(ucrux, &ucx, &outcomes.collect::<Vec<_>>())
-    }
-
-    fn pairs(&self) -> usize {
-        let usual = if self.plot.is_some() { 5 } else { 21 };
-        self.pairs.map_or(usual, NonZeroUsize::get)
     }
 
     fn wants(&self, row: &Row) -> bool {
@@ -263,7 +252,7 @@ impl Args {
             "format": JSON_VERSION,
             "version": env!("CARGO_PKG_VERSION"),
             "cpus": ucrux.cpus(),
-            "time_each": self.time_each,
+            "time_each": true,
             "rows": rows,
         })
     }
@@ -316,7 +305,36 @@ fn figure(row: &Row, speed: Speed) -> String {
     }
 }
 
-fn print_comparison(peer: &str, outcomes: &[Outcome<Comparison>]) -> Result<()> {
+/// Explains the kinds of row that a table has.
+fn print_legend<T>(outcomes: &[Outcome<T>]) -> Result<()> {
+    let has = |kind: &dyn Fn(&Row) -> bool| outcomes.iter().any(|(row, _)| kind(row));
+    let notes = [
+        (
+            has(&Row::is_application),
+            "app_*      An ordinary program: varying tags, a standing receive, payloads written and checked.",
+        ),
+        (
+            has(&|row| row.calls() == Calls::Ordinary),
+            "ordinary   Tagged sends and receives, each with a completion.",
+        ),
+        (
+            has(&|row| row.calls() == Calls::Inject),
+            "inject     Special calls of ucrux, which have no completions: inject and try_recv.",
+        ),
+        (
+            has(&|row| row.calls() == Calls::Transport),
+            "transport  Special calls: those of the transport layer, which match no tags.",
+        ),
+        (
+            has(&|row| row.emulated),
+            "emulated   The device is software. Its figures say nothing about hardware.",
+        ),
+    ];
+    print_line("")?;
+    (notes.iter().filter(|(applies, _)| *applies)).try_for_each(|(_, note)| print_line(note))
+}
+
+fn print_comparison(peer: &str, outcomes: &[Outcome<Comparison>], show_calls: bool) -> Result<()> {
     let heading = [
         "row",
         "size",
@@ -330,7 +348,17 @@ fn print_comparison(peer: &str, outcomes: &[Outcome<Comparison>]) -> Result<()> 
     ];
     let mut table = vec![words(heading)];
     table.extend(outcomes.iter().map(comparison_cells));
-    print_table(&table, 1..8)?;
+    if show_calls {
+        let calls = outcomes.iter().map(|(row, _)| row.calls().to_string());
+        for (cells, calls) in table
+            .iter_mut()
+            .zip(iter::once("calls".into()).chain(calls))
+        {
+            cells.insert(1, calls);
+        }
+    }
+    let size_column = 1 + usize::from(show_calls);
+    print_table(&table, size_column..size_column + 7)?;
     print_line("\nThe ratio is the median of the pairs' ratios. Above 1, ucrux is faster.")
 }
 
@@ -369,6 +397,7 @@ fn json_rows<T>(outcomes: &[Outcome<T>], figures: impl Fn(&T) -> Value) -> Vec<V
         };
         value["name"] = row.name.as_str().into();
         value["flags"] = row.command_line().into();
+        value["calls"] = row.calls().to_string().into();
         value["size"] = row.size.into();
         value["emulated"] = row.emulated.into();
         if let Some(target) = row.target {

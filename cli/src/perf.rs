@@ -1,6 +1,10 @@
 //! `ucrux perf`.
 
-use std::net::IpAddr;
+use std::{
+    io::{self, Write},
+    net::IpAddr,
+    path::PathBuf,
+};
 
 use ucrux::uct::Context;
 use ucrux_bench::{
@@ -13,6 +17,7 @@ use crate::output::print_line;
 /// `ucx_perftest` calls this a megabyte.
 const MIB: f64 = (1 << 20) as f64;
 const MICROSECONDS: f64 = 1e6;
+const INJECT_NOTE: &str = "with special calls that have no completions (--inject)";
 
 #[derive(clap::Args)]
 #[command(after_help = list_tests(), args_override_self = true)]
@@ -86,9 +91,15 @@ pub(crate) struct Args {
     /// Check the data that arrives, which slows the test
     #[arg(long)]
     verify: bool,
-    /// Read the clock after every operation of a stream, as ucx_perftest does
+    /// In tag and ucp tests, use the inject calls and try_recv, which have no completions
     #[arg(long)]
-    time_each: bool,
+    inject: bool,
+    /// Run an app test on this UCX library instead of on ucrux; both sides need it
+    #[arg(long, value_name = "PATH")]
+    libucp: Option<PathBuf>,
+    /// Read the clock as often as ucx_perftest does; accepted, and always so
+    #[arg(long = "time-each")]
+    _time_each: bool,
     /// As the server, listen at this address only
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["server", "loopback"])]
     listen: Option<IpAddr>,
@@ -105,6 +116,10 @@ impl Args {
         let params = self.params()?;
         params.validate()?;
         let context = crate::context()?;
+        // The CSV is `ucx_perftest`'s, and has no place for this.
+        if self.csv && self.inject {
+            let _ = writeln!(io::stderr(), "note: these figures are {INJECT_NOTE}");
+        }
         // The heading waits for the first figures, so that a failed set-up prints only its error.
         let mut heading = Some(self.heading(&context, &params));
         let observer = &mut |report: &Report<'_>| {
@@ -126,7 +141,7 @@ impl Args {
             "Waiting for a client on {}",
             server.address()?
         ))?;
-        server.serve(context, |params| {
+        server.serve(context, self.libucp.clone(), |params| {
             print_line(format_args!("Running {}", describe(context, params)))
         })
     }
@@ -148,7 +163,8 @@ impl Args {
         params.wildcard = self.wildcard;
         params.sleep = self.wait_mode == "sleep";
         params.verify = self.verify;
-        params.time_each = self.time_each;
+        params.inject = self.inject;
+        params.libucp = self.libucp.clone();
         Ok(params)
     }
 
@@ -230,6 +246,12 @@ fn describe(context: &Context, params: &Params) -> String {
     }
     if let Some(memory) = params.memory {
         text += &format!(", memory {memory}");
+    }
+    if params.inject {
+        text += &format!(", {INJECT_NOTE}");
+    }
+    if let Some(path) = &params.libucp {
+        text += &format!(", on the UCX in {}", path.display());
     }
     text + if params.verify { ", verified" } else { "" }
 }

@@ -1,14 +1,14 @@
 //! The table of tests.
 
 use super::{
-    Observer, Params,
+    Observer, Params, app,
     session::Session,
     ucp,
     uct::{self, Kind},
 };
 use crate::{Failure, Result};
 
-/// One test, named as in `ucx_perftest`.
+/// One test. All but the `app_` ones are named as in `ucx_perftest`.
 #[derive(Debug)]
 pub struct Test {
     /// What `-t` takes.
@@ -27,11 +27,14 @@ pub struct Test {
 enum Api {
     Uct(Kind),
     Ucp(ucp::Kind),
+    App,
 }
 
 /// Every test.
 #[rustfmt::skip]
 pub const TESTS: &[Test] = &[
+    ping_pong("app_lat", "an ordinary application's tagged message latency", Api::App),
+    stream("app_bw", "an ordinary application's tagged message bandwidth and rate", 1, Api::App),
     ping_pong("am_lat", "active message latency", Api::Uct(Kind::Message)),
     ping_pong("put_lat", "put latency", Api::Uct(Kind::Put)),
     ping_pong("add_lat", "atomic add latency", Api::Uct(Kind::Add)),
@@ -72,11 +75,34 @@ const fn ping_pong(name: &'static str, summary: &'static str, api: Api) -> Test 
 }
 
 impl Test {
+    /// Whether it times an [ordinary application](crate::app), and so is not in `ucx_perftest`.
+    pub fn is_application(&self) -> bool {
+        matches!(self.api, Api::App)
+    }
+
+    /// How many messages of `size` bytes an iteration counts as.
+    pub fn messages_per_iteration(&self, size: usize) -> u64 {
+        match self.api {
+            _ if self.ping_pong => 2,
+            Api::App => app::window(size) as u64,
+            _ => 1,
+        }
+    }
+
     /// Refuses the parameters that this test cannot use on any machine.
     pub(super) fn validate(&self, params: &Params) -> Result<()> {
+        let misplaced = |flag| {
+            Err(Failure::usage(format_args!(
+                "{} takes no {flag}",
+                self.name
+            )))
+        };
         match self.api {
+            Api::Uct(_) | Api::Ucp(_) if params.libucp.is_some() => misplaced("--libucp"),
+            Api::Uct(_) | Api::App if params.inject => misplaced("--inject"),
             Api::Uct(kind) => uct::validate(kind, params),
             Api::Ucp(kind) => ucp::validate(kind, self.ping_pong, params),
+            Api::App => app::validate(params),
         }
     }
 
@@ -85,6 +111,7 @@ impl Test {
         match self.api {
             Api::Uct(kind) => uct::run(kind, session, observer),
             Api::Ucp(kind) => ucp::run(kind, session, observer),
+            Api::App => app::run(session, observer),
         }
     }
 

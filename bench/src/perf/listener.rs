@@ -4,6 +4,7 @@ use std::{
     collections::VecDeque,
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    path::PathBuf,
 };
 
 use rustix::{
@@ -48,14 +49,17 @@ impl Server {
         address.map_err(|error| Failure::os("read the listening address", error))
     }
 
-    /// Waits for a client, passes its request to `announce`, and runs that one test.
+    /// Waits for a client, passes its request to `announce`, and runs that one test. `libucp` is
+    /// this side's [`Params::libucp`].
     pub fn serve(
         self,
         context: &Context,
+        libucp: Option<PathBuf>,
         announce: impl FnOnce(&Params) -> Result<()>,
     ) -> Result<()> {
-        let (channel, params) = self.accept()?;
+        let (channel, mut params) = self.accept()?;
         drop(self);
+        params.libucp = libucp;
         announce(&params)?;
         Session::new(context, &params, Role::Server, Some(channel))?.run(&mut |_| Ok(()))
     }

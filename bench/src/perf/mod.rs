@@ -4,6 +4,7 @@
 //! entry in [`TESTS`], which connects a transport and hands its loop to the session. A new family
 //! of tests needs a module like `uct`, and a line in that table for each test.
 
+mod app;
 mod catalog;
 mod clock;
 mod control;

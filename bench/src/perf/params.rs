@@ -1,6 +1,6 @@
 //! What a client asks for.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, path::PathBuf, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
@@ -40,8 +40,13 @@ pub struct Params {
     pub sleep: bool,
     /// `--verify`: whether the data is checked.
     pub verify: bool,
-    /// `--time-each`: whether a stream reads the clock after every operation.
-    pub time_each: bool,
+    /// `--inject`: whether a test of the protocol layer moves short messages with the calls that
+    /// have no completion.
+    pub inject: bool,
+    /// `--libucp`: the UCX to run an application's test on, instead of ucrux. Each side has its own:
+    /// a client must not choose what a server loads.
+    #[serde(skip)]
+    pub libucp: Option<PathBuf>,
 }
 
 impl Params {

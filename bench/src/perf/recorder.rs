@@ -69,7 +69,7 @@ impl Speed {
 /// What an iteration moves, and how many of them are timed together as a lap.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Pace {
-    pub(super) messages: u32,
+    pub(super) messages: u64,
     pub(super) size: usize,
     pub(super) lap: u64,
 }
@@ -157,7 +157,7 @@ impl<'a> Recorder<'a> {
     }
 
     fn report(&mut self, now: Mark, tick: u64) -> Result<()> {
-        let messages = f64::from(self.pace.messages);
+        let messages = self.pace.messages as f64;
         let seconds_since = |then: Mark| (now.time - then.time).as_secs_f64().max(1e-9);
         let speed_since = |then: Mark| {
             let rate = (now.next - then.next) as f64 * messages / seconds_since(then);

@@ -24,8 +24,10 @@ const TRANSPORT_GRACE: Duration = Duration::from_millis(50);
 const FAILURE_REASON_TIMEOUT: Duration = Duration::from_millis(20);
 /// As in `ucx_perftest`, the warm-up ends early once it has taken this long.
 const MAX_WARMUP: Duration = Duration::from_millis(100);
-/// A lap is about this many seconds, so that reading the clock takes under 1% of it.
-const LAP_SECONDS: f64 = 2e-6;
+/// An application does not time each message, so its tests read the clock about this often.
+const APPLICATION_LAP_SECONDS: f64 = 1e-4;
+/// The seconds that a message is expected to take, until the warm-up has told.
+const GUESSED_LATENCY: f64 = 1e-6;
 /// More iterations than any run reaches, with room above for the sums of sequence numbers.
 const ENDLESS: u64 = 1 << 62;
 
@@ -219,7 +221,7 @@ impl<'a> Session<'a> {
         if self.role == Role::Server {
             return self.follow(engine, workload);
         }
-        let (mut next, mut latency) = (1, LAP_SECONDS / 64.0);
+        let (mut next, mut latency) = (1, GUESSED_LATENCY);
         let started = Instant::now();
         // Phases double in length, so that a slow transport's warm-up can be cut short.
         while next <= self.params.warmup && started.elapsed() < MAX_WARMUP {
@@ -260,7 +262,7 @@ impl<'a> Session<'a> {
             }
         };
         let (count, last) = (sequence.end - sequence.start, sequence.end - 1);
-        let pace = self.pace(((LAP_SECONDS / latency) as u64).clamp(1, count));
+        let pace = self.pace(count, latency);
         agree_on(Frame::Start(count))?;
         let mut recorder = Recorder::start(sequence, pace, observer);
         workload.run(&mut recorder)?;
@@ -279,9 +281,8 @@ impl<'a> Session<'a> {
                 _ => return Err(out_of_step()),
             };
             self.send(&Frame::Agreed)?;
-            workload.run(&mut Recorder::start(next..end, self.pace(1), &mut |_| {
-                Ok(())
-            }))?;
+            let pace = self.pace(end - next, GUESSED_LATENCY);
+            workload.run(&mut Recorder::start(next..end, pace, &mut |_| Ok(())))?;
             let Frame::Stop = self.receive(engine)? else {
                 return Err(out_of_step());
             };
@@ -291,13 +292,18 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// A ping-pong reads the clock while a message is under way, so each round trip is a lap.
-    fn pace(&self, stream_lap: u64) -> Pace {
-        let time_each = self.test.ping_pong || self.params.time_each;
+    /// `ucx_perftest` reads the clock after every iteration, and so do the tests that it has.
+    fn pace(&self, count: u64, latency: f64) -> Pace {
+        let size = self.params.size();
+        let messages = self.test.messages_per_iteration(size);
+        let lap = match self.test.is_application() {
+            true => (APPLICATION_LAP_SECONDS / (latency * messages as f64)) as u64,
+            false => 1,
+        };
         Pace {
-            messages: if self.test.ping_pong { 2 } else { 1 },
-            size: self.params.size(),
-            lap: if time_each { 1 } else { stream_lap },
+            messages,
+            size,
+            lap: lap.clamp(1, count),
         }
     }
 }

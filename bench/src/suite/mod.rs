@@ -9,14 +9,18 @@ mod program;
 mod rows;
 mod statistics;
 mod sweep;
+mod ucx;
 
 use std::time::{Duration, Instant};
 
 pub use gpu::{compare_with_cuda, gpu_comparison_rows, gpu_name, gpu_survey_rows, serve_gpu_peer};
 pub use program::Program;
-pub use rows::{Metric, Route, Row, Target, comparison_rows, routes, survey_rows, swept_rows};
+pub use rows::{
+    Calls, Metric, Route, Row, Target, comparison_rows, routes, survey_rows, swept_rows,
+};
 pub use statistics::Quartiles;
 pub use sweep::{Series, compare_sizes, comparison_charts, sweep};
+pub use ucx::Ucx;
 
 use crate::{Result, perf::Speed};
 
@@ -28,10 +32,10 @@ const COMPARED_RUN_TIME: Duration = Duration::from_millis(150);
 /// The median speed of `row`, from as many runs as fit in `budget`.
 pub fn measure(program: &Program, row: &Row, budget: Duration) -> Result<Speed> {
     let started = Instant::now();
-    let iterations = program.iterations_for(row, RUN_TIME)?;
+    let messages = program.messages_for(row, RUN_TIME)?;
     let mut rates = Vec::new();
     while rates.is_empty() || (rates.len() < RUNS && started.elapsed() < budget) {
-        rates.push(program.run(row, iterations)?);
+        rates.push(program.run(row, messages)?);
     }
     Ok(Speed::new(Quartiles::of(rates).median, row.size))
 }
@@ -55,10 +59,10 @@ pub fn compare(
     pairs: usize,
     on_pair: impl FnMut(usize),
 ) -> Result<Comparison> {
-    let [ours, theirs] = programs.map(|program| program.iterations_for(row, COMPARED_RUN_TIME));
-    let iterations = [ours?, theirs?];
+    let [ours, theirs] = programs.map(|program| program.messages_for(row, COMPARED_RUN_TIME));
+    let messages = [ours?, theirs?];
     compare_runs(row, pairs, on_pair, |side| {
-        programs[side].run(row, iterations[side])
+        programs[side].run(row, messages[side])
     })
 }
 

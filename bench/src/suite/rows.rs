@@ -1,38 +1,58 @@
 //! What is measured: a table of cases with targets, and rows made from each transport's attributes.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use ucrux::uct::{Attributes, Capabilities, Context, Device, MemoryType};
 
+use crate::{Result, perf::Test};
 use Metric::{Bandwidth, Latency, Rate};
 
 /// A row of the comparison with UCX: its name, metric, flags, and the ratios that it must and should
-/// reach. Flags may start with `NAME=value` settings. A case without `-x` is in the survey too.
+/// reach, or zeros. Flags may start with `NAME=value` settings.
 pub(super) type Case = (&'static str, Metric, &'static str, f64, f64);
 
+/// Sends and receives with completions: an application's, and then those of `ucx_perftest`'s loops.
 #[rustfmt::skip]
-const CASES: &[Case] = &[
-    ("shm_lat",   Latency,   "-t am_lat -x posix -d memory",                  1.0,  1.1),
+const ORDINARY: &[Case] = &[
+    ("app_lat",      Latency,   "UCX_TLS=sm,self -t app_lat",                          1.05, 1.5),
+    ("app_rate",     Rate,      "UCX_TLS=sm,self -t app_bw",                           1.3,  3.0),
+    ("app_bw",       Bandwidth, "UCX_TLS=sm,self -t app_bw -s 1048576",                1.0,  1.3),
+    ("app_tcp_lat",  Latency,   "UCX_NET_DEVICES=lo UCX_TLS=tcp -t app_lat",           1.0,  1.3),
+    ("app_tcp_rate", Rate,      "UCX_NET_DEVICES=lo UCX_TLS=tcp -t app_bw",            10.0, 20.0),
+    ("app_tcp_bw",   Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t app_bw -s 1048576", 1.0,  1.3),
+    ("tag_lat",      Latency,   "UCX_NET_DEVICES=lo -t tag_lat",                       1.0,  1.2),
+    ("tag_rate",     Rate,      "UCX_NET_DEVICES=lo -t tag_bw",                        2.0,  4.0),
+    ("tag_bw",       Bandwidth, "UCX_NET_DEVICES=lo -t tag_bw -s 1048576",             2.0,  3.5),
+    ("tag_tcp_bw",   Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_bw -s 1048576", 3.5,  5.0),
+];
+
+#[rustfmt::skip]
+const INJECTED: &[Case] = &[
+    ("inject_lat",  Latency, "UCX_NET_DEVICES=lo -t tag_lat --inject", 0.0, 0.0),
+    ("inject_rate", Rate,    "UCX_NET_DEVICES=lo -t tag_bw --inject",  0.0, 0.0),
+];
+
+/// The transport layer, under UCX's names. The survey makes its own such rows, for every route.
+#[rustfmt::skip]
+const TRANSPORTS: &[Case] = &[
+    ("shm_lat",   Latency,   "-t am_lat -x posix -d memory",                  1.0,  1.3),
     ("shm_rate",  Rate,      "-t am_bw -x posix -d memory",                   3.0,  6.0),
-    ("shm_bw",    Bandwidth, "-t am_bw -x posix -d memory -s 8192 -D bcopy",  1.0,  1.2),
+    ("shm_bw",    Bandwidth, "-t am_bw -x posix -d memory -s 8192 -D bcopy",  1.2,  1.5),
     ("self_rate", Rate,      "-l -t am_bw -x self -d memory",                 1.0,  2.0),
-    ("tcp_lat",   Latency,   "-t am_lat -x tcp -d lo",                        1.05, 1.25),
+    ("tcp_lat",   Latency,   "-t am_lat -x tcp -d lo",                        1.05, 1.3),
     ("tcp_rate",  Rate,      "-t am_bw -x tcp -d lo",                         10.0, 30.0),
-    ("tag_lat",   Latency,   "UCX_NET_DEVICES=lo -t tag_lat",                 1.0,  1.2),
-    ("tag_rate",  Rate,      "UCX_NET_DEVICES=lo -t tag_bw",                  2.0,  4.0),
-    ("tag_bw",    Bandwidth, "UCX_NET_DEVICES=lo -t tag_bw -s 1048576",       1.5,  2.0),
-    ("tag_tcp_bw", Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_bw -s 1048576", 2.0, 3.5),
 ];
 
 /// The rows that are compared with UCX at every size.
 #[rustfmt::skip]
-const SWEPT: &[(&str, Metric, &str)] = &[
-    ("tag_lat",     Latency,   "UCX_NET_DEVICES=lo -t tag_lat"),
-    ("tag_bw",      Bandwidth, "UCX_NET_DEVICES=lo -t tag_bw"),
-    ("tag_tcp_lat", Latency,   "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_lat"),
-    ("tag_tcp_bw",  Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t tag_bw"),
+const SWEPT: &[Case] = &[
+    ("app_lat",     Latency,   "UCX_TLS=sm,self -t app_lat",                1.0, 1.3),
+    ("app_bw",      Bandwidth, "UCX_TLS=sm,self -t app_bw",                 1.0, 1.3),
+    ("app_tcp_lat", Latency,   "UCX_NET_DEVICES=lo UCX_TLS=tcp -t app_lat", 1.0, 1.3),
+    ("app_tcp_bw",  Bandwidth, "UCX_NET_DEVICES=lo UCX_TLS=tcp -t app_bw",  1.0, 1.3),
 ];
 
+pub(super) const INJECT: &str = "--inject";
 /// The size of a message when no flag gives one.
 const SMALL: usize = 8;
 /// The size of the survey's bandwidth rows, where the transport allows it.
@@ -50,6 +70,27 @@ pub enum Metric {
     Bandwidth,
 }
 
+/// The calls that a row's messages go through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Calls {
+    /// Sends and receives with completions, which a program would use first.
+    Ordinary,
+    /// `inject` and `try_recv`, which have no completions. UCX uses its ordinary calls.
+    Inject,
+    /// Those of the transport layer, which match no tags.
+    Transport,
+}
+
+impl fmt::Display for Calls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ordinary => "ordinary",
+            Self::Inject => "inject",
+            Self::Transport => "transport",
+        })
+    }
+}
+
 /// How many times as fast as UCX a row has to be.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -60,7 +101,7 @@ pub struct Target {
     pub goal: f64,
 }
 
-/// One line of a table: a command line that `ucrux perf` and `ucx_perftest` both take.
+/// One line of a table: a command line of `ucrux perf`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Row {
@@ -85,7 +126,7 @@ impl Row {
             metric,
             size: SMALL,
             emulated: false,
-            target: Some(Target { must, goal }),
+            target: (must > 0.0).then_some(Target { must, goal }),
             words: flags.split(' ').map(Into::into).collect(),
         };
         row.size = row
@@ -105,10 +146,22 @@ impl Row {
         row
     }
 
-    /// How many iterations take `time`, at `rate` messages each second.
-    pub(super) fn iterations_in(&self, time: Duration, rate: f64) -> f64 {
-        let messages = if self.metric == Latency { 2.0 } else { 1.0 };
-        rate / messages * time.as_secs_f64()
+    /// The calls that it uses.
+    pub fn calls(&self) -> Calls {
+        match (self.has_flag("-x"), self.has_flag(INJECT)) {
+            (true, _) => Calls::Transport,
+            (false, true) => Calls::Inject,
+            (false, false) => Calls::Ordinary,
+        }
+    }
+
+    /// Whether it times an [ordinary application](crate::app).
+    pub fn is_application(&self) -> bool {
+        self.test().is_ok_and(Test::is_application)
+    }
+
+    pub(super) fn test(&self) -> Result<&'static Test> {
+        Test::named(self.value_of("-t").unwrap_or_default())
     }
 
     /// The settings and flags, as a user would type them.
@@ -131,7 +184,11 @@ impl Row {
     }
 
     pub(super) fn is_loopback(&self) -> bool {
-        self.flags().iter().any(|flag| flag == "-l")
+        self.has_flag("-l")
+    }
+
+    fn has_flag(&self, flag: &str) -> bool {
+        self.flags().iter().any(|word| word == flag)
     }
 
     pub(super) fn value_of(&self, flag: &str) -> Option<&str> {
@@ -140,33 +197,25 @@ impl Row {
     }
 }
 
-/// The rows that have targets against UCX.
+fn rows_of(tables: &[&[Case]]) -> Vec<Row> {
+    tables.iter().copied().flatten().map(Row::of_case).collect()
+}
+
+/// The rows that are compared with UCX, those with ordinary calls first.
 pub fn comparison_rows() -> Vec<Row> {
-    CASES.iter().map(Row::of_case).collect()
+    rows_of(&[ORDINARY, INJECTED, TRANSPORTS])
 }
 
 /// The rows for [`compare_sizes`](super::compare_sizes), at their smallest size.
 pub fn swept_rows() -> Vec<Row> {
-    let row = |&(name, metric, flags)| Row {
-        target: None,
-        ..Row::of_case(&(name, metric, flags, 1.0, 1.0))
-    };
-    SWEPT.iter().map(row).collect()
+    rows_of(&[SWEPT])
 }
 
-/// Latency, rate and bandwidth on each route, then the cases that choose their own transport.
+/// The tagged messages, and then each route's rows.
 pub fn survey_rows(routes: &[Route]) -> Vec<Row> {
-    let per_route = routes.iter().flat_map(|route| {
-        let large = LARGE.min(route.attributes.am.max_bcopy);
-        let wanted = [(Latency, SMALL), (Rate, SMALL), (Bandwidth, large)];
-        wanted
-            .into_iter()
-            .filter_map(|(metric, size)| route.row(metric, size))
-    });
-    let layered = comparison_rows().into_iter();
-    per_route
-        .chain(layered.filter(|row| row.value_of("-x").is_none()))
-        .collect()
+    let mut rows = rows_of(&[ORDINARY, INJECTED]);
+    rows.extend(routes.iter().flat_map(Route::rows));
+    rows
 }
 
 /// A transport on a device that opens here.
@@ -181,17 +230,16 @@ pub struct Route {
 }
 
 /// For each transport of host memory, its best real device and its best emulated one. Both ends
-/// run on this host, so a loopback interface counts as best.
+/// run on this host, so one that does not lead out of it counts as best.
 pub fn routes(context: &Context) -> Vec<Route> {
     let mut routes = Vec::new();
     for found in context.discover() {
         let mut devices = found.devices.unwrap_or_default();
         devices.retain(|device| device.memory_type == MemoryType::Host);
-        devices.sort_by_key(|device| device.name != "lo");
         for emulated in [false, true] {
-            let mut candidates = devices.iter().filter(|device| device.emulated == emulated);
-            let md =
-                candidates.find_map(|device| context.open_md(found.transport, &device.name).ok());
+            let md = (devices.iter().filter(|device| device.emulated == emulated))
+                .filter_map(|device| context.open_md(found.transport, &device.name).ok())
+                .min_by_key(|md| (md.attributes().capabilities).contains(Capabilities::INTER_HOST));
             routes.extend(md.map(|md| Route {
                 transport: found.transport,
                 device: md.device().clone(),
@@ -203,6 +251,13 @@ pub fn routes(context: &Context) -> Vec<Route> {
 }
 
 impl Route {
+    /// Its latency, rate and bandwidth.
+    pub fn rows(&self) -> impl Iterator<Item = Row> {
+        let large = LARGE.min(self.attributes.am.max_bcopy);
+        let wanted = [(Latency, SMALL), (Rate, SMALL), (Bandwidth, large)];
+        (wanted.into_iter()).filter_map(|(metric, size)| self.row(metric, size))
+    }
+
     /// Sizes from 8 bytes up, each four times the last, as far as the transport goes.
     pub(super) fn sweep_rows(&self, metric: Metric) -> impl Iterator<Item = Row> {
         let sizes = std::iter::successors(Some(SMALL), |size| Some(size * 4));

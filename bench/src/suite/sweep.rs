@@ -7,8 +7,8 @@ use crate::{Result, perf::Speed, plot::Chart};
 
 const RUN_TIME: Duration = Duration::from_millis(30);
 const COMPARED_RUN_TIME: Duration = Duration::from_millis(50);
-/// Fewer would leave no room for a warm-up.
-const FEWEST_ITERATIONS: u64 = 10;
+/// However long they take, a run has this many.
+const FEWEST_MESSAGES: u64 = 8;
 const LARGEST_COMPARED: usize = 64 << 20;
 const SIZE_AXIS: &str = "message size (bytes)";
 
@@ -36,8 +36,8 @@ pub fn sweep(
             let mut points = Vec::new();
             for row in route.sweep_rows(metric) {
                 on_row(&row);
-                let iterations = program.iterations_for(&row, RUN_TIME)?;
-                let rates = (0..3).map(|_| program.run(&row, iterations));
+                let messages = program.messages_for(&row, RUN_TIME)?;
+                let rates = (0..3).map(|_| program.run(&row, messages));
                 let rate = Quartiles::of(rates.collect::<Result<_>>()?).median;
                 points.push((row.size as f64, charted(metric, Speed::new(rate, row.size))));
             }
@@ -59,18 +59,18 @@ pub fn compare_sizes(
     pairs: usize,
     mut on_row: impl FnMut(&Row),
 ) -> Result<Series> {
-    let [ours, theirs] = programs.map(|program| program.iterations_for(row, COMPARED_RUN_TIME));
-    let (mut iterations, mut points) = ([ours?, theirs?], Vec::new());
+    let [ours, theirs] = programs.map(|program| program.messages_for(row, COMPARED_RUN_TIME));
+    let (mut messages, mut points) = ([ours?, theirs?], Vec::new());
     let sizes = std::iter::successors(Some(row.size), |size| Some(size * 2));
     for size in sizes.take_while(|size| *size <= LARGEST_COMPARED) {
         let row = row.with_size(size);
         on_row(&row);
-        let run = |side: usize| programs[side].run(&row, iterations[side]);
+        let run = |side: usize| programs[side].run(&row, messages[side]);
         let comparison = compare_runs(&row, pairs, |_| {}, run)?;
         // One size's rate is close enough to the next's to spare it the trial runs.
-        iterations = [comparison.ours, comparison.theirs]
-            .map(|speed| row.iterations_in(COMPARED_RUN_TIME, speed.rate) as u64)
-            .map(|count| count.max(FEWEST_ITERATIONS));
+        messages = [comparison.ours, comparison.theirs]
+            .map(|speed| (speed.rate * COMPARED_RUN_TIME.as_secs_f64()) as u64)
+            .map(|count| count.max(FEWEST_MESSAGES));
         points.push((size, comparison));
     }
     Ok((row.clone(), points))

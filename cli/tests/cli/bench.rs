@@ -9,11 +9,44 @@ use crate::process::{Running, command, run, scratch, ucrux, wait_until};
 #[test]
 fn the_table_has_the_chosen_rows() {
     let table = run(&mut ucrux("bench shm_bw")).succeeded();
-    let rows: Vec<_> = table.lines().skip(3).collect();
+    let rows: Vec<_> = table
+        .lines()
+        .skip(3)
+        .take_while(|it| !it.is_empty())
+        .collect();
     assert!(
         matches!(rows[..], [row] if row.starts_with("shm_bw") && row.contains("B/s")),
         "{table}"
     );
+}
+
+#[test]
+fn ordinary_calls_come_first_and_special_ones_are_named() {
+    let table = run(&mut ucrux(
+        "bench self_rate inject_rate app_rate --time-each",
+    ))
+    .succeeded();
+    let rows = table.lines().skip(3).zip([
+        ("app_rate", " ordinary "),
+        ("inject_rate", " inject "),
+        ("self_rate", " transport "),
+    ]);
+    let right = rows.filter(|(row, (name, calls))| row.starts_with(name) && row.contains(calls));
+    assert_eq!(right.count(), 3, "{table}");
+    assert_eq!(table.matches("Special calls").count(), 2, "{table}");
+}
+
+#[test]
+fn an_application_and_special_calls_can_be_compared_with_ucx() {
+    if command("ucx_info", "-v").output().is_err() {
+        return skip("UCX is missing");
+    }
+    let flags = "bench app_lat app_tcp_rate inject_rate --vs ucx --pairs 1 --json";
+    let document = run(&mut ucrux(flags)).json();
+    let rows = document["rows"].as_array().unwrap();
+    let calls: Vec<_> = rows.iter().map(|row| &row["calls"]).collect();
+    assert_eq!(calls, ["ordinary", "ordinary", "inject"]);
+    assert!(rows.iter().all(|row| row["ucx"].is_object()), "{document}");
 }
 
 #[test]
@@ -66,6 +99,7 @@ fn a_missing_or_broken_ucx_is_an_error() {
         let link = scratch("ucx_perftest");
         symlink(program, &link).unwrap();
         run(ucrux("bench self_rate --vs ucx --ucx-perftest").arg(&link)).failed(1, error);
+        run(ucrux("bench app_lat --vs ucx --ucx-perftest").arg(&link)).failed(1, "loads no libucp");
         fs::remove_file(link).unwrap();
     }
 }

@@ -117,6 +117,7 @@ fn the_protocol_layers_tests_run_and_verify() {
         "-t ucp_am_lat",
         "-t ucp_am_bw -s 100000 -E sleep",
         "-t ucp_put_lat",
+        "-t ucp_put_lat -s 100",
         "-t ucp_put_bw -s 5000",
         "-t ucp_get -s 5000",
         "-t ucp_fadd -s 4",
@@ -127,6 +128,55 @@ fn the_protocol_layers_tests_run_and_verify() {
             run(ucrux(&format!("perf -l {flags}")).env("UCRUX_NET_DEVICES", "lo")).succeeded();
         }
     }
+}
+
+#[test]
+fn special_calls_need_a_flag_and_are_named_in_the_output() {
+    const NOTE: &str = "with special calls";
+    for test in [
+        "tag_lat",
+        "tag_bw",
+        "ucp_am_bw",
+        "ucp_put_lat -s 3",
+        "ucp_put_lat -s 100",
+        "ucp_put_bw",
+    ] {
+        let flags = format!("-n 200 -w 2 -t {test}");
+        let perf = |flags: &str| {
+            let mut command = ucrux(&format!("perf {flags}"));
+            command.env("UCRUX_NET_DEVICES", "lo");
+            command
+        };
+        let ordinary = run(&mut perf(&format!("-l {flags}"))).succeeded();
+        assert!(!ordinary.contains(NOTE), "{ordinary}");
+
+        let (server, port) = Running::server(&mut perf(""));
+        let client = run(&mut perf(&format!("{HOST} -p {port} {flags} --inject")));
+        for output in [client.succeeded(), server.finish().succeeded()] {
+            assert!(output.contains(NOTE), "{output}");
+        }
+
+        let csv = run(&mut perf(&format!("-l {flags} --inject -f -v")));
+        assert!(figures(&csv.stdout)[7] > 0.0 && csv.stderr.contains(NOTE));
+    }
+}
+
+#[test]
+fn an_application_runs_on_shm_and_tcp() {
+    for transports in ["sm", "tcp"] {
+        let launcher = format!("env UCRUX_NET_DEVICES=lo UCRUX_TLS={transports}");
+        for test in ["app_lat", "app_bw", "app_lat -s 300000", "app_bw -s 300000"] {
+            between_processes(&launcher, "", &format!("-n 3 -w 2 -t {test}"));
+        }
+    }
+}
+
+#[test]
+fn a_client_cannot_choose_the_library_of_the_server() {
+    let (server, port) = Running::server(&mut ucrux("perf"));
+    let flags = format!("perf {HOST} -p {port} -t app_lat --libucp /nonexistent");
+    run(&mut ucrux(&flags)).failed(1, "give --libucp to both sides");
+    server.finish().failed(1, "give --libucp to both sides");
 }
 
 #[test]

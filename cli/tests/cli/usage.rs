@@ -10,7 +10,7 @@ const LOOPBACK: &str = "perf -l -x self -d memory -n 10";
 fn bad_usage_has_status_two() {
     for (flags, error) in [
         ("", "choose a test with -t"),
-        ("-t am_latency", "choose from: am_lat"),
+        ("-t am_latency", "choose from: app_lat"),
         ("-t am_lat -s 4", "at least 8"),
         ("-t put_bw -s 0", "at least 1"),
         ("-t am_lat -s 8,x", "\"x\" is not a whole number"),
@@ -22,13 +22,24 @@ fn bad_usage_has_status_two() {
         ("-t fadd -D bcopy", "short"),
         ("-t get -D sideways", "short, bcopy, zcopy"),
         ("-t get -m cuda,tape", "give host or cuda"),
+        ("-t get --inject", "takes no --inject"),
+        ("-t get --libucp x", "takes no --libucp"),
         ("-t get -R 101", "from 0 to 100"),
         ("-t get 127.0.0.1", "cannot be used with"),
     ] {
         run(&mut ucrux(&format!("{LOOPBACK} {flags}"))).failed(2, error);
     }
+    for (flags, error) in [
+        ("-t app_lat", "needs two processes"),
+        ("-t app_lat -s 12", "a multiple of 8"),
+        ("-t app_bw -s 1073741824", "at most 256 MiB"),
+        ("-t app_bw -O 4", "leave out -O"),
+        ("-t tag_bw --inject -s 100000", "--inject needs one size"),
+    ] {
+        run(ucrux(&format!("perf -l {flags}")).env("UCRUX_NET_DEVICES", "lo")).failed(2, error);
+    }
     run(&mut ucrux("perf -l -t am_lat")).failed(2, "needs a transport (-x)");
-    run(&mut ucrux("bench no_such_row")).failed(2, "choose from: self_lat");
+    run(&mut ucrux("bench no_such_row")).failed(2, "choose from: app_lat");
     run(&mut ucrux("bench --vs ucx --pairs 0")).failed(2, "--pairs");
     run(&mut ucrux("frobnicate")).failed(2, "frobnicate");
 }

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use ucrux::ucp::{
-    Completion, CompletionQueue, Context, Endpoint, EndpointState, Error, Hints, Worker,
-    WorkerAddress,
+    CompletionQueue, Context, Endpoint, EndpointState, Error, Hints, Worker, WorkerAddress,
 };
 
 use crate::{
@@ -12,15 +11,15 @@ use crate::{
     perf::session::{Engine, Session},
 };
 
-pub(super) struct Link<'a> {
+pub(in crate::perf) struct Link<'a> {
     pub(super) session: &'a Session<'a>,
-    pub(super) endpoint: Endpoint,
-    pub(super) worker: Worker,
+    pub(in crate::perf) endpoint: Endpoint,
+    pub(in crate::perf) worker: Worker,
     sleeps: bool,
 }
 
 impl<'a> Link<'a> {
-    pub(super) fn connect(session: &'a Session<'a>) -> Result<Self> {
+    pub(in crate::perf) fn connect(session: &'a Session<'a>) -> Result<Self> {
         let (mut hints, types) = (Hints::default(), super::memory_types(session.params));
         hints.memory_types = vec![types.send, types.receive];
         let worker = Worker::new(&Context::with_hints(session.context, &hints)?)?;
@@ -82,29 +81,20 @@ impl<'a> Link<'a> {
         outcome.map_err(|error| self.explain(error))
     }
 
-    /// Waits for the next completion in `queue`, which must be a success.
-    #[inline(always)]
-    pub(super) fn next(&self, queue: &CompletionQueue) -> Result<Completion> {
+    pub(super) fn flush(&self) -> Result<()> {
+        let done = CompletionQueue::new(1);
+        self.retry(|| self.endpoint.flush(done.notify(0)))?;
         loop {
-            match queue.pop() {
-                Some(Completion {
-                    result: Err(error), ..
-                }) => return Err(self.explain(error)),
-                Some(completion) => return Ok(completion),
-                None => self.wait(|| !queue.is_empty())?,
+            match done.pop() {
+                Some(flush) => return flush.result.map_err(|error| self.explain(error)),
+                None => self.wait(|| !done.is_empty())?,
             }
         }
     }
 
-    pub(super) fn flush(&self) -> Result<()> {
-        let done = CompletionQueue::new(1);
-        self.retry(|| self.endpoint.flush(done.notify(0)))?;
-        self.next(&done).map(drop)
-    }
-
     /// The story behind an operation's `error`.
     #[cold]
-    pub(super) fn explain(&self, error: impl Into<Error>) -> Failure {
+    pub(in crate::perf) fn explain(&self, error: impl Into<Error>) -> Failure {
         let failed = || Failure::new(format_args!("an operation failed: {}", error.into()));
         self.check().err().unwrap_or_else(failed)
     }

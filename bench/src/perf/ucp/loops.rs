@@ -2,16 +2,17 @@
 
 use std::{
     cell::{Cell, OnceCell},
+    ops::Range,
     rc::Rc,
 };
 
 use ucrux::ucp::{
-    Access, AtomicOp, Buffer, Completion, CompletionQueue, Error, Level, Notify, Region, RemoteKey,
-    Selector,
+    Access, AtomicOp, Buffer, Completion, Error, Level, Notify, Region, RemoteKey, Selector,
 };
 
 use super::{
     Kind, Link,
+    outstanding::Outstanding,
     slots::{self, Slots},
 };
 use crate::{
@@ -26,6 +27,8 @@ const TAG: u64 = 0x1337_a880;
 /// The tag of the message with which a server says that it has received a whole stream.
 const LAST_TAG: u64 = 1 << 63;
 const AM_ID: u16 = 0;
+/// The bytes of a put that is longer than this may land in any order.
+const WORD: usize = size_of::<u64>();
 
 pub(super) struct Side<'a> {
     kind: Kind,
@@ -33,14 +36,15 @@ pub(super) struct Side<'a> {
     size: usize,
     verify: bool,
     /// How many operations may be unfinished in each direction.
-    window: u64,
-    /// The bytes of a message, if they are few enough to be injected.
-    short: Option<Vec<u8>>,
+    window: usize,
+    /// How many sends may be unfinished when the next iteration begins.
+    send_limit: usize,
+    /// The bytes of a message, with `--inject`.
+    injected: Option<Vec<u8>>,
     source: Slots,
     sink: Slots,
-    sent: CompletionQueue,
-    sending: Cell<u64>,
-    received: CompletionQueue,
+    sends: Outstanding<'a>,
+    receives: Outstanding<'a>,
     selector: Selector,
     /// How many active messages have arrived, and what was wrong with the first bad one.
     arrivals: Rc<(Cell<u64>, OnceCell<Failure>)>,
@@ -79,14 +83,21 @@ impl<'a> Side<'a> {
             }
         });
         let source = Slots::new(params, window, types.send)?;
-        let is_short = source.is_plain() && size <= context.max_inject() && kind != Kind::SyncTag;
+        let max_inject = context.max_inject();
+        if params.inject && !(source.is_plain() && size <= max_inject) {
+            return Err(Failure::usage(format_args!(
+                "--inject needs one size (-s) of at most {max_inject}, host memory, and no --verify"
+            )));
+        }
         Ok(Self {
             kind,
             link,
             size,
             verify,
-            window: window as u64,
-            short: is_short.then(|| vec![1; size]),
+            window,
+            // In a ping-pong the answer paces the sender, which must go on to post its receive.
+            send_limit: window - usize::from(!session.test.ping_pong),
+            injected: params.inject.then(|| vec![1; size]),
             source,
             sink: Slots::new(
                 params,
@@ -97,9 +108,11 @@ impl<'a> Side<'a> {
                     types.receive
                 },
             )?,
-            sent: CompletionQueue::new(usize::MAX),
-            sending: Cell::new(0),
-            received: CompletionQueue::new(usize::MAX),
+            sends: Outstanding::new(link, move |done| match verify {
+                true => check_fetched(kind, window, done),
+                false => Ok(()),
+            }),
+            receives: Outstanding::new(link, move |done| check_received(size, verify, done)),
             selector: Selector::masked(TAG, if params.wildcard { LAST_TAG } else { u64::MAX }),
             arrivals,
             memory,
@@ -110,84 +123,57 @@ impl<'a> Side<'a> {
         self.memory.as_ref().expect("set up for tests of memory")
     }
 
-    /// Starts an operation that has a completion, and then waits for room for the next.
+    /// Starts an operation, and then waits for room for the next.
     #[inline(always)]
-    fn start(
+    fn start<E: Into<Error>>(
         &self,
         number: u64,
-        operation: impl FnOnce(Notify) -> Result<(), Error>,
+        operation: impl FnOnce(Notify) -> Result<(), E>,
     ) -> Result<()> {
-        operation(self.sent.notify(number)).map_err(|error| self.link.explain(error))?;
-        self.sending.set(self.sending.get() + 1);
-        // In a ping-pong the answer paces the sender, which must go on to post its receive.
-        self.finish_sends(self.window - u64::from(!self.link.session.test.ping_pong))
-    }
-
-    #[inline(always)]
-    fn finish_sends(&self, leaving: u64) -> Result<()> {
-        while self.sending.get() > leaving {
-            let done = self.link.next(&self.sent)?;
-            self.sending.set(self.sending.get() - 1);
-            match self.kind {
-                Kind::Get if self.verify => slots::check(0, &done.buffer.into_vec())?,
-                Kind::FetchAdd
-                    if self.verify
-                        && self.window == 1
-                        && done.fetched as u32 != (done.context - 1) as u32 =>
-                {
-                    return Err(Failure::new(format_args!(
-                        "atomic {} fetched {}",
-                        done.context, done.fetched
-                    )));
-                }
-                _ => {}
-            }
-        }
-        Ok(())
+        self.sends.start(number, operation)?;
+        self.sends.wait(self.send_limit)
     }
 
     #[inline(always)]
     fn send_tagged(&self, number: u64) -> Result<()> {
-        match &self.short {
-            Some(bytes) => self.link.retry(
+        let endpoint = &self.link.endpoint;
+        if let Some(bytes) = &self.injected {
+            return self.link.retry(
                 #[inline(always)]
-                || self.link.endpoint.inject(TAG, bytes),
-            ),
-            None => self.send_buffer(number),
+                || endpoint.inject(TAG, bytes),
+            );
         }
+        let buffer = self.source.filled(number);
+        self.start(
+            number,
+            #[inline(always)]
+            |notify| match self.kind {
+                Kind::SyncTag => endpoint.send(TAG, buffer, notify.at(Level::Matched)),
+                _ => endpoint.send(TAG, buffer, notify),
+            },
+        )
     }
 
     #[inline(always)]
     fn send_active(&self, number: u64) -> Result<()> {
-        match &self.short {
-            Some(bytes) => self
-                .link
-                .retry(|| self.link.endpoint.am_inject(AM_ID, 0, bytes)),
-            None => self.send_buffer(number),
+        let endpoint = &self.link.endpoint;
+        match &self.injected {
+            Some(bytes) => self.link.retry(|| endpoint.am_inject(AM_ID, 0, bytes)),
+            None => self.start(number, |notify| {
+                endpoint.am_send(AM_ID, 0, self.source.filled(number), notify)
+            }),
         }
     }
 
     #[inline(always)]
     fn put(&self, number: u64) -> Result<()> {
-        match &self.short {
-            Some(bytes) => {
-                (self.link).retry(|| self.link.endpoint.put_inject(bytes, self.region().1.at(0)))
-            }
-            None => self.send_buffer(number),
+        let (endpoint, target) = (&self.link.endpoint, &self.region().1);
+        match &self.injected {
+            Some(bytes) => self.link.retry(|| endpoint.put_inject(bytes, target.at(0))),
+            None => self.start(number, |notify| {
+                endpoint.put(self.source.filled(number), target.at(0), notify)
+            }),
         }
-    }
-
-    #[inline(never)]
-    fn send_buffer(&self, number: u64) -> Result<()> {
-        let (endpoint, buffer) = (&self.link.endpoint, self.source.filled(number));
-        self.start(number, |notify| {
-            Ok(match self.kind {
-                Kind::Message => endpoint.am_send(AM_ID, 0, buffer, notify),
-                Kind::Put => endpoint.put(buffer, self.region().1.at(0), notify),
-                Kind::SyncTag => endpoint.send(TAG, buffer, notify.at(Level::Matched)),
-                _ => endpoint.send(TAG, buffer, notify),
-            }?)
-        })
     }
 
     fn fetch(&self, number: u64) -> Result<()> {
@@ -199,60 +185,16 @@ impl<'a> Side<'a> {
         })
     }
 
+    /// Posts a receive, and then waits until at most `limit` are unfinished.
     #[inline(always)]
-    fn post(&self, number: u64) -> Result<()> {
-        match self.sink.is_plain() {
-            true => self.post_into(self.sink.plain(), number),
-            false => self.post_into_slot(number),
-        }
-    }
-
-    #[inline(never)]
-    fn post_into_slot(&self, number: u64) -> Result<()> {
-        self.post_into(self.sink.buffer(number), number)
-    }
-
-    #[inline(always)]
-    fn post_into(&self, buffer: Buffer, number: u64) -> Result<()> {
-        let posted = self
-            .link
-            .worker
-            .recv(self.selector, buffer, self.received.notify(number));
-        posted
-            .map(drop)
-            .map_err(|rejected| self.link.explain(rejected))
-    }
-
-    #[inline(always)]
-    fn finish_receive(&self) -> Result<()> {
-        if self.received.is_empty() {
-            self.link.wait(|| !self.received.is_empty())?;
-        }
-        let Some(Completion {
-            context,
-            result,
-            len,
-            buffer,
-            ..
-        }) = self.received.pop()
-        else {
-            return Ok(());
-        };
-        match len == self.size && result.is_ok() && !self.verify {
-            true => Ok(()),
-            false => self.inspect(context, result.map(|()| len), buffer),
-        }
-    }
-
-    #[cold]
-    fn inspect(&self, number: u64, len: Result<usize, Error>, buffer: Buffer) -> Result<()> {
-        let len = len.map_err(|error| self.link.explain(error))?;
-        match len == self.size {
-            true => slots::check(number, &buffer.into_vec()),
-            false => Err(Failure::new(format_args!(
-                "message {number} has {len} bytes"
-            ))),
-        }
+    fn receive(&self, number: u64, limit: usize) -> Result<()> {
+        let (worker, buffer) = (&self.link.worker, self.sink.buffer(number));
+        self.receives.start(
+            number,
+            #[inline(always)]
+            |notify| worker.recv(self.selector, buffer, notify).map(drop),
+        )?;
+        self.receives.wait(limit)
     }
 
     #[inline(always)]
@@ -289,19 +231,27 @@ impl<'a> Side<'a> {
     fn put_ping_pong(&self, recorder: &mut Recorder<'_>) -> Result<()> {
         let ((ours, theirs), last, link) = (self.region(), self.size - 1, self.link);
         let endpoint = &link.endpoint;
-        let send = |number: u64| match &self.short {
-            Some(_) if last < 8 => link.retry(|| {
-                endpoint.put_inject(&(number << 56).to_le_bytes()[7 - last..], theirs.at(0))
-            }),
-            // The bytes of a longer put may land in any order.
-            _ => {
-                let rest = self.source.filled(number);
-                self.start(number, |notify| {
-                    Ok(endpoint.put(rest.slice(..last)?, theirs.at(0), notify)?)
-                })?;
-                link.retry(|| endpoint.fence())?;
-                link.retry(|| endpoint.put_inject(&[number as u8], theirs.at(last as u64)))
+        let put = |number: u64, range: Range<usize>| match &self.injected {
+            Some(bytes) => {
+                let word = (number << 56).to_le_bytes();
+                let bytes = match range.end == self.size {
+                    true => &word[WORD - range.len()..],
+                    false => &bytes[range.clone()],
+                };
+                link.retry(|| endpoint.put_inject(bytes, theirs.at(range.start as u64)))
             }
+            None => self.start(number, |notify| -> Result<(), Error> {
+                let at = theirs.at(range.start as u64);
+                Ok(endpoint.put(self.source.numbered(number).slice(range)?, at, notify)?)
+            }),
+        };
+        let send = |number: u64| {
+            if self.size <= WORD {
+                return put(number, 0..self.size);
+            }
+            put(number, 0..last)?;
+            link.retry(|| endpoint.fence())?;
+            put(number, last..self.size)
         };
         self.ping_pong(recorder, send, |number| {
             let mut byte = [0];
@@ -313,30 +263,27 @@ impl<'a> Side<'a> {
     #[inline(always)]
     fn stream(&self, recorder: &mut Recorder<'_>, send: impl Fn(u64) -> Result<()>) -> Result<()> {
         recorder.repeat(send)?;
-        let posted = (self.link.worker).recv(LAST_TAG, Buffer::default(), self.received.notify(0));
-        posted.map_err(|rejected| self.link.explain(rejected))?;
-        self.link.next(&self.received).map(drop)
+        let (last, worker) = (Outstanding::new(self.link, |_| Ok(())), &self.link.worker);
+        last.start(0, |notify| {
+            worker.recv(LAST_TAG, Buffer::default(), notify).map(drop)
+        })?;
+        last.wait(0)
     }
 
-    /// As with UCX, a receive that finds its message waiting is over at once, and the others are
-    /// posted, up to a window of them.
+    /// As with UCX, up to a window of receives are posted. With `--inject`, a message that is
+    /// already waiting is taken without one.
     #[inline(never)]
-    fn receive_stream(&self, first: u64, end: u64) -> Result<()> {
-        let (mut short, mut posted) = (self.short.clone(), 0);
-        for number in first..end {
+    fn receive_stream(&self, recorder: &mut Recorder<'_>) -> Result<()> {
+        let (mut short, worker) = (self.injected.clone(), &self.link.worker);
+        recorder.repeat(|number| {
             if let Some(bytes) = &mut short
-                && self.link.worker.try_recv(self.selector, bytes).is_some()
+                && worker.try_recv(self.selector, bytes).is_some()
             {
-                continue;
+                return Ok(());
             }
-            self.post(number)?;
-            posted += 1;
-            if posted == self.window {
-                self.finish_receive()?;
-                posted -= 1;
-            }
-        }
-        (0..posted).try_for_each(|_| self.finish_receive())
+            self.receive(number, self.window - 1)
+        })?;
+        self.receives.wait(0)
     }
 
     #[inline(never)]
@@ -352,7 +299,7 @@ impl<'a> Side<'a> {
                 recorder,
                 #[inline(always)]
                 |it| self.send_tagged(it),
-                |number| self.post(number).and_then(|()| self.finish_receive()),
+                |it| self.receive(it, 0),
             ),
             (Kind::Message, Role::Client) => self.stream(recorder, |it| self.send_active(it)),
             (_, Role::Client) => self.stream(
@@ -365,18 +312,44 @@ impl<'a> Side<'a> {
                 self.await_active(sequence.end - 1)
             }
             (_, Role::Loopback) => recorder.repeat(|number| {
-                self.post(number)?;
+                self.receive(number, 1)?;
                 self.send_tagged(number)?;
-                self.finish_receive()
+                self.receives.wait(0)
             }),
             (kind, Role::Server) => {
                 match kind {
-                    Kind::Message => self.await_active(sequence.end - 1),
-                    _ => self.receive_stream(sequence.start, sequence.end),
+                    Kind::Message => recorder.repeat(|it| self.await_active(it)),
+                    _ => self.receive_stream(recorder),
                 }?;
-                self.link.retry(|| self.link.endpoint.inject(LAST_TAG, &[]))
+                self.start(0, |notify| {
+                    self.link.endpoint.send(LAST_TAG, Buffer::default(), notify)
+                })
             }
         }
+    }
+}
+
+#[inline(always)]
+fn check_received(size: usize, verify: bool, done: Completion) -> Result<()> {
+    let (number, len) = (done.context, done.len);
+    match (len == size, verify) {
+        (true, false) => Ok(()),
+        (true, true) => slots::check(number, &done.buffer.into_vec()),
+        (false, _) => Err(Failure::new(format_args!(
+            "message {number} has {len} bytes"
+        ))),
+    }
+}
+
+#[cold]
+fn check_fetched(kind: Kind, window: usize, done: Completion) -> Result<()> {
+    let (number, fetched) = (done.context, done.fetched);
+    match kind {
+        Kind::Get => slots::check(0, &done.buffer.into_vec()),
+        Kind::FetchAdd if window == 1 && fetched as u32 != (number - 1) as u32 => Err(
+            Failure::new(format_args!("atomic {number} fetched {fetched}")),
+        ),
+        _ => Ok(()),
     }
 }
 
@@ -394,7 +367,7 @@ impl Workload for Side<'_> {
             Kind::Put => recorder.repeat(|it| self.put(it))?,
             Kind::Get | Kind::FetchAdd => recorder.repeat(|it| self.fetch(it))?,
         }
-        self.finish_sends(0)?;
+        self.sends.wait(0)?;
         self.link.flush()
     }
 

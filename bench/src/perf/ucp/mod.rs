@@ -1,14 +1,16 @@
-//! The tests of the protocol layer. Their traffic is that of `ucx_perftest`.
+//! The tests of the protocol layer. Their traffic is that of `ucx_perftest`, and so are their calls:
+//! every operation has a completion, unless `--inject` asks otherwise.
 
 mod link;
 mod loops;
+mod outstanding;
 mod slots;
 
 use ucrux::ucp::MemoryType;
 
 use super::{MemoryTypes, Observer, Params, session::Session};
 use crate::{Failure, Result};
-use link::Link;
+pub(super) use link::Link;
 
 /// What a test does to its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +26,9 @@ pub(super) enum Kind {
 /// More would only measure the allocator, and lets a client make a server allocate without bound.
 const MAX_OUTSTANDING: usize = 1 << 16;
 
+pub(super) const CHOOSES_ITS_PATH: &str =
+    "chooses its own path; instead of -x and -d, set UCRUX_TLS and UCRUX_NET_DEVICES";
+
 fn memory_types(params: &Params) -> MemoryTypes {
     params.memory.unwrap_or(MemoryTypes::both(MemoryType::Host))
 }
@@ -31,9 +36,7 @@ fn memory_types(params: &Params) -> MemoryTypes {
 pub(super) fn validate(kind: Kind, ping_pong: bool, params: &Params) -> Result<()> {
     let size = params.size();
     let problem = match kind {
-        _ if params.transport.is_some() || params.device.is_some() => {
-            "chooses its own path; instead of -x and -d, set UCRUX_TLS and UCRUX_NET_DEVICES"
-        }
+        _ if params.transport.is_some() || params.device.is_some() => CHOOSES_ITS_PATH,
         Kind::FetchAdd if memory_types(params).receive != MemoryType::Host => {
             "needs a target in host memory (-m)"
         }
@@ -43,6 +46,7 @@ pub(super) fn validate(kind: Kind, ping_pong: bool, params: &Params) -> Result<(
         {
             "needs a smaller -s or -O to verify, since each operation then has its own buffer"
         }
+        Kind::SyncTag | Kind::Get | Kind::FetchAdd if params.inject => "takes no --inject",
         Kind::Put | Kind::Get if size == 0 => "needs a size (-s) of at least 1",
         Kind::Put if ping_pong && params.sleep => "watches memory, which wakes nobody; use -E poll",
         Kind::Put if ping_pong && params.sizes.len() > 1 => "needs one size (-s), not a list",

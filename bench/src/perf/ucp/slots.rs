@@ -14,6 +14,8 @@ pub(super) struct Slots {
     /// Leaked, so that it outlives any operation that a failure leaves behind.
     memory: &'static Memory,
     size: usize,
+    /// Its bytes, if every operation has those same contiguous host bytes, and nobody checks them.
+    plain: Option<*mut u8>,
     /// The pieces' lengths, if there are several.
     pieces: Option<Vec<usize>>,
     /// How many buffers there are, if verifying.
@@ -52,31 +54,33 @@ impl Slots {
             MemoryType::Host => Memory::from(vec![1; len]),
             _ => Cuda::get()?.allocate(0, len)?,
         };
+        let memory = &*Box::leak(Box::new(memory));
+        let is_plain = params.sizes.len() <= 1 && !params.verify && memory_type == MemoryType::Host;
         Ok(Self {
-            memory: Box::leak(Box::new(memory)),
+            memory,
             size,
+            plain: is_plain.then(|| memory.as_ptr()),
             pieces: (params.sizes.len() > 1).then(|| params.sizes.clone()),
             count: count.map(|count| count as u64),
         })
     }
 
-    /// Whether every operation has the same contiguous host bytes, which nobody checks.
     pub(super) fn is_plain(&self) -> bool {
-        self.pieces.is_none()
-            && self.count.is_none()
-            && self.memory.memory_type() == MemoryType::Host
-    }
-
-    /// The buffer of plain slots.
-    #[inline(always)]
-    pub(super) fn plain(&self) -> Buffer {
-        // SAFETY: the bytes live for ever, and only the worker's thread reads or only writes them.
-        unsafe { Buffer::from_raw(self.memory.as_ptr(), self.size) }
+        self.plain.is_some()
     }
 
     /// The buffer for the operation with this sequence number.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn buffer(&self, number: u64) -> Buffer {
+        match self.plain {
+            // SAFETY: the bytes live for ever, and only the worker's thread reads or only writes them.
+            Some(bytes) => unsafe { Buffer::from_raw(bytes, self.size) },
+            None => self.assemble(number),
+        }
+    }
+
+    #[inline(never)]
+    fn assemble(&self, number: u64) -> Buffer {
         let mut offset = self.offset(number);
         let mut piece = |len: &usize| {
             offset += len;
@@ -84,7 +88,7 @@ impl Slots {
                 let part = Buffer::from(self.memory.clone()).slice(offset - len..offset);
                 return part.expect("a slot is inside");
             }
-            // SAFETY: as in `plain`; and a slot is checked or filled only between its operations.
+            // SAFETY: as in `buffer`; and a slot is checked or filled only between its operations.
             unsafe { Buffer::from_raw(self.memory.as_ptr().add(offset - len), *len) }
         };
         match &self.pieces {
@@ -94,12 +98,25 @@ impl Slots {
     }
 
     /// Like [`buffer`](Self::buffer), holding the message's pattern if verifying.
+    #[inline(always)]
     pub(super) fn filled(&self, number: u64) -> Buffer {
         if self.count.is_some() {
-            let bytes: Vec<_> = pattern(number, self.size).collect();
-            (self.memory.write(self.offset(number), &bytes)).expect("a slot is inside");
+            self.fill(number);
         }
         self.buffer(number)
+    }
+
+    /// Like [`filled`](Self::filled), and the last byte is always that of the sequence number.
+    pub(super) fn numbered(&self, number: u64) -> Buffer {
+        let last = self.offset(number) + self.size - 1;
+        (self.memory.write(last, &[number as u8])).expect("a slot is inside");
+        self.filled(number)
+    }
+
+    #[cold]
+    fn fill(&self, number: u64) {
+        let bytes: Vec<_> = pattern(number, self.size).collect();
+        (self.memory.write(self.offset(number), &bytes)).expect("a slot is inside");
     }
 
     fn offset(&self, number: u64) -> usize {

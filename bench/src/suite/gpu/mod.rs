@@ -10,7 +10,10 @@ mod transports;
 use std::time::{Duration, Instant};
 
 pub use peer::serve as serve_gpu_peer;
-use ucrux::{Cuda, uct::Context};
+use ucrux::{
+    Cuda,
+    uct::{Context, MemoryType},
+};
 
 use super::{
     Comparison,
@@ -55,25 +58,24 @@ const COMPARED: &[(Case, usize, Benchmark)] = &[
     (("tag_staged", Bandwidth, "a copy to pageable memory",  2.0,  2.0),   LARGE,        protocols::to_raw_bytes),
 ];
 
-fn row(case: &Case) -> Row {
-    let mut row = Row::of_case(case);
-    row.target.take_if(|target| target.must == 0.0);
-    row
-}
-
 /// The survey's rows, if there is a GPU.
 pub fn gpu_survey_rows(context: &Context) -> Vec<Row> {
-    if context.open_md("cuda_copy", "cuda").is_err() {
+    let has_gpu = context.discover().iter().any(|found| {
+        (found.devices.iter().flatten())
+            .filter(|device| device.memory_type == MemoryType::Cuda)
+            .any(|device| context.open_md(found.transport, &device.name).is_ok())
+    });
+    if !has_gpu {
         return Vec::new();
     }
-    let rows = SURVEYED.iter().map(row);
+    let rows = SURVEYED.iter().map(Row::of_case);
     rows.filter(|row| row.is_available(context)).collect()
 }
 
 /// The rows that are compared with plain calls.
 pub fn gpu_comparison_rows() -> Vec<Row> {
     let sized = |(case, size, _): &(Case, usize, Benchmark)| {
-        let mut row = row(case);
+        let mut row = Row::of_case(case);
         row.size = *size;
         row
     };
