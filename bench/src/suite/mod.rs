@@ -6,6 +6,7 @@
 mod child;
 mod gpu;
 mod program;
+mod routes;
 mod rows;
 mod statistics;
 mod sweep;
@@ -15,9 +16,8 @@ use std::time::{Duration, Instant};
 
 pub use gpu::{compare_with_cuda, gpu_comparison_rows, gpu_name, gpu_survey_rows, serve_gpu_peer};
 pub use program::Program;
-pub use rows::{
-    Calls, Metric, Route, Row, Target, comparison_rows, routes, survey_rows, swept_rows,
-};
+pub use routes::{Route, routes};
+pub use rows::{Calls, Metric, Row, Target, comparison_rows, survey_rows, swept_rows};
 pub use statistics::Quartiles;
 pub use sweep::{Series, compare_sizes, comparison_charts, sweep};
 pub use ucx::Ucx;

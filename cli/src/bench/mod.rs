@@ -1,8 +1,11 @@
 //! `ucrux bench`.
 
+mod json;
+mod table;
+
 use std::{
     fs::{self, File},
-    io, iter,
+    io,
     num::NonZeroUsize,
     path::{Path, PathBuf},
     time::Duration,
@@ -11,18 +14,15 @@ use std::{
 use serde_json::{Value, json};
 use ucrux::uct::Context;
 use ucrux_bench::{
-    Failure, Result,
-    perf::Speed,
-    plot,
-    suite::{self, Calls, Comparison, Metric, Program, Route, Row, Ucx},
+    Failure, Result, plot,
+    suite::{self, Comparison, Program, Route, Row, Ucx},
 };
 
-use crate::output::{Status, print_json, print_line, print_table, quantity};
+use crate::output::{Status, print_json, print_line};
 
 /// The survey shares this time among its rows, which leaves room for each to overrun.
 const SURVEY_TIME: Duration = Duration::from_secs(18);
 const PAIRS: NonZeroUsize = NonZeroUsize::new(21).unwrap();
-const JSON_VERSION: u32 = 1;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -82,30 +82,12 @@ impl Args {
         let budget = SURVEY_TIME / rows.len() as u32;
         let outcomes = each_row(rows, |row, _| suite::measure(ucrux, row, budget));
         if self.json {
-            let rows = json_rows(&outcomes, |speed| json!({ "ucrux": json_speed(*speed) }));
-            print_json(&self.json_document(ucrux, rows))?;
+            let rows = json::rows(&outcomes, |speed| json!({ "ucrux": json::speed(*speed) }));
+            print_json(&json::document(ucrux, rows))?;
         } else {
-            print_line(format_args!("{}\n", title(ucrux)))?;
-            let mut table = vec![words([
-                "row",
-                "size",
-                "result",
-                "calls",
-                "ucrux perf flags",
-            ])];
-            table.extend(outcomes.iter().map(|(row, speed)| {
-                let result = speed.as_ref().map_or("failed".into(), |s| figure(row, *s));
-                let note = if row.emulated { ", emulated" } else { "" };
-                words([
-                    &row.name,
-                    &format!("{} B", row.size),
-                    &result,
-                    &format!("{}{note}", row.calls()),
-                    &row.command_line(),
-                ])
-            }));
-            print_table(&table, 1..3)?;
-            print_legend(&outcomes)?;
+            print_line(format_args!("{}\n", table::title(ucrux)))?;
+            table::print_survey(&outcomes)?;
+            table::print_legend(&outcomes)?;
         }
         first_failure(&outcomes)?;
         routes.retain(|route| route.rows().any(|row| self.wants(&row)));
@@ -163,8 +145,10 @@ impl Args {
     ) -> Result<()> {
         let (version, pairs) = (ucx.version(), self.pairs.get());
         if self.json {
-            let mut document =
-                self.json_document(ucrux, json_rows(outcomes, |it| json_comparison("ucx", it)));
+            let mut document = json::document(
+                ucrux,
+                json::rows(outcomes, |it| json::comparison("ucx", it)),
+            );
             document["pairs"] = pairs.into();
             document["ucx"] = json!({ "version": version, "path": ucx.path().to_string_lossy() });
             print_json(&document)?;
@@ -172,12 +156,12 @@ impl Args {
         }
         print_line(format_args!(
             "{}\nagainst UCX {} ({}), {pairs} alternating pairs of runs\n",
-            title(ucrux),
+            table::title(ucrux),
             version.as_deref().unwrap_or("of unknown version"),
             ucx.path().display(),
         ))?;
-        print_comparison("UCX", outcomes, true)?;
-        print_legend(outcomes)?;
+        table::print_comparison("UCX", outcomes, true)?;
+        table::print_legend(outcomes)?;
         first_failure(outcomes)
     }
 
@@ -186,8 +170,8 @@ impl Args {
         let (gpu, pairs) = (suite::gpu_name()?, self.pairs.get());
         let outcomes = each_row(rows, |row, _| suite::compare_with_cuda(context, row, pairs));
         if self.json {
-            let rows = json_rows(&outcomes, |it| json_comparison("cuda", it));
-            let mut document = self.json_document(ucrux, rows);
+            let rows = json::rows(&outcomes, |it| json::comparison("cuda", it));
+            let mut document = json::document(ucrux, rows);
             (document["pairs"], document["gpu"], document["cpus"]) =
                 (pairs.into(), gpu.into(), Value::Null);
             print_json(&document)?;
@@ -196,7 +180,7 @@ impl Args {
         print_line(format_args!(
             "ucrux against plain CUDA calls on {gpu}, {pairs} alternating pairs of runs\n"
         ))?;
-        print_comparison("CUDA", &outcomes, false)?;
+        table::print_comparison("CUDA", &outcomes, false)?;
         for (row, _) in &outcomes {
             print_line(format_args!(
                 "{} moves {} B, against {}.",
@@ -246,16 +230,6 @@ impl Args {
             false => Ok(rows),
         }
     }
-
-    fn json_document(&self, ucrux: &Program, rows: Vec<Value>) -> Value {
-        json!({
-            "format": JSON_VERSION,
-            "version": env!("CARGO_PKG_VERSION"),
-            "cpus": ucrux.cpus(),
-            "time_each": true,
-            "rows": rows,
-        })
-    }
 }
 
 /// Measures every row, even after one fails. `measure` may add a detail to the status line.
@@ -281,146 +255,4 @@ fn first_failure<T>(outcomes: &[Outcome<T>]) -> Result<()> {
             Ok(_) => Ok(()),
             Err(failure) => Err(Failure::new(format_args!("{}: {failure}", row.name))),
         })
-}
-
-fn title(ucrux: &Program) -> String {
-    let ([server, client], version) = (ucrux.cpus(), env!("CARGO_PKG_VERSION"));
-    let build = if cfg!(debug_assertions) {
-        " (a debug build, so slow: use --release)"
-    } else {
-        ""
-    };
-    format!("ucrux {version}{build}, server on CPU {server} and client on CPU {client}")
-}
-
-fn words<const N: usize>(cells: [&str; N]) -> Vec<String> {
-    cells.map(String::from).into()
-}
-
-fn figure(row: &Row, speed: Speed) -> String {
-    match row.metric {
-        Metric::Latency => quantity(speed.latency, "s"),
-        Metric::Rate => quantity(speed.rate, "/s"),
-        Metric::Bandwidth => quantity(speed.bandwidth, "B/s"),
-    }
-}
-
-/// Explains the kinds of row that a table has.
-fn print_legend<T>(outcomes: &[Outcome<T>]) -> Result<()> {
-    let has = |kind: &dyn Fn(&Row) -> bool| outcomes.iter().any(|(row, _)| kind(row));
-    let notes = [
-        (
-            has(&Row::is_application),
-            "app_*      An ordinary program: varying tags, a standing receive, payloads written and checked.",
-        ),
-        (
-            has(&|row| row.calls() == Calls::Ordinary),
-            "ordinary   Tagged sends and receives, each with a completion.",
-        ),
-        (
-            has(&|row| row.calls() == Calls::Inject),
-            "inject     Special calls of ucrux, which have no completions: inject and try_recv.",
-        ),
-        (
-            has(&|row| row.calls() == Calls::Transport),
-            "transport  Special calls: those of the transport layer, which match no tags.",
-        ),
-        (
-            has(&|row| row.emulated),
-            "emulated   The device is software. Its figures say nothing about hardware.",
-        ),
-    ];
-    print_line("")?;
-    (notes.iter().filter(|(applies, _)| *applies)).try_for_each(|(_, note)| print_line(note))
-}
-
-fn print_comparison(peer: &str, outcomes: &[Outcome<Comparison>], show_calls: bool) -> Result<()> {
-    let heading = [
-        "row",
-        "size",
-        "ucrux",
-        peer,
-        "ratio",
-        "quartiles",
-        "must",
-        "goal",
-        "reached",
-    ];
-    let mut table = vec![words(heading)];
-    table.extend(outcomes.iter().map(comparison_cells));
-    if show_calls {
-        let calls = outcomes.iter().map(|(row, _)| row.calls().to_string());
-        for (cells, calls) in table
-            .iter_mut()
-            .zip(iter::once("calls".into()).chain(calls))
-        {
-            cells.insert(1, calls);
-        }
-    }
-    let size_column = 1 + usize::from(show_calls);
-    print_table(&table, size_column..size_column + 7)?;
-    print_line("\nThe ratio is the median of the pairs' ratios. Above 1, ucrux is faster.")
-}
-
-fn comparison_cells((row, outcome): &Outcome<Comparison>) -> Vec<String> {
-    let Ok(Comparison {
-        ours,
-        theirs,
-        ratio,
-        ..
-    }) = *outcome
-    else {
-        return words([&row.name, "failed"]);
-    };
-    let mut cells = vec![
-        row.name.clone(),
-        format!("{} B", row.size),
-        figure(row, ours),
-        figure(row, theirs),
-        format!("{:.2}", ratio.median),
-        format!("{:.2}-{:.2}", ratio.lower, ratio.upper),
-    ];
-    if let Some(target) = row.target {
-        cells.extend([target.must, target.goal].map(|ratio| format!("{ratio:.2}")));
-        let levels = [(target.goal, "goal"), (target.must, "must")];
-        let reached = levels.into_iter().find(|(level, _)| ratio.median >= *level);
-        cells.push(reached.map_or("neither", |(_, name)| name).into());
-    }
-    cells
-}
-
-fn json_rows<T>(outcomes: &[Outcome<T>], figures: impl Fn(&T) -> Value) -> Vec<Value> {
-    let json_row = |(row, outcome): &Outcome<T>| {
-        let mut value = match outcome {
-            Ok(outcome) => figures(outcome),
-            Err(failure) => json!({ "error": failure.to_string() }),
-        };
-        value["name"] = row.name.as_str().into();
-        value["flags"] = row.command_line().into();
-        value["calls"] = row.calls().to_string().into();
-        value["size"] = row.size.into();
-        value["emulated"] = row.emulated.into();
-        if let Some(target) = row.target {
-            value["target"] = json!({ "must": target.must, "goal": target.goal });
-        }
-        value
-    };
-    outcomes.iter().map(json_row).collect()
-}
-
-fn json_speed(speed: Speed) -> Value {
-    json!({
-        "seconds_per_message": speed.latency,
-        "messages_per_second": speed.rate,
-        "bytes_per_second": speed.bandwidth,
-    })
-}
-
-fn json_comparison(peer: &str, comparison: &Comparison) -> Value {
-    let ratio = comparison.ratio;
-    json!({
-        "ucrux": json_speed(comparison.ours),
-        peer: json_speed(comparison.theirs),
-        "ratio": { "lower": ratio.lower, "median": ratio.median, "upper": ratio.upper },
-    })
 }
