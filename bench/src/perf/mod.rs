@@ -8,6 +8,7 @@ mod app;
 mod catalog;
 mod clock;
 mod control;
+mod laps;
 mod listener;
 mod memory;
 mod params;

@@ -7,15 +7,12 @@ use std::{
 
 use hdrhistogram::Histogram;
 
-use super::{Observer, clock::ticks};
+use super::{Observer, clock::ticks, laps::Laps};
 use crate::Result;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// How long to go between looks at the system's clock, to see whether a report is due.
 const TICKS_BETWEEN_CHECKS: u64 = 1 << 22;
-
-/// With this many, a percentile is within 0.4% of its sample.
-const SIGNIFICANT_DIGITS: u8 = 2;
 
 /// How a test is going, or went. A round trip counts as two messages.
 #[derive(Debug)]
@@ -86,7 +83,7 @@ pub(super) struct Recorder<'a> {
     /// The iterations' numbers, which start at one and run on from phase to phase.
     pub(super) sequence: Range<u64>,
     pace: Pace,
-    laps: Histogram<u64>,
+    laps: Laps,
     first_tick: u64,
     start: Mark,
     reported: Mark,
@@ -95,8 +92,7 @@ pub(super) struct Recorder<'a> {
 
 impl<'a> Recorder<'a> {
     pub(super) fn start(sequence: Range<u64>, pace: Pace, observer: Observer<'a>) -> Self {
-        let laps =
-            Histogram::new_with_max(u64::MAX, SIGNIFICANT_DIGITS).expect("the bounds are valid");
+        let laps = Laps::new();
         let start = Mark {
             time: Instant::now(),
             next: sequence.start,
@@ -127,7 +123,7 @@ impl<'a> Recorder<'a> {
             next = full_lap;
             let now = ticks();
             if next <= end {
-                self.laps.saturating_record(now.saturating_sub(before));
+                self.laps.record(now.saturating_sub(before));
             }
             before = now;
             if now.wrapping_sub(looked) > TICKS_BETWEEN_CHECKS {
@@ -169,7 +165,7 @@ impl<'a> Recorder<'a> {
             iterations: now.next - self.start.next,
             recent: speed_since(self.reported),
             overall: speed_since(self.start),
-            laps: &self.laps,
+            laps: self.laps.histogram(),
             scale: seconds_since(self.start) / ticks / (self.pace.lap as f64 * messages),
         };
         self.reported = now;

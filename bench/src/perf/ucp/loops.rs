@@ -108,11 +108,19 @@ impl<'a> Side<'a> {
                     types.receive
                 },
             )?,
-            sends: Outstanding::new(link, move |done| match verify {
-                true => check_fetched(kind, window, done),
-                false => Ok(()),
-            }),
-            receives: Outstanding::new(link, move |done| check_received(size, verify, done)),
+            sends: Outstanding::new(
+                link,
+                #[inline(always)]
+                move |done| match verify {
+                    true => check_fetched(kind, window, done.context, done.fetched, done.buffer),
+                    false => Ok(()),
+                },
+            ),
+            receives: Outstanding::new(
+                link,
+                #[inline(always)]
+                move |done| check_received(size, verify, done),
+            ),
             selector: Selector::masked(TAG, if params.wildcard { LAST_TAG } else { u64::MAX }),
             arrivals,
             memory,
@@ -331,21 +339,32 @@ impl<'a> Side<'a> {
 
 #[inline(always)]
 fn check_received(size: usize, verify: bool, done: Completion) -> Result<()> {
-    let (number, len) = (done.context, done.len);
-    match (len == size, verify) {
-        (true, false) => Ok(()),
-        (true, true) => slots::check(number, &done.buffer.into_vec()),
-        (false, _) => Err(Failure::new(format_args!(
+    match done.len == size && !verify {
+        true => Ok(()),
+        false => inspect(done.context, done.len, size, done.buffer),
+    }
+}
+
+#[cold]
+fn inspect(number: u64, len: usize, size: usize, buffer: Buffer) -> Result<()> {
+    match len == size {
+        true => slots::check(number, &buffer.into_vec()),
+        false => Err(Failure::new(format_args!(
             "message {number} has {len} bytes"
         ))),
     }
 }
 
 #[cold]
-fn check_fetched(kind: Kind, window: usize, done: Completion) -> Result<()> {
-    let (number, fetched) = (done.context, done.fetched);
+fn check_fetched(
+    kind: Kind,
+    window: usize,
+    number: u64,
+    fetched: u64,
+    buffer: Buffer,
+) -> Result<()> {
     match kind {
-        Kind::Get => slots::check(0, &done.buffer.into_vec()),
+        Kind::Get => slots::check(0, &buffer.into_vec()),
         Kind::FetchAdd if window == 1 && fetched as u32 != (number - 1) as u32 => Err(
             Failure::new(format_args!("atomic {number} fetched {fetched}")),
         ),

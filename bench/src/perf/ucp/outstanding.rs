@@ -37,13 +37,16 @@ impl<'a> Outstanding<'a> {
     ) -> Self {
         let state = Rc::<State>::default();
         let own = Rc::clone(&state);
-        let callback = Callback::new(move |completion| {
-            own.count.set(own.count.get() - 1);
-            let result = completion.result.map_err(Fault::Error);
-            if let Err(fault) = result.and_then(|()| check(completion).map_err(Fault::Data)) {
-                let _ = own.fault.set(fault);
-            }
-        });
+        let callback = Callback::new(
+            #[inline(always)]
+            move |completion| {
+                own.count.set(own.count.get() - 1);
+                let result = completion.result.map_err(Fault::Error);
+                if let Err(fault) = result.and_then(|()| check(completion).map_err(Fault::Data)) {
+                    let _ = own.fault.set(fault);
+                }
+            },
+        );
         Self {
             link,
             state,
