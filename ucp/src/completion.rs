@@ -1,5 +1,7 @@
 //! The end of an operation.
 
+use std::mem;
+
 use ucrux_uct::Result;
 
 use crate::{Buffer, MessageInfo};
@@ -63,12 +65,72 @@ pub struct Completion {
     pub buffer: Buffer,
 }
 
+/// How a request has ended. The two usual ends are never written into its slot.
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    InSlot,
+    /// All of its buffer was sent.
+    Sent,
+    /// All of this message is in its buffer.
+    Received(MessageInfo),
+}
+
+impl Outcome {
+    #[inline(always)]
+    pub(crate) fn write_to(self, completion: &mut Completion) {
+        match self {
+            Self::InSlot => {}
+            Self::Sent => completion.len = completion.buffer.len(),
+            Self::Received(message) => {
+                (completion.len, completion.message) = (message.len, Some(message))
+            }
+        }
+    }
+}
+
+/// A completion whose buffer is [raw](Buffer::is_raw), and so need not be taken out of its slot.
+pub(crate) struct Raw<'a>(&'a Completion);
+
+impl Raw<'_> {
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) fn copy(self, outcome: Outcome) -> Completion {
+        // SAFETY: the buffer is raw, and a slot that was reported is overwritten before it is used.
+        self.0.with(unsafe { self.0.buffer.copy_raw() }, outcome)
+    }
+}
+
 impl Completion {
     /// The bytes that moved, or the error.
+    #[inline]
     pub fn into_vec(self) -> Result<Vec<u8>> {
         self.result?;
         let mut buffer = self.buffer;
         buffer.take_bytes(self.len)
+    }
+
+    /// Takes it out of a request's slot, and leaves that of a free slot.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, outcome: Outcome) -> Self {
+        if let Outcome::InSlot = outcome {
+            return mem::replace(self, Self::new(self.operation, Buffer::default()));
+        }
+        let buffer = mem::take(&mut self.buffer);
+        self.with(buffer, outcome)
+    }
+
+    #[inline(always)]
+    pub(crate) fn as_raw(&self) -> Option<Raw<'_>> {
+        self.buffer.is_raw().then_some(Raw(self))
+    }
+
+    /// The same operation, with an outcome that is not in the slot.
+    #[inline(always)]
+    fn with(&self, buffer: Buffer, outcome: Outcome) -> Self {
+        let mut completion = Self::new(self.operation, buffer);
+        completion.context = self.context;
+        outcome.write_to(&mut completion);
+        completion
     }
 
     #[inline(always)]

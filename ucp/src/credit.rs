@@ -83,12 +83,16 @@ impl SendCredit {
 
     #[inline(always)]
     pub(crate) fn covers(&self, len: usize) -> bool {
-        len + MESSAGE_COST <= self.credit
+        self.credit.checked_sub(len + MESSAGE_COST).is_some()
     }
 
     #[inline(always)]
     pub(crate) fn spend(&mut self, len: usize) {
         self.credit -= len + MESSAGE_COST;
+    }
+
+    pub(crate) fn refund(&mut self, len: usize) {
+        self.credit += len + MESSAGE_COST;
     }
 
     pub(crate) fn is_throttled(&self) -> bool {
@@ -153,10 +157,15 @@ impl ReceiveCredit {
         self.owed >= self.review_from
     }
 
-    /// What [`spend`](Self::spend) would tell.
+    /// Does [`spend`](Self::spend) if no review would be due, and tells whether it did.
     #[inline(always)]
-    pub(crate) fn needs_review_after(&self, len: usize) -> bool {
-        self.owed + len + MESSAGE_COST >= self.review_from
+    pub(crate) fn spend_without_review(&mut self, len: usize) -> bool {
+        let owed = self.owed + len + MESSAGE_COST;
+        if owed >= self.review_from {
+            return false;
+        }
+        self.owed = owed;
+        true
     }
 
     pub(crate) fn is_overdrawn(&self, budget: &Budget) -> bool {

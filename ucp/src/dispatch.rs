@@ -1,6 +1,12 @@
 //! What a worker's handles share, and the only place where the user's callbacks run.
 
-use std::{borrow::Cow, cell::RefCell, mem, rc::Rc, time::Instant};
+use std::{
+    borrow::Cow,
+    cell::{RefCell, RefMut},
+    mem,
+    rc::Rc,
+    time::Instant,
+};
 
 use scopeguard::ScopeGuard;
 use ucrux_config::Config;
@@ -9,11 +15,12 @@ use ucrux_uct::{self as uct, Error};
 use crate::{
     ActiveMessage, Buffer, Claim, Notify, Operation, PeerId, Rejected, WorkerRef,
     active::OnMessage,
+    completion::Outcome,
     context::ResourceId,
     engine::{Engine, Shared},
     listener::Sockets,
     protocol::active::Delivery,
-    request::{List, Outcome, Request, Slot},
+    request::{List, Request, Slot},
     wire::{Hello, Kind},
 };
 
@@ -59,6 +66,7 @@ impl Core {
 
     /// Sets an interface's handlers. They keep the core alive until the worker drops the interface.
     fn listen_to(self: &Rc<Self>, resource: ResourceId, iface: &uct::Iface) {
+        iface.set_label(resource.0);
         // Naming the kind lets the compiler keep only its branch of the routing.
         macro_rules! handle {
             ($kind:expr, $handler:ident) => {{
@@ -93,22 +101,105 @@ impl Core {
         });
     }
 
+    /// Makes a progress call in which no transport needs a poll: there is one send to report, or
+    /// one message to deliver, or neither. Returns how many things happened, and whether that was all.
+    #[inline(always)]
+    pub(crate) fn progress_at_rest(
+        self: &Rc<Self>,
+        transports: &mut uct::Progress<'_>,
+    ) -> (usize, bool) {
+        if !transports.is_resting() {
+            return (0, false);
+        }
+        let mut engine = self.engine.borrow_mut();
+        if engine.shared.deferred.is_pending() {
+            return (0, false);
+        }
+        if engine.shared.requests.has_due() {
+            let Some(sent) = engine.shared.requests.take_lone_sent() else {
+                return (0, false);
+            };
+            self.report(engine, sent, Outcome::Sent);
+            return (1, transports.is_silent());
+        }
+        drop(engine);
+        if transports.is_silent() {
+            return (0, true);
+        }
+        match transports.take_message() {
+            Some(it) if it.id == Kind::Tagged.id() => {
+                self.on_lone(ResourceId(it.label()), it.bytes)
+            }
+            Some(other) => other.deliver(),
+            None => return (0, false),
+        }
+        (1, true)
+    }
+
+    /// It has a frame of its own, since it needs every register.
+    #[inline(never)]
+    fn on_lone(self: &Rc<Self>, resource: ResourceId, packet: &[u8]) {
+        self.on_message(Kind::Tagged, resource, packet);
+    }
+
+    /// The rest of a progress call, in which the transports did `work`.
+    #[inline(always)]
+    pub(crate) fn finish_progress(
+        self: &Rc<Self>,
+        work: usize,
+        now: &dyn Fn() -> Instant,
+    ) -> usize {
+        let engine = self.engine.borrow();
+        if engine.shared.deferred.is_pending() {
+            drop(engine);
+            return work + self.do_deferred(now, work == 0);
+        }
+        let has_due = engine.shared.requests.has_due();
+        drop(engine);
+        work + if has_due { self.call_back_due() } else { 0 }
+    }
+
     /// Handles a packet that is a whole message for a receive.
     #[inline(always)]
     fn on_message(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
         let mut engine = self.engine.borrow_mut();
         // Callbacks that are due already come first.
         if !engine.shared.requests.has_due()
-            && let Some((mut receive, message)) = engine.on_expected(kind, resource, packet)
+            && let Some((envelope, source, payload)) = engine.accept(kind, resource, packet)
         {
-            drop(engine);
-            let is_reported = receive.report(Outcome::Received(message));
-            return self.take_back(receive, is_reported);
+            let Engine { tags, shared, .. } = &mut *engine;
+            let Some((receive, message)) =
+                tags.fill_posted(envelope, payload, source, &mut shared.requests)
+            else {
+                drop(engine);
+                return self.match_whole(kind, source, packet);
+            };
+            return self.report(engine, receive, Outcome::Received(message));
         }
         drop(engine);
         self.on_any_packet(kind, resource, packet);
     }
 
+    #[cold]
+    #[inline(never)]
+    fn match_whole(&self, kind: Kind, source: PeerId, packet: &[u8]) {
+        self.engine.borrow_mut().match_whole(kind, source, packet);
+        self.call_back_due();
+    }
+
+    /// Runs the callback of a usual request.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn report(&self, engine: RefMut<'_, Engine>, mut slot: Slot, outcome: Outcome) {
+        drop(engine);
+        if !slot.report(outcome) {
+            return self.call_back_later(slot);
+        }
+        // SAFETY: no caller has borrowed the engine, since we had; and no borrow outlives a callback.
+        unsafe { (*self.engine.as_ptr()).shared.requests.recycle(slot) };
+    }
+
+    #[cold]
     #[inline(never)]
     fn on_any_packet(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
         self.on_packet(kind, resource, packet);
@@ -127,27 +218,21 @@ impl Core {
     /// Runs the callbacks that are due, and returns how many. What they cause waits for the next
     /// call, so that this one ends.
     #[inline(never)]
-    pub(crate) fn call_back_due(&self) -> usize {
+    fn call_back_due(&self) -> usize {
         let Some(due) = self.engine.borrow_mut().shared.requests.take_due() else {
             return 0;
         };
         let mut due = scopeguard::guard(due, |rest| self.postpone(rest));
         let mut count = 0;
         while let Some(mut slot) = due.pop_front() {
-            let is_reported = slot.report_due();
-            self.take_back(slot, is_reported);
+            match slot.report_due() {
+                true => self.engine.borrow_mut().shared.requests.recycle(slot),
+                false => self.call_back_later(slot),
+            }
             count += 1;
         }
         mem::forget(ScopeGuard::into_inner(due));
         count
-    }
-
-    #[inline(always)]
-    fn take_back(&self, slot: Slot, is_reported: bool) {
-        match is_reported {
-            true => self.engine.borrow_mut().shared.requests.recycle(slot),
-            false => self.call_back_later(slot),
-        }
     }
 
     #[cold]
@@ -160,7 +245,7 @@ impl Core {
     fn postpone(&self, mut rest: List<Request>) {
         let requests = &mut self.engine.borrow_mut().shared.requests;
         let mut later = requests.take_due().unwrap_or_default();
-        (rest.drain().chain(later.drain())).for_each(|slot| requests.complete(slot));
+        (rest.drain().chain(later.drain())).for_each(|slot| requests.postpone(slot));
     }
 
     #[inline(always)]
@@ -208,9 +293,9 @@ impl Core {
         }
     }
 
-    /// The rest of a progress call whose poll found nothing if `was_idle`.
+    /// `was_idle` tells whether the transports found nothing.
     #[inline(never)]
-    pub(crate) fn do_deferred(self: &Rc<Self>, now: &dyn Fn() -> Instant, was_idle: bool) -> usize {
+    fn do_deferred(self: &Rc<Self>, now: &dyn Fn() -> Instant, was_idle: bool) -> usize {
         let mut work = Sockets::poll(self, now);
         work += self.engine.borrow_mut().do_deferred(now, was_idle);
         work += self.call_back_due();

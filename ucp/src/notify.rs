@@ -1,10 +1,15 @@
 //! Where completions go.
 
-use std::{cell::RefCell, collections::VecDeque, fmt, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    fmt,
+    rc::Rc,
+};
 
 use crate::{
     Completion, Envelope, Level, MessageInfo, PeerId,
-    request::{Outcome, Request},
+    completion::{Outcome, Raw},
 };
 
 /// Where, and when, one operation's completion goes.
@@ -23,32 +28,45 @@ pub(crate) struct Sink {
 }
 
 /// A closure, compiled once for each [`Outcome`]. The compiler then knows most of the completion, and
-/// builds only what the closure reads.
+/// builds only what the closure reads. A raw buffer, with no owner to move or drop, is a case apart.
 trait Report {
-    fn in_slot(&mut self, request: &mut Request);
-    fn sent(&mut self, request: &mut Request);
-    fn tagged(&mut self, request: &mut Request, tag: u64, len: usize, source: PeerId, serial: u64);
+    fn in_slot(&mut self, slot: &mut Completion);
+    fn sent(&mut self, slot: &mut Completion);
+    fn sent_raw(&mut self, slot: Raw<'_>);
+    fn tagged(&mut self, slot: &mut Completion, tag: u64, len: usize, from: PeerId, serial: u64);
+    fn tagged_raw(&mut self, slot: Raw<'_>, tag: u64, len: usize, from: PeerId, serial: u64);
 }
 
 impl<F: FnMut(Completion)> Report for F {
-    fn in_slot(&mut self, request: &mut Request) {
-        self(request.take_completion(Outcome::InSlot));
+    fn in_slot(&mut self, slot: &mut Completion) {
+        self(slot.take(Outcome::InSlot));
     }
 
-    fn sent(&mut self, request: &mut Request) {
-        self(request.take_completion(Outcome::Sent));
+    fn sent(&mut self, slot: &mut Completion) {
+        self(slot.take(Outcome::Sent));
     }
 
-    fn tagged(&mut self, request: &mut Request, tag: u64, len: usize, source: PeerId, serial: u64) {
-        let envelope = tag.into();
-        let message = MessageInfo {
-            envelope,
-            len,
-            source,
-            serial,
-        };
-        self(request.take_completion(Outcome::Received(message)));
+    fn sent_raw(&mut self, slot: Raw<'_>) {
+        self(slot.copy(Outcome::Sent));
     }
+
+    fn tagged(&mut self, slot: &mut Completion, tag: u64, len: usize, from: PeerId, serial: u64) {
+        self(slot.take(received(tag, len, from, serial)));
+    }
+
+    fn tagged_raw(&mut self, slot: Raw<'_>, tag: u64, len: usize, from: PeerId, serial: u64) {
+        self(slot.copy(received(tag, len, from, serial)));
+    }
+}
+
+#[inline(always)]
+fn received(tag: u64, len: usize, source: PeerId, serial: u64) -> Outcome {
+    Outcome::Received(MessageInfo {
+        envelope: tag.into(),
+        len,
+        source,
+        serial,
+    })
 }
 
 impl Sink {
@@ -60,7 +78,7 @@ impl Sink {
     /// Whether it takes another operation.
     #[inline(always)]
     pub(crate) fn has_room(&self) -> bool {
-        (self.queue.as_ref()).is_none_or(|queue| queue.unread.borrow().len() < queue.size)
+        (self.queue.as_ref()).is_none_or(|queue| queue.room.get() > 0)
     }
 
     /// Whether reporting runs the user's code, and so must wait until the engine is not borrowed.
@@ -69,21 +87,31 @@ impl Sink {
         self.queue.is_none()
     }
 
-    /// Gives it the completion of `request`. Returns false if it is running already, because it
+    /// Gives it the completion in a request's `slot`. Returns false if it is running already, because it
     /// serves another worker too and is what called this one's progress.
     #[inline(always)]
-    pub(crate) fn report(&self, request: &mut Request, outcome: Outcome) -> bool {
+    pub(crate) fn report(&self, slot: &mut Completion, outcome: Outcome) -> bool {
         let Ok(mut closure) = self.closure.try_borrow_mut() else {
             return false;
         };
-        match outcome {
-            Outcome::Sent => closure.sent(request),
-            Outcome::Received(it) if it.envelope.flags == Envelope::TAGGED => {
-                closure.tagged(request, it.envelope.tag, it.len, it.source, it.serial);
+        match (outcome, slot.as_raw()) {
+            (Outcome::Sent, Some(raw)) => closure.sent_raw(raw),
+            (Outcome::Sent, None) => closure.sent(slot),
+            (Outcome::Received(it), raw) if it.envelope.flags == Envelope::TAGGED => {
+                let MessageInfo {
+                    len,
+                    source,
+                    serial,
+                    ..
+                } = it;
+                match raw {
+                    Some(raw) => closure.tagged_raw(raw, it.envelope.tag, len, source, serial),
+                    None => closure.tagged(slot, it.envelope.tag, len, source, serial),
+                }
             }
             _ => {
-                request.record(outcome);
-                closure.in_slot(request);
+                outcome.write_to(slot);
+                closure.in_slot(slot);
             }
         }
         true
@@ -91,7 +119,8 @@ impl Sink {
 }
 
 struct Entries {
-    size: usize,
+    /// The queue's size, less the unread completions.
+    room: Cell<isize>,
     unread: RefCell<VecDeque<Completion>>,
 }
 
@@ -143,6 +172,11 @@ impl Notify {
     pub(crate) fn has_room(&self) -> bool {
         self.sink.as_deref().is_none_or(Sink::has_room)
     }
+
+    #[inline(always)]
+    pub(crate) fn has_callback(&self) -> bool {
+        self.sink.as_deref().is_some_and(Sink::is_callback)
+    }
 }
 
 impl fmt::Debug for Notify {
@@ -185,12 +219,17 @@ pub struct CompletionQueue(Rc<Sink>, Rc<Entries>);
 impl CompletionQueue {
     /// A queue that is full at `size` unread completions, or at one if that is zero.
     pub fn new(size: usize) -> Self {
-        let (size, unread) = (size.max(1), RefCell::default());
-        let entries = Rc::new(Entries { size, unread });
+        let entries = Rc::new(Entries {
+            room: Cell::new(size.clamp(1, isize::MAX as usize) as isize),
+            unread: RefCell::default(),
+        });
         let own = Rc::clone(&entries);
         let sink = Sink::new(
             #[inline(always)]
-            move |completion| own.unread.borrow_mut().push_back(completion),
+            move |completion| {
+                own.room.update(|room| room - 1);
+                own.unread.borrow_mut().push_back(completion);
+            },
             Some(Rc::clone(&entries)),
         );
         Self(sink, entries)
@@ -205,7 +244,9 @@ impl CompletionQueue {
     /// Takes the oldest completion. It does not call progress.
     #[inline(always)]
     pub fn pop(&self) -> Option<Completion> {
-        self.1.unread.borrow_mut().pop_front()
+        let oldest = self.1.unread.borrow_mut().pop_front()?;
+        self.1.room.update(|room| room + 1);
+        Some(oldest)
     }
 
     /// How many completions are unread.

@@ -1,6 +1,6 @@
 //! Posting, probing and cancelling receives.
 
-use std::{fmt, mem::ManuallyDrop, rc::Rc};
+use std::{fmt, hint::cold_path, mem::ManuallyDrop};
 
 use ucrux_uct::{Error, Result};
 
@@ -86,19 +86,20 @@ impl WorkerRef {
         let may_wait = requests.receives.has_room()
             && notify.has_room()
             && buffer.is_plain()
-            && selector.source.is_none_or(|source| is_open(source, peers))
-            && !tags.has_unexpected(selector.tagged);
-        requests
-            .stage(Operation::Receive, buffer, notify)
-            .receive
-            .selector = selector;
-        let mut receive = requests.take_staged();
+            && !tags.has_unexpected(selector.tagged)
+            && selector.source.is_none_or(|source| is_open(source, peers));
         if !may_wait {
+            cold_path();
+            let mut receive = requests.acquire(Operation::Receive, buffer, notify);
+            receive.receive.selector = selector;
             drop(engine);
             return self.post(receive);
         }
+        let staged = requests.stage(Operation::Receive, buffer, notify);
+        staged.receive.selector = selector;
+        let mut receive = requests.take_staged();
         let serial = tags.admit(&mut receive, &mut requests.receives);
-        tags.enqueue(selector.tagged, receive);
+        tags.enqueue(&selector, receive);
         Ok(ReceiveId(serial))
     }
 
@@ -136,11 +137,13 @@ impl WorkerRef {
         }
         let selector = selector.into();
         let mut receive = self.0.acquire(Operation::Receive, buffer, notify);
-        (receive.receive.selector, receive.receive.multi) = (selector, Some(Rc::new(least.max(1))));
+        receive.receive.selector = selector;
+        receive.make_multi(least.max(1));
         self.post(receive)
     }
 
     /// Posts a receive that may be refused, or find its message here already.
+    #[cold]
     #[inline(never)]
     fn post(&self, mut receive: Slot) -> Result<ReceiveId, Rejected> {
         let mut engine = self.0.engine.borrow_mut();

@@ -1,14 +1,15 @@
 //! The calls that send messages, and the one path that they all take.
 
-use std::{mem::ManuallyDrop, task::Poll};
+use std::{hint::cold_path, mem::ManuallyDrop, task::Poll};
 
 use ucrux_uct::{Error, Result};
 
 use crate::{
     AmProtocol, Buffer, EndpointRef, Envelope, Level, MAX_AM_HEADER, Notify, Operation, Rejected,
+    completion::Outcome,
     engine::Engine,
     protocol::{Protocol, eager::Channel, send::Send},
-    request::{Outcome, Slot},
+    request::Slot,
 };
 
 impl EndpointRef {
@@ -44,6 +45,7 @@ impl EndpointRef {
             drop(engine);
             return Ok(Poll::Ready(buffer));
         }
+        cold_path();
         let slot = (engine.shared.requests).acquire(Operation::Send, buffer, notify);
         drop(engine);
         self.start_send(slot, channel.rebuilt(), &[])
@@ -153,22 +155,30 @@ impl EndpointRef {
         let mut engine = self.core.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;
         let (buffer, notify) = ManuallyDrop::into_inner(given);
-        let may_end_now = notify.level.unwrap_or(shared.default_level) == Level::Local
+        let slot = if buffer.is_plain()
+            && notify.level.unwrap_or(shared.default_level) == Level::Local
             && shared.requests.sends.has_room()
-            && notify.has_room();
-        let staged = shared.requests.stage(operation, buffer, notify);
-        if let Some(bytes) = staged.completion.buffer.as_slice()
-            && may_end_now
-            && channel.send_now(header, bytes, self.peer, peers)
+            && notify.has_room()
         {
-            shared.requests.complete_staged_send();
-            return Ok(());
-        }
-        let slot = shared.requests.take_staged();
+            // Staging first leaves nothing to keep in registers across the send.
+            let calls_back = notify.has_callback() && !notify.errors_only;
+            let staged = shared.requests.stage(operation, buffer, notify);
+            let bytes = staged.completion.buffer.as_slice().unwrap_or_default();
+            if channel.send_now(header, bytes, self.peer, peers) {
+                shared.requests.complete_staged_send(calls_back);
+                return Ok(());
+            }
+            cold_path();
+            shared.requests.take_staged()
+        } else {
+            cold_path();
+            shared.requests.acquire(operation, buffer, notify)
+        };
         drop(engine);
         self.start_send(slot, channel.rebuilt(), header)
     }
 
+    #[cold]
     #[inline(never)]
     fn start_send(&self, mut slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
         slot.record(Outcome::Sent);

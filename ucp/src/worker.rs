@@ -96,11 +96,45 @@ impl Worker {
     /// If a callback panics, the panic passes through and the worker stays usable.
     #[inline(always)]
     pub fn progress(&self) -> usize {
-        let Some(transports) = self.transports.begin_progress() else {
+        let Some(mut transports) = self.transports.begin_progress() else {
             return 0;
         };
-        let work = transports.poll();
-        self.finish_progress(work + transports.tick(work), &Instant::now)
+        let (work, is_finished) = self.handle.0.progress_at_rest(&mut transports);
+        match is_finished {
+            true => work,
+            false => work + self.progress_fully(transports),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn progress_fully(&self, mut transports: uct::Progress<'_>) -> usize {
+        self.handle
+            .0
+            .finish_progress(transports.poll(), &Instant::now)
+    }
+
+    /// Does now what dropping it would. Call it outside progress.
+    #[doc(hidden)]
+    pub fn close(&self) {
+        let core = &self.handle.0;
+        // An inherited worker's interfaces keep the core alive, and must not act for the parent.
+        if self.origin.is_inherited() || core.engine.borrow().shared.is_closed {
+            return;
+        }
+        let ifaces = core.engine.borrow_mut().shut_down();
+        drop((ifaces, core.sockets.take()));
+        self.transports.close();
+        let _progress = self.transports.begin_progress();
+        core.engine.borrow_mut().finish_shutdown();
+        drop(core.handlers.replace(Handlers {
+            closed: true,
+            ..Handlers::default()
+        }));
+        core.call_back_last();
+        // They could not be run, and may hold the worker.
+        let unrun = core.engine.borrow_mut().shared.requests.take_due();
+        drop(unrun);
     }
 
     /// Whether one of its callbacks is running.
@@ -113,24 +147,9 @@ impl Worker {
     #[doc(hidden)]
     pub fn progress_at(&self, now: Instant) -> usize {
         let transports = self.transports.begin_progress();
-        transports.map_or(0, |transports| {
-            self.finish_progress(transports.poll(), &|| now)
+        transports.map_or(0, |mut transports| {
+            (self.handle.0).finish_progress(transports.poll_without_clock(), &|| now)
         })
-    }
-
-    /// The rest of a progress call, in which the transports did `work`.
-    #[inline(always)]
-    fn finish_progress(&self, work: usize, now: &dyn Fn() -> Instant) -> usize {
-        let core = &self.handle.0;
-        let (is_pending, has_due) = {
-            let shared = &core.engine.borrow_mut().shared;
-            (shared.deferred.is_pending(), shared.requests.has_due())
-        };
-        work + match (is_pending, has_due) {
-            (true, _) => core.do_deferred(now, work == 0),
-            (false, true) => core.call_back_due(),
-            (false, false) => 0,
-        }
     }
 
     /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,
@@ -343,23 +362,7 @@ impl Deref for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if self.origin.is_inherited() {
-            // Its interfaces keep the core alive, and must not act on the parent's behalf.
-            return;
-        }
-        let core = &self.handle.0;
-        let ifaces = core.engine.borrow_mut().shut_down();
-        drop((ifaces, core.sockets.take()));
-        self.transports.close();
-        core.engine.borrow_mut().finish_shutdown();
-        drop(core.handlers.replace(Handlers {
-            closed: true,
-            ..Handlers::default()
-        }));
-        core.call_back_last();
-        // They could not be run, and may hold the worker.
-        let unrun = core.engine.borrow_mut().shared.requests.take_due();
-        drop(unrun);
+        self.close();
     }
 }
 

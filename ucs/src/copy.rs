@@ -21,24 +21,25 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
     }
 
     let len = bytes.len();
-    if len == 0 {
-        return;
-    }
     // SAFETY: each block size is at most the length; the caller vouches for `to`.
     unsafe {
-        if len >= 16 {
-            match len {
-                ..=32 => both_ends::<16>(bytes, to),
-                33..=64 => both_ends::<32>(bytes, to),
-                _ => copy_nonoverlapping(bytes.as_ptr(), to, len),
+        if (8..=16).contains(&len) {
+            return both_ends::<8>(bytes, to);
+        }
+        match len {
+            0 => {}
+            1..4 => {
+                both_ends::<1>(bytes, to);
+                to.add(len / 2).write(bytes[len / 2]);
             }
-        } else if len >= 8 {
-            both_ends::<8>(bytes, to);
-        } else if len >= 4 {
-            both_ends::<4>(bytes, to);
-        } else {
-            both_ends::<1>(bytes, to);
-            to.add(len / 2).write(bytes[len / 2]);
+            4..8 => both_ends::<4>(bytes, to),
+            17..=32 => both_ends::<16>(bytes, to),
+            33..=64 => both_ends::<32>(bytes, to),
+            _ => {
+                // The call's cost in saved registers then falls on this branch alone.
+                std::hint::cold_path();
+                copy_nonoverlapping(bytes.as_ptr(), to, len);
+            }
         }
     }
 }

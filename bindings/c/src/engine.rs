@@ -1,6 +1,6 @@
 //! The handle of a worker, which its own callbacks may use and destroy.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::Cell;
 
 use ucrux::uct::Error;
 
@@ -9,12 +9,19 @@ use crate::{
     status::{Failure, call},
 };
 
-/// A worker of either layer. It is dropped once its handle is destroyed and no call is using it,
-/// and the handle is freed only after the callbacks that dropping it runs.
+/// A worker of either layer. It is closed once its handle is destroyed and no call is using it,
+/// and the handle is freed only after the callbacks that closing it runs.
 pub(crate) struct Engine<W> {
-    /// Taken only outside progress. No other call that borrows it runs a callback, so none is under way.
-    worker: UnsafeCell<Option<W>>,
-    destroyed: Cell<bool>,
+    pub(crate) worker: W,
+    state: Cell<State>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    /// A callback has destroyed it, which takes effect as progress returns.
+    Destroyed,
+    Closed,
 }
 
 /// The type by which C knows an [`Engine`].
@@ -23,66 +30,67 @@ pub(crate) trait Handle: Sized {
 
     fn engine(&self) -> &Engine<Self::Worker>;
 
-    fn is_in_progress(&self, worker: &Self::Worker) -> bool;
+    fn is_in_progress(&self) -> bool;
+
+    /// Runs the worker's last callbacks, in which its progress does nothing.
+    fn close(&self);
 }
 
 impl<W> Engine<W> {
     pub(crate) fn new(worker: W) -> Self {
-        Self {
-            worker: UnsafeCell::new(Some(worker)),
-            destroyed: Cell::new(false),
-        }
+        let state = Cell::new(State::Open);
+        Self { worker, state }
     }
 }
 
 /// The worker behind a handle; `Closed` for the callbacks that its destruction runs.
 #[inline(always)]
 pub(crate) fn running<H: Handle>(handle: Option<&H>) -> Result<&H::Worker, Failure> {
-    // SAFETY: see the field.
-    let worker = unsafe { &*given(handle, "worker")?.engine().worker.get() };
-    Ok(worker.as_ref().ok_or(Error::Closed)?)
+    let engine = given(handle, "worker")?.engine();
+    match engine.state.get() {
+        State::Closed => Err(Error::Closed.into()),
+        _ => Ok(&engine.worker),
+    }
 }
 
 /// Runs `progress`, and finishes a destruction that one of its callbacks asked for.
 #[inline(always)]
 pub(crate) unsafe fn progress<H: Handle>(
     handle: *mut H,
-    progress: impl FnOnce(&H, &H::Worker) -> usize,
+    progress: impl FnOnce(&H) -> usize,
 ) -> i32 {
     // SAFETY: the caller vouches for the handle, and nothing frees it during its callbacks.
     call(|| unsafe {
-        let worker = running(handle.as_ref())?;
-        let work = progress(&*handle, worker);
-        if (*handle).engine().destroyed.get() {
-            free_unless_in_use(handle);
+        let work = progress(given(handle.as_ref(), "worker")?);
+        if (*handle).engine().state.get() != State::Open {
+            finish_destroying(handle)?;
         }
-        Ok(work as i32 & i32::MAX)
+        Ok(work as i32)
     })
 }
 
 pub(crate) unsafe fn destroy<H: Handle>(handle: *mut H) {
     // SAFETY: the caller vouches for the handle.
     call(|| unsafe {
-        if !handle.is_null() {
-            (*handle).engine().destroyed.set(true);
-            free_unless_in_use(handle);
+        if running(handle.as_ref()).is_ok() {
+            (*handle).engine().state.set(State::Destroyed);
+            finish_destroying(handle)?;
         }
         Ok(())
     });
 }
 
 #[cold]
-unsafe fn free_unless_in_use<H: Handle>(handle: *mut H) {
-    // SAFETY: the caller vouches for the handle, a box from `create`. Only one call gets the worker,
-    // and only outside progress.
+unsafe fn finish_destroying<H: Handle>(handle: *mut H) -> Result<(), Failure> {
+    // SAFETY: the caller vouches for the handle, a box from `create`. Only one call closes it, and
+    // only outside progress. No other call runs a callback, so none is under way.
     unsafe {
-        let worker = (*handle).engine().worker.get();
-        if (*worker)
-            .as_ref()
-            .is_some_and(|it| !(*handle).is_in_progress(it))
-        {
-            drop(worker.replace(None));
+        running(handle.as_ref())?;
+        if !(*handle).is_in_progress() {
+            (*handle).engine().state.set(State::Closed);
+            (*handle).close();
             drop(Box::from_raw(handle));
         }
     }
+    Ok(())
 }

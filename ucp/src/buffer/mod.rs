@@ -62,22 +62,29 @@ unsafe impl Sync for Buffer {}
 impl Drop for Buffer {
     #[inline(always)]
     fn drop(&mut self) {
-        self.release();
+        #[inline(never)]
+        fn release(owner: Owner) {
+            drop(owner);
+        }
+        if !self.is_raw() {
+            release(self.take_owner());
+        }
     }
 }
 
 impl Buffer {
-    /// Drops whatever owns the bytes. The buffer must not be used again.
+    /// Whether the caller of `from_raw` owns its bytes.
     #[inline(always)]
-    pub(crate) fn release(&mut self) {
-        #[inline(never)]
-        fn release(buffer: &mut Buffer) {
-            buffer.len = 0;
-            drop(buffer.take_owner());
-        }
-        if !matches!(*self.owner, Owner::Caller) {
-            release(self);
-        }
+    pub(crate) fn is_raw(&self) -> bool {
+        matches!(*self.owner, Owner::Caller)
+    }
+
+    /// # Safety
+    ///
+    /// It must be [raw](Self::is_raw), and its bytes must from now on be used only through the copy.
+    #[inline(always)]
+    pub(crate) unsafe fn copy_raw(&self) -> Self {
+        Self::new(self.start, self.len, Owner::Caller)
     }
 
     #[inline(always)]
@@ -222,6 +229,7 @@ impl Buffer {
     /// # Errors
     ///
     /// If a copy needs more memory than there is, or a device or a datatype fails to make it.
+    #[inline]
     pub fn try_into_vec(mut self) -> Result<Vec<u8>> {
         self.take_bytes(self.len)
     }
@@ -231,18 +239,21 @@ impl Buffer {
     /// # Panics
     ///
     /// If it is of another kind, and copying it fails.
+    #[inline]
     pub fn into_vec(self) -> Vec<u8> {
         (self.try_into_vec()).unwrap_or_else(|error| panic!("cannot copy a buffer: {error}"))
     }
 
     /// The first `len` bytes: in the vector that the buffer was made from, which leaves it empty, or
     /// else in a copy.
+    #[inline]
     pub(crate) fn take_bytes(&mut self, len: usize) -> Result<Vec<u8>> {
         let len = len.min(self.len);
         match &mut *self.owner {
             Owner::Vec(vec) if vec.as_ptr() == self.start => {
                 let mut vec = mem::take(vec);
-                *self = Self::default();
+                // What it replaces is an empty vector.
+                mem::forget(mem::take(self));
                 vec.truncate(len);
                 Ok(vec)
             }

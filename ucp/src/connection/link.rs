@@ -51,11 +51,8 @@ impl Lane {
         }
     }
 
-    #[inline(always)]
     pub(crate) fn send<H: Header>(&self, prefix: Prefix, header: H, payload: &[u8]) -> Result<()> {
-        let prefix = prefix.0.into();
-        let head = Head { prefix, header };
-        (self.endpoint).am_copy(H::KIND.id(), head.as_bytes(), payload)
+        (self.endpoint).am_copy(H::KIND.id(), Head::new(prefix, header).as_bytes(), payload)
     }
 }
 
@@ -64,6 +61,14 @@ impl Lane {
 struct Head<H> {
     prefix: U64,
     header: H,
+}
+
+impl<H> Head<H> {
+    #[inline(always)]
+    fn new(prefix: Prefix, header: H) -> Self {
+        let prefix = prefix.0.into();
+        Self { prefix, header }
+    }
 }
 
 /// A lane's place in its link.
@@ -112,8 +117,9 @@ pub(crate) struct Link {
     remote_id: Option<WireId>,
     next_sent: Prefix,
     next_received: Prefix,
-    /// The one interface on which the peer's packets count.
-    inbound: Option<ResourceId>,
+    /// The id of the one interface on which the peer's packets count, or a number that is no id. That
+    /// takes one comparison, where an `Option` takes two.
+    inbound: u16,
     /// Small packets that found no room, and go before everything else.
     control: VecDeque<(Kind, SmallVec<[u8; 64]>)>,
 }
@@ -129,7 +135,7 @@ impl Link {
             remote_id: None,
             next_sent: Prefix::default(),
             next_received: own_id.first_prefix(),
-            inbound: None,
+            inbound: u16::MAX,
             control: VecDeque::new(),
         }
     }
@@ -155,13 +161,13 @@ impl Link {
     }
 
     pub(crate) fn inbound(&self) -> Option<ResourceId> {
-        self.inbound
+        self.inbound.try_into().ok().map(ResourceId)
     }
 
     /// Notes where the peer's packets will arrive, unless some have.
     pub(super) fn expect_on(&mut self, resource: ResourceId) {
         if !self.has_received() {
-            self.inbound = Some(resource);
+            self.inbound = resource.0.into();
         }
     }
 
@@ -172,13 +178,13 @@ impl Link {
 
     /// Takes no further packet.
     pub(crate) fn stop_receiving(&mut self) {
-        self.inbound = None;
+        self.inbound = u16::MAX;
     }
 
     /// Whether a packet that arrived on `resource` is the peer's next.
     #[inline(always)]
     pub(crate) fn expects(&self, prefix: Prefix, resource: ResourceId) -> bool {
-        prefix == self.next_received && self.inbound == Some(resource)
+        prefix == self.next_received && self.inbound == resource.0.into()
     }
 
     #[inline(always)]
@@ -239,6 +245,23 @@ impl Link {
     /// Sends a packet now or not at all.
     #[inline(always)]
     pub(crate) fn try_send<H: Header>(&mut self, header: H, payload: &[u8]) -> Result<()> {
+        // Counting it first leaves nothing to keep in registers across the transport's call.
+        let head = Head::new(self.next_sent, header);
+        self.next_sent.advance();
+        if let Some(lane) = self.main()
+            && (lane.endpoint).try_am_copy(H::KIND.id(), head.as_bytes(), payload)
+        {
+            return Ok(());
+        }
+        self.send_by_driver(head.header, payload)
+    }
+
+    /// Sends the packet that was just counted. Its header comes in registers: a call with an address
+    /// would have every send build it on the stack.
+    #[cold]
+    #[inline(never)]
+    fn send_by_driver<H: Header>(&mut self, header: H, payload: &[u8]) -> Result<()> {
+        self.next_sent.retreat();
         (self.main().ok_or(Error::NoResource)?).send(self.next_sent, header, payload)?;
         self.next_sent.advance();
         Ok(())

@@ -35,7 +35,8 @@ pub(crate) struct Connection {
     /// Whether it is among the peers that the next progress call looks at.
     pub(crate) is_woken: bool,
     pub(crate) use_device_rdma: bool,
-    /// Messages shorter than this are eager and fit in one packet.
+    /// Messages shorter than this are eager and fit in one packet. It is zero until the connection is
+    /// open, and once it drains.
     pub(crate) short_below: usize,
     pub(crate) rendezvous_from: usize,
     /// The longest eager active message that the peer takes.
@@ -220,7 +221,7 @@ impl Connection {
     #[cold]
     pub(crate) fn drain(&mut self, cause: Error, shared: &mut Shared) {
         if self.link.ensure_alive().is_ok() {
-            self.link.state = State::Draining(cause);
+            (self.link.state, self.short_below) = (State::Draining(cause), 0);
             shared.deferred.drain(self.peer());
         }
     }

@@ -5,39 +5,43 @@ use zerocopy::little_endian::U64;
 
 use super::{Engine, OperationId, Peer, Shared};
 use crate::{
-    Envelope, MessageInfo,
+    Envelope, PeerId,
     connection::Connection,
     context::ResourceId,
     protocol::{Protocol, active::Delivery, flush::Answer, incoming, rma::Serve, tag::Tags},
-    request::Slot,
     wire::{self, Kind, Prefix, take},
 };
 
 impl Engine {
-    /// Handles a packet if it is the usual one: a whole message, next on its connection, for which
-    /// a receive waits and no credit is due. Gives both, to report.
+    /// Counts a packet if it is the usual one: a whole message for a receive, next on its connection,
+    /// for which no credit is due. The caller must give it to a receive, or to [`match_whole`](Self::match_whole).
     #[inline(always)]
-    pub(crate) fn on_expected(
+    pub(crate) fn accept<'a>(
         &mut self,
         kind: Kind,
         resource: ResourceId,
-        mut packet: &[u8],
-    ) -> Option<(Slot, MessageInfo)> {
-        let prefix = Prefix(take(&mut packet).map(U64::get).ok()?);
-        let envelope = take_envelope(kind, &mut packet).ok()??;
+        packet: &'a [u8],
+    ) -> Option<(Envelope, PeerId, &'a [u8])> {
+        let (prefix, envelope, payload) = split_whole(kind, packet)?;
         let Connection {
             link, receiving, ..
         } = &mut self.peers.at(prefix.index())?.connection;
-        if !link.expects(prefix, resource) || receiving.needs_review_after(packet.len()) {
+        if !link.expects(prefix, resource) || !receiving.spend_without_review(payload.len()) {
             return None;
         }
-        let requests = &mut self.shared.requests;
-        let receive = self
-            .tags
-            .fill_posted(envelope, packet, link.peer, requests)?;
         link.count_received();
-        receiving.spend(packet.len());
-        Some(receive)
+        Some((envelope, link.peer, payload))
+    }
+
+    /// Matches the message of a packet that was [accepted](Self::accept), or keeps it.
+    #[inline(always)]
+    pub(crate) fn match_whole(&mut self, kind: Kind, source: PeerId, packet: &[u8]) {
+        let (_, envelope, payload) = split_whole(kind, packet).expect("it was accepted");
+        let message = self.tags.arrival(envelope, payload.len(), source);
+        let from = &mut self.peers[source].connection;
+        if let Err(cause) = (self.tags).on_whole(message, None, payload, from, &mut self.shared) {
+            self.cut_off(source, cause);
+        }
     }
 
     /// Handles any packet that arrived on `resource`. Gives an active message that is ready with it.
@@ -117,6 +121,14 @@ fn route<'a>(
         Kind::Fragment => incoming::on_fragment(take(&mut payload)?, payload, peer, shared),
         _ => route_to_peer(kind, payload, peer, shared).map(|()| None),
     }
+}
+
+/// The parts of a packet that is a whole message for a receive.
+#[inline(always)]
+fn split_whole(kind: Kind, packet: &[u8]) -> Option<(Prefix, Envelope, &[u8])> {
+    let (prefix, mut payload) = packet.split_first_chunk()?;
+    let envelope = take_envelope(kind, &mut payload).ok()??;
+    Some((Prefix(u64::from_le_bytes(*prefix)), envelope, payload))
 }
 
 /// Takes the envelope off a packet, if its kind is a whole message for a receive.

@@ -54,9 +54,13 @@ impl Peer {
     /// Whether a new operation may go out without waiting in line.
     #[inline(always)]
     pub(crate) fn is_clear(&self) -> bool {
-        self.connection.link.state == State::Open
-            && !self.connection.is_closing
-            && self.operations.none_waits()
+        self.connection.link.state == State::Open && self.none_waits()
+    }
+
+    /// Whether neither an operation nor a close is ahead of a new operation.
+    #[inline(always)]
+    pub(crate) fn none_waits(&self) -> bool {
+        !self.connection.is_closing && self.operations.none_waits()
     }
 
     /// Starts an operation of this side, behind its earlier ones.

@@ -1,7 +1,7 @@
 //! Receives that wait for a message, in a hash table whose buckets keep the order of posting.
 #![allow(unsafe_code)]
 
-use std::{collections::BTreeMap, mem, ptr::NonNull};
+use std::{collections::BTreeMap, hint::cold_path, mem, ptr::NonNull};
 
 use super::{Key, Shape};
 use crate::{
@@ -82,7 +82,10 @@ impl Match<'_> {
         self.queue.room += 1;
         match self.queue.is_plain {
             true => slot,
-            false => self.queue.note_removed(slot),
+            false => {
+                cold_path();
+                self.queue.note_removed(slot)
+            }
         }
     }
 }
@@ -131,15 +134,25 @@ impl PostedQueue {
     /// Adds a receive whose serial is above all others.
     #[inline(always)]
     pub(crate) fn push(&mut self, slot: Slot) {
-        let (shape, key) = Shape::of(&slot.receive.selector);
+        self.push_as(&{ slot.receive.selector }, slot);
+    }
+
+    /// Like [`push`](Self::push), for a caller that has the receive's selector in registers.
+    #[inline(always)]
+    pub(crate) fn push_as(&mut self, selector: &Selector, slot: Slot) {
+        debug_assert_eq!(*selector, slot.receive.selector);
+        let (shape, key) = Shape::of(selector);
         let place = self.list_mut(self.bucket_of(key)).push_back(slot);
         self.room -= 1;
-        if self.room == 0 || shape != self.usual || !self.is_plain {
+        if self.room == 0 {
+            return self.note_added(place);
+        }
+        if shape != self.usual || !self.is_plain {
             self.note_added(place);
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn note_added(&mut self, place: Place) {
         // SAFETY: the queue owns the node, and only growing touches it.
         let added = unsafe { place.as_ref() };
@@ -197,11 +210,31 @@ impl PostedQueue {
         }
     }
 
+    /// [Fills](Request::fill) and removes the oldest receive that takes a message, if all receives have
+    /// one shape. Otherwise use [`find`](Self::find).
+    #[inline(always)]
+    pub(crate) fn fill(&mut self, tag: u64, source: PeerId, bytes: &[u8]) -> Option<Slot> {
+        if !self.is_plain {
+            return None;
+        }
+        let key = self.usual.key(tag, source);
+        let slot = self.list_mut(self.bucket_of(key)).remove_first_if(
+            |it| Shape::of(&it.receive.selector).1 == key,
+            #[inline(always)]
+            |it| it.fill(bytes),
+        )?;
+        self.room += 1;
+        Some(slot)
+    }
+
     #[inline(always)]
     pub(crate) fn find(&mut self, tag: u64, source: PeerId) -> Option<Match<'_>> {
         let (bucket, place) = match self.is_plain {
             true => self.find_as(self.usual, tag, source),
-            false => self.find_among_shapes(tag, source),
+            false => {
+                cold_path();
+                self.find_among_shapes(tag, source)
+            }
         }?;
         Some(Match {
             queue: self,

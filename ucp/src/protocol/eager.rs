@@ -82,7 +82,7 @@ impl Channel {
         let Some(peer) = peers.get_mut(peer) else {
             return false;
         };
-        peer.is_clear()
+        peer.none_waits()
             && self.is_short(header.len(), bytes.len(), &peer.connection)
             && self.send(header, bytes, &mut peer.connection).is_ok()
     }
@@ -90,8 +90,11 @@ impl Channel {
     /// Sends a message that fits in one packet and has credit, now or not at all.
     #[inline(always)]
     pub(crate) fn send(&self, header: &[u8], bytes: &[u8], to: &mut Connection) -> Result<()> {
+        if self.takes_credit() {
+            to.sending.spend(bytes.len());
+        }
         let link = &mut to.link;
-        match *self {
+        let sent = match *self {
             Self::Matched(Envelope { tag, flags, .. }) if flags == Envelope::TAGGED => {
                 link.try_send(wire::Tagged { tag: tag.into() }, bytes)
             }
@@ -106,11 +109,11 @@ impl Channel {
             }
             Self::Stream => link.try_send(wire::Stream {}, bytes),
             _ => send_with_head(self.head(header.len(), bytes.len()), header, bytes, to),
-        }?;
-        if self.takes_credit() {
-            to.sending.spend(bytes.len());
+        };
+        if sent.is_err() && self.takes_credit() {
+            to.sending.refund(bytes.len());
         }
-        Ok(())
+        sent
     }
 }
 

@@ -188,12 +188,7 @@ impl Tags {
         requests: &mut Requests,
     ) -> Option<(Slot, MessageInfo)> {
         let posted = &mut self.queues(envelope.is_tagged()).posted;
-        let mut found = posted.find(envelope.tag, source)?;
-        let request = found.request();
-        if request.receive.multi.is_some() || !request.buffer().store_plain(payload) {
-            return None;
-        }
-        let receive = found.take();
+        let receive = posted.fill(envelope.tag, source, payload)?;
         requests.receives.give_back();
         Some((receive, self.arrival(envelope, payload.len(), source)))
     }
@@ -309,8 +304,10 @@ impl Tags {
 
     /// Queues a receive that no unexpected message matches.
     #[inline(always)]
-    pub(crate) fn enqueue(&mut self, is_tagged: bool, receive: Slot) {
-        self.queues(is_tagged).posted.push(receive);
+    pub(crate) fn enqueue(&mut self, selector: &Selector, receive: Slot) {
+        self.queues(selector.tagged)
+            .posted
+            .push_as(selector, receive);
     }
 
     /// Gives a receive the oldest message that its selector takes, or else queues it.

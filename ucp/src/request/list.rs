@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    hint::cold_path,
     marker::PhantomData,
     mem,
     ops::{Deref, DerefMut},
@@ -143,6 +144,38 @@ impl<T> List<T> {
             }
             Box::from_raw(node.as_ptr())
         }
+    }
+
+    /// Takes its node if it has only one, and `accept` agrees.
+    #[inline(always)]
+    pub(crate) fn take_only_if(&mut self, accept: impl FnOnce(&T) -> bool) -> Option<Box<Node<T>>> {
+        // SAFETY: the list owns the node, and is borrowed.
+        let first = unsafe { self.first?.as_ref() };
+        if first.next.is_some() || !accept(first) {
+            return None;
+        }
+        self.pop_front()
+    }
+
+    /// Finds the first value that `is_match`, and removes it if `accept` then agrees.
+    #[inline(always)]
+    pub(crate) fn remove_first_if(
+        &mut self,
+        is_match: impl Fn(&T) -> bool,
+        accept: impl FnOnce(&mut T) -> bool,
+    ) -> Option<Box<Node<T>>> {
+        let mut place = self.first?;
+        // SAFETY: the nodes are this list's, which is borrowed.
+        unsafe {
+            while !is_match(place.as_ref()) {
+                cold_path();
+                place = place.as_ref().next?;
+            }
+            if accept(place.as_mut()) {
+                return Some(self.remove(place));
+            }
+        }
+        None
     }
 
     /// Takes nodes off the front for as long as it is iterated.

@@ -6,7 +6,7 @@
 mod landing;
 mod list;
 
-use std::{mem, rc::Rc};
+use std::{hint::cold_path, mem, rc::Rc};
 
 pub(crate) use landing::Landing;
 use list::Pool;
@@ -15,7 +15,7 @@ use ucrux_uct::{Error, Result};
 
 use crate::{
     Buffer, Completion, Level, MessageInfo, Notify, Operation, Selector, WorkerOptions,
-    notify::Sink,
+    completion::Outcome, notify::Sink,
 };
 
 pub(crate) type Slot = Box<Node<Request>>;
@@ -27,19 +27,10 @@ pub(crate) struct Request {
     sink: Option<Rc<Sink>>,
     pub(crate) level: Option<Level>,
     errors_only: bool,
-    /// Set while it is due with [`Outcome::Sent`].
-    is_sent: bool,
+    /// Whether it may have an outcome that is not in the slot: it has one completion, and a sink that
+    /// hears of success. One that is due and still usual has [`Outcome::Sent`].
+    is_usual: bool,
     pub(crate) receive: Receive,
-}
-
-/// How a request has ended. The two usual ends are never written into its slot.
-#[derive(Clone, Copy)]
-pub(crate) enum Outcome {
-    InSlot,
-    /// All of its buffer was sent.
-    Sent,
-    /// All of this message is in its buffer.
-    Received(MessageInfo),
 }
 
 /// What only a receive uses.
@@ -61,7 +52,7 @@ impl Default for Request {
             sink: None,
             level: None,
             errors_only: false,
-            is_sent: false,
+            is_usual: false,
             receive: Receive {
                 selector: Selector::untagged(),
                 serial: 0,
@@ -84,6 +75,17 @@ impl Request {
         self.sink.as_deref().is_none_or(Sink::has_room)
     }
 
+    /// Makes a receive stay posted while it has `least` bytes of room.
+    pub(crate) fn make_multi(&mut self, least: usize) {
+        (self.is_usual, self.receive.multi) = (false, Some(Rc::new(least)));
+    }
+
+    /// Copies a whole message into a usual receive, if that has plain room for it.
+    #[inline(always)]
+    pub(crate) fn fill(&mut self, bytes: &[u8]) -> bool {
+        self.is_usual && self.buffer().store_plain(bytes)
+    }
+
     fn notify(&self) -> Notify {
         Notify {
             sink: self.sink.clone(),
@@ -95,20 +97,8 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn record(&mut self, outcome: Outcome) {
+        self.is_usual = false;
         outcome.write_to(&mut self.completion);
-    }
-
-    /// Leaves the completion as that of a free slot.
-    #[inline(always)]
-    pub(crate) fn take_completion(&mut self, outcome: Outcome) -> Completion {
-        let own = &mut self.completion;
-        if let Outcome::InSlot = outcome {
-            return mem::replace(own, Completion::new(own.operation, Buffer::default()));
-        }
-        let mut completion = Completion::new(own.operation, mem::take(&mut own.buffer));
-        completion.context = own.context;
-        outcome.write_to(&mut completion);
-        completion
     }
 
     /// If this is the receive with `serial`, or that one waits for this one's bytes, parts it from its
@@ -129,35 +119,39 @@ impl Request {
     }
 
     /// Reports it, which leaves it free. Returns false, with the outcome in the slot, if its callback
-    /// [cannot run now](Sink::report).
+    /// [cannot run now](Sink::report). Only a usual request has an outcome that is not in the slot.
     #[inline(always)]
     pub(crate) fn report(&mut self, outcome: Outcome) -> bool {
         let is_heard = match outcome {
             Outcome::InSlot => !self.errors_only || self.completion.result.is_err(),
-            _ => !self.errors_only,
+            _ => true,
         };
         match self.sink.take() {
             Some(sink) if is_heard => {
-                if !sink.report(self, outcome) {
-                    self.record(outcome);
-                    mem::forget(self.sink.replace(sink));
-                    return false;
+                if sink.report(&mut self.completion, outcome) {
+                    return true;
                 }
+                cold_path();
+                self.record(outcome);
+                mem::forget(self.sink.replace(sink));
+                false
             }
-            sink => self.discard(sink),
+            sink => {
+                self.discard(sink);
+                true
+            }
         }
-        true
     }
 
-    #[inline(never)]
+    #[cold]
     fn discard(&mut self, sink: Option<Rc<Sink>>) {
-        drop((self.take_completion(Outcome::InSlot), sink));
+        drop((self.completion.take(Outcome::InSlot), sink));
     }
 
     /// Like [`report`](Self::report), for one that was due.
     #[inline(always)]
     pub(crate) fn report_due(&mut self) -> bool {
-        match mem::take(&mut self.is_sent) {
+        match self.is_usual {
             true => self.report(Outcome::Sent),
             false => self.report(Outcome::InSlot),
         }
@@ -166,19 +160,6 @@ impl Request {
     #[inline(always)]
     fn has_callback(&self) -> bool {
         self.sink.as_deref().is_some_and(Sink::is_callback)
-    }
-}
-
-impl Outcome {
-    #[inline(always)]
-    fn write_to(self, completion: &mut Completion) {
-        match self {
-            Self::InSlot => {}
-            Self::Sent => completion.len = completion.buffer.len(),
-            Self::Received(message) => {
-                (completion.len, completion.message) = (message.len, Some(message))
-            }
-        }
     }
 }
 
@@ -247,6 +228,7 @@ impl Requests {
         notify: Notify,
     ) -> &mut Request {
         let request = self.free.next();
+        request.is_usual = notify.sink.is_some() && !notify.errors_only;
         // What they replace owns nothing.
         mem::forget(mem::replace(request.buffer(), buffer));
         mem::forget(mem::replace(&mut request.sink, notify.sink));
@@ -266,6 +248,12 @@ impl Requests {
         self.take_staged()
     }
 
+    /// The only request that is due, if that is a send with the usual outcome.
+    #[inline(always)]
+    pub(crate) fn take_lone_sent(&mut self) -> Option<Slot> {
+        self.due.take_only_if(|request| request.is_usual)
+    }
+
     #[inline(always)]
     pub(crate) fn has_due(&self) -> bool {
         !self.due.is_empty()
@@ -275,6 +263,11 @@ impl Requests {
     #[inline(always)]
     pub(crate) fn take_due(&mut self) -> Option<List<Request>> {
         self.has_due().then(|| self.due.take())
+    }
+
+    /// Makes one due again that was taken, and not reported.
+    pub(crate) fn postpone(&mut self, slot: Slot) {
+        self.due.push_back(slot);
     }
 
     /// A slot for an operation that nobody hears of.
@@ -293,7 +286,7 @@ impl Requests {
     pub(crate) fn withdraw(&mut self, mut slot: Slot) -> (Buffer, Option<Rc<Sink>>) {
         slot.receive.multi = None;
         let held = (
-            slot.take_completion(Outcome::InSlot).buffer,
+            slot.completion.take(Outcome::InSlot).buffer,
             slot.sink.take(),
         );
         self.recycle(slot);
@@ -302,19 +295,20 @@ impl Requests {
 
     /// Reports a request whose completion is filled in.
     #[inline]
-    pub(crate) fn complete(&mut self, slot: Slot) {
+    pub(crate) fn complete(&mut self, mut slot: Slot) {
+        slot.is_usual = false;
         match slot.has_callback() {
             true => _ = self.due.push_back(slot),
             false => self.report_now(slot, Outcome::InSlot),
         }
     }
 
-    /// Reports the staged request as a send that is over.
+    /// Reports the staged request as a send that is over. `calls_back` tells whether it is usual, and its
+    /// sink a callback.
     #[inline(always)]
-    pub(crate) fn complete_staged_send(&mut self) {
-        let mut slot = self.take_staged();
-        if slot.has_callback() {
-            slot.is_sent = true;
+    pub(crate) fn complete_staged_send(&mut self, calls_back: bool) {
+        let slot = self.take_staged();
+        if calls_back {
             self.due.push_back(slot);
         } else {
             self.report_send_now(slot);
@@ -322,8 +316,12 @@ impl Requests {
     }
 
     #[inline(never)]
-    fn report_send_now(&mut self, slot: Slot) {
-        self.report_now(slot, Outcome::Sent);
+    fn report_send_now(&mut self, mut slot: Slot) {
+        if slot.is_usual {
+            return self.report_now(slot, Outcome::Sent);
+        }
+        slot.record(Outcome::Sent);
+        self.complete(slot);
     }
 
     /// For one that has no callback. A queue is never running, since it calls nothing.

@@ -92,6 +92,10 @@ impl Prefix {
     pub(crate) fn advance(&mut self) {
         self.0 = self.0.wrapping_add(1 << WireId::BITS);
     }
+
+    pub(crate) fn retreat(&mut self) {
+        self.0 = self.0.wrapping_sub(1 << WireId::BITS);
+    }
 }
 
 /// Takes a `T` off the front of a peer's bytes. It is copied, since a peer in shared memory could

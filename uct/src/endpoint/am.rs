@@ -14,12 +14,11 @@ impl EndpointRef {
     /// for small messages: it allocates nothing and takes no lock.
     #[inline(always)]
     pub fn am_short(&self, id: AmId, header: u64, payload: &[u8]) -> Result<()> {
-        let iface = &*self.iface;
-        if size_of::<u64>() + payload.len() > iface.am_limits.max_short {
-            return Err(iface.beyond_limits(Capabilities::AM_SHORT));
-        }
-        if self.send_through_window(id, &header.to_le_bytes(), payload) {
+        if self.try_am_copy(id, &header.to_le_bytes(), payload) {
             return Ok(());
+        }
+        if size_of::<u64>() + payload.len() > self.iface.am_limits.max_short {
+            return Err(self.iface.beyond_limits(Capabilities::AM_SHORT));
         }
         self.am_short_by_driver(id, header, payload)
     }
@@ -29,27 +28,25 @@ impl EndpointRef {
     /// a constant.
     #[inline(always)]
     pub fn am_copy(&self, id: AmId, head: &[u8], payload: &[u8]) -> Result<()> {
-        let is_short = head.len() + payload.len() <= self.iface.am_limits.max_short;
-        if is_short && self.send_through_window(id, head, payload) {
+        if self.try_am_copy(id, head, payload) {
             return Ok(());
         }
         self.am_copy_by_driver(id, head, payload)
     }
 
+    /// Does [`am_copy`](Self::am_copy) if that needs no call to the driver, and tells whether it did.
     #[inline(always)]
-    fn send_through_window(&self, id: AmId, head: &[u8], payload: &[u8]) -> bool {
+    #[doc(hidden)]
+    pub fn try_am_copy(&self, id: AmId, head: &[u8], payload: &[u8]) -> bool {
         let iface = &*self.iface;
-        if iface.windows.are_blocked() {
+        if !iface.windows.admit(head.len() + payload.len()) {
             return false;
         }
-        let Some(wants_attention) = self.window.send(id, head, payload) else {
-            return false;
-        };
-        iface.counters.am_sent.add(1);
-        if wants_attention {
+        let wants_attention = (self.window).send(id, head, payload, &iface.counters.am_sent);
+        if wants_attention == Some(true) {
             self.attend();
         }
-        true
+        wants_attention.is_some()
     }
 
     #[inline]

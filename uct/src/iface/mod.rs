@@ -41,6 +41,12 @@ impl Iface {
         &self.core
     }
 
+    /// Sets the number by which a higher layer knows it.
+    #[doc(hidden)]
+    pub fn set_label(&self, label: u8) {
+        self.core.label.set(label);
+    }
+
     /// The memory domain it was opened on.
     pub fn md(&self) -> &Md {
         &self.core.md

@@ -1,48 +1,33 @@
 //! One interface's share of a progress call, and of going to sleep.
-#![allow(unsafe_code)]
 
 use std::{cell::Cell, rc::Rc, time::Instant};
 
 use super::{IfaceCore, state::Event};
 use crate::{
-    AmId, EndpointState, Error, Result,
+    AmId, EndpointState, Error, Message, Result,
     transport::{EndpointId, Inbox},
 };
 
 impl IfaceCore {
+    #[inline(never)]
+    pub(crate) fn deliver_one(&self, id: AmId, message: Message<'_>) {
+        if self.am_handler(id).with(|it| it.one(message)).is_none() {
+            self.count_unhandled(id);
+        }
+    }
+
+    /// Takes `calls` off its rest, and tells whether that covered them.
+    #[inline(always)]
+    pub(crate) fn rests_for(&self, calls: u32) -> bool {
+        let left = self.rest.get().checked_sub(calls);
+        self.rest.set(left.unwrap_or(0));
+        left.is_some()
+    }
+
     /// Messages come first, so that what a peer sent is delivered before its failure. Pending
     /// requests come last, so that they find the resources that completions freed.
     #[inline(always)]
-    pub(crate) fn progress(self: &Rc<Self>) -> usize {
-        if self.watch.is_silent() {
-            return 0;
-        }
-        self.look()
-    }
-
-    #[inline(never)]
-    fn look(self: &Rc<Self>) -> usize {
-        // SAFETY: the handler cannot keep the message, and the driver is neither polled, ticked nor
-        // dropped while user code runs.
-        if let Some((id, message)) = unsafe { self.watch.take() } {
-            self.counters.am_received.add(1);
-            if self.am_handler(id).with(|it| it.one(message)).is_none() {
-                self.count_unhandled(id);
-            }
-            return match self.has_deferred_work() {
-                true => self.do_deferred_work(1),
-                false => 1,
-            };
-        }
-        if let Some(left) = self.rest.get().checked_sub(1) {
-            self.rest.set(left);
-            return 0;
-        }
-        self.poll()
-    }
-
-    #[inline(never)]
-    fn poll(self: &Rc<Self>) -> usize {
+    pub(crate) fn poll(self: &Rc<Self>) -> usize {
         let inbox = &mut *self.inbox.borrow_mut();
         let mut work = 0;
         // A handler that panicked may have left its batch unfinished.
@@ -76,7 +61,7 @@ impl IfaceCore {
         }
         let left = !self.events.borrow().is_empty() || !self.arbiter.is_idle();
         self.has_deferred_work.set(left);
-        self.rest.set(0);
+        self.end_rest();
         work + self.news.take()
     }
 

@@ -13,7 +13,7 @@ use crate::{
     AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Message, Result,
     callback::Callback,
     pending::Queued,
-    transport::{EndpointId, IfaceDriver, Inbox, SendWindows, Watch},
+    transport::{EndpointId, IfaceDriver, Inbox, SendWindows},
     worker::WorkerCore,
 };
 
@@ -90,8 +90,6 @@ pub(crate) struct IfaceCore {
     /// Set while queued requests wait for something that all endpoints need.
     stalled: Cell<bool>,
     pub(crate) windows: SendWindows,
-    /// Deferred work, and any use of the driver, ends it.
-    pub(crate) watch: Watch,
     /// The endpoint whose pending request is running.
     pub(super) running: Cell<Option<EndpointId>>,
     closed: Cell<bool>,
@@ -108,12 +106,13 @@ pub(crate) struct IfaceCore {
     pub(super) news: Cell<usize>,
     /// Set while there may be news, events or scheduled requests.
     pub(super) has_deferred_work: Cell<bool>,
-    /// How many progress calls pass it by. Deferred work, and any use of the driver, ends that.
+    /// How many progress calls pass it by.
     pub(crate) rest: Cell<u32>,
     pub(super) inbox: RefCell<Inbox>,
     on_message: [Callback<dyn OnMessages>; AmId::COUNT as usize],
     pub(super) on_error: Callback<OnError>,
     pub(super) on_peer_closed: Callback<OnPeerClosed>,
+    pub(crate) label: Cell<u8>,
     pub(crate) md: Md,
     pub(crate) worker: Rc<WorkerCore>,
 }
@@ -124,8 +123,7 @@ impl IfaceCore {
             driver: RefCell::default(),
             endpoints: RefCell::default(),
             stalled: Cell::new(false),
-            windows: SendWindows::new(),
-            watch: Watch::new(),
+            windows: SendWindows::new(md.attributes().am.max_short),
             running: Cell::new(None),
             closed: Cell::new(false),
             needs_finish_poll: Cell::new(true),
@@ -142,6 +140,7 @@ impl IfaceCore {
             on_message: Default::default(),
             on_error: Callback::default(),
             on_peer_closed: Callback::default(),
+            label: Cell::new(0),
             md: md.clone(),
             worker: Rc::clone(worker),
         }
@@ -155,11 +154,18 @@ impl IfaceCore {
     /// The driver: `NoResource` inside a packing callback, `Closed` after teardown.
     #[inline]
     pub(crate) fn driver(&self) -> Result<RefMut<'_, dyn IfaceDriver>> {
-        self.rest.set(0);
-        self.watch.end();
+        self.end_rest();
         let driver = self.driver.try_borrow_mut();
         let driver = driver.map_err(|_| Error::NoResource)?;
         RefMut::filter_map(driver, Option::as_deref_mut).map_err(|_| Error::Closed)
+    }
+
+    /// Has the next progress call poll it. Deferred work, and any use of the driver, does this.
+    #[inline]
+    pub(super) fn end_rest(&self) {
+        self.rest.set(0);
+        self.worker.rest.end();
+        self.worker.watch.end(self);
     }
 
     #[inline]
@@ -196,8 +202,7 @@ impl IfaceCore {
     #[inline]
     pub(super) fn note_deferred_work(&self) {
         self.has_deferred_work.set(true);
-        self.rest.set(0);
-        self.watch.end();
+        self.end_rest();
     }
 
     /// Why an operation outside the attributes' limits is refused.
@@ -250,6 +255,7 @@ impl IfaceCore {
         let Some(driver) = self.driver.take() else {
             return;
         };
+        self.end_rest();
         self.inbox.borrow_mut().clear();
         if let Some(descriptor) = driver.descriptor() {
             self.worker.alarm.unwatch(descriptor);

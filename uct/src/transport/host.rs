@@ -70,7 +70,7 @@ impl Host {
             let reply = reply_to.map_or_else(|| iface.windows.closed(), |id| iface.windows.of(id));
             // SAFETY: the caller vouches for the rest. The interface keeps a window until it makes
             // another endpoint, which calls the driver.
-            unsafe { iface.watch.start(watched, &reply) };
+            unsafe { iface.worker.watch.start(iface, watched, &reply) };
         }
     }
 

@@ -39,7 +39,7 @@ pub(crate) use ticket::Holds;
 pub use ticket::{Operation, Ticket};
 pub(crate) use watch::Watch;
 #[doc(hidden)]
-pub use watch::{Arrival, Take, Watched};
+pub use watch::{Arrival, LoneMessage, Take, Watched};
 #[doc(hidden)]
 pub use window::{Commit, SendWindow};
 pub(crate) use window::{SendWindows, Window};

@@ -4,14 +4,15 @@
 
 use std::{
     cell::Cell,
+    fmt,
     ptr::{self, NonNull},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use super::window::Window;
-use crate::{AmId, Message};
+use crate::{AmId, Message, iface::IfaceCore};
 
-static NEVER_ZERO: AtomicU64 = AtomicU64::new(1);
+static ZERO: AtomicU64 = AtomicU64::new(0);
 
 /// A message where it arrived.
 #[derive(Debug)]
@@ -19,11 +20,11 @@ static NEVER_ZERO: AtomicU64 = AtomicU64::new(1);
 pub struct Arrival {
     /// Its first byte.
     pub start: NonNull<u8>,
-    /// Its length above the low byte, which is its id. One word keeps the whole in two registers.
+    /// Its length from bit 8, and its id in the lowest bits. One word keeps the whole in two registers.
     pub len_and_id: usize,
 }
 
-/// Takes the message that the word at `next` has announced, and moves `next` to the word for the one
+/// Takes the message that the word at `next` announces, if it does, and moves `next` to the word for the one
 /// after it. Gives `None`, and changes nothing, to leave the work to a poll.
 #[doc(hidden)]
 pub type Take = unsafe fn(context: *mut (), next: &Cell<*const AtomicU64>) -> Option<Arrival>;
@@ -43,11 +44,14 @@ pub struct Watched {
     pub context: *mut (),
 }
 
-/// The core's side of it. Its pointers are valid until [`end`](Self::end).
+/// The core's side of it. A worker has one, for one of its interfaces at a time. While it is off, both
+/// words are zero.
 pub(crate) struct Watch {
     next: Cell<*const AtomicU64>,
     other: Cell<*const AtomicU64>,
     take: Cell<(Take, *mut ())>,
+    /// Null while it is off.
+    iface: Cell<*const IfaceCore>,
     /// The window in which a message is likely answered.
     reply: Cell<*const Window>,
     /// Whether the last look found both words zero.
@@ -57,35 +61,50 @@ pub(crate) struct Watch {
 impl Watch {
     pub(crate) fn new() -> Self {
         Self {
-            next: Cell::new(&NEVER_ZERO),
-            other: Cell::new(&NEVER_ZERO),
+            next: Cell::new(&ZERO),
+            other: Cell::new(&ZERO),
             take: Cell::new((|_, _| None, ptr::null_mut())),
+            iface: Cell::new(ptr::null()),
             reply: Cell::new(ptr::null()),
             was_silent: Cell::new(false),
         }
     }
 
+    /// Does nothing if it is on already.
+    ///
     /// # Safety
     ///
-    /// As for [`Host::watch`](super::Host::watch), which holds for `reply` too.
-    pub(super) unsafe fn start(&self, watched: Watched, reply: &Window) {
-        self.next.set(watched.next);
-        self.other.set(watched.other);
-        self.take.set((watched.take, watched.context));
-        self.reply.set(reply);
-        self.was_silent.set(true);
+    /// As for [`Host::watch`](super::Host::watch), which holds for `iface` and `reply` too.
+    pub(super) unsafe fn start(&self, iface: &IfaceCore, watched: Watched, reply: &Window) {
+        if self.iface.get().is_null() {
+            self.iface.set(iface);
+            self.next.set(watched.next);
+            self.other.set(watched.other);
+            self.take.set((watched.take, watched.context));
+            self.reply.set(reply);
+            self.was_silent.set(true);
+        }
     }
 
     #[inline]
-    pub(crate) fn end(&self) {
-        self.next.set(&NEVER_ZERO);
-        self.was_silent.set(false);
+    pub(crate) fn is_on(&self, iface: &IfaceCore) -> bool {
+        ptr::eq(self.iface.get(), iface)
     }
 
-    /// Whether a poll would find nothing.
+    #[inline]
+    pub(crate) fn end(&self, iface: &IfaceCore) {
+        if self.is_on(iface) {
+            self.iface.set(ptr::null());
+            self.next.set(&ZERO);
+            self.other.set(&ZERO);
+            self.take.set((|_, _| None, ptr::null_mut()));
+        }
+    }
+
+    /// Whether a poll of the watched interface would find nothing.
     #[inline(always)]
     pub(crate) fn is_silent(&self) -> bool {
-        // SAFETY: `next` is always valid, and is zero only during a watch, when `other` is valid.
+        // SAFETY: the words are always valid.
         let is_zero = |word: &Cell<*const AtomicU64>| unsafe { (*word.get()).load(Relaxed) == 0 };
         let is_silent = is_zero(&self.next) && is_zero(&self.other);
         if is_silent {
@@ -94,25 +113,61 @@ impl Watch {
         is_silent
     }
 
-    /// Takes a message that has ended a silence. Such a message is usually alone, and looking for
-    /// another would fetch a cache line from the sender, and delay the reply by that much.
+    /// Takes a message that has ended a silence. That one is usually alone, and looking for another
+    /// would fetch a cache line from the sender, and delay the reply by that much.
     ///
     /// # Safety
     ///
-    /// The message must not be used after the driver's next poll, tick or drop.
+    /// No driver may be polled, ticked or dropped during `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn take<'a>(&self) -> Option<(AmId, Message<'a>)> {
-        if !self.was_silent.replace(false) {
+    pub(crate) unsafe fn take<'a>(&self) -> Option<LoneMessage<'a>> {
+        if !self.was_silent.get() {
             return None;
         }
+        self.was_silent.set(false);
         let (take, context) = self.take.get();
-        // SAFETY: it was silent, so the watch is on. Its driver vouches for the pointers, for `take`,
-        // and for the bytes that this gives.
+        // SAFETY: while the watch is on, its driver vouches for the pointers, for `take` and for the
+        // bytes. While it is off, `take` gives nothing.
         unsafe {
-            (*self.reply.get()).expect_reply();
             let Arrival { start, len_and_id } = take(context, &self.next)?;
-            let bytes = std::slice::from_raw_parts(start.as_ptr(), len_and_id >> u8::BITS);
-            Some((AmId::new(len_and_id as u8 % AmId::COUNT), Message(bytes)))
+            (*self.reply.get()).expect_reply();
+            let iface = &*self.iface.get();
+            iface.counters.am_received.add(1);
+            Some(LoneMessage {
+                id: AmId::new(len_and_id as u8 % AmId::COUNT),
+                bytes: std::slice::from_raw_parts(start.as_ptr(), len_and_id >> u8::BITS),
+                iface,
+            })
         }
+    }
+}
+
+/// A message that a higher layer may handle itself, which spares it the call of a handler.
+#[doc(hidden)]
+pub struct LoneMessage<'a> {
+    /// Its handler.
+    pub id: AmId,
+    /// Its bytes.
+    pub bytes: &'a [u8],
+    iface: &'a IfaceCore,
+}
+
+impl LoneMessage<'_> {
+    /// The [label](crate::Iface::set_label) of its interface.
+    #[inline(always)]
+    pub fn label(&self) -> u8 {
+        self.iface.label.get()
+    }
+
+    /// Gives it to its handler.
+    #[inline(always)]
+    pub fn deliver(self) {
+        self.iface.deliver_one(self.id, Message(self.bytes));
+    }
+}
+
+impl fmt::Debug for LoneMessage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LoneMessage").field(&self.id).finish()
     }
 }

@@ -6,6 +6,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    hint::cold_path,
     ptr,
     rc::Rc,
 };
@@ -13,7 +14,7 @@ use std::{
 use ucrux_ucs::{copy_short, racy};
 
 use super::{EndpointId, Host};
-use crate::AmId;
+use crate::{AmId, iface::Counter};
 
 /// The longest reply whose cache lines are all fetched ahead.
 const MAX_PREFETCHED_REPLY: usize = 1024;
@@ -125,14 +126,22 @@ impl Window {
         }
     }
 
-    /// Sends `head` and `payload` as one message, if there is room. Tells whether the driver must
-    /// attend to it.
+    /// Sends `head` and `payload` as one message and adds it to `sent`, if there is room. Tells
+    /// whether the driver must attend to it.
     #[inline(always)]
-    pub(crate) fn send(&self, id: AmId, head: &[u8], payload: &[u8]) -> Option<bool> {
+    pub(crate) fn send(
+        &self,
+        id: AmId,
+        head: &[u8],
+        payload: &[u8],
+        sent: &Counter,
+    ) -> Option<bool> {
         let (to, len) = (self.next.get(), head.len() + payload.len());
         if to.addr() + len >= self.end.get() {
+            cold_path();
             return None;
         }
+        sent.add(1);
         // SAFETY: the message fits, so the window is open, and its driver vouches for the memory and
         // for `commit`.
         unsafe {
@@ -158,6 +167,9 @@ fn prefetch_lines(start: *const u8, len: usize) {
 pub(crate) struct SendWindows {
     /// How many reasons there are for no endpoint to use its window.
     blocks: Cell<u32>,
+    /// A message that is shorter than this may use a window. It is zero while they are blocked.
+    limit: Cell<usize>,
+    max_short: usize,
     is_enabled: Cell<bool>,
     by_index: RefCell<Vec<Rc<Window>>>,
     /// For endpoints that have none.
@@ -165,9 +177,11 @@ pub(crate) struct SendWindows {
 }
 
 impl SendWindows {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(max_short: usize) -> Self {
         Self {
             blocks: Cell::new(0),
+            limit: Cell::new(max_short + 1),
+            max_short,
             is_enabled: Cell::new(false),
             by_index: RefCell::default(),
             closed: Window::closed(None),
@@ -197,15 +211,21 @@ impl SendWindows {
         Rc::clone(&self.closed)
     }
 
+    /// Whether a message of `len` bytes may use a window now.
     #[inline(always)]
-    pub(crate) fn are_blocked(&self) -> bool {
-        self.blocks.get() != 0
+    pub(crate) fn admit(&self, len: usize) -> bool {
+        len < self.limit.get()
     }
 
     /// Adds a reason to keep every endpoint off its window, or takes one away.
     #[inline]
     pub(crate) fn set_blocked(&self, blocked: bool) {
         (self.blocks).update(|blocks| if blocked { blocks + 1 } else { blocks - 1 });
+        (self.limit).set(if self.blocks.get() == 0 {
+            self.max_short + 1
+        } else {
+            0
+        });
     }
 
     /// Keeps every endpoint off its window for as long as the guard lives.

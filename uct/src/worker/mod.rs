@@ -1,6 +1,7 @@
 //! The progress engine.
 
 mod alarm;
+mod rest;
 
 use std::{
     cell::{Cell, RefCell},
@@ -12,18 +13,25 @@ use std::{
 
 use alarm::Alarm;
 pub use alarm::WakeHandle;
+use rest::Rest;
 use ucrux_ucs::sys::{Origin, scheduler_tick};
 
-use crate::{Context, Error, Iface, Md, Result, SetupError, iface::IfaceCore};
+use crate::{
+    Context, Error, Iface, Md, Result, SetupError,
+    iface::IfaceCore,
+    transport::{LoneMessage, Watch},
+};
 
 /// No scheduler tick has this value, so storing it forces the slow work to run.
 const TICK_NOW: u64 = u64::MAX;
-/// A worker called this often within one tick is spinning, and reads the clock only at every
+/// A worker called this often without a pause is spinning, and reads the clock only at every
 /// few calls: the read would be a third of an idle call. A slower caller reads it every time.
 const SPINNING: u32 = 64;
-const CALLS_PER_CLOCK_READ: u32 = 16;
+const CALLS_PER_CLOCK_READ: u32 = 32;
 /// The same for calls that found work, where the read delays whatever follows from that.
 const BUSY: u32 = 8;
+/// Slow work that is this many nanoseconds late shows that the worker has stopped spinning.
+const LATE: u64 = 20_000_000;
 const MAX_TICK_PERIOD: Duration = Duration::from_millis(100);
 
 /// One thread's progress engine: it drives its interfaces and runs their callbacks.
@@ -48,10 +56,12 @@ pub(crate) struct WorkerCore {
     last_tick: Cell<u64>,
     /// The shortest that any interface has asked for, in nanoseconds.
     tick_period: Cell<u64>,
-    /// How many have read the clock since the last tick.
-    calls_in_tick: Cell<u32>,
-    /// Counts down to the call that reads the clock.
+    /// How many calls have read the clock since the slow work was last late.
+    clock_reads: Cell<u32>,
+    /// How many more calls do not read the clock.
     calls_to_clock: Cell<u32>,
+    pub(crate) rest: Rest,
+    pub(crate) watch: Watch,
     pub(crate) alarm: Alarm,
     pub(crate) origin: Origin,
 }
@@ -67,8 +77,10 @@ impl Worker {
             closed: Cell::new(false),
             last_tick: Cell::new(TICK_NOW),
             tick_period: Cell::new(MAX_TICK_PERIOD.as_nanos() as u64),
-            calls_in_tick: Cell::new(0),
-            calls_to_clock: Cell::new(1),
+            clock_reads: Cell::new(0),
+            calls_to_clock: Cell::new(0),
+            rest: Rest::default(),
+            watch: Watch::new(),
             alarm: Alarm::new()?,
             origin: Origin::current(),
         })))
@@ -90,11 +102,10 @@ impl Worker {
     /// If a callback panics, the panic passes through and the worker stays usable.
     #[inline]
     pub fn progress(&self) -> usize {
-        let Some(progress) = self.begin_progress() else {
+        let Some(_section) = self.0.enter() else {
             return 0;
         };
-        let work = progress.poll();
-        work + progress.tick(work)
+        self.0.poll()
     }
 
     /// Whether one of its callbacks is running.
@@ -103,10 +114,11 @@ impl Worker {
     }
 
     /// Starts a progress call that a higher layer adds its own work to; `None` inside a callback.
+    /// An interface that its callbacks open or close waits for the next [`progress`](Self::progress).
     #[inline(always)]
     #[doc(hidden)]
     pub fn begin_progress(&self) -> Option<Progress<'_>> {
-        self.0.enter()
+        (!self.0.busy.replace(true)).then(|| Progress(&self.0))
     }
 
     /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,
@@ -126,7 +138,8 @@ impl Worker {
             return Err(Error::Busy);
         }
         core.last_tick.set(TICK_NOW);
-        core.calls_to_clock.set(1);
+        core.calls_to_clock.set(0);
+        core.rest.end();
         for iface in core.ifaces.borrow().iter() {
             deadline = deadline.into_iter().chain(iface.arm()?).min();
         }
@@ -162,6 +175,9 @@ impl Worker {
     #[doc(hidden)]
     pub fn close(&self) {
         let core = &self.0;
+        if core.origin.is_inherited() {
+            return;
+        }
         let _section = core.enter();
         core.closed.set(true);
         core.ifaces.borrow().iter().for_each(|iface| iface.close());
@@ -179,26 +195,49 @@ impl Worker {
 pub struct Progress<'a>(&'a WorkerCore);
 
 impl Progress<'_> {
-    /// Polls every interface, and returns how many things happened.
+    /// Polls every interface, does the slow work if it is due, and returns how many things happened.
     #[inline(always)]
-    pub fn poll(&self) -> usize {
+    pub fn poll(&mut self) -> usize {
         self.0.poll()
     }
 
-    /// Does the slow work if it is due, after a poll that found `work`.
+    /// Like [`poll`](Self::poll), without the slow work, for which it would read the clock.
+    pub fn poll_without_clock(&mut self) -> usize {
+        self.0.poll_ifaces(self.0.rest.finish())
+    }
+
+    /// Whether this call need look only at the watched interface. If not, [`poll`](Self::poll).
     #[inline(always)]
-    pub fn tick(&self, work: usize) -> usize {
-        let left = self.0.calls_to_clock.get().wrapping_sub(1);
-        self.0.calls_to_clock.set(left);
-        if left == 0 {
-            self.0.tick_if_due(work)
-        } else {
-            0
-        }
+    pub fn is_resting(&self) -> bool {
+        self.0.is_resting()
+    }
+
+    /// Whether the watched interface has nothing.
+    #[inline(always)]
+    pub fn is_silent(&self) -> bool {
+        self.0.watch.is_silent()
+    }
+
+    /// Takes a message that has ended the watched interface's silence.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn take_message(&mut self) -> Option<LoneMessage<'_>> {
+        // SAFETY: the worker is busy, so only this could poll or tick, and it is borrowed.
+        unsafe { self.0.watch.take() }
     }
 }
 
 impl Drop for Progress<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.busy.set(false);
+    }
+}
+
+/// A stretch in which user code runs. Interfaces closed inside are torn down at its end.
+pub(crate) struct Section<'a>(&'a WorkerCore);
+
+impl Drop for Section<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.busy.set(false);
@@ -215,50 +254,119 @@ impl fmt::Debug for Progress<'_> {
 }
 
 impl WorkerCore {
-    #[inline(never)]
-    fn tick_if_due(&self, work: usize) -> usize {
-        self.calls_to_clock.set(1);
-        let tick = scheduler_tick();
-        if tick.wrapping_sub(self.last_tick.get()) > self.tick_period.get() {
-            self.last_tick.set(tick);
-            self.calls_in_tick.set(0);
-            return self.tick();
+    /// The worker must be busy.
+    #[inline(always)]
+    fn poll(&self) -> usize {
+        if self.is_resting()
+            && let Some(work) = self.look()
+        {
+            return work;
         }
-        self.calls_in_tick.update(|calls| calls.saturating_add(1));
-        if self.calls_in_tick.get() >= if work == 0 { SPINNING } else { BUSY } {
-            self.calls_to_clock.set(CALLS_PER_CLOCK_READ);
-        }
-        0
+        self.poll_fully()
     }
 
     #[inline(always)]
-    fn poll(&self) -> usize {
+    fn is_resting(&self) -> bool {
+        self.rest.covers_call() || self.rest.can_extend(CALLS_PER_CLOCK_READ) && self.extend_rest()
+    }
+
+    /// Goes on resting until the next read of the clock, unless the slow work is due.
+    #[cold]
+    fn extend_rest(&self) -> bool {
+        let goes_on = !self.is_due(scheduler_tick());
+        if goes_on {
+            self.rest.extend(CALLS_PER_CLOCK_READ);
+        }
+        goes_on
+    }
+
+    #[inline(always)]
+    fn is_due(&self, tick: u64) -> bool {
+        tick.wrapping_sub(self.last_tick.get()) > self.tick_period.get()
+    }
+
+    /// Does the watched interface's share of a progress call, unless it must be polled.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn look(&self) -> Option<usize> {
+        if self.watch.is_silent() {
+            return Some(0);
+        }
+        // SAFETY: the worker is busy, so a handler cannot poll, tick or drop a driver.
+        unsafe { self.watch.take() }?.deliver();
+        Some(1)
+    }
+
+    /// Polls the interfaces, does the slow work if it is due, and starts the next rest.
+    #[inline(never)]
+    fn poll_fully(&self) -> usize {
+        let calls = self.rest.finish();
+        let mut work = self.poll_ifaces(calls);
+        match self.calls_to_clock.get().checked_sub(calls) {
+            Some(left) => self.calls_to_clock.set(left),
+            None => work += self.tick_if_due(work),
+        }
+        let unwatched = self.ifaces().iter().filter(|it| !self.watch.is_on(it));
+        let shortest = unwatched.fold(u32::MAX, |least, iface| least.min(iface.rest.get()));
+        let calls = shortest.min(self.calls_to_clock.get());
+        (self.rest).start(calls, if calls > 0 { shortest - calls } else { 0 });
+        work
+    }
+
+    /// `calls` is how many progress calls there were since the last time, counting this one.
+    #[inline(always)]
+    fn poll_ifaces(&self, calls: u32) -> usize {
         let mut work = 0;
-        // SAFETY: only `tidy` changes the list, and it does not run while the worker is busy.
-        #[allow(unsafe_code)]
-        for iface in unsafe { &*self.ifaces.as_ptr() } {
-            work += iface.progress();
+        for iface in self.ifaces() {
+            let spared = match self.watch.is_on(iface) {
+                true => self.look(),
+                false => iface.rests_for(calls).then_some(0),
+            };
+            work += match spared {
+                Some(work) => work,
+                None => iface.poll(),
+            };
         }
         work
+    }
+
+    /// The worker must be busy for as long as they are used.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn ifaces(&self) -> &[Rc<IfaceCore>] {
+        // SAFETY: only `tidy` changes the list, and it does not start while the worker is busy.
+        unsafe { &*self.ifaces.as_ptr() }
+    }
+
+    #[inline(always)]
+    fn tick_if_due(&self, work: usize) -> usize {
+        self.calls_to_clock.set(0);
+        let tick = scheduler_tick();
+        if self.is_due(tick) {
+            if tick.wrapping_sub(self.last_tick.replace(tick)) > self.tick_period.get() + LATE {
+                self.clock_reads.set(0);
+            }
+            return self.tick();
+        }
+        self.clock_reads.update(|calls| calls.saturating_add(1));
+        if self.clock_reads.get() >= if work == 0 { SPINNING } else { BUSY } {
+            self.calls_to_clock.set(CALLS_PER_CLOCK_READ - 1);
+        }
+        0
     }
 
     /// Polls afterwards, so that whatever the slow work finds is reported by the same call.
     #[cold]
     fn tick(&self) -> usize {
         let now = Instant::now();
-        let work: usize = self
-            .ifaces
-            .borrow()
-            .iter()
-            .map(|iface| iface.tick(now))
-            .sum();
-        work + self.poll()
+        let work: usize = self.ifaces().iter().map(|iface| iface.tick(now)).sum();
+        work + self.poll_ifaces(1)
     }
 
-    /// Marks a stretch in which user code runs. Interfaces closed inside are torn down at its end.
+    /// `None` if the worker is busy already.
     #[inline(always)]
-    pub(crate) fn enter(&self) -> Option<Progress<'_>> {
-        (!self.busy.replace(true)).then(|| Progress(self))
+    pub(crate) fn enter(&self) -> Option<Section<'_>> {
+        (!self.busy.replace(true)).then(|| Section(self))
     }
 
     /// Brings the list of interfaces up to date, as soon as that is safe.
@@ -276,6 +384,7 @@ impl WorkerCore {
             let mut ifaces = self.ifaces.take();
             ifaces.append(&mut self.newcomers.borrow_mut());
             self.ifaces.replace(ifaces.clone());
+            self.rest.end();
             if self.closed.get() {
                 ifaces.iter().for_each(|iface| iface.close());
             }
@@ -291,7 +400,7 @@ impl WorkerCore {
             if !untidy || !self.closed.get() || std::thread::panicking() {
                 return;
             }
-            self.poll();
+            self.poll_ifaces(1);
         }
     }
 }

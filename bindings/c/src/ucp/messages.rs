@@ -67,7 +67,8 @@ pub unsafe extern "C" fn ucrux_ucp_recv(
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
     specialized!(worker: ucrux_ucp_worker, tag, into, len, params => {
-        running(worker)?.recv(params.selector(tag), params.buffer(into, len)?, params.notify())?;
+        let worker = &given(worker, "worker")?.0.worker;
+        worker.recv(params.selector(tag), params.buffer(into, len)?, params.notify())?;
         Ok(())
     })
 }

@@ -1,6 +1,6 @@
 //! The parameters that every operation takes.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, mem, ptr};
 
 use ucrux::ucp::{AmProtocol, Buffer, Envelope, Level, Notify, PeerId, Selector};
 
@@ -96,6 +96,7 @@ pub(super) fn level(level: u32) -> Result<Option<Level>, Failure> {
 /// [usual](Params::usual) parameters, and out of line for any.
 macro_rules! specialized {
     ($handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {{
+        #[cold]
         #[inline(never)]
         unsafe extern "C" fn with_any(
             $handle: Option<&$type>,
@@ -139,7 +140,7 @@ impl Params {
         Ok(Self(params))
     }
 
-    /// The usual parameters, for host bytes at `start`: of this release, with no level, flag or region.
+    /// The usual parameters, for host bytes at `start`: of this release, with a sink, and with no level, flag or region.
     /// The compiler knows those fields of the result, and so keeps only their branches in its caller.
     #[inline(always)]
     pub(super) unsafe fn usual(
@@ -152,9 +153,13 @@ impl Params {
             let size = *params.cast::<usize>().as_ref()?;
             (size == size_of::<ucrux_ucp_params>()).then(|| &*params)?
         };
-        let options = u64::from(params.level) | u64::from(params.flags) << u32::BITS;
-        let is_usual =
-            options | params.region.addr() as u64 == 0 && !start.is_null() && len as isize >= 0;
+        const AT: usize = mem::offset_of!(ucrux_ucp_params, level);
+        // SAFETY: `flags` follows `level`, in one aligned word.
+        let options = unsafe { ptr::from_ref(params).byte_add(AT).cast::<u64>().read() };
+        let is_usual = options | params.region.addr() as u64 == 0
+            && !params.sink.is_null()
+            && !start.is_null()
+            && len as isize >= 0;
         is_usual.then_some(Self(ucrux_ucp_params {
             level: 0,
             flags: 0,

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// One thread's progress engine. Callbacks run only in its progress calls, and when it is destroyed.
-pub struct ucrux_ucp_worker(Engine<Worker>);
+pub struct ucrux_ucp_worker(pub(super) Engine<Worker>);
 
 impl Handle for ucrux_ucp_worker {
     type Worker = Worker;
@@ -30,8 +30,12 @@ impl Handle for ucrux_ucp_worker {
         &self.0
     }
 
-    fn is_in_progress(&self, worker: &Worker) -> bool {
-        worker.is_in_callback()
+    fn is_in_progress(&self) -> bool {
+        self.0.worker.is_in_callback()
+    }
+
+    fn close(&self) {
+        self.0.worker.close();
     }
 }
 
@@ -141,7 +145,7 @@ pub unsafe extern "C" fn ucrux_ucp_worker_counter(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_worker_progress(worker: *mut ucrux_ucp_worker) -> i32 {
     // SAFETY: the header's contract on pointers.
-    unsafe { engine::progress(worker, |_, worker| worker.progress()) }
+    unsafe { engine::progress(worker, |handle| handle.0.worker.progress()) }
 }
 
 /// The descriptor that arming prepares, or a negative status. Only poll it for reading.

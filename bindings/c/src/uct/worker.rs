@@ -26,8 +26,12 @@ impl Handle for ucrux_uct_worker {
         &self.engine
     }
 
-    fn is_in_progress(&self, _: &Worker) -> bool {
+    fn is_in_progress(&self) -> bool {
         self.is_in_progress.get()
+    }
+
+    fn close(&self) {
+        self.engine.worker.close();
     }
 }
 
@@ -62,9 +66,9 @@ pub unsafe extern "C" fn ucrux_uct_worker_destroy(worker: *mut ucrux_uct_worker)
 pub unsafe extern "C" fn ucrux_uct_worker_progress(worker: *mut ucrux_uct_worker) -> i32 {
     // SAFETY: the header's contract on pointers.
     unsafe {
-        engine::progress(worker, |handle, worker| {
+        engine::progress(worker, |handle| {
             let was = handle.is_in_progress.replace(true);
-            let work = worker.progress();
+            let work = handle.engine.worker.progress();
             handle.is_in_progress.set(was);
             work
         })

@@ -10,7 +10,7 @@ use std::{
     os::fd::OwnedFd,
     ptr::{self, NonNull},
     rc::Rc,
-    sync::atomic::AtomicU64,
+    sync::atomic::{AtomicU64, Ordering::Acquire},
 };
 
 use ahash::AHashMap;
@@ -77,12 +77,28 @@ impl InboundRing {
 
     /// The [`Take`](ucrux_uct::transport::Take) of a watch on the ring at `context`.
     unsafe fn take(context: *mut (), next: &Cell<*const AtomicU64>) -> Option<Arrival> {
-        // SAFETY: the driver has not been called since it lent the ring.
-        let ring = unsafe { &mut *context.cast::<Self>() };
-        let run = ring.consumer.take_before_credit()?;
-        ring.was_empty = false;
-        next.set(ring.consumer.next_header());
-        let payload = (ring.consumer.medium()).payload(run.position, run.offset, run.len);
+        // SAFETY: the driver has not been called since it lent the ring and its next header. The
+        // consumer checks that the record, and the header after it, lie in the ring.
+        unsafe {
+            let (ring, place) = (&mut *context.cast::<Self>(), next.get());
+            let header = (*place).load(Acquire);
+            ring.was_empty = false;
+            let Some(footprint) = ring.consumer.take_adjacent(header) else {
+                return ring.take_any(next);
+            };
+            next.set(place.byte_add(footprint));
+            Some(Arrival {
+                start: NonNull::new_unchecked(place.byte_add(record::HEADER).cast_mut().cast()),
+                len_and_id: header as usize,
+            })
+        }
+    }
+
+    #[inline(never)]
+    fn take_any(&mut self, next: &Cell<*const AtomicU64>) -> Option<Arrival> {
+        let run = self.consumer.take_before_credit()?;
+        next.set(self.consumer.next_header());
+        let payload = (self.consumer.medium()).payload(run.position, run.offset, run.len);
         Some(Arrival {
             // SAFETY: it lies in the mapping.
             start: unsafe { NonNull::new_unchecked(payload.cast()) },

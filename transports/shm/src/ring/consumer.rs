@@ -7,7 +7,7 @@ use ucrux_uct::AmId;
 
 use super::{
     FETCHED_EARLY, Medium, SPACED, attention, footprint, payload_offset,
-    record::{Word, decode},
+    record::{PRESENT, Word, decode},
     widest_footprint,
 };
 
@@ -31,6 +31,9 @@ pub(crate) struct Consumer<M> {
     position: u64,
     /// The position at which credit is due.
     credit_at: u64,
+    /// A record that ends before this position needs no other check: it is not too long, does not pass
+    /// the ring's end, and makes no credit due.
+    unchecked_until: u64,
     medium: M,
 }
 
@@ -39,6 +42,7 @@ impl<M: Medium> Consumer<M> {
         Self {
             position: 0,
             credit_at: medium.geometry().capacity() / CREDIT_PARTS,
+            unchecked_until: 0,
             medium,
         }
     }
@@ -108,11 +112,28 @@ impl<M: Medium> Consumer<M> {
     }
 
     /// Takes one record, unless that might make credit due.
-    #[inline(always)]
     pub(crate) fn take_before_credit(&mut self) -> Option<Run> {
         let header = self.next_header().load(Acquire);
         let end = self.position + widest_footprint(decode(header).1);
-        (end < self.credit_at).then(|| self.take_run(header, 1))?
+        let run = (end < self.credit_at).then(|| self.take_run(header, 1))?;
+        let geometry = self.medium.geometry();
+        self.unchecked_until = (self.position + geometry.max_message() as u64)
+            .min(geometry.end_of_lap(self.position))
+            .min(self.credit_at);
+        run
+    }
+
+    /// Takes the next record, whose header is `header`, if it is there and usual: its payload comes
+    /// right after the header, and the next record right after that. Returns its footprint.
+    #[inline(always)]
+    pub(crate) fn take_adjacent(&mut self, header: u64) -> Option<usize> {
+        let stride = footprint(decode(header).1);
+        let is_usual = header as u8 & (PRESENT | SPACED) == PRESENT
+            && self.position + stride < self.unchecked_until;
+        is_usual.then(|| {
+            self.position += stride;
+            stride as usize
+        })
     }
 
     /// Lets the first lines of a lone message travel while its handler is found.

@@ -20,18 +20,18 @@ pub(crate) const HEADER: usize = 8;
 pub(crate) const ALIGNMENT: usize = 16;
 
 /// Keeps the header of an empty message for id 0 from being zero.
-const PRESENT: u64 = 0x80;
+pub(super) const PRESENT: u8 = 0x80;
 
 /// The header of a record, which is never zero. `id` is below 128.
 #[inline]
 pub(crate) const fn encode(id: u8, len: usize) -> u64 {
-    (len as u64) << 8 | PRESENT | id as u64
+    (len as u64) << 8 | (PRESENT | id) as u64
 }
 
 /// The id and the length that a header claims.
 #[inline]
 pub(crate) const fn decode(header: u64) -> (u8, usize) {
-    ((header & (PRESENT - 1)) as u8, (header >> 8) as usize)
+    (header as u8 & !PRESENT, (header >> 8) as usize)
 }
 
 /// The room that a record with `len` bytes of payload takes.
