@@ -267,9 +267,9 @@ impl EndpointRef {
         let mut engine = self.core.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;
         let slot = shared.requests.acquire(Operation::Receive, buffer, notify);
-        let peer = peers
-            .get_mut(self.peer)
-            .filter(|it| !it.connection.is_closing);
+        // The peer's close may be waiting for its bytes to be received, and this side's for the peer.
+        let peer = (peers.get_mut(self.peer))
+            .filter(|it| !it.connection.is_closing || it.stream.has_bytes());
         match admit(&slot, shared).and(peer.ok_or(Error::Closed)) {
             Ok(peer) => {
                 // What an ended peer had sent can still be received.

@@ -26,6 +26,20 @@ use crate::{
 const RENDEZVOUS_FROM: usize = 128 << 10;
 const RDMA_RENDEZVOUS_FROM: usize = 256 << 10;
 
+/// Answers a `Hello` for a connection that has ended, or has another peer. Its sender would
+/// otherwise wait for ever.
+pub(crate) fn refuse(hello: Hello<'_>, shared: &mut Shared) {
+    if let Some(from) = hello.to
+        && let Ok(candidates) = Candidates::new(hello.address, shared)
+        && let Some(ends) = candidates.introducer(shared)
+        && let Ok(lane) = candidates.lane(ends, shared)
+    {
+        shared
+            .deferred
+            .abort(lane, hello.from, wire::Abort::new(from, true));
+    }
+}
+
 pub(crate) struct Connection {
     pub(crate) link: Link,
     /// Set while its last endpoint is closed and the peer has none, so that it takes no operations.
@@ -86,6 +100,13 @@ impl Connection {
             Ok(()) if self.link.state == State::Open => EndpointState::Connected,
             Ok(()) => EndpointState::Connecting,
         }
+    }
+
+    /// Whether it has ended, or a lane has. A transport fails a lane's operations before it reports
+    /// the lane.
+    pub(crate) fn is_broken(&self) -> bool {
+        let has_ended = |(_, lane): (_, &Lane)| !lane.endpoint.state().is_alive();
+        self.link.ensure_alive().is_err() || self.link.lanes().any(has_ended)
     }
 
     /// Checks that it takes a new operation, and starts its wire-up if that was put off.
@@ -201,6 +222,39 @@ impl Connection {
         self.sending.open(limits);
     }
 
+    /// Takes an `Abort` with this connection's wire id. One that a listener made `is_unique`: no
+    /// other can take its place.
+    pub(crate) fn on_abort(&mut self, abort: wire::Abort, is_unique: bool, shared: &mut Shared) {
+        let from = WireId::from_bits(abort.from.get());
+        let is_untried = self.link.state == State::Wiring && !self.link.has_received();
+        if self.link.remote_id().is_some_and(|id| Some(id) != from) {
+            shared.counters.dropped += 1;
+        } else if abort.is_refusal == 0 || (is_unique && is_untried) {
+            self.drain(Error::ConnectionReset, shared);
+        } else if is_untried {
+            self.on_refusal(shared);
+        }
+    }
+
+    /// The `Hello` that this side has answered was that of a connection which has ended since, or has
+    /// met another. Nothing else has passed either way, so an endpoint can start over.
+    fn on_refusal(&mut self, shared: &mut Shared) {
+        if !self.holds.was_ever_owned() {
+            return self.drain(Error::Closed, shared);
+        }
+        let id = WireId::random(self.peer().index());
+        if let Ok(id) = id
+            && let Some(wireup) = self.wireup.take_if(|it| it.restarts_left > 0)
+        {
+            self.link = Link::new(self.peer(), id);
+            self.wireup = Some(Box::new(wireup.restart()));
+            self.holds.forget_peer();
+            self.wire_up(shared);
+        } else {
+            self.drain(Error::ConnectionReset, shared);
+        }
+    }
+
     /// Handles the end of any of its transport endpoints.
     pub(crate) fn on_lane_ended(
         &mut self,
@@ -241,7 +295,9 @@ impl Connection {
             && let Some(ends) = main.or_else(|| wireup.candidates.introducer(shared))
             && let Ok(lane) = wireup.candidates.connect(ends, self.link.peer, shared)
         {
-            shared.deferred.abort(lane, to);
+            shared
+                .deferred
+                .abort(lane, to, wire::Abort::new(self.link.own_id, false));
         }
         wireup.disconnect();
     }

@@ -179,9 +179,17 @@ impl Candidates {
         peer: PeerId,
         shared: &Shared,
     ) -> Result<Lane, SetupError> {
+        let lane = self.lane(ends, shared)?;
+        lane.endpoint.set_user_data(peer.to_bits());
+        Ok(lane)
+    }
+
+    /// A lane whose end concerns no connection.
+    pub(super) fn lane(&self, ends: Ends, shared: &Shared) -> Result<Lane, SetupError> {
         let address = &self.address.entries[ends.remote.index()].address;
-        let endpoint = shared.iface(ends.local)?.connect(address)?;
-        endpoint.set_user_data(peer.to_bits());
-        Ok(Lane::owning(endpoint, ends))
+        Ok(Lane::owning(
+            shared.iface(ends.local)?.connect(address)?,
+            ends,
+        ))
     }
 }

@@ -7,6 +7,10 @@
 //! While there is no such lane to try, because the peer's address is only compact or because the
 //! best candidate is a pair of endpoints that are not connected yet, `Hello` takes an *auxiliary*
 //! lane, which is any that reaches the peer.
+//!
+//! When both sides connect at once, each takes the other's first `Hello` for its own connection's. If
+//! one side has closed or aborted and connected again meanwhile, that may be the wrong connection.
+//! The peer then refuses the answer, and the wire-up starts over under a new wire id.
 
 use ucrux_uct::{self as uct, Error, SetupError};
 
@@ -20,6 +24,9 @@ use crate::{
     engine::Shared,
     wire::{Hello, Limits},
 };
+
+/// How often a wire-up starts over, so that a peer which refuses every one is not tried for ever.
+const MAX_RESTARTS: u8 = 16;
 
 pub(crate) struct Wireup {
     pub(crate) candidates: Candidates,
@@ -35,6 +42,7 @@ pub(crate) struct Wireup {
     owes_hello: bool,
     /// The peer's, once it has answered.
     pub(super) limits: Option<Limits>,
+    pub(super) restarts_left: u8,
 }
 
 /// A step that failed, and the resource to give up for that, if another may do.
@@ -52,6 +60,14 @@ impl Wireup {
             heard: 0,
             owes_hello: true,
             limits: None,
+            restarts_left: MAX_RESTARTS,
+        }
+    }
+
+    pub(super) fn restart(self) -> Self {
+        Self {
+            restarts_left: self.restarts_left - 1,
+            ..Self::new(self.candidates, self.ordinal)
         }
     }
 

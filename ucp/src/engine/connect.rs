@@ -4,7 +4,7 @@ use ucrux_uct::{self as uct, Error, Result, SetupError};
 
 use super::Engine;
 use crate::{
-    EndpointOptions, PeerId, WorkerAddress,
+    EndpointOptions, PeerId, WorkerAddress, connection,
     context::ResourceId,
     protocol::Holds,
     wire::{Hello, WireId},
@@ -54,8 +54,12 @@ impl Engine {
         });
         let (id, hello) = match hello.map(|it| (self.sender_of(&it, resource), it)) {
             Ok((Some(id), hello)) => (id, hello),
+            Ok((None, hello)) => {
+                self.shared.counters.dropped += 1;
+                return connection::refuse(hello, &mut self.shared);
+            }
             Err(error) if error.kind() == Error::VersionMismatch => return,
-            _ => return self.shared.counters.dropped += 1,
+            Err(_) => return self.shared.counters.dropped += 1,
         };
         let peer = &mut self.peers[id];
         match peer.connection.on_hello(hello, resource, &mut self.shared) {

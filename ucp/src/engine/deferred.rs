@@ -49,12 +49,13 @@ struct Abort {
     lane: Lane,
     /// `None` once it is sent.
     to: Option<WireId>,
+    packet: wire::Abort,
 }
 
 impl Abort {
     /// Returns whether it is over, one way or the other.
     fn advance(&mut self) -> bool {
-        let send = |to: WireId| self.lane.send(to.first_prefix(), wire::Abort {}, &[]);
+        let send = |to: WireId| self.lane.send(to.first_prefix(), self.packet, &[]);
         let sent = self.to.map_or(Ok(()), send);
         self.to.take_if(|_| sent.is_ok());
         let flushed = sent.and_then(|()| self.lane.endpoint.flush(None));
@@ -111,8 +112,9 @@ impl Deferred {
         self.pending().unanswered.push_back((peer, None));
     }
 
-    pub(crate) fn abort(&mut self, lane: Lane, to: WireId) {
-        let mut abort = Abort { lane, to: Some(to) };
+    pub(crate) fn abort(&mut self, lane: Lane, to: WireId, packet: wire::Abort) {
+        let to = Some(to);
+        let mut abort = Abort { lane, to, packet };
         if !abort.advance() {
             self.pending().aborts.push(abort);
         }

@@ -67,26 +67,27 @@ impl Engine {
                 }
             };
         }
-        self.on_stray(kind, prefix, resource);
+        self.on_stray(kind, prefix, packet, resource);
         None
     }
 
     /// Handles a packet that is not the next of any connection on its interface.
     #[cold]
-    fn on_stray(&mut self, kind: Kind, prefix: Prefix, resource: ResourceId) {
-        let connection = self
-            .peers
-            .at(prefix.index())
-            .map(|peer| &mut peer.connection);
-        let Some(connection) = connection.filter(|it| prefix.is_of(it.link.own_id)) else {
+    fn on_stray(&mut self, kind: Kind, prefix: Prefix, mut payload: &[u8], resource: ResourceId) {
+        let peer = self.peers.at(prefix.index());
+        let Some(peer) = peer.filter(|it| prefix.is_of(it.connection.link.own_id)) else {
             return self.shared.counters.dropped += 1;
         };
+        let (connection, is_unique) = (&mut peer.connection, peer.listing.is_none());
         let (id, inbound) = (connection.peer(), connection.link.inbound());
         // An abort takes a new lane, which a transport that pairs endpoints cannot give it.
         let is_fixed = |it| connection.link.has_received() && self.shared.resource(it).introduces();
         match kind {
             Kind::Abort if inbound.is_none_or(|it| it == resource || !is_fixed(it)) => {
-                connection.drain(Error::ConnectionReset, &mut self.shared);
+                match take(&mut payload) {
+                    Ok(abort) => connection.on_abort(abort, is_unique, &mut self.shared),
+                    Err(_) => self.shared.counters.dropped += 1,
+                }
             }
             _ if kind != Kind::Abort && inbound == Some(resource) => {
                 let cause = connection.link.ensure_alive().err();

@@ -4,7 +4,7 @@ use ucrux_uct::{self as uct, Error, Result};
 
 use super::{
     OperationId, Origin, Shared,
-    operations::{Operations, Queue},
+    operations::{self, Operations, Queue},
 };
 use crate::{
     MessageInfo, Operation, WorkerOptions,
@@ -472,12 +472,14 @@ impl Peer {
         self.connection.end(cause, shared);
         self.operations.clear_queues();
         if let Some(incoming) = self.incoming.take() {
-            incoming.fail(cause, shared);
+            incoming.fail(cause, &mut self.stream, shared);
         }
-        for id in self
-            .operations
-            .ids(|it| !matches!(it.protocol, Protocol::Close(_)))
-        {
+        let is_unfinished = |it: &operations::Operation| {
+            // One that only waits to take its buffer back has its result.
+            let is_over = it.result.is_some() && !it.transfers.are_running();
+            !is_over && !matches!(it.protocol, Protocol::Close(_))
+        };
+        for id in self.operations.ids(is_unfinished) {
             self.conclude(id, Err(cause), shared);
         }
         self.serve_stream(shared);

@@ -32,6 +32,10 @@ impl Holds {
         self.owners > 0
     }
 
+    pub(crate) fn was_ever_owned(&self) -> bool {
+        self.changes > 0
+    }
+
     pub(crate) fn ours(&self) -> u32 {
         self.ours
     }
@@ -60,6 +64,10 @@ impl Holds {
 
     pub(crate) fn hear(&mut self, theirs: u32) {
         self.theirs = self.theirs.max(theirs);
+    }
+
+    pub(crate) fn forget_peer(&mut self) {
+        self.theirs = 0;
     }
 
     /// Notes a new endpoint that does not keep the peer's close from ending the connection.
@@ -131,7 +139,7 @@ impl Close {
         if !self.ends_connection {
             return Ok(Step::Done);
         }
-        if !turn.transfers.are_running() && !turn.has_others {
+        if !turn.transfers.are_running() {
             turn.connection.drain(Error::Closed, turn.shared);
         }
         Ok(Step::Watch)
@@ -155,6 +163,8 @@ impl Close {
         }
         if is_latest && *is_closing {
             link.send(wire::Goodbye {}, &[])?;
+            // The peer stops when it reads that, so a message that matched now might never be whole.
+            link.stop_receiving();
             (holds.has_said_goodbye, self.ends_connection) = (true, true);
         } else if is_latest && holds.by_us() {
             let count = (holds.ours + 1).into();

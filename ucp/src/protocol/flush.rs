@@ -152,6 +152,8 @@ impl Flush {
         match (self.kind, result) {
             // The peer closes its side only once it has read the goodbye, and so all before it.
             (Kind::AfterGoodbye, Err(Error::PeerClosed)) => Ok(()),
+            // This side ends a connection in good order only once all that it sent is flushed.
+            (_, Err(Error::Closed)) => Ok(()),
             _ => result,
         }
     }

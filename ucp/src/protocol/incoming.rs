@@ -8,6 +8,7 @@ use zerocopy::little_endian::U64;
 use super::{
     active::{Assembly, Delivery, MAX_AM_HEADER},
     rendezvous::Rts,
+    stream::Stream,
     tag::Tags,
 };
 use crate::{
@@ -108,7 +109,7 @@ pub(crate) fn on_message<'a>(
     if let State::Ended(cause) = peer.connection.link.state
         && let Some(incoming) = peer.incoming.take()
     {
-        incoming.fail(cause, shared);
+        incoming.fail(cause, &mut peer.stream, shared);
     }
     Ok(delivery)
 }
@@ -198,13 +199,14 @@ fn take_bytes(
 }
 
 impl Incoming {
-    pub(crate) fn fail(self, cause: Error, shared: &mut Shared) {
+    pub(crate) fn fail(self, cause: Error, stream: &mut Stream, shared: &mut Shared) {
         match self.destination {
             Destination::Receive(receive, _) => {
                 shared.requests.complete_transfer(receive, Err(cause));
             }
             Destination::Unexpected(_, landing) => landing.fill(Err(cause), &mut shared.requests),
-            Destination::Handler(_) | Destination::Stream => {}
+            Destination::Stream => stream.cut_short(),
+            Destination::Handler(_) => {}
         }
     }
 

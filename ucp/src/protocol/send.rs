@@ -18,7 +18,8 @@ pub(crate) struct Send {
     header: Vec<u8>,
     /// Whether it is the notice of a put or get, whose buffer is not its bytes.
     is_notice: bool,
-    awaits_ack: bool,
+    /// How many `Ack`s an eager message has asked for and not got.
+    awaited_acks: u32,
     rendezvous: Option<Box<Sender>>,
     phase: Phase,
 }
@@ -45,7 +46,7 @@ impl Send {
             channel,
             header: header.into(),
             is_notice: false,
-            awaits_ack: false,
+            awaited_acks: 0,
             rendezvous: None,
             phase: Phase::Start,
         }
@@ -77,7 +78,7 @@ impl Send {
         }
         match (&mut self.rendezvous, &mut self.phase) {
             (Some(sender), _) => sender.advance(turn),
-            (_, Phase::Sent(confirmation)) if !self.awaits_ack => confirmation.advance(turn),
+            (_, Phase::Sent(confirmation)) if self.awaited_acks == 0 => confirmation.advance(turn),
             _ => Ok(Step::Wait),
         }
     }
@@ -150,11 +151,13 @@ impl Send {
             turn.connection.sending.spend(len);
         }
         let ack = match (turn.level(), self.channel) {
-            (Level::Matched, Channel::Matched(_)) => flags::ACK_MATCH,
+            (Level::Matched, Channel::Matched(_)) if is_one_packet => flags::ACK_MATCH,
+            // A receive may match a message, and say so, before its last fragment has arrived.
+            (Level::Matched, Channel::Matched(_)) => flags::ACK_MATCH | flags::ACK_DELIVERY,
             (Level::Matched | Level::Delivered, _) => flags::ACK_DELIVERY,
             _ => 0,
         };
-        (head.flags, self.awaits_ack) = (head.flags | ack, ack != 0);
+        (head.flags, self.awaited_acks) = (head.flags | ack, ack.count_ones());
         Ok(body)
     }
 
@@ -168,9 +171,9 @@ impl Send {
         if let Some(sender) = self.announced() {
             return sender.on_ack(result, turn);
         }
-        // A receive may match a message, and say so, before its last fragment is sent.
-        let is_expected = std::mem::take(&mut self.awaits_ack) && result.is_ok();
-        is_expected.then_some(()).ok_or(Error::Protocol)
+        let left = self.awaited_acks.checked_sub(1).filter(|_| result.is_ok());
+        self.awaited_acks = left.ok_or(Error::Protocol)?;
+        Ok(())
     }
 
     pub(super) fn on_rtr(&mut self, rtr: wire::Rtr, turn: &mut Turn<'_>) -> Result<()> {

@@ -21,6 +21,8 @@ pub(crate) struct Stream {
     receives: VecDeque<Receive>,
     /// While the oldest receive is away fetching, whether it is exact.
     fetching: Option<bool>,
+    /// Whether bytes were lost with the connection, so that none after them may be received.
+    is_cut_short: bool,
 }
 
 struct Segment {
@@ -98,6 +100,9 @@ impl Stream {
         from: &mut Connection,
         shared: &mut Shared,
     ) -> Result<()> {
+        if self.is_cut_short {
+            return Ok(());
+        }
         while !bytes.is_empty()
             && self.fetching.is_none()
             && let Some(receive) = self.receives.front_mut()
@@ -124,6 +129,9 @@ impl Stream {
         from: &mut Connection,
         shared: &mut Shared,
     ) -> Result<()> {
+        if self.is_cut_short {
+            return Ok(());
+        }
         if rts.len == 0 {
             from.send_control(wire::Ack::new(rts.operation, Ok(())), shared);
             return Ok(());
@@ -155,6 +163,7 @@ impl Stream {
                 _ if receive.is_satisfied() => {}
                 (_, Some(cause)) => {
                     // The bytes of a rendezvous will never come, so neither may those after it.
+                    self.is_cut_short |= self.has_bytes();
                     self.discard(from, shared);
                     receive.result = Err(cause);
                 }
@@ -220,8 +229,11 @@ impl Stream {
         from: &mut Connection,
         shared: &mut Shared,
     ) {
-        // The send has failed with the receive, so the rest of it will never come.
-        if moved.is_err() && self.segments.front().is_some_and(|it| it.used > 0) {
+        if moved.is_err() && from.is_broken() {
+            self.cut_short();
+            self.discard(from, shared);
+        } else if moved.is_err() && self.segments.front().is_some_and(|it| it.used > 0) {
+            // The send has failed with the receive, so the rest of it will never come.
             self.drop_segment(from, shared);
         }
         request.completion.len += moved.unwrap_or(0);
@@ -230,6 +242,11 @@ impl Stream {
             is_exact: self.fetching.take().expect("a receive was fetching"),
             result: moved.map(drop),
         });
+    }
+
+    /// Takes no more bytes, since some that came before them are lost.
+    pub(crate) fn cut_short(&mut self) {
+        self.is_cut_short = true;
     }
 
     /// Fails the receives that wait.

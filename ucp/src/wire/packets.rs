@@ -6,7 +6,7 @@ use zerocopy::{
     little_endian::{U16, U32, U64},
 };
 
-use super::Status;
+use super::{Status, WireId};
 
 /// The header of one kind of packet.
 pub(crate) trait Header: Copy + FromBytes + Immutable + IntoBytes + Unaligned {
@@ -159,7 +159,12 @@ packets! {
 
     /// The sender has given up on the connection. It comes on a lane of its own, so its sequence
     /// number means nothing.
-    Abort = 16 {}
+    Abort = 16 {
+        /// The sender's wire id for the connection. Only the one that the receiver has answered counts.
+        from: U64,
+        /// Nonzero if it answers a `Hello` for a connection that the sender does not have.
+        is_refusal: u8,
+    }
 
     /// Part of an emulated put. The payload is [`Piece`]s, each followed by its bytes.
     Put = 17 {
@@ -240,6 +245,15 @@ impl Query {
         use Question::{Delivery, Fence, Flush, Put};
         let known = [Delivery, Flush, Put, Fence].get(usize::from(self.question));
         known.copied().ok_or(Error::Protocol)
+    }
+}
+
+impl Abort {
+    pub(crate) fn new(from: WireId, is_refusal: bool) -> Self {
+        Self {
+            from: from.to_bits().into(),
+            is_refusal: is_refusal.into(),
+        }
     }
 }
 
