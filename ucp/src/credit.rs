@@ -99,6 +99,11 @@ impl SendCredit {
         self.is_throttled
     }
 
+    /// What a send may spend.
+    pub(crate) fn available(&self) -> usize {
+        self.credit
+    }
+
     /// Makes the credit cover an inject of `len` bytes, or refuses the inject.
     #[cold]
     pub(crate) fn draw_on_reserve(&mut self, len: usize) -> Result<()> {
@@ -146,6 +151,10 @@ pub(crate) struct ReceiveCredit {
 }
 
 impl ReceiveCredit {
+    pub(crate) fn owed(&self) -> usize {
+        self.owed
+    }
+
     pub(crate) fn is_throttled(&self) -> bool {
         self.is_throttled
     }

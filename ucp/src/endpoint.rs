@@ -178,6 +178,13 @@ impl EndpointRef {
         has_it.flatten().unwrap_or(true)
     }
 
+    /// The credit that sends may spend, and the credit that this side owes the peer. At rest, one
+    /// side's first and the other's second make a window.
+    #[doc(hidden)]
+    pub fn credit(&self) -> Option<(usize, usize)> {
+        self.inspect(|it, _| (it.sending.available(), it.receiving.owed()))
+    }
+
     /// Completes once the earlier puts, gets and atomics have taken effect, and the earlier messages
     /// will arrive even if this process exits. It does not wait for a rendezvous. It reports an
     /// emulated put or atomic that the target refused, unless its own completion did.

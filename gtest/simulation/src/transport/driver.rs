@@ -1,0 +1,343 @@
+//! An interface. Each operation waits in its endpoint's send queue, and takes effect in a later
+//! poll. An endpoint keeps its order, and different endpoints overtake each other.
+#![allow(unsafe_code)]
+
+use std::{collections::VecDeque, task::Poll, time::Instant};
+
+use ucrux_uct::{
+    Access, AmId, Error, Iov, Remote, Result, SetupError, Span,
+    transport::{
+        Atomic, CrossMemory, EndpointId, Host, IfaceDriver, Inbox, Operation, Packer, Reader,
+        Readiness, Ticket,
+    },
+};
+
+use super::{Network, Packet, Port};
+
+/// The most packets that one poll delivers.
+const MAX_BATCH: usize = 8;
+
+pub(crate) struct Driver {
+    network: Network,
+    port: Port,
+    host: Host,
+    queues: Vec<SendQueue>,
+    /// The packets of the last poll.
+    lent: Vec<Packet>,
+}
+
+struct SendQueue {
+    endpoint: EndpointId,
+    peer: Port,
+    /// False once its endpoint is gone. What it holds is still sent.
+    is_connected: bool,
+    entries: VecDeque<Entry>,
+}
+
+struct Entry {
+    due: u32,
+    operation: Option<Operation>,
+    work: Work,
+}
+
+enum Work {
+    Send(Packet),
+    /// It gives an atomic's old value.
+    Access(Box<dyn FnOnce() -> Result<Option<u64>>>),
+    Flush,
+}
+
+impl SendQueue {
+    /// Performs the entries that are due, and returns how many.
+    fn advance(&mut self, network: &Network, host: &Host) -> usize {
+        let (now, mut done) = (network.state().ticks, 0);
+        while let Some(entry) = self.entries.pop_front_if(|it| it.due <= now) {
+            let result = match entry.work {
+                Work::Send(packet) => {
+                    network.deliver(self.peer, packet);
+                    Ok(None)
+                }
+                Work::Access(access) => access(),
+                Work::Flush => Ok(None),
+            };
+            match (entry.operation, result) {
+                (Some(operation), Ok(Some(old))) => host.complete_with_value(operation, old),
+                (Some(operation), _) => host.complete(operation, result.map(drop)),
+                (None, _) => {}
+            }
+            match result {
+                Ok(_) => host.writable(self.endpoint),
+                Err(cause) => self.end(cause, host),
+            }
+            done += 1;
+        }
+        done
+    }
+
+    fn discard(&mut self, cause: Error, host: &Host) {
+        for operation in self.entries.drain(..).filter_map(|it| it.operation) {
+            host.complete(operation, Err(cause));
+        }
+    }
+
+    fn end(&mut self, cause: Error, host: &Host) {
+        self.discard(cause, host);
+        self.is_connected = false;
+        match cause {
+            Error::PeerClosed => host.peer_closed(self.endpoint),
+            _ => host.failed(self.endpoint, cause),
+        }
+    }
+}
+
+impl Driver {
+    pub(crate) fn new(network: Network, port: Port, host: Host) -> Self {
+        Self {
+            network,
+            port,
+            host,
+            queues: Vec::new(),
+            lent: Vec::new(),
+        }
+    }
+
+    fn port_at(&self, mut address: Reader<'_>) -> Result<Port, SetupError> {
+        let index = address.u32()? as usize;
+        address.finish()?;
+        let exists = index < self.network.state().ports.len();
+        Ok(exists.then_some(Port(index)).ok_or(Error::Unreachable)?)
+    }
+
+    fn queue(&mut self, endpoint: EndpointId) -> Option<&mut SendQueue> {
+        self.queues.iter_mut().find(|it| it.endpoint == endpoint)
+    }
+
+    fn admit(&mut self, endpoint: EndpointId) -> Result<()> {
+        let has_room = self.readiness(endpoint) == Readiness::Ready;
+        has_room.then_some(()).ok_or(Error::NoResource)
+    }
+
+    fn submit<T>(
+        &mut self,
+        endpoint: EndpointId,
+        ticket: Option<Ticket<'_>>,
+        work: Work,
+    ) -> Result<Poll<T>> {
+        self.admit(endpoint)?;
+        let entry = Entry {
+            due: self.network.some_time_later(),
+            operation: ticket.map(Ticket::accept),
+            work,
+        };
+        let queue = self.queue(endpoint).expect("the endpoint has not ended");
+        queue.entries.push_back(entry);
+        self.network.state().ports[self.port.0].unsent += 1;
+        Ok(Poll::Pending)
+    }
+
+    /// The work of lending `action` the bytes from `remote` on.
+    fn access(
+        &self,
+        remote: Remote<'_>,
+        right: Access,
+        action: impl FnOnce(Span<'_>) -> Result<Option<u64>> + 'static,
+    ) -> Work {
+        let (keys, words) = (self.network.keys.clone(), remote.key_words());
+        let offset = remote.offset();
+        Work::Access(Box::new(move || {
+            (keys.find(words)?).with(right, |region| action(region.slice(offset..)?))
+        }))
+    }
+
+    /// The work of a put or a get, which must be submitted with its ticket.
+    fn copy(&self, piece: &Iov<'_>, remote: Remote<'_>, right: Access) -> Work {
+        // SAFETY: the core keeps an accepted operation's memory alive until it is complete.
+        let near = unsafe { Span::from_raw(piece.span().as_ptr(), piece.span().len()) };
+        self.access(remote, right, move |far| {
+            let far = far.slice(..near.len())?;
+            let copied = match right {
+                Access::READ => near.copy_from(far),
+                _ => far.copy_from(near),
+            };
+            copied.map(|()| None)
+        })
+    }
+
+    fn receive(&mut self, inbox: &mut Inbox) {
+        let state = &mut *self.network.state();
+        let arrived = &mut state.ports[self.port.0].arrived;
+        let count = state.rng.usize(1..=MAX_BATCH).min(arrived.len());
+        self.lent = arrived.drain(..count).collect();
+        for packet in &self.lent {
+            let start = &packet.bytes[..packet.bytes.len().min(48)];
+            tracing::trace!("{:?} gets packet {}: {start:x?}", self.port, packet.id);
+            // SAFETY: `lent` keeps the bytes until the next poll.
+            unsafe { inbox.push(AmId::new(packet.id), &raw const packet.bytes[..]) };
+        }
+    }
+}
+
+fn pack(packer: Packer<'_>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; packer.limit()];
+    let len = packer.pack(&mut bytes)?;
+    bytes.truncate(len);
+    Ok(bytes)
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let is_killed = self.network.state().ports[self.port.0].end.is_some();
+        for queue in self.queues.drain(..).filter(|_| !is_killed) {
+            for entry in queue.entries {
+                if let Work::Send(packet) = entry.work {
+                    self.network.deliver(queue.peer, packet);
+                }
+            }
+        }
+        self.network.end(self.port, Error::PeerClosed);
+    }
+}
+
+// SAFETY: an operation is completed only after its work has run or was dropped.
+unsafe impl IfaceDriver for Driver {
+    fn pack_address(&self, address: &mut Vec<u8>) {
+        address.extend((self.port.0 as u32).to_le_bytes());
+    }
+
+    fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
+        self.port_at(peer).map(drop)
+    }
+
+    fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
+        self.queues.push(SendQueue {
+            endpoint,
+            peer: self.port_at(peer)?,
+            is_connected: true,
+            entries: VecDeque::new(),
+        });
+        Ok(Poll::Ready(()))
+    }
+
+    fn disconnect(&mut self, endpoint: EndpointId) {
+        if let Some(queue) = self.queue(endpoint) {
+            queue.is_connected = false;
+        }
+    }
+
+    fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
+        self.admit(endpoint)?;
+        let (id, bytes) = (id.get(), pack(packer)?);
+        let len = bytes.len();
+        let work = Work::Send(Packet { id, bytes });
+        self.submit::<()>(endpoint, None, work).map(|_| len)
+    }
+
+    fn put_bcopy(
+        &mut self,
+        endpoint: EndpointId,
+        packer: Packer<'_>,
+        to: Remote<'_>,
+    ) -> Result<usize> {
+        self.admit(endpoint)?;
+        let bytes = pack(packer)?;
+        let len = bytes.len();
+        let work = self.access(to, Access::WRITE, move |far| {
+            far.write(&bytes).map(|()| None)
+        });
+        self.submit::<()>(endpoint, None, work).map(|_| len)
+    }
+
+    fn put_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        pieces: &[Iov<'_>],
+        to: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let work = self.copy(&pieces[0], to, Access::WRITE);
+        self.submit(endpoint, Some(ticket), work)
+    }
+
+    fn get_zcopy(
+        &mut self,
+        endpoint: EndpointId,
+        pieces: &[Iov<'_>],
+        from: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let work = self.copy(&pieces[0], from, Access::READ);
+        self.submit(endpoint, Some(ticket), work)
+    }
+
+    fn atomic(&mut self, endpoint: EndpointId, atomic: Atomic, at: Remote<'_>) -> Result<()> {
+        let work = self.access(at, Access::ATOMIC, move |it| it.atomic(atomic).map(Some));
+        self.submit::<()>(endpoint, None, work).map(drop)
+    }
+
+    fn atomic_fetch(
+        &mut self,
+        endpoint: EndpointId,
+        atomic: Atomic,
+        at: Remote<'_>,
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<u64>> {
+        let work = self.access(at, Access::ATOMIC, move |it| it.atomic(atomic).map(Some));
+        self.submit(endpoint, Some(ticket), work)
+    }
+
+    fn flush(&mut self, endpoint: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>> {
+        if self.queue(endpoint).is_none_or(|it| it.entries.is_empty()) {
+            Ok(Poll::Ready(()))
+        } else if ticket.is_watched() {
+            self.submit(endpoint, Some(ticket), Work::Flush)
+        } else {
+            Ok(Poll::Pending)
+        }
+    }
+
+    fn cancel(&mut self, endpoint: EndpointId, _: Ticket<'_>) -> Result<()> {
+        for queue in self.queues.iter_mut().filter(|it| it.endpoint == endpoint) {
+            queue.discard(Error::Canceled, &self.host);
+        }
+        Ok(())
+    }
+
+    fn cross_memory(&mut self) -> Option<&mut dyn CrossMemory> {
+        Some(&mut self.network)
+    }
+
+    fn readiness(&mut self, endpoint: EndpointId) -> Readiness {
+        let limit = self.network.profile.send_queue;
+        match self.queue(endpoint) {
+            Some(queue) if queue.entries.len() >= limit => Readiness::EndpointBusy,
+            _ => Readiness::Ready,
+        }
+    }
+
+    fn poll(&mut self, inbox: &mut Inbox) -> usize {
+        self.receive(inbox);
+        let mut done = 0;
+        for queue in &mut self.queues {
+            let state = self.network.state();
+            let (end, now) = (state.ports[queue.peer.0].end, state.ticks);
+            drop(state);
+            match end {
+                None => done += queue.advance(&self.network, &self.host),
+                // The report may overtake packets that have arrived, as a transport's timer would.
+                Some((cause, noticed)) if noticed <= now => {
+                    queue.end(cause, &self.host);
+                    done += 1;
+                }
+                Some(_) => {}
+            }
+        }
+        (self.queues).retain(|it| it.is_connected || !it.entries.is_empty());
+        let unsent = self.queues.iter().map(|it| it.entries.len()).sum();
+        self.network.state().ports[self.port.0].unsent = unsent;
+        done
+    }
+
+    fn arm(&mut self) -> Result<Option<Instant>> {
+        Err(Error::Busy)
+    }
+}

@@ -1,0 +1,222 @@
+//! Races that the simulation has found, each in the fewest calls and under many delays.
+
+use std::ops::Deref;
+
+use ucrux_simulation::{MemoryAccess, Network, Port, Profile};
+use ucrux_ucp::{
+    Buffer, Completion, CompletionQueue, Endpoint, EndpointRef, EndpointState, Error, Level,
+    Notify, Worker,
+};
+
+/// From this length on, a message goes by rendezvous.
+const LONG: usize = 20_000;
+
+struct Node {
+    worker: Worker,
+    port: Port,
+    queue: CompletionQueue,
+}
+
+struct Scene {
+    network: Network,
+    a: Node,
+    b: Node,
+}
+
+impl Node {
+    fn new(network: &Network) -> Self {
+        let (context, port) = network.attach(&format!("RNDV_THRESH={LONG}"));
+        let (worker, queue) = (Worker::new(&context).unwrap(), CompletionQueue::new(100));
+        Self {
+            worker,
+            port,
+            queue,
+        }
+    }
+
+    fn connect_to(&self, other: &Self) -> Endpoint {
+        self.connect(&other.address()).unwrap()
+    }
+
+    fn notify(&self) -> Notify {
+        self.queue.notify(0)
+    }
+
+    fn results(&self) -> Vec<Result<(), Error>> {
+        std::iter::from_fn(|| self.queue.pop())
+            .map(|it| it.result)
+            .collect()
+    }
+}
+
+impl Deref for Node {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
+}
+
+impl Scene {
+    fn all(memory_access: MemoryAccess) -> impl Iterator<Item = Self> {
+        let profile = Profile {
+            memory_access,
+            max_packet: 1024,
+            send_queue: 64,
+            max_delay: 20,
+            refuses_copies: true,
+        };
+        (0..64).map(move |seed| {
+            let network = Network::new(profile, seed);
+            let (a, b) = (Node::new(&network), Node::new(&network));
+            Self { network, a, b }
+        })
+    }
+
+    fn settle(&self) {
+        self.network.settle(&[&self.a, &self.b]);
+    }
+
+    /// Calls the progress of `node` alone, until all that it has queued has arrived.
+    fn run(&self, node: &Node) {
+        (0..50).for_each(|_| _ = node.progress_at(self.network.advance(1)));
+    }
+
+    /// Calls both workers' progress until `a` has a completion.
+    fn next_of_a(&self) -> Completion {
+        let round = |_| {
+            let now = self.network.advance(1);
+            self.a.progress_at(now);
+            self.b.progress_at(now);
+            self.a.queue.pop()
+        };
+        (0..10_000).find_map(round).unwrap()
+    }
+
+    /// An endpoint of `a`, and the handle to its other side.
+    fn connected(&self) -> (Endpoint, EndpointRef) {
+        let endpoint = self.a.connect_to(&self.b);
+        endpoint.send(0, Vec::new(), Notify::none()).unwrap();
+        self.settle();
+        (
+            endpoint,
+            self.b.endpoint(self.b.claim(0).unwrap().message().source),
+        )
+    }
+}
+
+#[test]
+fn a_peer_hears_of_an_abort_that_came_before_its_answer() {
+    for scene in Scene::all(MemoryAccess::None) {
+        scene.a.connect_to(&scene.b).abort();
+        scene.settle();
+        assert_eq!(scene.b.counters().get("peers"), Some(0));
+    }
+}
+
+#[test]
+fn connecting_again_while_the_peer_connects_fails_neither() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let Scene { a, b, .. } = &scene;
+        drop(a.connect_to(b));
+        let endpoints = [a.connect_to(b), b.connect_to(a)];
+        scene.settle();
+        assert_eq!(
+            endpoints.each_ref().map(|it| it.state()),
+            [EndpointState::Connected; 2]
+        );
+    }
+}
+
+#[test]
+fn an_abort_spares_a_connection_that_has_met_another() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let Scene { a, b, .. } = &scene;
+        let lasting = b.connect_to(a);
+        a.connect_to(b).close(a.notify());
+        scene.run(a);
+        scene.run(b);
+        // It takes the `Hello` of `lasting`, which has answered the first endpoint's.
+        let brief = a.connect_to(b);
+        a.progress_at(scene.network.advance(1));
+        brief.abort();
+        scene.settle();
+        assert_eq!(
+            (lasting.state(), a.results()),
+            (EndpointState::Connected, vec![Ok(())])
+        );
+    }
+}
+
+#[test]
+fn a_long_message_that_crosses_a_goodbye_holds_up_no_close_and_takes_no_receive() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let (Scene { a, b, .. }, (endpoint, back)) = (&scene, scene.connected());
+        let standing = a.recv(1, Buffer::up_to(LONG), a.notify()).unwrap();
+        back.send(1, vec![1; LONG], b.notify()).unwrap();
+        scene.run(b);
+        endpoint.close(a.notify());
+        scene.settle();
+        assert_eq!(
+            (a.results(), b.results()),
+            (vec![Ok(())], vec![Err(Error::PeerClosed)])
+        );
+        assert!(a.cancel(standing));
+    }
+}
+
+#[test]
+fn a_closing_connection_gives_the_stream_that_its_close_waits_for() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let a = &scene.a;
+        let endpoint = a.connect_to(a);
+        let handle = endpoint.handle();
+        endpoint.stream_send(vec![1; LONG], a.notify()).unwrap();
+        endpoint.close(a.notify());
+        scene.settle();
+        handle.stream_recv_exact(vec![0; LONG], a.notify()).unwrap();
+        scene.settle();
+        assert_eq!(a.results(), [Ok(()); 3]);
+    }
+}
+
+#[test]
+fn a_stream_gives_no_bytes_after_those_that_a_death_has_lost() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let (Scene { network, a, b }, (endpoint, back)) = (&scene, scene.connected());
+        for len in [LONG, 1] {
+            endpoint.stream_send(vec![1; len], Notify::none()).unwrap();
+            back.stream_recv(vec![0; len], b.notify()).unwrap();
+        }
+        scene.run(a);
+        network.kill(a.port);
+        scene.run(b);
+        assert_eq!(b.results(), [Err(Error::ConnectionReset); 2]);
+    }
+}
+
+#[test]
+fn a_synchronous_send_completes_only_when_all_of_it_has_arrived() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let (Scene { a, b, .. }, (endpoint, _)) = (&scene, scene.connected());
+        b.recv(1, Buffer::up_to(LONG), b.notify()).unwrap();
+        (endpoint.send(1, vec![1; LONG - 1], a.notify().at(Level::Matched))).unwrap();
+        scene.next_of_a().result.unwrap();
+        assert_eq!(b.results(), [Ok(())]);
+    }
+}
+
+#[test]
+fn a_receive_that_has_its_bytes_outlasts_the_close_while_it_ends_its_loan() {
+    const SHARED_COPY: usize = 40_000;
+    for scene in Scene::all(MemoryAccess::Loans) {
+        let (b, (endpoint, _)) = (&scene.b, scene.connected());
+        b.recv(1, vec![0; SHARED_COPY], b.notify()).unwrap();
+        endpoint
+            .send(1, vec![1; SHARED_COPY], Notify::none())
+            .unwrap();
+        drop(endpoint);
+        scene.settle();
+        assert_eq!(b.results(), [Ok(())]);
+    }
+}
