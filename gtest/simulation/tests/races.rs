@@ -1,6 +1,6 @@
 //! Races that the simulation has found, each in the fewest calls and under many delays.
 
-use std::ops::Deref;
+use std::{cell::RefCell, ops::Deref, rc::Rc};
 
 use ucrux_simulation::{MemoryAccess, Network, Port, Profile};
 use ucrux_ucp::{
@@ -10,6 +10,8 @@ use ucrux_ucp::{
 
 /// From this length on, a message goes by rendezvous.
 const LONG: usize = 20_000;
+/// Both sides copy a part of a message this long.
+const SHARED_COPY: usize = 40_000;
 
 struct Node {
     worker: Worker,
@@ -207,8 +209,43 @@ fn a_synchronous_send_completes_only_when_all_of_it_has_arrived() {
 }
 
 #[test]
+fn an_active_message_that_an_abort_overtakes_leaves_no_gap() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let (Scene { network, a, b }, (endpoint, _)) = (&scene, scene.connected());
+        let (_kept, lengths) = (b.connect_to(a), Rc::new(RefCell::new(Vec::new())));
+        let heard = Rc::clone(&lengths);
+        b.set_am_handler(0, move |message| heard.borrow_mut().push(message.len()));
+        for len in [2000, 1] {
+            endpoint
+                .am_send(0, 0, vec![1; len], Notify::none())
+                .unwrap();
+        }
+        scene.run(a);
+        let mut late = network.intercept(b.port);
+        network.deliver(b.port, late.pop_front().unwrap());
+        endpoint.abort();
+        scene.settle();
+        late.into_iter().for_each(|it| network.deliver(b.port, it));
+        scene.settle();
+        assert_eq!(lengths.take(), [2000, 1]);
+    }
+}
+
+#[test]
+fn a_stream_goes_on_after_a_receive_that_has_waited_to_end_its_loan() {
+    for scene in Scene::all(MemoryAccess::Loans) {
+        let (b, (endpoint, back)) = (&scene.b, scene.connected());
+        for len in [SHARED_COPY, 1] {
+            back.stream_recv_exact(vec![0; len], b.notify()).unwrap();
+        }
+        (endpoint.stream_send(vec![1; SHARED_COPY + 1], Notify::none())).unwrap();
+        scene.settle();
+        assert_eq!(b.results(), [Ok(()); 2]);
+    }
+}
+
+#[test]
 fn a_receive_that_has_its_bytes_outlasts_the_close_while_it_ends_its_loan() {
-    const SHARED_COPY: usize = 40_000;
     for scene in Scene::all(MemoryAccess::Loans) {
         let (b, (endpoint, _)) = (&scene.b, scene.connected());
         b.recv(1, vec![0; SHARED_COPY], b.notify()).unwrap();

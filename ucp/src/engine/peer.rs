@@ -456,11 +456,11 @@ impl Peer {
         if self.connection.receiving.is_throttled() {
             self.connection.review_credit(shared);
         }
-        let before = self.operations.len();
+        let mut has_finished = false;
         for id in self.operations.ids(|it| it.result.is_some()) {
             self.try_finish(id, shared);
+            has_finished |= self.operations.get_mut(id).is_none();
         }
-        let has_finished = self.operations.len() < before;
         if has_finished {
             self.send_queued(shared);
         }
@@ -471,9 +471,7 @@ impl Peer {
     pub(super) fn end(&mut self, cause: Error, shared: &mut Shared) {
         self.connection.end(cause, shared);
         self.operations.clear_queues();
-        if let Some(incoming) = self.incoming.take() {
-            incoming.fail(cause, &mut self.stream, shared);
-        }
+        Incoming::fail(&mut self.incoming, cause, shared);
         let is_unfinished = |it: &operations::Operation| {
             // One that only waits to take its buffer back has its result.
             let is_over = it.result.is_some() && !it.transfers.are_running();

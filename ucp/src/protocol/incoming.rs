@@ -8,7 +8,6 @@ use zerocopy::little_endian::U64;
 use super::{
     active::{Assembly, Delivery, MAX_AM_HEADER},
     rendezvous::Rts,
-    stream::Stream,
     tag::Tags,
 };
 use crate::{
@@ -106,10 +105,8 @@ pub(crate) fn on_message<'a>(
     }));
     let delivery = take_bytes(payload, peer, shared)?;
     // Nothing says when the rest would stop coming from a peer that has ended.
-    if let State::Ended(cause) = peer.connection.link.state
-        && let Some(incoming) = peer.incoming.take()
-    {
-        incoming.fail(cause, &mut peer.stream, shared);
+    if let State::Ended(cause) = peer.connection.link.state {
+        Incoming::fail(&mut peer.incoming, cause, shared);
     }
     Ok(delivery)
 }
@@ -199,14 +196,23 @@ fn take_bytes(
 }
 
 impl Incoming {
-    pub(crate) fn fail(self, cause: Error, stream: &mut Stream, shared: &mut Shared) {
-        match self.destination {
-            Destination::Receive(receive, _) => {
+    /// Fails the message, if a receive waits for it or may. Any other goes on, so that no later one
+    /// arrives behind a gap.
+    pub(crate) fn fail(incoming: &mut Option<Box<Self>>, cause: Error, shared: &mut Shared) {
+        let is_matchable = |it: &mut Box<Self>| {
+            matches!(
+                it.destination,
+                Destination::Receive(..) | Destination::Unexpected(..)
+            )
+        };
+        match incoming.take_if(is_matchable).map(|it| it.destination) {
+            Some(Destination::Receive(receive, _)) => {
                 shared.requests.complete_transfer(receive, Err(cause));
             }
-            Destination::Unexpected(_, landing) => landing.fill(Err(cause), &mut shared.requests),
-            Destination::Stream => stream.cut_short(),
-            Destination::Handler(_) => {}
+            Some(Destination::Unexpected(_, landing)) => {
+                landing.fill(Err(cause), &mut shared.requests)
+            }
+            _ => {}
         }
     }
 

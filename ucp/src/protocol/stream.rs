@@ -230,7 +230,7 @@ impl Stream {
         shared: &mut Shared,
     ) {
         if moved.is_err() && from.is_broken() {
-            self.cut_short();
+            self.is_cut_short = true;
             self.discard(from, shared);
         } else if moved.is_err() && self.segments.front().is_some_and(|it| it.used > 0) {
             // The send has failed with the receive, so the rest of it will never come.
@@ -242,11 +242,6 @@ impl Stream {
             is_exact: self.fetching.take().expect("a receive was fetching"),
             result: moved.map(drop),
         });
-    }
-
-    /// Takes no more bytes, since some that came before them are lost.
-    pub(crate) fn cut_short(&mut self) {
-        self.is_cut_short = true;
     }
 
     /// Fails the receives that wait.
