@@ -111,18 +111,18 @@ impl Core {
         if !transports.is_resting() {
             return (0, false);
         }
-        let mut engine = self.engine.borrow_mut();
-        if engine.shared.deferred.is_pending() {
+        let (is_pending, has_due) = self.what_waits();
+        if is_pending {
             return (0, false);
         }
-        if engine.shared.requests.has_due() {
+        if has_due {
+            let mut engine = self.engine.borrow_mut();
             let Some(sent) = engine.shared.requests.take_lone_sent() else {
                 return (0, false);
             };
             self.report(engine, sent, Outcome::Sent);
             return (1, transports.is_silent());
         }
-        drop(engine);
         if transports.is_silent() {
             return (0, true);
         }
@@ -149,14 +149,18 @@ impl Core {
         work: usize,
         now: &dyn Fn() -> Instant,
     ) -> usize {
-        let engine = self.engine.borrow();
-        if engine.shared.deferred.is_pending() {
-            drop(engine);
-            return work + self.do_deferred(now, work == 0);
+        work + match self.what_waits() {
+            (true, _) => self.do_deferred(now, work == 0),
+            (false, true) => self.call_back_due(),
+            (false, false) => 0,
         }
-        let has_due = engine.shared.requests.has_due();
-        drop(engine);
-        work + if has_due { self.call_back_due() } else { 0 }
+    }
+
+    /// Whether there is deferred work, and whether callbacks are due.
+    #[inline(always)]
+    fn what_waits(&self) -> (bool, bool) {
+        let shared = &self.engine.borrow_mut().shared;
+        (shared.deferred.is_pending(), shared.requests.has_due())
     }
 
     /// Handles a packet that is a whole message for a receive.

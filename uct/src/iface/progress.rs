@@ -2,6 +2,8 @@
 
 use std::{cell::Cell, rc::Rc, time::Instant};
 
+use scopeguard::ScopeGuard;
+
 use super::{IfaceCore, state::Event};
 use crate::{
     AmId, EndpointState, Error, Message, Result,
@@ -35,7 +37,9 @@ impl IfaceCore {
             work += self.driver().map_or(0, |mut driver| driver.poll(inbox));
         }
         if !inbox.is_empty() {
+            let on_panic = scopeguard::guard((), |()| self.end_rest());
             work += self.deliver(inbox);
+            ScopeGuard::into_inner(on_panic);
         }
         if self.has_deferred_work() {
             return self.do_deferred_work(work);

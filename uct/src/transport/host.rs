@@ -52,8 +52,8 @@ impl Host {
         self.0.rest.set(polls);
     }
 
-    /// Spares the driver its polls until a word of `watched` is not zero. Call it only in a poll that
-    /// found nothing, and only without a [`finish_poll`](super::IfaceDriver::finish_poll).
+    /// Spares the driver its polls until a word of `watched` is not zero. Call it only at the end of a
+    /// poll, and only without a [`finish_poll`](super::IfaceDriver::finish_poll).
     ///
     /// `reply_to` is where a message is likely answered. If its send window is shared with another
     /// core, the cache line then travels while the handler runs.

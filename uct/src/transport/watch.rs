@@ -1,5 +1,5 @@
 //! Polling that needs no call to the driver while nothing arrives, and one short call for a message
-//! that ends a silence. Those are the two cases that latency depends on.
+//! that comes alone. Those are the two cases that latency depends on.
 #![allow(unsafe_code)]
 
 use std::{
@@ -29,7 +29,7 @@ pub struct Arrival {
 #[doc(hidden)]
 pub type Take = unsafe fn(context: *mut (), next: &Cell<*const AtomicU64>) -> Option<Arrival>;
 
-/// What a driver whose poll has found nothing gives to [`Host::watch`](super::Host::watch). The
+/// What a driver gives to [`Host::watch`](super::Host::watch). The
 /// driver is not polled while both words are zero.
 #[derive(Clone, Copy, Debug)]
 #[doc(hidden)]
@@ -53,7 +53,7 @@ pub(crate) struct Watch {
     /// Null while it is off.
     iface: Cell<*const IfaceCore>,
     /// The window in which a message is likely answered.
-    reply: Cell<*const Window>,
+    reply: Cell<Option<NonNull<Window>>>,
     /// Whether the last look found both words zero.
     was_silent: Cell<bool>,
 }
@@ -65,7 +65,7 @@ impl Watch {
             other: Cell::new(&ZERO),
             take: Cell::new((|_, _| None, ptr::null_mut())),
             iface: Cell::new(ptr::null()),
-            reply: Cell::new(ptr::null()),
+            reply: Cell::new(None),
             was_silent: Cell::new(false),
         }
     }
@@ -81,8 +81,8 @@ impl Watch {
             self.next.set(watched.next);
             self.other.set(watched.other);
             self.take.set((watched.take, watched.context));
-            self.reply.set(reply);
-            self.was_silent.set(true);
+            self.reply.set(Some(reply.into()));
+            self.was_silent.set(false);
         }
     }
 
@@ -97,7 +97,7 @@ impl Watch {
             self.iface.set(ptr::null());
             self.next.set(&ZERO);
             self.other.set(&ZERO);
-            self.take.set((|_, _| None, ptr::null_mut()));
+            self.reply.set(None);
         }
     }
 
@@ -113,24 +113,25 @@ impl Watch {
         is_silent
     }
 
-    /// Takes a message that has ended a silence. That one is usually alone, and looking for another
-    /// would fetch a cache line from the sender, and delay the reply by that much.
+    /// Takes a message that ends a silence, or follows a send. That one is usually alone, and looking
+    /// for another would fetch a cache line from the sender, and delay the reply by that much. Any other
+    /// is left to a poll, which takes many at once.
     ///
     /// # Safety
     ///
     /// No driver may be polled, ticked or dropped during `'a`.
     #[inline(always)]
     pub(crate) unsafe fn take<'a>(&self) -> Option<LoneMessage<'a>> {
-        if !self.was_silent.get() {
-            return None;
-        }
-        self.was_silent.set(false);
-        let (take, context) = self.take.get();
         // SAFETY: while the watch is on, its driver vouches for the pointers, for `take` and for the
-        // bytes. While it is off, `take` gives nothing.
+        // bytes. While it is off, `reply` is `None`.
         unsafe {
+            let reply = self.reply.get()?.as_ref();
+            let has_sent = reply.expect_reply();
+            if !self.was_silent.replace(false) && !has_sent {
+                return None;
+            }
+            let (take, context) = self.take.get();
             let Arrival { start, len_and_id } = take(context, &self.next)?;
-            (*self.reply.get()).expect_reply();
             let iface = &*self.iface.get();
             iface.counters.am_received.add(1);
             Some(LoneMessage {

@@ -114,16 +114,17 @@ impl Window {
         self.end.set(0);
     }
 
-    /// Fetches the lines that the next message goes in, if there was one since the last call. It is
-    /// taken to be as long as that one.
+    /// Tells whether there was a message since the last call. If so, fetches the lines that the next
+    /// goes in, which is taken to be as long.
     #[inline(always)]
-    pub(super) fn expect_reply(&self) {
+    pub(super) fn expect_reply(&self) -> bool {
         let next = self.next.get();
         match next.addr() - self.last_reply.replace(next).addr() {
-            0 => {}
+            0 => return false,
             1..=SURELY_IN_ONE_LINE => racy::prefetch_for_write(next),
             len => prefetch_lines(next, len),
         }
+        true
     }
 
     /// Sends `head` and `payload` as one message and adds it to `sent`, if there is room. Tells

@@ -218,7 +218,7 @@ impl Progress<'_> {
         self.0.watch.is_silent()
     }
 
-    /// Takes a message that has ended the watched interface's silence.
+    /// Takes the watched interface's next message, if that is likely to be alone.
     #[inline(always)]
     #[allow(unsafe_code)]
     pub fn take_message(&mut self) -> Option<LoneMessage<'_>> {

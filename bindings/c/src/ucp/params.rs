@@ -92,33 +92,37 @@ pub(super) fn level(level: u32) -> Result<Option<Level>, Failure> {
     })
 }
 
-/// Defines an operation on a buffer, whose body is compiled twice: in line for the
-/// [usual](Params::usual) parameters, and out of line for any.
+/// Defines an operation on a buffer, whose body is compiled for the [usual](Params::usual) parameters
+/// with each of the given flags, and then for any parameters. Each version calls the next.
 macro_rules! specialized {
-    ($handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {{
+    ([] $handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {
+        // SAFETY: the header's contract on pointers.
+        call(|| unsafe {
+            let $params = Params::read($params)?;
+            $body
+        })
+    };
+    ([$flags:expr $(, $more:expr)*]
+     $handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {{
         #[cold]
         #[inline(never)]
-        unsafe extern "C" fn with_any(
+        unsafe extern "C" fn next(
             $handle: Option<&$type>,
             $tag: u64,
             $start: *const c_void,
             $len: usize,
             $params: *const ucrux_ucp_params,
         ) -> ucrux_status {
-            // SAFETY: the header's contract on pointers.
-            call(|| unsafe {
-                let $params = Params::read($params)?;
-                $body
-            })
+            specialized!([$($more),*] $handle: $type, $tag, $start, $len, $params => $body)
         }
         // SAFETY: the header's contract on pointers.
         unsafe {
-            match Params::usual($params, $start, $len) {
+            match Params::usual($params, $flags, $start, $len) {
                 Some($params) if $handle.is_some() => call(
                     #[inline(always)]
                     || $body,
                 ),
-                _ => with_any($handle, $tag, $start, $len, $params),
+                _ => next($handle, $tag, $start, $len, $params),
             }
         }
     }};
@@ -140,11 +144,13 @@ impl Params {
         Ok(Self(params))
     }
 
-    /// The usual parameters, for host bytes at `start`: of this release, with a sink, and with no level, flag or region.
-    /// The compiler knows those fields of the result, and so keeps only their branches in its caller.
+    /// The usual parameters, for host bytes at `start`: of this release, with a sink and just `flags`, and
+    /// with no level or region. The compiler knows those fields of the result, and so keeps only their
+    /// branches in its caller.
     #[inline(always)]
     pub(super) unsafe fn usual(
         params: *const ucrux_ucp_params,
+        flags: u32,
         start: *const c_void,
         len: usize,
     ) -> Option<Self> {
@@ -153,16 +159,19 @@ impl Params {
             let size = *params.cast::<usize>().as_ref()?;
             (size == size_of::<ucrux_ucp_params>()).then(|| &*params)?
         };
-        const AT: usize = mem::offset_of!(ucrux_ucp_params, level);
-        // SAFETY: `flags` follows `level`, in one aligned word.
-        let options = unsafe { ptr::from_ref(params).byte_add(AT).cast::<u64>().read() };
-        let is_usual = options | params.region.addr() as u64 == 0
+        // SAFETY: `flags` follows `level`. As one word they take one comparison.
+        let (given, usual) = unsafe {
+            let level = mem::offset_of!(ucrux_ucp_params, level);
+            let given = ptr::from_ref(params).byte_add(level).cast::<u64>().read();
+            (given, mem::transmute::<[u32; 2], u64>([0, flags]))
+        };
+        let is_usual = (given ^ usual) | params.region.addr() as u64 == 0
             && !params.sink.is_null()
             && !start.is_null()
             && len as isize >= 0;
         is_usual.then_some(Self(ucrux_ucp_params {
             level: 0,
-            flags: 0,
+            flags,
             region: ptr::null(),
             ..*params
         }))

@@ -282,7 +282,7 @@ unsafe impl IfaceDriver for Driver {
             self.wake_waiting();
         }
         self.inbound.poll(inbox);
-        if inbox.room() == Inbox::CAPACITY && self.waiting.is_empty() {
+        if self.waiting.is_empty() {
             self.inbound.watch();
         }
         0

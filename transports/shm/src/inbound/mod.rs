@@ -218,8 +218,8 @@ impl Inbound {
         self.enlist(key);
     }
 
-    /// After a poll that found nothing, has the core watch the bell and the only polled ring. With
-    /// more of those, each progress call polls.
+    /// After a poll, has the core watch the bell and the only polled ring. With more to visit, or with
+    /// credit to return, the next progress call polls.
     pub(crate) fn watch(&mut self) {
         static NO_RING: AtomicU64 = AtomicU64::new(0);
         let mut watched = Watched {
@@ -229,8 +229,9 @@ impl Inbound {
             context: ptr::null_mut(),
         };
         let reply_to = match self.to_visit[..] {
+            _ if self.credit_is_due => return,
             [] => None,
-            [key] => {
+            [key] if self.rings[key].polled => {
                 let ring = &mut self.rings[key];
                 let reply_to = ring.reply_to;
                 (watched.next, watched.take) = (ring.consumer.next_header(), InboundRing::take);
