@@ -155,6 +155,7 @@ fn a_long_message_that_crosses_a_goodbye_holds_up_no_close_and_takes_no_receive(
     for scene in Scene::all(MemoryAccess::None) {
         let (Scene { a, b, .. }, (endpoint, back)) = (&scene, scene.connected());
         let standing = a.recv(1, Buffer::up_to(LONG), a.notify()).unwrap();
+        back.inject(2, b"short").unwrap();
         back.send(1, vec![1; LONG], b.notify()).unwrap();
         scene.run(b);
         endpoint.close(a.notify());
@@ -163,7 +164,20 @@ fn a_long_message_that_crosses_a_goodbye_holds_up_no_close_and_takes_no_receive(
             (a.results(), b.results()),
             (vec![Ok(())], vec![Err(Error::PeerClosed)])
         );
-        assert!(a.cancel(standing));
+        assert!(a.cancel(standing) && a.peek(2).is_some());
+    }
+}
+
+#[test]
+fn closes_that_cross_both_succeed() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let Scene { a, b, .. } = &scene;
+        let (first, second) = (a.connect_to(b), b.connect_to(a));
+        scene.settle();
+        first.close(a.notify());
+        second.close(b.notify());
+        scene.settle();
+        assert_eq!([a.results(), b.results()], [[Ok(())]; 2]);
     }
 }
 

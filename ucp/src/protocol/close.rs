@@ -163,8 +163,6 @@ impl Close {
         }
         if is_latest && *is_closing {
             link.send(wire::Goodbye {}, &[])?;
-            // The peer stops when it reads that, so a message that matched now might never be whole.
-            link.stop_receiving();
             (holds.has_said_goodbye, self.ends_connection) = (true, true);
         } else if is_latest && holds.by_us() {
             let count = (holds.ours + 1).into();

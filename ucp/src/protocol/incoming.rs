@@ -66,6 +66,11 @@ pub(crate) fn on_message<'a>(
         return Err(Error::Protocol);
     }
     let rts = has(flags::RENDEZVOUS).then(|| Rts::new(head.operation, len, source));
+    if peer.connection.holds.has_said_goodbye() && (rts.is_some() || payload.len() < total) {
+        // The peer stops when it reads the goodbye, so a receive that took this might never be filled.
+        peer.connection.link.stop_receiving();
+        return Ok(None);
+    }
     let mut delivery = None;
     let destination = match (head.channel, rts) {
         (channel::ACTIVE, rts) if payload.len() == total => {

@@ -28,7 +28,7 @@ use zerocopy::little_endian::U64;
 
 use crate::{
     Level,
-    connection::{Connection, Stop},
+    connection::{Connection, State, Stop},
     engine::{OperationId, Shared, Transfers},
     request::Request,
     wire,
@@ -170,6 +170,10 @@ impl Protocol {
             Self::Serve(serve) => serve.finish(connection, shared),
             Self::Flush(flush) => return flush.finish(result),
             Self::Answer(answer) => answer.finish(connection),
+            // The peer's orderly close fails no close, although it cancels the flush of one.
+            Self::Close(_) if connection.link.state == State::Ended(Error::PeerClosed) => {
+                return Ok(());
+            }
             Self::Atomic(_) | Self::Close(_) => {}
         }
         result

@@ -50,7 +50,14 @@ pub(crate) fn close(world: &mut World, side: SideId) {
         match done.result {
             Ok(()) if is_last => flush::on_transmitted(world, side, |it| it.sent < started),
             Ok(()) => {}
-            Err(error) => world.connections.check_failure(side, error),
+            Err(error) => {
+                let connections = &world.connections;
+                connections.check_failure(side, error);
+                assert!(
+                    connections.is_broken(side) || connections.is_cut_off(side),
+                    "the peer's close has failed that of {side:?}"
+                );
+            }
         }
     });
 }

@@ -131,15 +131,18 @@ impl Connections {
             .filter(move |it| it.partner == Some(id) || may_be(it))
     }
 
-    /// Whether the other worker may have ended the connection, or never have had it.
-    pub(crate) fn is_given_up(&self, id: SideId) -> bool {
+    /// Whether the other worker may have broken the connection off, or never have had it.
+    pub(crate) fn is_broken(&self, id: SideId) -> bool {
         let side = &self[id];
         self.is_dead[side.remote]
-            || self
-                .partners(id)
-                .any(|it| it.is_aborted || (it.was_closed && !side.is_held))
+            || self.partners(id).any(|it| it.is_aborted)
             || (side.partner.is_none()
                 && (self.times_out[side.node] || self.times_out[side.remote]))
+    }
+
+    /// Whether the other worker may have ended the connection in any way.
+    pub(crate) fn is_given_up(&self, id: SideId) -> bool {
+        self.is_broken(id) || (!self[id].is_held && self.partners(id).any(|it| it.was_closed))
     }
 
     /// Whether its own worker has ended it without waiting.
