@@ -143,6 +143,13 @@ impl Connection {
         Ok(())
     }
 
+    /// Whether its peer is known to be elsewhere than at `address`, although both have one worker id. A
+    /// stranger may state any id.
+    pub(crate) fn contradicts(&self, address: &WorkerAddress) -> bool {
+        let known = self.wireup.as_ref().map(|it| &it.candidates.address);
+        known.is_some_and(|known| known.is_full() && address.is_full() && known != address)
+    }
+
     /// Whether its wire-up was put off, and nothing has started it since.
     pub(crate) fn is_unused(&self) -> bool {
         self.link.state == State::Idle && self.wireup.is_some()

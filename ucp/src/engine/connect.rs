@@ -17,7 +17,7 @@ impl Engine {
         address: &WorkerAddress,
         options: &EndpointOptions,
     ) -> Result<PeerId, SetupError> {
-        let id = match self.peers.for_endpoint(address.worker, options.separate) {
+        let id = match self.peers.for_endpoint(address, options.separate) {
             Ok(id) if !self.shared.is_closed => id,
             Ok(_) => return Err(Error::Closed.into()),
             Err(ordinal) => {
@@ -79,14 +79,20 @@ impl Engine {
             Some(to) => (self.peers.at(to.index())).filter(|it| it.connection.link.own_id == to),
             None => self.peers.listed(hello.address.worker, hello.ordinal),
         };
-        let link = known.map(|peer| &peer.connection.link).filter(|link| {
+        let known = known.map(|peer| &peer.connection);
+        let rival = known.filter(|it| it.contradicts(&hello.address));
+        // The address that an endpoint was given counts for more than a stranger's word.
+        let is_posing = rival.is_some_and(|it| it.holds.is_owned());
+        let link = known.filter(|_| rival.is_none()).map(|it| &it.link).filter(|link| {
             link.remote_id().is_none_or(|id| id == hello.from) && link.ensure_alive().is_ok()
         });
         if link.is_some() || hello.to.is_some() {
             return link.map(|link| link.peer);
         }
         let id = self.peers.add(&mut self.shared).ok()?;
-        self.peers.list(id, hello.address.worker, hello.ordinal);
+        if !is_posing {
+            self.peers.list(id, hello.address.worker, hello.ordinal);
+        }
         Some(id)
     }
 

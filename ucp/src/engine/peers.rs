@@ -8,7 +8,7 @@ use std::{
 use ucrux_uct::{Error, Result, SetupError};
 
 use super::{Peer, Shared};
-use crate::{PeerId, connection::Connection, wire::WireId};
+use crate::{PeerId, WorkerAddress, connection::Connection, wire::WireId};
 
 /// The ordinal of the connection that endpoints share unless they are separate.
 const SHARED: u32 = 0;
@@ -67,9 +67,10 @@ impl Peers {
         self.get_mut(*self.by_address.get(&(worker, ordinal))?)
     }
 
-    /// The connection to `worker` for a new endpoint, or else the ordinal for a new one. A separate
+    /// The connection to `address` for a new endpoint, or else the ordinal for a new one. A separate
     /// endpoint takes the first that the peer's separate endpoint has made and this side has none on.
-    pub(super) fn for_endpoint(&self, worker: u64, is_separate: bool) -> Result<PeerId, u32> {
+    pub(super) fn for_endpoint(&self, address: &WorkerAddress, is_separate: bool) -> Result<PeerId, u32> {
+        let worker = address.worker;
         let (mut free, last) = match is_separate {
             true => (SHARED + 1, u32::MAX),
             false => (SHARED, SHARED),
@@ -80,7 +81,7 @@ impl Peers {
             let is_owned = connection.holds.is_owned();
             // What the peer has streamed outlasts its close, and is for the next endpoint.
             let is_of_use =
-                !connection.is_closing && (is_alive || (stream.has_bytes() && !is_owned));
+                !connection.is_closing && !connection.contradicts(address) && (is_alive || (stream.has_bytes() && !is_owned));
             if is_of_use && !(is_separate && is_owned) {
                 return Ok(id);
             }

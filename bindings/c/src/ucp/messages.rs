@@ -38,7 +38,8 @@ pub unsafe extern "C" fn ucrux_ucp_inject(
 }
 
 /// Sends a message of any size. Like every operation with a buffer, after `UCRUX_OK` it has exactly
-/// one completion, and until then the buffer must stay valid and be left alone.
+/// one completion, and until then the buffer must stay valid and be left alone. For the one exception,
+/// see `UCRUX_FLAG_IMMEDIATE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_send(
     ep: Option<&ucrux_ucp_ep>,

@@ -32,7 +32,7 @@ pub const UCRUX_FLAG_MORE: u32 = 16;
 /// The buffer is generic: its pointer is to a `ucrux_ucp_generic`, and its length is the packed one.
 pub const UCRUX_FLAG_GENERIC: u32 = 32;
 /// `ucrux_ucp_send` gives `UCRUX_OK`, and no completion, for a send that is over at once; and
-/// otherwise `UCRUX_IN_PROGRESS`.
+/// otherwise `UCRUX_IN_PROGRESS`. Any other function that sends refuses it.
 pub const UCRUX_FLAG_IMMEDIATE: u32 = 64;
 /// `ucrux_ucp_am_send_with` sends the body with the header, however long it is.
 pub const UCRUX_FLAG_EAGER: u32 = 128;

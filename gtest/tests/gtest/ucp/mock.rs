@@ -99,6 +99,13 @@ impl Mock {
         WorkerAddress::from_bytes(&address).unwrap()
     }
 
+    /// The first `Hello` of a connection, in which it states `worker` as its id.
+    pub(crate) fn introduction(&self, worker: &[u8], device: &str) -> Vec<u8> {
+        let address = address_of(worker, device, self.iface.address().as_bytes());
+        let state = words(&[2 << 32, 0, 77, 1, 1000 << 32, 1 << 20, 1 << 20]);
+        [state, field(&address)].concat()
+    }
+
     /// Answers the first attempt of the node that has the id in `prefix` for it.
     pub(crate) fn hello(&self, version: u64) -> Vec<u8> {
         let halves = |low: u64, high: u64| high << 32 | low;

@@ -181,6 +181,29 @@ fn a_packet_counts_only_on_its_peers_interface() {
 }
 
 #[test]
+fn a_stranger_that_states_another_workers_id_gets_none_of_its_messages() {
+    for connects_first in [false, true] {
+        let target = only("shm", "memory").with("TLS", "shm,tcp");
+        let (node, local) = (Node::new(&target), Node::new(&target));
+        let mut lazily = EndpointOptions::default();
+        lazily.lazy = true;
+        let connect = || node.connect_with(&local.address(), &lazily).unwrap();
+        let early = connects_first.then(connect);
+
+        let stranger = Mock::on(&node, "tcp", "lo");
+        let hello = stranger.introduction(&local.address().as_bytes()[1..8], "lo");
+        stranger.send_whole(&node, HELLO, &hello);
+        stranger.next(&node, HELLO);
+
+        let endpoint = connect();
+        assert!(early.is_none_or(|early| early.peer() == endpoint.peer()));
+        endpoint.send(1, vec![7], node.notify(0)).unwrap();
+        (&node, &local).wait_for(|| local.peek(1));
+        assert_eq!(node.count("peers"), 2);
+    }
+}
+
+#[test]
 fn a_hello_of_version_1_makes_no_peer() {
     let node = node();
     let mock = Mock::new(&node);
