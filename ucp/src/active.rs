@@ -2,6 +2,8 @@
 
 use std::{borrow::Cow, cell::RefCell, fmt, ops::Deref, rc::Rc};
 
+use ucrux_uct::Error;
+
 use crate::{
     Claim, EndpointRef, PeerId, WorkerRef,
     dispatch::{AmHandler, Core},
@@ -88,8 +90,16 @@ impl<'a> ActiveMessage<'a> {
         (self.claim.as_ref()).map_or(self.len(), |claim| claim.message().len)
     }
 
-    /// Keeps the bytes that are here. Only those of a short message are copied.
+    /// Keeps its body. Only that of a short message is copied.
+    ///
+    /// # Panics
+    ///
+    /// If it [is a rendezvous](Self::is_rendezvous), whose send then fails.
     pub fn into_vec(self) -> Vec<u8> {
+        if let Some(claim) = self.claim {
+            claim.refuse(Error::Unsupported);
+            panic!("the body of this active message is at its sender; use `into_claim`");
+        }
         self.body.take()
     }
 

@@ -103,6 +103,7 @@ impl Core {
 
     /// Makes a progress call in which no transport needs a poll: there is one send to report, or
     /// one message to deliver, or neither. Returns how many things happened, and whether that was all.
+    /// Listeners wait for the next full call, which comes with the transports' slow work at the latest.
     #[inline(always)]
     pub(crate) fn progress_at_rest(
         self: &Rc<Self>,
@@ -149,10 +150,11 @@ impl Core {
         work: usize,
         now: &dyn Fn() -> Instant,
     ) -> usize {
+        let has_sockets = self.engine.borrow().shared.deferred.has_sockets();
         work + match self.what_waits() {
-            (true, _) => self.do_deferred(now, work == 0),
-            (false, true) => self.call_back_due(),
-            (false, false) => 0,
+            (is_pending, _) if is_pending || has_sockets => self.do_deferred(now, work == 0),
+            (_, true) => self.call_back_due(),
+            (_, false) => 0,
         }
     }
 
@@ -199,7 +201,7 @@ impl Core {
         if !slot.report(outcome) {
             return self.call_back_later(slot);
         }
-        // SAFETY: no caller has borrowed the engine, since we had; and no borrow outlives a callback.
+        // SAFETY: `engine` was the only borrow, and any that the callback made has ended with it.
         unsafe { (*self.engine.as_ptr()).shared.requests.recycle(slot) };
     }
 
@@ -230,10 +232,12 @@ impl Core {
         let mut count = 0;
         while let Some(mut slot) = due.pop_front() {
             match slot.report_due() {
-                true => self.engine.borrow_mut().shared.requests.recycle(slot),
+                true => {
+                    self.engine.borrow_mut().shared.requests.recycle(slot);
+                    count += 1;
+                }
                 false => self.call_back_later(slot),
             }
-            count += 1;
         }
         mem::forget(ScopeGuard::into_inner(due));
         count
@@ -327,11 +331,8 @@ impl Core {
 
     /// Runs what is due in a worker that is closed, for which no progress call will come.
     pub(crate) fn call_back_last(&self) {
-        // A second panic would abort. A callback that is running cannot be run, however often it
-        // is tried, so the rounds are counted.
-        for _ in (0..8).take_while(|_| !std::thread::panicking()) {
-            self.call_back_due();
-        }
+        // A second panic would abort.
+        while !std::thread::panicking() && self.call_back_due() > 0 {}
     }
 
     pub(crate) fn acquire(&self, operation: Operation, buffer: Buffer, notify: Notify) -> Slot {

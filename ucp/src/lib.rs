@@ -6,6 +6,7 @@
 mod active;
 mod address;
 mod buffer;
+mod claim;
 mod completion;
 mod connection;
 mod context;
@@ -28,12 +29,14 @@ mod request;
 mod rma;
 mod send;
 mod settings;
+mod stream;
 mod wire;
 mod worker;
 
 pub use active::{ActiveMessage, AmProtocol};
 pub use address::WorkerAddress;
 pub use buffer::{Buffer, Datatype, Rejected};
+pub use claim::Claim;
 pub use completion::{Completion, Level, Operation};
 pub use context::Context;
 pub use datatype::Page;
@@ -45,7 +48,7 @@ pub use notify::{Callback, CompletionQueue, Notify};
 pub use path::{Method, Path, Paths, UnusedPath};
 pub use protocol::active::MAX_AM_HEADER;
 pub use query::{API_VERSION, Features, Hints, Offer, Threading, query};
-pub use receive::{Claim, ReceiveId};
+pub use receive::ReceiveId;
 pub use region::{Region, RegionOptions};
 pub use settings::SETTINGS;
 pub use ucrux_uct::{

@@ -1,11 +1,11 @@
 //! Posting, probing and cancelling receives.
 
-use std::{fmt, hint::cold_path, mem::ManuallyDrop};
+use std::{hint::cold_path, mem::ManuallyDrop};
 
 use ucrux_uct::{Error, Result};
 
 use crate::{
-    Buffer, Completion, EndpointRef, MessageInfo, Notify, Operation, PeerId, Rejected, Selector,
+    Buffer, Claim, Completion, MessageInfo, Notify, Operation, PeerId, Rejected, Selector,
     WorkerRef,
     connection::State,
     engine::{Engine, Peers, Shared},
@@ -18,17 +18,9 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ReceiveId(u64);
 
-/// A message that no posted receive can match any more. Dropping it discards the message.
-pub struct Claim {
-    worker: WorkerRef,
-    message: MessageInfo,
-    /// `None` once received.
-    kept: Option<Unexpected>,
-}
-
 /// Checks that the worker has room for a receive, and can use its buffer.
 #[inline(always)]
-fn admit(receive: &Request, shared: &Shared) -> Result<()> {
+pub(crate) fn admit(receive: &Request, shared: &Shared) -> Result<()> {
     if !shared.requests.receives.has_room() || !receive.has_room() {
         return Err(if shared.is_closed {
             Error::Closed
@@ -237,115 +229,5 @@ impl WorkerRef {
         let engine = self.0.engine.borrow();
         let readable = engine.peers.iter().filter(|peer| peer.stream.has_bytes());
         readable.map(|peer| peer.connection.peer()).collect()
-    }
-}
-
-/// The receives of a stream are filled in the order of their calls. Once the peer has closed its
-/// endpoint and its bytes are all received, they complete as `PeerClosed`. A completion's `len`
-/// counts the bytes that were received, also beside an error.
-impl EndpointRef {
-    /// Receives the next bytes of the connection's byte stream: one or more, as soon as there are any.
-    pub fn stream_recv(&self, buffer: impl Into<Buffer>, notify: Notify) -> Result<(), Rejected> {
-        self.receive_stream(buffer.into(), false, notify)
-    }
-
-    /// Like [`stream_recv`](Self::stream_recv), and completes only when the buffer is full.
-    pub fn stream_recv_exact(
-        &self,
-        buffer: impl Into<Buffer>,
-        notify: Notify,
-    ) -> Result<(), Rejected> {
-        self.receive_stream(buffer.into(), true, notify)
-    }
-
-    fn receive_stream(
-        &self,
-        buffer: Buffer,
-        is_exact: bool,
-        notify: Notify,
-    ) -> Result<(), Rejected> {
-        let mut engine = self.core.engine.borrow_mut();
-        let Engine { peers, shared, .. } = &mut *engine;
-        let slot = shared.requests.acquire(Operation::Receive, buffer, notify);
-        // The peer's close may be waiting for its bytes to be received, and this side's for the peer.
-        let peer = (peers.get_mut(self.peer))
-            .filter(|it| !it.connection.is_closing || it.stream.has_bytes());
-        match admit(&slot, shared).and(peer.ok_or(Error::Closed)) {
-            Ok(peer) => {
-                // What an ended peer had sent can still be received.
-                let _ = peer.connection.ensure_usable(shared);
-                peer.receive_stream(slot, is_exact, shared);
-                Ok(())
-            }
-            Err(error) => {
-                drop(engine);
-                Err(self.core.reject(slot, error))
-            }
-        }
-    }
-}
-
-impl Claim {
-    pub(crate) fn new(worker: WorkerRef, message: MessageInfo, kept: Unexpected) -> Self {
-        let kept = Some(kept);
-        Self {
-            worker,
-            message,
-            kept,
-        }
-    }
-
-    /// The message's envelope, length and source.
-    pub fn message(&self) -> MessageInfo {
-        self.message
-    }
-
-    /// Receives the message. It needs no room in the receive queue or the completion queue.
-    ///
-    /// # Errors
-    ///
-    /// `Unsupported` for a kind of memory that the context is not for, and `Closed` once the worker
-    /// is. The message is then discarded.
-    pub fn recv(mut self, buffer: impl Into<Buffer>, notify: Notify) -> Result<(), Rejected> {
-        self.take(buffer.into(), notify)
-    }
-
-    fn take(&mut self, buffer: Buffer, notify: Notify) -> Result<(), Rejected> {
-        let mut engine = self.worker.0.engine.borrow_mut();
-        let Engine { peers, shared, .. } = &mut *engine;
-        let is_open = (!shared.is_closed).then_some(()).ok_or(Error::Closed);
-        if let Err(error) = is_open.and(shared.check_memory(&buffer)) {
-            return Err(Rejected { error, buffer });
-        }
-        if let Some(kept) = self.kept.take() {
-            let mut slot: Slot = shared.requests.acquire(Operation::Receive, buffer, notify);
-            slot.receive.serial = 0;
-            shared.requests.receives.take();
-            kept.deliver(self.message, slot, peers, shared);
-        }
-        Ok(())
-    }
-
-    /// Discards the message. The sender of a rendezvous fails with `error`.
-    pub(crate) fn refuse(mut self, error: Error) {
-        let Engine { peers, shared, .. } = &mut *self.worker.0.engine.borrow_mut();
-        if let Some(kept) = self.kept.take() {
-            kept.refuse(error, self.message.source, peers, shared);
-        }
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        // If the worker is closed, the message is gone already.
-        if self.kept.is_some() {
-            let _ = self.take(Buffer::default(), Notify::none());
-        }
-    }
-}
-
-impl fmt::Debug for Claim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Claim").field(&self.message).finish()
     }
 }

@@ -1,4 +1,4 @@
-//! The progress engine.
+//! Workers: progress, sleep, and the calls that concern all of their peers.
 
 use std::{
     cell::RefCell,

@@ -118,7 +118,7 @@
 #define UCRUX_FLAG_GENERIC 32
 
 // `ucrux_ucp_send` gives `UCRUX_OK`, and no completion, for a send that is over at once; and
-// otherwise `UCRUX_IN_PROGRESS`.
+// otherwise `UCRUX_IN_PROGRESS`. Any other function refuses it.
 #define UCRUX_FLAG_IMMEDIATE 64
 
 // `ucrux_ucp_am_send_with` sends the body with the header, however long it is.
@@ -511,7 +511,7 @@ typedef struct ucrux_uct_piece {
 
 // Data in any layout, for `UCRUX_FLAG_GENERIC`. This struct is copied; `state` is in use until the
 // operation completes. The callbacks may run inside any call on the worker, and must not call it.
-// A negative status from either fails the operation, on both sides.
+// A negative status from either fails the operation. The peer's fails too only in a rendezvous.
 typedef struct ucrux_ucp_generic {
   // The size of this struct.
   size_t size;
@@ -869,7 +869,8 @@ ucrux_status ucrux_ucp_inject(const struct ucrux_ucp_ep *ep,
                               const struct ucrux_ucp_params *params);
 
 // Sends a message of any size. Like every operation with a buffer, after `UCRUX_OK` it has exactly
-// one completion, and until then the buffer must stay valid and be left alone.
+// one completion, and until then the buffer must stay valid and be left alone. For the one exception,
+// see `UCRUX_FLAG_IMMEDIATE`.
 ucrux_status ucrux_ucp_send(const struct ucrux_ucp_ep *ep,
                             uint64_t tag,
                             const void *data,

@@ -327,10 +327,12 @@ static void generic_buffers(ucrux_ucp_ep *ep)
 static void immediate_completion(ucrux_ucp_ep *ep)
 {
     ucrux_ucp_params params = {.size = sizeof params, .sink = queue, .flags = UCRUX_FLAG_IMMEDIATE};
+    ucrux_ucp_params plain = {.size = sizeof plain, .sink = queue};
     char text[8];
 
     OK(ucrux_ucp_send(ep, 0x80, "now", 4, &params));
-    EXPECT(finish(ucrux_ucp_recv(server, 0x80, text, sizeof text, &params)).tag == 0x80);
+    FAILS(ucrux_ucp_stream_send(ep, "now", 4, &params), UCRUX_ERR_INVALID_ARGUMENT, "IMMEDIATE");
+    EXPECT(finish(ucrux_ucp_recv(server, 0x80, text, sizeof text, &plain)).tag == 0x80);
     params.level = UCRUX_LEVEL_MATCHED;
     EXPECT(ucrux_ucp_send(ep, 0x80, "later", 6, &params) == UCRUX_IN_PROGRESS);
     EXPECT(finish(ucrux_ucp_recv(server, 0x80, NULL, 0, NULL)).len == 6);

@@ -1,11 +1,11 @@
-//! Races that the simulation has found, each in the fewest calls and under many delays.
+//! Races and awkward endings, each in the fewest calls and under many delays.
 
 use std::{cell::RefCell, ops::Deref, rc::Rc};
 
 use ucrux_simulation::{MemoryAccess, Network, Port, Profile};
 use ucrux_ucp::{
-    Buffer, Completion, CompletionQueue, Endpoint, EndpointRef, EndpointState, Error, Level,
-    Notify, Worker,
+    Buffer, Callback, Completion, CompletionQueue, Datatype, Endpoint, EndpointOptions,
+    EndpointRef, EndpointState, Error, Level, Notify, Worker,
 };
 
 /// From this length on, a message goes by rendezvous.
@@ -182,17 +182,14 @@ fn closes_that_cross_both_succeed() {
 }
 
 #[test]
-fn a_closing_connection_gives_the_stream_that_its_close_waits_for() {
+fn a_close_does_not_wait_for_its_own_unread_stream() {
     for scene in Scene::all(MemoryAccess::None) {
         let a = &scene.a;
         let endpoint = a.connect_to(a);
-        let handle = endpoint.handle();
         endpoint.stream_send(vec![1; LONG], a.notify()).unwrap();
         endpoint.close(a.notify());
         scene.settle();
-        handle.stream_recv_exact(vec![0; LONG], a.notify()).unwrap();
-        scene.settle();
-        assert_eq!(a.results(), [Ok(()); 3]);
+        assert_eq!(a.results(), [Err(Error::ConnectionReset), Ok(())]);
     }
 }
 
@@ -270,4 +267,121 @@ fn a_receive_that_has_its_bytes_outlasts_the_close_while_it_ends_its_loan() {
         scene.settle();
         assert_eq!(b.results(), [Ok(())]);
     }
+}
+
+#[test]
+fn closing_waits_for_a_stream_receive_that_is_fetching_and_cancels_it() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let Scene { a, b, .. } = &scene;
+        let (reader, writer) = (a.connect_to(b), b.connect_to(a));
+        writer.stream_send(vec![1; LONG], b.notify()).unwrap();
+        scene.settle();
+        (reader.stream_recv_exact(vec![0; 2 * LONG], a.notify())).unwrap();
+        reader.close(a.notify());
+        scene.settle();
+        assert_eq!(a.results(), [Err(Error::Canceled), Ok(())]);
+        assert_eq!(b.results(), [Ok(())]);
+    }
+}
+
+#[test]
+fn a_long_stream_send_fails_once_its_reader_has_closed() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let Scene { a, b, .. } = &scene;
+        let (reader, writer) = (a.connect_to(b), b.connect_to(a));
+        writer.stream_send(vec![1; LONG], b.notify()).unwrap();
+        scene.settle();
+        drop(reader);
+        writer.stream_send(vec![2; LONG], b.notify()).unwrap();
+        scene.settle();
+        assert_eq!(b.results(), [Err(Error::ConnectionReset); 2]);
+
+        writer.stream_send(vec![3], Notify::none()).unwrap();
+        let reader = a.connect_to(b);
+        reader.stream_recv(vec![0], a.notify()).unwrap();
+        scene.settle();
+        assert_eq!(a.results(), [Err(Error::ConnectionReset)]);
+    }
+}
+
+#[test]
+fn a_stream_send_that_cannot_be_packed_leaves_no_silent_gap() {
+    struct Unpackable;
+
+    impl Datatype for Unpackable {
+        fn packed_len(&self) -> usize {
+            4
+        }
+    }
+
+    for scene in Scene::all(MemoryAccess::None) {
+        let (writer, reader) = scene.connected();
+        for buffer in [
+            vec![1; 4].into(),
+            Buffer::generic(Unpackable),
+            vec![3; 4].into(),
+        ] {
+            writer.stream_send(buffer, Notify::none()).unwrap();
+        }
+        (reader.stream_recv_exact(vec![0; 8], scene.b.notify())).unwrap();
+        scene.settle();
+        let read = scene.b.queue.pop().unwrap();
+        assert_eq!((read.result, read.len), (Err(Error::Unsupported), 4));
+    }
+}
+
+#[test]
+fn a_new_separate_endpoint_does_not_inherit_a_closed_ones_connection() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let Scene { a, b, .. } = &scene;
+        let mut options = EndpointOptions::default();
+        options.separate = true;
+        let connect = |from: &Node, to: &Node| from.connect_with(&to.address(), &options).unwrap();
+        let (first, _other_side) = (connect(a, b), connect(b, a));
+        let old = first.peer();
+        drop(first);
+        scene.settle();
+        assert_ne!(connect(a, b).peer(), old);
+    }
+}
+
+#[test]
+fn a_receive_that_is_abandoned_in_mid_transfer_gives_its_buffer_back() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let (endpoint, _) = scene.connected();
+        endpoint.send(1, vec![7; LONG], Notify::none()).unwrap();
+        scene.settle();
+        let b = &scene.b;
+        b.abandon(b.recv(1, vec![0; 2 * LONG], b.notify()).unwrap());
+        b.recv(1, vec![0; LONG], b.notify()).unwrap();
+        scene.settle();
+        let (again, abandoned) = (b.queue.pop().unwrap(), b.queue.pop().unwrap());
+        assert_eq!(abandoned.result, Err(Error::Canceled));
+        assert_eq!(abandoned.buffer.len(), 2 * LONG);
+        assert_eq!(again.into_vec().unwrap(), [7; LONG]);
+    }
+}
+
+#[test]
+fn a_dropped_worker_reports_every_close_of_a_chain() {
+    let Scene { a, b, .. } = Scene::all(MemoryAccess::None).next().unwrap();
+    let endpoints = Rc::new(RefCell::new(
+        (0..20).map(|_| a.connect_to(&b)).collect::<Vec<_>>(),
+    ));
+    let (rest, itself) = (
+        Rc::clone(&endpoints),
+        Rc::new(RefCell::new(None::<Callback>)),
+    );
+    let next = Rc::clone(&itself);
+    let close_next = Callback::new(move |_| {
+        let endpoint = rest.borrow_mut().pop();
+        if let Some((endpoint, callback)) = endpoint.zip(next.borrow().clone()) {
+            endpoint.close(callback.notify(0));
+        }
+    });
+    a.recv(1, vec![0], close_next.notify(0)).unwrap();
+    itself.replace(Some(close_next));
+    drop(a);
+    assert_eq!(endpoints.borrow().len(), 0);
+    itself.take();
 }

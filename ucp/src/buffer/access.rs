@@ -113,9 +113,9 @@ impl Buffer {
         self.write(0, bytes).map(|()| bytes.len().min(self.len))
     }
 
-    /// Like [`store`](Self::store). A deferred buffer takes the vector itself.
+    /// Like [`store`](Self::store). An unallocated buffer takes the vector itself.
     pub(crate) fn adopt(&mut self, mut bytes: Vec<u8>) -> Result<usize> {
-        let Owner::Deferred(limit) = *self.owner else {
+        let Owner::UpTo(limit) = *self.owner else {
             return self.store(&bytes);
         };
         bytes.truncate(limit);
@@ -203,7 +203,7 @@ impl Buffer {
     pub(crate) fn split_front(&mut self, len: usize) -> Self {
         self.lend();
         let owner = match &*self.owner {
-            Owner::Caller | Owner::Deferred(_) => Owner::Caller,
+            Owner::Caller | Owner::UpTo(_) => Owner::Caller,
             Owner::Lent(memory) | Owner::Memory(memory) => Owner::Memory(Arc::clone(memory)),
             Owner::Region(region) => Owner::Region(Arc::clone(region)),
             Owner::Vec(_) | Owner::List(_) | Owner::Generic(_) => {

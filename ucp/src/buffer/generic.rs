@@ -11,7 +11,9 @@ use ucrux_uct::{Error, Result};
 /// [`Buffer::generic`](crate::Buffer::generic).
 ///
 /// The methods, and dropping it, run inside the worker's calls and must not call the worker. An
-/// error or a panic fails the operation, on both sides.
+/// error or a panic in a method fails the operation. The peer's fails too only in a rendezvous.
+///
+/// [Abandoning](crate::WorkerRef::abandon) a receive, or putting it back, reads its bytes with `pack`.
 #[allow(unused_variables)]
 pub trait Datatype: Any + Send {
     /// How many bytes it packs to, or can unpack. It is asked once.

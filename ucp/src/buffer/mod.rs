@@ -44,7 +44,7 @@ enum Owner {
     List(Box<List>),
     Generic(Box<dyn Datatype>),
     /// No bytes yet; a receive makes it a vector of at most this many.
-    Deferred(usize),
+    UpTo(usize),
 }
 
 struct List {
@@ -120,17 +120,17 @@ impl Buffer {
     /// For a message of unknown length: no bytes until a receive matches, and then a new vector of
     /// the message's length. One of more than `limit` bytes is truncated.
     pub fn up_to(limit: usize) -> Self {
-        Self::new(ptr::dangling_mut(), 0, Owner::Deferred(limit))
+        Self::new(ptr::dangling_mut(), 0, Owner::UpTo(limit))
     }
 
     #[inline(always)]
-    pub(crate) fn is_deferred(&self) -> bool {
-        matches!(*self.owner, Owner::Deferred(_))
+    pub(crate) fn is_unallocated(&self) -> bool {
+        matches!(*self.owner, Owner::UpTo(_))
     }
 
-    /// Gives a deferred buffer its bytes, for a message of `len`.
+    /// Gives an unallocated buffer its bytes, for a message of `len`.
     pub(crate) fn fit(&mut self, len: usize) -> Result<()> {
-        if let Owner::Deferred(limit) = *self.owner {
+        if let Owner::UpTo(limit) = *self.owner {
             *self = zeroed(len.min(limit))?.into();
         }
         Ok(())
@@ -197,11 +197,12 @@ impl Buffer {
         self.len == 0
     }
 
-    /// The first byte's address; for a list, that of its first part.
+    /// The first byte's address; for a list, that of its first part; for a generic buffer, null.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         match &*self.owner {
-            Owner::List(list) => list.parts.first().map_or(self.start, |part| part.start),
+            Owner::List(list) => list.parts.first().map_or(self.start, Self::as_ptr),
+            Owner::Generic(_) => ptr::null_mut(),
             _ => self.start,
         }
     }

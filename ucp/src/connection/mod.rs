@@ -49,8 +49,8 @@ pub(crate) struct Connection {
     /// Whether it is among the peers that the next progress call looks at.
     pub(crate) is_woken: bool,
     pub(crate) use_device_rdma: bool,
-    /// Messages shorter than this are eager and fit in one packet. It is zero until the connection is
-    /// open, and once it drains.
+    /// Messages shorter than this are eager and fit in one packet. It is zero unless the connection is
+    /// open.
     pub(crate) short_below: usize,
     pub(crate) rendezvous_from: usize,
     /// The longest eager active message that the peer takes.
@@ -291,6 +291,7 @@ impl Connection {
     /// may be fine.
     pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) {
         use Error::{Closed, ConnectionReset, PeerClosed, TimedOut};
+        self.short_below = 0;
         let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset | TimedOut);
         let main = self.link.main().map(|lane| lane.ends);
         self.link.end(cause);

@@ -83,9 +83,12 @@ impl Engine {
         let rival = known.filter(|it| it.contradicts(&hello.address));
         // The address that an endpoint was given counts for more than a stranger's word.
         let is_posing = rival.is_some_and(|it| it.holds.is_owned());
-        let link = known.filter(|_| rival.is_none()).map(|it| &it.link).filter(|link| {
-            link.remote_id().is_none_or(|id| id == hello.from) && link.ensure_alive().is_ok()
-        });
+        let link = known
+            .filter(|_| rival.is_none())
+            .map(|it| &it.link)
+            .filter(|link| {
+                link.remote_id().is_none_or(|id| id == hello.from) && link.ensure_alive().is_ok()
+            });
         if link.is_some() || hello.to.is_some() {
             return link.map(|link| link.peer);
         }

@@ -75,7 +75,12 @@ impl Deferred {
     }
 
     pub(crate) fn poll_sockets(&mut self) {
-        self.pending().has_sockets = true;
+        self.has_sockets = true;
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_sockets(&self) -> bool {
+        self.has_sockets
     }
 
     pub(crate) fn wake(&mut self, peer: PeerId) {
@@ -201,8 +206,7 @@ impl Deferred {
         let before = self.aborts.len();
         self.aborts.retain_mut(|abort| !abort.advance());
         let lists = [&self.unsent_hellos, &self.unrevoked, &self.throttled];
-        self.is_pending = self.has_sockets
-            || lists.iter().any(|list| !list.is_empty())
+        self.is_pending = lists.iter().any(|list| !list.is_empty())
             || !(self.woken.is_empty() && self.draining.is_empty() && self.ends.is_empty())
             || !(self.unanswered.is_empty() && self.aborts.is_empty());
         before - self.aborts.len()

@@ -171,6 +171,7 @@ impl Peer {
         }
         self.stream.cancel(shared);
         let close = Protocol::Close(Close::new(&mut self.connection));
+        self.serve_stream(shared);
         let id = self.operations.insert(Origin::Worker, request, close);
         self.operations.watch(id);
         if self.connection.is_unused() {
@@ -200,13 +201,15 @@ impl Peer {
         let is_receiving = self.incoming.as_ref().is_some_and(|it| it.is_for_receive());
         let has_others = is_receiving || self.operations.has_any_but_closes();
         let operation = self.operations.get_mut(id)?;
+        let awaits_stream =
+            self.stream.is_canceling() && matches!(operation.protocol, Protocol::Close(_));
         let mut turn = Turn {
             id,
             request: &mut operation.request,
             transfers: &mut operation.transfers,
             connection: &mut self.connection,
             shared,
-            has_earlier: operation.earlier > 0,
+            has_earlier: operation.earlier > 0 || awaits_stream,
             has_others,
         };
         (operation.result.is_none()).then(|| action(&mut operation.protocol, &mut turn))
@@ -252,7 +255,7 @@ impl Peer {
         let Some(operation) = self.operations.get_mut(id) else {
             return;
         };
-        // The reply to its last step comes when it is over otherwise.
+        // One that has already succeeded was waiting only for this, and still needs to hear it.
         let earlier = operation.result.take_if(|earlier| earlier.is_ok());
         let taken = result.and_then(|()| {
             (self.with_turn(id, shared, Protocol::on_transferred)).unwrap_or(Ok(()))

@@ -68,8 +68,12 @@ impl Peers {
     }
 
     /// The connection to `address` for a new endpoint, or else the ordinal for a new one. A separate
-    /// endpoint takes the first that the peer's separate endpoint has made and this side has none on.
-    pub(super) fn for_endpoint(&self, address: &WorkerAddress, is_separate: bool) -> Result<PeerId, u32> {
+    /// endpoint joins the oldest connection that the peer has made and this side has never used.
+    pub(super) fn for_endpoint(
+        &self,
+        address: &WorkerAddress,
+        is_separate: bool,
+    ) -> Result<PeerId, u32> {
         let worker = address.worker;
         let (mut free, last) = match is_separate {
             true => (SHARED + 1, u32::MAX),
@@ -80,9 +84,10 @@ impl Peers {
             let is_alive = connection.link.ensure_alive().is_ok();
             let is_owned = connection.holds.is_owned();
             // What the peer has streamed outlasts its close, and is for the next endpoint.
-            let is_of_use =
-                !connection.is_closing && !connection.contradicts(address) && (is_alive || (stream.has_bytes() && !is_owned));
-            if is_of_use && !(is_separate && is_owned) {
+            let is_of_use = !connection.is_closing
+                && !connection.contradicts(address)
+                && (is_alive || (stream.has_bytes() && !is_owned));
+            if is_of_use && !(is_separate && connection.holds.was_ever_owned()) {
                 return Ok(id);
             }
             free += u32::from(ordinal == free && is_of_use);

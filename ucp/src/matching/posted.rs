@@ -32,9 +32,9 @@ pub(crate) struct PostedQueue {
     /// How many more receives the table takes before it grows.
     room: usize,
     /// The shape of every receive that `others` does not count.
-    usual: Shape,
+    common: Shape,
     /// Whether there are neither other shapes nor labels to keep up.
-    is_plain: bool,
+    is_uniform: bool,
     others: Vec<(Shape, usize)>,
     labels: Option<Box<Labels>>,
 }
@@ -80,7 +80,7 @@ impl Match<'_> {
         // SAFETY: the receive was found in this bucket, and the queue has been borrowed since.
         let slot = unsafe { self.queue.list_mut(self.bucket).remove(self.place) };
         self.queue.room += 1;
-        match self.queue.is_plain {
+        match self.queue.is_uniform {
             true => slot,
             false => {
                 cold_path();
@@ -96,8 +96,8 @@ impl Default for PostedQueue {
             buckets: empty_buckets(FIRST_BUCKETS),
             shift: u64::BITS - FIRST_BUCKETS.ilog2(),
             room: FIRST_BUCKETS,
-            usual: Shape::of(&Selector::tag(0)).0,
-            is_plain: true,
+            common: Shape::of(&Selector::tag(0)).0,
+            is_uniform: true,
             others: Vec::new(),
             labels: None,
         }
@@ -147,7 +147,7 @@ impl PostedQueue {
         if self.room == 0 {
             return self.note_added(place);
         }
-        if shape != self.usual || !self.is_plain {
+        if shape != self.common || !self.is_uniform {
             self.note_added(place);
         }
     }
@@ -157,12 +157,12 @@ impl PostedQueue {
         // SAFETY: the queue owns the node, and only growing touches it.
         let added = unsafe { place.as_ref() };
         let shape = Shape::of(&added.receive.selector).0;
-        let unusual: usize = self.others.iter().map(|&(_, count)| count).sum();
+        let uncommon: usize = self.others.iter().map(|&(_, count)| count).sum();
         if let Some((_, count)) = self.others.iter_mut().find(|other| other.0 == shape) {
             *count += 1;
-        } else if unusual + 1 == self.len() {
-            self.usual = shape;
-        } else if shape != self.usual {
+        } else if uncommon + 1 == self.len() {
+            self.common = shape;
+        } else if shape != self.common {
             self.others.push((shape, 1));
         }
         self.relabel(added, Some(place));
@@ -198,7 +198,7 @@ impl PostedQueue {
     #[inline(always)]
     fn relabel(&mut self, request: &Request, place: Option<Place>) {
         self.labels.take_if(|labels| labels.updates_left == 0);
-        self.is_plain = self.others.is_empty() && self.labels.is_none();
+        self.is_uniform = self.others.is_empty() && self.labels.is_none();
         if let Some(labels) = &mut self.labels {
             labels.updates_left -= 1;
             for label in labels_of(request) {
@@ -214,10 +214,10 @@ impl PostedQueue {
     /// one shape. Otherwise use [`find`](Self::find).
     #[inline(always)]
     pub(crate) fn fill(&mut self, tag: u64, source: PeerId, bytes: &[u8]) -> Option<Slot> {
-        if !self.is_plain {
+        if !self.is_uniform {
             return None;
         }
-        let key = self.usual.key(tag, source);
+        let key = self.common.key(tag, source);
         let slot = self.list_mut(self.bucket_of(key)).remove_first_if(
             |it| Shape::of(&it.receive.selector).1 == key,
             #[inline(always)]
@@ -229,8 +229,8 @@ impl PostedQueue {
 
     #[inline(always)]
     pub(crate) fn find(&mut self, tag: u64, source: PeerId) -> Option<Match<'_>> {
-        let (bucket, place) = match self.is_plain {
-            true => self.find_as(self.usual, tag, source),
+        let (bucket, place) = match self.is_uniform {
+            true => self.find_as(self.common, tag, source),
             false => {
                 cold_path();
                 self.find_among_shapes(tag, source)
@@ -258,7 +258,7 @@ impl PostedQueue {
             .others
             .iter()
             .map(|&(shape, _)| shape)
-            .chain([self.usual]);
+            .chain([self.common]);
         let found = shapes.filter_map(|shape| self.find_as(shape, tag, source));
         // SAFETY: the queue owns the nodes.
         found.min_by_key(|(_, place)| unsafe { place.as_ref() }.receive.serial)
@@ -270,7 +270,7 @@ impl PostedQueue {
         if len == 0 {
             return None;
         }
-        self.is_plain = false;
+        self.is_uniform = false;
         let labels = self.labels.get_or_insert_with(|| {
             let receives = self.buckets.iter().flat_map(List::iter);
             let places = receives.flat_map(|(place, it)| labels_of(it).map(move |it| (it, place)));

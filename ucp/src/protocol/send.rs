@@ -18,6 +18,8 @@ pub(crate) struct Send {
     header: Vec<u8>,
     /// Whether it is the notice of a put or get, whose buffer is not its bytes.
     is_notice: bool,
+    /// Set once packing it eagerly has failed, in a stream. A rendezvous lets the reader hear of the gap.
+    needs_rendezvous: bool,
     /// How many `Ack`s an eager message has asked for and not got.
     awaited_acks: u32,
     rendezvous: Option<Box<Sender>>,
@@ -46,6 +48,7 @@ impl Send {
             channel,
             header: header.into(),
             is_notice: false,
+            needs_rendezvous: false,
             awaited_acks: 0,
             rendezvous: None,
             phase: Phase::Start,
@@ -108,7 +111,11 @@ impl Send {
             Channel::Active { protocol, .. } if protocol != AmProtocol::Auto => {
                 protocol == AmProtocol::Rendezvous
             }
-            _ => is_long || (!has_credit && connection.sending.is_throttled()),
+            _ => {
+                is_long
+                    || self.needs_rendezvous
+                    || (!has_credit && connection.sending.is_throttled())
+            }
         };
         let mut head = self.channel.head(self.header.len(), len);
         head.operation = turn.wire_id();
@@ -124,7 +131,13 @@ impl Send {
                 (source, None)
             }
             false if !has_credit => return Ok(false),
-            false => (Vec::new(), self.start_eager(&mut head, len, turn)?),
+            false => match self.start_eager(&mut head, len, turn) {
+                Err(_) if matches!(self.channel, Channel::Stream) => {
+                    self.needs_rendezvous = true;
+                    return self.start(turn);
+                }
+                body => (Vec::new(), body?),
+            },
         };
         let (first, offset) = (Some((head, source)), 0);
         self.phase = Phase::Sending(Content {

@@ -19,10 +19,15 @@ pub(crate) struct Stream {
     /// What has arrived and is not received. While there is some, no receive waits but for a fetch.
     segments: VecDeque<Segment>,
     receives: VecDeque<Receive>,
-    /// While the oldest receive is away fetching, whether it is exact.
-    fetching: Option<bool>,
-    /// Whether bytes were lost with the connection, so that none after them may be received.
+    fetching: Option<Fetching>,
+    /// Whether bytes were lost or refused, so that none after them may be received.
     is_cut_short: bool,
+}
+
+/// What is kept of the oldest receive while an operation fetches into it.
+struct Fetching {
+    is_exact: bool,
+    is_canceled: bool,
 }
 
 struct Segment {
@@ -63,7 +68,8 @@ impl Receive {
 
     fn is_full(&self) -> bool {
         let completion = &self.request.completion;
-        let has_room = completion.buffer.is_deferred() || completion.len < completion.buffer.len();
+        let has_room =
+            completion.buffer.is_unallocated() || completion.len < completion.buffer.len();
         self.result.is_err() || !has_room
     }
 
@@ -129,11 +135,9 @@ impl Stream {
         from: &mut Connection,
         shared: &mut Shared,
     ) -> Result<()> {
-        if self.is_cut_short {
-            return Ok(());
-        }
-        if rts.len == 0 {
-            from.send_control(wire::Ack::new(rts.operation, Ok(())), shared);
+        if self.is_cut_short || rts.len == 0 {
+            let result = (rts.len == 0).then_some(()).ok_or(Error::ConnectionReset);
+            from.send_control(wire::Ack::new(rts.operation, result), shared);
             return Ok(());
         }
         self.segments.push_back(Segment {
@@ -152,11 +156,17 @@ impl Stream {
         shared: &mut Shared,
     ) -> Option<(Slot, Fetch)> {
         while self.fetching.is_none() {
-            let mut receive = self.receives.pop_front()?;
+            let Some(mut receive) = self.receives.pop_front() else {
+                if from.holds.was_ever_owned() && !from.holds.is_owned() {
+                    self.refuse_rendezvous(from, shared);
+                }
+                return None;
+            };
             self.fill(&mut receive, from, shared);
             let ended = match from.link.state {
                 State::Ended(cause) => Some(cause),
                 _ if self.has_bytes() => None,
+                _ if self.is_cut_short => Some(Error::ConnectionReset),
                 _ => from.holds.was_released().then_some(Error::PeerClosed),
             };
             match (self.segments.front_mut(), ended) {
@@ -183,7 +193,10 @@ impl Stream {
                         if *used == rts.len {
                             self.drop_segment(from, shared);
                         }
-                        self.fetching = Some(receive.is_exact);
+                        self.fetching = Some(Fetching {
+                            is_exact: receive.is_exact,
+                            is_canceled: false,
+                        });
                         return Some((receive.request, fetch));
                     }
                 }
@@ -195,6 +208,22 @@ impl Stream {
             receive.complete(shared);
         }
         None
+    }
+
+    /// Ends the stream at its first rendezvous. This side has closed, so the sender would wait for ever.
+    fn refuse_rendezvous(&mut self, from: &mut Connection, shared: &mut Shared) {
+        let is_at_sender = |it: &Segment| matches!(it.bytes, Bytes::AtSender(_));
+        let Some(first) = self.segments.iter().position(is_at_sender) else {
+            return;
+        };
+        self.is_cut_short = true;
+        for segment in self.segments.drain(first..) {
+            from.discharge(segment.charge, shared);
+            if let Bytes::AtSender(rts) = segment.bytes {
+                let refusal = wire::Ack::new(rts.operation, Err(Error::ConnectionReset));
+                from.send_control(refusal, shared);
+            }
+        }
     }
 
     fn fill(&mut self, receive: &mut Receive, from: &mut Connection, shared: &mut Shared) {
@@ -237,15 +266,29 @@ impl Stream {
             self.drop_segment(from, shared);
         }
         request.completion.len += moved.unwrap_or(0);
-        self.receives.push_front(Receive {
+        let fetching = self.fetching.take().expect("a receive was fetching");
+        let mut receive = Receive {
             request,
-            is_exact: self.fetching.take().expect("a receive was fetching"),
+            is_exact: fetching.is_exact,
             result: moved.map(drop),
-        });
+        };
+        if fetching.is_canceled && !receive.is_satisfied() {
+            receive.result = Err(Error::Canceled);
+        }
+        self.receives.push_front(receive);
     }
 
-    /// Fails the receives that wait.
+    /// Whether a receive was [cancelled](Self::cancel), and its buffer is still in use.
+    pub(crate) fn is_canceling(&self) -> bool {
+        self.fetching.as_ref().is_some_and(|it| it.is_canceled)
+    }
+
+    /// Fails the receives that wait, and one that is fetching once it is back. Call
+    /// [`serve`](Self::serve) next.
     pub(crate) fn cancel(&mut self, shared: &mut Shared) {
+        if let Some(fetching) = &mut self.fetching {
+            fetching.is_canceled = true;
+        }
         for mut receive in self.receives.drain(..) {
             receive.result = Err(Error::Canceled);
             receive.complete(shared);

@@ -45,7 +45,9 @@ impl Unexpected {
     /// For a message of `len` bytes that a transfer still fills.
     pub(crate) fn of_landing(len: usize, landing: Landing, shared: &mut Shared) -> Self {
         let body = Body::Landing(landing);
-        let (cost, against_peer) = (len + MESSAGE_COST, AgainstPeer::Nothing);
+        // The length may be only a peer's word.
+        let cost = len.min(u32::MAX as usize) + MESSAGE_COST;
+        let against_peer = AgainstPeer::Nothing;
         shared.budget.used += cost;
         let (ack, charge) = (None, Charge { cost, against_peer });
         Self { body, ack, charge }
@@ -84,7 +86,9 @@ impl Unexpected {
         self.settle(message.source, peers, shared);
         let moved = match self.body {
             Body::Inline(bytes) => receive.buffer().store(&bytes[..message.len.min(INLINE)]),
-            Body::Bytes(bytes) if receive.buffer().is_deferred() => receive.buffer().adopt(bytes),
+            Body::Bytes(bytes) if receive.buffer().is_unallocated() => {
+                receive.buffer().adopt(bytes)
+            }
             Body::Bytes(bytes) => {
                 let moved = receive.buffer().store(&bytes);
                 shared.spare.recycle(bytes);

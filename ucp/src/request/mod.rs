@@ -27,8 +27,9 @@ pub(crate) struct Request {
     sink: Option<Rc<Sink>>,
     pub(crate) level: Option<Level>,
     errors_only: bool,
-    /// Whether it may have an outcome that is not in the slot: it has one completion, and a sink that
-    /// hears of success. One that is due and still usual has [`Outcome::Sent`].
+    /// Whether its sink may be given an [`Outcome`] directly: it has one completion, and success is
+    /// reported. Writing an outcome into the slot clears this, so one that is due with it set is a
+    /// send that was over at once.
     is_usual: bool,
     pub(crate) receive: Receive,
 }
@@ -101,8 +102,8 @@ impl Request {
         outcome.write_to(&mut self.completion);
     }
 
-    /// If this is the receive with `serial`, or that one waits for this one's bytes, parts it from its
-    /// message. Gives the message, and where its bytes will be.
+    /// Abandons the receive with `serial`, if that is this one or has matched the message that this one
+    /// gave up. Gives the message, and where its bytes will be.
     pub(crate) fn abandon(
         &mut self,
         serial: u64,
@@ -383,7 +384,7 @@ impl Requests {
         let Some(landing) = slot.receive.landing.take() else {
             return self.complete_receive(slot, message, moved);
         };
-        landing.fill(moved.and_then(|len| slot.buffer().take_bytes(len)), self);
+        landing.fill(moved.and_then(|len| slot.buffer().read_start(len)), self);
         self.complete_receive(slot, None, Err(Error::Canceled));
     }
 }

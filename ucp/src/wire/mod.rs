@@ -134,7 +134,6 @@ pub(crate) fn short_len(len: usize) -> U16 {
 pub(crate) struct Status(u8);
 
 impl Status {
-    /// The last stands for any other error.
     const ERRORS: [Error; 8] = [
         Error::InvalidKey,
         Error::OutOfRange,
@@ -147,9 +146,16 @@ impl Status {
     ];
 
     pub(crate) fn of(result: Result<()>) -> Self {
-        let index = |error| Self::ERRORS.iter().position(|&known| known == error);
-        let code = |error| index(error).map_or(Self::ERRORS.len(), |index| index + 1);
-        Self(result.map_or_else(code, |()| 0) as u8)
+        use Error::{
+            Canceled, Closed, ConnectionReset, PeerClosed, Protocol, TimedOut, Unreachable,
+        };
+        let told = result.err().map(|error| match error {
+            Canceled | Closed | PeerClosed | Protocol | TimedOut | Unreachable => ConnectionReset,
+            known if Self::ERRORS.contains(&known) => known,
+            _ => Error::Io,
+        });
+        let index = Self::ERRORS.iter().position(|&known| Some(known) == told);
+        Self(index.map_or(0, |index| index as u8 + 1))
     }
 
     pub(crate) fn result(self) -> Result<()> {

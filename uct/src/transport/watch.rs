@@ -127,7 +127,8 @@ impl Watch {
         unsafe {
             let reply = self.reply.get()?.as_ref();
             let has_sent = reply.expect_reply();
-            if !self.was_silent.replace(false) && !has_sent {
+            let has_no_other = || (*self.other.get()).load(Relaxed) == 0;
+            if !(self.was_silent.replace(false) || has_sent && has_no_other()) {
                 return None;
             }
             let (take, context) = self.take.get();

@@ -11,7 +11,7 @@ use crate::{
 
 /// Data in any layout, for `UCRUX_FLAG_GENERIC`. This struct is copied; `state` is in use until the
 /// operation completes. The callbacks may run inside any call on the worker, and must not call it.
-/// A negative status from either fails the operation, on both sides.
+/// A negative status from either fails the operation. The peer's fails too only in a rendezvous.
 #[repr(C)]
 pub struct ucrux_ucp_generic {
     /// The size of this struct.

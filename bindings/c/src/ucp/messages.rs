@@ -48,7 +48,8 @@ pub unsafe extern "C" fn ucrux_ucp_send(
     len: usize,
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
-    specialized!([0, UCRUX_FLAG_IMMEDIATE] ep: ucrux_ucp_ep, tag, data, len, params => {
+    specialized!([0, UCRUX_FLAG_IMMEDIATE] UCRUX_FLAG_IMMEDIATE,
+        ep: ucrux_ucp_ep, tag, data, len, params => {
         let (ep, envelope) = (&given(ep, "ep")?.0, params.envelope(tag));
         let (buffer, notify) = (params.buffer(data, len)?, params.notify());
         Ok(match params.has(UCRUX_FLAG_IMMEDIATE) {
@@ -67,7 +68,7 @@ pub unsafe extern "C" fn ucrux_ucp_recv(
     len: usize,
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
-    specialized!([0] worker: ucrux_ucp_worker, tag, into, len, params => {
+    specialized!([0] 0, worker: ucrux_ucp_worker, tag, into, len, params => {
         let worker = &given(worker, "worker")?.0.worker;
         worker.recv(params.selector(tag), params.buffer(into, len)?, params.notify())?;
         Ok(())

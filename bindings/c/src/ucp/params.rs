@@ -32,7 +32,7 @@ pub const UCRUX_FLAG_MORE: u32 = 16;
 /// The buffer is generic: its pointer is to a `ucrux_ucp_generic`, and its length is the packed one.
 pub const UCRUX_FLAG_GENERIC: u32 = 32;
 /// `ucrux_ucp_send` gives `UCRUX_OK`, and no completion, for a send that is over at once; and
-/// otherwise `UCRUX_IN_PROGRESS`. Any other function that sends refuses it.
+/// otherwise `UCRUX_IN_PROGRESS`. Any other function refuses it.
 pub const UCRUX_FLAG_IMMEDIATE: u32 = 64;
 /// `ucrux_ucp_am_send_with` sends the body with the header, however long it is.
 pub const UCRUX_FLAG_EAGER: u32 = 128;
@@ -93,16 +93,16 @@ pub(super) fn level(level: u32) -> Result<Option<Level>, Failure> {
 }
 
 /// Defines an operation on a buffer, whose body is compiled for the [usual](Params::usual) parameters
-/// with each of the given flags, and then for any parameters. Each version calls the next.
+/// with each of the given flags, and then for [any](Params::read_allowing). Each version calls the next.
 macro_rules! specialized {
-    ([] $handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {
+    ([] $allowed:expr, $handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {
         // SAFETY: the header's contract on pointers.
         call(|| unsafe {
-            let $params = Params::read($params)?;
+            let $params = Params::read_allowing($params, $allowed)?;
             $body
         })
     };
-    ([$flags:expr $(, $more:expr)*]
+    ([$flags:expr $(, $more:expr)*] $allowed:expr,
      $handle:ident: $type:ty, $tag:ident, $start:ident, $len:ident, $params:ident => $body:block) => {{
         #[cold]
         #[inline(never)]
@@ -113,7 +113,7 @@ macro_rules! specialized {
             $len: usize,
             $params: *const ucrux_ucp_params,
         ) -> ucrux_status {
-            specialized!([$($more),*] $handle: $type, $tag, $start, $len, $params => $body)
+            specialized!([$($more),*] $allowed, $handle: $type, $tag, $start, $len, $params => $body)
         }
         // SAFETY: the header's contract on pointers.
         unsafe {
@@ -136,7 +136,21 @@ impl Params {
     #[inline(always)]
     pub(super) unsafe fn read(params: *const ucrux_ucp_params) -> Result<Self, Failure> {
         // SAFETY: the caller vouches for the struct.
+        unsafe { Self::read_allowing(params, 0) }
+    }
+
+    /// `allowed` may have `UCRUX_FLAG_IMMEDIATE`. Ignoring that flag would have the caller take
+    /// `UCRUX_OK` to mean that its buffer is free.
+    #[inline(always)]
+    pub(super) unsafe fn read_allowing(
+        params: *const ucrux_ucp_params,
+        allowed: u32,
+    ) -> Result<Self, Failure> {
+        // SAFETY: the caller vouches for the struct.
         let params = unsafe { parameters(params) }?;
+        if params.flags & UCRUX_FLAG_IMMEDIATE & !allowed != 0 {
+            return Err(invalid("only ucrux_ucp_send takes UCRUX_FLAG_IMMEDIATE"));
+        }
         if params.flags & !OPERATION_FLAGS != 0 {
             return Err(invalid("`flags` is not made of UCRUX_FLAG_ flags"));
         }

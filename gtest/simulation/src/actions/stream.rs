@@ -38,6 +38,11 @@ pub(super) fn send(world: &mut World, side: SideId) {
             Some(side),
             move |world, done| match done.result {
                 Ok(()) => assert_eq!(done.len, len),
+                Err(Error::ConnectionReset)
+                    if world.connections.partners(side).any(|it| it.was_closed) =>
+                {
+                    world.streams.of(side).was_refused = true;
+                }
                 Err(error) => world.connections.check_failure(side, error),
             },
         );
@@ -90,7 +95,7 @@ fn post(world: &mut World, side: SideId, room: usize, is_exact: bool) -> bool {
         let connections = &world.connections;
         match done.result {
             Ok(()) => assert!(done.len == room || (!is_exact && done.len > 0)),
-            Err(Error::Canceled) if connections[side].was_closed => {}
+            Err(Error::Canceled | Error::ConnectionReset) if connections[side].was_closed => {}
             Err(Error::PeerClosed) if connections.partners(side).any(|it| it.was_closed) => {}
             Err(error) => connections.check_end(side, error),
         }

@@ -12,6 +12,8 @@ use crate::buffers::BYTES;
 pub(crate) struct Stream {
     pub(crate) sent: usize,
     received: usize,
+    /// Whether a send has failed because the reader had closed.
+    pub(crate) was_refused: bool,
     /// The contexts of its unchecked receives in the order of their calls, and what each has got.
     pub(crate) receives: VecDeque<(u64, Option<Vec<u8>>)>,
 }
@@ -56,13 +58,18 @@ impl Streams {
         }
     }
 
-    /// Checks that every stream has arrived whole, unless its connection may have failed.
+    /// Checks that every stream has arrived whole, unless it was refused or its connection may have failed.
     pub(crate) fn check_at_rest(&mut self, connections: &Connections, sound: &[SideId]) {
         for &side in sound {
             let received = connections[side]
                 .partner
                 .map_or(0, |it| self.of(it).received);
-            assert_eq!(received, self.of(side).sent, "the stream of {side:?}");
+            let stream = self.of(side);
+            assert_eq!(
+                received == stream.sent,
+                !stream.was_refused,
+                "the stream of {side:?}"
+            );
         }
     }
 }

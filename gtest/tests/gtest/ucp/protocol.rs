@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use ucrux::ucp::{Endpoint, EndpointState, Envelope, Error, Notify, Page, Remote};
+use ucrux::ucp::{Endpoint, EndpointOptions, EndpointState, Envelope, Error, Notify, Page, Remote};
 use ucrux_gtest::{Progress, deadline};
 
 use super::{

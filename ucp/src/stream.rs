@@ -1,0 +1,48 @@
+//! Receiving from a connection's byte stream.
+
+use ucrux_uct::{Error, Result};
+
+use crate::{Buffer, EndpointRef, Notify, Operation, Rejected, engine::Engine, receive::admit};
+
+/// The receives of a stream are filled in the order of their calls. Once the peer has closed its
+/// endpoint and its bytes are all received, they complete as `PeerClosed`. A completion's `len`
+/// counts the bytes that were received, also beside an error.
+impl EndpointRef {
+    /// Receives the next bytes of the connection's byte stream: one or more, as soon as there are any.
+    pub fn stream_recv(&self, buffer: impl Into<Buffer>, notify: Notify) -> Result<(), Rejected> {
+        self.receive_stream(buffer.into(), false, notify)
+    }
+
+    /// Like [`stream_recv`](Self::stream_recv), and completes only when the buffer is full.
+    pub fn stream_recv_exact(
+        &self,
+        buffer: impl Into<Buffer>,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        self.receive_stream(buffer.into(), true, notify)
+    }
+
+    fn receive_stream(
+        &self,
+        buffer: Buffer,
+        is_exact: bool,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        let mut engine = self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *engine;
+        let slot = shared.requests.acquire(Operation::Receive, buffer, notify);
+        let peer = (peers.get_mut(self.peer)).filter(|it| !it.connection.is_closing);
+        match admit(&slot, shared).and(peer.ok_or(Error::Closed)) {
+            Ok(peer) => {
+                // What an ended peer had sent can still be received.
+                let _ = peer.connection.ensure_usable(shared);
+                peer.receive_stream(slot, is_exact, shared);
+                Ok(())
+            }
+            Err(error) => {
+                drop(engine);
+                Err(self.core.reject(slot, error))
+            }
+        }
+    }
+}
