@@ -15,7 +15,10 @@ use ucrux_ucs::{
     racy::STREAMED_FROM,
     sys::{Interest, Poller, page_size},
 };
-use ucrux_uct::{AmId, Error, Result, SetupError, transport::SendWindow};
+use ucrux_uct::{
+    AmId, Error, Result, SetupError,
+    transport::{Commit, SendWindow},
+};
 
 use crate::{
     cma::{Cma, Party, Table},
@@ -24,6 +27,7 @@ use crate::{
     ring::{
         Medium, Producer, Signal,
         record::{self, HEADER},
+        spaced,
     },
     stores::Stores,
 };
@@ -59,6 +63,7 @@ pub(crate) struct Outbound {
     /// Its position is stale while `window` is open.
     ring: Producer<RingMemory>,
     window: SendWindow,
+    is_window_spaced: bool,
     stores: Stores,
     /// One more than the longest message, or zero until the peer is sure to get the ring.
     too_long: usize,
@@ -90,6 +95,7 @@ impl Outbound {
         let mut outbound = Self {
             ring: Producer::new(memory),
             window,
+            is_window_spaced: false,
             stores: Stores::default(),
             too_long: 0,
             peer: None,
@@ -189,13 +195,28 @@ impl Outbound {
             copy_short(payload, to.add(1).cast());
         }
         let signal = ring.publish(id, len);
-        let next = ring.medium().record(ring.position()).wrapping_add(HEADER);
-        let room = ptr::slice_from_raw_parts_mut(next, ring.prepared().saturating_sub(HEADER));
-        let attention = ptr::from_ref(ring.attention()).cast();
+        self.open_window(false);
+        Some(signal)
+    }
+
+    /// The window must be closed.
+    #[inline]
+    fn open_window(&mut self, is_spaced: bool) {
+        let ring = &self.ring;
+        let (offset, len, commit): (_, _, Commit) = match is_spaced {
+            true => (spaced::OFFSET, ring.spaced_room(), spaced::commit),
+            false => (
+                HEADER,
+                ring.prepared().saturating_sub(HEADER),
+                record::commit,
+            ),
+        };
+        let first = ring.medium().record(ring.position()).wrapping_add(offset);
+        let (room, attention) = (ptr::slice_from_raw_parts_mut(first, len), ring.attention());
         // SAFETY: the room is ours and aligned. Every other use of it, and dropping it, closes the
         // window first.
-        unsafe { self.window.open(room, record::commit, attention) };
-        Some(signal)
+        unsafe { (self.window).open(room, commit, ptr::from_ref(attention).cast()) };
+        self.is_window_spaced = is_spaced;
     }
 
     /// Sends what `write` puts in `room` bytes of the ring, and returns its length. `write` is told
@@ -223,11 +244,18 @@ impl Outbound {
         if sent.0 < STREAMED_FROM || !self.stores.streams() {
             self.ring.expect(sent.0);
         }
+        if spaced::LENGTHS.contains(&sent.0) {
+            self.open_window(true);
+        }
         Ok(sent)
     }
 
     /// Tells a receiver that is not polling the ring that it has a message.
     pub(crate) fn attend(&mut self) {
+        // The last message may not have suited the window, so let the next choose anew.
+        if self.is_window_spaced {
+            self.ring();
+        }
         if !self.ring.must_ring() {
             return;
         }

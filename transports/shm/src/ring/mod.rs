@@ -8,7 +8,7 @@
 //! Positions only grow. A record that passes the ring's end runs on into spare room behind it.
 //!
 //! A large record is *spaced*: its payload has its own cache lines, so that the consumer's polling
-//! does not disturb the copy. If it passes the ring's end, the next starts the new lap. Equal
+//! does not disturb the copy, and a gap follows it. If it passes the ring's end, the next starts the new lap. Equal
 //! messages thus keep their places, and so do the lines that the consumer has taken.
 //!
 //! # Attention
@@ -27,6 +27,7 @@ mod consumer;
 mod medium;
 mod producer;
 pub(crate) mod record;
+pub(crate) mod spaced;
 #[cfg(test)]
 mod tests;
 
@@ -60,6 +61,9 @@ const FETCHED_EARLY: usize = 4096 + 64;
 const SPACED: u8 = 0x40;
 /// A cache line, and the one that is prefetched with it.
 const SPACING: u64 = 128;
+/// The consumer's processor reads about this far past a payload. Without a gap it would take away the
+/// lines that the producer is writing.
+const GAP: u64 = 1024;
 
 /// Where a record's payload starts, as an offset from its header.
 #[inline]
@@ -73,7 +77,7 @@ fn payload_offset(position: u64, spaced: bool) -> usize {
 /// The most room that a message of `len` bytes takes, spaced or not.
 #[inline]
 const fn widest_footprint(len: usize) -> u64 {
-    len as u64 + 2 * SPACING
+    len as u64 + 2 * SPACING + GAP
 }
 
 /// A ring's dimensions, known to be workable.
@@ -122,6 +126,8 @@ impl Geometry {
     #[inline]
     fn after_spaced(self, position: u64, len: usize) -> u64 {
         let end = position + (payload_offset(position, true) + len) as u64;
-        end.next_multiple_of(SPACING).min(self.end_of_lap(position))
+        (end + GAP)
+            .next_multiple_of(SPACING)
+            .min(self.end_of_lap(position))
     }
 }

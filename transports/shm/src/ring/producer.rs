@@ -127,10 +127,20 @@ impl<M: Medium> Producer<M> {
         ((self.cleared - ALIGNMENT).min(end_of_lap) - self.position) as usize
     }
 
-    /// Moves past `bytes` of such records.
+    /// How many bytes, from the first payload's place on, somebody else may fill with
+    /// [spaced](super::spaced) records.
+    pub(crate) fn spaced_room(&self) -> usize {
+        let end = (self.medium.geometry().end_of_lap(self.position)).min(self.limit);
+        // The last payload is followed by a gap, a header, and the way to the next payload.
+        let room = end.saturating_sub(self.position + widest_footprint(0) + SPACING);
+        room as usize * usize::from(self.position.is_multiple_of(SPACING))
+    }
+
+    /// Moves past `bytes` of the records that somebody else has published.
     #[inline]
     pub(crate) fn skip(&mut self, bytes: usize) {
         self.position += bytes as u64;
+        self.cleared = self.cleared.max(self.position + ALIGNMENT);
     }
 
     /// Sends a message whose length is known only once `write` has written it, given its position
