@@ -105,8 +105,7 @@ impl Completion {
     #[inline]
     pub fn into_vec(self) -> Result<Vec<u8>> {
         self.result?;
-        let mut buffer = self.buffer;
-        buffer.take_bytes(self.len)
+        self.buffer.into_bytes(self.len)
     }
 
     /// Takes it out of a request's slot, and leaves that of a free slot.

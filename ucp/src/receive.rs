@@ -194,13 +194,13 @@ impl WorkerRef {
     /// # Errors
     ///
     /// If the bytes cannot be read back from the buffer, which loses the message.
-    pub fn put_back(&self, mut completion: Completion) -> Result<()> {
+    pub fn put_back(&self, completion: Completion) -> Result<()> {
         let has_bytes = matches!(completion.result, Ok(()) | Err(Error::Truncated));
         let message = completion
             .message
             .filter(|it| it.serial != MessageInfo::UNMATCHED);
         if let (true, Some(message)) = (has_bytes, message) {
-            let bytes = completion.buffer.take_bytes(completion.len)?;
+            let bytes = completion.buffer.into_bytes(completion.len)?;
             let Engine {
                 peers,
                 tags,

@@ -31,8 +31,9 @@ pub struct Buffer {
     owner: ManuallyDrop<Owner>,
 }
 
-/// The plain ones come first, so that one comparison tells them from the rest.
-#[repr(u8)]
+/// The plain ones come first, so that one comparison tells them from the rest. A whole word for the tag
+/// has it moved in aligned words, which the processor forwards from store to load.
+#[repr(usize)]
 enum Owner {
     /// The caller of `from_raw`; or nobody, for an empty buffer.
     Caller,
@@ -231,8 +232,8 @@ impl Buffer {
     ///
     /// If a copy needs more memory than there is, or a device or a datatype fails to make it.
     #[inline]
-    pub fn try_into_vec(mut self) -> Result<Vec<u8>> {
-        self.take_bytes(self.len)
+    pub fn try_into_vec(self) -> Result<Vec<u8>> {
+        self.into_bytes(usize::MAX)
     }
 
     /// Like [`try_into_vec`](Self::try_into_vec), for a buffer that was made from a vector.
@@ -245,20 +246,25 @@ impl Buffer {
         (self.try_into_vec()).unwrap_or_else(|error| panic!("cannot copy a buffer: {error}"))
     }
 
-    /// The first `len` bytes: in the vector that the buffer was made from, which leaves it empty, or
-    /// else in a copy.
-    #[inline]
-    pub(crate) fn take_bytes(&mut self, len: usize) -> Result<Vec<u8>> {
-        let len = len.min(self.len);
-        match &mut *self.owner {
-            Owner::Vec(vec) if vec.as_ptr() == self.start => {
-                let mut vec = mem::take(vec);
-                // What it replaces is an empty vector.
-                mem::forget(mem::take(self));
+    /// The first `len` bytes: in the vector that the buffer was made from, or else in a copy.
+    #[inline(always)]
+    pub(crate) fn into_bytes(self, len: usize) -> Result<Vec<u8>> {
+        // With the caller's own result type, the usual result too would pass through memory.
+        #[cold]
+        #[inline(never)]
+        fn copy(start: *mut u8, whole: usize, owner: Owner, len: usize) -> Result<Box<[u8]>> {
+            Buffer::new(start, whole, owner)
+                .read_start(len)
+                .map(Vec::into)
+        }
+        let mut parts = ManuallyDrop::new(self);
+        let len = len.min(parts.len);
+        match parts.take_owner() {
+            Owner::Vec(mut vec) if vec.as_ptr() == parts.start => {
                 vec.truncate(len);
                 Ok(vec)
             }
-            _ => self.read_start(len),
+            owner => Ok(copy(parts.start, parts.len, owner, len)?.into_vec()),
         }
     }
 
