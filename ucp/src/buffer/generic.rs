@@ -12,6 +12,7 @@ use ucrux_uct::{Error, Result};
 ///
 /// The methods, and dropping it, run inside the worker's calls and must not call the worker. An
 /// error or a panic in a method fails the operation. The peer's fails too only in a rendezvous.
+/// Dropping it must not panic.
 ///
 /// [Abandoning](crate::WorkerRef::abandon) a receive, or putting it back, reads its bytes with `pack`.
 #[allow(unused_variables)]
