@@ -83,7 +83,7 @@ impl SendCredit {
 
     #[inline(always)]
     pub(crate) fn covers(&self, len: usize) -> bool {
-        self.credit.checked_sub(len + MESSAGE_COST).is_some()
+        len + MESSAGE_COST <= self.credit
     }
 
     #[inline(always)]

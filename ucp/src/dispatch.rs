@@ -151,10 +151,13 @@ impl Core {
         now: &dyn Fn() -> Instant,
     ) -> usize {
         let has_sockets = self.engine.borrow().shared.deferred.has_sockets();
-        work + match self.what_waits() {
-            (is_pending, _) if is_pending || has_sockets => self.do_deferred(now, work == 0),
-            (_, true) => self.call_back_due(),
-            (_, false) => 0,
+        let (is_pending, has_due) = self.what_waits();
+        if is_pending || has_sockets {
+            work + self.do_deferred(now, work == 0)
+        } else if has_due {
+            work + self.call_back_due()
+        } else {
+            work
         }
     }
 

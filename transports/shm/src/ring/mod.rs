@@ -8,8 +8,8 @@
 //! Positions only grow. A record that passes the ring's end runs on into spare room behind it.
 //!
 //! A large record is *spaced*: its payload has its own cache lines, so that the consumer's polling
-//! does not disturb the copy, and a gap follows it. If it passes the ring's end, the next starts the new lap. Equal
-//! messages thus keep their places, and so do the lines that the consumer has taken.
+//! does not disturb the copy, and a gap follows it. If it passes the ring's end, the next starts the
+//! new lap. Equal messages thus keep their places, and so do the lines that the consumer has taken.
 //!
 //! # Attention
 //!
@@ -74,6 +74,13 @@ fn payload_offset(position: u64, spaced: bool) -> usize {
     }
 }
 
+/// Where a spaced record and its gap end, if the ring does not end first.
+#[inline]
+fn end_of_spaced(position: u64, len: usize) -> u64 {
+    let end = position + (payload_offset(position, true) + len) as u64;
+    (end + GAP).next_multiple_of(SPACING)
+}
+
 /// The most room that a message of `len` bytes takes, spaced or not.
 #[inline]
 const fn widest_footprint(len: usize) -> u64 {
@@ -125,9 +132,6 @@ impl Geometry {
     /// The position after a spaced record.
     #[inline]
     fn after_spaced(self, position: u64, len: usize) -> u64 {
-        let end = position + (payload_offset(position, true) + len) as u64;
-        (end + GAP)
-            .next_multiple_of(SPACING)
-            .min(self.end_of_lap(position))
+        end_of_spaced(position, len).min(self.end_of_lap(position))
     }
 }

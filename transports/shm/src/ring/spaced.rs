@@ -10,7 +10,7 @@ use std::{
 use ucrux_ucs::racy::{self, STREAMED_FROM};
 use ucrux_uct::AmId;
 
-use super::{GAP, LARGE, SPACED, SPACING, record};
+use super::{LARGE, SPACED, SPACING, end_of_spaced, record};
 
 /// The messages that it suits. The driver decides whether to stream a longer one.
 pub(crate) const LENGTHS: Range<usize> = LARGE..STREAMED_FROM;
@@ -30,7 +30,7 @@ pub(crate) unsafe fn commit(
     id: AmId,
     attention: *const (),
 ) -> bool {
-    let stride = OFFSET + (len + GAP as usize).next_multiple_of(OFFSET);
+    let stride = end_of_spaced(0, len) as usize;
     let payload = next.replace(next.get().wrapping_add(stride));
     // SAFETY: the caller vouches for both headers and the attention word, and records are aligned.
     let (place, following, attention) = unsafe {
