@@ -1,10 +1,11 @@
 //! Judging a whole configuration: bad values, and names that nothing knows.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::config::{FILE_VARIABLE, validate};
+use crate::group::Setting;
 use crate::source::{Assignment, Namespace, Strength};
-use crate::{Config, ConfigError, Group, Settings, Warning};
+use crate::{Config, ConfigError, Group, Settings, Source, Warning, text};
 
 crate::settings! {
     /// Configuration
@@ -25,31 +26,86 @@ pub(crate) fn known_names(groups: &[&Group]) -> BTreeSet<String> {
 impl Config {
     /// Checks the whole configuration against every group that the program has.
     ///
-    /// A bad value is an error, and so is an unknown name given to [`set`](Self::set). Unknown
-    /// `UCRUX_` variables and unknown names in the file are warnings, unless
-    /// `WARN_UNUSED_ENV_VARS` is off.
+    /// A bad value is an error, and so is an unknown name given to [`set`](Self::set). A `UCX_` value
+    /// that gives way to the nearest usable one is a warning. So are unknown `UCRUX_` variables and
+    /// what has no effect in the file, unless `WARN_UNUSED_ENV_VARS` is off.
     pub fn check(&self, groups: &[&'static Group]) -> Result<Vec<Warning>, ConfigError> {
+        self.check_where(groups, |_| true)
+    }
+
+    /// Like [`check`](Self::check), but a bad value from the environment or the file is only a
+    /// warning in a group for which `is_needed` is false. Reading that group still fails.
+    pub fn check_where(
+        &self,
+        groups: &[&'static Group],
+        is_needed: impl Fn(&Group) -> bool,
+    ) -> Result<Vec<Warning>, ConfigError> {
+        // By variable, since several groups may read the same one.
+        let mut doubts = BTreeMap::new();
         for group in groups {
             for setting in group.settings {
-                validate(setting, &self.winner(group, setting))?;
+                let winner = self.winner(group, setting);
+                match validate(setting, &winner) {
+                    Ok(()) => doubts.extend(self.not_as_written(group, setting, &winner)),
+                    Err(error) if winner.source == Source::Program || is_needed(group) => {
+                        return Err(error);
+                    }
+                    Err(ConfigError(error)) => {
+                        let message = format!("{error}; no device here reads it");
+                        doubts.insert(winner.variable, Warning(message));
+                    }
+                }
             }
         }
-        let known = known_names(groups);
-        let mut warnings = self.file_warnings.clone();
-        for assignment in &self.assignments {
-            if known.contains(assignment.name()) {
-                continue;
+        let mut warnings: Vec<_> = doubts.into_values().collect();
+        let unused = self.unused(&known_names(groups))?;
+        if self.read::<Reporting>()?.warn_unused_env_vars {
+            warnings.extend(unused);
+        }
+        Ok(warnings)
+    }
+
+    /// The strongest variable that names `setting` and a warning, if `winner` has another value.
+    fn not_as_written(
+        &self,
+        group: &Group,
+        setting: &Setting,
+        winner: &Assignment,
+    ) -> Option<(String, Warning)> {
+        let written = *self.candidates(group, setting).first()?;
+        let message = match validate(setting, written) {
+            _ if written == winner => return None,
+            Err(fault) if written.may_be_foreign() => {
+                format!("ignored as another program's variable: {}", fault.0)
             }
+            _ => {
+                let used = text::quoted(&winner.value);
+                format!("{written} cannot be honoured; using {used}")
+            }
+        };
+        Some((written.variable.clone(), Warning(message)))
+    }
+
+    /// A warning for each unknown name of ours, and one for all that only UCX would use in the file.
+    fn unused(&self, known: &BTreeSet<String>) -> Result<Vec<Warning>, ConfigError> {
+        let (mut warnings, mut for_ucx) = (Vec::new(), Vec::new());
+        let assignments = self.assignments.iter();
+        for assignment in assignments.filter(|it| !known.contains(it.name())) {
             match assignment.strength {
-                Strength::Program => return Err(ConfigError(unknown(assignment, &known))),
+                Strength::Program => return Err(ConfigError(unknown(assignment, known))),
+                Strength::File(Namespace::Ucx) => for_ucx.push(assignment.variable.clone()),
                 Strength::Environment(Namespace::Ucrux) | Strength::File(_) => {
-                    warnings.push(Warning(unknown(assignment, &known)));
+                    warnings.push(Warning(unknown(assignment, known)));
                 }
                 _ => {}
             }
         }
-        if !self.read::<Reporting>()?.warn_unused_env_vars {
-            warnings.clear();
+        let skipped = |at| format!("the section from {at}, whose condition is not evaluated");
+        for_ucx.extend(self.conditions.iter().map(skipped));
+        if !for_ucx.is_empty() {
+            let list = for_ucx.join("; ");
+            let message = format!("these parts of {FILE_VARIABLE} mean nothing here: {list}");
+            warnings.push(Warning(message));
         }
         Ok(warnings)
     }

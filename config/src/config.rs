@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use crate::group::Setting;
 use crate::source::{Assignment, Namespace, Strength};
-use crate::{ConfigError, Group, Settings, Source, Value, Warning, file};
+use crate::{ConfigError, Group, Settings, Source, Value, file};
 
 pub(crate) const FILE_VARIABLE: &str = "UCRUX_CONFIG_FILE";
 
@@ -21,7 +21,8 @@ const BARE_PREFIXES: [&str; 3] = ["DC_", "RC_", "IB_"];
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub(crate) assignments: Vec<Assignment>,
-    pub(crate) file_warnings: Vec<Warning>,
+    /// The conditions for which sections of the file were skipped.
+    pub(crate) conditions: Vec<Source>,
 }
 
 impl Config {
@@ -57,7 +58,7 @@ impl Config {
         }
         if !path.as_os_str().is_empty() {
             let file = file::read(&path)?;
-            config.file_warnings = file.warnings;
+            config.conditions = file.conditions;
             for assignment in file.assignments {
                 config.assign(assignment);
             }
@@ -133,23 +134,40 @@ impl Config {
         self.assignments.push(new);
     }
 
-    /// The assignment that decides `setting`. Those it hides are never parsed, so a `UCRUX_`
-    /// variable can stand in for a `UCX_` one whose value only UCX understands.
-    pub(crate) fn winner(&self, group: &Group, setting: &Setting) -> Assignment {
+    /// The assignments to `setting`, strongest first.
+    pub(crate) fn candidates(&self, group: &Group, setting: &Setting) -> Vec<&Assignment> {
         let names: Vec<String> = group.names(setting).collect();
-        let candidates = self.assignments.iter().filter_map(|assignment| {
-            let position = names.iter().position(|name| name == assignment.name())?;
-            Some(((assignment.strength, Reverse(position)), assignment))
-        });
-        match candidates.max_by_key(|(rank, _)| *rank) {
-            Some((_, assignment)) => assignment.clone(),
-            None => Assignment::new(
+        let position = |it: &Assignment| names.iter().position(|name| name == it.name());
+        let mut found: Vec<_> = self.assignments.iter().collect();
+        found.retain(|it| position(it).is_some());
+        found.sort_by_key(|it| (Reverse(it.strength), position(it)));
+        found
+    }
+
+    /// The assignment that decides `setting`, with the value that takes effect. Those it hides are
+    /// never parsed.
+    pub(crate) fn winner(&self, group: &Group, setting: &Setting) -> Assignment {
+        let mut candidates = self.candidates(group, setting).into_iter();
+        let is_ours = |it: &&Assignment| !it.may_be_foreign() || validate(setting, it).is_ok();
+        let Some(mut winner) = candidates.find(is_ours).cloned() else {
+            return Assignment::new(
                 format!("UCRUX_{}", group.name(setting)),
                 group.default(setting).to_owned(),
                 Strength::Default,
                 Source::Default,
-            ),
+            );
+        };
+        if winner.is_for_ucx() && !(winner.is_unicode && setting.honours(&winner.value)) {
+            let default = group.default(setting);
+            let nearest = match winner.is_unicode {
+                true => setting.nearest(&winner.value, default),
+                false => Some(default.into()),
+            };
+            if let Some(value) = nearest {
+                (winner.value, winner.is_unicode) = (value, true);
+            }
         }
+        winner
     }
 }
 

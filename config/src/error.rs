@@ -14,7 +14,7 @@ impl fmt::Display for ConfigError {
 
 impl std::error::Error for ConfigError {}
 
-/// Something that was set and has no effect.
+/// Something that was set, and has no effect or another than it says.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Warning(pub(crate) String);
 

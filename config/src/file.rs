@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crate::config::FILE_VARIABLE;
 use crate::source::{Assignment, Namespace, Strength};
-use crate::{ConfigError, Source, Warning};
+use crate::{ConfigError, Source};
 
 const MAX_BYTES: u64 = 1 << 20;
 const COMMENT: [char; 2] = ['#', ';'];
@@ -17,7 +17,8 @@ const CONDITIONS: [&str; 4] = ["CPU VENDOR", "CPU MODEL", "SYS VENDOR", "PRODUCT
 #[derive(Default)]
 pub(crate) struct Contents {
     pub(crate) assignments: Vec<Assignment>,
-    pub(crate) warnings: Vec<Warning>,
+    /// The lines from which a section is skipped.
+    pub(crate) conditions: Vec<Source>,
 }
 
 enum Line {
@@ -47,10 +48,7 @@ pub(crate) fn read(path: &Path) -> Result<Contents, ConfigError> {
             Ok(Line::Section) => skipping = false,
             Ok(Line::Condition) if !skipping => {
                 skipping = true;
-                contents.warnings.push(Warning(format!(
-                    "{source}: the rest of this section is skipped, because the condition \
-                     `{text}` is not evaluated; remove that line to apply it"
-                )));
+                contents.conditions.push(source);
             }
             Ok(Line::Assignment { variable, value }) if !skipping => {
                 // An escape may spell the replacement character; only decoding leaves a raw one.

@@ -1,6 +1,7 @@
 //! Declarations, as the macros leave them.
 
 use crate::config::Reader;
+use crate::nearest::Allowed;
 use crate::{ConfigError, Value, text};
 
 /// A struct of settings, made by [`settings!`](crate::settings) or [`inherit!`](crate::inherit).
@@ -62,7 +63,8 @@ impl Group {
         std::iter::successors(Some(self), |group| group.parent)
     }
 
-    pub(crate) fn is(&self, other: &Group) -> bool {
+    /// Whether both are the same declaration.
+    pub fn is(&self, other: &Group) -> bool {
         self.id == other.id && self.own_prefixes == other.own_prefixes
     }
 
@@ -127,8 +129,11 @@ pub struct Setting {
     expected: fn() -> String,
     /// On failure, says what is allowed.
     pub(crate) validate: fn(&str) -> Result<(), String>,
+    /// What a value that was written for UCX must pass too.
+    validate_for_ucx: fn(&str) -> Result<(), String>,
     /// Whether two spellings mean the same value.
     pub(crate) same: fn(&str, &str) -> bool,
+    nearest: fn(&str, Allowed<'_>) -> Option<String>,
 }
 
 impl Setting {
@@ -138,6 +143,7 @@ impl Setting {
         default: &'static str,
         doc: &'static str,
         validate: fn(&str) -> Result<(), String>,
+        validate_for_ucx: fn(&str) -> Result<(), String>,
     ) -> Self {
         Self {
             field,
@@ -145,8 +151,26 @@ impl Setting {
             doc,
             expected: T::expected,
             validate,
+            validate_for_ucx,
             same: |a, b| T::parse(a.trim()) == T::parse(b.trim()),
+            nearest: T::nearest,
         }
+    }
+
+    /// Whether a value that was written for UCX is used as it is.
+    pub(crate) fn honours(&self, text: &str) -> bool {
+        (self.validate)(text).is_ok() && (self.validate_for_ucx)(text).is_ok()
+    }
+
+    /// A valid value to use in place of `text`, if UCX takes that.
+    pub(crate) fn nearest(&self, text: &str, default: &str) -> Option<String> {
+        let accepts = &|text: &str| self.honours(text);
+        let nearest = (self.nearest)(text.trim(), Allowed { default, accepts })?;
+        Some(if accepts(&nearest) {
+            nearest
+        } else {
+            default.into()
+        })
     }
 
     fn name_under(&self, prefix: &str) -> String {

@@ -35,6 +35,7 @@ mod error;
 mod file;
 mod group;
 mod macros;
+mod nearest;
 mod reference;
 mod source;
 mod text;
@@ -44,10 +45,10 @@ pub use config::Config;
 pub use describe::{Description, Entry};
 pub use error::{ConfigError, Warning};
 pub use group::{Group, Settings};
-#[doc(hidden)]
-pub use reference::markdown;
 pub use source::Source;
 pub use value::{AllowList, Auto, Bytes, Limit, PortRange, Ternary, Value};
+#[doc(hidden)]
+pub use {nearest::Allowed, reference::markdown};
 
 /// What the macros expand to. Not part of the API.
 #[doc(hidden)]

@@ -5,14 +5,16 @@
 /// A setting's name is a prefix and then its field in upper case. Prefixes go from the most
 /// specific to the least, and the first is the one printed; `[""]` is no prefix. The doc comment
 /// is the description that users see, and the first paragraph of the struct's is its heading.
-/// An optional `check` narrows the type, and its `Err` says what is allowed.
+/// An optional `check` narrows the type, and its `Err` says what is allowed. An optional
+/// `for_ucx` narrows it further in `UCX_` variables, for values that suit UCX and would do harm here.
 #[macro_export]
 macro_rules! settings {
     ($(
         $(#[doc = $group_doc:literal])*
         $vis:vis struct $name:ident in [$($prefix:expr),+ $(,)?] {$(
             $(#[doc = $doc:literal])*
-            $field:ident: $ty:ty = $default:expr $(, check = $check:expr)?;
+            $field:ident: $ty:ty = $default:expr $(, check = $check:expr)?
+                $(, for_ucx = $ucx_check:expr)?;
         )*}
     )+) => {$(
         $(#[doc = $group_doc])*
@@ -34,6 +36,10 @@ macro_rules! settings {
                     concat!($($doc, "\n"),*),
                     |text| {
                         let check = $crate::__check_or_accept!($($check)?);
+                        $crate::__private::parse_checked::<$ty>(text, check).map(drop)
+                    },
+                    |text| {
+                        let check = $crate::__check_or_accept!($($ucx_check)?);
                         $crate::__private::parse_checked::<$ty>(text, check).map(drop)
                     },
                 )),*],
@@ -124,7 +130,8 @@ macro_rules! inherit {
 }
 
 /// Declares an enum that is a setting's [`Value`](crate::Value). A variant's first spelling is
-/// the one printed, and the rest are aliases. Case is ignored.
+/// the one printed, and the rest are aliases. Case is ignored. A spelling after `~` is a choice that
+/// only UCX has, and to which this variant comes nearest.
 ///
 /// ```
 /// # use ucrux_config::Value;
@@ -147,7 +154,7 @@ macro_rules! choices {
         $(#[$meta:meta])*
         $vis:vis enum $name:ident {$(
             $(#[$variant_meta:meta])*
-            $variant:ident = $spelling:literal $(| $alias:literal)*
+            $variant:ident = $spelling:literal $(| $alias:literal)* $(~ $near:literal)*
         ),+ $(,)?}
     )+) => {$(
         $(#[$meta])*
@@ -167,6 +174,16 @@ macro_rules! choices {
             fn expected() -> ::std::string::String {
                 let spellings = [$(concat!($spelling $(, "/", $alias)*)),+];
                 format!("one of {}", spellings.join(", "))
+            }
+
+            fn nearest(
+                _text: &str,
+                _: $crate::Allowed<'_>,
+            ) -> ::std::option::Option<::std::string::String> {
+                $($(if $near.eq_ignore_ascii_case(_text) {
+                    return Some($spelling.into());
+                })*)+
+                None
             }
         }
 

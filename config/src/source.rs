@@ -88,6 +88,19 @@ pub(crate) struct Assignment {
 }
 
 impl Assignment {
+    /// Whether it was written for UCX, and so may hold a value that only UCX takes.
+    pub(crate) fn is_for_ucx(&self) -> bool {
+        matches!(
+            self.strength,
+            Strength::Environment(Namespace::Ucx) | Strength::File(Namespace::Ucx)
+        )
+    }
+
+    /// Whether it may be another program's variable, which only shares a setting's name.
+    pub(crate) fn may_be_foreign(&self) -> bool {
+        self.strength == Strength::Environment(Namespace::Bare)
+    }
+
     pub(crate) fn new(variable: String, value: String, strength: Strength, source: Source) -> Self {
         Self {
             variable,

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use crate::nearest::{self, Allowed};
+
 /// A type that a setting can have.
 pub trait Value: Sized + PartialEq {
     /// Parses `text`, which has no space around it.
@@ -10,9 +12,16 @@ pub trait Value: Sized + PartialEq {
 
     /// What [`parse`](Self::parse) accepts, as a noun phrase such as "y or n".
     fn expected() -> String;
+
+    /// What to use in place of `text`, which the setting refuses, if UCX takes it. The default is
+    /// used if the setting refuses that too.
+    #[doc(hidden)]
+    fn nearest(_text: &str, _allowed: Allowed<'_>) -> Option<String> {
+        None
+    }
 }
 
-fn is_any(text: &str, words: &[&str]) -> bool {
+pub(crate) fn is_any(text: &str, words: &[&str]) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
@@ -43,7 +52,7 @@ impl Value for bool {
     }
 }
 
-fn parse_integer(text: &str) -> Option<i128> {
+pub(crate) fn parse_integer(text: &str) -> Option<i128> {
     match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
         Some(hex) if hex.starts_with(['+', '-']) => None,
         Some(hex) => i128::from_str_radix(hex, 16).ok(),
@@ -65,6 +74,10 @@ macro_rules! integers {
                     _ => format!("an integer from {} to {}", Self::MIN, Self::MAX),
                 }
             }
+
+            fn nearest(text: &str, allowed: Allowed<'_>) -> Option<String> {
+                nearest::integer(text, allowed)
+            }
         }
     )*};
 }
@@ -78,23 +91,31 @@ impl Value for f64 {
     fn expected() -> String {
         "a number such as 0.25".into()
     }
+
+    fn nearest(text: &str, allowed: Allowed<'_>) -> Option<String> {
+        nearest::number(text, allowed)
+    }
 }
 
 /// A size in bytes, written with an optional unit: `8256`, `32k`, `2MB`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bytes(pub usize);
 
+pub(crate) fn size_shift(unit: &str) -> Option<u32> {
+    Some(match unit {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 10,
+        "m" | "mb" | "mib" => 20,
+        "g" | "gb" | "gib" => 30,
+        "t" | "tb" | "tib" => 40,
+        _ => return None,
+    })
+}
+
 impl Value for Bytes {
     fn parse(text: &str) -> Option<Self> {
         let (number, unit) = split_unit(text);
-        let shift = match unit.as_str() {
-            "" | "b" => 0,
-            "k" | "kb" | "kib" => 10,
-            "m" | "mb" | "mib" => 20,
-            "g" | "gb" | "gib" => 30,
-            "t" | "tb" | "tib" => 40,
-            _ => return None,
-        };
+        let shift = size_shift(&unit)?;
         let bytes = number.parse::<u64>().ok()?.checked_mul(1 << shift)?;
         bytes.try_into().ok().map(Self)
     }
@@ -102,24 +123,35 @@ impl Value for Bytes {
     fn expected() -> String {
         "a size (whole number with optional b, k, m, g or t)".into()
     }
+
+    fn nearest(text: &str, allowed: Allowed<'_>) -> Option<String> {
+        nearest::size(text, allowed)
+    }
+}
+
+pub(crate) fn seconds_in(unit: &str) -> Option<f64> {
+    Some(match unit {
+        "m" | "min" => 60.0,
+        "" | "s" => 1.0,
+        "ms" => 1e-3,
+        "us" | "\u{b5}s" | "\u{3bc}s" => 1e-6,
+        "ns" => 1e-9,
+        _ => return None,
+    })
 }
 
 impl Value for Duration {
     fn parse(text: &str) -> Option<Self> {
         let (number, unit) = split_unit(text);
-        let seconds = match unit.as_str() {
-            "m" | "min" => 60.0,
-            "" | "s" => 1.0,
-            "ms" => 1e-3,
-            "us" | "\u{b5}s" | "\u{3bc}s" => 1e-6,
-            "ns" => 1e-9,
-            _ => return None,
-        };
-        Self::try_from_secs_f64(f64::parse(number)? * seconds).ok()
+        Self::try_from_secs_f64(f64::parse(number)? * seconds_in(&unit)?).ok()
     }
 
     fn expected() -> String {
         "a time (number with m, s, ms, us or ns)".into()
+    }
+
+    fn nearest(text: &str, allowed: Allowed<'_>) -> Option<String> {
+        nearest::time(text, allowed)
     }
 }
 
@@ -169,6 +201,10 @@ macro_rules! word_or_value {
             fn expected() -> String {
                 format!("{}, or {}", $word, T::expected())
             }
+
+            fn nearest(text: &str, allowed: Allowed<'_>) -> Option<String> {
+                T::nearest(text, allowed)
+            }
         }
     };
 }
@@ -200,7 +236,8 @@ impl Value for Ternary {
     }
 }
 
-/// A selection by name: `all`, `a,b`, or `^a,b` for all but those. Case is ignored.
+/// A selection by name: `all`, `a,b`, or `^a,b` for all but those. Case is ignored, and `a[0-2]`
+/// stands for `a0,a1,a2`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AllowList {
     names: Vec<String>,
@@ -234,6 +271,20 @@ impl AllowList {
     }
 }
 
+/// The names that `item` stands for, if it has a range of numbers, or else itself.
+fn expand(item: &str) -> Vec<String> {
+    const MAX_NAMES: usize = 1024;
+    let names = || {
+        let (before, rest) = item.split_once('[')?;
+        let (range, after) = rest.split_once(']')?;
+        let (first, last) = range.split_once('-')?;
+        let numbers = (first.parse::<u32>().ok()?..=last.parse().ok()?).take(MAX_NAMES);
+        let names: Vec<_> = numbers.map(|it| format!("{before}{it}{after}")).collect();
+        (!names.is_empty()).then_some(names)
+    };
+    names().unwrap_or_else(|| vec![item.into()])
+}
+
 impl Value for AllowList {
     fn parse(text: &str) -> Option<Self> {
         if is_any(text, &["all"]) {
@@ -242,7 +293,7 @@ impl Value for AllowList {
         }
         let excludes = text.starts_with('^');
         let items = text[usize::from(excludes)..].split(',').map(str::trim);
-        let names: Vec<_> = items.filter(|s| !s.is_empty()).map(String::from).collect();
+        let names: Vec<_> = items.filter(|s| !s.is_empty()).flat_map(expand).collect();
         // Another separator would make one long name that silently matches nothing.
         let separates = |c: char| c.is_whitespace() || "^;\"'".contains(c);
         let is_name = |name: &String| !name.contains(separates) && !is_any(name, &["all"]);
@@ -251,6 +302,10 @@ impl Value for AllowList {
 
     fn expected() -> String {
         "all, a list a,b or an exclusion ^a,b".into()
+    }
+
+    fn nearest(text: &str, _: Allowed<'_>) -> Option<String> {
+        Some(nearest::list(text))
     }
 }
 
@@ -278,5 +333,9 @@ impl Value for PortRange {
 
     fn expected() -> String {
         "a port, a range first-last within 1-65535, or 0 for any".into()
+    }
+
+    fn nearest(text: &str, _: Allowed<'_>) -> Option<String> {
+        nearest::ports(text)
     }
 }

@@ -1,8 +1,9 @@
 //! Worker addresses.
 //!
 //! Both forms start with a byte that holds the form and the version, and the worker's 56-bit id.
-//! The full form continues with its length and, for each interface, its flags, device and address. The
-//! compact form continues with the length and bytes of some addresses, and is padded with zeros.
+//! The full form continues with its length and, for each interface, its flags, device and address. One
+//! that failed to open has flags alone. The compact form continues with the length and bytes of
+//! some addresses, and is padded with zeros.
 
 use std::fmt;
 
@@ -12,11 +13,15 @@ use zerocopy::{
     little_endian::{U16, U64},
 };
 
-use crate::{context::MAX_RESOURCES, wire};
+use crate::{
+    context::{MAX_RESOURCES, ResourceId},
+    wire,
+};
 
 const FULL: u8 = 0xa0;
 const COMPACT: u8 = 0xc0;
 const AUXILIARY: u8 = 1;
+const ABSENT: u8 = 2;
 const ID_LEN: usize = 7;
 /// The bits of a worker's id.
 pub(crate) const ID_MASK: u64 = (1 << (8 * ID_LEN)) - 1;
@@ -29,8 +34,9 @@ pub(crate) const ID_MASK: u64 = (1 << (8 * ID_LEN)) - 1;
 pub struct WorkerAddress {
     bytes: Box<[u8]>,
     pub(crate) worker: u64,
-    /// In a full address, these are in the order of the worker's resources.
-    pub(crate) entries: Vec<Entry>,
+    /// In a full address, these are in the order of the worker's resources. One whose interface
+    /// failed to open keeps its place, since keys name resources by their places too.
+    entries: Vec<Option<Entry>>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -92,6 +98,14 @@ impl WorkerAddress {
         self.bytes[0] & 0xf0 == FULL
     }
 
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (ResourceId, &Entry)> {
+        ResourceId::present(&self.entries)
+    }
+
+    pub(crate) fn entry(&self, id: ResourceId) -> Option<&Entry> {
+        self.entries.get(id.index())?.as_ref()
+    }
+
     fn parse(bytes: &[u8]) -> Result<Self, Error> {
         let rest = &mut &*bytes;
         let first = wire::take::<U64>(rest)?.get();
@@ -100,22 +114,25 @@ impl WorkerAddress {
         if first as u8 & 0xf0 == FULL {
             wire::take::<U16>(rest)?;
             while !rest.is_empty() {
-                entries.push(Entry {
-                    auxiliary: wire::take::<u8>(rest)? & AUXILIARY != 0,
-                    device: wire::take_field(rest)?.into(),
-                    address: address(wire::take_field(rest)?)?,
+                entries.push(match wire::take::<u8>(rest)? {
+                    ABSENT => None,
+                    flags => Some(Entry {
+                        auxiliary: flags & AUXILIARY != 0,
+                        device: wire::take_field(rest)?.into(),
+                        address: address(wire::take_field(rest)?)?,
+                    }),
                 });
             }
         } else {
             while let Ok(len @ 1..) = wire::take::<u8>(rest) {
-                entries.push(Entry {
+                entries.push(Some(Entry {
                     auxiliary: true,
                     device: Box::default(),
                     address: address(wire::take_bytes(rest, len.into())?)?,
-                });
+                }));
             }
         }
-        if !(1..=MAX_RESOURCES).contains(&entries.len()) {
+        if entries.len() > MAX_RESOURCES || entries.iter().all(Option::is_none) {
             return Err(Error::InvalidAddress);
         }
         Ok(Self {
@@ -131,9 +148,13 @@ impl WorkerAddress {
             .into()
     }
 
-    pub(crate) fn full(worker: u64, entries: Vec<Entry>) -> Self {
+    pub(crate) fn full(worker: u64, entries: Vec<Option<Entry>>) -> Self {
         let mut rest = Vec::new();
         for entry in &entries {
+            let Some(entry) = entry else {
+                rest.push(ABSENT);
+                continue;
+            };
             rest.push(u8::from(entry.auxiliary) * AUXILIARY);
             wire::put_field(&mut rest, &entry.device);
             wire::put_field(&mut rest, entry.address.as_bytes());
@@ -178,7 +199,7 @@ impl WorkerAddress {
 /// Leaves the secrets out.
 impl fmt::Debug for WorkerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let addresses: Vec<_> = self.entries.iter().map(|it| &it.address).collect();
+        let addresses: Vec<_> = self.entries().map(|(_, it)| &it.address).collect();
         f.debug_tuple("WorkerAddress").field(&addresses).finish()
     }
 }

@@ -2,9 +2,10 @@
 
 use std::{fmt, sync::Arc};
 
-use ucrux_uct::{self as uct, Capabilities, Device, Discovery, Error, Md, MemoryType, SetupError};
+use ucrux_ucs::logging::warn_once;
+use ucrux_uct::{self as uct, Capabilities, Device, Error, Md, MemoryType, SetupError};
 
-use crate::{Hints, Offer, query, region::Targets, settings::Settings, wire};
+use crate::{Hints, Offer, query, region::Targets, selection::Selection, settings::Settings, wire};
 
 /// Resources are numbered with a byte on the wire.
 pub(crate) const MAX_RESOURCES: usize = 63;
@@ -31,9 +32,10 @@ impl ResourceId {
         self.0.into()
     }
 
-    /// Pairs each of `items`, of which there is one for each resource, with its id.
-    pub(crate) fn number<T>(items: &[T]) -> impl Iterator<Item = (Self, &T)> {
-        (0..=u8::MAX).map(Self).zip(items)
+    /// Pairs each of `items`, which has a place for each resource, with its id.
+    pub(crate) fn present<T>(items: &[Option<T>]) -> impl Iterator<Item = (Self, &T)> {
+        let numbered = (0..=u8::MAX).map(Self).zip(items);
+        numbered.filter_map(|(id, item)| Some((id, item.as_ref()?)))
     }
 }
 
@@ -145,6 +147,28 @@ impl Context {
         })))
     }
 
+    /// Opens a worker's interface on each resource. Unless `STRICT` is set, one that fails is left
+    /// out, as long as another carries messages.
+    pub(crate) fn open_ifaces(
+        &self,
+        worker: &uct::Worker,
+    ) -> Result<Vec<Option<uct::Iface>>, SetupError> {
+        let resources = &self.0.resources;
+        let opened = resources.iter().map(|it| worker.open_iface(&it.md));
+        let opened: Vec<_> = opened.collect();
+        let can_do_without = (resources.iter().zip(&opened))
+            .any(|(it, iface)| iface.is_ok() && !it.auxiliary && it.carries_messages());
+        let judge = |(resource, iface): (&Resource, _)| match iface {
+            Ok(iface) => Ok(Some(iface)),
+            Err(error) if self.0.strict || !can_do_without => Err(error),
+            Err(error) => {
+                warn_of_skip(resource, &error);
+                Ok(None)
+            }
+        };
+        resources.iter().zip(opened).map(judge).collect()
+    }
+
     /// The configuration that is open.
     pub fn offer(&self) -> &Offer {
         &self.0.offer
@@ -167,16 +191,11 @@ fn reaches_far(resource: &Resource) -> bool {
     resource.has(Capabilities::INTER_PROCESS) && resource.md.device().is_network
 }
 
-fn is_listed(settings: &Settings, found: &Discovery) -> bool {
-    (settings.tls).allows_any(&[&[found.transport], found.aliases].concat())
-}
-
-fn is_allowed(settings: &Settings, device: &Device) -> bool {
-    match device.emulated {
-        true => settings.net_devices.requests(&device.name),
-        false if !device.is_network || device.memory_type != MemoryType::Host => true,
-        false => settings.net_devices.allows(&device.name),
-    }
+/// Says that a device is left out. `error` names the cause and its fix.
+fn warn_of_skip(resource: &dyn fmt::Display, error: &SetupError) {
+    warn_once(format_args!(
+        "{resource} is left out: {error}. To do without it quietly, exclude it in TLS or NET_DEVICES"
+    ));
 }
 
 /// Opens what `TLS`, `NET_DEVICES` and the hinted memory types allow.
@@ -186,9 +205,10 @@ pub(crate) fn open_resources(
     hints: &Hints,
 ) -> Result<Vec<Resource>, SetupError> {
     let discovered = transports.discover();
-    warn_of_unknown_names(settings, &discovered);
+    let selection = Selection::new(settings, &discovered);
+    selection.warn_of_unknown_names();
     let (mut resources, mut problems) = (Vec::new(), Vec::new());
-    for found in discovered.iter().filter(|found| is_listed(settings, found)) {
+    for found in discovered.iter().filter(|found| selection.lists(found)) {
         let devices = found.devices.as_ref().map_or(&[][..], Vec::as_slice);
         let name = found.transport;
         problems.extend(found.devices.iter().all(Vec::is_empty).then(|| {
@@ -197,7 +217,7 @@ pub(crate) fn open_resources(
         }));
         let is_wanted = |device: &&Device| {
             let kind = device.memory_type;
-            is_allowed(settings, device)
+            selection.allows(device)
                 && (kind == MemoryType::Host || hints.memory_types.contains(&kind))
         };
         for device in devices.iter().filter(is_wanted) {
@@ -205,7 +225,7 @@ pub(crate) fn open_resources(
                 Ok(md) => md,
                 Err(error) if transports.is_strict() => return Err(error),
                 Err(error) => {
-                    tracing::warn!("cannot use {name} on {:?}: {error}", device.name);
+                    warn_of_skip(&format!("{name}/{}", device.name), &error);
                     problems.push(format!("{name}: {error}"));
                     continue;
                 }
@@ -232,38 +252,17 @@ pub(crate) fn open_resources(
     Ok(resources)
 }
 
-/// Warns of names that select nothing. They are no error, since a cluster's environment may list
-/// transports and devices that only some hosts, or only UCX, have.
-fn warn_of_unknown_names(settings: &Settings, discovered: &[Discovery]) {
-    for name in settings.tls.names().filter(|_| !settings.tls.excludes()) {
-        let goes_by = |found: &Discovery| {
-            let mut names = found.aliases.iter().chain([&found.transport]);
-            names.any(|known| known.eq_ignore_ascii_case(name))
-        };
-        if !discovered.iter().any(goes_by) {
-            tracing::warn!("TLS names {name:?}, which is no transport; `ucrux info` lists them");
-        }
-    }
-    let list = &settings.net_devices;
-    for name in list.names().filter(|_| !list.excludes()) {
-        let mut devices = discovered.iter().flat_map(|it| it.devices.iter().flatten());
-        if !devices.any(|device| device.name.eq_ignore_ascii_case(name)) {
-            tracing::warn!("NET_DEVICES names {name:?}, which is no device here");
-        }
-    }
-}
-
 /// A transport that `TLS` neither lists nor excludes, preferably on an allowed device.
 fn open_auxiliary(transports: &uct::Context, settings: &Settings) -> Option<Resource> {
     let discovered = transports.discover();
-    let spare =
-        (discovered.iter()).filter(|it| !settings.tls.excludes() && !is_listed(settings, it));
+    let selection = Selection::new(settings, &discovered);
+    let spare = (discovered.iter()).filter(|it| !settings.tls.excludes() && !selection.lists(it));
     let mut candidates: Vec<_> = spare
         .flat_map(|it| (it.devices.iter().flatten()).map(|device| (it.transport, device)))
         .filter(|(_, device)| device.memory_type == MemoryType::Host)
-        .filter(|(_, device)| !device.emulated || is_allowed(settings, device))
+        .filter(|(_, device)| !device.emulated || selection.allows(device))
         .collect();
-    candidates.sort_by_key(|(_, device)| !is_allowed(settings, device));
+    candidates.sort_by_key(|(_, device)| !selection.allows(device));
     candidates.into_iter().find_map(|(transport, device)| {
         let md = transports.open_md(transport, &device.name).ok()?;
         let auxiliary = true;

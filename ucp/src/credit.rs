@@ -29,7 +29,7 @@ impl Budget {
         Self {
             used: 0,
             limit: settings.unexpected_budget.0,
-            window: settings.eager_window.0,
+            window: settings.window(),
             max_unmatched: settings.max_unmatched,
         }
     }

@@ -60,7 +60,7 @@ impl Core {
         });
         let shared = &mut core.engine.borrow_mut().shared;
         shared.attach(Rc::downgrade(&core));
-        ResourceId::number(&shared.ifaces).for_each(|(id, iface)| core.listen_to(id, iface));
+        ResourceId::present(&shared.ifaces).for_each(|(id, iface)| core.listen_to(id, iface));
         Rc::clone(&core)
     }
 

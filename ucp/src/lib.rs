@@ -27,6 +27,7 @@ mod receive;
 mod region;
 mod request;
 mod rma;
+mod selection;
 mod send;
 mod settings;
 mod stream;

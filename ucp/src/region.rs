@@ -160,9 +160,7 @@ impl Region {
 
     /// The key to send to peers, for their [`unpack_key`](crate::EndpointRef::unpack_key).
     pub fn pack_key(&self) -> Vec<u8> {
-        let registrations = ResourceId::number(&self.0.registrations);
-        let parts = registrations.filter_map(|(index, it)| Some((index, it.as_ref()?)));
-        key::pack(&self.0, parts)
+        key::pack(&self.0, ResourceId::present(&self.0.registrations))
     }
 
     /// The bytes in `range`, for an operation; `OutOfRange` if it is not inside. It does not

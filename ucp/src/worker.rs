@@ -235,7 +235,7 @@ impl WorkerRef {
     pub fn compact_address(&self) -> Result<WorkerAddress, SetupError> {
         let shared = &self.0.engine.borrow().shared;
         let ifaces =
-            ResourceId::number(&shared.ifaces).filter(|it| shared.resource(it.0).introduces());
+            ResourceId::present(&shared.ifaces).filter(|it| shared.resource(it.0).introduces());
         WorkerAddress::compact(shared.address.worker, ifaces.map(|(_, it)| it).collect())
     }
 

@@ -3,6 +3,8 @@
 //! The library only emits [`tracing`] events. A Rust program shows them with a subscriber of its
 //! own; `init`, behind the feature `subscriber`, is for programs that have none.
 
+use std::{collections::BTreeSet, fmt::Display, sync::Mutex};
+
 ucrux_config::choices! {
     /// How much is logged. UCX's finer levels are aliases.
     #[non_exhaustive]
@@ -36,6 +38,16 @@ ucrux_config::settings! {
     }
 }
 
+/// Logs a warning unless the process has logged the same before. It is for what a setting or a
+/// device causes again in each context or worker.
+pub fn warn_once(message: impl Display) {
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let message = message.to_string();
+    if tracing::enabled!(tracing::Level::WARN) && crate::lock(&LOGGED).insert(message.clone()) {
+        tracing::warn!("{message}");
+    }
+}
+
 #[cfg(feature = "subscriber")]
 pub use subscriber::init;
 
@@ -54,7 +66,7 @@ mod subscriber {
     ///
     /// # Errors
     ///
-    /// If a setting is bad, or the file cannot be opened.
+    /// If a setting is bad. A file that cannot be opened gives way to standard error.
     pub fn init(config: &Config) -> Result<(), SetupError> {
         let settings: LogSettings = config.read()?;
         let level = match settings.level {
@@ -65,12 +77,19 @@ mod subscriber {
             LogLevel::Debug => LevelFilter::DEBUG,
             LogLevel::Trace => LevelFilter::TRACE,
         };
+        let (writer, failure) = match open(&settings.file) {
+            Ok(writer) => (writer, None),
+            Err(error) => (BoxMakeWriter::new(io::stderr), Some(error)),
+        };
         // Reporting a failed write would go to standard error, and panic if that failed too.
         let subscriber = tracing_subscriber::fmt()
             .log_internal_errors(false)
             .with_max_level(level)
-            .with_writer(open(&settings.file)?);
+            .with_writer(writer);
         let _ = tracing::subscriber::set_global_default(subscriber.finish());
+        if let Some(error) = failure {
+            super::warn_once(format_args!("{error}; logging to standard error"));
+        }
         Ok(())
     }
 
@@ -81,7 +100,7 @@ mod subscriber {
             _ => {}
         }
         let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let path = name
+        let path = (name.strip_prefix("file:").unwrap_or(name))
             .replace("%p", &process::id().to_string())
             .replace("%h", host.trim());
         let file = fs::File::options().create(true).append(true).open(&path);

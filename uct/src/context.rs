@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use ucrux_config::{Config, Group, Settings};
-use ucrux_ucs::logging::LogSettings;
+use ucrux_ucs::logging::{LogSettings, warn_once};
 
 use crate::{
     Device, Error, Md, SetupError,
@@ -57,20 +57,28 @@ impl ContextBuilder {
         self
     }
 
-    /// Checks every setting and builds the context. Unknown names are logged as warnings.
+    /// Checks every setting and builds the context. Unknown names, and values that are not used as
+    /// written, are logged as warnings.
     ///
     /// # Errors
     ///
-    /// `InvalidArgument`, naming the variable, if a value or the configuration file is bad.
+    /// `InvalidArgument`, naming the variable, if a value or the configuration file is bad. A bad
+    /// value for a transport that has no device here is only a warning.
     pub fn build(self) -> Result<Context, SetupError> {
         let config = self.config.map_or_else(Config::from_env, Ok)?;
         let mut groups = vec![CoreSettings::GROUP, LogSettings::GROUP];
         groups.extend(self.groups);
+        let general = groups.clone();
         for transport in &self.transports {
             groups.extend(transport.settings());
         }
-        for warning in config.check(&groups)? {
-            tracing::warn!("{warning}");
+        let is_needed = |group: &Group| {
+            let is_among = |groups: &[&Group]| groups.iter().any(|it| it.is(group));
+            let mut transports = self.transports.iter();
+            is_among(&general) || transports.any(|it| is_among(&it.settings()) && has_device(&**it))
+        };
+        for warning in config.check_where(&groups, is_needed)? {
+            warn_once(warning);
         }
         Ok(Context(Arc::new(Contents {
             config,
@@ -78,6 +86,12 @@ impl ContextBuilder {
             groups,
         })))
     }
+}
+
+/// Whether it finds a real device under the default settings, which no bad value can hide.
+fn has_device(transport: &dyn Transport) -> bool {
+    let devices = transport.devices(&Config::default());
+    devices.iter().flatten().any(|device| !device.emulated)
 }
 
 /// What one transport finds on this host.

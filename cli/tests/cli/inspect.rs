@@ -86,3 +86,24 @@ fn the_log_goes_to_a_file_named_for_the_process() {
     assert!(fs::read_to_string(&path).unwrap().contains("DEBUG"));
     fs::remove_file(path).unwrap();
 }
+
+#[test]
+fn a_log_file_that_cannot_be_opened_gives_way_to_standard_error() {
+    let ended = run(ucrux("config").env("UCX_LOG_FILE", "/nonexistent/log"));
+    assert_eq!(ended.status, Some(0));
+    assert!(ended.stderr.contains("the LOG_FILE"), "{}", ended.stderr);
+}
+
+#[test]
+fn what_is_not_honoured_is_said_once() {
+    let ended = run(ucrux("perf -l -t tag_lat -n 1 -w 0").envs([
+        ("UCX_DC_MLX5_TX_POLICY", "hw_dcs"),
+        ("UCX_TLS", "self,sm,knem,gdr_copy"),
+        ("UCX_MEMTYPE_CACHE", "n"),
+    ]));
+    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    let lines: Vec<_> = ended.stderr.lines().collect();
+    assert_eq!(lines.len(), 2, "{lines:?}");
+    assert!(lines[0].contains("hw_dcs (environment) cannot be honoured; using dcs_quota"));
+    assert!(lines[1].contains(r#""knem", "gdr_copy""#), "{lines:?}");
+}

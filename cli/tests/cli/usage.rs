@@ -58,7 +58,6 @@ fn what_this_host_cannot_do_has_status_one() {
     }
     run(&mut ucrux("bench --plot /nonexistent/a.svg")).failed(1, "cannot write /nonexistent/a.svg");
     run(ucrux("info").env("UCX_LOG_LEVEL", "loud")).failed(1, "UCX_LOG_LEVEL=loud");
-    run(ucrux("info").env("UCX_LOG_FILE", "/nonexistent/log")).failed(1, "the LOG_FILE");
 }
 
 #[test]

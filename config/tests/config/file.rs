@@ -66,7 +66,7 @@ fn a_fault_names_its_line() {
         (b"[open", "expected NAME=value"),
         (b"UCX_LOG_FILE=\"a", "not closed"),
         (b"UCX_LOG_FILE='a' b", "follows the closing quote"),
-        (b"UCX_LOG_FILE=caf\xe9", "UTF-8"),
+        (b"UCRUX_LOG_FILE=caf\xe9", "UTF-8"),
         (b"UCX_IB_SEG_SIZE=1,024", "a size"),
     ] {
         let config = with_file([b"# one\r\n\r\n", line].concat(), &[]);
@@ -89,14 +89,16 @@ fn a_file_that_cannot_be_read_is_an_error_and_an_empty_name_is_no_file() {
 }
 
 #[test]
-fn a_section_for_other_machines_is_skipped_with_a_warning() {
-    let file = "[Big]\nCPU model=X\nUCX_IB_SEG_SIZE=1m\n[All]\nUCX_DC_NUM_DCI=2\nUCX_DC_NUM_DC=3";
+fn what_only_ucx_would_use_draws_one_line() {
+    let file = "[Big]\nCPU model=X\nUCX_IB_SEG_SIZE=1m\n[All]\nUCX_DC_NUM_DCI=2\n\
+                UCX_A=3\nUCX_B=3\nDC_NUM_DC=3";
     let config = with_file(file, &[]).unwrap();
     assert_eq!(config.read::<Ib>().unwrap().seg_size, Bytes(8256));
     assert_eq!(config.read::<Dc>().unwrap().num_dci, Auto::Value(2));
-    let [skipped, unknown] = warnings(&config).try_into().unwrap();
-    assert_says(skipped, ".conf:2: the rest of this section is skipped");
-    assert_says(unknown, ".conf:6); did you mean UCX_DC_NUM_DCI?");
+    let [unknown, summary] = warnings(&config).try_into().unwrap();
+    assert_says(&summary, "UCX_A; UCX_B; the section from");
+    assert_says(summary, ".conf:2, whose condition");
+    assert_says(unknown, ".conf:8); did you mean DC_NUM_DCI?");
 }
 
 proptest! {

@@ -65,11 +65,11 @@ fn only_known_ib_names_count_without_a_namespace() {
 
 #[test]
 fn a_bad_value_names_the_variable_the_value_and_what_is_allowed() {
-    let config = env(&[("UCX_RC_TX_QUEUE_LEN", "3")]);
-    let expected = "invalid UCX_RC_TX_QUEUE_LEN=3 (environment); allowed: a power of two";
+    let config = env(&[("UCRUX_RC_TX_QUEUE_LEN", "3")]);
+    let expected = "invalid UCRUX_RC_TX_QUEUE_LEN=3 (environment); allowed: a power of two";
     assert_eq!(config.read::<DcIb>().unwrap_err().to_string(), expected);
     assert_eq!(config.check(GROUPS).unwrap_err().to_string(), expected);
-    let error = env(&[("DC_TX_POLICY", "a\n\x1b")])
+    let error = env(&[("UCX_DC_TX_POLICY", "a\n\x1b")])
         .check(GROUPS)
         .unwrap_err();
     assert_says(
@@ -94,7 +94,10 @@ fn text_that_is_not_utf8_matters_only_where_it_is_used() {
     let with = |name: &OsStr| Config::from_vars([(name, bad)]).unwrap().check(GROUPS);
     assert_eq!(with(bad), Ok(vec![]));
     assert_eq!(with("UCX_OTHER".as_ref()), Ok(vec![]));
-    assert_says(with("UCX_LOG_FILE".as_ref()).unwrap_err(), "allowed: UTF-8");
+    assert_says(
+        with("UCRUX_LOG_FILE".as_ref()).unwrap_err(),
+        "allowed: UTF-8",
+    );
 }
 
 #[test]

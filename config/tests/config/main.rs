@@ -2,6 +2,7 @@
 
 mod file;
 mod layers;
+mod nearest;
 mod printing;
 mod values;
 
@@ -12,7 +13,7 @@ use ucrux_config::{Auto, Bytes, Config, ConfigError, Group, Settings};
 
 ucrux_config::choices! {
     enum Policy {
-        Dcs = "dcs" | "lifo",
+        Dcs = "dcs" | "lifo" ~ "hw_dcs",
         Random = "rand",
     }
 }

@@ -107,6 +107,13 @@ fn allow_lists() {
 }
 
 #[test]
+fn a_range_in_a_list_stands_for_each_name() {
+    let list = AllowList::parse("mlx5_[9-11]:1,a[2-1],b[0]").unwrap();
+    let names = ["mlx5_9:1", "mlx5_10:1", "mlx5_11:1", "a[2-1]", "b[0]"];
+    assert_eq!(list.names().collect::<Vec<_>>(), names);
+}
+
+#[test]
 fn port_ranges() {
     for (text, ports) in [("0", 0..=0), ("80", 80..=80), ("7000 - 7010", 7000..=7010)] {
         assert_eq!(PortRange::parse(text).unwrap().ports(), ports);

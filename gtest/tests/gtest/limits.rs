@@ -48,7 +48,7 @@ fn a_setting_past_its_limit_is_refused_by_name() {
     for (transport, name, values) in [
         ("self", "SELF_SEG_SIZE", ["63", "1025k"]),
         ("shm", "SHM_SEG_SIZE", ["63", "17m"]),
-        ("shm", "SHM_RING_SIZE", ["64k", "2g"]),
+        ("shm", "SHM_RING_SIZE", ["2k", "2g"]),
         ("tcp", "TCP_PEER_TIMEOUT", ["2s", "3601s"]),
         ("rc_verbs", "IB_SEG_SIZE", ["192", "4m"]),
         ("rc_verbs", "IB_TX_QUEUE_LEN", ["3", "4097"]),

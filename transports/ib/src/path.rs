@@ -4,7 +4,8 @@ use std::{net::Ipv6Addr, time::Duration};
 
 use ucrux_rdma_core_sys::*;
 use ucrux_ucs::{
-    block_pool::BlockPoolSettings,
+    block_pool::{BlockPoolSettings, SizeClass},
+    logging::warn_once,
     sys::{boot_id, random_secret},
 };
 use ucrux_uct::{
@@ -125,6 +126,9 @@ impl Path {
         let device = &port.device;
         ib.tx_queue_len = within(ib.tx_queue_len, device.max_qp_wr);
         ib.rx_queue_len = within(ib.rx_queue_len, device.max_srq_wr.min(device.max_cqe));
+        ib.seg_size.0 = ib.seg_size.0.next_multiple_of(SEG_UNIT);
+        let pool = setup.config().read()?;
+        fit_receive_queue(&mut ib, &pool);
         let active_mtu = port.attributes.active_mtu;
         let mtu = match ib.path_mtu {
             Mtu::Default => active_mtu,
@@ -135,12 +139,10 @@ impl Path {
             Mtu::B4096 => IBV_MTU_4096,
         };
         if mtu > active_mtu {
-            let message = format!(
-                "IB_PATH_MTU is above the port's {}; lower it",
-                128 << active_mtu
-            );
-            return Err(SetupError::new(Error::InvalidArgument, message));
+            let bytes = 128 << active_mtu;
+            warn_once(format_args!("IB_PATH_MTU is above a port's; using {bytes}"));
         }
+        let mtu = mtu.min(active_mtu);
         let device_rd_atomic = (port.device.max_qp_rd_atom).min(port.device.max_qp_init_rd_atom);
         let rd_atomic = reliable.max_rd_atomic.unwrap_or(16);
         let (lid, gid) = (port.attributes.lid.into(), port.gid.gid.raw);
@@ -157,7 +159,7 @@ impl Path {
             port,
             ib,
             reliable,
-            pool: setup.config().read()?,
+            pool,
             setup: setup.clone(),
             address,
             rd_atomic: rd_atomic.min(device_rd_atomic.clamp(1, 255) as u8),
@@ -228,6 +230,29 @@ impl Path {
             rnr_retry: self.reliable.rnr_retry_count,
             ..Default::default()
         }
+    }
+}
+
+/// Shortens a receive queue whose buffers would fill the pool, and leaves a quarter for sends.
+fn fit_receive_queue(ib: &mut IbSettings, pool: &BlockPoolSettings) {
+    let size = ib.seg_size.0;
+    let class = SizeClass::fitting(size).expect("a segment fits the largest block");
+    let first = if class == SizeClass::Small {
+        pool.initial_size.0
+    } else {
+        0
+    };
+    let blocks =
+        first / class.size() + (pool.max_regions - 1) * (pool.growth_size.0 / class.size());
+    let buffers = blocks * (class.size() / size);
+    // Besides the queue's, an interface takes one buffer for its end and one for sends.
+    if (4..ib.receive_buffers() as usize + 2).contains(&buffers) {
+        ib.rx_queue_len = (buffers * 3 / 4 - 1) as u32;
+        warn_once(format_args!(
+            "the pool does not hold IB_RX_QUEUE_LEN buffers of IB_SEG_SIZE; using {}; raise \
+             BLOCK_POOL_GROWTH_SIZE for more",
+            ib.rx_queue_len
+        ));
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use ucrux_config::{Auto, Bytes, Limit, Ternary};
+use ucrux_uct::transport::check_ucx_segment;
 
 /// Buffers are whole cache lines.
 pub(crate) const SEG_UNIT: usize = 64;
@@ -61,7 +62,7 @@ ucrux_config::choices! {
         /// An endpoint takes the initiator that was released last, and holds it until it is idle.
         Dcs = "dcs" | "lifo",
         /// The same, but it stops sending after a quota if others wait.
-        DcsQuota = "dcs_quota",
+        DcsQuota = "dcs_quota" ~ "dcs_hybrid" ~ "hw_dcs",
         /// Each endpoint shares one initiator, drawn at random, for life.
         Random = "rand",
     }
@@ -81,12 +82,11 @@ ucrux_config::settings! {
 
     /// InfiniBand and RoCE queues and paths
     pub(crate) struct IbSettings in ["IB_"] {
-        /// The size of a send or receive buffer, and so of the longest active message. It must be
-        /// the same on all peers.
+        /// The size of a send or receive buffer, and so of the longest active message. It is
+        /// rounded up to a multiple of 64, and must be the same on all peers.
         seg_size: Bytes = "8k", check = |size: &Bytes| {
-            let allowed = (256..=2 << 20).contains(&size.0) && size.0.is_multiple_of(SEG_UNIT);
-            allow(allowed, "a multiple of 64, from 256 to 2m")
-        };
+            allow((256..=2 << 20).contains(&size.0), "from 256 to 2m")
+        }, for_ucx = check_ucx_segment;
         /// Work requests of the largest size that a send queue holds.
         tx_queue_len: u32 = "256", check = |len: &u32| allow((4..=4096).contains(len), "4 to 4096");
         /// Buffers in an interface's shared receive queue.
@@ -105,7 +105,8 @@ ucrux_config::settings! {
         /// or 64.
         tx_inline_resp: Bytes = "64";
         /// Whether to register CUDA memory, where the kernel module nvidia_peermem allows that.
-        gpu_direct_rdma: bool = "y";
+        /// `y` is the same as `try`.
+        gpu_direct_rdma: Ternary = "try";
         /// The service level; auto is 0.
         sl: Auto<u8> = "auto", check = |sl: &Auto<u8>| allow(sl.unwrap_or(0) < 16, "0 to 15");
         /// The partition key; auto is the port's first.
@@ -116,7 +117,7 @@ ucrux_config::settings! {
         hop_limit: u8 = "255";
         /// Send a global route header even within one InfiniBand subnet.
         is_global: bool = "n";
-        /// The largest packet.
+        /// The largest packet, up to the port's.
         path_mtu: Mtu = "default";
     }
 
@@ -143,7 +144,9 @@ ucrux_config::settings! {
         /// How a fence is enforced; none makes it do nothing.
         fence: FenceMode = "auto";
         /// The longest zero-copy get; auto is the port's limit.
-        max_get_zcopy: Auto<Bytes> = "auto";
+        max_get_zcopy: Auto<Bytes> = "auto", check = |size: &Auto<Bytes>| {
+            allow(size.value() != Some(Bytes(0)), "at least 1")
+        }, for_ucx = |size: &Auto<Bytes>| size.value().as_ref().map_or(Ok(()), check_ucx_segment);
         /// Bytes of gets in flight at which an interface refuses all operations.
         tx_num_get_bytes: Limit<Bytes> = "inf", check = |bytes: &Limit<Bytes>| {
             allow(bytes.value() != Some(Bytes(0)), "at least 1")
@@ -170,7 +173,7 @@ ucrux_config::settings! {
     /// Reliable connections (RC)
     pub(crate) struct RcSettings in ["RC_"] {
         /// The share of the window that is left when a sender asks for a grant on the peer's next
-        /// message. It must be above FC_HARD_THRESH.
+        /// message. It has no effect unless it is above FC_HARD_THRESH.
         fc_soft_thresh: f64 = "0.5", check = check_fraction;
         /// Ask for a completion at least once in this many short sends.
         tx_cq_moderation: u16 = "64";

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ucrux_config::{Config, Group, Settings};
+use ucrux_config::{Config, Group, Settings, Ternary};
 use ucrux_ucs::block_pool::BlockPoolSettings;
 use ucrux_uct::{
     Device, SetupError,
@@ -189,7 +189,7 @@ fn open<S: Scheme>(
     (ib, reliable, settings): (IbSettings, ReliableSettings, S::Settings),
 ) -> Result<Box<dyn MdDriver>, SetupError> {
     let port = open_port(setup.config(), needs, emulator, &device.name)?;
-    let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma);
+    let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma != Ternary::No);
     let mut path = Path::new(port, ib, reliable, setup)?;
     if needs == Needs::Verbs {
         path.max_inline = plain::find_inline_limit(&path)?;

@@ -24,7 +24,7 @@ ucrux_config::settings! {
         seg_size: Bytes = "8k", check = |size: &Bytes| match size.0 {
             64..=0x10_0000 => Ok(()),
             _ => Err("from 64 to 1m"),
-        };
+        }, for_ucx = ucrux_uct::transport::check_ucx_segment;
     }
 }
 

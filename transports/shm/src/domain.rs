@@ -34,7 +34,7 @@ impl Domain {
     pub(crate) fn open(setup: &Setup) -> Result<Self, SetupError> {
         let settings: ShmSettings = setup.config().read()?;
         Ok(Self {
-            geometry: settings.geometry(setup.config())?,
+            geometry: settings.geometry(),
             max_poll: settings.fifo_max_poll,
             single_copy: settings.single_copy,
             barrier: HeavyBarrier::register(settings.membarrier, setup)?,

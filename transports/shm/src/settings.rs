@@ -1,7 +1,6 @@
 //! The transport's settings.
 
-use ucrux_config::{Bytes, Config, Settings, Ternary};
-use ucrux_uct::SetupError;
+use ucrux_config::{Bytes, Ternary};
 
 use crate::ring::Geometry;
 
@@ -12,10 +11,13 @@ ucrux_config::settings! {
         seg_size: Bytes = "32832", check = |size: &Bytes| match size.0 {
             64..=Geometry::MAX_MESSAGE => Ok(()),
             _ => Err("from 64 to 16m"),
+        }, for_ucx = ucrux_uct::transport::check_ucx_segment;
+        /// The size of each endpoint's ring. It is raised to a power of two that holds four times
+        /// `SEG_SIZE`. Only the part in use is resident.
+        ring_size: Bytes = "256k", check = |size: &Bytes| match size.0 {
+            0x1000..=0x4000_0000 => Ok(()),
+            _ => Err("from 4k to 1g"),
         };
-        /// The size of each endpoint's ring: a power of two, at least four times `SEG_SIZE`. Only
-        /// the part in use is resident.
-        ring_size: Bytes = "256k";
         /// The most messages taken from one sender before the next has its turn.
         fifo_max_poll: u16 = "256", check = |count: &u16| match count {
             0 => Err("at least 1"),
@@ -33,11 +35,8 @@ ucrux_config::settings! {
 }
 
 impl ShmSettings {
-    pub(crate) fn geometry(&self, config: &Config) -> Result<Geometry, SetupError> {
-        Geometry::new(self.ring_size.0, self.seg_size.0).ok_or_else(|| {
-            let involved = [(Self::GROUP, "RING_SIZE"), (Self::GROUP, "SEG_SIZE")];
-            let rule = "the ring must be a power of two from 4k to 1g, and hold four segments";
-            config.conflict(&involved, rule).into()
-        })
+    pub(crate) fn geometry(&self) -> Geometry {
+        let capacity = self.ring_size.0.max(4 * self.seg_size.0);
+        Geometry::new(capacity.next_power_of_two(), self.seg_size.0).expect("both are in range")
     }
 }

@@ -26,7 +26,7 @@ ucrux_config::settings! {
         tx_seg_size: Bytes = "16k", check = |size: &Bytes| match size.0 {
             64.. => Ok(()),
             _ => Err("at least 64"),
-        };
+        }, for_ucx = ucrux_uct::transport::check_ucx_segment;
         /// The kernel's send buffer for each connection.
         sndbuf: Auto<Bytes> = "auto";
         /// The kernel's receive buffer for each connection.

@@ -218,7 +218,7 @@ impl Connection {
             true => RDMA_RENDEZVOUS_FROM,
             false => RENDEZVOUS_FROM,
         };
-        let stated = shared.settings().rndv_thresh.value().map(|size| size.0);
+        let stated = shared.settings().rndv_thresh.on(resource);
         self.rendezvous_from = stated
             .unwrap_or(usual)
             .min(limits.window / 2 - MESSAGE_COST);

@@ -61,7 +61,7 @@ impl Candidates {
             let attributes = resource.md.attributes();
             Some(Candidate {
                 ends: Ends { local, remote },
-                is_allowed: !resource.auxiliary && !self.address.entries[remote.index()].auxiliary,
+                is_allowed: !resource.auxiliary && !self.address.entry(remote)?.auxiliary,
                 cost: attributes.latency + attributes.overhead,
             })
         };
@@ -92,7 +92,7 @@ impl Candidates {
     ) -> Result<ResourceId, SetupError> {
         let iface = shared.iface(local)?;
         let (transport, device) = (iface.md().transport(), iface.md().device().name.as_bytes());
-        let mut entries: Vec<_> = ResourceId::number(&self.address.entries).collect();
+        let mut entries: Vec<_> = self.address.entries().collect();
         entries.retain(|(_, entry)| entry.address.transport() == transport);
         entries.sort_by_key(|(_, entry)| *entry.device != *device);
         let mut reason = None;
@@ -186,7 +186,11 @@ impl Candidates {
 
     /// A lane whose end concerns no connection.
     pub(super) fn lane(&self, ends: Ends, shared: &Shared) -> Result<Lane, SetupError> {
-        let address = &self.address.entries[ends.remote.index()].address;
+        let address = &self
+            .address
+            .entry(ends.remote)
+            .ok_or(Error::Protocol)?
+            .address;
         Ok(Lane::owning(
             shared.iface(ends.local)?.connect(address)?,
             ends,

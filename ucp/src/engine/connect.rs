@@ -74,7 +74,7 @@ impl Engine {
     /// The connection that a `Hello` continues, or else a new one.
     fn sender_of(&mut self, hello: &Hello<'_>, resource: ResourceId) -> Option<PeerId> {
         let transport = self.shared.resource(resource).md.transport();
-        (hello.address.entries.iter()).find(|entry| entry.address.transport() == transport)?;
+        (hello.address.entries()).find(|(_, entry)| entry.address.transport() == transport)?;
         let known = match hello.to {
             Some(to) => (self.peers.at(to.index())).filter(|it| it.connection.link.own_id == to),
             None => self.peers.listed(hello.address.worker, hello.ordinal),

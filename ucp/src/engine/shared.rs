@@ -28,8 +28,8 @@ pub(crate) struct Shared {
     pub(crate) counters: Counters,
     pub(crate) context: Context,
     pub(crate) address: WorkerAddress,
-    /// One for each of the context's resources, until the worker is closed.
-    pub(crate) ifaces: Vec<uct::Iface>,
+    /// One for each of the context's resources on which it opened, until the worker is closed.
+    pub(crate) ifaces: Vec<Option<uct::Iface>>,
     pub(crate) peer_count: usize,
     pub(crate) default_level: Level,
     pub(crate) max_inject: usize,
@@ -57,12 +57,13 @@ impl Shared {
         options: &WorkerOptions,
     ) -> Result<Self, SetupError> {
         let (resources, settings) = (&context.0.resources, &context.0.settings);
-        let ifaces = resources.iter().map(|it| worker.open_iface(&it.md));
-        let ifaces = ifaces.collect::<Result<Vec<_>, _>>()?;
-        let entries = ifaces.iter().zip(resources).map(|(iface, resource)| Entry {
-            address: iface.address().clone(),
-            device: iface.md().device().name.as_bytes().into(),
-            auxiliary: resource.auxiliary,
+        let ifaces = context.open_ifaces(worker)?;
+        let entries = ifaces.iter().zip(resources).map(|(iface, resource)| {
+            Some(Entry {
+                address: iface.as_ref()?.address().clone(),
+                device: resource.md.device().name.as_bytes().into(),
+                auxiliary: resource.auxiliary,
+            })
         });
         Ok(Self {
             requests: Requests::new(options),
@@ -92,7 +93,7 @@ impl Shared {
     /// Forgets the deferred work, and gives up the interfaces.
     pub(super) fn close(&mut self) -> Vec<uct::Iface> {
         self.deferred = Deferred::default();
-        std::mem::take(&mut self.ifaces)
+        self.ifaces.drain(..).flatten().collect()
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -104,7 +105,7 @@ impl Shared {
     }
 
     pub(crate) fn resource_ids(&self) -> impl Iterator<Item = ResourceId> {
-        ResourceId::number(&self.ifaces).map(|(id, _)| id)
+        ResourceId::present(&self.ifaces).map(|(id, _)| id)
     }
 
     /// `id` must be one of this worker's.
@@ -114,7 +115,7 @@ impl Shared {
 
     /// `id` may come from a peer.
     pub(crate) fn iface(&self, id: ResourceId) -> Result<&uct::Iface> {
-        self.ifaces.get(id.index()).ok_or(Error::Closed)
+        (self.ifaces.get(id.index()).and_then(Option::as_ref)).ok_or(Error::Closed)
     }
 
     pub(crate) fn limits(&self) -> Limits {
@@ -127,7 +128,7 @@ impl Shared {
 
     pub(crate) fn expected_peers(&self) -> usize {
         let hinted = self.context.offer().provides.expected_peers;
-        (self.settings().num_eps.value()).unwrap_or(hinted.max(self.peer_count))
+        (self.settings().stated_peers()).unwrap_or(hinted.max(self.peer_count))
     }
 
     pub(crate) fn check_memory_type(&self, memory_type: MemoryType) -> Result<()> {

@@ -102,7 +102,7 @@ impl<'a> Hello<'a> {
         let is_sane = address.is_full()
             && WINDOWS.contains(&limits.window)
             && limits.max_unmatched > 0
-            && (pairs.iter()).all(|pair| pair.sender.index() < address.entries.len());
+            && (pairs.iter()).all(|pair| address.entry(pair.sender).is_some());
         let from = WireId::from_bits(state.from.get()).filter(|_| is_sane);
         Ok(Self {
             ordinal: ordinal.get(),

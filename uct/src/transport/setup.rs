@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use ucrux_config::Config;
+use ucrux_config::{Bytes, Config};
 
 use crate::{Error, SetupError};
 
@@ -70,4 +70,11 @@ impl Setup {
         let fallbacks = self.0.fallbacks.lock();
         fallbacks.unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// The `for_ucx` check of a segment size. UCX works with smaller segments than the protocol layer,
+/// which would leave such a transport out.
+#[doc(hidden)]
+pub fn check_ucx_segment(size: &Bytes) -> Result<(), &'static str> {
+    (size.0 >= 1024).then_some(()).ok_or("at least 1k")
 }

@@ -25,17 +25,16 @@ fn a_bad_setting_is_named() {
         ("DC_NUM_DCI", "0"),
         ("DC_TX_POLICY", "hw_dcs"),
         ("DC_FC_HARD_REQ_TIMEOUT", "auto"),
-        ("IB_SEG_SIZE", "1000"),
+        ("IB_SEG_SIZE", "100"),
         ("IB_GID_INDEX", "200"),
         ("IB_PKEY", "0x1234"),
-        ("BLOCK_POOL_MAX_REGIONS", "1"),
     ] {
-        refused(&dc.with(name, value), name.trim_end_matches("MAX_REGIONS"));
+        refused(&dc.with(name, value), name);
     }
-    refused(
-        &on_device("rc_mlx5").with("RC_FC_SOFT_THRESH", 0.2),
-        "FC_HARD_THRESH",
-    );
+    let no_region_left = dc
+        .with("BLOCK_POOL_MAX_REGIONS", 1)
+        .with("IB_SEG_SIZE", "64k");
+    refused(&no_region_left, "BLOCK_POOL_");
 }
 
 #[test]

@@ -37,7 +37,10 @@ impl Node {
     }
 
     pub(crate) fn with_options(target: &Target, options: &WorkerOptions) -> Self {
-        let context = Context::new(&target.context()).unwrap();
+        Self::on(Context::new(&target.context()).unwrap(), options)
+    }
+
+    pub(crate) fn on(context: Context, options: &WorkerOptions) -> Self {
         let worker = Worker::with_options(&context, options).unwrap();
         let ended = Log::new();
         let (failed, closed) = (ended.clone(), ended.clone());

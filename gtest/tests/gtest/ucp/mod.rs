@@ -13,6 +13,7 @@ mod protocol;
 mod resources;
 mod rma;
 mod scale;
+mod settings;
 mod stream;
 mod tag;
 

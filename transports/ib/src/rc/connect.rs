@@ -48,11 +48,6 @@ where
         config.read::<R>()?,
         config.read::<C>()?,
     );
-    if reliable.fc_enable && rc.fc_soft_thresh <= reliable.fc_hard_thresh {
-        let settings = [(C::GROUP, "FC_SOFT_THRESH"), (R::GROUP, "FC_HARD_THRESH")];
-        let rule = "the soft threshold must be above the hard one";
-        return Err(config.conflict(&settings, rule).into());
-    }
     Ok(((*ib).clone(), (*reliable).clone(), (*rc).clone()))
 }
 

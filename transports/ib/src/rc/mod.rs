@@ -127,7 +127,9 @@ impl<A: Adapter> Scheme for Rc<A> {
     }
 
     fn open(mut resources: Resources, settings: &RcSettings) -> Result<Self, SetupError> {
-        resources.flow = Flow::new(&resources.path, Some(settings.fc_soft_thresh));
+        let soft = Some(settings.fc_soft_thresh);
+        let soft = soft.filter(|&soft| soft > resources.path.reliable.fc_hard_thresh);
+        resources.flow = Flow::new(&resources.path, soft);
         let capacity = (settings.tx_cq_len as i32).min(resources.path.port.device.max_cqe);
         Ok(Self {
             endpoints: EndpointMap::default(),

@@ -10,6 +10,7 @@ use std::{
 use ucrux_config::{Config, Ternary};
 use ucrux_mlx5_sys::Mlx5dv;
 use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
+use ucrux_ucs::logging::warn_once;
 use ucrux_uct::{Device, Error, SetupError};
 
 use super::{Context, Port, check, failure};
@@ -104,7 +105,7 @@ pub(crate) fn discover(
             for (name, context) in library.open(|_| true) {
                 match context.and_then(|context| active_ports(&context)) {
                     Ok(ports) => names.extend(ports.iter().map(|port| format!("{name}:{port}"))),
-                    Err(error) => tracing::warn!(device = ?name, "left out: {error}"),
+                    Err(error) => warn_once(format_args!("{name:?} is left out: {error}")),
                 }
             }
         }

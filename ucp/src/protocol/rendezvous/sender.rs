@@ -51,11 +51,12 @@ impl Sender {
     /// The length from which `buffer` is sent by rendezvous.
     pub(crate) fn threshold(buffer: &Buffer, connection: &Connection, shared: &Shared) -> usize {
         let is_registered = |local| buffer.registration(&shared.context, local).is_some();
+        let is_unstated =
+            |local| (shared.settings().rndv_thresh.on(shared.resource(local))).is_none();
         let is_readable = buffer.is_on_device()
             || (buffer.len() >= READ_IN_PLACE_FROM
-                && shared.settings().rndv_thresh.value().is_none()
                 && (connection.serving_resource(MemoryType::Host, shared))
-                    .is_some_and(is_registered));
+                    .is_some_and(|local| is_unstated(local) && is_registered(local)));
         match is_readable {
             true => connection.rendezvous_from.min(READ_IN_PLACE_FROM),
             false => connection.rendezvous_from,

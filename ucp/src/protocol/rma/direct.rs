@@ -301,7 +301,7 @@ impl Direct {
         } else {
             ZCOPY_FROM
         };
-        let stated = shared.settings().zcopy_thresh.value().map(|size| size.0);
+        let stated = shared.settings().zcopy_thresh.0;
         let threshold = stated.unwrap_or(usual);
         let is_worth_it =
             self.layout == Layout::Cheapest && self.total.min(part.len()) >= threshold;
