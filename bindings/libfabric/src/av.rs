@@ -3,7 +3,8 @@
 
 use std::{
     cell::RefCell,
-    collections::BTreeSet,
+    cmp::Reverse,
+    collections::BinaryHeap,
     ffi::{c_char, c_int, c_void},
     mem::MaybeUninit,
     ptr,
@@ -23,7 +24,7 @@ use crate::{
 #[derive(Default)]
 pub(crate) struct AddressVector {
     pub(crate) names: RefCell<Vec<Option<Name>>>,
-    free: RefCell<BTreeSet<usize>>,
+    free: RefCell<BinaryHeap<Reverse<usize>>>,
 }
 
 impl Class for AddressVector {
@@ -33,11 +34,14 @@ impl Class for AddressVector {
 type This = Handle<AddressVector>;
 
 impl AddressVector {
-    fn insert(&self, domain: &Domain, name: Name) -> u64 {
-        let next = self.names.borrow().len();
-        let index = self.free.borrow_mut().pop_first().unwrap_or(next);
+    fn insert(&self, domain: &Domain, name: Name) -> Result<u64> {
+        let (next, mut free) = (self.names.borrow().len(), self.free.borrow_mut());
+        let index = free.peek().map_or(next, |it| it.0);
+        (self.names.borrow_mut()).try_reserve(usize::from(index == next))?;
+        (domain.endpoints.borrow().iter()).try_for_each(|it| it.reserve_entry(self, index))?;
+        free.pop();
         self.set(domain, index, Some(name));
-        index as u64
+        Ok(index as u64)
     }
 
     fn lookup(&self, address: u64) -> Result<Name> {
@@ -72,7 +76,7 @@ impl This {
     ) -> usize {
         let mut inserted = 0;
         for (index, name) in names.enumerate() {
-            let address = name.map(|name| self.state.insert(&self.domain, name));
+            let address = name.and_then(|name| self.state.insert(&self.domain, name));
             inserted += usize::from(address.is_ok());
             if let Some(out) = addresses.get_mut(index) {
                 out.write(address.unwrap_or(FI_ADDR_NOTAVAIL));
@@ -136,7 +140,7 @@ unsafe extern "C" fn insert(
     flags: u64,
     context: *mut c_int,
 ) -> c_int {
-    this.enter(|_| {
+    this.control(|_| {
         let statuses = statuses(flags, context)?;
         // SAFETY: `fi_av_insert` has `count` names, and room for as many of each result it wants.
         let (names, addresses, statuses) = unsafe {
@@ -148,7 +152,7 @@ unsafe extern "C" fn insert(
         };
         let names = names.iter().map(|it| Ok(Name::from_bytes(it)?));
         Ok(this.insert(names, addresses, statuses))
-    }) as c_int
+    })
 }
 
 unsafe extern "C" fn insertsvc(
@@ -159,13 +163,13 @@ unsafe extern "C" fn insertsvc(
     flags: u64,
     context: *mut c_int,
 ) -> c_int {
-    this.enter(|_| {
+    this.control(|_| {
         let status = statuses(flags, context)?;
         // SAFETY: `fi_av_insertsvc` has room for one of each result that it wants.
         let (address, status) = unsafe { (c::room(address, 1), c::room(status, 1)) };
         let name = info::resolve(node, service, 0).ok_or(Errno(libc::EADDRNOTAVAIL));
         Ok(this.insert([name].into_iter(), address, status))
-    }) as c_int
+    })
 }
 
 unsafe extern "C" fn remove(
@@ -174,26 +178,28 @@ unsafe extern "C" fn remove(
     count: usize,
     _flags: u64,
 ) -> c_int {
-    this.enter(|vector| {
+    this.control(|vector| {
         // SAFETY: `fi_av_remove` lists `count` addresses.
         let addresses = unsafe { c::array(addresses, count) }?;
         addresses.iter().try_for_each(|&address| {
             vector.lookup(address)?;
+            let mut free = vector.free.borrow_mut();
+            free.try_reserve(1)?;
+            free.push(Reverse(address as usize));
             vector.set(&this.domain, address as usize, None);
-            vector.free.borrow_mut().insert(address as usize);
             Ok(())
         })
-    }) as c_int
+    })
 }
 
 unsafe extern "C" fn lookup(this: &This, address: u64, out: *mut u8, len: &mut usize) -> c_int {
-    this.enter(|vector| {
+    this.control(|vector| {
         let name = vector.lookup(address)?.to_bytes();
         // SAFETY: `fi_av_lookup` has a buffer of `len` bytes.
         c::copy_out(&name, unsafe { c::room(out, *len) });
         *len = name.len();
         Ok(())
-    }) as c_int
+    })
 }
 
 unsafe extern "C" fn straddr(

@@ -54,8 +54,8 @@ impl<T> Deref for Closing<T> {
 }
 
 /// Gives C a new object, which it owns until [`Closing::free`].
-pub(crate) fn give<T>(out: Out<*mut T>, object: T) {
-    out.write(Box::into_raw(Box::new(object)));
+pub(crate) fn give<T>(out: Out<*mut T>, object: T) -> *const T {
+    *out.write(Box::into_raw(Box::new(object)))
 }
 
 /// # Safety

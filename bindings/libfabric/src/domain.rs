@@ -16,13 +16,15 @@ use crate::{
     counter, cq,
     endpoint::{self, Endpoint},
     error::{BUSY, INVALID, Result, ensure},
-    info::{Info, Request},
+    info::{DomainTraits, Info, Instances, Request},
     memory::{self, Regions},
     object::{AnyObject, Object, guard},
     poll,
     provider::Fabric,
     wait::Waiters,
 };
+
+pub(crate) static OPEN: Instances<DomainTraits> = Instances::new();
 
 pub(crate) struct Domain {
     pub(crate) context: ucp::Context,
@@ -33,8 +35,9 @@ pub(crate) struct Domain {
     pub(crate) regions: Regions,
     pub(crate) endpoints: RefCell<Vec<Rc<Endpoint>>>,
     pub(crate) waiters: Waiters,
-    /// `None` under `FI_THREAD_DOMAIN`, where the caller makes one call at a time.
-    lock: Option<Mutex<()>>,
+    lock: Mutex<()>,
+    /// False under `FI_THREAD_DOMAIN`, where only control calls take the lock.
+    locks_transfers: bool,
 }
 
 /// One call's use of a domain. It ends by waking the sleepers: the call may have brought what they
@@ -55,14 +58,19 @@ impl Domain {
     /// Runs `call` while no other thread is in the domain.
     #[inline(always)]
     pub(crate) fn locked<R>(&self, call: impl FnOnce() -> R) -> R {
-        let _held = self.lock.as_ref().map(ucrux_ucs::lock);
+        let _held = self.hold();
         call()
+    }
+
+    #[inline(always)]
+    fn hold(&self) -> Option<MutexGuard<'_, ()>> {
+        self.locks_transfers.then(|| ucrux_ucs::lock(&self.lock))
     }
 
     /// Whether a call needs no [`Turn`], as there is neither a lock nor a sleeper.
     #[inline(always)]
     pub(crate) fn is_undisturbed(&self) -> bool {
-        self.lock.is_none() && !self.waiters.any_armed.get()
+        !self.locks_transfers && !self.waiters.any_armed.get()
     }
 
     /// Keeps other threads out of the domain until the result is dropped.
@@ -70,7 +78,15 @@ impl Domain {
     pub(crate) fn take_turn(&self) -> Turn<'_> {
         Turn {
             waiters: &self.waiters,
-            _held: self.lock.as_ref().map(ucrux_ucs::lock),
+            _held: self.hold(),
+        }
+    }
+
+    /// The same for a control call, which any thread may make at every threading level.
+    pub(crate) fn take_control(&self) -> Turn<'_> {
+        Turn {
+            waiters: &self.waiters,
+            _held: Some(ucrux_ucs::lock(&self.lock)),
         }
     }
 
@@ -97,10 +113,10 @@ pub(crate) struct DomainHandle {
 }
 
 impl DomainHandle {
-    /// Runs `call` with the domain to itself.
+    /// Runs the control call `call` with the domain to itself.
     pub(crate) fn enter(&self, call: impl FnOnce(&Rc<Domain>) -> Result) -> c_int {
         guard(|| {
-            let _turn = self.state.take_turn();
+            let _turn = self.state.take_control();
             call(&self.state)
         }) as c_int
     }
@@ -138,7 +154,8 @@ pub(crate) extern "C" fn open(
             mr_mode: request.domain.mr_mode,
             endpoints: RefCell::default(),
             waiters: Waiters::default(),
-            lock: (request.domain.threading != FI_THREAD_DOMAIN).then(Mutex::default),
+            lock: Mutex::default(),
+            locks_transfers: request.domain.threading != FI_THREAD_DOMAIN,
         });
         let header = fid_domain {
             fid: fid::new(FI_CLASS_DOMAIN, context, &BASE),
@@ -150,7 +167,7 @@ pub(crate) extern "C" fn open(
             state,
             _fabric: Arc::clone(&fabric.users),
         };
-        c::give(out, handle);
+        OPEN.add(c::give(out, handle), request.domain_traits());
         Ok(())
     }) as c_int
 }
@@ -158,7 +175,10 @@ pub(crate) extern "C" fn open(
 extern "C" fn close(this: Closing<DomainHandle>) -> c_int {
     guard(|| {
         let state = &this.state;
-        ensure(state.locked(|| Rc::strong_count(state)) == 1, BUSY)?;
+        let turn = state.take_control();
+        ensure(Rc::strong_count(state) == 1, BUSY)?;
+        drop(turn);
+        OPEN.remove(&*this);
         this.free();
         Ok(())
     }) as c_int

@@ -133,7 +133,10 @@ unsafe extern "C" fn write(
         let mut events = lock(&this.events);
         ensure(events.len() < this.size, AGAIN)?;
         // SAFETY: `fi_eq_write` has an event of `len` bytes.
-        events.push_back((kind, unsafe { c::array(bytes, len) }?.to_vec()));
+        let (bytes, mut copy) = (unsafe { c::array(bytes, len) }?, Vec::new());
+        copy.try_reserve_exact(len).and(events.try_reserve(1))?;
+        copy.extend_from_slice(bytes);
+        events.push_back((kind, copy));
         this.wait_object.iter().for_each(Flag::raise);
         Ok(len)
     })
@@ -149,7 +152,7 @@ unsafe extern "C" fn sread(
 ) -> isize {
     guard(|| {
         let wait_object = this.wait_object.as_ref().ok_or(INVALID)?;
-        let deadline = Deadline::after(timeout);
+        let deadline = Deadline::after(timeout).or_signal();
         // SAFETY: `fi_eq_sread` has a buffer of `len` bytes.
         let out = unsafe { c::room(out, len) };
         loop {

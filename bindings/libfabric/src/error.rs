@@ -1,5 +1,7 @@
 //! libfabric's error numbers.
 
+use std::collections::TryReserveError;
+
 use ucrux::ucp::{Error, Rejected, SetupError};
 
 use crate::abi::{FI_EOPBADSTATE, FI_EOTHER, FI_ETRUNC};
@@ -66,6 +68,12 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         let known = NUMBERS.iter().find(|&&(it, _)| it == error);
         Self(known.map_or(FI_EOTHER, |&(_, number)| number))
+    }
+}
+
+impl From<TryReserveError> for Errno {
+    fn from(_: TryReserveError) -> Self {
+        Error::OutOfMemory.into()
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     collections::BTreeMap,
     ffi::{c_int, c_void},
     ptr::NonNull,
-    rc::Rc,
+    rc::{Rc, Weak},
 };
 
 use ucrux::ucp::{self, Access, Buffer, Error, Memory, RegionOptions};
@@ -83,13 +83,13 @@ impl Regions {
 }
 
 /// A memory region, whose address is its descriptor.
+#[repr(C)]
 pub(crate) struct Region {
+    /// It comes first, so that a descriptor is also a list of itself. Open MPI's `MPI_Mrecv` passes
+    /// the one for the other.
+    descriptor: Desc,
     /// Host memory that peers have access to. Other host memory needs no registration.
     _exposed: Option<ucp::Region>,
-}
-
-fn descriptor(region: &Rc<Region>) -> Desc {
-    Rc::as_ptr(region).cast_mut().cast()
 }
 
 impl Class for Region {
@@ -98,8 +98,8 @@ impl Class for Region {
     /// The caller may free device memory next, so no copy may be using it.
     fn detach(this: &Rc<Self>, domain: &Domain) -> Result {
         let mut regions = domain.regions.0.borrow_mut();
-        if let Some(Err(region)) = regions.remove(&descriptor(this)).map(ucp::Region::revoke) {
-            regions.insert(descriptor(this), region);
+        if let Some(Err(region)) = regions.remove(&this.descriptor).map(ucp::Region::revoke) {
+            regions.insert(this.descriptor, region);
             return Err(BUSY);
         }
         Ok(())
@@ -194,12 +194,13 @@ unsafe extern "C" fn regattr(
         let mut registered = unsafe { register(domain, &attr) }?;
         let key = (registered.as_ref()).map_or(attr.requested_key, ucp::Region::id);
         let on_device = registered.take_if(|_| attr.iface != FI_HMEM_SYSTEM);
-        let region = Rc::new(Region {
+        let region = Rc::new_cyclic(|this: &Weak<Region>| Region {
+            descriptor: this.as_ptr().cast_mut().cast(),
             _exposed: registered,
         });
         let header = fid_mr {
             fid: fid::new(FI_CLASS_MR, attr.context, &BASE),
-            mem_desc: descriptor(&region),
+            mem_desc: region.descriptor,
             key,
         };
         (domain.regions.0.borrow_mut()).extend(on_device.map(|it| (header.mem_desc, it)));

@@ -91,6 +91,14 @@ impl<T: Class> Handle<T> {
         )
     }
 
+    /// The same for a control call.
+    pub(crate) fn control<S: Success>(&self, call: impl FnOnce(&T) -> Result<S>) -> c_int {
+        guard(|| {
+            let _turn = self.domain.take_control();
+            call(&self.state)
+        }) as c_int
+    }
+
     #[inline(never)]
     fn in_turn<R>(&self, call: impl FnOnce(&T) -> R) -> R {
         let _turn = self.domain.take_turn();
@@ -109,7 +117,7 @@ impl<T: Class> Handle<T> {
         // Cloning the `Rc` instead would touch its count outside the lock.
         let domain = unsafe { &*Rc::as_ptr(&this.domain) };
         guard(|| {
-            let _turn = domain.take_turn();
+            let _turn = domain.take_control();
             T::detach(&this.state, domain)?;
             ensure(Rc::strong_count(&this.state) == 1, BUSY)?;
             this.free();

@@ -12,7 +12,7 @@ use crate::{
     c::{self, Closing, Out},
     domain, eq,
     error::{BUSY, INVALID, NO_MATCH, ensure},
-    info,
+    info::{self, Instances},
     object::{AnyObject, Object, guard},
 };
 
@@ -57,6 +57,8 @@ extern "C" fn fi_prov_ini() -> *mut fi_provider {
     DESCRIPTION.0.get()
 }
 
+pub(crate) static OPEN: Instances<()> = Instances::new();
+
 #[repr(C)]
 pub(crate) struct Fabric {
     pub(crate) header: fid_fabric,
@@ -90,13 +92,18 @@ unsafe extern "C" fn open(
             api_version: attr.api_version,
         };
         let users = Arc::default();
-        c::give(out, Fabric { header, users });
+        OPEN.add(c::give(out, Fabric { header, users }), ());
         Ok(())
     }) as c_int
 }
 
 extern "C" fn close(fabric: Closing<Fabric>) -> c_int {
-    guard(|| ensure(Arc::strong_count(&fabric.users) == 1, BUSY).map(|()| fabric.free())) as c_int
+    guard(|| {
+        ensure(Arc::strong_count(&fabric.users) == 1, BUSY)?;
+        OPEN.remove(&*fabric);
+        fabric.free();
+        Ok(())
+    }) as c_int
 }
 
 unsafe extern "C" fn trywait(_: &Fabric, objects: *const AnyObject, count: c_int) -> c_int {

@@ -52,28 +52,40 @@ impl AsFd for Flag {
 }
 
 /// When a blocking call gives up.
-pub(crate) struct Deadline(Option<Instant>);
+pub(crate) struct Deadline {
+    time: Option<Instant>,
+    ends_at_signal: bool,
+}
 
 impl Deadline {
     /// A negative timeout is none.
     pub(crate) fn after(milliseconds: c_int) -> Self {
         let timeout = milliseconds.try_into().map(Duration::from_millis);
-        Self(timeout.ok().map(|it| Instant::now() + it))
+        Self {
+            time: timeout.ok().map(|it| Instant::now() + it),
+            ends_at_signal: false,
+        }
+    }
+
+    /// Also gives up when a signal interrupts the sleep, as a queue's reader must.
+    pub(crate) fn or_signal(mut self) -> Self {
+        self.ends_at_signal = true;
+        self
     }
 
     /// Sleeps until `descriptor` is readable, or for a while. Returns false once time is up.
     pub(crate) fn sleep_on(&self, descriptor: impl AsFd) -> bool {
         let left = self
-            .0
+            .time
             .map(|it| it.saturating_duration_since(Instant::now()));
         let time = left.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP);
         let timeout = Timespec::try_from(time).expect("a short time");
-        // An interrupted sleep is only a short one.
-        let _ = poll(
+        let slept = poll(
             &mut [PollFd::new(&descriptor, PollFlags::IN)],
             Some(&timeout),
         );
-        !time.is_zero()
+        let is_interrupted = self.ends_at_signal && slept == Err(rustix::io::Errno::INTR);
+        !time.is_zero() && !is_interrupted
     }
 }
 
@@ -171,7 +183,7 @@ impl Waiter {
             }
             let has_time = match armed {
                 Ok(()) => deadline.sleep_on(self),
-                Err(_) => deadline.0.is_none_or(|it| Instant::now() < it),
+                Err(_) => deadline.time.is_none_or(|it| Instant::now() < it),
             };
             if !has_time {
                 return false;

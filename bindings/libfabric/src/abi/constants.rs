@@ -112,5 +112,6 @@ ucrux_rdma_core_sys::c_constants! {
         FI_ETRUNC = 265,
         FI_ENOKEY = 266,
         FI_ENOAV = 267,
+        FI_EOVERRUN = 268,
     }
 }

@@ -45,4 +45,8 @@ tables! {
         write writev writemsg inject readwrite readwritev readwritemsg compwrite compwritev
         compwritemsg writevalid readwritevalid compwritevalid
     }
+    fi_ops_collective {
+        barrier broadcast alltoall allreduce allgather reduce_scatter reduce scatter gather msg
+        barrier2
+    }
 }

@@ -171,7 +171,7 @@ ucrux_rdma_core_sys::c_types! {
         rma: *const fi_ops_rma,
         tagged: *const fi_ops_tagged,
         atomic: *const fi_ops_atomic,
-        collective: *const c_void,
+        collective: *const fi_ops_collective,
     }
 
     struct fi_av_attr {

@@ -3,7 +3,7 @@
 mod slots;
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::VecDeque,
     mem::MaybeUninit,
     rc::Rc,
@@ -31,18 +31,30 @@ pub(crate) struct Entry {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Failure {
-    /// `None` for a peek that found nothing.
-    pub(crate) cause: Option<Error>,
-    /// How many bytes of a truncated message were dropped.
-    pub(crate) overflow: usize,
+pub(crate) enum Failure {
+    /// With how many bytes of a truncated message were dropped.
+    Error(Error, usize),
+    /// A peek found nothing.
+    NoMessage,
+    /// The queue had no memory for a completion.
+    Overrun,
 }
 
 impl Failure {
     /// Its `err` and `prov_errno`.
     fn numbers(self) -> (i32, i32) {
-        let of = |cause| (Errno::from(cause).0, error::provider_number(cause));
-        self.cause.map_or((libc::ENOMSG, 0), of)
+        match self {
+            Self::Error(cause, _) => (Errno::from(cause).0, error::provider_number(cause)),
+            Self::NoMessage => (libc::ENOMSG, 0),
+            Self::Overrun => (FI_EOVERRUN, error::provider_number(Error::OutOfMemory)),
+        }
+    }
+
+    fn overflow(self) -> usize {
+        match self {
+            Self::Error(_, overflow) => overflow,
+            _ => 0,
+        }
     }
 }
 
@@ -76,9 +88,9 @@ impl Entry {
             entry.tagged.flags &= !FI_MULTI_RECV;
         }
         if let Err(error) = completion.result {
-            let (cause, overflow) = (Some(error), entry.tagged.len.saturating_sub(completion.len));
+            let overflow = entry.tagged.len.saturating_sub(completion.len);
             entry.tagged.len -= overflow;
-            entry.failure = Some(Failure { cause, overflow });
+            entry.failure = Some(Failure::Error(error, overflow));
         }
         entry
     }
@@ -97,13 +109,18 @@ impl Entry {
     }
 }
 
-/// Operations are refused while `size` completions are unread. Accepted ones complete regardless.
+/// Transmits are refused while `size` completions are unread. Accepted ones complete regardless.
 pub(crate) struct CompletionQueue {
-    /// All are older than the receipts.
+    /// All are older than the receipts. It always has memory for one.
     entries: RefCell<VecDeque<Entry>>,
     /// Tagged receives that need no counting and no source. ucp puts them here without a callback.
     receipts: ucp::CompletionQueue,
     size: usize,
+    /// How many completions may be unread before a new operation needs a closer look: the size, or
+    /// what there is memory for.
+    room: Cell<usize>,
+    /// Set from the loss of a completion until the entries have run out and that is reported.
+    is_overrun: Cell<bool>,
     /// The length of the format, in words.
     words: usize,
     waiter: Option<Rc<Waiter>>,
@@ -121,7 +138,16 @@ impl CompletionQueue {
         if !self.receipts.is_empty() {
             self.enter_receipts();
         }
-        self.entries.borrow_mut().push_back(entry);
+        self.enter(entry);
+    }
+
+    #[inline(always)]
+    fn enter(&self, entry: Entry) {
+        let mut entries = self.entries.borrow_mut();
+        match entries.len() < entries.capacity() || entries.try_reserve(1).is_ok() {
+            true => entries.push_back(entry),
+            false => self.is_overrun.set(true),
+        }
     }
 
     #[inline(always)]
@@ -138,7 +164,9 @@ impl CompletionQueue {
     /// Turns the receipts so far into entries.
     #[inline(never)]
     pub(crate) fn enter_receipts(&self) {
-        (self.entries.borrow_mut()).extend(std::iter::from_fn(|| self.pop_receipt()));
+        while let Some(entry) = self.pop_receipt() {
+            self.enter(entry);
+        }
     }
 
     pub(crate) fn discard_receipts(&self) {
@@ -155,9 +183,23 @@ impl CompletionQueue {
         self.len() == 0
     }
 
+    /// Whether it takes a new operation with these completion flags.
     #[inline(always)]
-    pub(crate) fn ensure_room(&self) -> Result {
-        ensure(self.len() < self.size, AGAIN)
+    pub(crate) fn ensure_room(&self, flags: u64) -> Result {
+        match self.len() < self.room.get() {
+            true => Ok(()),
+            false => self.make_room(flags),
+        }
+    }
+
+    /// A receive may be posted by a caller that is reading this queue, and so cannot empty it.
+    #[cold]
+    fn make_room(&self, flags: u64) -> Result {
+        ensure(self.len() < self.size || flags & FI_RECV != 0, AGAIN)?;
+        let mut entries = self.entries.borrow_mut();
+        entries.try_reserve(self.receipts.len() + 1)?;
+        self.room.set(self.size.min(entries.capacity()));
+        Ok(())
     }
 
     fn has_news(&self) -> bool {
@@ -210,10 +252,8 @@ impl CompletionQueue {
         out: &mut [MaybeUninit<u64>],
         sources: &mut [MaybeUninit<u64>],
     ) -> Result<usize> {
-        if !self.receipts.is_empty() {
-            self.enter_receipts();
-        }
         let mut entries = self.entries.borrow_mut();
+        self.refill(&mut entries);
         let first = entries.front().ok_or(AGAIN)?;
         ensure(first.failure.is_none(), Errno(FI_EAVAIL))?;
         let (mut count, mut out) = (0, out);
@@ -225,17 +265,36 @@ impl CompletionQueue {
                 source.write(entry.source);
             }
             count += 1;
+            self.refill(&mut entries);
         }
         Ok(count)
     }
 
+    /// Once `entries` has run out, gives it what is to be read next. That takes no new memory.
+    #[inline(always)]
+    fn refill(&self, entries: &mut VecDeque<Entry>) {
+        if !entries.is_empty() {
+            return;
+        }
+        if self.is_overrun.take() {
+            let mut entry = Entry::new(0, 0, None);
+            entry.failure = Some(Failure::Overrun);
+            entries.push_back(entry);
+        } else if let Some(entry) = self.pop_receipt() {
+            entries.push_back(entry);
+        }
+    }
+
     fn take_failure(&self) -> Result<(Entry, Failure)> {
-        self.enter_receipts();
+        if (self.entries.borrow().front()).is_none_or(|it| it.failure.is_none()) {
+            self.enter_receipts();
+        }
         let mut entries = self.entries.borrow_mut();
         let mut failures = entries.iter().enumerate();
         let found = failures.find_map(|(index, it)| Some((index, *it, it.failure?)));
         let (index, entry, failure) = found.ok_or(AGAIN)?;
         entries.remove(index);
+        self.refill(&mut entries);
         Ok((entry, failure))
     }
 }

@@ -3,6 +3,7 @@
 
 use std::{
     cell::RefCell,
+    collections::VecDeque,
     ffi::{c_char, c_int, c_void},
     mem::MaybeUninit,
     os::fd::AsFd,
@@ -58,9 +59,11 @@ pub(crate) extern "C" fn open(
             _ => return Err(NOT_OFFERED),
         };
         let queue = CompletionQueue {
-            entries: RefCell::default(),
+            entries: RefCell::new(VecDeque::with_capacity(1)),
             receipts: ucp::CompletionQueue::new(usize::MAX),
             size: or(attr.size, QUEUE_SIZE),
+            room: 0.into(),
+            is_overrun: false.into(),
             words: entry_size / 8,
             waiter: Waiter::new(domain, attr.wait_obj)?,
             is_signaled: false.into(),
@@ -104,7 +107,7 @@ unsafe extern "C" fn readerr(this: &This, out: *mut fi_cq_err_entry, _flags: u64
         // in all, with `err_data_size`, which the caller sets, from 1.5, and a source from 1.20.
         unsafe {
             out.cast::<fi_cq_tagged_entry>().write(entry.tagged);
-            (*out).olen = failure.overflow;
+            (*out).olen = failure.overflow();
             ((*out).err, (*out).prov_errno) = failure.numbers();
             if api < version(1, 5) || (&raw mut (*out).err_data_size).replace(0) == 0 {
                 (*out).err_data = ptr::null_mut();
@@ -142,7 +145,7 @@ unsafe extern "C" fn sreadfrom(
         // SAFETY: `fi_cq_sreadfrom` has room for `count` entries, and for as many sources.
         let (out, sources) = unsafe { (c::room(out, count * queue.words), c::room(from, count)) };
         let waiter = queue.waiter.as_ref().ok_or(INVALID)?;
-        let deadline = Deadline::after(timeout);
+        let deadline = Deadline::after(timeout).or_signal();
         while waiter.block(domain, &deadline, || queue.has_news()) {
             match domain.locked(|| (queue.take_signal(), queue.take(out, sources))) {
                 // Another thread was quicker.

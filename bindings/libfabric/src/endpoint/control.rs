@@ -3,7 +3,6 @@
 
 use std::{
     ffi::{c_int, c_void},
-    ptr,
     rc::Rc,
 };
 
@@ -19,8 +18,10 @@ use crate::{
 
 /// The provider's own option, a `bool`: the setting `USE_DEVICE_RDMA`.
 const OPT_USE_DEVICE_RDMA: c_int = -(0x0c7 << 16);
-/// The version of the API from which that option exists.
-const OPT_USE_DEVICE_RDMA_SINCE: u32 = version(1, 18);
+/// A `bool` that the headers have from release 1.18.
+const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
+/// The version of the API from which those two options exist.
+const DEVICE_OPTIONS_SINCE: u32 = version(1, 18);
 
 const BASE: fi_ops = fi_ops {
     close: This::close as Slot,
@@ -58,7 +59,7 @@ pub(crate) extern "C" fn open(
             rma: &rma::OPS,
             tagged: &message::TAGGED,
             atomic: &atomic::OPS,
-            collective: ptr::null(),
+            collective: &fi_ops_collective::UNSUPPORTED,
         };
         domain.endpoints.borrow_mut().push(Rc::clone(&endpoint));
         This::open(out, header, domain, endpoint);
@@ -67,7 +68,7 @@ pub(crate) extern "C" fn open(
 }
 
 extern "C" fn bind(this: &This, other: AnyObject, flags: u64) -> c_int {
-    this.enter(|endpoint| {
+    this.control(|endpoint| {
         ensure(endpoint.routes.get().is_none(), Errno(FI_EOPBADSTATE))?;
         let (mut bindings, domain) = (endpoint.bindings.borrow_mut(), &this.domain);
         match other.get().ok_or(INVALID)? {
@@ -79,11 +80,11 @@ extern "C" fn bind(this: &This, other: AnyObject, flags: u64) -> c_int {
             }
             Object::Events(_) => Ok(()),
         }
-    }) as c_int
+    })
 }
 
 unsafe extern "C" fn control(this: &This, command: c_int, argument: *mut u64) -> c_int {
-    this.enter(|endpoint| match command {
+    this.control(|endpoint| match command {
         FI_ENABLE => endpoint.enable(),
         FI_GETOPSFLAG | FI_SETOPSFLAG => {
             // SAFETY: the argument of these two commands is a word of flags.
@@ -107,7 +108,7 @@ unsafe extern "C" fn control(this: &This, command: c_int, argument: *mut u64) ->
         #[cfg(feature = "testing")]
         crate::testing::PANIC => panic!("a test asked for this panic"),
         _ => Err(NOT_OFFERED),
-    }) as c_int
+    })
 }
 
 extern "C" fn cancel(this: &This, context: u64) -> isize {
@@ -131,25 +132,28 @@ unsafe fn answer(value: &[u8], out: *mut u8, len: &mut usize) -> Result {
 }
 
 unsafe extern "C" fn getname(this: &This, out: *mut u8, len: &mut usize) -> c_int {
-    this.enter(|endpoint| {
+    this.control(|endpoint| {
         let address = endpoint.worker.compact_address()?;
         // SAFETY: `fi_getname` has a buffer of `len` bytes.
         unsafe { answer(address.as_bytes(), out, len) }
-    }) as c_int
+    })
 }
 
 enum Setting {
     MinMultiRecv,
     UseDeviceRdma,
+    CudaApiPermitted,
 }
 
 impl Setting {
     /// The option, if the caller's version of the API has it.
     fn find(domain: &Domain, level: c_int, name: c_int) -> Result<Self> {
+        let is_recent = domain.api >= DEVICE_OPTIONS_SINCE;
         match (level, name) {
             (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV) => Ok(Self::MinMultiRecv),
-            (FI_OPT_ENDPOINT, OPT_USE_DEVICE_RDMA) if domain.api >= OPT_USE_DEVICE_RDMA_SINCE => {
-                Ok(Self::UseDeviceRdma)
+            (FI_OPT_ENDPOINT, OPT_USE_DEVICE_RDMA) if is_recent => Ok(Self::UseDeviceRdma),
+            (FI_OPT_ENDPOINT, FI_OPT_CUDA_API_PERMITTED) if is_recent && domain.has_hmem => {
+                Ok(Self::CudaApiPermitted)
             }
             _ => Err(Errno(libc::ENOPROTOOPT)),
         }
@@ -163,14 +167,15 @@ unsafe extern "C" fn getopt(
     out: *mut u8,
     len: &mut usize,
 ) -> c_int {
-    this.enter(|endpoint| {
+    this.control(|endpoint| {
         let value: &[u8] = match Setting::find(&this.domain, level, name)? {
             Setting::MinMultiRecv => &endpoint.min_multi_recv.get().to_ne_bytes(),
             Setting::UseDeviceRdma => &[endpoint.worker.uses_device_rdma().into()],
+            Setting::CudaApiPermitted => &[true.into()],
         };
         // SAFETY: `fi_getopt` has a buffer of `len` bytes.
         unsafe { answer(value, out, len) }
-    }) as c_int
+    })
 }
 
 unsafe extern "C" fn setopt(
@@ -180,7 +185,7 @@ unsafe extern "C" fn setopt(
     value: *const u8,
     len: usize,
 ) -> c_int {
-    this.enter(|endpoint| {
+    this.control(|endpoint| {
         // SAFETY: `fi_setopt` has a value of `len` bytes.
         let value = unsafe { c::array(value, len) }?;
         match (Setting::find(&this.domain, level, name)?, value) {
@@ -191,8 +196,10 @@ unsafe extern "C" fn setopt(
             (Setting::UseDeviceRdma, &[value]) => {
                 endpoint.worker.set_use_device_rdma(value != 0)?
             }
-            (Setting::UseDeviceRdma, _) => return Err(INVALID),
+            // Device bytes that no card moves are copied by the driver.
+            (Setting::CudaApiPermitted, &[value]) => ensure(value != 0, Errno(libc::EOPNOTSUPP))?,
+            (Setting::UseDeviceRdma | Setting::CudaApiPermitted, _) => return Err(INVALID),
         }
         Ok(())
-    }) as c_int
+    })
 }

@@ -32,7 +32,7 @@ use crate::{
     av::AddressVector,
     domain::Domain,
     error::{Errno, NO_MATCH, Result, ensure},
-    info::{QUEUE_SIZE, Request, or},
+    info::{Request, or},
     name::Name,
     object::{Class, Handle},
 };
@@ -68,8 +68,8 @@ impl Endpoint {
         ensure(request.tx.inject_size <= max_inject, NO_MATCH)?;
         ensure(domain.has_hmem || !request.has_hmem(), NO_MATCH)?;
         let mut options = WorkerOptions::default();
-        options.send_queue = or(request.tx.size, QUEUE_SIZE).min(options.send_queue);
-        options.receive_queue = or(request.rx.size, QUEUE_SIZE);
+        options.send_queue = or(request.tx.size, usize::MAX).min(options.send_queue);
+        options.receive_queue = or(request.rx.size, options.receive_queue);
         let worker = Worker::with_options(&domain.context, &options)?;
         domain.waiters.watch(&worker)?;
         let peers = Rc::default();
@@ -100,11 +100,25 @@ impl Endpoint {
         let vector = self.vector.get().ok_or(Errno(FI_ENOAV))?;
         let sources = (self.caps & FI_SOURCE != 0).then(|| Rc::clone(&self.peers));
         let routes = Routes::new(&self.bindings.borrow(), self.caps, &sources)?;
+        let names = vector.names.borrow();
+        self.peers.reserve(names.len(), names.len())?;
         rma::report_remote_writes(&self.worker, self.routes.get_or_init(|| routes));
-        for (index, name) in vector.names.borrow().iter().enumerate() {
+        for (index, name) in names.iter().enumerate() {
             self.peers.set(&self.worker, index, name.as_ref());
         }
         Ok(())
+    }
+
+    fn follows(&self, vector: &AddressVector) -> bool {
+        self.vector.get().is_some_and(|it| ptr::eq(&**it, vector)) && self.routes.get().is_some()
+    }
+
+    /// Makes room for an entry at `index` of `vector`.
+    pub(crate) fn reserve_entry(&self, vector: &AddressVector, index: usize) -> Result {
+        match self.follows(vector) {
+            true => self.peers.reserve(index + 1, 1),
+            false => Ok(()),
+        }
     }
 
     pub(crate) fn on_entry_changed(
@@ -113,8 +127,7 @@ impl Endpoint {
         index: usize,
         name: Option<&Name>,
     ) {
-        let is_ours = self.vector.get().is_some_and(|it| ptr::eq(&**it, vector));
-        if is_ours && self.routes.get().is_some() {
+        if self.follows(vector) {
             self.peers.set(&self.worker, index, name);
         }
     }
@@ -142,14 +155,15 @@ impl Endpoint {
 fn listen(worker: &Worker, address: SocketAddr, peers: &Rc<Peers>) -> Result<Listener> {
     let known = Rc::clone(peers);
     worker.set_am_handler(peers::INTRODUCTION, move |name| {
-        if name.len() == Name::LEN {
-            (known.clients.borrow_mut()).insert(name.to_vec(), name.source());
+        if let Ok(bytes) = name[..].try_into() {
+            known.on_introduction(bytes, &name.endpoint());
         }
     });
     let peers = Rc::clone(peers);
-    let accept = move |request: ucp::ConnectionRequest| match request.accept() {
-        Ok(endpoint) => peers.keep(endpoint),
-        Err(error) => tracing::warn!("cannot accept a peer: {error}"),
+    let accept = move |request| {
+        if let Err(error) = peers.accept(request) {
+            tracing::warn!("cannot accept a peer: {error}");
+        }
     };
     Ok(worker.listen(address, &ListenerOptions::default(), accept)?)
 }

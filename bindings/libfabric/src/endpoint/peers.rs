@@ -2,7 +2,8 @@
 
 use std::{
     cell::{Cell, Ref, RefCell},
-    collections::HashMap,
+    collections::{HashMap, TryReserveError},
+    mem,
 };
 
 use ucrux::ucp::{
@@ -92,15 +93,25 @@ enum Entry {
     Peer(Peer),
 }
 
+impl Entry {
+    fn peer(&self) -> Option<PeerId> {
+        match self {
+            Self::Peer(peer) => Some(peer.link.peer()),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Peers {
     entries: RefCell<Vec<Entry>>,
-    addresses: RefCell<HashMap<PeerId, u64>>,
+    /// One entry that leads to each peer, and how many do.
+    addresses: RefCell<HashMap<PeerId, (u64, usize)>>,
     /// A connection runs both ways, so it outlives its entry: the peer may still send on it.
     owned: RefCell<HashMap<PeerId, ucp::Endpoint>>,
     /// The listener's clients, by name. Connecting to one would make a second connection, which
     /// the client's directed receives do not match.
-    pub(super) clients: RefCell<HashMap<Vec<u8>, PeerId>>,
+    clients: RefCell<HashMap<[u8; Name::LEN], PeerId>>,
 }
 
 impl Peers {
@@ -131,27 +142,35 @@ impl Peers {
     }
 
     pub(super) fn address_of(&self, peer: PeerId) -> u64 {
-        *self
-            .addresses
-            .borrow()
-            .get(&peer)
-            .unwrap_or(&FI_ADDR_NOTAVAIL)
+        let addresses = self.addresses.borrow();
+        addresses.get(&peer).map_or(FI_ADDR_NOTAVAIL, |it| it.0)
     }
 
-    /// Follows a change of the address vector.
+    /// Makes room for `count` more peers, in an address vector of `len` entries.
+    pub(super) fn reserve(&self, len: usize, count: usize) -> Result {
+        let mut entries = self.entries.borrow_mut();
+        let missing = len.saturating_sub(entries.len());
+        entries.try_reserve(missing)?;
+        self.addresses.borrow_mut().try_reserve(count)?;
+        Ok(self.reserve_connections(count)?)
+    }
+
+    /// Follows a change of the address vector. A new entry must have been [reserved](Self::reserve).
     pub(super) fn set(&self, worker: &Worker, index: usize, name: Option<&Name>) {
         let entry = name.map_or(Entry::Vacant, |name| self.entry_for(worker, name));
         let (mut entries, mut addresses) = (self.entries.borrow_mut(), self.addresses.borrow_mut());
         if entries.len() <= index {
             entries.resize_with(index + 1, || Entry::Vacant);
         }
-        if let Entry::Peer(old) = &entries[index] {
-            addresses.remove(&old.link.peer());
+        if let Some(new) = entry.peer() {
+            addresses.entry(new).or_insert((index as u64, 0)).1 += 1;
         }
-        if let Entry::Peer(new) = &entry {
-            addresses.insert(new.link.peer(), index as u64);
+        if let Some(old) = mem::replace(&mut entries[index], entry).peer()
+            && let Some((_, count @ 2..)) = addresses.remove(&old)
+            && let Some(other) = entries.iter().position(|it| it.peer() == Some(old))
+        {
+            addresses.insert(old, (other as u64, count - 1));
         }
-        entries[index] = entry;
     }
 
     fn entry_for(&self, worker: &Worker, name: &Name) -> Entry {
@@ -187,8 +206,26 @@ impl Peers {
         Ok(link)
     }
 
+    /// Takes a client of the listener, or rejects it.
+    pub(super) fn accept(&self, request: ucp::ConnectionRequest) -> ucp::Result<(), SetupError> {
+        self.reserve_connections(1).or(Err(Error::OutOfMemory))?;
+        request.accept().map(|endpoint| self.keep(endpoint))
+    }
+
+    pub(super) fn on_introduction(&self, name: [u8; Name::LEN], client: &EndpointRef) {
+        let mut clients = self.clients.borrow_mut();
+        match clients.try_reserve(1) {
+            Ok(()) => drop(clients.insert(name, client.peer())),
+            Err(_) => client.abort(),
+        }
+    }
+
     /// Keeps a connection open until it ends by itself, or the endpoint is closed.
-    pub(super) fn keep(&self, endpoint: ucp::Endpoint) {
+    fn keep(&self, endpoint: ucp::Endpoint) {
+        (self.owned.borrow_mut().entry(endpoint.peer())).or_insert(endpoint);
+    }
+
+    fn reserve_connections(&self, count: usize) -> std::result::Result<(), TryReserveError> {
         let mut owned = self.owned.borrow_mut();
         if owned.len() == owned.capacity() {
             let addresses = self.addresses.borrow();
@@ -196,6 +233,6 @@ impl Peers {
             owned.retain(|peer, it| is_live(it.state()) || addresses.contains_key(peer));
             (self.clients.borrow_mut()).retain(|_, peer| owned.contains_key(peer));
         }
-        owned.entry(endpoint.peer()).or_insert(endpoint);
+        owned.try_reserve(count)
     }
 }

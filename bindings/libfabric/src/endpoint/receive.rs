@@ -83,6 +83,9 @@ impl Endpoint {
             Ok(source) => source,
             Err(error) => return route.refuse(call.context, error),
         };
+        if call.flags & FI_CLAIM != 0 {
+            self.claims.borrow_mut().try_reserve(1)?;
+        }
         self.worker.progress();
         let selector = Selector::masked(tag, !ignore).source(source);
         let message = match call.flags & (FI_CLAIM | FI_DISCARD) {
@@ -103,10 +106,7 @@ impl Endpoint {
                 return route.refuse(call.context, cause);
             }
             entry.tagged.tag = tag;
-            entry.failure = Some(Failure {
-                cause: None,
-                overflow: 0,
-            });
+            entry.failure = Some(Failure::NoMessage);
         }
         route.push(entry);
         Ok(())

@@ -50,9 +50,9 @@ impl Bindings {
         Ok(())
     }
 
-    /// Remote accesses are counted only under `FI_RMA_EVENT`, which is not offered.
+    /// Counting remote accesses needs `FI_RMA_EVENT`, which is not offered.
     pub(super) fn add_counter(&mut self, counter: &Rc<Counter>, flags: u64) -> Result {
-        let known = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        let known = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
         ensure(flags & !known == 0, Errno(FI_EBADFLAGS))?;
         ensure(self.counters.iter().all(|(it, _)| it & flags == 0), INVALID)?;
         self.counters.push((flags, Rc::clone(counter)));
@@ -82,7 +82,7 @@ impl Reporter {
         let queue = self.queue.as_ref().ok_or(Errno(FI_ENOCQ))?;
         let is_loud = (flags | self.implied) & FI_COMPLETION != 0;
         if is_loud {
-            queue.ensure_room()?;
+            queue.ensure_room(self.flags)?;
         }
         Ok(is_loud)
     }
@@ -138,10 +138,7 @@ impl Reporter {
     #[cold]
     fn fail(&self, context: u64, error: Error) {
         let mut entry = self.entry(context, None);
-        entry.failure = Some(Failure {
-            cause: Some(error),
-            overflow: 0,
-        });
+        entry.failure = Some(Failure::Error(error, 0));
         self.count(false);
         self.push(entry);
     }

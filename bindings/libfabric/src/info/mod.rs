@@ -1,20 +1,22 @@
 //! What the provider offers, and how that is fitted to a caller's hints.
 
+mod instances;
 mod read;
 
 use std::ffi::c_int;
 
+pub(crate) use instances::Instances;
 pub(crate) use read::Info;
 use ucrux::ucp::{self, SetupError};
 
 use crate::{
     abi::*,
     c::{Out, Text, allocate},
-    device,
+    device, domain,
     error::{Errno, NO_MATCH, Result, ensure},
     name::Name,
     object::guard,
-    provider::NAME,
+    provider::{self, NAME},
 };
 
 const MESSAGES: u64 = FI_MSG | FI_TAGGED;
@@ -33,7 +35,7 @@ const LEVELS: u64 =
 pub(crate) const TX_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
 pub(crate) const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
-/// Queues take memory only as they fill. An MPI spins on a full one, so the default is long.
+/// Of completion and event queues. They take memory only as they fill.
 pub(crate) const QUEUE_SIZE: usize = 1 << 20;
 pub(crate) const IOV_LIMIT: usize = 16;
 /// What is advertised unless more is asked for. libfabric's own providers, and so its tests, stop here.
@@ -45,6 +47,14 @@ const ANY_TAG: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 /// The flag with which libfabric's utility providers look for one to stack on.
 const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 
+/// What is fixed once a domain is open.
+#[derive(Clone, Copy)]
+pub(crate) struct DomainTraits {
+    threading: u32,
+    mr_mode: u32,
+    has_hmem: bool,
+}
+
 /// Hints, or an info that the caller may have altered.
 #[derive(Default)]
 pub(crate) struct Request {
@@ -53,6 +63,7 @@ pub(crate) struct Request {
     pub(crate) rx: fi_rx_attr,
     ep: fi_ep_attr,
     pub(crate) domain: fi_domain_attr,
+    fabric: fi_fabric_attr,
     pub(crate) source: Option<Name>,
     destination: Option<Name>,
 }
@@ -127,16 +138,34 @@ impl Request {
 
     /// The capabilities asked for, with those that they imply.
     pub(crate) fn caps(&self) -> u64 {
-        let mut caps = self.info.caps | REACH | self.offered() & FI_HMEM;
+        let caps = self.info.caps | REACH | self.offered() & FI_HMEM;
         if caps & (MESSAGES | MEMORY) == 0 {
             return self.offered();
         }
-        for (kinds, roles) in [(MESSAGES, MESSAGE_ROLES), (MEMORY, MEMORY_ROLES)] {
-            if caps & kinds != 0 && caps & roles == 0 {
-                caps |= roles;
-            }
+        with_roles(caps)
+    }
+
+    pub(crate) fn domain_traits(&self) -> DomainTraits {
+        DomainTraits {
+            threading: or(self.domain.threading, FI_THREAD_SAFE),
+            mr_mode: self.domain.mr_mode,
+            has_hmem: self.has_hmem(),
         }
-        caps
+    }
+
+    /// The traits of the open domain that the hints name, if it can serve them; or of a new one.
+    fn offered_traits(&self, api: u32) -> Result<DomainTraits> {
+        let mut wanted = self.domain_traits();
+        wanted.mr_mode = self.mr_mode(api)?;
+        provider::OPEN.find(self.fabric.fabric)?;
+        let Some(open) = domain::OPEN.find(self.domain.domain)? else {
+            return Ok(wanted);
+        };
+        let is_safe_enough = open.threading != FI_THREAD_DOMAIN
+            || matches!(self.domain.threading, 0 | FI_THREAD_DOMAIN);
+        let unbearable = open.mr_mode & !(self.domain.mr_mode | wanted.mr_mode);
+        let fits = is_safe_enough && unbearable == 0 && open.has_hmem >= wanted.has_hmem;
+        ensure(fits, NO_MATCH).map(|()| open)
     }
 
     /// Opens the transports that serve this request.
@@ -160,13 +189,14 @@ impl Request {
 
     /// The info that answers this request, allocated as `fi_freeinfo` expects.
     fn answer(&self, api: u32, inject_size: usize) -> Result<*mut fi_info> {
-        let (caps, mr_mode) = (self.caps(), self.mr_mode(api)?);
+        let caps = with_roles(self.caps() | self.tx.caps | self.rx.caps);
+        let (traits, queues) = (self.offered_traits(api)?, ucp::WorkerOptions::default());
         let tx = fi_tx_attr {
             caps: caps & (TX_CAPS | FI_HMEM),
             op_flags: self.tx.op_flags,
             msg_order: FI_ORDER_SAS,
             inject_size,
-            size: or(self.tx.size, QUEUE_SIZE),
+            size: or(self.tx.size, queues.send_queue),
             iov_limit: self.tx.iov_limit.max(USUAL_IOV_LIMIT),
             rma_iov_limit: 1,
             ..Default::default()
@@ -175,7 +205,7 @@ impl Request {
             caps: caps & (RX_CAPS | FI_HMEM),
             op_flags: self.rx.op_flags,
             msg_order: FI_ORDER_SAS,
-            size: or(self.rx.size, QUEUE_SIZE),
+            size: or(self.rx.size, queues.receive_queue),
             iov_limit: self.rx.iov_limit.max(USUAL_IOV_LIMIT),
             ..Default::default()
         };
@@ -188,13 +218,14 @@ impl Request {
             ..Default::default()
         };
         let domain = fi_domain_attr {
+            domain: self.domain.domain,
             name: allocate(NAME.to_bytes()).cast(),
-            threading: or(self.domain.threading, FI_THREAD_SAFE),
+            threading: traits.threading,
             control_progress: or(self.domain.control_progress, FI_PROGRESS_AUTO),
             data_progress: FI_PROGRESS_MANUAL,
             resource_mgmt: or(self.domain.resource_mgmt, FI_RM_ENABLED),
             av_type: self.domain.av_type,
-            mr_mode,
+            mr_mode: traits.mr_mode,
             mr_key_size: size_of::<u64>(),
             cq_data_size: size_of::<u64>(),
             cq_cnt: MAX_OBJECTS,
@@ -210,6 +241,7 @@ impl Request {
             ..Default::default()
         };
         let fabric = fi_fabric_attr {
+            fabric: self.fabric.fabric,
             name: allocate(NAME.to_bytes()).cast(),
             ..Default::default()
         };
@@ -229,6 +261,16 @@ impl Request {
         }
         Ok(allocate(&[info]))
     }
+}
+
+/// A kind of operation that is asked for without a role has all its roles.
+fn with_roles(mut caps: u64) -> u64 {
+    for (kinds, roles) in [(MESSAGES, MESSAGE_ROLES), (MEMORY, MEMORY_ROLES)] {
+        if caps & kinds != 0 && caps & roles == 0 {
+            caps |= roles;
+        }
+    }
+    caps
 }
 
 /// `asked`, unless it is unspecified.

@@ -47,6 +47,7 @@ impl Info {
             rx,
             ep,
             domain,
+            fabric,
         })
     }
 }

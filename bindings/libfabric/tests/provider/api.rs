@@ -21,7 +21,13 @@ fn tool(transport: Transport) -> Option<Command> {
 
 #[test]
 fn every_size_offset_and_constant_matches_the_headers() {
-    let names = ["fi_atomic", "fi_cm", "fi_tagged", "providers/fi_prov"];
+    let names = [
+        "fi_atomic",
+        "fi_cm",
+        "fi_collective",
+        "fi_tagged",
+        "providers/fi_prov",
+    ];
     let header = scratch("libfabric.h");
     fs::write(
         &header,
@@ -97,6 +103,7 @@ fn run_case(name: &str, transports: &[Transport]) -> Option<()> {
         "memory.c",
         "faults.c",
         "device.c",
+        "exhaustion.c",
     ];
     let program = PROGRAM.get_or_init(|| compile("cc", &sources, &["-lfabric", "-pthread"]));
     for &transport in transports {
@@ -121,6 +128,14 @@ cases! {
         an_old_api_opens_an_endpoint,
         an_altered_info_is_refused,
         the_environment_overrules_an_option,
+        the_environment_alone_sets_an_option,
+        hints_name_an_open_fabric_and_domain,
+        control_calls_come_from_any_thread,
+        a_signal_ends_a_blocking_read,
+        a_name_that_is_inserted_twice_outlasts_one_removal,
+        a_queue_without_memory_refuses_what_is_new,
+        a_completion_without_memory_is_an_overrun,
+        calls_into_cuda_cannot_be_forbidden,
         misuse_is_an_error,
         a_panic_is_an_error,
         device_memory_is_offered_only_when_asked_for_and_usable,
@@ -135,6 +150,8 @@ cases! {
         multi_receive_packs_messages,
         selective_completion_and_counters,
         full_queues_recover_and_lose_nothing,
+        full_queues_recover_with_long_messages,
+        a_full_completion_queue_takes_receives,
         threads_share_an_endpoint_and_sleep,
         a_listener_is_reached_by_node_and_service,
         reads_and_writes,

@@ -57,6 +57,16 @@ CASE(device_memory_is_offered_only_when_asked_for_and_usable) {
     close_node(&b);
 }
 
+CASE(calls_into_cuda_cannot_be_forbidden) {
+    enum { CUDA_API_PERMITTED = 10 };
+    const bool yes = true, no = false;
+    setenv("STAND_IN_FOR_CUDA", "", 1);
+    a.info = ask(18, FI_HMEM, FI_MR_HMEM);
+    open_node(&a);
+    OK(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, CUDA_API_PERMITTED, &yes, 1));
+    EQUAL(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, CUDA_API_PERMITTED, &no, 1), -FI_EOPNOTSUPP);
+}
+
 static int enroll(struct node *node, void *start, enum fi_hmem_iface iface, struct fid_mr **mr) {
     struct iovec iov = {start, LEN};
     struct fi_mr_attr attr = {.mr_iov = &iov, .iov_count = 1, .requested_key = KEY, .iface = iface};
@@ -115,6 +125,14 @@ CASE(device_buffers_move_in_messages_reads_and_writes) {
     expect(b.rx, 8, 0);
     expect(a.tx, 7, 0);
     CHECK(!memcmp(in, "ab", 2) && !memcmp(in + 2, out, 4));
+
+    /* Open MPI gives a descriptor where a list of them belongs. */
+    msg = (struct fi_msg){&pieces[1], near_desc, 1, 0, CONTEXT(10), 0};
+    OK(fi_recvmsg(a.ep, &msg, 0));
+    OK(RETRIED(fi_inject(b.ep, "wxyz", 4, 0)));
+    expect(a.rx, 10, 0);
+    pass(&a, near, near_desc, &b, in, NULL, 4);
+    OK(memcmp(in, "wxyz", 4));
 
     EQUAL(fi_send(a.ep, near + 1, LEN, near_desc, 0, NULL), -FI_EINVAL);
     EQUAL(fi_atomic(a.ep, near, 1, near_desc, 0, 0, KEY, FI_INT64, FI_SUM, NULL), -FI_EOPNOTSUPP);

@@ -1,7 +1,9 @@
 /* Messages, and the ways in which their completions are reported. */
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
+#include <sys/time.h>
 
 #include "cases.h"
 
@@ -53,6 +55,20 @@ CASE(tags_sources_and_data_match) {
     struct fi_cq_err_entry error = expect(b.rx, 4, FI_ETRUNC);
     CHECK(error.len == 2 && error.olen == 3 && error.data == 9);
     CHECK(strstr(fi_cq_strerror(b.rx, error.prov_errno, NULL, NULL, 0), "longer"));
+}
+
+CASE(a_name_that_is_inserted_twice_outlasts_one_removal) {
+    struct fi_cq_tagged_entry entry;
+    open_pair(&a, &b);
+    introduce(&b, &a);
+    for (fi_addr_t removed = 0, source; removed <= 1; removed++) {
+        OK(fi_av_remove(b.av, &removed, 1, 0));
+        OK(fi_recv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+        OK(RETRIED(fi_inject(a.ep, NULL, 0, 0)));
+        EQUAL(RETRIED(fi_cq_readfrom(b.rx, &entry, 1, &source)), 1);
+        EQUAL(source, 1 - removed);
+        introduce(&b, &a);
+    }
 }
 
 static void probe(uint64_t tag, uint64_t flags, char *text) {
@@ -229,6 +245,79 @@ CASE(full_queues_recover_and_lose_nothing) {
         OK(RETRIED(fi_inject(a.ep, "x", 1, 0)));
     for (int i = 0; i < QUEUE; i++)
         expect(b.rx, i, 0);
+}
+
+/* A long send ends only with its receive, so both sides fill their queues and drain them in turn. */
+static void overflow_queues(bool is_tagged, size_t cq_size, size_t queue_size) {
+    enum { COUNT = 40, WORDS = 1 << 16 };
+    static int out[COUNT][WORDS], in[COUNT][WORDS];
+    struct fi_info *hints = fi_allocinfo();
+    struct fi_cq_tagged_entry entry;
+    long sent = 0, posted = 0, reaped = 0, received = 0, refusals = 0;
+    hints->caps = FI_MSG;
+    hints->tx_attr->size = hints->rx_attr->size = queue_size;
+    hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
+    a = (struct node){.cq_size = cq_size, .info = info_for(hints)};
+    b = (struct node){.cq_size = cq_size, .info = info_for(hints)};
+    open_pair(&a, &b);
+    memset(in, 0, sizeof in);
+    while (reaped < COUNT || received < COUNT) {
+        ssize_t result = 0;
+        for (; sent < COUNT && result == 0; sent += result == 0) {
+            out[sent][0] = out[sent][WORDS - 1] = sent + 1;
+            result = is_tagged ? fi_tsend(a.ep, out[sent], sizeof *out, NULL, 0, sent, NULL)
+                               : fi_send(a.ep, out[sent], sizeof *out, NULL, 0, NULL);
+        }
+        CHECK(result == 0 || result == -FI_EAGAIN);
+        refusals += result != 0;
+        for (result = 0; posted < COUNT && result == 0; posted += result == 0)
+            result = is_tagged ? fi_trecv(b.ep, in[posted], sizeof *in, NULL, 0, posted, 0, NULL)
+                               : fi_recv(b.ep, in[posted], sizeof *in, NULL, 0, NULL);
+        CHECK(result == 0 || result == -FI_EAGAIN);
+        reaped += fi_cq_read(a.tx, &entry, 1) == 1;
+        received += fi_cq_read(b.rx, &entry, 1) == 1;
+    }
+    CHECK(refusals > 0 || queue_size == 0);
+    OK(memcmp(in, out, sizeof in));
+    close_node(&a);
+    close_node(&b);
+}
+
+CASE(full_queues_recover_with_long_messages) {
+    for (int is_tagged = 0; is_tagged <= 1; is_tagged++) {
+        overflow_queues(is_tagged, 2, 0);
+        overflow_queues(is_tagged, 0, 10);
+        overflow_queues(is_tagged, 2, 10);
+    }
+}
+
+CASE(a_full_completion_queue_takes_receives) {
+    b = (struct node){.cq_size = 2, .info = info_as_for_mpi()};
+    open_pair(&a, &b);
+    for (int tag = 0; tag < 5; tag++) {
+        OK(fi_trecv(b.ep, NULL, 0, NULL, 0, tag, 0, CONTEXT(tag)));
+        OK(fi_cancel(&b.ep->fid, CONTEXT(tag)));
+    }
+    probe(5, FI_PEEK, NULL);
+    for (int tag = 0; tag <= 5; tag++)
+        expect(b.rx, tag, tag < 5 ? FI_ECANCELED : FI_ENOMSG);
+}
+
+static void ignore(int number) { (void)number; }
+
+CASE(a_signal_ends_a_blocking_read) {
+    struct fi_eq_attr attr = {.wait_obj = FI_WAIT_UNSPEC};
+    struct fid_eq *eq;
+    struct timeval start, end;
+    open_node(&a);
+    OK(fi_eq_open(a.fabric, &attr, &eq, NULL));
+    signal(SIGALRM, ignore);
+    ualarm(20000, 20000);
+    gettimeofday(&start, NULL);
+    EQUAL(fi_cq_sread(a.rx, NULL, 0, NULL, 20000), -FI_EAGAIN);
+    EQUAL(fi_eq_sread(eq, NULL, NULL, 0, 20000, 0), -FI_EAGAIN);
+    gettimeofday(&end, NULL);
+    CHECK(end.tv_sec - start.tv_sec < 19);
 }
 
 enum { THREADS = 3, EACH = 100 };

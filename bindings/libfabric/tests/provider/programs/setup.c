@@ -1,5 +1,8 @@
 /* Hints, infos, options and the lives of objects. */
 
+#include <pthread.h>
+#include <rdma/fi_collective.h>
+
 #include "cases.h"
 
 #define OPT_USE_DEVICE_RDMA (-(0x0c7 << 16))
@@ -29,6 +32,12 @@ CASE(hints_are_carried_or_refused) {
     CHECK(info_for(&bare)->caps & FI_TAGGED);
     CHECK(!(info_for(NULL)->caps & FI_HMEM));
 
+    wish->tx_attr->caps = FI_SEND | FI_RMA | FI_FENCE;
+    wish->rx_attr->caps = FI_MULTI_RECV;
+    info = info_for(wish);
+    EQUAL(info->tx_attr->caps, FI_MSG | FI_SEND | FI_RMA | FI_READ | FI_WRITE | FI_FENCE);
+    CHECK(info->caps & FI_RECV && info->caps & info->rx_attr->caps & FI_MULTI_RECV);
+
     REFUSED(caps = FI_MSG | FI_MULTICAST);
     REFUSED(caps = FI_MSG | FI_HMEM);
     REFUSED(ep_attr->type = FI_EP_MSG);
@@ -36,6 +45,25 @@ CASE(hints_are_carried_or_refused) {
     REFUSED(rx_attr->iov_limit = 17);
     REFUSED(tx_attr->inject_size = 1 << 20);
     REFUSED(domain_attr->data_progress = FI_PROGRESS_AUTO);
+}
+
+CASE(hints_name_an_open_fabric_and_domain) {
+    struct node node = {.info = info_as_for_mpi()};
+    struct fi_info *wish = fi_allocinfo(), *info;
+    struct fid_ep *ep;
+    open_node(&node);
+    wish->fabric_attr->fabric = node.fabric;
+    wish->domain_attr->domain = node.domain;
+    info = info_for(wish);
+    CHECK(info->fabric_attr->fabric == node.fabric && info->domain_attr->domain == node.domain);
+    EQUAL(info->domain_attr->threading, FI_THREAD_DOMAIN);
+    OK(fi_endpoint(info->domain_attr->domain, info, &ep, NULL));
+
+    /* That domain is not thread-safe, and the next two are not the provider's. */
+    wish->domain_attr->threading = FI_THREAD_SAFE;
+    EQUAL(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, wish, &info), -FI_ENODATA);
+    REFUSED(domain_attr->domain = &(struct fid_domain){0});
+    REFUSED(fabric_attr->fabric = &(struct fid_fabric){0});
 }
 
 CASE(an_old_api_opens_an_endpoint) {
@@ -89,6 +117,51 @@ CASE(the_environment_overrules_an_option) {
     setenv("UCRUX_USE_DEVICE_RDMA", "n", 1);
     EQUAL(set_option(FI_VERSION(1, 18), false, 0), false);
     EQUAL(set_option(FI_VERSION(1, 18), true, -FI_EINVAL), false);
+    setenv("UCRUX_USE_DEVICE_RDMA", "y", 1);
+    EQUAL(set_option(FI_VERSION(1, 18), true, 0), true);
+    EQUAL(set_option(FI_VERSION(1, 18), false, -FI_EINVAL), true);
+    set_option(FI_VERSION(1, 17), true, -FI_ENOPROTOOPT);
+}
+
+CASE(the_environment_alone_sets_an_option) {
+    for (int is_on = 0; is_on <= 1; is_on++) {
+        setenv("UCRUX_USE_DEVICE_RDMA", is_on ? "1" : "0", 1);
+        struct node node = {.info = info_for(NULL)};
+        bool value = !is_on;
+        size_t len = sizeof value;
+        node.info->fabric_attr->api_version = FI_VERSION(1, 18);
+        open_node(&node);
+        OK(fi_getopt(&node.ep->fid, FI_OPT_ENDPOINT, OPT_USE_DEVICE_RDMA, &value, &len));
+        EQUAL(value, is_on);
+        close_node(&node);
+    }
+}
+
+static void *register_and_insert(void *shared) {
+    struct node *node = shared;
+    char name[NAME_LEN];
+    size_t len = sizeof name;
+    for (int i = 0; i < 3000; i++) {
+        struct fid_mr *mr;
+        fi_addr_t address;
+        OK(fi_mr_reg(node->domain, name, len, FI_REMOTE_READ, 0, (uintptr_t)name, 0, &mr, NULL));
+        OK(fi_getname(&node->ep->fid, name, &len));
+        EQUAL(fi_av_insert(node->av, name, 1, &address, 0, NULL), 1);
+        OK(fi_av_remove(node->av, &address, 1, 0));
+        OK(fi_close(&mr->fid));
+    }
+    return NULL;
+}
+
+CASE(control_calls_come_from_any_thread) {
+    struct node node = {.info = info_as_for_mpi()};
+    pthread_t threads[3];
+    open_node(&node);
+    for (int i = 0; i < 3; i++)
+        OK(pthread_create(&threads[i], NULL, register_and_insert, &node));
+    for (int i = 0; i < 3; i++)
+        OK(pthread_join(threads[i], NULL));
+    close_node(&node);
 }
 
 CASE(misuse_is_an_error) {
@@ -116,6 +189,9 @@ CASE(misuse_is_an_error) {
     OK(fi_endpoint(node.domain, node.info, &unbound, NULL));
     EQUAL(fi_recv(unbound, bytes, 1, NULL, FI_ADDR_UNSPEC, NULL), -FI_EOPBADSTATE);
     EQUAL(fi_enable(unbound), -FI_ENOAV);
+    EQUAL(fi_ep_bind(unbound, &node.transmitted->fid, FI_REMOTE_WRITE), -FI_EBADFLAGS);
+    EQUAL(fi_ep_bind(unbound, &node.transmitted->fid, FI_REMOTE_READ), -FI_EBADFLAGS);
+    EQUAL(fi_barrier(node.ep, 0, NULL), -FI_ENOSYS);
     OK(fi_close(&unbound->fid));
     EQUAL(fi_close(&node.tx->fid), -FI_EBUSY);
     EQUAL(fi_close(&node.domain->fid), -FI_EBUSY);
