@@ -1,4 +1,4 @@
-//! Golden addresses and keys of each transport, in format version 1.
+//! Golden addresses and keys of each transport, in its newest format.
 //!
 //! A sample's fields are in hexadecimal, and a `*` marks those that differ between runs. What this
 //! release writes must agree with the other fields, and it must read the whole sample. Nothing
@@ -14,7 +14,7 @@ const PORT: &str = "*3412 fe80000000000000 *0002c90300001234 ff7f 8000 *1400";
 const PROCESS: &str = "*00000000 *0000000000000000";
 
 /// Each byte of the envelope around `body`, and whether it is the same in every run.
-fn sample(kind: u8, transport: &str, body: &str) -> Vec<(u8, bool)> {
+fn sample(kind: u8, transport: &str, version: u8, body: &str) -> Vec<(u8, bool)> {
     let mut fields = Vec::new();
     for field in body.split_whitespace() {
         let digits = field.trim_start_matches('*');
@@ -26,7 +26,7 @@ fn sample(kind: u8, transport: &str, body: &str) -> Vec<(u8, bool)> {
         );
     }
     let (head, len) = (
-        [b'u', kind, 1, transport.len() as u8],
+        [b'u', kind, version, transport.len() as u8],
         [fields.len() as u8, 0],
     );
     let head = head.into_iter().chain(transport.bytes()).chain(len);
@@ -36,7 +36,13 @@ fn sample(kind: u8, transport: &str, body: &str) -> Vec<(u8, bool)> {
 /// Checks what was `written` against a sample, and returns that.
 #[track_caller]
 fn compare(written: &[u8], kind: u8, entity: &Entity, body: &str) -> Vec<u8> {
-    let sample = sample(kind, entity.md.transport(), body);
+    let transport = entity.md.transport();
+    let sample = sample(
+        kind,
+        transport,
+        if transport == "shm" { 2 } else { 1 },
+        body,
+    );
     let agrees = |(&byte, &(golden, is_fixed)): (&u8, &(u8, bool))| byte == golden || !is_fixed;
     let all_agree = written.iter().zip(&sample).all(agrees);
     assert!(all_agree && written.len() == sample.len(), "{written:02x?}");
@@ -74,12 +80,22 @@ fn on_softnic(transport: &str) -> Target {
 fn shm() {
     let address = "*1100000000000000 *2200000000000000 *3300000000000000 *4400000000000000 00";
     let key = "*0000000000000000 *5500000000000000";
-    check(
-        Target::new("shm", "memory"),
-        address,
+    let (target, user) = (Target::new("shm", "memory"), "*e8030000");
+    let entity = check(
+        target,
+        &format!("{user} {address}"),
         Err(Error::Unreachable),
         key,
     );
+
+    let first: Vec<_> = sample(b'i', "shm", 1, address)
+        .iter()
+        .map(|it| it.0)
+        .collect();
+    let reached = entity
+        .iface
+        .check_reachable(&Address::from_bytes(&first).unwrap());
+    assert_eq!(reached.unwrap_err().kind(), Error::Unreachable);
 }
 
 #[test]

@@ -10,7 +10,11 @@ use ucrux_uct::{
 };
 
 use crate::{
-    barrier::HeavyBarrier, handshake::Locale, iface::Driver, memory::Arena, ring::Geometry,
+    barrier::HeavyBarrier,
+    handshake::{Locale, Patience},
+    iface::Driver,
+    memory::Arena,
+    ring::Geometry,
     settings::ShmSettings,
 };
 
@@ -27,6 +31,7 @@ pub(crate) struct Domain {
     pub(crate) single_copy: bool,
     pub(crate) barrier: Option<HeavyBarrier>,
     pub(crate) locale: Locale,
+    pub(crate) patience: Patience,
     pub(crate) arena: Arc<Arena>,
 }
 
@@ -39,6 +44,7 @@ impl Domain {
             single_copy: settings.single_copy,
             barrier: HeavyBarrier::register(settings.membarrier, setup)?,
             locale: Locale::here(&settings.socket_dir)?,
+            patience: Patience::new(settings.files_timeout),
             arena: Arena::create()?,
         })
     }

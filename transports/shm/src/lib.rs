@@ -53,6 +53,10 @@ impl Transport for Shm {
         &["posix", "sysv", "sm", "mm"]
     }
 
+    fn format_version(&self) -> u8 {
+        2
+    }
+
     fn settings(&self) -> Vec<&'static Group> {
         vec![settings::ShmSettings::GROUP]
     }

@@ -22,7 +22,10 @@ use ucrux_uct::{
 
 use crate::{
     cma::{Cma, Party, Table},
-    handshake::{Answer, Hello, Incoming, Socket, Token, peer_process, watch_peer_process},
+    handshake::{
+        Answer, Hello, Incoming, Patience, Socket, Token, User, peer_process, peer_user,
+        watch_peer_process,
+    },
     memory::{BellMemory, RingMemory, Windows},
     ring::{
         Medium, Producer, Signal,
@@ -37,13 +40,21 @@ use crate::{
 pub(crate) enum End {
     PeerClosed,
     PeerDied,
-    /// The handshake failed, and the peer may well live on.
+    /// The handshake failed or this side hung up, and the peer may well live on.
     Refused(Error),
+}
+
+/// Whom to call.
+pub(crate) struct Callee {
+    pub(crate) name: u64,
+    pub(crate) route: SocketAddrUnix,
+    pub(crate) user: Option<User>,
 }
 
 /// A call that has found no room yet, in the peer's backlog or among the files in flight.
 struct Call {
-    route: SocketAddrUnix,
+    callee: Callee,
+    patience: Patience,
     hello: Hello,
     ring: OwnedFd,
 }
@@ -88,8 +99,9 @@ impl Outbound {
     pub(crate) fn open(
         (index, window): (u32, SendWindow),
         poller: &Rc<Poller>,
-        (route, peer_name): (SocketAddrUnix, u64),
+        callee: Callee,
         hello: Hello,
+        patience: Patience,
     ) -> Result<Self, SetupError> {
         let (memory, ring) = RingMemory::create(hello.geometry)?;
         let mut outbound = Self {
@@ -99,10 +111,15 @@ impl Outbound {
             stores: Stores::default(),
             too_long: 0,
             peer: None,
-            call: Some(Box::new(Call { route, hello, ring })),
+            peer_name: callee.name,
+            call: Some(Box::new(Call {
+                callee,
+                patience,
+                hello,
+                ring,
+            })),
             end: None,
             waiting: false,
-            peer_name,
             swept_at: 0,
             freed_at: 0,
             index,
@@ -134,10 +151,16 @@ impl Outbound {
             }
             _ => SetupError::os("connect over shm", error),
         };
-        match rustix::net::connect(&self.socket, &call.route) {
+        match rustix::net::connect(&self.socket, &call.callee.route) {
             Ok(()) => {}
             Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
             Err(error) => return Err(failed(error.into())),
+        }
+        let listener = peer_user(&self.socket).map_err(failed)?;
+        if call.callee.user.is_some_and(|user| !user.is(listener)) {
+            let message = "another user listens at this shm address, so the peer has closed or \
+                           exited; get its current address";
+            return Err(SetupError::new(Error::Unreachable, message));
         }
         self.process = watch_peer_process(&self.socket)
             .map_err(failed)?
@@ -155,7 +178,7 @@ impl Outbound {
                 self.unwatch();
                 self.process = None;
                 self.socket = Socket::new()?;
-                return Ok(());
+                return self.call.as_mut().expect("it is calling").patience.wait();
             }
             Err(error) => return Err(failed(error.into())),
         }
@@ -325,7 +348,7 @@ impl Outbound {
     }
 
     /// Hanging up makes a peer that lives on deliver what the ring holds, and drop it.
-    fn finish(&mut self, end: End) {
+    pub(crate) fn finish(&mut self, end: End) {
         self.end.get_or_insert(end);
         self.unwatch();
         self.socket.hang_up();

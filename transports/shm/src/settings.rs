@@ -1,5 +1,7 @@
 //! The transport's settings.
 
+use std::time::Duration;
+
 use ucrux_config::{Bytes, Ternary};
 
 use crate::ring::Geometry;
@@ -26,6 +28,8 @@ ucrux_config::settings! {
         /// A directory for the sockets, which both sides share. Set it between processes in
         /// different network namespaces. When it is empty, the sockets have no file.
         socket_dir: String = "";
+        /// How long connecting waits while the user's processes have too many files in flight.
+        files_timeout: Duration = "1m";
         /// Whether to use `membarrier`, which spares senders a locked instruction per message.
         membarrier: Ternary = "try";
         /// Whether long messages may be copied straight between two processes, where the system

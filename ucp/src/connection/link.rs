@@ -29,7 +29,7 @@ pub(crate) enum State {
 /// One transport endpoint to the peer.
 pub(crate) struct Lane {
     pub(crate) endpoint: uct::EndpointRef,
-    /// `None` if the endpoint is one of a pair, which the wire-up keeps.
+    /// `None` if another lane keeps the endpoint, or the wire-up does as one of a pair.
     _owner: Option<uct::Endpoint>,
     pub(crate) ends: Ends,
 }
@@ -48,6 +48,14 @@ impl Lane {
             endpoint: endpoint.handle(),
             _owner: None,
             ends,
+        }
+    }
+
+    pub(super) fn share(&self) -> Self {
+        Self {
+            endpoint: self.endpoint.clone(),
+            _owner: None,
+            ends: self.ends,
         }
     }
 

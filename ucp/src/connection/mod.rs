@@ -1,5 +1,6 @@
 //! One connection between two workers: its wire-up, lanes, credit and end. Every protocol borrows it.
 
+mod abort;
 mod link;
 mod pairs;
 pub(crate) mod report;
@@ -7,6 +8,8 @@ mod route;
 mod select;
 mod wireup;
 
+pub(crate) use abort::UnsentAbort;
+use abort::send_abort;
 pub(crate) use link::{Lane, LaneId, Link, State, Stop};
 use select::Candidates;
 use ucrux_uct::{self as uct, EndpointState, Error, Result, SetupError};
@@ -28,16 +31,10 @@ const RDMA_RENDEZVOUS_FROM: usize = 256 << 10;
 
 /// Answers a `Hello` for a connection that has ended, or has another peer. Its sender would
 /// otherwise wait for ever.
-pub(crate) fn refuse(hello: Hello<'_>, shared: &mut Shared) {
-    if let Some(from) = hello.to
-        && let Ok(candidates) = Candidates::new(hello.address, shared)
-        && let Some(ends) = candidates.introducer(shared)
-        && let Ok(lane) = candidates.lane(ends, shared)
-    {
-        shared
-            .deferred
-            .abort(lane, hello.from, wire::Abort::new(from, true));
-    }
+pub(crate) fn refuse(hello: Hello<'_>, shared: &mut Shared) -> Option<UnsentAbort> {
+    let packet = wire::Abort::new(hello.to?, true);
+    let candidates = Candidates::new(hello.address, shared).ok()?;
+    send_abort(&candidates, None, hello.from, packet, shared)
 }
 
 pub(crate) struct Connection {
@@ -289,25 +286,21 @@ impl Connection {
 
     /// Closes the lanes. Unless the peer knows already, it is told on a new one, since its own path
     /// may be fine.
-    pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) {
+    pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
         use Error::{Closed, ConnectionReset, PeerClosed, TimedOut};
         self.short_below = 0;
         let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset | TimedOut);
         let main = self.link.main().map(|lane| lane.ends);
         self.link.end(cause);
-        let Some(wireup) = &mut self.wireup else {
-            return;
-        };
-        let main = main.filter(|ends| shared.resource(ends.local).introduces());
-        if let (false, Some(to)) = (peer_knows || shared.is_closed, self.link.remote_id())
-            && let Some(ends) = main.or_else(|| wireup.candidates.introducer(shared))
-            && let Ok(lane) = wireup.candidates.connect(ends, self.link.peer, shared)
-        {
-            shared
-                .deferred
-                .abort(lane, to, wire::Abort::new(self.link.own_id, false));
-        }
+        let wireup = self.wireup.as_mut()?;
+        let packet = wire::Abort::new(self.link.own_id, false);
+        let to = self
+            .link
+            .remote_id()
+            .filter(|_| !peer_knows && !shared.is_closed);
+        let unsent = to.and_then(|to| send_abort(&wireup.candidates, main, to, packet, shared));
         wireup.disconnect();
+        unsent
     }
 
     /// Has the next progress call give the peer's operations a turn.

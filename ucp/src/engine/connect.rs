@@ -56,7 +56,8 @@ impl Engine {
             Ok((Some(id), hello)) => (id, hello),
             Ok((None, hello)) => {
                 self.shared.counters.dropped += 1;
-                return connection::refuse(hello, &mut self.shared);
+                let unsent = connection::refuse(hello, &mut self.shared);
+                return self.deliver_abort(unsent);
             }
             Err(error) if error.kind() == Error::VersionMismatch => return,
             Err(_) => return self.shared.counters.dropped += 1,

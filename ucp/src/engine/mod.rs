@@ -26,6 +26,7 @@ use ucrux_uct::{self as uct, Counters, Error};
 use crate::{
     PeerId,
     connection::State,
+    connection::UnsentAbort,
     matching::Label,
     protocol::tag::{Tags, Unexpected},
 };
@@ -67,7 +68,14 @@ impl Engine {
             shared.deferred.report_end(id, cause);
         }
         while (self.tags).withdraw(Label::Source(id), cause, &mut shared.requests) {}
-        peer.end(cause, shared);
+        let unsent = peer.end(cause, shared);
+        self.deliver_abort(unsent);
+    }
+
+    fn deliver_abort(&mut self, unsent: Option<UnsentAbort>) {
+        if let Some(abort) = unsent {
+            abort.deliver(self.peers.iter().map(|it| &it.connection), &mut self.shared);
+        }
     }
 
     /// Ends a connection on the user's word, and drops what is left of its stream.

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     MessageInfo, Operation, WorkerOptions,
+    connection::UnsentAbort,
     connection::{Connection, LaneId, State, Stop},
     protocol::{
         Order, Protocol, Step, Turn,
@@ -471,8 +472,8 @@ impl Peer {
     }
 
     /// Ends the connection, and fails the operations in the order of their starts, the closes last.
-    pub(super) fn end(&mut self, cause: Error, shared: &mut Shared) {
-        self.connection.end(cause, shared);
+    pub(super) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
+        let unsent = self.connection.end(cause, shared);
         self.operations.clear_queues();
         Incoming::fail(&mut self.incoming, cause, shared);
         let is_unfinished = |it: &operations::Operation| {
@@ -485,6 +486,7 @@ impl Peer {
         }
         self.serve_stream(shared);
         self.send_queued(shared);
+        unsent
     }
 
     /// Parts the receive with this serial from a message that is still on its way from this peer,

@@ -102,6 +102,13 @@ impl Iface {
         Ok((endpoint, Address(address.into())))
     }
 
+    /// Makes the interface at `peer` hear of a failure, when no endpoint to it can be opened to say so.
+    #[doc(hidden)]
+    pub fn hang_up(&self, peer: &Address, cause: Error) -> Result<(), SetupError> {
+        let peer = self.md().format().unseal(Kind::Iface, peer.as_bytes())?;
+        self.core.driver()?.hang_up(peer, cause)
+    }
+
     fn require(&self, capability: Capabilities, advice: &str) -> Result<(), SetupError> {
         if self.attributes().capabilities.contains(capability) {
             return Ok(());

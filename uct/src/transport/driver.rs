@@ -81,6 +81,13 @@ pub unsafe trait IfaceDriver: Any {
     /// or in later polls, and its accepted messages should still be delivered.
     fn disconnect(&mut self, endpoint: EndpointId);
 
+    /// Fails the endpoints between this interface and the one at `peer`, on both sides. It is for a
+    /// transport on which answering a peer takes resources, and must itself take none.
+    #[doc(hidden)]
+    fn hang_up(&mut self, peer: Reader<'_>, cause: Error) -> Result<(), SetupError> {
+        Ok(())
+    }
+
     /// Sends `header`, as eight little-endian bytes, followed by `payload`.
     fn am_short(
         &mut self,

@@ -1,14 +1,19 @@
 //! Callers that are not well-behaved peers.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    thread,
+};
 
 use rustix::{
     fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create},
     io::pwrite,
-    net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType},
+    net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType},
+    process::Uid,
+    thread::set_thread_uid,
 };
 use ucrux::uct::{Address, AmId, Error};
-use ucrux_gtest::{Entity, Progress, Target};
+use ucrux_gtest::{Entity, Progress, Target, skip_absent};
 
 use super::{assert_serves, send_files};
 
@@ -23,14 +28,14 @@ fn word_of(entity: &Entity, from_end: usize) -> u64 {
     u64::from_le_bytes(*address[address.len() - from_end..].first_chunk().unwrap())
 }
 
-fn call(entity: &Entity) -> OwnedFd {
+fn socket_of(entity: &Entity) -> SocketAddrUnix {
     let name = format!("ucrux-shm-{:016x}", word_of(entity, NAME_FROM_END));
+    SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()
+}
+
+fn call(entity: &Entity) -> OwnedFd {
     let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-    net::connect(
-        &socket,
-        &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap(),
-    )
-    .unwrap();
+    net::connect(&socket, &socket_of(entity)).unwrap();
     socket
 }
 
@@ -91,6 +96,50 @@ pub(super) fn unsealed_ring_is_refused(target: &Target) {
     send_files(&socket, &hello(&receiver, VERSION), &[ring.as_fd()]);
     receiver.wait_until(|| receiver.counter("strangers_dropped") == 1);
     assert_eq!(receiver.counter("rings"), 0);
+}
+
+/// No seal keeps its owner from punching out a page, which may then not be had again.
+pub(super) fn ring_of_huge_pages_is_refused(target: &Target) {
+    let receiver = target.entity();
+    let ring = memfd_create("huge", MemfdFlags::HUGETLB | MemfdFlags::ALLOW_SEALING);
+    let ring = ring.unwrap_or_else(|_| skip_absent("the kernel has no huge pages"));
+    ftruncate(&ring, 1 << 30).unwrap();
+    fcntl_add_seals(&ring, SealFlags::SHRINK).unwrap();
+    let socket = call(&receiver);
+    send_files(&socket, &hello(&receiver, VERSION), &[ring.as_fd()]);
+    let outcomes =
+        || ["strangers_dropped", "connections_refused", "rings"].map(|it| receiver.counter(it));
+    receiver.wait_until(|| outcomes() != [0; 3]);
+    assert_eq!(outcomes(), [1, 0, 0]);
+}
+
+pub(super) fn another_user_at_a_closed_address_gets_nothing(target: &Target) {
+    // A thread that changes its user makes the whole process untraceable.
+    target.isolated(|target, _| {
+        let (caller, closed) = (target.entity(), target.entity());
+        let (address, name) = (closed.iface.address().clone(), socket_of(&closed));
+        drop(closed);
+        let listen = || {
+            set_thread_uid(Uid::from_raw(12345)).ok()?;
+            let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+            let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC, None).unwrap();
+            net::bind(&socket, &name).unwrap();
+            net::listen(&socket, 1).unwrap();
+            Some(socket)
+        };
+        let Some(listener) = thread::scope(|scope| scope.spawn(listen).join().unwrap()) else {
+            let test = "another_user_at_a_closed_address_gets_nothing";
+            return ucrux_testkit::report_skip(test, "only root can be two users");
+        };
+        let error = caller.iface.connect(&address).unwrap_err();
+        assert_eq!(error.kind(), Error::Unreachable);
+        assert!(error.to_string().contains("another user"), "{error}");
+        let call = net::accept(&listener).unwrap();
+        assert_eq!(
+            net::recv(&call, &mut [0; 64], RecvFlags::empty()),
+            Ok((0, 0))
+        );
+    });
 }
 
 /// A sender can be killed between writing a message and ringing the bell. If a child of its keeps

@@ -1,7 +1,7 @@
 //! What containers and sandboxes take away.
 #![allow(unsafe_code)]
 
-use std::{env, fs, process};
+use std::{env, fs, os::unix::net::UnixListener, process};
 
 use ucrux::uct::{Address, Error};
 use ucrux_gtest::{Progress, Stream, Target};
@@ -61,6 +61,27 @@ pub(super) fn socket_directory_joins_namespaces(target: &Target) {
     drop(entity);
     assert_eq!(sockets(), 0);
     fs::remove_dir(directory).unwrap();
+}
+
+/// On a shared file system, another kernel's live socket refuses calls as a dead one does.
+pub(super) fn socket_directory_keeps_another_kernels_sockets(target: &Target) {
+    let directory = env::temp_dir().join(format!("ucrux-kernels-{}", process::id()));
+    fs::create_dir(&directory).unwrap();
+    let target = target.with("SHM_SOCKET_DIR", directory.display());
+    let entity = target.entity();
+    let own = fs::read_dir(&directory).unwrap().next().unwrap().unwrap();
+    let own = own.file_name().into_string().unwrap();
+    let boot = u32::from_str_radix(own.split('-').nth(1).unwrap(), 16).unwrap();
+    let files = [boot, !boot].map(|boot| directory.join(format!("ucrux-{boot:08x}-{:016x}", 1)));
+    files
+        .iter()
+        .for_each(|file| drop(UnixListener::bind(file).unwrap()));
+    entity.wait_until(|| {
+        drop(target.entity());
+        !files[0].exists()
+    });
+    assert!(files[1].exists());
+    fs::remove_dir_all(directory).unwrap();
 }
 
 pub(super) fn forbidden_membarrier_is_a_named_fallback(target: &Target) {

@@ -23,12 +23,17 @@ conformance!(fenced: crate::shm::shm().with("SHM_MEMBARRIER", "n").with("SHM_RIN
 conformance!(contained: crate::shm::shm().peers_under(crate::shm::containers::CONTAINER));
 
 cases!(shm(), callers: rubbish_is_dropped, silent_callers_are_bounded, wrong_secret_is_refused,
-    other_version_is_answered, unsealed_ring_is_refused, unannounced_message_hides_no_end);
+    other_version_is_answered, unsealed_ring_is_refused, ring_of_huge_pages_is_refused,
+    another_user_at_a_closed_address_gets_nothing, unannounced_message_hides_no_end);
 cases!(shm(), containers: other_network_namespace_is_explained, socket_directory_joins_namespaces,
+    socket_directory_keeps_another_kernels_sockets,
     forbidden_membarrier_is_a_named_fallback);
 cases!(shm(), resources: silent_peers_are_small_and_not_polled, quiet_ring_is_given_back,
     receiver_at_descriptor_limit, sender_at_descriptor_limit, dropped_region_is_given_back,
-    files_in_flight_only_delay_connecting, sleeper_gives_its_ring_back);
+    files_in_flight_only_delay_connecting, sleeper_gives_its_ring_back,
+    files_in_flight_for_too_long_are_an_error);
+cases!(crate::ucp::fixture::only("shm", "memory"), resources:
+    every_client_hears_of_a_server_at_its_descriptor_limit);
 cases!(crate::ucp::fixture::only("shm", "memory"), single_copy: it_is_used_unless_turned_off,
     a_refusal_is_a_named_fallback, another_pid_namespace_gets_packets,
     a_paused_sender_cannot_write_after_an_abort, an_aborted_send_is_not_read_later);

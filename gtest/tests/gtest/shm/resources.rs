@@ -14,10 +14,14 @@ use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
-use ucrux::uct::{Access, EndpointState, Error};
+use ucrux::{
+    ucp::{self, EndpointOptions, WorkerAddress},
+    uct::{Access, EndpointState, Error},
+};
 use ucrux_gtest::{EventLoop, Progress, Stream, Target, assert_stays_asleep, is_readable};
 
 use super::{assert_serves, send_files};
+use crate::ucp::fixture::Node;
 
 /// The bytes of this process's anonymous and shared pages. A page mapped twice counts twice.
 fn resident() -> usize {
@@ -186,6 +190,20 @@ pub(super) fn sender_at_descriptor_limit(target: &Target) {
     });
 }
 
+/// Puts more files in flight than this process may, until the sockets are dropped.
+fn fill_files_in_flight() -> (UnixStream, UnixStream) {
+    let (backlog, file) = (
+        UnixStream::pair().unwrap(),
+        fs::File::open("/dev/null").unwrap(),
+    );
+    send_files(&backlog.0, b"x", &[file.as_fd(); 129]);
+    let mut privileges = capabilities(None).unwrap();
+    privileges.effective = CapabilitySet::empty();
+    set_capabilities(None, privileges).unwrap();
+    limit_descriptors(Some(128));
+    backlog
+}
+
 /// The kernel counts the files in all of a user's sockets against the sender's open-file limit, so
 /// a job whose processes all connect at once reaches it while each has few files open.
 pub(super) fn files_in_flight_only_delay_connecting(target: &Target) {
@@ -193,15 +211,7 @@ pub(super) fn files_in_flight_only_delay_connecting(target: &Target) {
         let (sender, receiver, leaver) = (target.entity(), target.entity(), target.entity());
         // The answers to these calls have to wait, and the later call itself.
         let (early, abandoned) = (sender.connect(&receiver), sender.connect(&leaver));
-        let (backlog, file) = (
-            UnixStream::pair().unwrap(),
-            fs::File::open("/dev/null").unwrap(),
-        );
-        send_files(&backlog.0, b"x", &[file.as_fd(); 129]);
-        let mut privileges = capabilities(None).unwrap();
-        privileges.effective = CapabilitySet::empty();
-        set_capabilities(None, privileges).unwrap();
-        limit_descriptors(Some(128));
+        let backlog = fill_files_in_flight();
         let late = sender.connect(&receiver);
         let streams = [Stream::to(&receiver, 0), Stream::to(&receiver, 1)];
         streams[0].send(&early).unwrap();
@@ -225,4 +235,57 @@ pub(super) fn files_in_flight_only_delay_connecting(target: &Target) {
         streams[1].send(&late).unwrap();
         sleepers.wait_until(|| streams.iter().all(Stream::is_delivered));
     });
+}
+
+pub(super) fn files_in_flight_for_too_long_are_an_error(target: &Target) {
+    target.isolated(|target, _| {
+        let target = target.with("SHM_FILES_TIMEOUT", "50ms");
+        let (sender, receiver) = (target.entity(), target.entity());
+        let unanswered = sender.connect(&receiver);
+        let _backlog = fill_files_in_flight();
+        let unsent = sender.connect(&receiver);
+        let sleepers = (
+            EventLoop::new(&sender.worker),
+            EventLoop::new(&receiver.worker),
+        );
+        let failed = EndpointState::Failed(Error::LimitReached);
+        sleepers.wait_until(|| [unanswered.state(), unsent.state()] == [failed; 2]);
+    });
+}
+
+/// With each number of free descriptors the server fails at another step of its answer, and at the
+/// last at none. A connection that the client has already is not harmed.
+pub(super) fn every_client_hears_of_a_server_at_its_descriptor_limit(target: &Target) {
+    const MOST_FREE: u8 = 7;
+    let client = Node::new(target);
+    let server = target.process(|target, link| {
+        for free in (0..=MOST_FREE).flat_map(|free| [free; 2]) {
+            let server = Node::new(target);
+            link.send(server.address().as_bytes());
+            link.meet(&server);
+            let mut hoard = hoard_descriptors();
+            hoard.truncate(hoard.len() - usize::from(free));
+            link.meet(&server);
+            link.meet(&server);
+        }
+    });
+    let mut separate = EndpointOptions::default();
+    separate.separate = true;
+    for (free, is_first) in (0..=MOST_FREE).flat_map(|free| [(free, true), (free, false)]) {
+        let address = WorkerAddress::from_bytes(&server.receive(&client)).unwrap();
+        let outcome = |endpoint: &ucp::Endpoint| {
+            endpoint.send(1, vec![], client.notify(0).at(ucp::Level::Delivered))?;
+            client.wait_for(|| client.queue.pop()).result
+        };
+        let earlier = (!is_first).then(|| client.connect(&address).unwrap());
+        earlier.iter().for_each(|it| outcome(it).unwrap());
+        server.meet(&client);
+        server.meet(&client);
+        let result = outcome(&client.connect_with(&address, &separate).unwrap());
+        assert!(free > 3 || result.is_err(), "{free} free");
+        assert!(free < MOST_FREE || result.is_ok(), "{result:?}");
+        earlier.iter().for_each(|it| outcome(it).unwrap());
+        server.meet(&client);
+    }
+    server.join(&client);
 }

@@ -20,8 +20,7 @@ use ucrux_ucs::sys::{Interest, Poller};
 use ucrux_uct::{Counters, Error, SetupError};
 
 use super::{
-    Answer, Hello, IfaceAddress, Incoming, Locale, Socket, Token,
-    address::{SOCKET_PREFIX, file_address},
+    Answer, Hello, IfaceAddress, Incoming, Locale, Socket, Token, address::file_address,
     socket::FLAGS,
 };
 
@@ -66,10 +65,10 @@ impl Listener {
         address: &IfaceAddress,
         poller: &Poller,
     ) -> Result<Self, SetupError> {
-        if let Some(directory) = locale.socket_dir() {
-            remove_dead_sockets(directory);
+        if let (Some(directory), Some(prefix)) = (locale.socket_dir(), locale.own_file_prefix()) {
+            remove_dead_sockets(directory, &prefix);
         }
-        let file = locale.socket_file(address.name);
+        let file = locale.socket_file(address);
         let failed = |error: std::io::Error| match &file {
             Some(file) => {
                 SetupError::os(format_args!("listen at {file:?}, in SHM_SOCKET_DIR"), error)
@@ -262,8 +261,8 @@ fn spare_descriptor() -> std::io::Result<OwnedFd> {
     Ok(eventfd(0, EventfdFlags::CLOEXEC)?)
 }
 
-/// Removes the socket files of killed processes.
-fn remove_dead_sockets(directory: &Path) {
+/// Removes the socket files of killed processes, among those whose names start with `prefix`.
+fn remove_dead_sockets(directory: &Path, prefix: &str) {
     // Connecting a datagram socket disturbs nobody. It gives a type error if the file is bound, even
     // before its owner listens, and is refused only if the owner is gone.
     let probe = net::socket_with(
@@ -276,10 +275,7 @@ fn remove_dead_sockets(directory: &Path) {
         return;
     };
     for entry in entries.flatten() {
-        let is_ours = entry
-            .file_name()
-            .to_string_lossy()
-            .starts_with(SOCKET_PREFIX)
+        let is_ours = entry.file_name().to_string_lossy().starts_with(prefix)
             && entry.file_type().is_ok_and(|kind| kind.is_socket());
         let is_dead = |path: &Path| {
             file_address(path).is_ok_and(|at| net::connect(&probe, &at) == Err(Errno::CONNREFUSED))

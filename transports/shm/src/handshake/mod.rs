@@ -3,14 +3,18 @@
 mod address;
 mod listener;
 mod packets;
+mod patience;
 mod process;
 mod socket;
+mod user;
 
 pub(crate) use address::{IfaceAddress, Locale};
 pub(crate) use listener::{Admission, Caller, Listener};
 pub(crate) use packets::{Answer, Hello, Welcome};
-pub(crate) use process::{peer_process, watch_peer_process};
+pub(crate) use patience::Patience;
+pub(crate) use process::{peer_process, peer_user, watch_peer_process};
 pub(crate) use socket::{Incoming, Socket};
+pub(crate) use user::User;
 
 /// What a descriptor in an interface's poller stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

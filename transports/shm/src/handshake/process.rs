@@ -59,6 +59,11 @@ pub(crate) fn peer_process(
     Err(refused(why))
 }
 
+/// The user who made the peer's socket listen.
+pub(crate) fn peer_user(socket: &Socket) -> io::Result<u32> {
+    Ok(credentials(socket)?.uid)
+}
+
 fn credentials(socket: &Socket) -> io::Result<libc::ucred> {
     // SAFETY: this option's value is a `ucred`, which is plain integers.
     unsafe { socket_option(socket, libc::SO_PEERCRED) }

@@ -26,7 +26,7 @@ use crate::{
     domain::Domain,
     handshake::{Hello, IfaceAddress, Listener, Token},
     inbound::{Inbound, Sleep},
-    outbound::Outbound,
+    outbound::{Callee, End, Outbound},
     ring::{LARGE, Signal},
 };
 
@@ -175,7 +175,11 @@ unsafe impl IfaceDriver for Driver {
 
     fn connect(&mut self, id: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
         let peer = IfaceAddress::unpack(peer)?;
-        let route = self.domain.locale.route_to(&peer)?;
+        let callee = Callee {
+            name: peer.name,
+            route: self.domain.locale.route_to(&peer)?,
+            user: self.domain.locale.listener_of(&peer),
+        };
         let hello = Hello {
             secret: peer.secret,
             sender: self.address.name,
@@ -183,7 +187,7 @@ unsafe impl IfaceDriver for Driver {
             obeys_barrier: self.domain.barrier.is_some(),
         };
         let local = (id.index(), self.host.send_window(id));
-        let outbound = Outbound::open(local, &self.poller, (route, peer.name), hello)?;
+        let outbound = Outbound::open(local, &self.poller, callee, hello, self.domain.patience)?;
         if outbound.is_calling() {
             self.unsettled.push(id);
         }
@@ -200,6 +204,19 @@ unsafe impl IfaceDriver for Driver {
                 self.waiting.retain(|&waiting| waiting != id);
             }
         }
+    }
+
+    fn hang_up(&mut self, peer: Reader<'_>, cause: Error) -> Result<(), SetupError> {
+        let name = IfaceAddress::unpack(peer)?.name;
+        self.inbound.hang_up_on(name);
+        let to_peer = self
+            .endpoints
+            .iter_mut()
+            .filter(|(_, it)| it.peer_name == name);
+        for id in to_peer.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.step(id, |outbound| outbound.finish(End::Refused(cause)));
+        }
+        Ok(())
     }
 
     fn am_short(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> Result<()> {

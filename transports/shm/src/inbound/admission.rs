@@ -9,7 +9,7 @@ use ucrux_uct::SetupError;
 use super::{BELL_GROUPS, FIRST_SHARE, Inbound, InboundRing};
 use crate::{
     domain::Domain,
-    handshake::{Admission, Answer, Caller, Hello, Socket, Token, Welcome},
+    handshake::{Admission, Answer, Caller, Hello, Patience, Socket, Token, Welcome},
     memory::RingMemory,
     ring::Consumer,
 };
@@ -18,6 +18,7 @@ use crate::{
 pub(super) struct Unwelcomed {
     socket: Socket,
     hello: Hello,
+    patience: Patience,
     pub(super) ring: Consumer<RingMemory>,
 }
 
@@ -38,6 +39,7 @@ impl Inbound {
             Unwelcomed {
                 socket,
                 hello,
+                patience: domain.patience,
                 ring,
             },
         )
@@ -56,7 +58,7 @@ impl Inbound {
         }
     }
 
-    fn welcome(&mut self, domain: &Domain, caller: Unwelcomed) -> Admission {
+    fn welcome(&mut self, domain: &Domain, mut caller: Unwelcomed) -> Admission {
         let key = self.rings.vacant_key();
         let token = Token::Ring(key as u32).to_bits();
         if let Err(error) = self.poller.add(&caller.socket, token, Interest::Read) {
@@ -78,6 +80,9 @@ impl Inbound {
                     let reason = SetupError::os("pass memory files to a peer", error);
                     return Err((caller.socket, reason));
                 }
+                if let Err(reason) = caller.patience.wait() {
+                    return Err((caller.socket, reason));
+                }
                 self.unwelcomed.push(caller);
                 return Ok(());
             }
@@ -92,6 +97,7 @@ impl Inbound {
             socket,
             hello,
             ring,
+            ..
         }: Unwelcomed,
     ) {
         ring.claim();

@@ -218,6 +218,11 @@ impl Inbound {
         self.enlist(key);
     }
 
+    /// Fails the endpoints of the interface named `sender`. What they have sent is still delivered.
+    pub(crate) fn hang_up_on(&self, sender: u64) {
+        rings_from(&self.by_sender, sender).for_each(|key| self.rings[key].socket.hang_up());
+    }
+
     /// After a poll, has the core watch the bell and the only polled ring. With more to visit, or with
     /// credit to return, the next progress call polls.
     pub(crate) fn watch(&mut self) {

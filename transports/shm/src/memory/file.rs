@@ -45,5 +45,10 @@ pub(super) fn map(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Mappi
         let message = "the peer's memory file is not sealed, or is too short";
         return Err(SetupError::new(Error::Protocol, message));
     }
+    // Touching a huge page that its owner has punched out raises SIGBUS if no other is free.
+    if fs::fstatfs(file).is_ok_and(|system| system.f_type as u32 == libc::HUGETLBFS_MAGIC as u32) {
+        let message = "the peer's memory file is made of huge pages";
+        return Err(SetupError::new(Error::Protocol, message));
+    }
     Mapping::shared(file, offset, len).map_err(|error| SetupError::os("map shared memory", error))
 }

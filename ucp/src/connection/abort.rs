@@ -1,0 +1,78 @@
+//! Telling a peer that its connection is over, also when this side has run out of descriptors.
+
+use ucrux_uct::Error;
+
+use super::{
+    Connection,
+    select::{Candidates, Ends},
+};
+use crate::{
+    WorkerAddress,
+    engine::Shared,
+    wire::{self, WireId},
+};
+
+/// An `Abort` for which no lane could be opened.
+#[must_use]
+pub(crate) struct UnsentAbort {
+    peer: WorkerAddress,
+    to: WireId,
+    packet: wire::Abort,
+    cause: Error,
+}
+
+/// Sends `packet` on a new lane, by the way of `main` if that can open one. It comes back if a
+/// limit was in the way.
+pub(super) fn send_abort(
+    candidates: &Candidates,
+    main: Option<Ends>,
+    to: WireId,
+    packet: wire::Abort,
+    shared: &mut Shared,
+) -> Option<UnsentAbort> {
+    let main = main.filter(|ends| shared.resource(ends.local).introduces());
+    let ends = main.or_else(|| candidates.introducer(shared));
+    let error = match ends.map(|ends| candidates.lane(ends, shared)) {
+        Some(Ok(lane)) => {
+            shared.deferred.abort(lane, to, packet);
+            return None;
+        }
+        failed => failed.and_then(Result::err),
+    };
+    let errors = error
+        .iter()
+        .chain(candidates.failures.iter().map(|it| &it.1));
+    let is_limit = |kind: &Error| matches!(kind, Error::LimitReached | Error::OutOfMemory);
+    Some(UnsentAbort {
+        cause: errors.map(|it| it.kind()).find(is_limit)?,
+        peer: candidates.address.clone(),
+        to,
+        packet,
+    })
+}
+
+impl UnsentAbort {
+    /// Sends it on another connection to the same worker. With none, there is nothing to lose by
+    /// having the transports hang up on that worker.
+    pub(crate) fn deliver<'a>(
+        self,
+        connections: impl Iterator<Item = &'a Connection>,
+        shared: &mut Shared,
+    ) {
+        let mut lanes = connections.filter_map(|it| {
+            let address = &it.wireup.as_ref()?.candidates.address;
+            it.link
+                .main()
+                .filter(|_| address.worker == self.peer.worker)
+        });
+        if let Some(lane) = lanes.next() {
+            return shared.deferred.abort(lane.share(), self.to, self.packet);
+        }
+        for iface in shared.ifaces.iter().flatten() {
+            for (_, entry) in self.peer.entries() {
+                // Each refuses the addresses of the other transports.
+                let _ = iface.hang_up(&entry.address, self.cause);
+            }
+        }
+    }
+}
