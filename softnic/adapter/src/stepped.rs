@@ -258,7 +258,12 @@ impl Adapter {
         lock(&self.fabric.state).nodes[usize::from(self.node_id) - 1].is_paused = paused;
     }
 
-    /// Cuts the card off for good. Requests to it, and its own, fail with retries exhausted.
+    /// Ends the outage that [`kill`](Self::kill) began. What has failed stays failed.
+    pub fn revive(&self) {
+        lock(&self.fabric.state).nodes[usize::from(self.node_id) - 1].is_dead = false;
+    }
+
+    /// Cuts the card off. Requests to it, and its own, fail with retries exhausted.
     pub fn kill(&self) {
         let mut state = lock(&self.fabric.state);
         let node = &mut state.nodes[usize::from(self.node_id) - 1];

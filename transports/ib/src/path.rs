@@ -15,6 +15,7 @@ use ucrux_uct::{
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_endian::U16};
 
 use crate::{
+    keepalive::Locality,
     settings::{IbSettings, Mtu, ReliableSettings, SEG_UNIT},
     verbs::Port,
     wire,
@@ -22,6 +23,9 @@ use crate::{
 
 /// DSCP 26 with ECN, which lossless RoCE fabrics conventionally carry.
 const ROCE_TRAFFIC_CLASS: u8 = 106;
+
+/// How long a peer on another host may be silent and still live, unless `RC_TIMEOUT` is set.
+pub(crate) const OUTAGE: Duration = Duration::from_secs(60);
 
 /// Where a port is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -214,7 +218,8 @@ impl Path {
         }
     }
 
-    /// The attributes of every state of a queue pair, but for those that name a peer.
+    /// The attributes of every state of a queue pair, but for those that name a peer. They suit a
+    /// peer anywhere.
     pub(crate) fn qp_attributes(&self) -> ibv_qp_attr {
         ibv_qp_attr {
             pkey_index: self.pkey_index,
@@ -225,11 +230,20 @@ impl Path {
             max_rd_atomic: self.rd_atomic,
             max_dest_rd_atomic: self.rd_atomic,
             min_rnr_timer: encode_rnr_timer(self.reliable.rnr_timeout),
-            timeout: encode_timeout(self.reliable.timeout),
+            timeout: self.timeout_code(Locality::OtherHost),
             retry_cnt: self.reliable.retry_count.min(self.port.max_retries()),
             rnr_retry: self.reliable.rnr_retry_count,
             ..Default::default()
         }
+    }
+
+    /// A card sends at most eight times, and nobody knows what became of the work that it gives up.
+    /// So only a long timeout takes a connection through an outage.
+    pub(crate) fn timeout_code(&self, locality: Locality) -> u8 {
+        encode_timeout(self.reliable.timeout.unwrap_or(match locality {
+            Locality::ThisHost => Duration::from_secs(1),
+            Locality::OtherHost => OUTAGE / 7,
+        }))
     }
 }
 

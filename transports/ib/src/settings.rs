@@ -123,8 +123,9 @@ ucrux_config::settings! {
 
     /// Reliable transports (RC and DC)
     pub(crate) struct ReliableSettings in ["RC_"] {
-        /// How long the device waits for an acknowledgement before it sends again.
-        timeout: Duration = "1s";
+        /// How long the device waits for an acknowledgement before it sends again. With auto, 1s
+        /// within a host, and between hosts 8.6s, which outlasts an outage of a minute.
+        timeout: Auto<Duration> = "auto";
         /// How often it sends again before the peer counts as dead.
         retry_count: u8 = "7", check = check_retries;
         /// How long a sender waits when this side has no receive buffer.
@@ -161,9 +162,10 @@ ucrux_config::settings! {
         /// How often a peer on this host is probed; inf is never.
         local_keepalive_interval: Limit<Duration> = "50ms", check = check_interval;
         /// How long closing an interface may wait to deliver its last messages and to take leave of
-        /// its peers. With 0 they see a failure.
-        linger: Duration = "1s", check = |linger: &Duration| {
-            allow(linger.as_secs() <= 86_400, "at most 86400s")
+        /// its peers. With 0 they see a failure. With auto, 1s after its messages to other processes
+        /// have arrived or failed.
+        linger: Auto<Duration> = "auto", check = |linger: &Auto<Duration>| {
+            allow(linger.unwrap_or(Duration::ZERO).as_secs() <= 86_400, "at most 86400s")
         };
         /// Offer 32-bit atomics, and 64-bit and, or, xor and swap, through mlx5's masked work
         /// requests. Whether a card accepts those from a queue made through verbs is unconfirmed.

@@ -2,8 +2,9 @@
 //!
 //! Every function panics if the interface is of the wrong transport, closed or in use.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ucrux_rdma_core_sys::{IBV_QP_RETRY_CNT, IBV_QP_TIMEOUT};
 use ucrux_uct::{
     EndpointRef, Iface,
     transport::{EndpointId, endpoint_id, with_driver},
@@ -194,6 +195,16 @@ impl Internals<'_> {
     pub fn pose_as(self, pid: u32) {
         let process = ProcessName::of(pid);
         with_either!(self.0, driver => driver.scheme.shared_mut().0.process = process);
+    }
+
+    /// How long the device goes on sending the endpoint's work to a peer that does not answer. On
+    /// DC the endpoint must hold a DCI.
+    pub fn retry_time(self, endpoint: &EndpointRef) -> Duration {
+        let attributes = with_either!(self.0, driver => {
+            let sq = driver.scheme.sq(endpoint_id(endpoint)).expect("it has a queue");
+            sq.ring.qp().query(IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT)
+        });
+        Duration::from_nanos(4096 << attributes.timeout) * (u32::from(attributes.retry_cnt) + 1)
     }
 
     /// Acts as if the device had reported its own death.

@@ -1,5 +1,6 @@
 //! The mlx5 transports: the conformance suite, and cases that look at the drivers' internals.
 
+mod closing;
 mod dc;
 mod flow;
 mod queues;
@@ -34,3 +35,20 @@ conformance!(dc_mlx5_dcs_quota: dc_with("dcs_quota"));
 // These two also vary the link layer, and where small payloads land.
 conformance!(dc_mlx5_dcs: dc_with("dcs").with("SOFTNIC_LINK_LAYER", "eth"));
 conformance!(dc_mlx5_rand: dc_with("rand").with("IB_RX_INLINE", 0).with("IB_TX_INLINE_RESP", 0));
+
+macro_rules! closing {
+    ($($name:ident: $target:expr;)+) => {$(
+        mod $name {
+            use super::*;
+
+            ucrux_gtest::cases!($target, closing: an_open_endpoints_messages_arrive,
+                a_closed_endpoints_messages_arrive);
+        }
+    )+};
+}
+
+closing! {
+    closing_rc: on_device("rc_mlx5");
+    closing_dc: dc_with("dcs_quota");
+    closing_dc_rand: dc_with("rand");
+}

@@ -5,6 +5,7 @@
 //! nothing in flight.
 
 mod complete;
+mod deliveries;
 mod endpoint;
 mod express;
 mod grants;
@@ -19,6 +20,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use deliveries::Deliveries;
 use endpoint::{DciPermit, Endpoint, Flags};
 use grants::{Grants, Requests};
 use monitor::Monitor;
@@ -65,6 +67,7 @@ pub(crate) struct Dc {
     pub(crate) requests: Requests,
     pub(crate) grants: Grants,
     monitor: Monitor,
+    deliveries: Deliveries,
     resets: u64,
     contact: Contact,
     _target: Qp,
@@ -132,7 +135,9 @@ impl Scheme for Dc {
         let (path, key) = (&*resources.path, random_secret()?);
         let target = adapter.create_dct(path, key)?;
         let mut pool = Pool::new(&mut adapter, path, settings)?;
+        let contact = Contact::new(path.address.location, target.number(), key);
         Ok(Self {
+            deliveries: Deliveries::new(contact),
             monitor: Monitor::new(&mut adapter, path)?,
             endpoints: EndpointMap::default(),
             peers: Peers::default(),
@@ -142,7 +147,7 @@ impl Scheme for Dc {
             grants: Grants::new(pool.assign()),
             pool,
             resets: 0,
-            contact: Contact::new(path.address.location, target.number(), key),
+            contact,
             _target: target,
             adapter,
             resources,
@@ -201,6 +206,9 @@ impl Scheme for Dc {
         if self.endpoints[id].ended.is_some() {
             // A card would hold the DCI for seconds, retrying a peer that is known to be gone.
             self.cancel_work(id);
+        } else if self.newest_work(id).is_some() {
+            let peer = self.peers[self.endpoints[id].route.peer].contact;
+            self.deliveries.add_closed(id, peer, self.pool.senders());
         }
         self.end_endpoint(id, Error::Closed);
         let endpoint = self.endpoints.remove(id).expect("it was just ended");
@@ -343,6 +351,16 @@ impl Scheme for Dc {
 
     fn deadline(&self) -> Option<Instant> {
         self.requests.deadline()
+    }
+
+    fn is_delivering(&self) -> bool {
+        let peer_of = |id| match self.endpoints.get(id) {
+            Some(open) if open.ended.is_none() => Some(self.peers[open.route.peer].contact),
+            Some(_) => None,
+            None => self.deliveries.peer_of_closed(id),
+        };
+        let mut peers = self.pool.senders().filter_map(peer_of);
+        peers.any(|peer| !Deliveries::is_in_this_process(peer))
     }
 
     fn advance_close(&mut self, hurry: bool) -> bool {

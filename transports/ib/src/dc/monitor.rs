@@ -18,7 +18,7 @@ use super::{
 use crate::{
     keepalive::Locality,
     mlx5::Mlx5,
-    path::Path,
+    path::{OUTAGE, Path},
     queue::{Completed, Fault, Request},
     wire::Notice,
 };
@@ -41,10 +41,12 @@ impl Monitor {
         })
     }
 
-    /// A peer that has stopped receiving must not hold up the probes of all others.
+    /// A peer that has stopped receiving must not hold up the probes of all others, nor a silent one
+    /// for long. Unlike other work, a probe can be repeated.
     fn attributes(path: &Path) -> ibv_qp_attr {
         ibv_qp_attr {
             rnr_retry: 2,
+            timeout: path.timeout_code(Locality::ThisHost),
             ..path.qp_attributes()
         }
     }
@@ -131,6 +133,14 @@ impl Dc {
         }
         let peer = &mut self.peers[key];
         peer.has_control_in_flight = false;
+        if matches!(done.fault, None | Some(Fault::NotReady)) {
+            peer.silent_since = None;
+        }
+        let may_be_cut_off = peer.locality == Locality::OtherHost
+            && !peer.endpoints.is_empty()
+            && !*closing
+            && self.resources.path.reliable.timeout.value().is_none();
+        let now = self.resources.now;
         match (done.fault, notice) {
             (None, Some(Notice::Hello)) => peer.greeted = true,
             (None | Some(Fault::NotReady), Some(Notice::Leave)) => peer.greeted = false,
@@ -145,6 +155,8 @@ impl Dc {
             (Some(_), _) if !peer.greeted => {
                 return self.finish_control(key, Some(Error::Unreachable));
             }
+            (Some(Fault::Silence), _)
+                if may_be_cut_off && now - *peer.silent_since.get_or_insert(now) < OUTAGE => {}
             (Some(fault), _) => return self.finish_control(key, Some(fault.into())),
         }
         self.finish_control(key, None);
@@ -158,12 +170,20 @@ impl Dc {
         self.post_control();
     }
 
-    /// Ends a peer and the endpoints to it. Their work in flight ends by itself.
+    /// Ends a peer and the endpoints to it. After a goodbye, their work in flight may still arrive.
     pub(super) fn end_peer(&mut self, key: u32, cause: Error) {
         if self.peers.end(key, cause) {
+            self.deliveries.give_up(self.peers[key].contact);
             for position in 0..self.peers[key].endpoints.len() {
                 let id = self.endpoints.id_at(self.peers[key].endpoints[position]);
-                self.end_endpoint(id.expect("a peer lists open endpoints"), cause);
+                let id = id.expect("a peer lists open endpoints");
+                self.end_endpoint(id, cause);
+                if matches!(
+                    cause,
+                    Error::ConnectionReset | Error::TimedOut | Error::Unreachable
+                ) {
+                    self.cancel_work(id);
+                }
             }
             // A card would wait seconds for the dead peer's answer, delaying the other probes.
             if self.peers[key].has_control_in_flight {
@@ -179,6 +199,9 @@ impl Dc {
         notice: Notice,
         Greeting { from, process }: Greeting,
     ) -> Option<()> {
+        if notice == Notice::Goodbye {
+            self.deliveries.give_up(from);
+        }
         let key = match (notice, self.peers.find(&from)) {
             (_, Some(key)) => key,
             (Notice::Hello, None) => self.add_peer(from)?,

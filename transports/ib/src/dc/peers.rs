@@ -3,6 +3,7 @@
 use std::{
     ops::{Index, IndexMut},
     rc::Rc,
+    time::Instant,
 };
 
 use ahash::AHashMap;
@@ -21,7 +22,7 @@ pub(super) struct Route {
 
 pub(super) struct Peer {
     pub(super) route: Rc<Route>,
-    contact: Contact,
+    pub(super) contact: Contact,
     /// The indices of the endpoints to it.
     pub(super) endpoints: SmallVec<[u32; 2]>,
     /// The grants for it that are queued or in flight.
@@ -34,6 +35,8 @@ pub(super) struct Peer {
     pub(super) watching: bool,
     /// Whether the monitor has a work request in flight for it.
     pub(super) has_control_in_flight: bool,
+    /// When the first of the probes that it has not answered failed.
+    pub(super) silent_since: Option<Instant>,
     /// How it ended. Its address then leads to a new entry.
     pub(super) ended: Option<Error>,
 }
@@ -91,6 +94,7 @@ impl Peers {
             greeted: false,
             watching: false,
             has_control_in_flight: false,
+            silent_since: None,
             ended: None,
         }) as u32;
         self.by_contact.insert(contact, key);

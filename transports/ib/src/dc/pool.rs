@@ -205,6 +205,14 @@ impl Pool {
         candidates.find(|&index| self[index].initiator.qpn == qpn)
     }
 
+    /// The endpoints, open or closed, that have work in flight. One may come several times.
+    pub(super) fn senders(&self) -> impl Iterator<Item = EndpointId> {
+        let busy = self.dcis.iter().filter(|dci| !dci.initiator.sq.is_idle());
+        busy.flat_map(|dci| dci.senders.iter().chain([&dci.owner]))
+            .flatten()
+            .copied()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.dcis.iter().all(|dci| dci.initiator.sq.is_idle())
     }

@@ -14,6 +14,10 @@ const HEALTH_PERIOD: Duration = Duration::from_millis(100);
 /// How long a closing interface spins before it naps.
 const SPIN: Duration = Duration::from_micros(500);
 
+const LONGEST_NAP: Duration = Duration::from_millis(10);
+/// How long goodbyes may take, unless `RC_LINGER` is set.
+const LINGER: Duration = Duration::from_secs(1);
+
 /// A failure that is reported only after the arrivals before it, since one of those may be the
 /// peer's last message or its goodbye.
 #[derive(Clone, Copy)]
@@ -225,7 +229,7 @@ impl<S: Scheme> Driver<S> {
         if elapsed < SPIN {
             std::thread::yield_now();
         } else {
-            std::thread::sleep(SPIN / 4);
+            std::thread::sleep((elapsed / 16).clamp(SPIN / 4, LONGEST_NAP));
         }
         elapsed
     }
@@ -235,12 +239,23 @@ impl<S: Scheme> Driver<S> {
 /// interfaces that close at once could wait for each other's buffers.
 impl<S: Scheme> Drop for Driver<S> {
     fn drop(&mut self) {
-        let linger = self.resources().path.reliable.linger;
+        let stated = self.resources().path.reliable.linger.value();
+        let linger = stated.unwrap_or(LINGER);
         let (start, mut elapsed) = (Instant::now(), Duration::ZERO);
-        while elapsed < linger && !self.poll_state.dead {
+        let mut delivered_at = Duration::ZERO;
+        while elapsed.saturating_sub(delivered_at) < linger && !self.poll_state.dead {
             let work = self.poll_into(None);
             let has_arrival = self.adapter().has_arrival();
-            if self.scheme.advance_close(elapsed > linger / 2) && !has_arrival {
+            // A receiver with no free buffer may take any time. The device ends the wait for one
+            // that is dead.
+            if stated.is_none() && self.scheme.is_delivering() {
+                delivered_at = elapsed;
+            }
+            let hurry = elapsed.saturating_sub(delivered_at) > linger / 2;
+            if self.scheme.advance_close(hurry) && !has_arrival {
+                return;
+            }
+            if elapsed > linger && self.resources().path.port.has_failed() {
                 return;
             }
             elapsed = if work == 0 {

@@ -191,6 +191,10 @@ pub(crate) trait Scheme: Sized + 'static {
         None
     }
 
+    /// Whether work is in flight to another process that is not known to have gone. A receiver in
+    /// this process may be unable to make room until the close has returned.
+    fn is_delivering(&self) -> bool;
+
     /// Advances the interface's close, and returns whether it is complete. With `hurry`, goodbyes
     /// no longer wait for the sends in flight.
     fn advance_close(&mut self, hurry: bool) -> bool;

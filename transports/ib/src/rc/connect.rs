@@ -99,7 +99,9 @@ impl<A: Adapter> Rc<A> {
         partner.finish()?;
 
         let link = &mut self.links[key as usize];
+        let locality = Locality::new(path.is_on_this_host(&peer));
         let attributes = ibv_qp_attr {
+            timeout: path.timeout_code(locality),
             ah_attr: path.route(peer.location),
             path_mtu: path.address.mtu.min(peer.mtu).into(),
             max_rd_atomic: path.rd_atomic.min(rd_atomic),
@@ -114,7 +116,7 @@ impl<A: Adapter> Rc<A> {
         qp.enter(IBV_QPS_RTR, attributes, route | receiver)?;
         qp.start_sending(attributes)?;
         link.state = State::Open;
-        let locality = Locality::new(path.is_on_this_host(&peer));
+        link.leaves_the_process = theirs.process != self.resources.process;
         self.resources.keepalive.watch(key, locality);
         if locality == Locality::ThisHost {
             self.resources

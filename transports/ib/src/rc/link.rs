@@ -61,6 +61,7 @@ pub(crate) struct Link<R> {
     pub(super) quiet_at: Option<u16>,
     /// The first packet sequence number, which a stranger would have to guess.
     pub(super) psn: u32,
+    pub(super) leaves_the_process: bool,
     pub(super) no_cred: u64,
     pub(super) sent: FlowCounters,
     pub(super) received: FlowCounters,
@@ -78,6 +79,7 @@ impl<R: Ring> Link<R> {
             endpoint: Some(endpoint),
             quiet_at: None,
             psn,
+            leaves_the_process: false,
             no_cred: 0,
             sent: FlowCounters::default(),
             received: FlowCounters::default(),

@@ -366,6 +366,11 @@ impl<A: Adapter> Scheme for Rc<A> {
         self.closing.deadline(&self.resources)
     }
 
+    fn is_delivering(&self) -> bool {
+        let mut links = self.links.iter().map(|(_, link)| link);
+        links.any(|it| it.leaves_the_process && it.state == State::Open && !it.is_flushed())
+    }
+
     fn advance_close(&mut self, _: bool) -> bool {
         let open: Vec<_> = self.endpoints.iter_mut().map(|(id, _)| id).collect();
         open.into_iter().for_each(|id| self.disconnect(id));

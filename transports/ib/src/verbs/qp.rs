@@ -20,6 +20,16 @@ impl Qp {
         unsafe { (*self.0.as_ptr()).qp_num }
     }
 
+    #[cfg(feature = "testing")]
+    pub(crate) fn query(&self, mask: u32) -> ibv_qp_attr {
+        let (mut attributes, mut initial) = Default::default();
+        let query = self.0.verbs().query_qp;
+        // SAFETY: the queue pair is live.
+        let code = unsafe { query(self.0.as_ptr(), &mut attributes, mask, &mut initial) };
+        check("query a queue pair", code).expect("the device knows it");
+        attributes
+    }
+
     /// Moves to `state`, with the `attributes` in `mask`.
     pub(crate) fn enter(
         &self,

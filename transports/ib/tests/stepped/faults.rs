@@ -10,7 +10,8 @@ use std::{
 
 use ucrux_softnic::Chaos;
 use ucrux_uct::{
-    Access, AmId, AtomicOp, Completion, EndpointRef, EndpointState, Error, Pending, Result, Step,
+    Access, Address, AmId, AtomicOp, Completion, EndpointRef, EndpointState, Error, Pending,
+    Result, Step,
 };
 
 use crate::cluster::{Cluster, Node};
@@ -399,4 +400,68 @@ fn work_in_flight_survives_the_wrap_of_the_queues_indices() {
         }
         cluster.settle(&[&a, &b]);
     }
+}
+
+/// `address` with another hash of the host. `after_port` bytes follow the port's part.
+fn on_another_host(address: &Address, after_port: usize) -> Address {
+    let mut bytes = address.as_bytes().to_vec();
+    *bytes.iter_mut().nth_back(after_port).unwrap() ^= 0x80;
+    Address::from_bytes(&bytes).unwrap()
+}
+
+#[test]
+fn an_idle_dc_peer_on_another_host_outlasts_an_outage_of_a_minute() {
+    let (cluster, [a, b, _]) = dc("");
+    let endpoint = (a.iface.connect(&on_another_host(b.iface.address(), 11))).unwrap();
+    cluster.settle(&[&a, &b]);
+    let state_after = |seconds| {
+        for _ in 0..seconds {
+            a.pass_time(Duration::from_secs(1));
+            cluster.settle(&[&a]);
+        }
+        endpoint.state()
+    };
+    for _ in 0..2 {
+        b.adapter.kill();
+        assert_eq!(state_after(60), EndpointState::Connected);
+        b.adapter.revive();
+        assert_eq!(state_after(2), EndpointState::Connected);
+    }
+    b.adapter.kill();
+    assert_eq!(state_after(63), EndpointState::Failed(Error::TimedOut));
+}
+
+#[test]
+fn work_for_another_host_is_sent_again_for_over_a_minute() {
+    let seconds = |node: &Node, endpoint: &EndpointRef| {
+        send(endpoint).unwrap();
+        node.inside().retry_time(endpoint).as_secs()
+    };
+    let (_cluster, [a, b, _]) = dc("");
+    assert_eq!(seconds(&a, &a.connect(&b).0), 68);
+
+    for (settings, expected) in [("", [8, 68]), ("RC_TIMEOUT=1s", [8, 8])] {
+        let cluster = Cluster::new("rc_mlx5", 0, &format!("IB_RX_QUEUE_LEN=31 {settings}"));
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let ((near, _partner), (far, _)) = (a.connect(&b), a.iface.create_endpoint().unwrap());
+        let (_other, address) = b.iface.create_endpoint().unwrap();
+        far.connect_to(&on_another_host(&address, 21)).unwrap();
+        assert_eq!([&near, &far].map(|it| seconds(&a, it)), expected);
+    }
+}
+
+#[test]
+fn a_peer_that_is_known_to_be_dead_holds_no_dci() {
+    let (cluster, [a, dead, _]) = dc("");
+    let mut process = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+    dead.inside().pose_as(process.id());
+    let ((endpoint, _), _back, flushed) = (a.connect(&dead), dead.connect(&a), Completion::new());
+    cluster.settle(&[&a, &dead]);
+    dead.adapter.pause(true);
+    send(&endpoint).unwrap();
+    assert_eq!(endpoint.flush(Some(&flushed)), Ok(Poll::Pending));
+    assert!(process.wait().unwrap().success());
+    probe(&cluster, &a);
+    assert_eq!(flushed.status(), Poll::Ready(Err(Error::ConnectionReset)));
+    assert_eq!(a.counter("dcis_held"), 0);
 }
