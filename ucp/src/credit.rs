@@ -83,7 +83,7 @@ impl SendCredit {
 
     #[inline(always)]
     pub(crate) fn covers(&self, len: usize) -> bool {
-        len + MESSAGE_COST <= self.credit
+        self.credit.checked_sub(len + MESSAGE_COST).is_some()
     }
 
     #[inline(always)]

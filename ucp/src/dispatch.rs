@@ -3,6 +3,7 @@
 use std::{
     borrow::Cow,
     cell::{RefCell, RefMut},
+    hint::cold_path,
     mem,
     rc::Rc,
     time::Instant,
@@ -13,7 +14,7 @@ use ucrux_config::Config;
 use ucrux_uct::{self as uct, Error};
 
 use crate::{
-    ActiveMessage, Buffer, Claim, Notify, Operation, PeerId, Rejected, WorkerRef,
+    ActiveMessage, Buffer, Claim, Envelope, Notify, Operation, PeerId, Rejected, WorkerRef,
     active::OnMessage,
     completion::Outcome,
     context::ResourceId,
@@ -112,12 +113,11 @@ impl Core {
         if !transports.is_resting() {
             return (0, false);
         }
-        let (is_pending, has_due) = self.what_waits();
-        if is_pending {
+        let mut engine = self.engine.borrow_mut();
+        if engine.shared.deferred.is_pending() {
             return (0, false);
         }
-        if has_due {
-            let mut engine = self.engine.borrow_mut();
+        if engine.shared.requests.has_due() {
             let Some(sent) = engine.shared.requests.take_lone_sent() else {
                 return (0, false);
             };
@@ -127,20 +127,17 @@ impl Core {
         if transports.is_silent() {
             return (0, true);
         }
-        match transports.take_message() {
-            Some(it) if it.id == Kind::Tagged.id() => {
-                self.on_lone(ResourceId(it.label()), it.bytes)
-            }
-            Some(other) => other.deliver(),
-            None => return (0, false),
+        let Some(message) = transports.take_message() else {
+            return (0, false);
+        };
+        if message.id == Kind::Tagged.id() {
+            let resource = ResourceId(message.label());
+            self.receive(engine, Kind::Tagged, resource, message.bytes);
+        } else {
+            drop(engine);
+            message.deliver();
         }
         (1, true)
-    }
-
-    /// It has a frame of its own, since it needs every register.
-    #[inline(never)]
-    fn on_lone(self: &Rc<Self>, resource: ResourceId, packet: &[u8]) {
-        self.on_message(Kind::Tagged, resource, packet);
     }
 
     /// The rest of a progress call, in which the transports did `work`.
@@ -150,9 +147,11 @@ impl Core {
         work: usize,
         now: &dyn Fn() -> Instant,
     ) -> usize {
-        let has_sockets = self.engine.borrow().shared.deferred.has_sockets();
-        let (is_pending, has_due) = self.what_waits();
-        if is_pending || has_sockets {
+        let engine = self.engine.borrow_mut();
+        let (deferred, has_due) = (&engine.shared.deferred, engine.shared.requests.has_due());
+        let has_deferred = deferred.is_pending() || deferred.has_sockets();
+        drop(engine);
+        if has_deferred {
             work + self.do_deferred(now, work == 0)
         } else if has_due {
             work + self.call_back_due()
@@ -161,42 +160,66 @@ impl Core {
         }
     }
 
-    /// Whether there is deferred work, and whether callbacks are due.
-    #[inline(always)]
-    fn what_waits(&self) -> (bool, bool) {
-        let shared = &self.engine.borrow_mut().shared;
-        (shared.deferred.is_pending(), shared.requests.has_due())
-    }
-
     /// Handles a packet that is a whole message for a receive.
     #[inline(always)]
     fn on_message(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
-        let mut engine = self.engine.borrow_mut();
+        let engine = self.engine.borrow_mut();
         // Callbacks that are due already come first.
-        if !engine.shared.requests.has_due()
-            && let Some((envelope, source, payload)) = engine.accept(kind, resource, packet)
-        {
-            let Engine { tags, shared, .. } = &mut *engine;
-            let Some((receive, message)) =
-                tags.fill_posted(envelope, payload, source, &mut shared.requests)
-            else {
-                drop(engine);
-                return self.match_whole(kind, source, packet);
-            };
-            return self.report(engine, receive, Outcome::Received(message));
+        if engine.shared.requests.has_due() {
+            drop(engine);
+            return self.on_any_packet(kind, resource, packet);
         }
-        drop(engine);
-        self.on_any_packet(kind, resource, packet);
+        self.receive(engine, kind, resource, packet);
     }
 
-    #[cold]
+    /// Does [`on_message`](Self::on_message) when no callback is due.
+    #[inline(always)]
+    fn receive(
+        self: &Rc<Self>,
+        mut engine: RefMut<'_, Engine>,
+        kind: Kind,
+        resource: ResourceId,
+        packet: &[u8],
+    ) {
+        let Some((envelope, source, payload)) = engine.accept(kind, resource, packet) else {
+            drop(engine);
+            return self.on_any_packet(kind, resource, packet);
+        };
+        let Engine { tags, shared, .. } = &mut *engine;
+        match tags.fill_posted(envelope, payload, source, &mut shared.requests) {
+            Some((receive, message)) => self.report(engine, receive, Outcome::Received(message)),
+            None => {
+                cold_path();
+                drop(engine);
+                match kind {
+                    Kind::Tagged => self.match_tagged(envelope.tag, source, payload),
+                    _ => self.match_any(Envelope { ..envelope }, source, payload),
+                }
+            }
+        }
+    }
+
     #[inline(never)]
-    fn match_whole(&self, kind: Kind, source: PeerId, packet: &[u8]) {
-        self.engine.borrow_mut().match_whole(kind, source, packet);
-        self.call_back_due();
+    fn match_tagged(&self, tag: u64, source: PeerId, payload: &[u8]) {
+        self.match_whole(Envelope::tagged(tag), source, payload);
     }
 
-    /// Runs the callback of a usual request.
+    #[inline(never)]
+    fn match_any(&self, envelope: Envelope, source: PeerId, payload: &[u8]) {
+        self.match_whole(envelope, source, payload);
+    }
+
+    #[inline(always)]
+    fn match_whole(&self, envelope: Envelope, source: PeerId, payload: &[u8]) {
+        let mut engine = self.engine.borrow_mut();
+        engine.match_whole(envelope, source, payload);
+        if engine.shared.requests.has_due() {
+            drop(engine);
+            self.call_back_due();
+        }
+    }
+
+    /// Runs the callback of a request that is reported directly.
     #[inline(always)]
     #[allow(unsafe_code)]
     fn report(&self, engine: RefMut<'_, Engine>, mut slot: Slot, outcome: Outcome) {

@@ -135,7 +135,6 @@ impl WorkerRef {
     }
 
     /// Posts a receive that may be refused, or find its message here already.
-    #[cold]
     #[inline(never)]
     fn post(&self, mut receive: Slot) -> Result<ReceiveId, Rejected> {
         let mut engine = self.0.engine.borrow_mut();

@@ -2,7 +2,9 @@
 
 use std::{
     cell::RefCell,
-    fmt, mem,
+    fmt,
+    hint::cold_path,
+    mem,
     ops::Deref,
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
     rc::Rc,
@@ -102,11 +104,13 @@ impl Worker {
         let (work, is_finished) = self.handle.0.progress_at_rest(&mut transports);
         match is_finished {
             true => work,
-            false => work + self.progress_fully(transports),
+            false => {
+                cold_path();
+                work + self.progress_fully(transports)
+            }
         }
     }
 
-    #[cold]
     #[inline(never)]
     fn progress_fully(&self, mut transports: uct::Progress<'_>) -> usize {
         self.handle

@@ -30,12 +30,6 @@ impl<F: ?Sized> Callback<F> {
         });
     }
 
-    /// Whether [`set`](Self::set) was called while the closure is running.
-    #[inline]
-    pub(crate) fn replaced(&self) -> &Cell<bool> {
-        &self.replaced
-    }
-
     /// Lends the closure to `call`, if there is one and it is not running.
     #[inline(always)]
     pub(crate) fn with<R>(&self, call: impl FnOnce(&mut F) -> R) -> Option<R> {

@@ -1315,3 +1315,10 @@ void ucrux_waker_destroy(struct ucrux_waker *waker);
 #endif  // __cplusplus
 
 #endif  /* UCRUX_H */
+
+/* These are called for every message, and are faster without the linker's stub. */
+#if defined(__GNUC__) && !defined(__clang__)
+extern __typeof__(ucrux_ucp_send) ucrux_ucp_send __attribute__((noplt));
+extern __typeof__(ucrux_ucp_recv) ucrux_ucp_recv __attribute__((noplt));
+extern __typeof__(ucrux_ucp_worker_progress) ucrux_ucp_worker_progress __attribute__((noplt));
+#endif

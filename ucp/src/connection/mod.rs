@@ -310,6 +310,14 @@ impl Connection {
         }
     }
 
+    /// Leaves the packets behind the one that is being handled for the next progress call.
+    #[inline(never)]
+    pub(crate) fn pause_delivery(&self, shared: &Shared) {
+        if let Some(Ok(iface)) = self.link.inbound().map(|it| shared.iface(it)) {
+            iface.pause_delivery();
+        }
+    }
+
     /// Sends a small packet, now or ahead of everything that waits.
     pub(crate) fn send_control<H: Header>(&mut self, header: H, shared: &mut Shared) {
         if self.link.send_control(header) {

@@ -22,7 +22,9 @@ impl Engine {
         resource: ResourceId,
         packet: &'a [u8],
     ) -> Option<(Envelope, PeerId, &'a [u8])> {
-        let (prefix, envelope, payload) = split_whole(kind, packet)?;
+        let (prefix, mut payload) = packet.split_first_chunk()?;
+        let prefix = Prefix(u64::from_le_bytes(*prefix));
+        let envelope = take_envelope(kind, &mut payload).ok()??;
         let Connection {
             link, receiving, ..
         } = &mut self.peers.at(prefix.index())?.connection;
@@ -35,8 +37,7 @@ impl Engine {
 
     /// Matches the message of a packet that was [accepted](Self::accept), or keeps it.
     #[inline(always)]
-    pub(crate) fn match_whole(&mut self, kind: Kind, source: PeerId, packet: &[u8]) {
-        let (_, envelope, payload) = split_whole(kind, packet).expect("it was accepted");
+    pub(crate) fn match_whole(&mut self, envelope: Envelope, source: PeerId, payload: &[u8]) {
         let message = self.tags.arrival(envelope, payload.len(), source);
         let from = &mut self.peers[source].connection;
         if let Err(cause) = (self.tags).on_whole(message, None, payload, from, &mut self.shared) {
@@ -122,14 +123,6 @@ fn route<'a>(
         Kind::Fragment => incoming::on_fragment(take(&mut payload)?, payload, peer, shared),
         _ => route_to_peer(kind, payload, peer, shared).map(|()| None),
     }
-}
-
-/// The parts of a packet that is a whole message for a receive.
-#[inline(always)]
-fn split_whole(kind: Kind, packet: &[u8]) -> Option<(Prefix, Envelope, &[u8])> {
-    let (prefix, mut payload) = packet.split_first_chunk()?;
-    let envelope = take_envelope(kind, &mut payload).ok()??;
-    Some((Prefix(u64::from_le_bytes(*prefix)), envelope, payload))
 }
 
 /// Takes the envelope off a packet, if its kind is a whole message for a receive.

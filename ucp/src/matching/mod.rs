@@ -8,7 +8,7 @@ mod posted;
 mod unexpected;
 
 pub(crate) use posted::{Label, PostedQueue};
-pub(crate) use unexpected::UnexpectedQueue;
+pub(crate) use unexpected::{Place, UnexpectedQueue};
 
 use crate::{PeerId, Selector};
 

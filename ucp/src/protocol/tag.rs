@@ -1,5 +1,7 @@
 //! Tagged and untagged messages at their receiver: giving each to a receive, or keeping it for one.
 
+use std::mem;
+
 use ucrux_uct::{Error, Result};
 use zerocopy::little_endian::U64;
 
@@ -10,7 +12,7 @@ use crate::{
     connection::Connection,
     credit::{AgainstPeer, Charge},
     engine::{Peer, Peers, Shared},
-    matching::{Label, PostedQueue, UnexpectedQueue},
+    matching::{Label, Place, PostedQueue, UnexpectedQueue},
     request::{Landing, Quota, Request, Requests, Slot},
     wire::{self, MESSAGE_COST},
 };
@@ -142,6 +144,8 @@ pub(crate) struct Tags {
     queues: [Queues; 2],
     last_receive: u64,
     last_message: u64,
+    /// The serial of the last whole message that found no receive.
+    last_kept: u64,
 }
 
 impl Tags {
@@ -229,6 +233,11 @@ impl Tags {
             ..=INLINE => Body::Inline([0; INLINE]),
             _ => Body::Bytes(shared.spare.copy_of(payload)?),
         };
+        if mem::replace(&mut self.last_kept, message.serial) + 1 != message.serial {
+            // The last message found a receive. The program may be about to post more, and then
+            // those behind this one need no copy.
+            from.pause_delivery(shared);
+        }
         let charge = from.receiving.charge(message.len, &mut shared.budget);
         let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
         let kept = unexpected.push(message, Unexpected { body, ack, charge });
@@ -321,18 +330,24 @@ impl Tags {
     #[inline(always)]
     pub(crate) fn post(
         &mut self,
-        receive: Slot,
+        mut receive: Slot,
         ended: Option<Error>,
         peers: &mut Peers,
         shared: &mut Shared,
     ) {
         let queues = self.queues(receive.receive.selector.tagged);
-        match (queues.take_unexpected(receive, peers, shared), ended) {
-            (Some(receive), Some(cause)) => {
-                shared.requests.complete_receive(receive, None, Err(cause))
+        if let Some(place) = queues.unexpected.find(&receive.receive.selector) {
+            if let Some(message) = queues.take_whole(place, |it| receive.fill(it), peers, shared) {
+                return shared.requests.complete_filled(receive, message);
             }
-            (Some(receive), None) => queues.posted.push(receive),
-            (None, _) => {}
+            match queues.deliver_unexpected(receive, peers, shared) {
+                Some(unfilled) => receive = unfilled,
+                None => return,
+            }
+        }
+        match ended {
+            Some(cause) => shared.requests.complete_receive(receive, None, Err(cause)),
+            None => queues.posted.push(receive),
         }
     }
 
@@ -346,21 +361,13 @@ impl Tags {
         peers: &mut Peers,
         shared: &mut Shared,
     ) -> Option<MessageInfo> {
-        let unexpected = &mut self.queues(selector.tagged).unexpected;
-        let place = unexpected.find(selector)?;
-        let (message, kept) = unexpected.get(place);
-        let (message, into) = (*message, into.get_mut(..message.len)?);
-        match (&kept.body, kept.ack) {
-            (Body::Inline(bytes), None) => copy_start(bytes, into),
-            (Body::Bytes(bytes), None) => copy_start(bytes, into),
-            (Body::Landing(landing), None) => copy_start(&landing.take_whole(into.len())?, into),
-            _ => return None,
-        }
-        kept.settle(message.source, peers, shared);
-        if let Body::Bytes(bytes) = unexpected.take(place).1.body {
-            shared.spare.recycle(bytes);
-        }
-        Some(message)
+        let queues = self.queues(selector.tagged);
+        let place = queues.unexpected.find(selector)?;
+        let fill = |bytes: &[u8]| {
+            let into = into.get_mut(..bytes.len());
+            into.map(|into| copy_start(bytes, into)).is_some()
+        };
+        queues.take_whole(place, fill, peers, shared)
     }
 
     pub(crate) fn peek(&mut self, selector: &Selector) -> Option<MessageInfo> {
@@ -383,7 +390,7 @@ impl Tags {
 
     pub(crate) fn withdraw_all(&mut self, requests: &mut Requests) {
         for queues in &mut self.queues {
-            for receive in std::mem::take(&mut queues.posted).into_receives() {
+            for receive in mem::take(&mut queues.posted).into_receives() {
                 requests.complete_receive(receive, None, Err(Error::Canceled));
             }
         }
@@ -391,9 +398,40 @@ impl Tags {
 }
 
 impl Queues {
-    /// Gives `receive` the messages that it takes, and gives it back if it wants more.
+    /// Takes the unexpected message at `place` if it is all here, is not synchronous, and `fill`
+    /// has room for its bytes.
     #[inline(always)]
-    fn take_unexpected(
+    fn take_whole(
+        &mut self,
+        place: Place,
+        fill: impl FnOnce(&[u8]) -> bool,
+        peers: &mut Peers,
+        shared: &mut Shared,
+    ) -> Option<MessageInfo> {
+        let (message, kept) = self.unexpected.get(place);
+        let message = *message;
+        let is_filled = kept.ack.is_none()
+            && match &kept.body {
+                Body::Inline(bytes) => fill(&bytes[..message.len.min(INLINE)]),
+                Body::Bytes(bytes) => fill(bytes),
+                Body::Landing(landing) => landing.lend_whole(message.len, fill),
+                Body::AtSender(_) => false,
+            };
+        if !is_filled {
+            return None;
+        }
+        kept.settle(message.source, peers, shared);
+        match self.unexpected.take(place).1.body {
+            Body::Inline(_) => {}
+            Body::Bytes(bytes) => shared.spare.recycle(bytes),
+            other => drop(other),
+        }
+        Some(message)
+    }
+
+    /// Gives `receive` the messages that it takes, and gives it back if it wants more.
+    #[inline(never)]
+    fn deliver_unexpected(
         &mut self,
         mut receive: Slot,
         peers: &mut Peers,

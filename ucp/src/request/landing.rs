@@ -3,7 +3,7 @@
 //! That is an unexpected message of several packets, or one whose receive was
 //! abandoned. The unexpected queue and the transfer share it.
 
-use std::{cell::RefCell, mem, rc::Rc};
+use std::{cell::RefCell, rc::Rc};
 
 use ucrux_uct::{Error, Result};
 
@@ -63,11 +63,8 @@ impl Landing {
         Some((message?, self.clone()))
     }
 
-    /// Takes the bytes, if all `len` of them are here.
-    pub(crate) fn take_whole(&self, len: usize) -> Option<Vec<u8>> {
-        match &mut *self.0.borrow_mut() {
-            State::Full(Ok(bytes)) if bytes.len() == len => Some(mem::take(bytes)),
-            _ => None,
-        }
+    /// Lends `action` the bytes if all `len` of them are here, and gives its answer.
+    pub(crate) fn lend_whole(&self, len: usize, action: impl FnOnce(&[u8]) -> bool) -> bool {
+        matches!(&*self.0.borrow(), State::Full(Ok(bytes)) if bytes.len() == len && action(bytes))
     }
 }

@@ -27,11 +27,20 @@ pub(crate) struct Request {
     sink: Option<Rc<Sink>>,
     pub(crate) level: Option<Level>,
     errors_only: bool,
-    /// Whether its sink may be given an [`Outcome`] directly: it has one completion, and success is
-    /// reported. Writing an outcome into the slot clears this, so one that is due with it set is a
-    /// send that was over at once.
-    is_usual: bool,
+    reporting: Reporting,
     pub(crate) receive: Receive,
+}
+
+/// How a request's sink gets the completion.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reporting {
+    /// From the slot, once that is filled in.
+    FromSlot,
+    /// As an [`Outcome`], which takes a request that has one completion and reports success. One that
+    /// is due like this is a send that was over at once.
+    Direct,
+    /// The same, for a receive that is due with its message in the slot and the bytes in its buffer.
+    Received,
 }
 
 /// What only a receive uses.
@@ -53,7 +62,7 @@ impl Default for Request {
             sink: None,
             level: None,
             errors_only: false,
-            is_usual: false,
+            reporting: Reporting::FromSlot,
             receive: Receive {
                 selector: Selector::untagged(),
                 serial: 0,
@@ -78,13 +87,13 @@ impl Request {
 
     /// Makes a receive stay posted while it has `least` bytes of room.
     pub(crate) fn make_multi(&mut self, least: usize) {
-        (self.is_usual, self.receive.multi) = (false, Some(Rc::new(least)));
+        (self.reporting, self.receive.multi) = (Reporting::FromSlot, Some(Rc::new(least)));
     }
 
-    /// Copies a whole message into a usual receive, if that has plain room for it.
+    /// Copies a whole message into a receive that is reported directly, if it has plain room.
     #[inline(always)]
     pub(crate) fn fill(&mut self, bytes: &[u8]) -> bool {
-        self.is_usual && self.buffer().store_plain(bytes)
+        self.reporting == Reporting::Direct && self.buffer().store_plain(bytes)
     }
 
     fn notify(&self) -> Notify {
@@ -98,7 +107,7 @@ impl Request {
 
     #[inline(always)]
     pub(crate) fn record(&mut self, outcome: Outcome) {
-        self.is_usual = false;
+        self.reporting = Reporting::FromSlot;
         outcome.write_to(&mut self.completion);
     }
 
@@ -120,7 +129,7 @@ impl Request {
     }
 
     /// Reports it, which leaves it free. Returns false, with the outcome in the slot, if its callback
-    /// [cannot run now](Sink::report). Only a usual request has an outcome that is not in the slot.
+    /// [cannot run now](Sink::report). `outcome` must suit its [`Reporting`].
     #[inline(always)]
     pub(crate) fn report(&mut self, outcome: Outcome) -> bool {
         let is_heard = match outcome {
@@ -152,9 +161,13 @@ impl Request {
     /// Like [`report`](Self::report), for one that was due.
     #[inline(always)]
     pub(crate) fn report_due(&mut self) -> bool {
-        match self.is_usual {
-            true => self.report(Outcome::Sent),
-            false => self.report(Outcome::InSlot),
+        if self.reporting == Reporting::Direct {
+            return self.report(Outcome::Sent);
+        }
+        let is_received = self.reporting == Reporting::Received;
+        match self.completion.message.take_if(|_| is_received) {
+            Some(message) => self.report(Outcome::Received(message)),
+            None => self.report(Outcome::InSlot),
         }
     }
 
@@ -229,7 +242,10 @@ impl Requests {
         notify: Notify,
     ) -> &mut Request {
         let request = self.free.next();
-        request.is_usual = notify.sink.is_some() && !notify.errors_only;
+        request.reporting = match notify.sink.is_some() && !notify.errors_only {
+            true => Reporting::Direct,
+            false => Reporting::FromSlot,
+        };
         // What they replace owns nothing.
         mem::forget(mem::replace(request.buffer(), buffer));
         mem::forget(mem::replace(&mut request.sink, notify.sink));
@@ -249,10 +265,10 @@ impl Requests {
         self.take_staged()
     }
 
-    /// The only request that is due, if that is a send with the usual outcome.
+    /// The only request that is due, if that is a send that was over at once.
     #[inline(always)]
     pub(crate) fn take_lone_sent(&mut self) -> Option<Slot> {
-        self.due.take_only_if(|request| request.is_usual)
+        self.due.take_only_if(|it| it.reporting == Reporting::Direct)
     }
 
     #[inline(always)]
@@ -297,15 +313,15 @@ impl Requests {
     /// Reports a request whose completion is filled in.
     #[inline]
     pub(crate) fn complete(&mut self, mut slot: Slot) {
-        slot.is_usual = false;
+        slot.reporting = Reporting::FromSlot;
         match slot.has_callback() {
             true => _ = self.due.push_back(slot),
             false => self.report_now(slot, Outcome::InSlot),
         }
     }
 
-    /// Reports the staged request as a send that is over. `calls_back` tells whether it is usual, and its
-    /// sink a callback.
+    /// Reports the staged request as a send that is over. `calls_back` tells whether it is reported
+    /// directly, to a callback.
     #[inline(always)]
     pub(crate) fn complete_staged_send(&mut self, calls_back: bool) {
         let slot = self.take_staged();
@@ -318,7 +334,7 @@ impl Requests {
 
     #[inline(never)]
     fn report_send_now(&mut self, mut slot: Slot) {
-        if slot.is_usual {
+        if slot.reporting == Reporting::Direct {
             return self.report_now(slot, Outcome::Sent);
         }
         slot.record(Outcome::Sent);
@@ -330,6 +346,18 @@ impl Requests {
     fn report_now(&mut self, mut slot: Slot, outcome: Outcome) {
         slot.report(outcome);
         self.recycle(slot);
+    }
+
+    /// Reports a receive that was [filled](Request::fill) with `message`.
+    #[inline(always)]
+    pub(crate) fn complete_filled(&mut self, mut slot: Slot, message: MessageInfo) {
+        self.receives.give_back();
+        if slot.has_callback() {
+            (slot.reporting, slot.completion.message) = (Reporting::Received, Some(message));
+            self.due.push_back(slot);
+        } else {
+            self.report_now(slot, Outcome::Received(message));
+        }
     }
 
     /// Reports a receive that got `moved` bytes of `message`, or an error.

@@ -123,12 +123,21 @@ impl Iface {
     /// Calls `handler` with each message for `id`. One endpoint's messages arrive in order. A
     /// message without a handler is dropped, logged and counted as `am_unhandled`.
     pub fn set_am_handler(&self, id: AmId, handler: impl FnMut(Message<'_>) + 'static) {
+        self.core.ends_run.set(true);
         (self.core).set_handler(self.core.am_handler(id), Box::new(handler));
     }
 
     /// Removes the handler for `id`.
     pub fn clear_am_handler(&self, id: AmId) {
+        self.core.ends_run.set(true);
         self.core.am_handler(id).set(None);
+    }
+
+    /// In a handler, asks that the messages behind this one wait for the next progress call.
+    #[doc(hidden)]
+    pub fn pause_delivery(&self) {
+        self.core.ends_run.set(true);
+        self.core.is_paused.set(true);
     }
 
     /// Calls `handler` once for each endpoint that fails. Without one, failures are logged.

@@ -32,14 +32,18 @@ impl IfaceCore {
     pub(crate) fn poll(self: &Rc<Self>) -> usize {
         let inbox = &mut *self.inbox.borrow_mut();
         let mut work = 0;
-        // A handler that panicked may have left its batch unfinished.
+        // A handler that paused or panicked may have left its batch unfinished.
         if inbox.is_empty() {
             work += self.driver().map_or(0, |mut driver| driver.poll(inbox));
         }
         if !inbox.is_empty() {
-            let on_panic = scopeguard::guard((), |()| self.end_rest());
+            // What is left of the batch must come before anything that the driver has announced.
+            let if_unfinished = scopeguard::guard((), |()| self.end_rest());
             work += self.deliver(inbox);
-            ScopeGuard::into_inner(on_panic);
+            if !inbox.is_empty() {
+                return work;
+            }
+            ScopeGuard::into_inner(if_unfinished);
         }
         if self.has_deferred_work() {
             return self.do_deferred_work(work);
@@ -78,17 +82,19 @@ impl IfaceCore {
 
     #[inline(always)]
     fn deliver(&self, inbox: &mut Inbox) -> usize {
+        self.is_paused.set(false);
         while let Some(id) = inbox.next_id() {
+            if self.is_paused.get() && !self.needs_finish_poll.get() && !self.has_deferred_work() {
+                break;
+            }
+            self.ends_run.set(false);
             let slot = self.am_handler(id);
-            if slot
-                .with(|handler| handler.run(inbox, slot.replaced()))
-                .is_none()
-            {
+            if slot.with(|it| it.run(inbox, &self.ends_run)).is_none() {
                 inbox.deliver_run(&Cell::new(true), &mut |_| {});
                 self.count_unhandled(id);
             }
         }
-        let delivered = inbox.clear();
+        let delivered = inbox.settle();
         self.counters.am_received.add(delivered);
         delivered
     }
@@ -147,11 +153,12 @@ impl IfaceCore {
     }
 
     pub(crate) fn tick(&self, now: Instant) -> usize {
-        // The driver may move or free what it lent, so undelivered messages put the tick off.
-        if !self.inbox.borrow().is_empty() {
-            return 0;
+        // The driver may move or free what it lent, so the rest of a batch goes first.
+        let (inbox, mut work) = (&mut *self.inbox.borrow_mut(), 0);
+        while !inbox.is_empty() {
+            work += self.deliver(inbox);
         }
-        self.driver().map_or(0, |mut driver| driver.tick(now))
+        work + self.driver().map_or(0, |mut driver| driver.tick(now))
     }
 
     pub(crate) fn arm(&self) -> Result<Option<Instant>> {

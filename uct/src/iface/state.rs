@@ -109,6 +109,10 @@ pub(crate) struct IfaceCore {
     /// How many progress calls pass it by.
     pub(crate) rest: Cell<u32>,
     pub(super) inbox: RefCell<Inbox>,
+    /// Set by a handler that must not get the next message without another look: it was replaced, or
+    /// has paused the delivery.
+    pub(super) ends_run: Cell<bool>,
+    pub(super) is_paused: Cell<bool>,
     on_message: [Callback<dyn OnMessages>; AmId::COUNT as usize],
     pub(super) on_error: Callback<OnError>,
     pub(super) on_peer_closed: Callback<OnPeerClosed>,
@@ -137,6 +141,8 @@ impl IfaceCore {
             has_deferred_work: Cell::new(false),
             rest: Cell::new(0),
             inbox: RefCell::new(Inbox::new()),
+            ends_run: Cell::new(false),
+            is_paused: Cell::new(false),
             on_message: Default::default(),
             on_error: Callback::default(),
             on_peer_closed: Callback::default(),
@@ -256,7 +262,7 @@ impl IfaceCore {
             return;
         };
         self.end_rest();
-        self.inbox.borrow_mut().clear();
+        self.inbox.replace(Inbox::new());
         if let Some(descriptor) = driver.descriptor() {
             self.worker.alarm.unwatch(descriptor);
         }

@@ -89,7 +89,7 @@ impl Inbox {
         self.filled += 1;
     }
 
-    /// Whether it holds no batch, not even one that was delivered and is yet to be cleared.
+    /// Whether it holds no batch, not even one that was delivered and is yet to be settled.
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.filled == 0
@@ -110,7 +110,7 @@ impl Inbox {
         if run.count == 1 {
             self.advance(1, stride);
             // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, told
-            // to finish or dropped. The core does each only with the inbox cleared.
+            // to finish or dropped. The core does each only with the inbox empty.
             return handler(Message(unsafe {
                 std::slice::from_raw_parts(run.start, len)
             }));
@@ -144,10 +144,13 @@ impl Inbox {
         self.delivered += usize::from(taken);
     }
 
-    /// Empties the inbox, and returns how many messages were delivered.
+    /// Empties the inbox if its batch is over, and returns how many messages were delivered since the
+    /// last call.
     #[inline]
-    pub(crate) fn clear(&mut self) -> usize {
-        (self.next, self.filled) = (0, 0);
+    pub(crate) fn settle(&mut self) -> usize {
+        if self.next == self.filled {
+            (self.next, self.filled) = (0, 0);
+        }
         std::mem::take(&mut self.delivered)
     }
 }
