@@ -47,15 +47,16 @@ impl Budget {
 }
 
 /// What a waiting message counts as.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Charge {
     /// Against the budget.
     pub(crate) cost: usize,
     pub(crate) against_peer: AgainstPeer,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum AgainstPeer {
+    #[default]
     Nothing,
     /// Its cost, since it came while the worker was over its budget.
     Cost,
@@ -83,14 +84,16 @@ impl SendCredit {
 
     #[inline(always)]
     pub(crate) fn covers(&self, len: usize) -> bool {
-        self.credit.checked_sub(len + MESSAGE_COST).is_some()
+        len + MESSAGE_COST <= self.credit
     }
 
     #[inline(always)]
     pub(crate) fn spend(&mut self, len: usize) {
-        self.credit -= len + MESSAGE_COST;
+        self.credit = self.credit.saturating_sub(len + MESSAGE_COST);
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn refund(&mut self, len: usize) {
         self.credit += len + MESSAGE_COST;
     }

@@ -1,13 +1,6 @@
 //! What a worker's handles share, and the only place where the user's callbacks run.
 
-use std::{
-    borrow::Cow,
-    cell::{RefCell, RefMut},
-    hint::cold_path,
-    mem,
-    rc::Rc,
-    time::Instant,
-};
+use std::{borrow::Cow, cell::RefCell, hint::cold_path, mem, rc::Rc, time::Instant};
 
 use scopeguard::ScopeGuard;
 use ucrux_config::Config;
@@ -113,15 +106,14 @@ impl Core {
         if !transports.is_resting() {
             return (0, false);
         }
-        let mut engine = self.engine.borrow_mut();
-        if engine.shared.deferred.is_pending() {
-            return (0, false);
-        }
-        if engine.shared.requests.has_due() {
+        let cell = &self.engine;
+        if cell.borrow_mut().shared.requests.has_due() {
+            let mut engine = cell.borrow_mut();
             let Some(sent) = engine.shared.requests.take_lone_sent() else {
                 return (0, false);
             };
-            self.report(engine, sent, Outcome::Sent);
+            drop(engine);
+            report(cell, sent, Outcome::Sent);
             return (1, transports.is_silent());
         }
         if transports.is_silent() {
@@ -130,14 +122,17 @@ impl Core {
         let Some(message) = transports.take_message() else {
             return (0, false);
         };
-        if message.id == Kind::Tagged.id() {
-            let resource = ResourceId(message.label());
-            self.receive(engine, Kind::Tagged, resource, message.bytes);
-        } else {
-            drop(engine);
+        let resource = ResourceId(message.label());
+        if message.id != Kind::Tagged.id() || !self.receive(Kind::Tagged, resource, message.bytes) {
+            cold_path();
             message.deliver();
         }
         (1, true)
+    }
+
+    #[inline(always)]
+    fn has_due(&self) -> bool {
+        self.engine.borrow_mut().shared.requests.has_due()
     }
 
     /// The rest of a progress call, in which the transports did `work`.
@@ -147,13 +142,9 @@ impl Core {
         work: usize,
         now: &dyn Fn() -> Instant,
     ) -> usize {
-        let engine = self.engine.borrow_mut();
-        let (deferred, has_due) = (&engine.shared.deferred, engine.shared.requests.has_due());
-        let has_deferred = deferred.is_pending() || deferred.has_sockets();
-        drop(engine);
-        if has_deferred {
+        if self.engine.borrow_mut().shared.deferred.needs_turn() {
             work + self.do_deferred(now, work == 0)
-        } else if has_due {
+        } else if self.has_due() {
             work + self.call_back_due()
         } else {
             work
@@ -163,72 +154,51 @@ impl Core {
     /// Handles a packet that is a whole message for a receive.
     #[inline(always)]
     fn on_message(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
-        let engine = self.engine.borrow_mut();
         // Callbacks that are due already come first.
-        if engine.shared.requests.has_due() {
-            drop(engine);
-            return self.on_any_packet(kind, resource, packet);
+        if self.has_due() || !self.receive(kind, resource, packet) {
+            self.on_any_packet(kind, resource, packet);
         }
-        self.receive(engine, kind, resource, packet);
     }
 
-    /// Does [`on_message`](Self::on_message) when no callback is due.
+    /// Handles such a packet if the engine [accepts](Engine::accept) it, and tells whether it did.
     #[inline(always)]
-    fn receive(
-        self: &Rc<Self>,
-        mut engine: RefMut<'_, Engine>,
-        kind: Kind,
-        resource: ResourceId,
-        packet: &[u8],
-    ) {
+    fn receive(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) -> bool {
+        let cell = &self.engine;
+        let mut engine = cell.borrow_mut();
         let Some((envelope, source, payload)) = engine.accept(kind, resource, packet) else {
-            drop(engine);
-            return self.on_any_packet(kind, resource, packet);
+            return false;
         };
         let Engine { tags, shared, .. } = &mut *engine;
-        match tags.fill_posted(envelope, payload, source, &mut shared.requests) {
-            Some((receive, message)) => self.report(engine, receive, Outcome::Received(message)),
-            None => {
-                cold_path();
-                drop(engine);
-                match kind {
-                    Kind::Tagged => self.match_tagged(envelope.tag, source, payload),
-                    _ => self.match_any(Envelope { ..envelope }, source, payload),
-                }
-            }
+        let filled = tags.fill_posted(envelope, payload, source, &mut shared.requests);
+        drop(engine);
+        if let Some((receive, message)) = filled {
+            report(cell, receive, Outcome::Received(message));
+            return true;
         }
+        cold_path();
+        match kind {
+            Kind::Tagged => self.match_tagged(envelope.tag, source, payload),
+            _ => self.match_any(Envelope { ..envelope }, source, payload),
+        }
+        true
     }
 
     #[inline(never)]
-    fn match_tagged(&self, tag: u64, source: PeerId, payload: &[u8]) {
+    fn match_tagged(self: &Rc<Self>, tag: u64, source: PeerId, payload: &[u8]) {
         self.match_whole(Envelope::tagged(tag), source, payload);
     }
 
     #[inline(never)]
-    fn match_any(&self, envelope: Envelope, source: PeerId, payload: &[u8]) {
+    fn match_any(self: &Rc<Self>, envelope: Envelope, source: PeerId, payload: &[u8]) {
         self.match_whole(envelope, source, payload);
     }
 
     #[inline(always)]
     fn match_whole(&self, envelope: Envelope, source: PeerId, payload: &[u8]) {
-        let mut engine = self.engine.borrow_mut();
-        engine.match_whole(envelope, source, payload);
-        if engine.shared.requests.has_due() {
-            drop(engine);
+        (self.engine.borrow_mut()).match_whole(envelope, source, payload);
+        if self.has_due() {
             self.call_back_due();
         }
-    }
-
-    /// Runs the callback of a request that is reported directly.
-    #[inline(always)]
-    #[allow(unsafe_code)]
-    fn report(&self, engine: RefMut<'_, Engine>, mut slot: Slot, outcome: Outcome) {
-        drop(engine);
-        if !slot.report(outcome) {
-            return self.call_back_later(slot);
-        }
-        // SAFETY: `engine` was the only borrow, and any that the callback made has ended with it.
-        unsafe { (*self.engine.as_ptr()).shared.requests.recycle(slot) };
     }
 
     #[cold]
@@ -262,16 +232,11 @@ impl Core {
                     self.engine.borrow_mut().shared.requests.recycle(slot);
                     count += 1;
                 }
-                false => self.call_back_later(slot),
+                false => self.engine.borrow_mut().shared.requests.postpone(slot),
             }
         }
         mem::forget(ScopeGuard::into_inner(due));
         count
-    }
-
-    #[cold]
-    fn call_back_later(&self, slot: Slot) {
-        self.engine.borrow_mut().shared.requests.complete(slot);
     }
 
     /// Keeps the completions that a callback's panic has cut off for the next progress call.
@@ -370,5 +335,19 @@ impl Core {
     pub(crate) fn reject(&self, slot: Slot, error: Error) -> Rejected {
         let (buffer, _sink) = self.engine.borrow_mut().shared.requests.withdraw(slot);
         Rejected { error, buffer }
+    }
+}
+
+/// Runs the callback of a request that is reported directly.
+#[inline(always)]
+#[allow(unsafe_code)]
+fn report(engine: &RefCell<Engine>, mut slot: Slot, outcome: Outcome) {
+    drop(engine.borrow_mut());
+    let is_reported = slot.report(outcome);
+    // SAFETY: it was not borrowed just now, and any borrow that the callback made has ended with it.
+    let requests = unsafe { &mut (*engine.as_ptr()).shared.requests };
+    match is_reported {
+        true => requests.recycle(slot),
+        false => requests.postpone(slot),
     }
 }

@@ -182,6 +182,14 @@ pub struct MessageInfo {
 impl MessageInfo {
     /// The serial of a message that takes no part in matching.
     pub(crate) const UNMATCHED: u64 = 0;
+
+    /// Fills a place that has no message.
+    pub(crate) const NONE: Self = Self {
+        envelope: Envelope::untagged(),
+        len: 0,
+        source: PeerId(NonZeroU64::MAX),
+        serial: Self::UNMATCHED,
+    };
 }
 
 /// Two messages are equal if they look the same, whenever they came.

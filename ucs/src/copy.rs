@@ -1,7 +1,7 @@
 //! Copying a few bytes without a call.
 #![allow(unsafe_code)]
 
-use std::ptr::copy_nonoverlapping;
+use std::{mem::MaybeUninit, ptr::copy_nonoverlapping};
 
 /// Copies `bytes` to `to`. Up to 64 bytes move inline, as two overlapping blocks.
 ///
@@ -41,5 +41,22 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
                 copy_nonoverlapping(bytes.as_ptr(), to, len);
             }
         }
+    }
+}
+
+/// Copies `first` and then `second` to the start of `room`, and gives the whole.
+///
+/// # Panics
+///
+/// If they do not fit.
+#[inline(always)]
+pub fn join<'a>(first: &[u8], second: &[u8], room: &'a mut [MaybeUninit<u8>]) -> &'a [u8] {
+    let room = &mut room[..first.len() + second.len()];
+    let start = room.as_mut_ptr().cast::<u8>();
+    // SAFETY: the two copies fill `room` exactly.
+    unsafe {
+        copy_short(first, start);
+        copy_short(second, start.add(first.len()));
+        std::slice::from_raw_parts(start, room.len())
     }
 }

@@ -22,4 +22,7 @@ pub mod racy;
 pub mod sys;
 
 #[doc(hidden)]
-pub use {copy::copy_short, lock::lock};
+pub use {
+    copy::{copy_short, join},
+    lock::lock,
+};

@@ -58,5 +58,5 @@ pub use message::{AmId, Message, OwnedMessage, Writer};
 pub use pending::{Pending, Step};
 pub use ucrux_ucs::{Counters, Error, Result, SetupError};
 #[doc(hidden)]
-pub use worker::Progress;
+pub use worker::{Progress, RestHandle};
 pub use worker::{WakeHandle, Worker};

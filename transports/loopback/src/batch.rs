@@ -21,12 +21,12 @@ const fn footprint(len: usize) -> usize {
 /// # Safety
 ///
 /// `next` must point just past the header of a record that fits in the batch.
-pub(crate) unsafe fn commit(next: &Cell<*mut u8>, len: usize, id: AmId, _: *const ()) -> bool {
+pub(crate) unsafe fn commit(next: &Cell<*mut u8>, len: usize, id: AmId, _: *const ()) -> u64 {
     let header = (len as u64) << 8 | u64::from(id.get());
     // SAFETY: the caller vouches for the record, and records are aligned.
     unsafe { next.get().sub(HEADER).cast::<u64>().write(header) };
     next.set(next.get().wrapping_add(footprint(len)));
-    false
+    0
 }
 
 #[repr(align(16))]

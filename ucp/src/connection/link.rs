@@ -117,8 +117,9 @@ impl From<Stop> for Error {
 pub(crate) struct Link {
     pub(crate) peer: PeerId,
     pub(crate) state: State,
-    /// Empty until the connection is open, and once it has ended.
-    lanes: Vec<Lane>,
+    /// `None` until the connection is open, and once it has ended.
+    main: Option<Lane>,
+    other_lanes: Vec<Lane>,
     /// The longest packet of the main lane.
     max_packet: usize,
     pub(crate) own_id: WireId,
@@ -137,7 +138,8 @@ impl Link {
         Self {
             peer,
             state: State::Idle,
-            lanes: Vec::new(),
+            main: None,
+            other_lanes: Vec::new(),
             max_packet: 0,
             own_id,
             remote_id: None,
@@ -202,13 +204,18 @@ impl Link {
 
     pub(super) fn open(&mut self, main: Lane, max_packet: usize) {
         (self.state, self.max_packet) = (State::Open, max_packet);
-        self.lanes.push(main);
+        self.main = Some(main);
     }
 
     /// Closes every lane, and cancels what the transports still do on them.
     pub(super) fn end(&mut self, cause: Error) {
         (self.state, self.control) = (State::Ended(cause), VecDeque::new());
-        for lane in std::mem::take(&mut self.lanes) {
+        for lane in self
+            .main
+            .take()
+            .into_iter()
+            .chain(self.other_lanes.drain(..))
+        {
             if lane.endpoint.in_flight() > 0 {
                 let _ = lane.endpoint.cancel(None);
             }
@@ -216,28 +223,34 @@ impl Link {
     }
 
     pub(crate) fn lanes(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
-        (0..).map(LaneId).zip(&self.lanes)
+        (0..)
+            .map(LaneId)
+            .zip(self.main.iter().chain(&self.other_lanes))
     }
 
     #[inline(always)]
     pub(crate) fn main(&self) -> Option<&Lane> {
-        self.lanes.first()
+        self.main.as_ref()
     }
 
     /// The link must be open or draining.
-    pub(crate) fn lane(&self, LaneId(index): LaneId) -> &Lane {
-        &self.lanes[index]
+    pub(crate) fn lane(&self, id: LaneId) -> &Lane {
+        self.find_lane(id).expect("it has not ended")
+    }
+
+    fn find_lane(&self, LaneId(index): LaneId) -> Option<&Lane> {
+        (index.checked_sub(1)).map_or(self.main(), |index| self.other_lanes.get(index))
     }
 
     pub(super) fn add_lane(&mut self, lane: Lane) -> LaneId {
-        self.lanes.push(lane);
-        LaneId(self.lanes.len() - 1)
+        self.other_lanes.push(lane);
+        LaneId(self.other_lanes.len())
     }
 
     /// What a transport's `error` on `lane` means for an operation.
     #[cold]
     pub(crate) fn stop(&self, lane: LaneId, error: Error) -> Stop {
-        match self.lanes.get(lane.0) {
+        match self.find_lane(lane) {
             _ if error == Error::NoResource => Stop::Full(lane),
             Some(lane) if lane.endpoint.state().is_alive() => Stop::Failed(error),
             _ => Stop::Broken(error),
@@ -344,8 +357,8 @@ impl Link {
     /// The link must be open.
     pub(crate) fn flush_control(&mut self) -> Result<(), Stop> {
         while let Some((kind, header)) = self.control.front() {
-            let (endpoint, prefix) = (&self.lanes[0].endpoint, self.next_sent.0.to_le_bytes());
-            let sent = endpoint.am_copy(kind.id(), &prefix, header);
+            let (lane, prefix) = (self.lane(LaneId::MAIN), self.next_sent.0.to_le_bytes());
+            let sent = lane.endpoint.am_copy(kind.id(), &prefix, header);
             sent.map_err(|error| self.stop(LaneId::MAIN, error))?;
             self.next_sent.advance();
             self.control.pop_front();

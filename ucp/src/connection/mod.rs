@@ -40,14 +40,14 @@ pub(crate) fn refuse(hello: Hello<'_>, shared: &mut Shared) -> Option<UnsentAbor
 pub(crate) struct Connection {
     pub(crate) link: Link,
     /// Set while its last endpoint is closed and the peer has none, so that it takes no operations.
-    pub(crate) is_closing: bool,
+    is_closing: bool,
     /// Set from a message's first packet to its last. No other message may come between them.
     pub(crate) is_in_message: bool,
     /// Whether it is among the peers that the next progress call looks at.
     pub(crate) is_woken: bool,
     pub(crate) use_device_rdma: bool,
     /// Messages shorter than this are eager and fit in one packet. It is zero unless the connection is
-    /// open.
+    /// open, and not closing.
     pub(crate) short_below: usize,
     pub(crate) rendezvous_from: usize,
     /// The longest eager active message that the peer takes.
@@ -85,6 +85,19 @@ impl Connection {
     #[inline(always)]
     pub(crate) fn peer(&self) -> PeerId {
         self.link.peer
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_closing(&self) -> bool {
+        self.is_closing
+    }
+
+    pub(crate) fn set_closing(&mut self, is_closing: bool) {
+        self.is_closing = is_closing;
+        self.short_below = match self.link.state == State::Open && !is_closing {
+            true => (self.rendezvous_from).min(self.link.room::<wire::Message>() + 1),
+            false => 0,
+        };
     }
 
     pub(crate) fn endpoint_state(&self) -> EndpointState {
@@ -220,8 +233,7 @@ impl Connection {
             .unwrap_or(usual)
             .min(limits.window / 2 - MESSAGE_COST);
         self.link.open(main, resource.md.attributes().am.max_bcopy);
-        let room = self.link.room::<wire::Message>();
-        self.short_below = self.rendezvous_from.min(room + 1);
+        self.set_closing(self.is_closing);
         self.am_max_size = limits.am_max_size;
         self.sending.open(limits);
     }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_uct::{Error, Result};
+use ucrux_uct::{Error, RestHandle, Result};
 
 use super::Peers;
 use crate::{
@@ -27,8 +27,10 @@ const ABSENCE: Duration = Duration::from_secs(1);
 /// A deadline is `None` until a progress call has seen it.
 #[derive(Default)]
 pub(crate) struct Deferred {
-    /// Whether any of the rest has work.
+    /// Whether any of the lists has work.
     is_pending: bool,
+    /// The transports do not rest meanwhile, since a progress call at rest does not look here.
+    rest: Option<RestHandle>,
     /// Whether the worker has sockets, which every progress call looks at.
     has_sockets: bool,
     woken: VecDeque<PeerId>,
@@ -64,23 +66,26 @@ impl Abort {
 }
 
 impl Deferred {
+    pub(super) fn new(rest: RestHandle) -> Self {
+        Self {
+            rest: Some(rest),
+            ..Self::default()
+        }
+    }
+
     #[inline(always)]
-    pub(crate) fn is_pending(&self) -> bool {
-        self.is_pending
+    pub(crate) fn needs_turn(&self) -> bool {
+        self.is_pending || self.has_sockets
     }
 
     fn pending(&mut self) -> &mut Self {
         self.is_pending = true;
+        self.rest.iter().for_each(RestHandle::end);
         self
     }
 
     pub(crate) fn poll_sockets(&mut self) {
         self.has_sockets = true;
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_sockets(&self) -> bool {
-        self.has_sockets
     }
 
     pub(crate) fn wake(&mut self, peer: PeerId) {
@@ -209,6 +214,9 @@ impl Deferred {
         self.is_pending = lists.iter().any(|list| !list.is_empty())
             || !(self.woken.is_empty() && self.draining.is_empty() && self.ends.is_empty())
             || !(self.unanswered.is_empty() && self.aborts.is_empty());
+        if self.is_pending {
+            self.pending();
+        }
         before - self.aborts.len()
     }
 

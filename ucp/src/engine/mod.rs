@@ -64,7 +64,7 @@ impl Engine {
         else {
             return;
         };
-        if !matches!(cause, Error::Closed | Error::Canceled) && !peer.connection.is_closing {
+        if !matches!(cause, Error::Closed | Error::Canceled) && !peer.connection.is_closing() {
             shared.deferred.report_end(id, cause);
         }
         while (self.tags).withdraw(Label::Source(id), cause, &mut shared.requests) {}

@@ -87,7 +87,7 @@ impl Operations {
 
     /// Whether a new operation of this side would be first in line.
     #[inline(always)]
-    pub(super) fn none_waits(&self) -> bool {
+    pub(crate) fn none_waits(&self) -> bool {
         self.queues[Queue::Ordered as usize].is_empty()
     }
 

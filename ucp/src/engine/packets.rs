@@ -22,9 +22,7 @@ impl Engine {
         resource: ResourceId,
         packet: &'a [u8],
     ) -> Option<(Envelope, PeerId, &'a [u8])> {
-        let (prefix, mut payload) = packet.split_first_chunk()?;
-        let prefix = Prefix(u64::from_le_bytes(*prefix));
-        let envelope = take_envelope(kind, &mut payload).ok()??;
+        let (prefix, envelope, payload) = split_whole(kind, packet)?;
         let Connection {
             link, receiving, ..
         } = &mut self.peers.at(prefix.index())?.connection;
@@ -123,6 +121,18 @@ fn route<'a>(
         Kind::Fragment => incoming::on_fragment(take(&mut payload)?, payload, peer, shared),
         _ => route_to_peer(kind, payload, peer, shared).map(|()| None),
     }
+}
+
+/// The parts of a packet that is a whole message for a receive.
+#[inline(always)]
+fn split_whole(kind: Kind, mut packet: &[u8]) -> Option<(Prefix, Envelope, &[u8])> {
+    if kind == Kind::Tagged {
+        // Taken together, they need one check of the length.
+        let [prefix, tag] = take::<[U64; 2]>(&mut packet).ok()?;
+        return Some((Prefix(prefix.get()), tag.get().into(), packet));
+    }
+    let prefix = Prefix(take::<U64>(&mut packet).ok()?.get());
+    Some((prefix, take_envelope(kind, &mut packet).ok()??, packet))
 }
 
 /// Takes the envelope off a packet, if its kind is a whole message for a receive.

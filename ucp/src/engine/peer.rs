@@ -55,13 +55,10 @@ impl Peer {
     /// Whether a new operation may go out without waiting in line.
     #[inline(always)]
     pub(crate) fn is_clear(&self) -> bool {
-        self.connection.link.state == State::Open && self.none_waits()
-    }
-
-    /// Whether neither an operation nor a close is ahead of a new operation.
-    #[inline(always)]
-    pub(crate) fn none_waits(&self) -> bool {
-        !self.connection.is_closing && self.operations.none_waits()
+        let connection = &self.connection;
+        connection.link.state == State::Open
+            && !connection.is_closing()
+            && self.operations.none_waits()
     }
 
     /// Starts an operation of this side, behind its earlier ones.
@@ -185,7 +182,7 @@ impl Peer {
     pub(super) fn on_hold(&mut self, count: u32, shared: &mut Shared) {
         self.connection.holds.hear(count);
         self.serve_stream(shared);
-        if self.connection.holds.are_both_released() && !self.connection.is_closing {
+        if self.connection.holds.are_both_released() && !self.connection.is_closing() {
             let request = shared.requests.acquire_internal(Operation::Close);
             self.close(request, shared);
         }
@@ -447,7 +444,7 @@ impl Peer {
         }
         self.send_queued(shared);
         self.connection.is_woken = false;
-        if self.connection.is_closing {
+        if self.connection.is_closing() {
             self.stream.discard(&mut self.connection, shared);
         }
         !self.connection.holds.is_owned() && self.operations.len() == 0 && !self.stream.has_bytes()

@@ -84,7 +84,7 @@ impl Peers {
             let is_alive = connection.link.ensure_alive().is_ok();
             let is_owned = connection.holds.is_owned();
             // What the peer has streamed outlasts its close, and is for the next endpoint.
-            let is_of_use = !connection.is_closing
+            let is_of_use = !connection.is_closing()
                 && !connection.contradicts(address)
                 && (is_alive || (stream.has_bytes() && !is_owned));
             if is_of_use && !(is_separate && connection.holds.was_ever_owned()) {

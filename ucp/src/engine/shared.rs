@@ -68,7 +68,7 @@ impl Shared {
         Ok(Self {
             requests: Requests::new(options),
             budget: Budget::new(settings),
-            deferred: Deferred::default(),
+            deferred: Deferred::new(worker.rest_handle()),
             transfers: Callbacks::default(),
             spare: Spare::default(),
             staging: Staging::new(context),

@@ -23,6 +23,12 @@ struct Shape {
 type Key = (u64, u64);
 
 impl Shape {
+    /// That of no selector.
+    const NONE: Self = Self {
+        mask: 0,
+        source_mask: 1,
+    };
+
     #[inline(always)]
     fn of(selector: &Selector) -> (Self, Key) {
         let source = selector.source.map_or(0, PeerId::to_bits);

@@ -27,14 +27,16 @@ pub(crate) enum Label {
 pub(crate) struct PostedQueue {
     /// A power of two of them.
     buckets: Box<[List<Request>]>,
+    /// [`SPREAD`], which as a field is an operand of the multiplication, and needs no register.
+    spread: u64,
     /// Takes a hash down to a bucket's index.
     shift: u32,
     /// How many more receives the table takes before it grows.
     room: usize,
     /// The shape of every receive that `others` does not count.
     common: Shape,
-    /// Whether there are neither other shapes nor labels to keep up.
-    is_uniform: bool,
+    /// The same while there are neither other shapes nor labels to keep up, and else [`Shape::NONE`].
+    uniform: Shape,
     others: Vec<(Shape, usize)>,
     labels: Option<Box<Labels>>,
 }
@@ -80,7 +82,7 @@ impl Match<'_> {
         // SAFETY: the receive was found in this bucket, and the queue has been borrowed since.
         let slot = unsafe { self.queue.list_mut(self.bucket).remove(self.place) };
         self.queue.room += 1;
-        match self.queue.is_uniform {
+        match self.queue.is_uniform() {
             true => slot,
             false => {
                 cold_path();
@@ -94,10 +96,11 @@ impl Default for PostedQueue {
     fn default() -> Self {
         Self {
             buckets: empty_buckets(FIRST_BUCKETS),
+            spread: SPREAD,
             shift: u64::BITS - FIRST_BUCKETS.ilog2(),
             room: FIRST_BUCKETS,
             common: Shape::of(&Selector::tag(0)).0,
-            is_uniform: true,
+            uniform: Shape::of(&Selector::tag(0)).0,
             others: Vec::new(),
             labels: None,
         }
@@ -114,9 +117,14 @@ impl PostedQueue {
     }
 
     #[inline(always)]
+    fn is_uniform(&self) -> bool {
+        self.uniform.source_mask != Shape::NONE.source_mask
+    }
+
+    #[inline(always)]
     fn bucket_of(&self, (tag, source): Key) -> Bucket {
         // Turning the source keeps a peer's index off the bits in which tags usually differ.
-        Bucket(((tag ^ source.rotate_left(20)).wrapping_mul(SPREAD) >> self.shift) as usize)
+        Bucket(((tag ^ source.rotate_left(20)).wrapping_mul(self.spread) >> self.shift) as usize)
     }
 
     #[inline(always)]
@@ -147,7 +155,7 @@ impl PostedQueue {
         if self.room == 0 {
             return self.note_added(place);
         }
-        if shape != self.common || !self.is_uniform {
+        if (shape.mask ^ self.uniform.mask) | (shape.source_mask ^ self.uniform.source_mask) != 0 {
             self.note_added(place);
         }
     }
@@ -198,7 +206,10 @@ impl PostedQueue {
     #[inline(always)]
     fn relabel(&mut self, request: &Request, place: Option<Place>) {
         self.labels.take_if(|labels| labels.updates_left == 0);
-        self.is_uniform = self.others.is_empty() && self.labels.is_none();
+        self.uniform = match self.others.is_empty() && self.labels.is_none() {
+            true => self.common,
+            false => Shape::NONE,
+        };
         if let Some(labels) = &mut self.labels {
             labels.updates_left -= 1;
             for label in labels_of(request) {
@@ -214,10 +225,10 @@ impl PostedQueue {
     /// one shape. Otherwise use [`find`](Self::find).
     #[inline(always)]
     pub(crate) fn fill(&mut self, tag: u64, source: PeerId, bytes: &[u8]) -> Option<Slot> {
-        if !self.is_uniform {
+        if !self.is_uniform() {
             return None;
         }
-        let key = self.common.key(tag, source);
+        let key = self.uniform.key(tag, source);
         let slot = self.list_mut(self.bucket_of(key)).remove_first_if(
             |it| Shape::of(&it.receive.selector).1 == key,
             #[inline(always)]
@@ -229,12 +240,9 @@ impl PostedQueue {
 
     #[inline(always)]
     pub(crate) fn find(&mut self, tag: u64, source: PeerId) -> Option<Match<'_>> {
-        let (bucket, place) = match self.is_uniform {
+        let (bucket, place) = match self.others.is_empty() {
             true => self.find_as(self.common, tag, source),
-            false => {
-                cold_path();
-                self.find_among_shapes(tag, source)
-            }
+            false => self.find_among_shapes(tag, source),
         }?;
         Some(Match {
             queue: self,
@@ -270,7 +278,7 @@ impl PostedQueue {
         if len == 0 {
             return None;
         }
-        self.is_uniform = false;
+        self.uniform = Shape::NONE;
         let labels = self.labels.get_or_insert_with(|| {
             let receives = self.buckets.iter().flat_map(List::iter);
             let places = receives.flat_map(|(place, it)| labels_of(it).map(move |it| (it, place)));

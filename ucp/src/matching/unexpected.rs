@@ -3,22 +3,41 @@
 //! New ones are in a plain queue, whose front is looked at first, so traffic that is received in
 //! order computes no hash. A message that is passed over moves, once, into the index.
 
-use std::collections::{VecDeque, hash_map::Entry};
+use std::{
+    collections::{VecDeque, hash_map::Entry},
+    mem,
+};
 
 use ahash::AHashMap;
 use slab::Slab;
 
 use super::{Key, Shape};
-use crate::{MessageInfo, Selector};
+use crate::{
+    MessageInfo, Selector,
+    request::{List, Node, Pool},
+};
 
 /// More shapes than this start the index afresh, so that adding a message stays cheap.
 const MAX_VIEWS: usize = 32;
 
+/// A message and what is kept of it. It is filled and read where it lies, since moving it would cost
+/// more than all else that is done with it.
+type Kept<T> = Box<Node<Waiting<T>>>;
+
+struct Waiting<T>(MessageInfo, T);
+
+impl<T: Default> Default for Waiting<T> {
+    fn default() -> Self {
+        Self(MessageInfo::NONE, T::default())
+    }
+}
+
 pub(crate) struct UnexpectedQueue<T> {
     len: usize,
-    recent: VecDeque<(MessageInfo, T)>,
+    recent: List<Waiting<T>>,
     /// Older than everything in `recent`.
-    passed: Slab<(MessageInfo, T)>,
+    passed: Slab<Kept<T>>,
+    free: Pool<Waiting<T>>,
     /// For each shape that was asked for, every passed message. Taking one leaves stale references
     /// in the other views, which its serial exposes.
     views: Vec<(Shape, View)>,
@@ -32,11 +51,12 @@ pub(crate) enum Place {
     Passed(usize),
 }
 
-impl<T> Default for UnexpectedQueue<T> {
+impl<T: Default> Default for UnexpectedQueue<T> {
     fn default() -> Self {
         Self {
             len: 0,
-            recent: VecDeque::new(),
+            recent: List::default(),
+            free: Pool::default(),
             passed: Slab::new(),
             views: Vec::new(),
             stale: 0,
@@ -44,17 +64,20 @@ impl<T> Default for UnexpectedQueue<T> {
     }
 }
 
-impl<T> UnexpectedQueue<T> {
+impl<T: Default> UnexpectedQueue<T> {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// Adds a message that came after all the others.
+    /// Adds a message that came after all the others, and gives what is kept of it to fill in. That is
+    /// the default, or as [`remove`](Self::remove) found it.
     #[inline(always)]
-    pub(crate) fn push(&mut self, message: MessageInfo, body: T) -> &mut T {
+    pub(crate) fn push(&mut self, message: MessageInfo) -> &mut T {
         self.len += 1;
-        &mut self.recent.push_back_mut((message, body)).1
+        let mut kept = self.free.take_next();
+        kept.0 = message;
+        &mut self.recent.push_back_mut(kept).1
     }
 
     /// Adds a message at the place that its time of arrival gives it.
@@ -63,11 +86,13 @@ impl<T> UnexpectedQueue<T> {
             self.pass(older);
         }
         self.len += 1;
-        self.pass((message, body));
+        let mut kept = self.free.take_next();
+        **kept = Waiting(message, body);
+        self.pass(kept);
     }
 
-    fn pass(&mut self, (message, body): (MessageInfo, T)) {
-        let slot = self.passed.insert((message, body));
+    fn pass(&mut self, kept: Kept<T>) {
+        let (message, slot) = (kept.0, self.passed.insert(kept));
         for (shape, view) in &mut self.views {
             view.insert(
                 shape.key(message.envelope.tag, message.source),
@@ -79,7 +104,7 @@ impl<T> UnexpectedQueue<T> {
     /// The oldest message that `selector` takes.
     #[inline(always)]
     pub(crate) fn find(&mut self, selector: &Selector) -> Option<Place> {
-        if self.passed.is_empty() && selector.matches(&self.recent.front()?.0) {
+        if self.passed.is_empty() && selector.matches(&self.recent.front_mut()?.0) {
             return Some(Place::Front);
         }
         self.search(selector)
@@ -129,24 +154,34 @@ impl<T> UnexpectedQueue<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn get(&mut self, place: Place) -> &mut (MessageInfo, T) {
-        match place {
+    pub(crate) fn get(&mut self, place: Place) -> (&MessageInfo, &mut T) {
+        let Waiting(message, body) = match place {
             Place::Front => self.recent.front_mut().expect("just found"),
             Place::Passed(slot) => &mut self.passed[slot],
-        }
+        };
+        (message, body)
     }
 
-    #[inline(always)]
     pub(crate) fn take(&mut self, place: Place) -> (MessageInfo, T) {
+        let (message, body) = self.get(place);
+        let taken = (*message, mem::take(body));
+        self.remove(place);
+        taken
+    }
+
+    /// What is kept of the message must own nothing any more.
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, place: Place) {
         self.len -= 1;
-        match place {
+        let kept = match place {
             Place::Front => self.recent.pop_front().expect("just found"),
             Place::Passed(slot) => self.take_passed(slot),
-        }
+        };
+        self.free.put(kept);
     }
 
     #[inline(never)]
-    fn take_passed(&mut self, slot: usize) -> (MessageInfo, T) {
+    fn take_passed(&mut self, slot: usize) -> Kept<T> {
         self.stale += 1;
         // Rebuilding costs as much as the slab is large, which this many removals have paid for.
         if self.stale > self.passed.capacity() + 256 {
@@ -171,7 +206,7 @@ impl View {
             Entry::Occupied(entry) => {
                 let (first, rest) = entry.into_mut();
                 if reference < *first {
-                    std::mem::swap(first, &mut reference);
+                    mem::swap(first, &mut reference);
                 }
                 match rest.back().is_none_or(|&last| last < reference) {
                     true => rest.push_back(reference),

@@ -111,9 +111,10 @@ impl Close {
     pub(crate) fn new(connection: &mut Connection) -> Self {
         let holds = &mut connection.holds;
         (holds.owners, holds.changes) = (0, holds.changes.wrapping_add(1));
-        connection.is_closing = !holds.by_peer() || connection.link.ensure_alive().is_err();
+        let is_closing = !holds.by_peer() || connection.link.ensure_alive().is_err();
+        connection.set_closing(is_closing);
         Self {
-            change: holds.changes,
+            change: connection.holds.changes,
             was_ended: matches!(connection.link.state, State::Ended(_)),
             flush: None,
             ends_connection: false,
@@ -147,21 +148,18 @@ impl Close {
 
     /// Releases the hold or says goodbye, as the case may be. Returns false if that must wait.
     fn tell_peer(&mut self, turn: &mut Turn<'_>) -> Result<bool, Stop> {
-        let Connection {
-            holds,
-            link,
-            is_closing,
-            ..
-        } = turn.connection;
-        let is_latest = holds.changes == self.change;
+        let connection = &mut *turn.connection;
+        let is_latest = connection.holds.changes == self.change;
         if is_latest {
             // The peer may have made or closed its endpoint since this close started.
-            *is_closing = !holds.by_peer();
+            connection.set_closing(!connection.holds.by_peer());
         }
-        if turn.has_earlier || (is_latest && *is_closing && turn.has_others) {
+        let says_goodbye = is_latest && connection.is_closing();
+        if turn.has_earlier || (says_goodbye && turn.has_others) {
             return Ok(false);
         }
-        if is_latest && *is_closing {
+        let Connection { holds, link, .. } = connection;
+        if says_goodbye {
             link.send(wire::Goodbye {}, &[])?;
             (holds.has_said_goodbye, self.ends_connection) = (true, true);
         } else if is_latest && holds.by_us() {

@@ -82,7 +82,7 @@ impl Channel {
         let Some(peer) = peers.get_mut(peer) else {
             return false;
         };
-        peer.none_waits()
+        peer.operations.none_waits()
             && self.is_short(header.len(), bytes.len(), &peer.connection)
             && self.send(header, bytes, &mut peer.connection).is_ok()
     }

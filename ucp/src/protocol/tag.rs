@@ -21,15 +21,19 @@ use crate::{
 const INLINE: usize = 32;
 
 /// What is kept of a message until it is received.
+#[derive(Default)]
 pub(crate) struct Unexpected {
     body: Body,
+    inline: [u8; INLINE],
     /// The sender's operation, if that waits to hear of the match.
     ack: Option<U64>,
     charge: Charge,
 }
 
+#[derive(Default)]
 enum Body {
-    Inline([u8; INLINE]),
+    #[default]
+    Inline,
     /// In a vector from the worker's spare ones.
     Bytes(Vec<u8>),
     /// It has fewer bytes than the message had, if a receive that truncated it has put it back.
@@ -38,6 +42,15 @@ enum Body {
 }
 
 impl Unexpected {
+    fn new(body: Body, ack: Option<U64>, charge: Charge) -> Self {
+        Self {
+            body,
+            ack,
+            charge,
+            ..Self::default()
+        }
+    }
+
     /// For bytes that are charged to no peer.
     pub(crate) fn of_bytes(mut bytes: Vec<u8>, shared: &mut Shared) -> Self {
         bytes.shrink_to_fit();
@@ -51,16 +64,12 @@ impl Unexpected {
         let cost = len.min(u32::MAX as usize) + MESSAGE_COST;
         let against_peer = AgainstPeer::Nothing;
         shared.budget.used += cost;
-        let (ack, charge) = (None, Charge { cost, against_peer });
-        Self { body, ack, charge }
+        Self::new(body, None, Charge { cost, against_peer })
     }
 
     pub(super) fn of_rts(rts: Rts, from: &mut Connection, shared: &mut Shared) -> Result<Self> {
-        Ok(Self {
-            charge: from.receiving.charge_rendezvous(&mut shared.budget)?,
-            body: Body::AtSender(Box::new(rts)),
-            ack: None,
-        })
+        let charge = from.receiving.charge_rendezvous(&mut shared.budget)?;
+        Ok(Self::new(Body::AtSender(Box::new(rts)), None, charge))
     }
 
     /// Stops counting it as waiting, and tells a sender that waits for the match.
@@ -87,7 +96,7 @@ impl Unexpected {
     ) {
         self.settle(message.source, peers, shared);
         let moved = match self.body {
-            Body::Inline(bytes) => receive.buffer().store(&bytes[..message.len.min(INLINE)]),
+            Body::Inline => (receive.buffer()).store(&self.inline[..message.len.min(INLINE)]),
             Body::Bytes(bytes) if receive.buffer().is_unallocated() => {
                 receive.buffer().adopt(bytes)
             }
@@ -229,10 +238,9 @@ impl Tags {
         from: &mut Connection,
         shared: &mut Shared,
     ) -> Result<()> {
-        let body = match payload.len() {
-            ..=INLINE => Body::Inline([0; INLINE]),
-            _ => Body::Bytes(shared.spare.copy_of(payload)?),
-        };
+        let is_inline = payload.len() <= INLINE;
+        let copy = (!is_inline).then(|| shared.spare.copy_of(payload));
+        let copy = copy.transpose()?;
         if mem::replace(&mut self.last_kept, message.serial) + 1 != message.serial {
             // The last message found a receive. The program may be about to post more, and then
             // those behind this one need no copy.
@@ -240,9 +248,11 @@ impl Tags {
         }
         let charge = from.receiving.charge(message.len, &mut shared.budget);
         let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
-        let kept = unexpected.push(message, Unexpected { body, ack, charge });
-        if let Body::Inline(bytes) = &mut kept.body {
-            copy_start(payload, bytes);
+        let kept = unexpected.push(message);
+        (kept.ack, kept.charge) = (ack, charge);
+        match copy {
+            Some(bytes) => kept.body = Body::Bytes(bytes),
+            None => copy_start(payload, &mut kept.inline),
         }
         Ok(())
     }
@@ -265,7 +275,7 @@ impl Tags {
         let body = Body::Landing(landing.clone());
         let charge = from.receiving.charge(message.len, &mut shared.budget);
         let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
-        unexpected.push(message, Unexpected { body, ack, charge });
+        *unexpected.push(message) = Unexpected::new(body, ack, charge);
         Ok(Destination::Unexpected(bytes, landing))
     }
 
@@ -281,7 +291,7 @@ impl Tags {
             None => {
                 let kept = Unexpected::of_rts(rts, &mut from.connection, shared)?;
                 let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
-                unexpected.push(message, kept);
+                *unexpected.push(message) = kept;
             }
         }
         Ok(())
@@ -373,7 +383,7 @@ impl Tags {
     pub(crate) fn peek(&mut self, selector: &Selector) -> Option<MessageInfo> {
         let unexpected = &mut self.queues(selector.tagged).unexpected;
         let place = unexpected.find(selector)?;
-        Some(unexpected.get(place).0)
+        Some(*unexpected.get(place).0)
     }
 
     pub(crate) fn claim(&mut self, selector: &Selector) -> Option<(MessageInfo, Unexpected)> {
@@ -409,10 +419,9 @@ impl Queues {
         shared: &mut Shared,
     ) -> Option<MessageInfo> {
         let (message, kept) = self.unexpected.get(place);
-        let message = *message;
         let is_filled = kept.ack.is_none()
             && match &kept.body {
-                Body::Inline(bytes) => fill(&bytes[..message.len.min(INLINE)]),
+                Body::Inline => fill(&kept.inline[..message.len.min(INLINE)]),
                 Body::Bytes(bytes) => fill(bytes),
                 Body::Landing(landing) => landing.lend_whole(message.len, fill),
                 Body::AtSender(_) => false,
@@ -421,11 +430,13 @@ impl Queues {
             return None;
         }
         kept.settle(message.source, peers, shared);
-        match self.unexpected.take(place).1.body {
-            Body::Inline(_) => {}
-            Body::Bytes(bytes) => shared.spare.recycle(bytes),
-            other => drop(other),
+        if !matches!(kept.body, Body::Inline)
+            && let Body::Bytes(bytes) = mem::take(&mut kept.body)
+        {
+            shared.spare.recycle(bytes);
         }
+        let message = *message;
+        self.unexpected.remove(place);
         Some(message)
     }
 

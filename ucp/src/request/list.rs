@@ -112,6 +112,34 @@ impl<T> List<T> {
         Some(node)
     }
 
+    /// Like [`push_back`](Self::push_back), and lends the value.
+    #[inline(always)]
+    pub(crate) fn push_back_mut(&mut self, node: Box<Node<T>>) -> &mut T {
+        // SAFETY: the list owns the node, and is borrowed.
+        unsafe { self.push_back(node).as_mut() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn front_mut(&mut self) -> Option<&mut T> {
+        // SAFETY: the list owns the node, and is borrowed.
+        Some(unsafe { self.first?.as_mut() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop_front_if(
+        &mut self,
+        accept: impl FnOnce(&mut T) -> bool,
+    ) -> Option<Box<Node<T>>> {
+        let mut first = self.first?;
+        // SAFETY: the node came from a box, and is the list's until it leaves here.
+        unsafe {
+            accept(first.as_mut()).then(|| {
+                self.first = first.as_ref().next;
+                Box::from_raw(first.as_ptr())
+            })
+        }
+    }
+
     /// Where each node is, and its value, from first to last.
     #[inline(always)]
     pub(crate) fn iter(&self) -> impl Iterator<Item = (NonNull<Node<T>>, &T)> {
@@ -136,6 +164,7 @@ impl<T> List<T> {
             if self.first == Some(node) {
                 self.first = next;
             } else {
+                cold_path();
                 (*previous.unwrap_unchecked().as_ptr()).next = next;
                 match next {
                     Some(next) => (*next.as_ptr()).previous = previous,
@@ -171,11 +200,8 @@ impl<T> List<T> {
                 cold_path();
                 place = place.as_ref().next?;
             }
-            if accept(place.as_mut()) {
-                return Some(self.remove(place));
-            }
+            accept(place.as_mut()).then(|| self.remove(place))
         }
-        None
     }
 
     /// Takes nodes off the front for as long as it is iterated.

@@ -9,8 +9,8 @@ mod list;
 use std::{hint::cold_path, mem, rc::Rc};
 
 pub(crate) use landing::Landing;
-use list::Pool;
-pub(crate) use list::{List, Node};
+
+pub(crate) use list::{List, Node, Pool};
 use ucrux_uct::{Error, Result};
 
 use crate::{
@@ -32,7 +32,9 @@ pub(crate) struct Request {
 }
 
 /// How a request's sink gets the completion.
+/// With a request's other options it fills a word, which takes one store.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u16)]
 enum Reporting {
     /// From the slot, once that is filled in.
     FromSlot,
@@ -268,7 +270,8 @@ impl Requests {
     /// The only request that is due, if that is a send that was over at once.
     #[inline(always)]
     pub(crate) fn take_lone_sent(&mut self) -> Option<Slot> {
-        self.due.take_only_if(|it| it.reporting == Reporting::Direct)
+        self.due
+            .take_only_if(|it| it.reporting == Reporting::Direct)
     }
 
     #[inline(always)]

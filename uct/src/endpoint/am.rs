@@ -2,7 +2,9 @@
 
 use std::task::Poll;
 
-use smallvec::SmallVec;
+use std::mem::MaybeUninit;
+
+use ucrux_ucs::join;
 
 use crate::{AmId, Capabilities, Completion, EndpointRef, Iov, Result, Writer, transport::Holds};
 
@@ -61,10 +63,9 @@ impl EndpointRef {
         let longest = self.iface.am_limits.max_short.min(MAX_JOINED);
         match head.split_first_chunk() {
             Some((&header, rest)) if head.len() + payload.len() <= longest => {
-                let mut joined = SmallVec::<[u8; MAX_JOINED]>::new();
-                joined.extend_from_slice(rest);
-                joined.extend_from_slice(payload);
-                self.am_short_by_driver(id, u64::from_le_bytes(header), &joined)
+                let mut room = [MaybeUninit::uninit(); MAX_JOINED];
+                let joined = join(rest, payload, &mut room);
+                self.am_short_by_driver(id, u64::from_le_bytes(header), joined)
             }
             _ => {
                 let pack = |writer: &mut Writer<'_>| {

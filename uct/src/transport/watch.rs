@@ -6,6 +6,7 @@ use std::{
     cell::Cell,
     fmt,
     ptr::{self, NonNull},
+    rc::Rc,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
@@ -13,6 +14,7 @@ use super::window::Window;
 use crate::{AmId, Message, iface::IfaceCore};
 
 static ZERO: AtomicU64 = AtomicU64::new(0);
+const TAKE_NOTHING: (Take, *mut ()) = (|_, _| None, ptr::null_mut());
 
 /// A message where it arrived.
 #[derive(Debug)]
@@ -45,7 +47,7 @@ pub struct Watched {
 }
 
 /// The core's side of it. A worker has one, for one of its interfaces at a time. While it is off, both
-/// words are zero.
+/// words are zero, and nothing is taken.
 pub(crate) struct Watch {
     next: Cell<*const AtomicU64>,
     other: Cell<*const AtomicU64>,
@@ -53,19 +55,23 @@ pub(crate) struct Watch {
     /// Null while it is off.
     iface: Cell<*const IfaceCore>,
     /// The window in which a message is likely answered.
-    reply: Cell<Option<NonNull<Window>>>,
+    reply: Cell<NonNull<Window>>,
+    /// What `reply` is while it is off.
+    closed: Rc<Window>,
     /// Whether the last look found both words zero.
     was_silent: Cell<bool>,
 }
 
 impl Watch {
     pub(crate) fn new() -> Self {
+        let closed = Window::closed(None);
         Self {
             next: Cell::new(&ZERO),
             other: Cell::new(&ZERO),
-            take: Cell::new((|_, _| None, ptr::null_mut())),
+            take: Cell::new(TAKE_NOTHING),
             iface: Cell::new(ptr::null()),
-            reply: Cell::new(None),
+            reply: Cell::new(NonNull::from(&*closed)),
+            closed,
             was_silent: Cell::new(false),
         }
     }
@@ -81,7 +87,7 @@ impl Watch {
             self.next.set(watched.next);
             self.other.set(watched.other);
             self.take.set((watched.take, watched.context));
-            self.reply.set(Some(reply.into()));
+            self.reply.set(reply.into());
             self.was_silent.set(false);
         }
     }
@@ -97,7 +103,8 @@ impl Watch {
             self.iface.set(ptr::null());
             self.next.set(&ZERO);
             self.other.set(&ZERO);
-            self.reply.set(None);
+            self.take.set(TAKE_NOTHING);
+            self.reply.set(NonNull::from(&*self.closed));
         }
     }
 
@@ -123,9 +130,9 @@ impl Watch {
     #[inline(always)]
     pub(crate) unsafe fn take<'a>(&self) -> Option<LoneMessage<'a>> {
         // SAFETY: while the watch is on, its driver vouches for the pointers, for `take` and for the
-        // bytes. While it is off, `reply` is `None`.
+        // bytes. While it is off, `take` gives nothing.
         unsafe {
-            let reply = self.reply.get()?.as_ref();
+            let reply = self.reply.get().as_ref();
             let has_sent = reply.expect_reply();
             let has_no_other = || (*self.other.get()).load(Relaxed) == 0;
             if !(self.was_silent.replace(false) || has_sent && has_no_other()) {

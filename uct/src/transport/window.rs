@@ -22,9 +22,9 @@ const SURELY_IN_ONE_LINE: usize = racy::LINE / 2;
 
 /// Publishes the `len` bytes that were just written at `next` as a message for `id`, and moves
 /// `next` to where the following message's bytes go. `context` is what the window was opened with.
-/// Returns whether the core must call [`attend`](super::IfaceDriver::attend).
+/// Returns anything but zero if the core must call [`attend`](super::IfaceDriver::attend).
 #[doc(hidden)]
-pub type Commit = unsafe fn(next: &Cell<*mut u8>, len: usize, id: AmId, context: *const ()) -> bool;
+pub type Commit = unsafe fn(next: &Cell<*mut u8>, len: usize, id: AmId, context: *const ()) -> u64;
 
 /// Lends the core a stretch of a driver's memory, in which the core writes one endpoint's short
 /// messages. Get it from [`Host::send_window`].
@@ -97,12 +97,12 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    fn closed(owner: Option<EndpointId>) -> Rc<Self> {
+    pub(super) fn closed(owner: Option<EndpointId>) -> Rc<Self> {
         Rc::new(Self {
             owner,
             next: Cell::new(ptr::null_mut()),
             end: Cell::new(0),
-            commit: Cell::new((|_, _, _, _| false, ptr::null())),
+            commit: Cell::new((|_, _, _, _| 0, ptr::null())),
             start: Cell::new(ptr::null_mut()),
             last_reply: Cell::new(ptr::null_mut()),
         })
@@ -149,7 +149,7 @@ impl Window {
             ptr::copy_nonoverlapping(head.as_ptr(), to, head.len());
             copy_short(payload, to.add(head.len()));
             let (commit, context) = self.commit.get();
-            Some(commit(&self.next, len, id, context))
+            Some(commit(&self.next, len, id, context) != 0)
         }
     }
 }

@@ -184,9 +184,33 @@ impl Worker {
         core.tidy_soon();
     }
 
+    /// A handle with which a higher layer has the next progress call made in full.
+    #[doc(hidden)]
+    pub fn rest_handle(&self) -> RestHandle {
+        RestHandle(Rc::clone(&self.0))
+    }
+
     /// A handle with which any thread can wake this worker.
     pub fn wake_handle(&self) -> WakeHandle {
         self.0.alarm.wake_handle()
+    }
+}
+
+/// See [`Worker::rest_handle`].
+#[doc(hidden)]
+pub struct RestHandle(Rc<WorkerCore>);
+
+impl RestHandle {
+    /// Makes the next progress call not [resting](Progress::is_resting).
+    #[inline]
+    pub fn end(&self) {
+        self.0.rest.end();
+    }
+}
+
+impl fmt::Debug for RestHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("RestHandle")
     }
 }
 

@@ -109,8 +109,8 @@ impl<M: Medium> Producer<M> {
     fn publish_up_to(&mut self, end: u64, header: u64) -> Signal {
         let position = std::mem::replace(&mut self.position, end);
         match record::publish(self.medium.header(position), header, self.attention()) {
-            false => Signal::Unneeded,
-            true => Signal::Wanted,
+            0 => Signal::Unneeded,
+            _ => Signal::Wanted,
         }
     }
 

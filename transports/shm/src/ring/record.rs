@@ -51,7 +51,7 @@ pub(crate) unsafe fn commit(
     len: usize,
     id: AmId,
     attention: *const (),
-) -> bool {
+) -> u64 {
     let payload = next.replace(next.get().wrapping_add(footprint(len)));
     // SAFETY: the caller vouches for the header and the attention word, and records are aligned.
     let (place, attention) = unsafe {
@@ -60,19 +60,20 @@ pub(crate) unsafe fn commit(
             &*attention.cast(),
         )
     };
-    let wants_attention = publish(place, encode(id.get(), len), attention);
+    let attention = publish(place, encode(id.get(), len), attention);
     racy::prefetch_for_write(payload.wrapping_add(PREFETCH_DISTANCE));
-    wants_attention
+    attention
 }
 
-/// Makes a record, whose payload is written, visible to its reader. Then tells whether the reader
-/// has asked for attention; one that has just begun to must issue a heavy barrier, and look again.
+/// Makes a record, whose payload is written, visible to its reader. Then gives the attention word,
+/// which is zero unless the reader has asked for that; one that has just begun to must
+/// issue a heavy barrier, and look again.
 #[inline(always)]
 #[must_use]
-pub(crate) fn publish<W: Word>(place: &W, header: u64, attention: &W) -> bool {
+pub(crate) fn publish<W: Word>(place: &W, header: u64, attention: &W) -> u64 {
     place.store(header, Ordering::Release);
     W::light_fence();
-    attention.load(Ordering::Relaxed) != 0
+    attention.load(Ordering::Relaxed)
 }
 
 /// A shared 64-bit atomic, and its fences. Protocols are generic over it so that loom can check the

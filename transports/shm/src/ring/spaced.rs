@@ -29,7 +29,7 @@ pub(crate) unsafe fn commit(
     len: usize,
     id: AmId,
     attention: *const (),
-) -> bool {
+) -> u64 {
     let stride = end_of_spaced(0, len) as usize;
     let payload = next.replace(next.get().wrapping_add(stride));
     // SAFETY: the caller vouches for both headers and the attention word, and records are aligned.
@@ -42,8 +42,8 @@ pub(crate) unsafe fn commit(
         )
     };
     following.store(0, Relaxed);
-    let wants_attention = record::publish(place, record::encode(id.get() | SPACED, len), attention);
+    let attention = record::publish(place, record::encode(id.get() | SPACED, len), attention);
     // Guess that the next message is like this one, and fetch the line of the header after it.
     racy::prefetch_for_write(next.get().wrapping_add(stride - OFFSET));
-    wants_attention || !LENGTHS.contains(&len)
+    attention | u64::from(!LENGTHS.contains(&len))
 }
