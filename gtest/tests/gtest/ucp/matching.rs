@@ -4,7 +4,7 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngAlgorithm, TestRng, TestRunner},
 };
-use std::rc::Rc;
+use std::{rc::Rc, time::Instant};
 use ucrux::ucp::{Envelope, Error, Level, Notify, PeerId, Selector};
 use ucrux_gtest::Progress;
 
@@ -159,4 +159,31 @@ fn matching_agrees_with_the_model() {
         Ok(())
     });
     checked.unwrap();
+}
+
+#[test]
+fn messages_stay_in_the_transport_for_one_call_once_the_receives_run_out() {
+    let duo = Duo::new(&only("shm", "memory"));
+    let receiver = &duo.receiver;
+    let post = || (0..10).for_each(|_| drop(receiver.recv(1, vec![0], receiver.notify(0))));
+    // Without the clock there is no slow work, which would end a pause.
+    let progress = || receiver.progress_at(Instant::now());
+    let waiting = || receiver.count("unexpected_bytes") / 97;
+    duo.settle();
+    post();
+    (0..30).for_each(|number| duo.endpoint.inject(1, &[number]).unwrap());
+    while waiting() == 0 {
+        progress();
+    }
+    assert_eq!((receiver.queue.len(), waiting()), (10, 1));
+    post();
+    progress();
+    assert_eq!((receiver.queue.len(), waiting()), (20, 1));
+    assert_eq!(receiver.arm(), Err(Error::Busy));
+    progress();
+    assert_eq!(waiting(), 10);
+    post();
+    for number in 0..30 {
+        assert_eq!(duo.next_received().into_vec().unwrap(), [number]);
+    }
 }
