@@ -44,10 +44,13 @@ fn admit_source(source: PeerId, selector: &Selector, engine: &mut Engine) -> Res
     if let Some(State::Draining(_)) = state {
         return Ok(None);
     }
+    let peer = engine.peers.get_mut(source).ok_or(Error::Closed);
     // This connects to the peer if that was put off, since only then is its death noticed.
-    match engine.peers.usable(source, &mut engine.shared) {
-        Ok(_) => Ok(None),
-        Err(cause) => engine.tags.peek(selector).map(|_| Some(cause)).ok_or(cause),
+    match peer.and_then(|it| it.connection.ensure_started(&mut engine.shared)) {
+        Err(cause) if engine.shared.fails_receives(cause) => {
+            engine.tags.peek(selector).map(|_| Some(cause)).ok_or(cause)
+        }
+        _ => Ok(None),
     }
 }
 

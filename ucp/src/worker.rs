@@ -32,6 +32,9 @@ pub struct WorkerOptions {
     pub send_queue: usize,
     /// How many receives may be unfinished. More get `NoResource`. The default is 1,048,576.
     pub receive_queue: usize,
+    /// Whether a receive that names a peer stays posted once that peer has closed, as MPI needs. A
+    /// peer that is gone before anything was sent to it or heard from it counts as closed.
+    pub receives_outlast_close: bool,
 }
 
 impl WorkerOptions {
@@ -43,6 +46,7 @@ impl Default for WorkerOptions {
         Self {
             send_queue: Self::MAX_SEND_QUEUE,
             receive_queue: 1 << 20,
+            receives_outlast_close: false,
         }
     }
 }

@@ -45,6 +45,8 @@ pub(crate) struct Connection {
     pub(crate) is_in_message: bool,
     /// Whether it is among the peers that the next progress call looks at.
     pub(crate) is_woken: bool,
+    /// Whether it has opened, or an operation was tried on it.
+    is_in_use: bool,
     pub(crate) use_device_rdma: bool,
     /// Messages shorter than this are eager and fit in one packet. It is zero unless the connection is
     /// open, and not closing.
@@ -69,6 +71,7 @@ impl Connection {
             is_closing: false,
             is_in_message: false,
             is_woken: false,
+            is_in_use: false,
             use_device_rdma: shared.use_device_rdma,
             short_below: 0,
             rendezvous_from: 0,
@@ -122,6 +125,13 @@ impl Connection {
     /// Checks that it takes a new operation, and starts its wire-up if that was put off.
     #[inline]
     pub(crate) fn ensure_usable(&mut self, shared: &mut Shared) -> Result<()> {
+        self.is_in_use = true;
+        self.ensure_started(shared)
+    }
+
+    /// The same for a receive that names its peer.
+    #[inline]
+    pub(crate) fn ensure_started(&mut self, shared: &mut Shared) -> Result<()> {
         if self.link.state == State::Idle {
             self.wire_up(shared);
         }
@@ -236,6 +246,7 @@ impl Connection {
         self.set_closing(self.is_closing);
         self.am_max_size = limits.am_max_size;
         self.sending.open(limits);
+        self.is_in_use = true;
     }
 
     /// Takes an `Abort` with this connection's wire id. One that a listener made `is_unique`: no
@@ -289,8 +300,19 @@ impl Connection {
 
     /// Stops sending. The engine ends the connection once what the peer had sent has been read.
     #[cold]
-    pub(crate) fn drain(&mut self, cause: Error, shared: &mut Shared) {
+    pub(crate) fn drain(&mut self, mut cause: Error, shared: &mut Shared) {
         if self.link.ensure_alive().is_ok() {
+            let is_gone = matches!(
+                cause,
+                Error::Unreachable | Error::ConnectionReset | Error::TimedOut
+            );
+            // A peer that closes tells only those that it has met.
+            if is_gone && shared.receives_outlast_close && !self.is_in_use {
+                tracing::warn!(
+                    "a receive waits for a peer that has left, or is out of reach: {cause}"
+                );
+                cause = Error::PeerClosed;
+            }
             (self.link.state, self.short_below) = (State::Draining(cause), 0);
             shared.deferred.drain(self.peer());
         }

@@ -67,7 +67,9 @@ impl Engine {
         if !matches!(cause, Error::Closed | Error::Canceled) && !peer.connection.is_closing() {
             shared.deferred.report_end(id, cause);
         }
-        while (self.tags).withdraw(Label::Source(id), cause, &mut shared.requests) {}
+        if shared.fails_receives(cause) {
+            while (self.tags).withdraw(Label::Source(id), cause, &mut shared.requests) {}
+        }
         let unsent = peer.end(cause, shared);
         self.deliver_abort(unsent);
     }

@@ -34,6 +34,7 @@ pub(crate) struct Shared {
     pub(crate) default_level: Level,
     pub(crate) max_inject: usize,
     pub(crate) use_device_rdma: bool,
+    pub(crate) receives_outlast_close: bool,
     pub(crate) has_warned_of_unmatched: bool,
     pub(crate) is_closed: bool,
 }
@@ -80,6 +81,7 @@ impl Shared {
             default_level: context.offer().provides.level,
             max_inject: context.max_inject(),
             use_device_rdma: settings.use_device_rdma,
+            receives_outlast_close: options.receives_outlast_close,
             has_warned_of_unmatched: false,
             is_closed: false,
         })
@@ -98,6 +100,11 @@ impl Shared {
 
     pub(crate) fn settings(&self) -> &Settings {
         &self.context.0.settings
+    }
+
+    /// Whether the receives that name a peer fail when it ends with `cause`.
+    pub(crate) fn fails_receives(&self, cause: Error) -> bool {
+        cause != Error::PeerClosed || !self.receives_outlast_close
     }
 
     pub(crate) fn is_strict(&self) -> bool {

@@ -1,6 +1,8 @@
 //! Who keeps a shared connection open, and what is left after its end.
 
-use ucrux::ucp::{Access, EndpointState, Error, Notify, Operation, Remote, Selector};
+use ucrux::ucp::{
+    Access, EndpointState, Error, Notify, Operation, Remote, Selector, WorkerOptions,
+};
 use ucrux_gtest::{Log, Progress, Target, contents, payload};
 
 use super::fixture::{Duo, Node, needs_two_workers, only};
@@ -223,4 +225,33 @@ pub(crate) fn aborting_a_separate_endpoint_spares_the_others(target: &Target) {
             .iter()
             .all(|ended| ended.0 == source)
     );
+}
+
+pub(crate) fn a_receive_may_outlast_its_sources_close(target: &Target) {
+    needs_two_workers(target);
+    let mut options = WorkerOptions::default();
+    options.receives_outlast_close = true;
+    let (node, peer) = (Node::with_options(target, &options), Node::new(target));
+    let (source, back) = (
+        node.connect(&peer.address()).unwrap(),
+        peer.connect(&node.address()).unwrap(),
+    );
+    let post = || {
+        let selector = Selector::tag(1).source(source.peer());
+        node.recv(selector, vec![0; 1], node.notify(0)).unwrap()
+    };
+    let before = post();
+    let step = || node.progress() + peer.progress();
+    node.wait_until(|| {
+        step() == 0 && [source.state(), back.state()] == [EndpointState::Connected; 2]
+    });
+    drop((peer.worker, back));
+    node.wait_until(|| node.ended.len() == 1);
+    for receive in [before, post()] {
+        assert!(node.queue.is_empty() && node.cancel(receive));
+        assert_eq!(
+            node.wait_for(|| node.queue.pop()).result,
+            Err(Error::Canceled)
+        );
+    }
 }

@@ -66,6 +66,7 @@ macro_rules! suite {
                     a_close_before_the_answer_spares_the_peers_endpoint
                     an_abort_shuts_out_what_is_on_its_way
                     aborting_a_separate_endpoint_spares_the_others
+                    a_receive_may_outlast_its_sources_close
                     a_dropped_worker_still_answers_close_and_flush
                 }
                 lifetime {
