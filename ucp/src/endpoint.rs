@@ -204,6 +204,15 @@ impl EndpointRef {
         peers.usable(self.peer, shared)?.fence(shared)
     }
 
+    /// Holds operations after this call until those before it have completed. Unlike a
+    /// [`fence`](Self::fence), it therefore waits for the receive of a long message.
+    #[doc(hidden)]
+    pub fn barrier(&self) -> Result<()> {
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        peers.usable(self.peer, shared)?.barrier(shared);
+        Ok(())
+    }
+
     /// Ends the connection without waiting for the peer, which sees it as broken. Unfinished
     /// operations complete as `Canceled` as soon as their buffers can no longer be touched. Other
     /// connections to the same worker carry on; see [`EndpointOptions::separate`].

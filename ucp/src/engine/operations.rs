@@ -100,6 +100,11 @@ impl Operations {
         self.table.len() > self.closes
     }
 
+    /// Whether any operation of this side has left the line, and is unfinished.
+    pub(super) fn has_any_under_way(&self) -> bool {
+        self.own - self.closes > self.queues[Queue::Ordered as usize].len()
+    }
+
     pub(super) fn insert(
         &mut self,
         origin: Origin,

@@ -162,6 +162,13 @@ impl Peer {
         Ok(())
     }
 
+    pub(crate) fn barrier(&mut self, shared: &mut Shared) {
+        if !matches!(self.operations.last_in_line(), Some(Protocol::Barrier)) {
+            let request = shared.requests.acquire_internal(Operation::Flush);
+            self.start(Origin::Worker, request, Protocol::Barrier, shared);
+        }
+    }
+
     /// Gives up this side's endpoint.
     pub(crate) fn close(&mut self, request: Slot, shared: &mut Shared) {
         if self.connection.holds.leave_to_others() {
@@ -198,16 +205,19 @@ impl Peer {
     ) -> Option<R> {
         let is_receiving = self.incoming.as_ref().is_some_and(|it| it.is_for_receive());
         let has_others = is_receiving || self.operations.has_any_but_closes();
+        let has_any_under_way = self.operations.has_any_under_way();
         let operation = self.operations.get_mut(id)?;
-        let awaits_stream =
-            self.stream.is_canceling() && matches!(operation.protocol, Protocol::Close(_));
+        let has_earlier = match operation.protocol {
+            Protocol::Close(_) => operation.earlier > 0 || self.stream.is_canceling(),
+            _ => has_any_under_way,
+        };
         let mut turn = Turn {
             id,
             request: &mut operation.request,
             transfers: &mut operation.transfers,
             connection: &mut self.connection,
             shared,
-            has_earlier: operation.earlier > 0 || awaits_stream,
+            has_earlier,
             has_others,
         };
         (operation.result.is_none()).then(|| action(&mut operation.protocol, &mut turn))

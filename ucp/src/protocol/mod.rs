@@ -42,6 +42,8 @@ pub(crate) enum Protocol {
     Serve(rma::Serve),
     Atomic(rma::Atomic),
     Flush(flush::Flush),
+    /// Holds up later operations until the earlier ones have completed.
+    Barrier,
     Answer(flush::Answer),
     Close(close::Close),
 }
@@ -68,7 +70,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) transfers: &'a mut Transfers,
     pub(crate) connection: &'a mut Connection,
     pub(crate) shared: &'a mut Shared,
-    /// For a close: whether an operation that this side started earlier is unfinished.
+    /// For a close or a barrier: whether an operation that this side started earlier is unfinished.
     pub(crate) has_earlier: bool,
     /// For a close: whether any operation but a close is unfinished.
     pub(crate) has_others: bool,
@@ -103,6 +105,8 @@ impl Protocol {
             Self::Serve(serve) => serve.advance(turn),
             Self::Atomic(atomic) => atomic.advance(turn),
             Self::Flush(flush) => flush.advance(turn),
+            Self::Barrier if turn.has_earlier => Ok(Step::Hold),
+            Self::Barrier => Ok(Step::Done),
             Self::Answer(answer) => answer.advance(turn),
             Self::Close(close) => close.advance(turn),
         }
@@ -116,7 +120,9 @@ impl Protocol {
             Self::Transfer(transfer) => transfer.on_ack(result, turn),
             Self::Atomic(atomic) => atomic.on_ack(result.map(|()| ack.value.get()), turn),
             Self::Flush(flush) => flush.on_ack(result, turn),
-            Self::Serve(_) | Self::Answer(_) | Self::Close(_) => Err(Error::Protocol),
+            Self::Serve(_) | Self::Barrier | Self::Answer(_) | Self::Close(_) => {
+                Err(Error::Protocol)
+            }
         }
     }
 
@@ -174,7 +180,7 @@ impl Protocol {
             Self::Close(_) if connection.link.state == State::Ended(Error::PeerClosed) => {
                 return Ok(());
             }
-            Self::Atomic(_) | Self::Close(_) => {}
+            Self::Atomic(_) | Self::Barrier | Self::Close(_) => {}
         }
         result
     }

@@ -418,3 +418,25 @@ fn a_region_is_registered_once_however_often_it_is_used() {
         [1, 1]
     );
 }
+
+pub(crate) fn a_barrier_waits_for_the_receive_of_a_long_message(target: &Target) {
+    let duo = Duo::new(target);
+    let [short, _, long] = duo.one_size_of_each_kind();
+    for (tag, len) in [(0, long), (1, long), (2, short)] {
+        duo.endpoint.barrier().unwrap();
+        duo.endpoint
+            .send(tag, payload(tag, len), duo.sent.notify(tag))
+            .unwrap();
+    }
+    for tag in 0..3 {
+        duo.wait_until(|| duo.receiver.peek(tag).is_some());
+        (0..100).for_each(|_| _ = duo.progress());
+        assert!(duo.receiver.peek(tag + 1).is_none());
+        duo.receiver
+            .recv(tag, Buffer::up_to(long), duo.receiver.notify(0))
+            .unwrap();
+        assert_eq!(duo.next_received().result, Ok(()));
+        assert_eq!(duo.next_sent().context, tag);
+    }
+    duo.assert_at_rest();
+}
