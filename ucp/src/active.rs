@@ -7,6 +7,7 @@ use ucrux_uct::Error;
 use crate::{
     Claim, EndpointRef, PeerId, WorkerRef,
     dispatch::{AmHandler, Core},
+    engine::Engine,
     protocol::{active::describe, tag::Unexpected},
 };
 
@@ -75,6 +76,14 @@ impl<'a> ActiveMessage<'a> {
     pub fn endpoint(&self) -> EndpointRef {
         let (core, peer) = (Rc::clone(self.core), self.source);
         EndpointRef { core, peer }
+    }
+
+    /// Whether this worker refused the emulated [`put_inject`](EndpointRef::put_inject) that was sent
+    /// just before it.
+    #[doc(hidden)]
+    pub fn follows_refused_put(&self) -> bool {
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        (peers.get_mut(self.source)).is_none_or(|it| it.target.has_refused_last(shared))
     }
 
     /// Whether its body is still at the sender. Unless it is [claimed](Self::into_claim), it is

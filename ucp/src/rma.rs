@@ -4,12 +4,17 @@ use smallvec::{SmallVec, smallvec};
 use ucrux_uct::{Access, AtomicOp, AtomicWord, Error, Result, SetupError, transport};
 
 use crate::{
-    Buffer, EndpointRef, Envelope, Notify, Operation, Page, Path, Rejected, Remote, RemoteKey,
+    AmProtocol, Buffer, EndpointRef, Envelope, Notify, Operation, Page, Path, Rejected, Remote,
+    RemoteKey,
     connection::report,
     datatype::Pages,
     engine::Shared,
-    protocol::{Protocol, rma},
+    protocol::{Protocol, eager::Channel, rma, send::Send},
 };
+
+fn as_message(notice: Envelope) -> Box<Send> {
+    Send::notice(Channel::Matched(notice), &[])
+}
 
 /// These work on any [`Region`](crate::Region). Where the path lacks an operation, or lacks it on
 /// that memory, the peer's worker applies it in its progress; [`path_to`](Self::path_to) says which.
@@ -69,6 +74,26 @@ impl EndpointRef {
         self.transfer((Operation::Put, to, pages), None, buffer, notify)
     }
 
+    /// Like [`put`](Self::put). Once the bytes are in the peer's memory, its handler `id` gets `word`,
+    /// and their number as eight little-endian header bytes; after a failure it does not.
+    #[doc(hidden)]
+    pub fn put_with_am(
+        &self,
+        buffer: Buffer,
+        to: Remote<'_>,
+        (id, word): (u16, u64),
+        notify: Notify,
+    ) -> Result<(), Rejected> {
+        let channel = Channel::Active {
+            handler: id,
+            word,
+            protocol: AmProtocol::Eager,
+        };
+        let notice = Send::notice(channel, &(buffer.len() as u64).to_le_bytes());
+        let pages = smallvec![Page::new(0, 0, buffer.len())];
+        self.transfer((Operation::Put, to, pages), Some(notice), buffer, notify)
+    }
+
     /// Fills `buffer` from the peer.
     pub fn get(
         &self,
@@ -93,7 +118,7 @@ impl EndpointRef {
     ) -> Result<(), Rejected> {
         self.transfer(
             (Operation::Put, to, pages.into().into()),
-            notice,
+            notice.map(as_message),
             buffer.into(),
             notify,
         )
@@ -110,7 +135,7 @@ impl EndpointRef {
     ) -> Result<(), Rejected> {
         self.transfer(
             (Operation::Get, from, pages.into().into()),
-            notice,
+            notice.map(as_message),
             buffer.into(),
             notify,
         )
@@ -147,7 +172,7 @@ impl EndpointRef {
     fn transfer(
         &self,
         (operation, remote, mut pages): (Operation, Remote<'_>, SmallVec<[Page; 1]>),
-        notice: Option<Envelope>,
+        notice: Option<Box<Send>>,
         buffer: Buffer,
         notify: Notify,
     ) -> Result<(), Rejected> {

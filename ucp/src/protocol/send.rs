@@ -5,7 +5,7 @@ use ucrux_uct::{Error, Result};
 
 use super::{Step, Turn, eager::Channel, flush::Confirmation, rendezvous::Sender};
 use crate::{
-    AmProtocol, Envelope, Level,
+    AmProtocol, Level,
     connection::{Connection, LaneId, Stop},
     datatype::Pack,
     engine::Shared,
@@ -55,12 +55,12 @@ impl Send {
         }
     }
 
-    /// It must be counted in [`Order::unsent_notices`](super::Order::unsent_notices) already.
-    pub(super) fn notice(envelope: Envelope) -> Self {
-        Self {
+    /// The message that follows a [`Transfer`](super::rma::Transfer).
+    pub(crate) fn notice(channel: Channel, header: &[u8]) -> Box<Self> {
+        Box::new(Self {
             is_notice: true,
-            ..Self::new(Channel::Matched(envelope), &[])
-        }
+            ..Self::new(channel, header)
+        })
     }
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {

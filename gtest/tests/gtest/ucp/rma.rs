@@ -440,3 +440,30 @@ pub(crate) fn a_barrier_waits_for_the_receive_of_a_long_message(target: &Target)
     }
     duo.assert_at_rest();
 }
+
+pub(crate) fn a_handler_hears_only_of_puts_that_took_effect(target: &Target) {
+    let duo = Duo::new(target);
+    let (region, _) = duo.window(8, false);
+    let heard = Log::new();
+    let (injected, put) = (heard.clone(), heard.clone());
+    duo.receiver.set_am_handler(0, move |it| {
+        injected.push((it.header(), it.follows_refused_put()))
+    });
+    duo.receiver.set_am_handler(1, move |it| {
+        assert_eq!(it.header_bytes(), 8u64.to_le_bytes());
+        put.push((it.header(), false));
+    });
+    for (word, offset, result) in [(1, 1, Err(Error::OutOfRange)), (2, 0, Ok(()))] {
+        let at = Remote::by_id(region.id(), offset);
+        duo.retry(|| duo.endpoint.put_inject(&[1; 8], at)).unwrap();
+        duo.retry(|| duo.endpoint.am_inject(0, word, &[])).unwrap();
+        assert_eq!(duo.flushed(), result);
+        let notify = duo.sent.notify(0).at(Level::Delivered);
+        duo.endpoint
+            .put_with_am(vec![2; 8].into(), at, (1, !word), notify)
+            .unwrap();
+        assert_eq!(duo.next_sent().result, result);
+    }
+    assert_eq!(heard.take(), [(1, true), (2, false), (!2, false)]);
+    assert_eq!(contents(&region), [2; 8]);
+}

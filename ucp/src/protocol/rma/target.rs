@@ -33,6 +33,7 @@ pub(crate) struct Target {
     /// The first refusal of that operation, and the first before it, that nothing has reported.
     refusal: Option<Error>,
     earlier_refusal: Option<Error>,
+    is_last_refused: bool,
     batch: Option<Box<Batch>>,
 }
 
@@ -55,6 +56,7 @@ impl Target {
     }
 
     fn note(&mut self, result: Result<()>) -> Result<()> {
+        self.is_last_refused = result.is_err();
         match result {
             Err(Error::Protocol) => return result,
             _ => self.refusal = self.refusal.or(result.err()),
@@ -143,6 +145,13 @@ impl Target {
             batch.stager.recycle(batch.chunk)
         });
         self.refusal = self.refusal.or(written.err());
+        self.is_last_refused |= written.is_err();
+    }
+
+    /// Whether the latest put, or atomic without an answer, was refused. If not, it has taken effect.
+    pub(crate) fn has_refused_last(&mut self, shared: &mut Shared) -> bool {
+        self.write_batch(shared);
+        self.is_last_refused
     }
 
     pub(crate) fn on_atomic(

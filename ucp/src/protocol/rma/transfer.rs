@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::{Direct, emulate};
 use crate::{
-    Envelope, Level, Page, Remote,
+    Level, Page, Remote,
     connection::{Connection, Stop},
     datatype::{Pack, Pages, Unpack},
     engine::Shared,
@@ -22,7 +22,7 @@ pub(crate) struct Transfer {
     place: Place,
     extent: Range<u64>,
     /// A message to send once it is over.
-    notice: Option<Envelope>,
+    notice: Option<Box<Send>>,
     method: Method,
 }
 
@@ -42,7 +42,12 @@ enum Method {
 
 impl Transfer {
     /// The pages lie in the buffer and the region.
-    pub(crate) fn new(right: Access, place: Place, pages: Pages, notice: Option<Envelope>) -> Self {
+    pub(crate) fn new(
+        right: Access,
+        place: Place,
+        pages: Pages,
+        notice: Option<Box<Send>>,
+    ) -> Self {
         Self {
             right,
             place,
@@ -168,7 +173,7 @@ impl Transfer {
 
     /// The send that continues a transfer which has succeeded, if it has a notice.
     pub(crate) fn take_notice(&mut self) -> Option<Send> {
-        self.notice.take().map(Send::notice)
+        self.notice.take().map(|it| *it)
     }
 
     pub(crate) fn finish(self, connection: &mut Connection) {
