@@ -220,6 +220,12 @@ impl EndpointRef {
         self.core.engine.borrow_mut().abort(self.peer);
     }
 
+    /// Sets whether this worker applies the peer's emulated accesses. It starts out doing so unless it
+    /// [guards its memory](crate::WorkerOptions::guards_memory).
+    pub fn set_trusted(&self, value: bool) {
+        self.inspect(|it, _| it.trust = value.then_some(()).ok_or(Error::AccessDenied));
+    }
+
     /// Sets the option `USE_DEVICE_RDMA` for this connection.
     ///
     /// # Errors

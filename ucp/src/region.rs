@@ -47,6 +47,9 @@ pub struct RegionOptions {
     pub id: Option<u64>,
     /// The offset by which peers name its first byte, such as its address. By default, zero.
     pub origin: u64,
+    /// Whether to keep it from the transports, for a region that peers name only by its id. Its pages
+    /// are then not pinned, and need be mapped only while they are accessed.
+    pub by_id_only: bool,
 }
 
 impl From<Access> for RegionOptions {
@@ -97,7 +100,12 @@ impl Context {
         &self,
         memory: Memory,
         mut allocated: Option<(usize, uct::Region)>,
-        RegionOptions { access, id, origin }: RegionOptions,
+        RegionOptions {
+            access,
+            id,
+            origin,
+            by_id_only,
+        }: RegionOptions,
     ) -> Result<Region, SetupError> {
         let kind = memory.memory_type();
         if !self.offer().provides.memory_types.contains(&kind) {
@@ -117,7 +125,7 @@ impl Context {
             let access = if is_local { Access::empty() } else { access };
             registrations.push(match allocated.take_if(|(own, _)| *own == index) {
                 Some((_, region)) => Some(region),
-                None if resource.auxiliary || !takes_it || memory.is_empty() => None,
+                None if by_id_only || resource.auxiliary || !takes_it || memory.is_empty() => None,
                 None => match resource.md.register(memory.clone(), access) {
                     Ok(region) => Some(region),
                     Err(error) if self.0.strict => return Err(error),

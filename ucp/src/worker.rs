@@ -35,6 +35,10 @@ pub struct WorkerOptions {
     /// Whether a receive that names a peer stays posted once that peer has closed, as MPI needs. A
     /// peer that is gone before anything was sent to it or heard from it counts as closed.
     pub receives_outlast_close: bool,
+    /// Whether a peer's emulated accesses, such as all [by id](crate::Remote::by_id), are refused as
+    /// `AccessDenied` until it is [trusted](crate::EndpointRef::set_trusted). Set it where anyone may
+    /// connect, and ids can be guessed.
+    pub guards_memory: bool,
 }
 
 impl WorkerOptions {
@@ -47,6 +51,7 @@ impl Default for WorkerOptions {
             send_queue: Self::MAX_SEND_QUEUE,
             receive_queue: 1 << 20,
             receives_outlast_close: false,
+            guards_memory: false,
         }
     }
 }

@@ -47,6 +47,8 @@ pub(crate) struct Connection {
     pub(crate) is_woken: bool,
     /// Whether it has opened, or an operation was tried on it.
     is_in_use: bool,
+    /// `AccessDenied` while the peer's emulated accesses are refused.
+    pub(crate) trust: Result<()>,
     pub(crate) use_device_rdma: bool,
     /// Messages shorter than this are eager and fit in one packet. It is zero unless the connection is
     /// open, and not closing.
@@ -72,6 +74,9 @@ impl Connection {
             is_in_message: false,
             is_woken: false,
             is_in_use: false,
+            trust: (!shared.guards_memory)
+                .then_some(())
+                .ok_or(Error::AccessDenied),
             use_device_rdma: shared.use_device_rdma,
             short_below: 0,
             rendezvous_from: 0,

@@ -35,6 +35,7 @@ pub(crate) struct Shared {
     pub(crate) max_inject: usize,
     pub(crate) use_device_rdma: bool,
     pub(crate) receives_outlast_close: bool,
+    pub(crate) guards_memory: bool,
     pub(crate) has_warned_of_unmatched: bool,
     pub(crate) is_closed: bool,
 }
@@ -82,6 +83,7 @@ impl Shared {
             max_inject: context.max_inject(),
             use_device_rdma: settings.use_device_rdma,
             receives_outlast_close: options.receives_outlast_close,
+            guards_memory: options.guards_memory,
             has_warned_of_unmatched: false,
             is_closed: false,
         })

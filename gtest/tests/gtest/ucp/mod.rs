@@ -95,6 +95,7 @@ macro_rules! suite {
                     a_fence_orders_a_put_before_a_message
                     a_refusal_is_blamed_on_its_own_put
                     a_handler_hears_only_of_puts_that_took_effect
+                    guarded_memory_is_only_for_trusted_peers
                     a_fence_orders_a_notice
                     a_barrier_waits_for_the_receive_of_a_long_message
                     a_fence_waits_for_a_notice_that_is_held_up

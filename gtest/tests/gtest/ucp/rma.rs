@@ -2,7 +2,7 @@
 
 use ucrux::ucp::{
     Access, AtomicOp, AtomicWord, Buffer, Envelope, Error, Level, Memory, Notify, Page, Region,
-    RegionOptions, Remote, Selector,
+    RegionOptions, Remote, Selector, WorkerOptions,
 };
 use ucrux_gtest::{Log, Progress, Target, contents, payload};
 
@@ -466,4 +466,29 @@ pub(crate) fn a_handler_hears_only_of_puts_that_took_effect(target: &Target) {
     }
     assert_eq!(heard.take(), [(1, true), (2, false), (!2, false)]);
     assert_eq!(contents(&region), [2; 8]);
+}
+
+pub(crate) fn guarded_memory_is_only_for_trusted_peers(target: &Target) {
+    let (mut options, mut exposure) = (WorkerOptions::default(), RegionOptions::default());
+    (options.guards_memory, exposure.by_id_only) = (true, true);
+    exposure.access = Access::READ_WRITE_ATOMIC;
+    let duo = Duo::with_options(target, &options);
+    let region = duo
+        .receiver
+        .context
+        .register(Memory::new(8).unwrap(), exposure)
+        .unwrap();
+    let at = Remote::by_id(region.id(), 0);
+    let back = duo.receiver.connect(&duo.sender.address()).unwrap();
+    for (result, byte) in [(Err(Error::AccessDenied), 0), (Ok(()), 3)] {
+        let notify = || duo.sent.notify(0).at(Level::Delivered);
+        duo.endpoint.put(vec![1], at, notify()).unwrap();
+        duo.endpoint
+            .atomic(AtomicOp::Add(2u64), at, notify())
+            .unwrap();
+        duo.endpoint.get(vec![0], at, notify()).unwrap();
+        assert_eq!([(); 3].map(|()| duo.next_sent().result), [result; 3]);
+        assert_eq!(contents(&region)[0], byte);
+        back.set_trusted(true);
+    }
 }

@@ -3,7 +3,7 @@
 use std::{ops::Range, rc::Rc};
 
 use smallvec::SmallVec;
-use ucrux_uct::{Access, Error, MemoryType, Result};
+use ucrux_uct::{Access, Error, Memory, MemoryType, Result};
 use zerocopy::little_endian::U64;
 
 use super::send_data;
@@ -72,6 +72,9 @@ impl Target {
         shared: &mut Shared,
     ) -> Result<()> {
         self.attribute_to(put.operation, shared);
+        if connection.trust.is_err() {
+            return self.note(connection.trust);
+        }
         let (region, extent) = (put.region.get(), put.start.get()..put.end.get());
         let mut take_bytes = |origin: u64| {
             (!payload.is_empty()).then(|| -> Result<_> {
@@ -164,23 +167,25 @@ impl Target {
         let (value, expected) = (atomic.value.get(), atomic.expected.get());
         let extent = offset..offset.saturating_add(atomic.width.into());
         let targets = &shared.context.0.targets;
-        let old = targets.with(
-            atomic.region.get(),
-            Access::ATOMIC,
-            extent,
-            |memory, origin| {
-                let at = (offset - origin) as usize;
-                match atomic.width {
-                    4 => (memory.atomic(
-                        at,
-                        wire::decode_atomic(code, value as u32, expected as u32)?,
-                    ))
-                    .map(u64::from),
-                    8 => memory.atomic(at, wire::decode_atomic(code, value, expected)?),
-                    _ => Err(Error::Protocol),
-                }
-            },
-        );
+        let old = connection.trust.and_then(|()| {
+            targets.with(
+                atomic.region.get(),
+                Access::ATOMIC,
+                extent,
+                |memory, origin| {
+                    let at = (offset - origin) as usize;
+                    match atomic.width {
+                        4 => (memory.atomic(
+                            at,
+                            wire::decode_atomic(code, value as u32, expected as u32)?,
+                        ))
+                        .map(u64::from),
+                        8 => memory.atomic(at, wire::decode_atomic(code, value, expected)?),
+                        _ => Err(Error::Protocol),
+                    }
+                },
+            )
+        });
         if atomic.operation == 0 || old == Err(Error::Protocol) {
             self.attribute_to(U64::ZERO, shared);
             return self.note(old.map(drop));
@@ -243,10 +248,10 @@ impl Serve {
 
     /// The region may have been revoked since the last step, so each looks for it again.
     pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
-        let (get, link) = (self.get, &mut turn.connection.link);
+        let (get, trust, link) = (self.get, turn.connection.trust, &mut turn.connection.link);
         let (targets, staging) = (&turn.shared.context.0.targets, &mut turn.shared.staging);
         let extent = get.start.get()..get.end.get();
-        let sent = targets.with(get.region.get(), Access::READ, extent, |memory, origin| {
+        let serve = |memory: &Memory, origin: u64| {
             let mut buffer = Buffer::from(memory.clone());
             if self.pack.is_none() {
                 let in_memory =
@@ -260,8 +265,8 @@ impl Serve {
                 Err(Stop::Failed(error)) => Err(error),
                 sent => Ok(sent.map(|len| (len, pack.is_done()))),
             }
-        });
-        match sent {
+        };
+        match trust.and_then(|()| targets.with(get.region.get(), Access::READ, extent, serve)) {
             Ok(sent) => {
                 let (len, is_done) = sent?;
                 self.sent += len;
