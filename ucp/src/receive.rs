@@ -213,6 +213,15 @@ impl WorkerRef {
         Ok(())
     }
 
+    /// Makes the posted receives that name `old` name `new` instead. No message of `new` may be waiting,
+    /// and no receive may name it yet.
+    #[doc(hidden)]
+    pub fn redirect_receives(&self, old: PeerId, new: PeerId) {
+        if old != new {
+            self.0.engine.borrow_mut().tags.redirect(old, new);
+        }
+    }
+
     /// The message that a receive with `selector` would take now. It does not call progress.
     pub fn peek(&self, selector: impl Into<Selector>) -> Option<MessageInfo> {
         let selector = selector.into();

@@ -356,6 +356,13 @@ impl WorkerRef {
         Ok(())
     }
 
+    /// Whether a peer's operation waits for an answer that has found no room to leave yet.
+    #[doc(hidden)]
+    pub fn owes_acks(&self) -> bool {
+        let engine = self.0.engine.borrow();
+        engine.peers.iter().any(|it| it.connection.link.owes_acks())
+    }
+
     /// The worker's counters. As they stand: `peers`, `sends`, `receives`, `requests` and
     /// `unexpected_bytes`. So far: `rendezvous`, `single_copies`, `emulated`, `staged`, `registrations`, `fallbacks`,
     /// `throttled` and `dropped`.

@@ -354,6 +354,10 @@ impl Link {
         self.control.len()
     }
 
+    pub(crate) fn owes_acks(&self) -> bool {
+        self.control.iter().any(|(kind, _)| *kind == Kind::Ack)
+    }
+
     /// The link must be open.
     pub(crate) fn flush_control(&mut self) -> Result<(), Stop> {
         while let Some((kind, header)) = self.control.front() {

@@ -139,7 +139,7 @@ impl PostedQueue {
         unsafe { self.buckets.get_unchecked_mut(index) }
     }
 
-    /// Adds a receive whose serial is above all others.
+    /// Adds a receive whose serial is above all others of its selector.
     #[inline(always)]
     pub(crate) fn push(&mut self, slot: Slot) {
         self.push_as(&{ slot.receive.selector }, slot);

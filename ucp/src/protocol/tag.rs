@@ -398,6 +398,16 @@ impl Tags {
         (found.map(|receive| requests.complete_receive(receive, None, Err(cause)))).is_some()
     }
 
+    /// Makes the posted receives that name `old` name `new`, which nothing posted or waiting does.
+    pub(crate) fn redirect(&mut self, old: PeerId, new: PeerId) {
+        for Queues { posted, .. } in &mut self.queues {
+            while let Some(mut receive) = posted.remove(Label::Source(old)) {
+                receive.receive.selector.source = Some(new);
+                posted.push(receive);
+            }
+        }
+    }
+
     pub(crate) fn withdraw_all(&mut self, requests: &mut Requests) {
         for queues in &mut self.queues {
             for receive in mem::take(&mut queues.posted).into_receives() {

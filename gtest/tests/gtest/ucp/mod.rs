@@ -34,6 +34,8 @@ macro_rules! suite {
                     scatter_lists_and_regions_work_on_both_sides
                     a_synchronous_send_waits_for_its_match
                     each_level_completes
+                    a_delivery_is_acknowledged_with_its_last_byte
+                    redirected_receives_keep_their_order
                     a_receive_may_take_its_length_from_the_message
                     peek_claim_and_discard
                     cancel_withdraws_only_what_is_unmatched

@@ -406,3 +406,38 @@ pub(crate) fn an_abandoned_receive_puts_its_message_back(target: &Target) {
     }
     duo.assert_at_rest();
 }
+
+pub(crate) fn a_delivery_is_acknowledged_with_its_last_byte(target: &Target) {
+    super::fixture::needs_two_workers(target);
+    let duo = Duo::new(target);
+    for len in duo.one_size_of_each_kind() {
+        duo.receiver
+            .recv(1, vec![0; len], duo.receiver.notify(0))
+            .unwrap();
+        duo.endpoint
+            .send(1, payload(1, len), duo.sent.notify(0).at(Level::Delivered))
+            .unwrap();
+        assert_eq!(duo.next_received().result, Ok(()));
+        assert!(!duo.receiver.owes_acks());
+        assert_eq!(duo.sender.wait_for(|| duo.sent.pop()).result, Ok(()));
+    }
+}
+
+pub(crate) fn redirected_receives_keep_their_order(target: &Target) {
+    super::fixture::needs_two_workers(target);
+    let duo = Duo::new(target);
+    let silent = super::fixture::Node::new(target);
+    let [old, new] =
+        [silent.address(), duo.sender.address()].map(|it| duo.receiver.connect(&it).unwrap());
+    for (context, source) in (0..).zip([Some(old.peer()), None, Some(old.peer())]) {
+        let selector = Selector::tag(1).source(source);
+        duo.receiver
+            .recv(selector, vec![0], duo.receiver.notify(context))
+            .unwrap();
+    }
+    duo.receiver.redirect_receives(old.peer(), new.peer());
+    for context in 0..3 {
+        duo.endpoint.send(1, vec![1], Notify::none()).unwrap();
+        assert_eq!(duo.next_received().context, context);
+    }
+}
