@@ -5,6 +5,7 @@ use std::{
     cell::RefCell,
     collections::BTreeMap,
     ffi::{c_int, c_void},
+    num::NonZero,
     ptr::NonNull,
     rc::{Rc, Weak},
 };
@@ -20,6 +21,9 @@ use crate::{
     info::IOV_LIMIT,
     object::{Class, Handle},
 };
+
+/// A region from the null address stands for the address space, and leaves out this many bytes.
+const NULL_PAGE: NonZero<usize> = NonZero::new(4096).unwrap();
 
 /// A domain's regions of device memory, by descriptor. Any other descriptor means host memory.
 #[derive(Default)]
@@ -128,6 +132,7 @@ fn options(domain: &Domain, attr: &fi_mr_attr, start: *mut u8) -> RegionOptions 
     ] {
         options.access.set(rights, attr.access & flag != 0);
     }
+    options.by_id_only = attr.iface == FI_HMEM_SYSTEM;
     if attr.iface != FI_HMEM_SYSTEM {
         options.access.set(Access::ATOMIC, false);
     }
@@ -148,13 +153,20 @@ unsafe fn register(domain: &Domain, attr: &fi_mr_attr) -> Result<Option<ucp::Reg
     let &[iovec { iov_base, iov_len }] = (unsafe { array(attr.mr_iov, attr.iov_count) })? else {
         return Err(INVALID);
     };
-    let options = options(domain, attr, iov_base);
+    let mut options = options(domain, attr, iov_base);
     let memory = match attr.iface {
         FI_HMEM_SYSTEM if options.access.is_empty() => return Ok(None),
         FI_HMEM_SYSTEM => {
-            let start = NonNull::new(iov_base).or((iov_len == 0).then(NonNull::dangling));
-            let bytes = NonNull::slice_from_raw_parts(start.ok_or(INVALID)?, iov_len);
-            // SAFETY: the bytes outlive the region, and no buffer is made that could outlive it.
+            let bytes = match NonNull::new(iov_base) {
+                Some(start) => NonNull::slice_from_raw_parts(start, iov_len),
+                None => {
+                    options.origin = NULL_PAGE.get().min(iov_len) as u64;
+                    let len = iov_len.min(isize::MAX as usize) - options.origin as usize;
+                    NonNull::slice_from_raw_parts(NonNull::with_exposed_provenance(NULL_PAGE), len)
+                }
+            };
+            // SAFETY: the caller keeps those bytes mapped that its peers access, until it has closed
+            // the region; and no buffer is made that could outlive that.
             unsafe { Memory::from_raw(bytes) }
         }
         FI_HMEM_CUDA => {

@@ -102,19 +102,19 @@ unsafe extern "C" fn poll(this: &This, out: *mut *mut c_void, count: c_int) -> c
 }
 
 extern "C" fn add(this: &This, object: AnyObject, _flags: u64) -> c_int {
-    this.enter(|set| {
+    this.control(|set| {
         let (new, mut members) = (Member::of(this, object)?, set.members.borrow_mut());
         let is_new = !members.iter().any(|(it, _)| it.is(&new.0));
         ensure(is_new, Errno(libc::EALREADY))?;
         members.push(new);
         Ok(())
-    }) as c_int
+    })
 }
 
 extern "C" fn remove(this: &This, object: AnyObject, _flags: u64) -> c_int {
-    this.enter(|set| {
+    this.control(|set| {
         let (old, _) = Member::of(this, object)?;
         set.members.borrow_mut().retain(|(it, _)| !it.is(&old));
         Ok(())
-    }) as c_int
+    })
 }

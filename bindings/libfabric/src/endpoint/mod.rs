@@ -16,6 +16,7 @@ use std::{
     net::SocketAddr,
     ptr,
     rc::Rc,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -40,6 +41,9 @@ use crate::{
 /// How long closing waits for earlier operations to leave.
 const LINGER: Duration = Duration::from_secs(1);
 const MIN_MULTI_RECV: usize = 64;
+
+/// How many endpoints the process has.
+static OPEN: AtomicUsize = AtomicUsize::new(0);
 
 pub(crate) struct Endpoint {
     // The worker is dropped first, so that it says goodbye once and not on each connection, and so
@@ -70,13 +74,18 @@ impl Endpoint {
         let mut options = WorkerOptions::default();
         options.send_queue = or(request.tx.size, usize::MAX).min(options.send_queue);
         options.receive_queue = or(request.rx.size, options.receive_queue);
+        let port = match request.source {
+            Some(Name::Socket(at)) if at.port() != 0 => Some(at),
+            _ => None,
+        };
+        options.receives_outlast_close = true;
+        // Anyone may come through a port, and the caller's keys are often well known.
+        options.guards_memory = port.is_some();
         let worker = Worker::with_options(&domain.context, &options)?;
         domain.waiters.watch(&worker)?;
         let peers = Rc::default();
-        let listener = match request.source {
-            Some(Name::Socket(at)) if at.port() != 0 => Some(listen(&worker, at, &peers)?),
-            _ => None,
-        };
+        let listener = port.map(|at| listen(&worker, at, &peers)).transpose()?;
+        OPEN.fetch_add(1, Relaxed);
         Ok(Self {
             worker,
             peers,
@@ -140,12 +149,16 @@ impl Endpoint {
     /// Lets sends that asked for no completion leave, and acknowledgements that peers wait for.
     fn linger(&self) {
         let flushed = ucp::CompletionQueue::new(1);
-        let deadline = Instant::now() + LINGER;
+        let mut deadline = Instant::now() + LINGER;
         let started = self.worker.flush(flushed.notify(0)).is_ok();
         while started && Instant::now() < deadline {
             self.worker.progress();
             if !flushed.is_empty() || self.worker.wait(Some(LINGER / 100)).is_err() {
                 break;
+            }
+            // A peer that waits for an answer will call in again, unless this thread does that for it.
+            if OPEN.load(Relaxed) == 1 && self.worker.owes_acks() {
+                deadline = Instant::now() + LINGER;
             }
         }
     }
@@ -178,6 +191,7 @@ impl Class for Endpoint {
             routes.mute();
             this.linger();
         }
+        OPEN.fetch_sub(1, Relaxed);
         Ok(())
     }
 }

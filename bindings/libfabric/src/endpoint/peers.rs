@@ -8,6 +8,7 @@ use std::{
 
 use ucrux::ucp::{
     self, EndpointOptions, EndpointRef, EndpointState, Error, Notify, PeerId, SetupError, Worker,
+    WorkerRef,
 };
 
 use crate::{
@@ -28,8 +29,15 @@ enum Departure {
     Gathered,
 }
 
+#[derive(Clone)]
 pub(super) struct Peer {
+    name: Name,
     pub(super) link: EndpointRef,
+    /// Where its messages come from. That is `link`, unless this side sent to it before it came
+    /// through the listener.
+    pub(super) source: PeerId,
+    /// Whether a message was ever tried on `link`.
+    is_used: Cell<bool>,
     departure: Cell<Departure>,
 }
 
@@ -74,6 +82,7 @@ impl Peer {
 
     #[cold]
     fn ask_for_path(&self) {
+        self.is_used.set(true);
         if self.link.state() == EndpointState::Connected
             && let paths = self.link.paths()
             && let Some(path) = paths.messages
@@ -96,7 +105,7 @@ enum Entry {
 impl Entry {
     fn peer(&self) -> Option<PeerId> {
         match self {
-            Self::Peer(peer) => Some(peer.link.peer()),
+            Self::Peer(peer) => Some(peer.source),
             _ => None,
         }
     }
@@ -158,12 +167,18 @@ impl Peers {
     /// Follows a change of the address vector. A new entry must have been [reserved](Self::reserve).
     pub(super) fn set(&self, worker: &Worker, index: usize, name: Option<&Name>) {
         let entry = name.map_or(Entry::Vacant, |name| self.entry_for(worker, name));
+        self.replace(worker, index, entry);
+    }
+
+    /// A peer is trusted with memory from its first entry on.
+    fn replace(&self, worker: &WorkerRef, index: usize, entry: Entry) {
         let (mut entries, mut addresses) = (self.entries.borrow_mut(), self.addresses.borrow_mut());
         if entries.len() <= index {
             entries.resize_with(index + 1, || Entry::Vacant);
         }
         if let Some(new) = entry.peer() {
             addresses.entry(new).or_insert((index as u64, 0)).1 += 1;
+            worker.endpoint(new).set_trusted(true);
         }
         if let Some(old) = mem::replace(&mut entries[index], entry).peer()
             && let Some((_, count @ 2..)) = addresses.remove(&old)
@@ -176,7 +191,10 @@ impl Peers {
     fn entry_for(&self, worker: &Worker, name: &Name) -> Entry {
         match self.connect(worker, name) {
             Ok(link) => Entry::Peer(Peer {
+                name: name.clone(),
+                source: link.peer(),
                 link,
+                is_used: false.into(),
                 departure: Departure::Unknown.into(),
             }),
             Err(error) => {
@@ -212,11 +230,28 @@ impl Peers {
         request.accept().map(|endpoint| self.keep(endpoint))
     }
 
+    /// Takes a client's first message, and makes the entries that have its name lead to it.
     pub(super) fn on_introduction(&self, name: [u8; Name::LEN], client: &EndpointRef) {
+        let reserved = self.reserve(0, 1);
         let mut clients = self.clients.borrow_mut();
-        match clients.try_reserve(1) {
-            Ok(()) => drop(clients.insert(name, client.peer())),
-            Err(_) => client.abort(),
+        if reserved.is_err() || clients.try_reserve(1).is_err() {
+            return client.abort();
+        }
+        clients.insert(name, client.peer());
+        let (worker, len) = (client.worker(), self.entries.borrow().len());
+        let has_name = |it: &Peer| matches!(&it.name, Name::Worker(it) if it.as_bytes() == name);
+        for index in 0..len {
+            let Some(old) = self.reachable(index as u64).filter(|it| has_name(it)) else {
+                continue;
+            };
+            let mut new = Peer::clone(&old);
+            drop(old);
+            worker.redirect_receives(mem::replace(&mut new.source, client.peer()), client.peer());
+            // Messages on another connection could overtake the earlier ones.
+            if !new.is_used.get() {
+                new.link = client.clone();
+            }
+            self.replace(&worker, index, Entry::Peer(new));
         }
     }
 

@@ -22,7 +22,7 @@ impl Endpoint {
         if address == FI_ADDR_UNSPEC || self.caps & FI_DIRECTED_RECV == 0 {
             return Ok(Ok(None));
         }
-        Ok(self.peers.get(address)?.map(|it| Some(it.link.peer())))
+        Ok(self.peers.get(address)?.map(|it| Some(it.source)))
     }
 
     #[inline(always)]

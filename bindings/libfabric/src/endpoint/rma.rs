@@ -1,11 +1,11 @@
 //! Reads and writes. A key is one word, so the target's progress checks and makes each access.
 #![allow(unsafe_code)]
 
-use ucrux::ucp::{self, Buffer, EndpointRef, Level, Notify, Remote, Worker};
+use ucrux::ucp::{self, Buffer, EndpointRef, Level, Remote, Worker};
 
 use super::{
     Endpoint, This,
-    report::{Kind, Route, Routes},
+    report::{Kind, Route, Routes, level},
     send::Call,
     slots::slots,
 };
@@ -15,9 +15,10 @@ use crate::{
     error::{INVALID, Result, ensure},
 };
 
-/// The active message that follows a write with remote completion data. Its header is the data, and
-/// its bytes are the write's length.
+/// The active messages that carry a write's completion data and length: one that is sent once the
+/// write has succeeded, and one that follows an injected write at once.
 const WRITTEN: u16 = 0;
+const INJECTED: u16 = 2;
 
 pub(super) const OPS: fi_ops_rma = fi_ops_rma {
     read: read as Slot,
@@ -33,33 +34,23 @@ pub(super) const OPS: fi_ops_rma = fi_ops_rma {
 };
 
 pub(super) fn report_remote_writes(worker: &Worker, routes: &Routes) {
-    let reporter = routes.of(Kind::RemoteWrite).share();
-    worker.set_am_handler(WRITTEN, move |message| {
-        let mut entry = reporter.entry(0, None);
-        entry.tagged.data = message.header();
-        entry.tagged.len = message
-            .first_chunk()
-            .map_or(0, |&it| u64::from_le_bytes(it) as usize);
-        entry.source = reporter.source(message.source());
-        reporter.push(entry);
-    });
-}
-
-/// Tells the peer of a write once it has succeeded, and calls `finish` once that word has left.
-fn then_announce(
-    link: EndpointRef,
-    data: u64,
-    finish: impl Fn(ucp::Result<()>) + Clone + 'static,
-) -> Notify {
-    Notify::once(move |written| {
-        let (len, later) = ((written.len as u64).to_le_bytes(), finish.clone());
-        let notify = Notify::once(move |told| later(told.result)).at(Level::Transmitted);
-        let started = (written.result)
-            .and_then(|()| Ok(link.am_send(WRITTEN, data, len.to_vec(), notify)?));
-        if started.is_err() {
-            finish(started);
-        }
-    })
+    for id in [WRITTEN, INJECTED] {
+        let reporter = routes.of(Kind::RemoteWrite).share();
+        worker.set_am_handler(id, move |message| {
+            let len = match id {
+                WRITTEN => message.header_bytes(),
+                _ if message.follows_refused_put() => return,
+                _ => &message,
+            };
+            let mut entry = reporter.entry(0, None);
+            entry.tagged.data = message.header();
+            entry.tagged.len = len
+                .first_chunk()
+                .map_or(0, |&it| u64::from_le_bytes(it) as usize);
+            entry.source = reporter.source(message.source());
+            reporter.push(entry);
+        });
+    }
 }
 
 /// Counts an injected write or atomic once it has taken effect, or reports its refusal.
@@ -82,16 +73,15 @@ impl Endpoint {
     fn write(&self, call: Call, to: Remote<'_>, buffer: Buffer, data: Option<u64>) -> Result {
         self.transmit(Kind::Write, call, |peer, route, is_loud| {
             let buffer = self.detach_if_injected(buffer, call.flags)?;
-            let notify = match data {
-                None => route.notify(call.context, is_loud),
+            let (link, notify) = (&peer.link, route.notify(call.context, is_loud));
+            Ok(match data {
+                None => link.put(buffer, to, notify.at(Level::Delivered)),
+                // The level is then that of the notice, which follows the delivery.
                 Some(data) => {
-                    let reporter = route.share();
-                    then_announce(peer.link.clone(), data, move |result| {
-                        reporter.finish(call.context, result, is_loud)
-                    })
+                    let level = level(call.flags).max(Level::Transmitted);
+                    link.put_with_am(buffer, to, (WRITTEN, data), notify.at(level))
                 }
-            };
-            Ok(peer.link.put(buffer, to, notify.at(Level::Delivered))?)
+            }?)
         })
     }
 
@@ -107,7 +97,7 @@ impl Endpoint {
             if let Some(data) = data {
                 // It follows the bytes in one stream of packets. If it is refused, so is the call,
                 // and the retry writes the same bytes again.
-                link.am_inject(WRITTEN, data, &(bytes.len() as u64).to_le_bytes())?;
+                link.am_inject(INJECTED, data, &(bytes.len() as u64).to_le_bytes())?;
             }
             count_when_applied(link, route)
         };

@@ -54,7 +54,7 @@ impl Endpoint {
         let is_loud = route.admit(call.flags)?;
         let started = self.peers.get(call.address)?.and_then(|peer| {
             if call.flags & FI_FENCE != 0 {
-                peer.link.fence()?;
+                peer.link.barrier()?;
             }
             start(&peer, route, is_loud)
         });

@@ -179,6 +179,104 @@ CASE(an_injection_behind_a_long_transfer_needs_no_further_call) {
     }
 }
 
+static void await_exit(pid_t child) {
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+/* Posts a second receive, and checks that only cancelling ends either. */
+static void expect_standing_receives(void) {
+    for (int context = 1; context <= 2; context++) {
+        for (int i = 0; i < 200; i++)
+            usleep(1000), progress();
+        EQUAL(fi_cq_read(node.rx, NULL, 0), -FI_EAGAIN);
+        if (context == 1)
+            OK(fi_trecv(node.ep, NULL, 0, NULL, 0, 0, 0, CONTEXT(2)));
+    }
+    OK(fi_trecvmsg(node.ep, &(struct fi_msg_tagged){0}, FI_PEEK));
+    expect(node.rx, 0, FI_ENOMSG);
+    for (int context = 1; context <= 2; context++) {
+        OK(fi_cancel(&node.ep->fid, CONTEXT(context)));
+        expect(node.rx, context, FI_ECANCELED);
+    }
+}
+
+CASE(a_receive_outlasts_its_sources_close) {
+    pid_t child = fork_peer();
+    if (!child) {
+        OK(RETRIED(fi_inject(node.ep, NULL, 0, 0)));
+        close_node(&node);
+        _exit(0);
+    }
+    OK(fi_trecv(node.ep, NULL, 0, NULL, 0, 0, 0, CONTEXT(1)));
+    OK(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(3)));
+    expect(node.rx, 3, 0);
+    expect_standing_receives();
+    await_exit(child);
+}
+
+CASE(a_receive_may_name_a_peer_that_closed_unheard) {
+    pid_t child = fork_peer();
+    if (!child) {
+        close_node(&node);
+        _exit(0);
+    }
+    await_exit(child);
+    OK(fi_trecv(node.ep, NULL, 0, NULL, 0, 0, 0, CONTEXT(1)));
+    expect_standing_receives();
+}
+
+CASE(a_receive_outlasts_a_close_at_each_step_of_connecting) {
+    for (int steps = 0; steps < 16; steps++) {
+        struct node source = {0};
+        node = (struct node){0};
+        open_pair(&node, &source);
+        OK(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+        for (int i = 0; i < steps; i++)
+            usleep(2000), fi_cq_read(i % 2 ? source.rx : node.rx, NULL, 0);
+        close_node(&source);
+        for (int i = 0; i < 50; i++)
+            usleep(1000), progress();
+        OK(fi_cancel(&node.ep->fid, CONTEXT(1)));
+        expect(node.rx, 1, FI_ECANCELED);
+        close_node(&node);
+    }
+}
+
+/* The receiver fills the way back, takes the message and closes, all while the sender is away. */
+CASE(a_delivery_is_acknowledged_behind_a_full_queue) {
+    struct fi_msg msg = {.context = CONTEXT(1)};
+    atomic_int *step = mmap(NULL, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    setenv("UCRUX_EAGER_WINDOW", "1g", 1);
+    pid_t child = fork_peer();
+    if (!child) {
+        OK(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+        expect(node.rx, 1, 0);
+        while (*step < 1)
+            progress();
+        for (int len = 4000; len >= 0; len -= 4000)
+            while (PATIENTLY(fi_tinject(node.ep, outgoing, len, 0, 0)) == 0)
+                continue;
+        *step = 2;
+        OK(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+        expect(node.rx, 1, 0);
+        *step = 3;
+        close_node(&node);
+        _exit(0);
+    }
+    OK(fi_sendmsg(node.ep, &msg, FI_DELIVERY_COMPLETE));
+    expect(node.tx, 1, 0);
+    for (*step = 1; *step < 2;)
+        usleep(1000);
+    OK(fi_sendmsg(node.ep, &msg, FI_DELIVERY_COMPLETE));
+    while (*step < 3)
+        usleep(1000);
+    sleep(3);
+    expect(node.tx, 1, 0);
+    while (waitpid(child, NULL, WNOHANG) == 0)
+        progress();
+}
+
 static void expect_failure(struct fid_cq *cq, long context) {
     struct fi_cq_err_entry entry = {0};
     EQUAL(RETRIED(fi_cq_read(cq, &entry, 1)), -FI_EAVAIL);

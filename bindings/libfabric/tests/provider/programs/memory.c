@@ -46,6 +46,73 @@ CASE(reads_and_writes) {
     EQUAL(fi_cntr_readerr(a.transmitted), 2);
 }
 
+CASE(a_refused_injection_is_not_announced) {
+    const struct {
+        uint64_t offset, key;
+        int error;
+    } writes[] = {{0, KEY + 1, FI_EKEYREJECTED}, {sizeof window, KEY, FI_EACCES}};
+    open_window();
+    for (int i = 0; i < 2; i++) {
+        OK(RETRIED(fi_inject_writedata(a.ep, "x", 1, 1, 0, writes[i].offset, writes[i].key)));
+        OK(RETRIED(fi_inject_writedata(a.ep, "x", 1, 2, 0, i, KEY)));
+        struct fi_cq_err_entry notice = expect(b.rx, 0, 0);
+        CHECK(notice.data == 2 && notice.len == 1 && ((char *)window)[i] == 'x');
+        expect(a.tx, 0, writes[i].error);
+    }
+    EQUAL(fi_cq_read(b.rx, NULL, 0), -FI_EAGAIN);
+}
+
+CASE(a_region_at_the_null_address_is_the_address_space) {
+    uint64_t on_stack = 7;
+    struct fid_mr *mr;
+    open_pair(&a, &b);
+    OK(fi_mr_reg(b.domain, NULL, UINTPTR_MAX, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, KEY, 0, &mr, NULL));
+    OK(fi_read(a.ep, local, 8, NULL, 0, (uintptr_t)&on_stack, KEY, CONTEXT(1)));
+    expect(a.tx, 1, 0);
+    OK(fi_write(a.ep, local, 8, NULL, 0, (uintptr_t)&window[3], KEY, CONTEXT(2)));
+    expect(a.tx, 2, 0);
+    EQUAL(window[3], 7);
+    OK(fi_write(a.ep, local, 8, NULL, 0, 0, KEY, CONTEXT(3)));
+    expect(a.tx, 3, FI_EACCES);
+}
+
+static void send_fenced(long context) {
+    struct fi_msg_tagged msg = {.tag = context, .context = CONTEXT(context)};
+    OK(fi_tsendmsg(a.ep, &msg, FI_FENCE | FI_COMPLETION));
+}
+
+CASE(a_fence_waits_for_a_long_send) {
+    a.bind_flags = FI_SELECTIVE_COMPLETION;
+    open_pair(&a, &b);
+    local[WORDS - 1] = 1;
+    OK(fi_tsend(a.ep, local, sizeof local, NULL, 0, 1, NULL));
+    send_fenced(2);
+    OK(fi_tsend(a.ep, NULL, 0, NULL, 0, 3, NULL));
+    OK(fi_trecv(b.ep, NULL, 0, NULL, 0, 3, 0, CONTEXT(3)));
+    for (int i = 0; i < 300; i++)
+        usleep(1000), progress();
+    EQUAL(fi_cq_read(a.tx, NULL, 0), -FI_EAGAIN);
+    EQUAL(fi_cq_read(b.rx, NULL, 0), -FI_EAGAIN);
+    OK(fi_trecv(b.ep, window, sizeof window, NULL, 0, 1, 0, CONTEXT(1)));
+    expect(a.tx, 2, 0);
+    local[WORDS - 1] = 2;
+    expect(b.rx, 1, 0);
+    expect(b.rx, 3, 0);
+    EQUAL(window[WORDS - 1], 1);
+}
+
+CASE(a_fence_waits_for_completion_data) {
+    open_window();
+    OK(fi_trecv(b.ep, NULL, 0, NULL, 0, 2, 0, CONTEXT(2)));
+    OK(fi_writedata(a.ep, local, 8, NULL, 77, 0, 0, KEY, CONTEXT(1)));
+    send_fenced(2);
+    struct fi_cq_err_entry notice = expect(b.rx, 0, 0);
+    CHECK(notice.data == 77 && notice.len == 8);
+    expect(b.rx, 2, 0);
+    expect(a.tx, 1, 0);
+    expect(a.tx, 2, 0);
+}
+
 CASE(atomics) {
     const struct {
         enum fi_op op;

@@ -212,14 +212,19 @@ CASE(a_panic_is_an_error) {
     }
 }
 
-CASE(a_listener_is_reached_by_node_and_service) {
-    struct node server = {0}, client = {0};
-    char text[3];
+static struct node server, client;
+
+static void open_server_and_client(void) {
     OK(fi_getinfo(FI_VERSION(1, 17), "127.0.0.1", "9228", FI_SOURCE, NULL, &server.info));
     OK(fi_getinfo(FI_VERSION(1, 17), "127.0.0.1", "9228", 0, NULL, &client.info));
     open_node(&server);
     open_node(&client);
     EQUAL(fi_av_insert(client.av, client.info->dest_addr, 1, NULL, 0, NULL), 1);
+}
+
+CASE(a_listener_is_reached_by_node_and_service) {
+    char text[3];
+    open_server_and_client();
     OK(RETRIED(fi_inject(client.ep, "hi", 3, 0)));
     OK(fi_recv(server.ep, text, 3, NULL, FI_ADDR_UNSPEC, CONTEXT(1)));
     expect(server.rx, 1, 0);
@@ -229,4 +234,33 @@ CASE(a_listener_is_reached_by_node_and_service) {
     OK(RETRIED(fi_inject(server.ep, "ho", 3, 0)));
     expect(client.rx, 2, 0);
     OK(strcmp(text, "ho"));
+}
+
+CASE(a_client_may_be_inserted_before_it_connects) {
+    open_server_and_client();
+    introduce(&server, &client);
+    OK(fi_recv(server.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+    OK(fi_recv(client.ep, NULL, 0, NULL, 0, CONTEXT(2)));
+    OK(RETRIED(fi_inject(client.ep, NULL, 0, 0)));
+    expect(server.rx, 1, 0);
+    OK(RETRIED(fi_inject(server.ep, NULL, 0, 0)));
+    expect(client.rx, 2, 0);
+}
+
+CASE(a_listeners_memory_is_only_for_inserted_clients) {
+    long word = 5, one = 1, seen = 0;
+    struct fid_mr *mr;
+    open_server_and_client();
+    OK(fi_mr_reg(server.domain, &word, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &mr, NULL));
+    for (int is_inserted = 0; is_inserted <= 1; is_inserted++) {
+        int error = is_inserted ? 0 : FI_EACCES;
+        OK(fi_read(client.ep, &seen, 8, NULL, 0, 0, 0, CONTEXT(1)));
+        expect(client.tx, 1, error);
+        OK(fi_write(client.ep, &one, 8, NULL, 0, 0, 0, CONTEXT(2)));
+        expect(client.tx, 2, error);
+        OK(fi_atomic(client.ep, &one, 1, NULL, 0, 0, 0, FI_INT64, FI_SUM, CONTEXT(3)));
+        expect(client.tx, 3, error);
+        CHECK(is_inserted ? seen == 5 && word == 2 : seen == 0 && word == 5);
+        introduce(&server, &client);
+    }
 }
