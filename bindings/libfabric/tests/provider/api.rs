@@ -105,7 +105,14 @@ fn run_case(name: &str, transports: &[Transport]) -> Option<()> {
         "device.c",
         "exhaustion.c",
     ];
-    let program = PROGRAM.get_or_init(|| compile("cc", &sources, &["-lfabric", "-pthread"]));
+    let program = PROGRAM.get_or_init(|| {
+        compile(
+            Command::new("cc"),
+            "cases",
+            &sources,
+            &["-lfabric", "-pthread"],
+        )
+    });
     for &transport in transports {
         let log = output_of(isolated(transport)?.arg(program).arg(name));
         assert_carried(&log, transport, 0);

@@ -69,11 +69,15 @@ pub(crate) fn has(check: &str, what: &str) -> bool {
     is_there
 }
 
-/// Compiles the named files of `programs/` into an executable that is named after the first.
-pub(crate) fn compile(compiler: &str, sources: &[&str], libraries: &[&str]) -> PathBuf {
+/// Compiles the named files of `programs/` into the executable `name`.
+pub(crate) fn compile(
+    mut command: Command,
+    name: &str,
+    sources: &[&str],
+    libraries: &[&str],
+) -> PathBuf {
     let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/provider/programs");
-    let executable = scratch(sources[0]).with_extension("");
-    let mut command = Command::new(compiler);
+    let executable = scratch(name);
     command
         .args(["-Wall", "-Wextra", "-Werror", "-o"])
         .arg(&executable);

@@ -1,4 +1,4 @@
-//! The built library, loaded by the system's libfabric and driven by C programs and by Open MPI.
+//! The built library, loaded by the system's libfabric and driven by C programs and by MPIs.
 
 mod api;
 mod fixture;

@@ -1,17 +1,6 @@
 /* Verifies MPI point-to-point calls, wildcards and collectives on two or more ranks. */
 
-#include <mpi.h>
-#include <stdio.h>
-#include <stdlib.h>
-
-#define CHECK(condition)                                                           \
-    do {                                                                           \
-        if (!(condition)) {                                                        \
-            fprintf(stderr, "rank %d, line %d: %s\n", rank, __LINE__, #condition); \
-            MPI_Abort(WORLD, 1);                                                   \
-        }                                                                          \
-    } while (0)
-#define WORLD MPI_COMM_WORLD
+#include "mpi_common.h"
 
 enum { LONGEST = 300000, BURST = 200 };
 
@@ -19,7 +8,6 @@ enum { LONGEST = 300000, BURST = 200 };
 static const int lengths[] = {0, 1, 1024, 1025, 5000, LONGEST};
 enum { LENGTHS = sizeof lengths / sizeof *lengths };
 
-static int rank, size, next, previous;
 static int out[LONGEST], in[LONGEST];
 
 static void fill(int count, int seed) {
@@ -137,23 +125,17 @@ static void communicators_are_separate(void) {
     MPI_Comm_free(&half);
 }
 
-int main(int argc, char **argv) {
+int main(void) {
     void (*const checks[])(void) = {
         every_pair_exchanges_every_length, a_synchronous_send_waits_for_its_receive,
         wildcards_keep_each_senders_order, probes_find_and_claim_messages,
         a_short_buffer_is_an_error,        collectives_give_the_right_values,
         communicators_are_separate,
     };
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(WORLD, &rank);
-    MPI_Comm_size(WORLD, &size);
-    next = (rank + 1) % size;
-    previous = (rank + size - 1) % size;
+    start();
     for (size_t i = 0; i < sizeof checks / sizeof *checks; i++) {
         checks[i]();
         MPI_Barrier(WORLD);
     }
-    MPI_Finalize();
-    printf("rank %d: all checks passed\n", rank);
-    return 0;
+    return finish();
 }
