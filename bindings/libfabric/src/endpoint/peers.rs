@@ -12,22 +12,13 @@ use ucrux::ucp::{
 };
 
 use crate::{
-    abi::{FI_ADDR_NOTAVAIL, FI_INJECT, FI_MORE},
+    abi::FI_ADDR_NOTAVAIL,
     error::{INVALID, Result},
     name::Name,
 };
 
 /// The active message with which the client of a listener tells it its name.
 pub(super) const INTRODUCTION: u16 = 1;
-
-/// When the bytes that a connection accepts leave the process.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Departure {
-    /// The connection is not open yet.
-    Unknown,
-    AtOnce,
-    Gathered,
-}
 
 #[derive(Clone)]
 pub(super) struct Peer {
@@ -38,44 +29,19 @@ pub(super) struct Peer {
     pub(super) source: PeerId,
     /// Whether a message was ever tried on `link`.
     is_used: Cell<bool>,
-    departure: Cell<Departure>,
+    is_path_known: Cell<bool>,
 }
 
 impl Peer {
-    /// Whether what the connection has accepted arrives without further calls.
     #[inline]
-    pub(super) fn departs_at_once(&self) -> bool {
-        self.departure.get() == Departure::AtOnce
-    }
-
-    /// Runs `inject` such that its bytes arrive even if the caller never calls in again.
-    #[inline(always)]
-    pub(super) fn inject(
-        &self,
-        worker: &Worker,
-        flags: u64,
-        inject: impl FnOnce(&EndpointRef) -> ucp::Result<()>,
-    ) -> ucp::Result<()> {
-        self.learn_path();
-        if self.departs_at_once() {
-            return inject(&self.link);
-        }
-        if !self.link.has_headroom() {
-            return Err(Error::NoResource);
-        }
-        inject(&self.link)?;
-        // Reading a send's completion progresses. An injection has none, and the call that follows
-        // it may be for a peer on another transport.
-        if flags & (FI_MORE | FI_INJECT) != FI_MORE {
-            worker.progress();
-        }
-        Ok(())
+    pub(super) fn is_path_known(&self) -> bool {
+        self.is_path_known.get()
     }
 
     /// Notes and logs the connection's path, once it has one.
     #[inline(always)]
     pub(super) fn learn_path(&self) {
-        if self.departure.get() == Departure::Unknown {
+        if !self.is_path_known() {
             self.ask_for_path();
         }
     }
@@ -88,10 +54,7 @@ impl Peer {
             && let Some(path) = paths.messages
         {
             tracing::info!("messages to a peer take {path}");
-            self.departure.set(match paths.defers_sends {
-                true => Departure::Gathered,
-                false => Departure::AtOnce,
-            });
+            self.is_path_known.set(true);
         }
     }
 }
@@ -195,7 +158,7 @@ impl Peers {
                 source: link.peer(),
                 link,
                 is_used: false.into(),
-                departure: Departure::Unknown.into(),
+                is_path_known: false.into(),
             }),
             Err(error) => {
                 tracing::warn!("{name} is out of reach: {error}");

@@ -70,7 +70,8 @@ impl Endpoint {
         inject: impl FnOnce(&EndpointRef, &Route) -> ucp::Result<()>,
     ) -> Result<&Route> {
         let (route, peer) = (self.routes()?.of(kind), self.peers.get(address)??);
-        match peer.inject(&self.worker, 0, |link| inject(link, route)) {
+        peer.learn_path();
+        match inject(&peer.link, route) {
             Ok(()) => Ok(route),
             Err(error) => Err(self.after_refusal(error).into()),
         }
@@ -97,7 +98,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn inject(&self, address: u64, envelope: Envelope, bytes: &[u8]) -> Result {
         if let Some(peer) = self.peers.reachable(address)
-            && peer.departs_at_once()
+            && peer.is_path_known()
             && peer.link.inject(envelope, bytes).is_ok()
         {
             self.routes()?.of(kind_of(envelope)).succeed(0, false);
@@ -117,20 +118,16 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn send(&self, call: Call, envelope: Envelope, buffer: Buffer) -> Result {
         self.transmit(kind_of(envelope), call, |peer, route, is_loud| {
-            let mut level = level(call.flags);
+            let level = level(call.flags);
+            peer.learn_path();
             if let (Level::Local, Some(bytes)) = (level, buffer.as_slice())
                 && bytes.len() <= self.max_inject
             {
-                let inject = |link: &EndpointRef| link.inject(envelope, bytes);
-                match peer.inject(&self.worker, call.flags, inject) {
+                match peer.link.inject(envelope, bytes) {
                     // Without a completion, the caller could not tell how long to keep calling in.
                     Err(Error::NoResource) if is_loud || call.flags & FI_INJECT == 0 => {}
                     sent => return sent.map(|()| route.succeed(call.context, is_loud)),
                 }
-            }
-            if !peer.departs_at_once() {
-                peer.learn_path();
-                level = level.max(Level::Transmitted);
             }
             let buffer = self.detach_if_injected(buffer, call.flags)?;
             let notify = route.notify(call.context, is_loud).at(level);
