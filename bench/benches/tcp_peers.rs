@@ -16,7 +16,7 @@ use std::{
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucrux::transports::Tcp;
-use ucrux::uct::{Address, AmId, Context, Md, Worker};
+use ucrux::uct::{self, Address, AmId, Context, Md, Pending, Step, Worker};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -116,9 +116,13 @@ fn be_peers(md: &Md, worker: &Worker) -> Outcome {
     for _ in 0..PEERS_EACH {
         let iface = worker.open_iface(md)?;
         let endpoint = iface.connect(&holder)?;
-        endpoint.am_bcopy(INTRODUCTION, |writer| {
-            writer.put(iface.address().as_bytes())
-        })?;
+        let address = iface.address().clone();
+        endpoint.pending_add(&Pending::new(move |endpoint| {
+            match endpoint.am_bcopy(INTRODUCTION, |writer| writer.put(address.as_bytes())) {
+                Err(uct::Error::NoResource) => Step::Blocked,
+                _ => Step::Done,
+            }
+        }))?;
         let back = endpoint.handle();
         iface.set_am_handler(ECHO, move |_| back.am_short(ECHO, 0, &[]).expect("room"));
         peers.push((endpoint, iface));

@@ -170,14 +170,6 @@ impl EndpointRef {
         (self.inspect(|connection, shared| report::paths(connection, shared))).unwrap_or_default()
     }
 
-    /// Whether an inject that was accepted now would be out of this process after the next progress
-    /// call, whatever the peer does.
-    #[doc(hidden)]
-    pub fn has_headroom(&self) -> bool {
-        let has_it = self.inspect(|it, _| it.link.main().map(|lane| lane.endpoint.has_headroom()));
-        has_it.flatten().unwrap_or(true)
-    }
-
     /// The credit that sends may spend, and the credit that this side owes the peer. At rest, one
     /// side's first and the other's second make a window.
     #[doc(hidden)]

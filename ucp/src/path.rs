@@ -40,9 +40,6 @@ pub struct Paths {
     pub rendezvous_threshold: usize,
     /// Whether a better path was in reach, and failed.
     pub fell_back: bool,
-    /// Whether a message that the transport has accepted may wait in this process until a later
-    /// progress call.
-    pub defers_sends: bool,
     /// Every other transport and device.
     pub unused: Vec<UnusedPath>,
 }

@@ -12,6 +12,14 @@ use crate::{
     request::Slot,
 };
 
+/// What became of a send on its way through a lane that may gather.
+enum Gathering {
+    Sent(Slot),
+    /// It completes once it has left the process.
+    Waits,
+    Unsent(Slot),
+}
+
 impl EndpointRef {
     /// Sends a message of any size. A long one, or one at [`Level::Matched`], completes only after a
     /// receive has matched it.
@@ -48,8 +56,7 @@ impl EndpointRef {
         cold_path();
         let slot = (engine.shared.requests).acquire(Operation::Send, buffer, notify);
         drop(engine);
-        self.start_send(slot, channel.rebuilt(), &[])
-            .map(|()| Poll::Pending)
+        self.start_immediate(slot, channel.rebuilt())
     }
 
     /// Sends `header` and a buffer of any size to the peer's handler `id`, which gets it whole. One
@@ -180,8 +187,65 @@ impl EndpointRef {
 
     #[cold]
     #[inline(never)]
-    fn start_send(&self, mut slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
+    fn start_send(&self, slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
+        match self.gather(slot, channel, header) {
+            Gathering::Waits => Ok(()),
+            Gathering::Sent(slot) => {
+                self.core.engine.borrow_mut().shared.requests.complete(slot);
+                Ok(())
+            }
+            Gathering::Unsent(slot) => self.start_operation(slot, channel, header),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn start_immediate(&self, slot: Slot, channel: Channel) -> Result<Poll<Buffer>, Rejected> {
+        match self.gather(slot, channel, &[]) {
+            Gathering::Waits => Ok(Poll::Pending),
+            Gathering::Sent(slot) => {
+                let (buffer, _sink) = self.core.engine.borrow_mut().shared.requests.withdraw(slot);
+                Ok(Poll::Ready(buffer))
+            }
+            Gathering::Unsent(slot) => {
+                (self.start_operation(slot, channel, &[])).map(|()| Poll::Pending)
+            }
+        }
+    }
+
+    /// Sends a short message if its lane gathers, and nothing waits before it.
+    #[inline(always)]
+    fn gather(&self, mut slot: Slot, channel: Channel, header: &[u8]) -> Gathering {
         slot.record(Outcome::Sent);
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        let buffer = &slot.completion.buffer;
+        if let Some(peer) = peers.get_mut(self.peer)
+            && peer.connection.link.gathers
+            && peer.operations.none_waits()
+            && let Some(bytes) = buffer.as_slice().filter(|_| buffer.is_plain())
+            && slot.level.unwrap_or(shared.default_level) == Level::Local
+            && (shared.requests.sends.has_room() && slot.has_room())
+            && channel.is_short(header.len(), bytes.len(), &peer.connection)
+            && let (gathered, connection) = (&mut peer.gathered, &mut peer.connection)
+            && let Some(waits) = gathered.send(
+                channel,
+                header,
+                bytes,
+                slot.is_awaited(),
+                connection,
+                shared,
+            )
+        {
+            if !waits {
+                return Gathering::Sent(slot);
+            }
+            gathered.keep(slot, connection, shared);
+            return Gathering::Waits;
+        }
+        Gathering::Unsent(slot)
+    }
+
+    fn start_operation(&self, slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
         self.start(slot, |_, _| Ok(Protocol::Send(Send::new(channel, header))))
     }
 }

@@ -71,8 +71,6 @@ bitflags::bitflags! {
         const ONE_SIDED = 1 << 36;
         /// Remote atomics are atomic against [`Memory::atomic`](crate::Memory::atomic) too.
         const CPU_ATOMICS = 1 << 37;
-        /// An accepted message may wait in this process until a later progress call.
-        const DEFERS_SENDS = 1 << 38;
     }
 }
 

@@ -49,6 +49,8 @@ pub use atomic::{AtomicOp, AtomicWord};
 pub use attributes::{Attributes, Capabilities, Device, Limits, MAX_GET_SHORT};
 pub use completion::{Completion, Finished};
 pub use context::{Context, ContextBuilder, Discovery};
+#[doc(hidden)]
+pub use endpoint::Gathering;
 pub use endpoint::{Endpoint, EndpointRef, EndpointState};
 pub use iface::Iface;
 pub use loan::{Loan, LoanKey};

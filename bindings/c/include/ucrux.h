@@ -217,9 +217,6 @@
 // Remote atomics are atomic against the target processor's too.
 #define UCRUX_CAP_CPU_ATOMICS 137438953472
 
-// An accepted message may wait in this process until a later progress call.
-#define UCRUX_CAP_DEFERS_SENDS 274877906944
-
 // The request is finished, and leaves the queue.
 #define UCRUX_STEP_DONE 0
 
@@ -712,7 +709,7 @@ ucrux_status ucrux_ucp_ep_connect(const struct ucrux_ucp_worker *worker,
                                   const struct ucrux_ucp_ep_params *params,
                                   struct ucrux_ucp_ep **out);
 
-// Connects to a listener at an address such as `127.0.0.1:7000`, without blocking.
+// Connects to a listener at an address such as `node1:7000`. Only looking up a name blocks.
 ucrux_status ucrux_ucp_ep_connect_socket(const struct ucrux_ucp_worker *worker,
                                          const char *address,
                                          const struct ucrux_ucp_ep_params *params,

@@ -6,6 +6,7 @@ use std::{
 };
 
 use ucrux_ucs::block_pool::{Block, BlockPool};
+use ucrux_uct::{Error, Result};
 
 /// The length of every buffer.
 pub(crate) const CAPACITY: usize = 64 << 10;
@@ -64,18 +65,25 @@ impl Buffers {
     }
 
     #[inline]
-    pub(crate) fn take(&mut self) -> Buffer {
+    pub(crate) fn take(&mut self) -> Result<Buffer> {
+        let buffer = self.spare.pop().map_or_else(|| self.allocate(), Ok)?;
         self.in_use += 1;
-        self.spare.pop().unwrap_or_else(|| self.allocate())
+        Ok(buffer)
     }
 
     #[cold]
-    fn allocate(&mut self) -> Buffer {
-        let pooled = self.pool.alloc(CAPACITY).map(Buffer::Pooled);
-        pooled.unwrap_or_else(|_| {
-            self.unpooled += 1;
-            Buffer::Unpooled(vec![0; CAPACITY])
-        })
+    fn allocate(&mut self) -> Result<Buffer> {
+        // Every buffer may come to be retired, and that must not fail.
+        let room = self.retired.try_reserve(self.in_use as usize + 1);
+        room.map_err(|_| Error::OutOfMemory)?;
+        if let Ok(block) = self.pool.alloc(CAPACITY) {
+            return Ok(Buffer::Pooled(block));
+        }
+        let mut bytes = Vec::new();
+        (bytes.try_reserve_exact(CAPACITY)).map_err(|_| Error::OutOfMemory)?;
+        bytes.resize(CAPACITY, 0);
+        self.unpooled += 1;
+        Ok(Buffer::Unpooled(bytes))
     }
 
     #[inline]

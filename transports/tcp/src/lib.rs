@@ -36,7 +36,7 @@ use ucrux_uct::{
 use crate::{
     net::Network,
     session::{MAX_COPIED, MAX_PIECES},
-    settings::TcpSettings,
+    settings::{GeneralSettings, TcpSettings},
     wire::frame::{MAX_BODY, MAX_PAYLOAD, MAX_VALUE},
 };
 
@@ -72,9 +72,13 @@ impl Transport for Tcp {
 
     fn open(&self, device: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
         let pool = BlockPool::new(&setup.config().read()?, |_, _| Ok(()))?;
+        let general: GeneralSettings = setup.config().read()?;
+        let settings: TcpSettings = setup.config().read()?;
+        let network = Network::discover(&device.name, &general.net_devices, &settings)?;
         Ok(Box::new(Domain {
-            settings: setup.config().read()?,
-            network: Arc::new(Network::discover(&device.name)?),
+            dial_timeout: general.dial_timeout(&settings),
+            settings,
+            network: Arc::new(network),
             keys: KeyTable::default(),
             pool: Arc::new(pool),
             setup: setup.clone(),
@@ -86,6 +90,8 @@ impl Transport for Tcp {
 #[derive(Clone)]
 struct Domain {
     settings: TcpSettings,
+    /// How long a route may stay silent, if there is a limit.
+    dial_timeout: Option<Duration>,
     network: Arc<Network>,
     keys: KeyTable,
     pool: Arc<BlockPool<()>>,
@@ -103,8 +109,7 @@ unsafe impl MdDriver for Domain {
             | Capabilities::REMOTE_MEMORY
             | Capabilities::CONNECT_TO_IFACE
             | Capabilities::INTER_PROCESS
-            | Capabilities::CPU_ATOMICS
-            | Capabilities::DEFERS_SENDS;
+            | Capabilities::CPU_ATOMICS;
         (attributes.capabilities).set(Capabilities::INTER_HOST, !device.is_loopback);
         attributes.on_registered_memory = Capabilities::REMOTE_MEMORY;
         attributes.memory_types = vec![MemoryType::Host];

@@ -290,6 +290,7 @@ pub fn sample_frames() -> Vec<u8> {
         Frame::Flush,
         Frame::Ack(4),
         Frame::Ping,
+        Frame::Pause,
         Frame::Bye(4),
     ] {
         let room = &mut [0; 128];

@@ -49,6 +49,7 @@ fn greetings_survive_the_wire() {
         Greeting::Hello { identity, secret },
         Greeting::Welcome { identity },
         Greeting::Refusal,
+        Greeting::Exhausted,
     ] {
         assert_eq!(Greeting::decode(&greeting.encode()), Ok(Some(greeting)));
         damaged(&greeting.encode()).for_each(|bytes| check_greeting(&bytes));
@@ -61,15 +62,21 @@ fn another_version_is_named_beside_this_one() {
         panic!("the version is not noticed");
     };
     let text = mismatch.to_string();
-    assert!(text.contains("version 7") && text.contains("version 1"));
+    assert!(text.contains("version 7") && text.contains("version 2"));
 }
 
 #[test]
 fn advertised_addresses_may_have_ports() {
-    let expected = ["10.0.0.1:0", "[fd00::1]:7000"].map(|it| it.parse().unwrap());
-    let parsed = Advertised::parse("10.0.0.1, [fd00::1]:7000");
+    let expected = [
+        ("10.0.0.1", 0),
+        ("[fd00::1]", 7000),
+        ("node1", 80),
+        ("fe80::1%lo", 0),
+    ];
+    let expected = expected.map(|(host, port)| (host.to_owned(), port));
+    let parsed = Advertised::parse("10.0.0.1, [fd00::1]:7000,node1:80,fe80::1%lo");
     assert_eq!(parsed, Some(Advertised(expected.into())));
-    for bad in ["", "host", "0.0.0.0", "10.0.0.1,", &["::1"; 17].join(",")] {
+    for bad in ["", "a b", "0.0.0.0", "10.0.0.1,", &["::1"; 17].join(",")] {
         assert_eq!(Advertised::parse(bad), None, "{bad:?}");
     }
 }
@@ -82,7 +89,7 @@ fn hex(text: &str) -> Vec<u8> {
 }
 
 #[test]
-fn version_one_keeps_its_address() {
+fn version_two_keeps_its_address() {
     let candidate = |socket: &str, is_detour| Candidate {
         socket: socket.parse().unwrap(),
         is_detour,
@@ -98,13 +105,13 @@ fn version_one_keeps_its_address() {
     };
     let mut bytes = Vec::new();
     address.encode(&mut bytes);
-    let golden = "0100 1100000000000000 2200000000000000 3300000000000000 02 \
+    let golden = "0200 1100000000000000 2200000000000000 3300000000000000 02 \
                   00 581b c0000201 03 591b 20010db8000000000000000000000001";
     assert_eq!(bytes, hex(golden));
 }
 
 #[test]
-fn version_one_keeps_its_greetings() {
+fn version_two_keeps_its_greetings() {
     let (identity, secret) = (0x11, 0x22);
     for (greeting, golden) in [
         (
@@ -115,16 +122,20 @@ fn version_one_keeps_its_greetings() {
             Greeting::Welcome { identity },
             "0200 1100000000000000 0000000000000000",
         ),
+        (
+            Greeting::Exhausted,
+            "0400 0000000000000000 0000000000000000",
+        ),
         (Greeting::Refusal, "0300 0000000000000000 0000000000000000"),
     ] {
-        let golden = [&b"ucrx\x01\0"[..], &hex(golden)].concat();
+        let golden = [&b"ucrx\x02\0"[..], &hex(golden)].concat();
         assert_eq!(greeting.encode()[..], golden);
         assert_eq!(Greeting::decode(&golden), Ok(Some(greeting)));
     }
 }
 
 #[test]
-fn version_one_keeps_its_frames() {
+fn version_two_keeps_its_frames() {
     let place = Place {
         endpoint: 0x11,
         key: [0x22, 0x33],
@@ -202,6 +213,7 @@ fn version_one_keeps_its_frames() {
         (Frame::Ack(7), "0a 00 0800", vec![7], ""),
         (Frame::Ping, "0b 00 0000", vec![], ""),
         (Frame::Bye(7), "0c 00 0800", vec![7], ""),
+        (Frame::Pause, "0d 00 0000", vec![], ""),
     ] {
         let words = words.into_iter().flat_map(u64::to_le_bytes).collect();
         let room = &mut [0; 128];

@@ -122,6 +122,8 @@ pub(crate) struct Link {
     other_lanes: Vec<Lane>,
     /// The longest packet of the main lane.
     max_packet: usize,
+    /// Whether the main lane can gather packets.
+    pub(crate) gathers: bool,
     pub(crate) own_id: WireId,
     remote_id: Option<WireId>,
     next_sent: Prefix,
@@ -141,6 +143,7 @@ impl Link {
             main: None,
             other_lanes: Vec::new(),
             max_packet: 0,
+            gathers: false,
             own_id,
             remote_id: None,
             next_sent: Prefix::default(),
@@ -203,6 +206,7 @@ impl Link {
     }
 
     pub(super) fn open(&mut self, main: Lane, max_packet: usize) {
+        self.gathers = main.endpoint.can_gather();
         (self.state, self.max_packet) = (State::Open, max_packet);
         self.main = Some(main);
     }

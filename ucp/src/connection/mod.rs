@@ -53,6 +53,8 @@ pub(crate) struct Connection {
     /// Messages shorter than this are eager and fit in one packet. It is zero unless the connection is
     /// open, and not closing.
     pub(crate) short_below: usize,
+    /// The same, or zero if the lane gathers messages.
+    pub(crate) at_once_below: usize,
     pub(crate) rendezvous_from: usize,
     /// The longest eager active message that the peer takes.
     pub(crate) am_max_size: usize,
@@ -79,6 +81,7 @@ impl Connection {
                 .ok_or(Error::AccessDenied),
             use_device_rdma: shared.use_device_rdma,
             short_below: 0,
+            at_once_below: 0,
             rendezvous_from: 0,
             am_max_size: 0,
             sending: SendCredit::default(),
@@ -105,6 +108,11 @@ impl Connection {
         self.short_below = match self.link.state == State::Open && !is_closing {
             true => (self.rendezvous_from).min(self.link.room::<wire::Message>() + 1),
             false => 0,
+        };
+        self.at_once_below = if self.link.gathers {
+            0
+        } else {
+            self.short_below
         };
     }
 
@@ -318,7 +326,8 @@ impl Connection {
                 );
                 cause = Error::PeerClosed;
             }
-            (self.link.state, self.short_below) = (State::Draining(cause), 0);
+            self.link.state = State::Draining(cause);
+            (self.short_below, self.at_once_below) = (0, 0);
             shared.deferred.drain(self.peer());
         }
     }
@@ -327,7 +336,7 @@ impl Connection {
     /// may be fine.
     pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
         use Error::{Closed, ConnectionReset, PeerClosed, TimedOut};
-        self.short_below = 0;
+        (self.short_below, self.at_once_below) = (0, 0);
         let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset | TimedOut);
         let main = self.link.main().map(|lane| lane.ends);
         self.link.end(cause);

@@ -72,7 +72,6 @@ pub(crate) fn paths(connection: &Connection, shared: &Shared) -> Paths {
         bulk: main.map(bulk),
         rendezvous_threshold: main.map_or(0, |_| connection.rendezvous_from),
         fell_back: (main.zip(candidates)).is_some_and(|(main, it)| it.fallback_to(main).is_some()),
-        defers_sends: main.is_some_and(|it| shared.resource(it).has(Capabilities::DEFERS_SENDS)),
         unused: shared.resource_ids().filter_map(unused).collect(),
     }
 }

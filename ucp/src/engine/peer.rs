@@ -14,6 +14,7 @@ use crate::{
         Order, Protocol, Step, Turn,
         close::Close,
         flush::Flush,
+        gather::Gathered,
         incoming::Incoming,
         rendezvous::{Fetch, Rts},
         rma::Target,
@@ -30,6 +31,7 @@ const MAX_BACKLOG: usize = 4 * WorkerOptions::MAX_SEND_QUEUE;
 pub(crate) struct Peer {
     pub(crate) connection: Connection,
     pub(crate) operations: Operations,
+    pub(crate) gathered: Gathered,
     pub(crate) incoming: Option<Box<Incoming>>,
     pub(crate) stream: Stream,
     pub(crate) target: Target,
@@ -44,6 +46,7 @@ impl Peer {
         Self {
             connection,
             operations: Operations::default(),
+            gathered: Gathered::default(),
             incoming: None,
             stream: Stream::default(),
             target: Target::default(),
@@ -346,6 +349,7 @@ impl Peer {
     /// Gives the operations their turns, unless they are waiting for room. Every call into the peer
     /// that may let one go on ends with this.
     pub(crate) fn send_queued(&mut self, shared: &mut Shared) {
+        self.gathered.push(&self.connection, shared);
         if let State::Ended(_) = self.connection.link.state {
             while self.serve_watchers(shared).unwrap_or(false) {}
             return self.connection.wake(shared);
@@ -480,6 +484,7 @@ impl Peer {
 
     /// Ends the connection, and fails the operations in the order of their starts, the closes last.
     pub(super) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
+        self.gathered.push(&self.connection, shared);
         let unsent = self.connection.end(cause, shared);
         self.operations.clear_queues();
         Incoming::fail(&mut self.incoming, cause, shared);

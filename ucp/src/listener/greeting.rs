@@ -4,11 +4,11 @@
 //! that accepts it, the field holds the sender's wire id for the receiver, a token, and the
 //! sender's address.
 
-use std::{
-    io::{ErrorKind, Read, Write},
-    net::TcpStream,
+use rustix::{
+    io::Errno,
+    net::{self, RecvFlags, SendFlags},
 };
-
+use ucrux_ucs::sys::Descriptor;
 use ucrux_uct::{Error, Result, SetupError};
 use zerocopy::{
     FromBytes, Immutable, IntoBytes,
@@ -24,7 +24,12 @@ const MAGIC: [u8; 4] = *b"ucrx";
 const MAX_TOKEN: usize = 256;
 const MAX_FRAME: usize = 16 << 10;
 /// A refusal's status is an index into this, plus one.
-const REFUSALS: [Error; 3] = [Error::Rejected, Error::Unreachable, Error::VersionMismatch];
+const REFUSALS: [Error; 4] = [
+    Error::Rejected,
+    Error::Unreachable,
+    Error::VersionMismatch,
+    Error::LimitReached,
+];
 
 #[derive(FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
@@ -70,7 +75,7 @@ fn frame(status: u8, body: &[u8]) -> Vec<u8> {
 }
 
 /// Adds what has arrived to `frame`, and returns whether that is whole.
-pub(super) fn read_frame(mut socket: &TcpStream, frame: &mut Vec<u8>) -> Result<bool> {
+pub(super) fn read_frame(socket: &Descriptor, frame: &mut Vec<u8>) -> Result<bool> {
     loop {
         if !frame.iter().zip(MAGIC).all(|(&byte, magic)| byte == magic) {
             return Err(Error::Protocol);
@@ -85,13 +90,19 @@ pub(super) fn read_frame(mut socket: &TcpStream, frame: &mut Vec<u8>) -> Result<
         }
         let mut chunk = [0; 1024];
         let wanted = chunk.len().min(len - frame.len());
-        match socket.read(&mut chunk[..wanted]) {
-            Ok(read @ 1..) => frame.extend(&chunk[..read]),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+        match net::recv(socket, &mut chunk[..wanted], RecvFlags::empty()) {
+            Ok((read @ 1.., _)) => frame.extend(&chunk[..read]),
+            Err(Errno::AGAIN) => return Ok(false),
+            Err(Errno::INTR) => {}
             _ => return Err(Error::ConnectionReset),
         }
     }
+}
+
+/// A new socket has room for a whole frame.
+pub(super) fn send_frame(socket: &Descriptor, frame: &[u8]) -> Result<()> {
+    let is_sent = net::send(socket, frame, SendFlags::NOSIGNAL) == Ok(frame.len());
+    is_sent.then_some(()).ok_or(Error::Unreachable)
 }
 
 impl Greeting {
@@ -131,15 +142,18 @@ impl Greeting {
 }
 
 impl Answer {
-    /// A new socket has room for it, and a client that has left needs none.
-    pub(super) fn send(&self, mut socket: &TcpStream) {
-        let frame = match self {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        match self {
             Self::Accepted(greeting) => greeting.encode(&[]),
             Self::Refused(why) => {
                 let index = REFUSALS.iter().position(|known| known == why);
                 frame(index.unwrap_or(0) as u8 + 1, &[])
             }
-        };
-        let _ = socket.write_all(&frame);
+        }
+    }
+
+    /// A client that has left needs none.
+    pub(super) fn send(&self, socket: &Descriptor) {
+        let _ = send_frame(socket, &self.encode());
     }
 }

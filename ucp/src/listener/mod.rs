@@ -1,19 +1,15 @@
-//! Connecting by socket address. The socket only introduces the two workers; they then pick their
-//! paths as they would from addresses.
+//! Connecting by socket address. The socket introduces the two workers, which then pick their paths
+//! as they would from addresses. It carries their traffic only if nothing else connects them.
 
 mod greeting;
+mod socket;
 mod sockets;
 
-use std::{
-    cell::RefCell,
-    fmt,
-    net::{SocketAddr, TcpListener, TcpStream},
-    rc::Rc,
-};
+use std::{cell::RefCell, fmt, net::SocketAddr, rc::Rc};
 
 use greeting::{Answer, Greeting};
 pub(crate) use sockets::Sockets;
-use ucrux_ucs::sys::Origin;
+use ucrux_ucs::sys::{Descriptor, Origin};
 use ucrux_uct::{Error, SetupError};
 
 use crate::{Endpoint, EndpointOptions, Worker, WorkerRef};
@@ -39,7 +35,7 @@ pub struct Listener {
 pub struct ConnectionRequest {
     worker: WorkerRef,
     /// `None` once answered.
-    socket: Option<TcpStream>,
+    socket: Option<Descriptor>,
     client: SocketAddr,
     greeting: Greeting,
 }
@@ -54,14 +50,8 @@ impl Worker {
         handler: impl FnMut(ConnectionRequest) + 'static,
     ) -> Result<Listener, SetupError> {
         greeting::check_token(&options.token)?;
-        let bind = || {
-            let socket = TcpListener::bind(address)?;
-            socket.set_nonblocking(true)?;
-            Ok((socket.local_addr()?, socket))
-        };
-        let (address, socket) = bind().map_err(|error: std::io::Error| {
-            SetupError::os(format_args!("listen at {address}"), error)
-        })?;
+        let (socket, address) = socket::listen(address)
+            .map_err(|error| SetupError::os(format_args!("listen at {address}"), error))?;
         let handler: Rc<RefCell<sockets::OnRequest>> = Rc::new(RefCell::new(handler));
         let key = self.with_sockets(|sockets| sockets.listen(socket, &options.token, &handler))?;
         Ok(Listener {
@@ -126,6 +116,9 @@ impl ConnectionRequest {
     pub fn accept(mut self) -> Result<Endpoint, SetupError> {
         let Greeting { wire_id, address } = self.greeting.clone();
         let mut engine = self.worker.0.engine.borrow_mut();
+        if let Some(socket) = &self.socket {
+            socket::offer(socket, &address, false, &engine.shared);
+        }
         let accepted = engine.accept_peer(wire_id, address);
         let answer = match accepted {
             Ok((_, wire_id)) => Answer::Accepted(Greeting {

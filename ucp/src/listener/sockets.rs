@@ -2,24 +2,22 @@
 
 use std::{
     cell::RefCell,
-    io::{self, ErrorKind, Write},
-    net::{SocketAddr, TcpListener, TcpStream},
+    io,
+    net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
     rc::Rc,
     time::{Duration, Instant},
 };
 
-use rustix::{
-    io::Errno,
-    net::{self, AddressFamily, SocketFlags, SocketType},
-};
+use rustix::{io::Errno, net};
 use slab::Slab;
-use ucrux_ucs::sys::{Interest, Poller, scheduler_tick};
+use ucrux_ucs::sys::{Descriptor, Interest, Poller, SpareDescriptor, scheduler_tick};
 use ucrux_uct::{self as uct, Error, Result, SetupError};
 
 use super::{
     ConnectionRequest,
     greeting::{self, Answer, Greeting},
+    socket,
 };
 use crate::{PeerId, WorkerRef, dispatch::Core, engine::Engine, wire};
 
@@ -27,6 +25,8 @@ use crate::{PeerId, WorkerRef, dispatch::Core, engine::Engine, wire};
 const MAX_CALLERS: usize = 256;
 /// How long a client has to greet.
 const GREETING_TIME: Duration = Duration::from_secs(10);
+/// How long a server's host may stay silent during an introduction.
+const SILENCE: Duration = Duration::from_secs(105);
 /// How long a listener rests after failing to accept, as it does at the open-file limit.
 const REST: Duration = Duration::from_millis(100);
 
@@ -43,7 +43,7 @@ enum Entry {
     Listening(Listening),
     /// A client of the listener with this key, and its frame so far.
     Caller {
-        socket: TcpStream,
+        socket: Descriptor,
         client: SocketAddr,
         listener: usize,
         frame: Vec<u8>,
@@ -51,7 +51,7 @@ enum Entry {
     },
     /// The frame is ours until it is sent, and then the server's so far.
     Dialing {
-        socket: TcpStream,
+        socket: Descriptor,
         peer: PeerId,
         frame: Vec<u8>,
         is_sent: bool,
@@ -59,10 +59,13 @@ enum Entry {
 }
 
 struct Listening {
-    socket: TcpListener,
+    socket: Descriptor,
     token: Vec<u8>,
     handler: Rc<RefCell<OnRequest>>,
     rests_until: Option<Instant>,
+    /// Since when it has failed to accept.
+    fails_since: Option<Instant>,
+    spare: SpareDescriptor,
 }
 
 impl Entry {
@@ -107,7 +110,7 @@ impl Sockets {
 
     pub(super) fn listen(
         &mut self,
-        socket: TcpListener,
+        socket: Descriptor,
         token: &[u8],
         handler: &Rc<RefCell<OnRequest>>,
     ) -> Result<usize, SetupError> {
@@ -116,6 +119,8 @@ impl Sockets {
             token: token.into(),
             handler: Rc::clone(handler),
             rests_until: None,
+            fails_since: None,
+            spare: SpareDescriptor::new().map_err(|error| SetupError::os("listen", error))?,
         };
         let added = self.add(Entry::Listening(listening), Interest::Read);
         added.map_err(|error| SetupError::os("watch a listening socket", error))
@@ -142,15 +147,8 @@ impl Sockets {
         peer: PeerId,
         frame: Vec<u8>,
     ) -> Result<(), SetupError> {
-        let family = if address.is_ipv4() {
-            AddressFamily::INET
-        } else {
-            AddressFamily::INET6
-        };
-        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let failed = |error: io::Error| SetupError::os(format_args!("connect to {address}"), error);
-        let socket = net::socket_with(family, SocketType::STREAM, flags, None)
-            .map_err(|it| failed(it.into()))?;
+        let socket = socket::new(address).map_err(|it| failed(it.into()))?;
         if let Err(error) = net::connect(&socket, &address)
             && error != Errno::INPROGRESS
         {
@@ -158,11 +156,11 @@ impl Sockets {
         }
         // Without it, a server's host that vanishes before answering would never be noticed.
         let _ = net::sockopt::set_socket_keepalive(&socket, true);
-        let _ = net::sockopt::set_tcp_keepidle(&socket, GREETING_TIME / 2);
-        let _ = net::sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(1));
-        let _ = net::sockopt::set_tcp_user_timeout(&socket, GREETING_TIME.as_millis() as u32);
+        let _ = net::sockopt::set_tcp_keepidle(&socket, SILENCE / 7);
+        let _ = net::sockopt::set_tcp_keepintvl(&socket, SILENCE / 14);
+        let _ = net::sockopt::set_tcp_user_timeout(&socket, SILENCE.as_millis() as u32);
         let entry = Entry::Dialing {
-            socket: socket.into(),
+            socket,
             peer,
             frame,
             is_sent: false,
@@ -242,22 +240,24 @@ impl Sockets {
         let Entry::Listening(listening) = &mut self.entries[key] else {
             return;
         };
-        let (socket, client) = match listening.socket.accept() {
+        let (socket, client) = match socket::accept(&listening.socket) {
             Ok(accepted) => accepted,
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::WouldBlock | ErrorKind::ConnectionAborted
-                ) =>
-            {
-                return;
-            }
+            Err(Errno::AGAIN | Errno::CONNABORTED) => return,
             Err(error) => {
-                tracing::warn!("{}", SetupError::os("accept a client", error));
+                let since = *listening.fails_since.get_or_insert_with(|| {
+                    tracing::warn!("{}", SetupError::os("accept a client", error));
+                    now
+                });
+                if now >= since + SpareDescriptor::PATIENCE {
+                    let refusal = Answer::Refused(Error::LimitReached).encode();
+                    listening.spare.turn_away(&listening.socket, &refusal);
+                    listening.fails_since = None;
+                }
                 self.poller.remove(&listening.socket);
                 return listening.rests_until = Some(now + REST);
             }
         };
+        listening.fails_since = None;
         let callers = self.keys(|entry| matches!(entry, Entry::Caller { .. }));
         let oldest = callers
             .iter()
@@ -265,17 +265,15 @@ impl Sockets {
         if let Some(&oldest) = oldest.filter(|_| callers.len() >= MAX_CALLERS) {
             self.turn_away(oldest, engine);
         }
-        if socket.set_nonblocking(true).is_ok() {
-            let caller = Entry::Caller {
-                socket,
-                client,
-                listener: key,
-                frame: Vec::new(),
-                deadline: now + GREETING_TIME,
-            };
-            // The client sees its socket close.
-            let _ = self.add(caller, Interest::Read);
-        }
+        let caller = Entry::Caller {
+            socket,
+            client,
+            listener: key,
+            frame: Vec::new(),
+            deadline: now + GREETING_TIME,
+        };
+        // The client sees its socket close.
+        let _ = self.add(caller, Interest::Read);
     }
 
     fn hear(
@@ -339,15 +337,18 @@ impl Sockets {
         };
         let is_whole = match std::mem::replace(is_sent, true) {
             true => greeting::read_frame(socket, frame),
-            // A new socket has room for the whole frame.
-            false => (socket.write_all(&std::mem::take(frame)))
-                .and_then(|()| self.poller.modify(&*socket, key as u64, Interest::Read))
-                .map_or(Err(Error::Unreachable), |()| Ok(false)),
+            false => greeting::send_frame(socket, &std::mem::take(frame)).and_then(|()| {
+                let watched = self.poller.modify(&*socket, key as u64, Interest::Read);
+                watched.map_or(Err(Error::Unreachable), |()| Ok(false))
+            }),
         };
         let answer: Result<_> = match is_whole {
             Ok(false) => return,
             whole => whole.and_then(|_| Greeting::decode(frame, &[])),
         };
+        if let Ok(server) = &answer {
+            socket::offer(socket, &server.address, true, &engine.shared);
+        }
         engine.meet_peer(*peer, answer.map(|it| (it.wire_id, it.address)));
         self.remove(key);
     }

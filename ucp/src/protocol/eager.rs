@@ -62,15 +62,21 @@ impl Channel {
     /// Whether a message with these lengths is eager, fits in one packet, and has credit.
     #[inline(always)]
     pub(crate) fn is_short(&self, header_len: usize, len: usize, to: &Connection) -> bool {
+        self.is_below(to.short_below, header_len, len, to)
+    }
+
+    #[inline(always)]
+    fn is_below(&self, limit: usize, header_len: usize, len: usize, to: &Connection) -> bool {
         match self {
             Self::Active { protocol, .. } => {
-                *protocol != AmProtocol::Rendezvous && header_len + len < to.short_below
+                *protocol != AmProtocol::Rendezvous && header_len + len < limit
             }
-            _ => len < to.short_below && to.sending.covers(len),
+            _ => len < limit && to.sending.covers(len),
         }
     }
 
-    /// Sends a message to `peer` if it is short, nothing waits before it, and the lane has room.
+    /// Sends a message to `peer` if it is short, nothing waits before it, and the lane has room and does
+    /// not gather.
     #[inline(always)]
     pub(crate) fn send_now(
         &self,
@@ -82,8 +88,9 @@ impl Channel {
         let Some(peer) = peers.get_mut(peer) else {
             return false;
         };
+        let limit = peer.connection.at_once_below;
         peer.operations.none_waits()
-            && self.is_short(header.len(), bytes.len(), &peer.connection)
+            && self.is_below(limit, header.len(), bytes.len(), &peer.connection)
             && self.send(header, bytes, &mut peer.connection).is_ok()
     }
 

@@ -3,6 +3,7 @@
 //! | Module | Protocol |
 //! |---|---|
 //! | [`eager`] | A message of one packet, which needs no state |
+//! | [`gather`] | A burst of those, handed over at once |
 //! | [`send`], [`incoming`] | The two sides of any other message |
 //! | [`tag`], [`active`], [`stream`] | Where a message goes once it has arrived |
 //! | [`rendezvous`] | Moving a message's bytes after its match |
@@ -14,6 +15,7 @@ pub(crate) mod active;
 pub(crate) mod close;
 pub(crate) mod eager;
 pub(crate) mod flush;
+pub(crate) mod gather;
 pub(crate) mod incoming;
 pub(crate) mod rendezvous;
 pub(crate) mod rma;

@@ -216,6 +216,19 @@ impl Content {
     fn send_next(&mut self, header: &[u8], turn: &mut Turn<'_>) -> Result<bool, Stop> {
         let (operation, buffer) = (turn.wire_id(), turn.request.buffer());
         let (link, body) = (&mut turn.connection.link, &mut self.body);
+        let total = header.len() + body.as_ref().map_or(0, |_| buffer.len());
+        let room = match self.first {
+            Some(_) => link.room::<wire::Message>(),
+            None => link.room::<wire::Fragment>(),
+        };
+        // The last packet is not gathered, and takes the others with it.
+        let lane = link
+            .main()
+            .filter(|_| link.gathers && total - self.offset > room);
+        let _gathering = lane.map(|lane| {
+            lane.endpoint.expect_more();
+            lane.endpoint.gather()
+        });
         let header = header.get(self.offset..).unwrap_or_default();
         let source = body.as_mut().map_or(Ok(0), |it| it.next_address(buffer))?;
         let body_len = body.as_ref().map_or(0, |_| buffer.len());
@@ -229,15 +242,10 @@ impl Content {
             Some((head, source)) if header.is_empty() && body_len == 0 => {
                 link.send(*head, source).map(|()| 0)
             }
-            Some((head, source)) => {
-                if header.len() + body_len > link.room::<wire::Message>() {
-                    link.main().inspect(|lane| lane.endpoint.expect_more());
-                }
-                link.send_with(*head, |writer| {
-                    writer.put(source);
-                    pack(writer)
-                })
-            }
+            Some((head, source)) => link.send_with(*head, |writer| {
+                writer.put(source);
+                pack(writer)
+            }),
             None => {
                 let offset = (self.offset as u64).into();
                 let fragment = |padding| wire::Fragment {

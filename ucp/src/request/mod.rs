@@ -87,6 +87,11 @@ impl Request {
         self.sink.as_deref().is_none_or(Sink::has_room)
     }
 
+    /// Whether anybody hears of its success.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.sink.is_some() && !self.errors_only
+    }
+
     /// Makes a receive stay posted while it has `least` bytes of room.
     pub(crate) fn make_multi(&mut self, least: usize) {
         (self.reporting, self.receive.multi) = (Reporting::FromSlot, Some(Rc::new(least)));
@@ -193,6 +198,10 @@ impl Quota {
     #[inline(always)]
     pub(crate) fn has_room(&self) -> bool {
         self.left as isize > 0
+    }
+
+    pub(crate) fn has_room_for(&self, count: isize) -> bool {
+        self.left as isize >= count
     }
 
     /// It may go past the limit.

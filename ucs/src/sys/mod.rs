@@ -1,15 +1,21 @@
 //! Thin, safe wrappers of the system services that transports share.
 
+mod address;
+mod descriptor;
 mod host;
 mod mapping;
 mod poller;
 mod process;
+mod spare;
 
+pub use address::{resolve, resolve_host, split_port};
+pub use descriptor::Descriptor;
 pub use host::{boot_id, namespace_id};
 pub use mapping::{Mapping, page_size};
 pub use poller::{Interest, Poller, Ready};
 pub use process::ProcessWatch;
 use rustix::{io::retry_on_intr, process::Pid, rand, time};
+pub use spare::SpareDescriptor;
 
 use crate::SetupError;
 

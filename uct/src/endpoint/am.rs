@@ -84,28 +84,6 @@ impl EndpointRef {
         }
     }
 
-    /// A hint that the next message is useless without the one after it. A transport that pays for
-    /// each hand-over may then keep it until the next progress call.
-    #[doc(hidden)]
-    pub fn expect_more(&self) {
-        let _ = self.control(|driver| {
-            driver.expect_more(self.id);
-            Ok(())
-        });
-    }
-
-    /// Whether a short message that was accepted now would be out of this process after the next
-    /// progress call, whatever the peer does.
-    #[doc(hidden)]
-    pub fn has_headroom(&self) -> bool {
-        let mut has_headroom = true;
-        let _ = self.control(|driver| {
-            has_headroom = driver.has_headroom(self.id);
-            Ok(())
-        });
-        has_headroom
-    }
-
     /// Sends what `pack` writes into the transport's buffer, and returns its length.
     ///
     /// `pack` runs only if there are resources. Inside it, operations on this interface give

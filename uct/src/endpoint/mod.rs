@@ -1,9 +1,13 @@
 //! Endpoints: their state, ordering and queues here, and their operations in the submodules.
 
 mod am;
+mod gather;
 mod rma;
 
 use std::{fmt, ops::Deref, rc::Rc, task::Poll};
+
+pub use gather::Gathering;
+pub(crate) use gather::Permission;
 
 use crate::{
     Address, Capabilities, Completion, Counters, Error, Iov, Limits, Pending, Result, SetupError,

@@ -6,7 +6,7 @@ mod progress;
 mod queues;
 mod state;
 
-use std::{fmt, rc::Rc, task::Poll};
+use std::{fmt, os::fd::BorrowedFd, rc::Rc, task::Poll};
 
 pub(crate) use state::{Counter, IfaceCore};
 
@@ -89,6 +89,20 @@ impl Iface {
             .add_endpoint(|driver, id| driver.connect(id, peer))?;
         self.core.mark_paired(endpoint.id, connected);
         Ok(endpoint)
+    }
+
+    /// Whether it can [`adopt`](Self::adopt) a socket.
+    #[doc(hidden)]
+    pub fn can_adopt(&self) -> bool {
+        self.core.driver().is_ok_and(|driver| driver.can_adopt())
+    }
+
+    /// Offers a TCP socket as a last way to the interface at `peer`, which must be offered the other
+    /// end. Connect before the next progress call, and do not use the socket after that.
+    #[doc(hidden)]
+    pub fn adopt(&self, socket: BorrowedFd<'_>, peer: &Address) -> Result<(), SetupError> {
+        let peer = self.md().format().unseal(Kind::Iface, peer.as_bytes())?;
+        self.core.driver()?.adopt(socket, peer)
     }
 
     /// Creates one endpoint of a pair, and its address. Each side gives the other's address to

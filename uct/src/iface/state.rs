@@ -12,6 +12,7 @@ use super::{endpoints::Endpoints, operations::Operations};
 use crate::{
     AmId, Capabilities, Completion, Counters, EndpointRef, Error, Limits, Md, Message, Result,
     callback::Callback,
+    endpoint::Permission,
     pending::Queued,
     transport::{EndpointId, IfaceDriver, Inbox, SendWindows},
     worker::WorkerCore,
@@ -90,6 +91,7 @@ pub(crate) struct IfaceCore {
     /// Set while queued requests wait for something that all endpoints need.
     stalled: Cell<bool>,
     pub(crate) windows: SendWindows,
+    pub(crate) gathering: Cell<Permission>,
     /// The endpoint whose pending request is running.
     pub(super) running: Cell<Option<EndpointId>>,
     closed: Cell<bool>,
@@ -128,6 +130,7 @@ impl IfaceCore {
             endpoints: RefCell::default(),
             stalled: Cell::new(false),
             windows: SendWindows::new(md.attributes().am.max_short),
+            gathering: Cell::new(Permission::None),
             running: Cell::new(None),
             closed: Cell::new(false),
             needs_finish_poll: Cell::new(true),

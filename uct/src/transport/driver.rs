@@ -33,6 +33,9 @@ pub enum Readiness {
 /// wait and never poll. Remote places lie within their key's bounds and rights, but keys can be
 /// forged, so the target must check again.
 ///
+/// A send that has finished must arrive without further calls, even if the process blocks or exits.
+/// A driver that cannot hand it over refuses it, or keeps its ticket until it has.
+///
 /// Dropping the driver closes the interface in good order: messages already accepted should still
 /// reach their peers, and peers should not see a failure. The core then cancels open operations.
 ///
@@ -59,6 +62,19 @@ pub unsafe trait IfaceDriver: Any {
     /// `Poll::Pending`, the driver later calls [`Host::connected`](super::Host::connected) or
     /// [`Host::failed`](super::Host::failed).
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
+        Err(Error::Unsupported.into())
+    }
+
+    /// Whether it can [`adopt`](Self::adopt) a socket.
+    #[doc(hidden)]
+    fn can_adopt(&self) -> bool {
+        false
+    }
+
+    /// Takes a copy of a TCP socket whose other end the interface at `peer` adopts, as a way to it
+    /// if there is no other. It writes nothing there before its next tick.
+    #[doc(hidden)]
+    fn adopt(&mut self, socket: BorrowedFd<'_>, peer: Reader<'_>) -> Result<(), SetupError> {
         Err(Error::Unsupported.into())
     }
 
@@ -108,11 +124,15 @@ pub unsafe trait IfaceDriver: Any {
     #[doc(hidden)]
     fn expect_more(&mut self, endpoint: EndpointId) {}
 
-    /// Whether a short message that was sent now would be out of this process after the next poll.
+    /// Whether it makes use of [`Host::may_gather`](super::Host::may_gather).
     #[doc(hidden)]
-    fn has_headroom(&mut self, endpoint: EndpointId) -> bool {
-        true
+    fn can_gather(&self) -> bool {
+        false
     }
+
+    /// Hands over the endpoint's operations that were [gathered](super::Host::gathered).
+    #[doc(hidden)]
+    fn push(&mut self, endpoint: EndpointId) {}
 
     /// Sends what `packer` writes, and returns its length.
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {

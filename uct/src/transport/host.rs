@@ -4,7 +4,7 @@
 use std::{fmt, rc::Rc};
 
 use super::{EndpointId, Operation, SendWindow, Watched};
-use crate::{EndpointState, Error, Result, iface::IfaceCore};
+use crate::{EndpointState, Error, Result, endpoint::Permission, iface::IfaceCore};
 
 /// Where a driver reports what happened.
 ///
@@ -88,6 +88,20 @@ impl Host {
             endpoint,
             window: self.0.windows.of(endpoint),
         }
+    }
+
+    /// Whether the sender allows the operation that is being made to wait in this process.
+    #[inline]
+    #[doc(hidden)]
+    pub fn may_gather(&self) -> bool {
+        self.0.gathering.get() != Permission::None
+    }
+
+    /// The operation waits in this process, as [`may_gather`](Self::may_gather) allowed.
+    #[inline]
+    #[doc(hidden)]
+    pub fn gathered(&self) {
+        self.0.gathering.set(Permission::Used);
     }
 
     /// The endpoint finished connecting.

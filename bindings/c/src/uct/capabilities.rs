@@ -58,5 +58,3 @@ pub const UCRUX_CAP_INTER_HOST: u64 = 0x800000000;
 pub const UCRUX_CAP_ONE_SIDED: u64 = 0x1000000000;
 /// Remote atomics are atomic against the target processor's too.
 pub const UCRUX_CAP_CPU_ATOMICS: u64 = 0x2000000000;
-/// An accepted message may wait in this process until a later progress call.
-pub const UCRUX_CAP_DEFERS_SENDS: u64 = 0x4000000000;

@@ -40,10 +40,8 @@ unsafe impl MdDriver for Simulated {
     fn attributes(&self) -> Attributes {
         let profile = self.network.profile;
         let mut attributes = Attributes::default();
-        attributes.capabilities = Capabilities::AM_BCOPY
-            | Capabilities::CONNECT_TO_IFACE
-            | Capabilities::INTER_PROCESS
-            | Capabilities::DEFERS_SENDS;
+        attributes.capabilities =
+            Capabilities::AM_BCOPY | Capabilities::CONNECT_TO_IFACE | Capabilities::INTER_PROCESS;
         attributes.memory_types = vec![MemoryType::Host];
         attributes.am = Limits::new(0, profile.max_packet, 0, 0);
         match profile.memory_access {

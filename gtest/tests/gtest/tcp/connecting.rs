@@ -1,18 +1,18 @@
 //! Making and ending connections on one host.
 
-use std::{fs::File, net::TcpListener};
+use std::net::TcpListener;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucrux::uct::{EndpointState, Error};
 use ucrux_gtest::{Progress, Stream, Target, assert_stays_asleep};
 
-use super::{on, port, ranked};
+use super::{listeners::hoard_descriptors, on, port, ranked};
 
 mod case {
     ucrux_gtest::cases!(super::on("lo"), super:
         simultaneous_connect, answer_shares_the_connection, restart_on_the_same_port, port_range,
-        close_before_the_handshake, close_while_both_connect, close_with_a_full_queue,
-        accepting_at_the_descriptor_limit,
+        close_while_both_connect, close_with_a_full_queue,
+        accepting_at_the_descriptor_limit, no_memory_for_a_buffer,
     );
 }
 
@@ -24,10 +24,11 @@ fn simultaneous_connect(target: &Target) {
         let (up, down) = (Stream::to(high, 0), Stream::to(low, 0));
         let (upward, downward) = (low.connect(high), high.connect(low));
         for step in 0..20 {
-            up.send(&upward).unwrap();
-            down.send(&downward).unwrap();
+            let _ = (up.send(&upward), down.send(&downward));
             sides[schedule >> (step % 5) & 1].progress();
         }
+        up.send_many(&&sides[..], &upward, 3);
+        down.send_many(&&sides[..], &downward, 3);
         sides[..].wait_until(|| up.is_delivered() && down.is_delivered());
         for side in &sides {
             sides[..].wait_until(|| side.counter("handshakes") == 0);
@@ -86,36 +87,15 @@ fn port_range(target: &Target) {
     assert!((first + 1..=last).contains(&port(&roomy.entity())));
 }
 
-/// The receiver first calls progress when the sender is gone, whichever would have chosen.
-fn close_before_the_handshake(target: &Target) {
-    for sender_chooses in [true, false] {
-        let [low, high] = ranked([target.entity(), target.entity()]);
-        let (sender, receiver) = if sender_chooses {
-            (low, high)
-        } else {
-            (high, low)
-        };
-        let (stream, endpoint) = (Stream::to(&receiver, 0), sender.connect(&receiver));
-        stream.fill(&endpoint);
-        assert!(stream.sent() > 0);
-        drop(sender);
-        receiver.wait_until(|| stream.is_delivered() && receiver.counter("connections") == 0);
-    }
-}
-
-/// The receiver may choose the sender's socket and drop its own, which so must carry no message.
 fn close_while_both_connect(target: &Target) {
     for sender_chooses in [true, false] {
         let mut sides = ranked([target.entity(), target.entity()]);
         sides.rotate_left(usize::from(!sender_chooses));
         let [sender, receiver] = sides;
-        let (endpoint, back) = (sender.connect(&receiver), receiver.connect(&sender));
-        let stream = Stream::to(&receiver, 0);
-        stream.send(&endpoint).unwrap();
+        let (_endpoint, back) = (sender.connect(&receiver), receiver.connect(&sender));
         drop(sender);
         receiver.wait_until(|| !back.state().is_alive());
         assert_eq!(back.state(), EndpointState::PeerClosed);
-        assert!(stream.is_delivered());
     }
 }
 
@@ -136,10 +116,7 @@ fn accepting_at_the_descriptor_limit(target: &Target) {
     target.isolated(|target, _| {
         let (server, client, third) = (target.entity(), target.entity(), target.entity());
         let (stream, endpoint) = (Stream::to(&server, 0), client.connect(&server));
-        stream.send(&endpoint).unwrap();
-        let (current, limit) = (Some(128), getrlimit(Resource::Nofile));
-        setrlimit(Resource::Nofile, Rlimit { current, ..limit }).unwrap();
-        let hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        let hoard = hoard_descriptors();
 
         let error = client.iface.connect(third.iface.address()).unwrap_err();
         assert_eq!(error.kind(), Error::LimitReached);
@@ -150,6 +127,36 @@ fn accepting_at_the_descriptor_limit(target: &Target) {
         assert_eq!(endpoint.state(), EndpointState::Connecting);
 
         drop(hoard);
-        (&server, &client).wait_until(|| stream.is_delivered());
+        stream.send_many(&(&server, &client), &endpoint, 1);
+        server.wait_until(|| stream.is_delivered());
+    });
+}
+
+fn no_memory_for_a_buffer(target: &Target) {
+    target.isolated(|target, _| {
+        let (server, client) = (target.entity(), target.entity());
+        let (endpoint, mut hoard) = (client.connect(&server), Vec::with_capacity(1 << 16));
+        // Every other one is freed, which leaves room for small things only.
+        let mut small: Vec<_> = (0..64).map(|_| Some(vec![0_u8; 16 << 10])).collect();
+        let limit = getrlimit(Resource::As);
+        setrlimit(
+            Resource::As,
+            Rlimit {
+                current: Some(0),
+                ..limit
+            },
+        )
+        .unwrap();
+        hoard.extend(std::iter::from_fn(|| {
+            let mut block = Vec::<u8>::new();
+            block.try_reserve_exact(32 << 10).ok().map(|()| block)
+        }));
+        small.iter_mut().step_by(2).for_each(|it| *it = None);
+        (&server, &client).wait_until(|| !endpoint.state().is_alive());
+        setrlimit(Resource::As, limit).unwrap();
+
+        let (stream, endpoint) = (Stream::to(&server, 0), client.connect(&server));
+        stream.send_many(&(&server, &client), &endpoint, 1);
+        server.wait_until(|| stream.is_delivered());
     });
 }

@@ -1,6 +1,8 @@
 //! The transport `tcp`. Addresses other than loopback are used only inside `namespaces`.
 
 mod connecting;
+mod delivery;
+mod listeners;
 mod namespaces;
 mod network;
 mod strangers;

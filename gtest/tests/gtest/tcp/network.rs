@@ -1,6 +1,12 @@
 //! Routes and links, between two network namespaces.
 
-use std::{io::Read, net::TcpListener, rc::Rc, time::Instant};
+use std::{
+    fs,
+    io::Read,
+    net::{TcpListener, TcpStream},
+    rc::Rc,
+    time::Instant,
+};
 
 use ucrux::uct::{Capabilities, EndpointState, Error};
 use ucrux_gtest::{Entity, EventLoop, Pair, Progress, Stream, Target};
@@ -15,6 +21,7 @@ mod case {
     ucrux_gtest::cases!(super::in_namespaces(), super:
         silent_link, short_outage, decoy_interface, silent_first_route, detour_is_reported,
         ipv6_only, link_local_only, reachable_one_way, no_route, loopback_stays_local,
+        full_queue_of_callers, named_device_is_the_only_one, excluded_device_is_left_out,
     );
 }
 
@@ -167,8 +174,8 @@ fn reachable_one_way(target: &Target) {
         hidden_chose[rank] = true;
         let (hidden, public) = (&sides[rank], &sides[1 - rank]);
         let (stream, inward) = (Stream::to(hidden, 0), in_far(|| public.connect(hidden)));
-        stream.send(&inward).unwrap();
         assert_delivers(hidden, public);
+        stream.send_many(&&sides[..], &inward, 1);
         sides[..].wait_until(|| stream.is_delivered());
     }
 }
@@ -189,4 +196,63 @@ fn loopback_stays_local(target: &Target) {
         let error = entity.iface.connect(far.iface.address()).unwrap_err();
         assert_eq!(error.kind(), Error::Unreachable);
     }
+}
+
+/// The kernel ignores calls that do not fit in the queue, as a dead host would.
+fn full_queue_of_callers(target: &Target) {
+    in_far(|| fs::write("/proc/sys/net/core/somaxconn", "1")).unwrap();
+    let (busy, patient) = (
+        far_entity(target),
+        impatient(target).with("CONNECT_TIMEOUT", "inf"),
+    );
+    let callers = [(); 4].map(|()| patient.entity());
+    let endpoints = callers.each_ref().map(|it| it.connect(&busy));
+    let end = Instant::now() + PEER_TIMEOUT * 3 / 2;
+    callers[..].wait_until(|| Instant::now() > end);
+    for endpoint in &endpoints {
+        (&callers[..], &busy).wait_connected(endpoint);
+    }
+}
+
+/// Adds `eth1`, in the subnet of `eth0`. The routing table prefers `eth0`.
+fn add_second_link() {
+    ip(&["link add name eth1 type veth peer name eth1 netns far"]);
+    let host = |last: u8| {
+        let add = format!("address add 10.1.0.{last}/24 dev eth1 metric 9");
+        ip(&["link set eth1 addrgenmode none", &add, "link set eth1 up"]);
+        for device in ["all", "eth1"] {
+            fs::write(format!("/proc/sys/net/ipv4/conf/{device}/rp_filter"), "0").unwrap();
+        }
+    };
+    host(11);
+    in_far(|| host(12));
+}
+
+/// The bytes that have passed this namespace's `eth0`, either way.
+fn bytes_on_eth0() -> u64 {
+    let table = fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+    let row = table.lines().find_map(|it| it.trim().strip_prefix("eth0:"));
+    let fields = row.unwrap().split_whitespace().step_by(8);
+    fields.map(|it| it.parse::<u64>().unwrap()).sum()
+}
+
+fn assert_keeps_to_eth1(net_devices: &str) {
+    add_second_link();
+    let target = on("eth1").with("NET_DEVICES", net_devices);
+    let (near, far) = (target.entity(), far_entity(&target));
+    assert_delivers(&near, &far);
+    assert_eq!(bytes_on_eth0(), 0);
+    assert_delivers(&target.entity(), &near);
+    for ip in ["10.1.0.2", "10.1.0.12"] {
+        let through_eth0 = TcpStream::connect((ip, port(&far)));
+        assert!(through_eth0.is_err(), "{ip}");
+    }
+}
+
+fn named_device_is_the_only_one(_: &Target) {
+    assert_keeps_to_eth1("eth1");
+}
+
+fn excluded_device_is_left_out(_: &Target) {
+    assert_keeps_to_eth1("^eth0");
 }

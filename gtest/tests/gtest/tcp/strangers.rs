@@ -18,11 +18,11 @@ mod case {
     );
 }
 
-const REFUSAL: &[u8; 24] = b"ucrx\x01\0\x03\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
+const REFUSAL: &[u8; 24] = b"ucrx\x02\0\x03\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 
 /// From the lowest identity, which makes the choice of socket the caller's.
 fn hello(secret: [u8; 8]) -> Vec<u8> {
-    [&b"ucrx\x01\0\x01\0"[..], &[0; 8], &secret].concat()
+    [&b"ucrx\x02\0\x01\0"[..], &[0; 8], &secret].concat()
 }
 
 fn call(entity: &Entity, bytes: &[u8]) -> TcpStream {
@@ -77,10 +77,12 @@ fn silence_is_bounded(target: &Target) {
     let (server, client) = (impatient(target).entity(), target.entity());
     let _crowd: Vec<_> = (0..200).map(|_| call(&server, b"")).collect();
     let (stream, endpoint) = (Stream::to(&server, 0), client.connect(&server));
-    stream.send(&endpoint).unwrap();
+    endpoint
+        .pending_add(&stream.request(Result::unwrap))
+        .unwrap();
     (&server, &client).wait_until(|| {
         assert!(server.counter("handshakes") <= 129);
-        stream.is_delivered()
+        stream.received() == 1
     });
     assert!(server.counter("strangers_dropped") >= 72);
     assert_eq!(server.counter("buffers_in_use"), 0);
@@ -94,7 +96,7 @@ fn other_version_in_an_address(target: &Target) {
     assert_eq!(error.kind(), Error::VersionMismatch);
     let text = error.to_string();
     assert!(
-        text.contains("version 9") && text.contains("version 1"),
+        text.contains("version 9") && text.contains("version 2"),
         "{text}"
     );
 }
@@ -124,7 +126,7 @@ fn late_hello_is_repeated(target: &Target) {
     let (mut socket, _) = client.wait_for(|| listener.accept().ok());
     let mut identity: [u8; 8] = field(&peer, IDENTITY_AT);
     identity[0] ^= 1;
-    let welcome = [&b"ucrx\x01\0\x02\0"[..], &identity, &[0; 8]].concat();
+    let welcome = [&b"ucrx\x02\0\x02\0"[..], &identity, &[0; 8]].concat();
     socket.write_all(&welcome).unwrap();
     client.wait_until(|| endpoint.state() == EndpointState::Failed(Error::Unreachable));
 }
@@ -137,7 +139,7 @@ fn documented_message(target: &Target) {
     assert_eq!(messages.take(), [b"hi"]);
 
     let welcome = [
-        &b"ucrx\x01\0\x02\0"[..],
+        &b"ucrx\x02\0\x02\0"[..],
         &field::<8>(&server, IDENTITY_AT),
         &[0; 8],
     ]

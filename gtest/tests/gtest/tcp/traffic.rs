@@ -2,14 +2,15 @@
 
 use std::{task::Poll, time::Instant};
 
-use ucrux::uct::{Access, Completion, EndpointState, Error, Region};
-use ucrux_gtest::{Pair, Progress, Sleeping, Stream, Target, Window, contents, payload};
+use ucrux::uct::{Access, AmId, Completion, EndpointState, Error, Memory, Region};
+use ucrux_gtest::{Log, Pair, Progress, Sleeping, Stream, Target, Window, contents, payload};
 
 use super::{PEER_TIMEOUT, impatient, on};
 
 mod case {
     ucrux_gtest::cases!(super::on("lo"), super:
-        lone_message_leaves_at_once, burst_is_gathered, flush_of_messages_needs_only_the_kernel,
+        lone_message_leaves_at_once, burst_of_gets_is_gathered, message_passes_endless_gets,
+        handler_sees_no_later_put, flush_of_messages_needs_only_the_kernel,
         idle_peer_holds_no_buffer, dry_pool, mutual_floods_of_gets, long_pause_is_no_failure,
         revoked_during_a_get, revoked_during_a_put, cancel_keeps_the_stream_in_step,
         fence_protects_a_long_get, refusal_spares_other_endpoints,
@@ -63,18 +64,55 @@ fn lone_message_leaves_at_once(target: &Target) {
     }
 }
 
-fn burst_is_gathered(target: &Target) {
+fn burst_of_gets_is_gathered(target: &Target) {
     let pair = quiet_pair(target);
-    let stream = Stream::to(&pair.receiver, 0);
-    let before = pair.sender.counter("writes");
-    stream.send_many(&(), &pair.endpoint, 1000);
+    let (window, landing, done) = (pair.window(8), pair.sender.buffer(0, 8), Completion::new());
+    let (before, into) = (pair.sender.counter("writes"), [landing.iov(..).unwrap()]);
+    for _ in 0..100 {
+        let started = pair
+            .endpoint
+            .get_zcopy(&into, window.key.at(0), Some(&done));
+        assert_eq!(started, Ok(Poll::Pending));
+    }
     pair.sender.progress();
     assert_eq!(pair.sender.counter("writes") - before, 2);
-    pair.receiver.wait_until(|| stream.is_delivered());
+    pair.finish(&done).unwrap();
+}
 
-    stream.send_many(&(), &pair.endpoint, 1000);
-    assert_eq!(pair.endpoint.flush(None), Ok(Poll::Pending));
-    pair.receiver.wait_until(|| stream.is_delivered());
+/// The target always has answers to write, and a message must not wait behind them in the process.
+fn message_passes_endless_gets(target: &Target) {
+    let pair = target.pair();
+    let (back, window, landing) = (pair.reversed(), filled(&pair, 1), local(&pair, 0));
+    let (stream, done) = (Stream::to(&pair.sender, 0), Completion::new());
+    let into = [landing.iov(..1 << 20).unwrap()];
+    let keep_getting = || {
+        let get = || {
+            pair.endpoint
+                .get_zcopy(&into, window.key.at(0), Some(&done))
+        };
+        while done.outstanding() < 32 && get().is_ok() {}
+    };
+    keep_getting();
+    (0..2).for_each(|_| _ = pair.progress());
+    pair.wait_until(|| {
+        keep_getting();
+        stream.sent() == 3 || stream.send(&back.endpoint).is_ok() && stream.sent() == 3
+    });
+    pair.wait_until(|| stream.is_delivered());
+    pair.finish(&done).unwrap();
+}
+
+fn handler_sees_no_later_put(target: &Target) {
+    let pair = quiet_pair(target);
+    let (window, id, seen) = (pair.window(8), AmId::new(0), Log::new());
+    let (memory, log) = (Memory::clone(&window.region), seen.clone());
+    (pair.receiver.iface).set_am_handler(id, move |_| log.push(contents(&memory)[0]));
+    for value in 1..=3 {
+        pair.endpoint.put_short(&[value], window.key.at(0)).unwrap();
+        pair.endpoint.am_short(id, 0, &[]).unwrap();
+    }
+    pair.wait_until(|| seen.len() == 3);
+    assert_eq!(seen.take(), [1, 2, 3]);
 }
 
 fn flush_of_messages_needs_only_the_kernel(target: &Target) {
@@ -94,8 +132,10 @@ fn flush_of_messages_needs_only_the_kernel(target: &Target) {
 
 fn idle_peer_holds_no_buffer(target: &Target) {
     let pair = target.pair();
-    let stream = Stream::to(&pair.receiver, 0);
-    stream.fill(&pair.endpoint);
+    let (window, source) = (filled(&pair, 0), local(&pair, 1));
+    let started = (pair.endpoint).put_zcopy(&[source.iov(..).unwrap()], window.key.at(0), None);
+    assert_eq!(started, Ok(Poll::Pending));
+    pair.sender.progress();
     assert_eq!(pair.sender.counter("buffers_in_use"), 1);
     pair.flush(&pair.endpoint).unwrap();
     pair.settle();
@@ -251,16 +291,15 @@ fn refusals_outnumber_the_buffer(target: &Target) {
         .collect();
     pair.settle();
     drop(region);
-    let flood = Stream::to(&pair.sender, 1);
-    pair.receiver.wait_until(|| {
-        let before = flood.sent();
-        pair.receiver.settle();
-        flood.fill(&back.endpoint);
-        flood.sent() == before
-    });
+    let (flooded, done) = (filled(&back, 0), Completion::new());
+    let source = local(&back, 1);
+    let flood =
+        (back.endpoint).put_zcopy(&[source.iov(..).unwrap()], flooded.key.at(0), Some(&done));
+    assert_eq!(flood, Ok(Poll::Pending));
     // The sender does not progress, and so reads nothing.
     for endpoint in &doomed {
         endpoint.put_short(&[1], key.at(0)).unwrap();
+        pair.receiver.progress();
     }
     assert!(pair.sender.iface.flush().unwrap().is_pending());
     pair.receiver.wait_until(|| {
@@ -268,6 +307,6 @@ fn refusals_outnumber_the_buffer(target: &Target) {
     });
     pair.wait_until(|| doomed.iter().all(|it| !it.state().is_alive()));
     assert!(doomed.iter().all(|it| it.check() == Err(Error::InvalidKey)));
-    pair.wait_until(|| flood.is_delivered());
+    pair.finish(&done).unwrap();
     assert_in_step(&pair);
 }

@@ -13,15 +13,16 @@ use super::{
     handshake::{Handshake, Stage},
 };
 use crate::{
-    net::Socket,
-    wire::{
-        address::{Candidate, IfaceAddress},
-        greeting::Greeting,
-    },
+    net::{Path, Socket},
+    wire::{address::IfaceAddress, greeting::Greeting},
 };
 
 /// How long an attempt has before the next one starts beside it.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+/// How long an adopted socket gives way to one whose other end has answered, but not greeted.
+const ADOPTION_DELAY: Duration = Duration::from_secs(3);
+/// An attempt that times out sooner than this was told that the host cannot be reached.
+const SILENCE: Duration = Duration::from_secs(10);
 
 /// How often a route is dialled again after the peer hung up. A peer does that when our hello is
 /// late, which happens if this side does not call progress for a while.
@@ -29,7 +30,7 @@ const REDIALS: u8 = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Route {
-    pub(super) candidate: Candidate,
+    pub(super) path: Path,
     redials: u8,
 }
 
@@ -37,17 +38,10 @@ pub(super) struct Dial {
     secret: u64,
     untried: VecDeque<Route>,
     /// Silent routes are given up at this time.
-    deadline: Instant,
+    deadline: Option<Instant>,
     next_attempt: Instant,
     /// What to report if no route works.
     cause: Error,
-}
-
-impl Dial {
-    /// When to try another route, if one is left.
-    pub(super) fn next_attempt(&self) -> Option<Instant> {
-        (!self.untried.is_empty()).then_some(self.next_attempt)
-    }
 }
 
 impl Driver {
@@ -69,7 +63,7 @@ impl Driver {
         {
             self.connections[key]
                 .session
-                .detach(endpoint, None, &self.shared);
+                .detach(endpoint, Error::Canceled, &self.shared);
             self.endpoints.remove(endpoint);
             self.end_connection(key, error.kind());
             return Err(error);
@@ -78,18 +72,81 @@ impl Driver {
     }
 
     fn prepare_dial(&mut self, peer: &IfaceAddress) -> Result<usize, SetupError> {
-        let routes = self.domain.network.routes_to(peer)?.into_iter();
+        let paths = match self.domain.network.paths_to(peer) {
+            Err(_) if self.adopted(peer.identity).is_some() => Vec::new(),
+            paths => paths?,
+        };
         let (now, redials) = (Instant::now(), REDIALS);
+        // This host answers its own calls, unless the peer's queue of callers is full.
+        let is_local = peer.stack == self.address.stack;
+        let is_home = |it: &Path| self.domain.network.owns(it.candidate.socket.ip());
+        let timeout =
+            (self.domain.dial_timeout).filter(|_| !(is_local && paths.iter().any(is_home)));
         let key = self.add_connection(peer.identity);
         self.connections[key].dial = Some(Box::new(Dial {
             secret: peer.secret,
-            untried: (routes.map(|candidate| Route { candidate, redials })).collect(),
-            deadline: now + self.domain.settings.peer_timeout * 7 / 8,
+            untried: (paths.into_iter().map(|path| Route { path, redials })).collect(),
+            deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
             next_attempt: now,
             cause: Error::Unreachable,
         }));
         self.peers.insert(peer.identity, key);
         Ok(key)
+    }
+
+    /// Does what time has made due on a connection that is being made. Tells whether a later sweep
+    /// is needed.
+    pub(super) fn sweep_dial(&mut self, key: usize, now: Instant) -> bool {
+        let connection = &self.connections[key];
+        let (peer, Some(dial)) = (connection.peer, &connection.dial) else {
+            return false;
+        };
+        let has_more = !dial.untried.is_empty();
+        let is_late = dial.deadline.is_some_and(|deadline| now >= deadline);
+        let is_connecting = |it: &Handshake| matches!(it.stage, Stage::Connecting(_));
+        let adopted = self.adopted(peer).filter(|_| self.address.identity < peer);
+        let waits = has_more
+            || adopted.is_some()
+            || self.handshakes_with(peer).any(|it| is_connecting(it.1));
+        let has_answer =
+            (self.handshakes_with(peer)).any(|(_, it)| !it.is_adopted && !is_connecting(it));
+        let delay = if has_answer {
+            ADOPTION_DELAY
+        } else {
+            ATTEMPT_DELAY
+        };
+        let last_resort = adopted.filter(|(_, it)| now >= it.started + delay);
+        let is_silent =
+            |it: &Handshake| is_late && is_connecting(it) && now >= it.started + 4 * ATTEMPT_DELAY;
+        let silent = self.handshakes_with(peer).find(|(_, it)| is_silent(it));
+        let (last_resort, silent) = (last_resort.map(|it| it.0), silent.map(|it| it.0));
+        if has_more && now >= dial.next_attempt {
+            self.continue_dial(key);
+        } else if (last_resort.is_some() || silent.is_some()) && !self.catch_up(peer) {
+            match (last_resort, silent) {
+                (Some(adopted), _) => self.establish(adopted),
+                (_, Some(silent)) => self.fail_handshake(silent, Error::TimedOut),
+                _ => {}
+            }
+        }
+        waits
+    }
+
+    /// Looks at the handshakes with `peer`, which may have got on while this side made no calls.
+    /// Tells whether any had.
+    fn catch_up(&mut self, peer: u64) -> bool {
+        let stages = |driver: &Self| -> Vec<_> {
+            (driver
+                .handshakes_with(peer)
+                .map(|(key, it)| (key, it.stage)))
+            .collect()
+        };
+        let before = stages(self);
+        self.accept();
+        before
+            .iter()
+            .for_each(|&(key, _)| _ = self.continue_handshake(key));
+        stages(self) != before
     }
 
     /// Dials the next route, and ends the connection if none is left.
@@ -117,9 +174,11 @@ impl Driver {
                 identity: self.address.identity,
                 secret: dial.secret,
             };
-            let timeout = (dial.deadline.saturating_duration_since(now)).max(4 * ATTEMPT_DELAY);
-            let to = route.candidate.socket;
-            let socket = Socket::dial(to, timeout, &self.domain.settings).map_err(Into::into);
+            let (to, device) = (
+                route.path.candidate.socket,
+                self.domain.network.device_of(route.path),
+            );
+            let socket = Socket::dial(to, device, &self.domain.settings).map_err(Into::into);
             let handshake = socket.map(|socket| Handshake::new(socket, Stage::Connecting(hello)));
             match handshake.and_then(|handshake| self.add_handshake(handshake)) {
                 Ok(attempt) => {
@@ -141,7 +200,13 @@ impl Driver {
     }
 
     /// A handshake with `peer` is gone; it was this side's attempt if it had a `route`.
-    pub(super) fn on_attempt_failed(&mut self, peer: u64, route: Option<Route>, cause: Error) {
+    pub(super) fn on_attempt_failed(
+        &mut self,
+        peer: u64,
+        route: Option<Route>,
+        started: Instant,
+        cause: Error,
+    ) {
         let Some(&key) = self.peers.get(&peer) else {
             return;
         };
@@ -149,11 +214,18 @@ impl Driver {
             return;
         };
         if let Some(mut route) = route {
-            tracing::debug!("cannot connect to {}: {cause}", route.candidate.socket);
+            tracing::debug!("cannot connect to {}: {cause}", route.path.candidate.socket);
+            let was_silent =
+                started.elapsed() >= SILENCE.min(self.domain.settings.peer_timeout / 2);
+            let has_time = dial
+                .deadline
+                .is_none_or(|deadline| Instant::now() < deadline);
             if cause == Error::ConnectionReset && route.redials > 0 {
                 route.redials -= 1;
                 dial.untried.push_back(route);
-            } else if cause == Error::VersionMismatch {
+            } else if cause == Error::TimedOut && was_silent && has_time {
+                dial.untried.push_back(route);
+            } else if matches!(cause, Error::VersionMismatch | Error::LimitReached) {
                 dial.cause = cause;
             }
         }
@@ -164,7 +236,7 @@ impl Driver {
     pub(super) fn abandon_attempts(&mut self, peer: u64) {
         let attempts = self
             .handshakes_with(peer)
-            .filter(|(_, it)| it.route.is_some());
+            .filter(|(_, it)| it.route.is_some() || it.is_adopted);
         for key in attempts.map(|(key, _)| key).collect::<Vec<_>>() {
             self.remove_handshake(key);
         }

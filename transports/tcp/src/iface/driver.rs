@@ -14,10 +14,12 @@ use ucrux_uct::{
 
 use super::Driver;
 use crate::{
-    session::{Destination, total_len, until_complete},
+    session::{
+        COPY_BELOW, Destination, MAX_COPIED_FRAME, Session, Shared, total_len, until_complete,
+    },
     wire::{
         address::IfaceAddress,
-        frame::{Frame, Place},
+        frame::{Frame, HEADER, MAX_CONTROL, PUT_LEN, Place},
     },
 };
 
@@ -83,10 +85,30 @@ impl Driver {
 
     /// Removes `endpoint` from connection `key`. The key may be stale; a newer connection under it
     /// does not have the endpoint, and ignores the call.
-    fn detach(&mut self, key: usize, endpoint: EndpointId, cause: Option<Error>) {
-        if let Some(connection) = self.connections.get_mut(key) {
-            connection.session.detach(endpoint, cause, &self.shared);
+    fn detach(&mut self, key: usize, endpoint: EndpointId) {
+        if self.connections.contains(key) {
             self.transmit(key);
+            (self.connections[key].session).detach(endpoint, Error::Canceled, &self.shared);
+        }
+    }
+
+    /// Sends the `head_len` bytes that `head` adds, and then `pieces`.
+    #[inline]
+    fn send_pieces(
+        &mut self,
+        endpoint: EndpointId,
+        head_len: usize,
+        head: impl FnOnce(&mut Session, &mut Shared) -> Result<usize>,
+        pieces: &[Iov<'_>],
+        ticket: Ticket<'_>,
+    ) -> Result<Poll<()>> {
+        let operation = |session: &mut Session, shared: &mut Shared| {
+            head(session, shared)?;
+            session.payload(endpoint, pieces, ticket, shared)
+        };
+        match total_len(pieces) {
+            len @ ..=COPY_BELOW => self.submit_copy(endpoint, head_len + len, operation),
+            _ => self.submit(endpoint, operation),
         }
     }
 
@@ -117,8 +139,8 @@ unsafe impl IfaceDriver for Driver {
 
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
         let peer = IfaceAddress::decode(peer)?;
-        if !self.peers.contains_key(&peer.identity) {
-            self.domain.network.routes_to(&peer)?;
+        if !self.peers.contains_key(&peer.identity) && self.adopted(peer.identity).is_none() {
+            self.domain.network.paths_to(&peer)?;
         }
         Ok(())
     }
@@ -129,10 +151,18 @@ unsafe impl IfaceDriver for Driver {
         Ok(connected)
     }
 
+    fn can_adopt(&self) -> bool {
+        true
+    }
+
+    fn adopt(&mut self, socket: BorrowedFd<'_>, peer: Reader<'_>) -> Result<(), SetupError> {
+        self.adopt_socket(socket, IfaceAddress::decode(peer)?.identity)
+    }
+
     fn disconnect(&mut self, endpoint: EndpointId) {
         if let Some(key) = self.endpoints.remove(endpoint) {
             self.endpoint_count -= 1;
-            self.detach(key, endpoint, None);
+            self.detach(key, endpoint);
         }
     }
 
@@ -143,21 +173,26 @@ unsafe impl IfaceDriver for Driver {
         header: u64,
         payload: &[u8],
     ) -> Result<()> {
-        self.submit(endpoint, |session, shared| {
+        let len = HEADER + size_of::<u64>() + payload.len();
+        self.submit_copy(endpoint, len, |session, shared| {
             session.message_short(id, header, payload, shared)
         })
     }
 
     fn expect_more(&mut self, endpoint: EndpointId) {
-        self.make_due(self.endpoints[endpoint]);
+        self.agenda.due.insert(self.endpoints[endpoint]);
     }
 
-    fn has_headroom(&mut self, endpoint: EndpointId) -> bool {
-        self.connections[self.endpoints[endpoint]].has_headroom()
+    fn can_gather(&self) -> bool {
+        true
+    }
+
+    fn push(&mut self, endpoint: EndpointId) {
+        self.transmit(self.endpoints[endpoint]);
     }
 
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
-        self.submit(endpoint, |session, shared| {
+        self.submit_copy(endpoint, HEADER + packer.limit(), |session, shared| {
             session.message(id, packer.limit(), 0, |room| packer.pack(room), shared)
         })
     }
@@ -170,14 +205,14 @@ unsafe impl IfaceDriver for Driver {
         pieces: &[Iov<'_>],
         ticket: Ticket<'_>,
     ) -> Result<Poll<()>> {
-        self.submit(endpoint, |session, shared| {
-            session.message(id, header.len(), total_len(pieces), copy_of(header), shared)?;
-            session.payload(endpoint, pieces, ticket, shared)
-        })
+        let head = |session: &mut Session, shared: &mut Shared| {
+            session.message(id, header.len(), total_len(pieces), copy_of(header), shared)
+        };
+        self.send_pieces(endpoint, HEADER + header.len(), head, pieces, ticket)
     }
 
     fn put_short(&mut self, endpoint: EndpointId, bytes: &[u8], to: Remote<'_>) -> Result<()> {
-        self.submit(endpoint, |session, shared| {
+        self.submit_copy(endpoint, PUT_LEN + bytes.len(), |session, shared| {
             let put = session.put(place(endpoint, to, 0), bytes.len(), copy_of(bytes), shared);
             put.map(drop)
         })
@@ -189,7 +224,7 @@ unsafe impl IfaceDriver for Driver {
         packer: Packer<'_>,
         to: Remote<'_>,
     ) -> Result<usize> {
-        self.submit(endpoint, |session, shared| {
+        self.submit_copy(endpoint, PUT_LEN + packer.limit(), |session, shared| {
             let place = place(endpoint, to, 0);
             session.put(place, packer.limit(), |room| packer.pack(room), shared)
         })
@@ -202,10 +237,10 @@ unsafe impl IfaceDriver for Driver {
         to: Remote<'_>,
         ticket: Ticket<'_>,
     ) -> Result<Poll<()>> {
-        self.submit(endpoint, |session, shared| {
-            session.put(place(endpoint, to, total_len(pieces)), 0, |_| Ok(0), shared)?;
-            session.payload(endpoint, pieces, ticket, shared)
-        })
+        let head = |session: &mut Session, shared: &mut Shared| {
+            session.put(place(endpoint, to, total_len(pieces)), 0, |_| Ok(0), shared)
+        };
+        self.send_pieces(endpoint, PUT_LEN, head, pieces, ticket)
     }
 
     fn get_short(
@@ -240,7 +275,7 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn atomic(&mut self, endpoint: EndpointId, atomic: Atomic, at: Remote<'_>) -> Result<()> {
-        self.submit(endpoint, |session, shared| {
+        self.submit_copy(endpoint, MAX_CONTROL, |session, shared| {
             session.request(atomic_frame(endpoint, atomic, at, false), shared);
             Ok(())
         })
@@ -272,7 +307,7 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn cancel(&mut self, endpoint: EndpointId, _: Ticket<'_>) -> Result<()> {
-        self.detach(self.endpoints[endpoint], endpoint, Some(Error::Canceled));
+        self.detach(self.endpoints[endpoint], endpoint);
         Ok(())
     }
 
@@ -290,19 +325,19 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn readiness(&mut self, endpoint: EndpointId) -> Readiness {
-        match self.connections[self.endpoints[endpoint]].session.admits() {
+        match self.admits_copy(self.endpoints[endpoint], MAX_COPIED_FRAME) {
             true => Readiness::Ready,
             false => Readiness::EndpointBusy,
         }
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        if !self.due.is_empty() || self.is_deferring {
+        if !self.agenda.due.is_empty() || self.is_deferring {
             self.finish_poll();
         }
         let work = self.poll_sockets(inbox);
         self.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
-        if !self.is_deferring && self.due.is_empty() {
+        if !self.is_deferring && self.agenda.due.is_empty() {
             (self.shared.host).rest(self.poll_policy.rest(self.endpoint_count > 0));
         }
         work
@@ -317,6 +352,7 @@ unsafe impl IfaceDriver for Driver {
 
     fn tick(&mut self, now: Instant) -> usize {
         self.poll_policy.tick();
+        self.acknowledge();
         self.sweep_if_due(now);
         0
     }
@@ -327,9 +363,11 @@ unsafe impl IfaceDriver for Driver {
 
     fn arm(&mut self) -> Result<Option<Instant>> {
         self.transmit_due();
-        if !self.backlog.is_empty() {
+        self.end_streams(true);
+        if !self.agenda.backlog.is_empty() {
             return Err(Error::Busy);
         }
+        self.acknowledge();
         self.poll_policy.break_streak();
         self.set_hot(None);
         Ok(self.next_sweep())

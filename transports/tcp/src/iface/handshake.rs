@@ -3,11 +3,13 @@
 //! The greetings prove to both sides who is at the other end. Two peers may prove several sockets,
 //! by connecting at once or by several routes. The one with the lower identity then chooses, by
 //! sending a frame, and until then neither sends any; so there is never a second stream to merge.
+//!
+//! A socket that the program offers at both ends needs no greetings, and is chosen last.
 
-use std::collections::hash_map::Entry;
+use std::{collections::hash_map::Entry, os::fd::BorrowedFd, time::Instant};
 
 use ucrux_ucs::sys::Interest;
-use ucrux_uct::{Error, Result};
+use ucrux_uct::{Error, Result, SetupError};
 
 use super::{Driver, Token, dial::Route};
 use crate::{
@@ -33,6 +35,9 @@ pub(super) struct Handshake {
     pub(super) peer: Option<u64>,
     /// The route that this side dialled; `None` for an accepted socket.
     pub(super) route: Option<Route>,
+    /// Whether the program offered the socket.
+    pub(super) is_adopted: bool,
+    pub(super) started: Instant,
     received: [u8; greeting::LEN],
     filled: usize,
 }
@@ -44,6 +49,8 @@ impl Handshake {
             stage,
             peer: None,
             route: None,
+            is_adopted: false,
+            started: Instant::now(),
             received: [0; greeting::LEN],
             filled: 0,
         }
@@ -85,6 +92,47 @@ impl Driver {
         keys.map(|&key| (key, &self.handshakes[key]))
     }
 
+    /// Keeps a copy of `socket` as a way to `peer`, unless it has a better one.
+    pub(super) fn adopt_socket(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        peer: u64,
+    ) -> Result<(), SetupError> {
+        let known = self.peers.get(&peer).map(|&key| &self.connections[key]);
+        if peer == self.address.identity || known.is_some_and(|it| it.socket.is_some()) {
+            return Ok(());
+        }
+        let failed = |error: std::io::Error| SetupError::os("keep a socket to a peer", error);
+        let socket =
+            Socket::adopt(socket, &self.domain.settings).map_err(|it| failed(it.into()))?;
+        if !(socket.local_address()).is_some_and(|it| self.domain.network.allows(it.ip())) {
+            let message = "the socket to the peer takes a device that NET_DEVICES leaves out";
+            return Err(SetupError::new(Error::Unreachable, message));
+        }
+        let mut handshake = Handshake::new(socket, Stage::Proven);
+        handshake.is_adopted = true;
+        let key = self.add_handshake(handshake).map_err(failed)?;
+        self.assign_handshake(key, peer);
+        Ok(())
+    }
+
+    /// The oldest socket to `peer` that the program offered.
+    pub(super) fn adopted(&self, peer: u64) -> Option<(usize, &Handshake)> {
+        self.handshakes_with(peer).find(|(_, it)| it.is_adopted)
+    }
+
+    /// Closes the adopted sockets that no endpoint waits for.
+    pub(super) fn sweep_adopted(&mut self) {
+        for key in 0..self.handshakes.capacity() {
+            let adopted = self.handshakes.get(key).filter(|it| it.is_adopted);
+            if let Some(peer) = adopted.and_then(|it| it.peer)
+                && (self.peers.get(&peer)).is_none_or(|&it| self.connections[it].dial.is_none())
+            {
+                self.remove_handshake(key);
+            }
+        }
+    }
+
     pub(super) fn remove_handshake(&mut self, key: usize) -> Handshake {
         let handshake = self.handshakes.remove(key);
         self.poller.remove(&handshake.socket);
@@ -115,9 +163,14 @@ impl Driver {
     }
 
     pub(super) fn fail_handshake(&mut self, key: usize, cause: Error) {
-        let Handshake { peer, route, .. } = self.remove_handshake(key);
+        let Handshake {
+            peer,
+            route,
+            started,
+            ..
+        } = self.remove_handshake(key);
         match peer {
-            Some(peer) => self.on_attempt_failed(peer, route, cause),
+            Some(peer) => self.on_attempt_failed(peer, route, started, cause),
             None => self.counters.strangers_dropped += 1,
         }
     }
@@ -170,6 +223,7 @@ impl Driver {
                 self.assign_handshake(key, identity);
                 return Ok(identity);
             }
+            (Some(_), Ok(Greeting::Exhausted)) => Error::LimitReached,
             (_, Err(BadGreeting::Malformed)) => return Err(Error::Unreachable),
             (_, Err(BadGreeting::Version(mismatch))) => {
                 self.counters.version_mismatches += 1;
@@ -192,7 +246,7 @@ impl Driver {
         let own = self.address.identity;
         // An interface that connects to itself chooses at the connecting end.
         let choice = self.handshakes_with(peer).find(|(_, handshake)| {
-            handshake.stage == Stage::Proven
+            (handshake.stage == Stage::Proven && !handshake.is_adopted)
                 && (own < peer || own == peer && handshake.route.is_some())
         });
         let Some((key, _)) = choice else {
@@ -230,11 +284,11 @@ impl Driver {
         if self.connections[key].dial.take().is_some() {
             self.abandon_attempts(peer);
         }
-        if route.is_some_and(|route| route.candidate.is_detour) && !self.may_take_detour() {
+        if route.is_some_and(|route| route.path.candidate.is_detour) && !self.may_take_detour() {
             return self.end_connection(key, Error::Unsupported);
         }
         let connection = &mut self.connections[key];
-        connection.is_local = socket.configure_established(&self.domain.settings);
+        socket.prepare_for_traffic();
         connection.socket = Some(socket);
         connection
             .session

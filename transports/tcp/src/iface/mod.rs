@@ -2,10 +2,15 @@
 
 mod accept;
 mod close;
+mod connection;
 mod dial;
 mod driver;
 mod handshake;
+mod key_list;
+mod nagle;
 mod poll_policy;
+mod room;
+mod submit;
 mod timers;
 mod traffic;
 
@@ -23,12 +28,14 @@ use ucrux_uct::{
     transport::{EndpointMap, Host},
 };
 
-use self::{dial::Dial, handshake::Handshake, poll_policy::PollPolicy, timers::AckTimer};
+use self::{
+    connection::Connection, handshake::Handshake, key_list::KeyList, poll_policy::PollPolicy,
+};
 use crate::{
     Domain,
     buffer::Buffers,
-    net::{Listener, Socket},
-    session::{Session, Shared},
+    net::{Linger, Listener},
+    session::Shared,
     wire::address::IfaceAddress,
 };
 
@@ -58,28 +65,32 @@ impl Token {
     }
 }
 
-/// The connection to one peer, which all endpoints to it share.
+/// The connections that need attention.
 #[derive(Default)]
-struct Connection {
-    session: Session,
-    /// `None` until a handshake succeeds; `dial` is set until then.
-    socket: Option<Socket>,
-    dial: Option<Box<Dial>>,
-    peer: u64,
-    is_local: bool,
-    /// Whether the connection is listed in [`Driver::due`].
-    is_due: bool,
-    /// Operations submitted since the connection was put on that list.
-    operations: u64,
-    /// The socket did not take all of the output.
-    is_blocked: bool,
-    /// About how much of the socket's buffer was used since it was last seen to have room.
-    written: usize,
-    /// Why a write failed. The connection ends once what the peer sent before has been read.
-    broken: Option<Error>,
-    /// The value of [`Driver::polls`] at the last read, so that no poll reads a connection twice.
-    read_in: u64,
-    ack_timer: AckTimer,
+struct Agenda {
+    /// They were given output since the last progress call.
+    due: KeyList,
+    /// Their input waits for handlers to run.
+    backlog: KeyList,
+    /// They wait for their peers' windows.
+    cramped: KeyList,
+    /// They may have Nagle's algorithm on.
+    streaming: KeyList,
+    /// They may owe their peers an acknowledgement.
+    unacknowledged: KeyList,
+}
+
+impl Agenda {
+    fn lists(&mut self) -> [&mut KeyList; 5] {
+        let Self {
+            due,
+            backlog,
+            cramped,
+            streaming,
+            unacknowledged,
+        } = self;
+        [due, backlog, cramped, streaming, unacknowledged]
+    }
 }
 
 #[derive(Default)]
@@ -98,6 +109,8 @@ pub(crate) struct Driver {
     listener: Listener,
     /// False while the listener is out of the poller, for lack of descriptors.
     is_accepting: bool,
+    /// Since when callers have waited for a descriptor.
+    exhausted_since: Option<Instant>,
 
     connections: Slab<Connection>,
     endpoints: EndpointMap<usize>,
@@ -111,10 +124,7 @@ pub(crate) struct Driver {
     /// The handshakes of clients that have not presented the secret, oldest first.
     unauthenticated: VecDeque<(usize, Instant)>,
 
-    /// The connections that were given output since the last progress call.
-    due: Vec<usize>,
-    /// The connections whose messages did not all fit in the inbox.
-    backlog: VecDeque<usize>,
+    agenda: Agenda,
     /// A progress call is under way, and will write at its end.
     is_deferring: bool,
     /// The connection that last had a burst, and when a progress call wrote that.
@@ -127,21 +137,27 @@ pub(crate) struct Driver {
     counters: IfaceCounters,
 }
 
+fn watch_listener(poller: &Poller, listener: &Listener) -> std::io::Result<()> {
+    let token = Token::Listener.to_bits();
+    (listener.sockets.iter()).try_for_each(|socket| poller.add(socket, token, Interest::Read))
+}
+
 impl Driver {
     pub(crate) fn open(domain: Domain, host: Host) -> Result<Self, SetupError> {
         let Domain {
             network, settings, ..
         } = &domain;
         let poller = Poller::new()?;
-        let listener = Listener::open(&network.listening_ips(), settings)?;
-        (poller.add(&listener, Token::Listener.to_bits(), Interest::Read))
+        let listener = Listener::open(network, settings)?;
+        watch_listener(&poller, &listener)
             .map_err(|error| SetupError::os("watch the listening port", error))?;
+        Linger::new(settings).apply_at_exit();
         Ok(Self {
             address: IfaceAddress {
                 identity: random_secret()?,
                 secret: random_secret()?,
                 stack: network.stack,
-                candidates: network.candidates(listener.address, settings),
+                candidates: network.candidates(listener.port),
             },
             shared: Shared {
                 host,
@@ -153,6 +169,7 @@ impl Driver {
             poller,
             listener,
             is_accepting: true,
+            exhausted_since: None,
             connections: Slab::new(),
             endpoints: EndpointMap::default(),
             endpoint_count: 0,
@@ -160,8 +177,7 @@ impl Driver {
             handshakes: Slab::new(),
             handshakes_by_peer: HashMap::new(),
             unauthenticated: VecDeque::new(),
-            due: Vec::new(),
-            backlog: VecDeque::new(),
+            agenda: Agenda::default(),
             is_deferring: false,
             burst: None,
             polls: 0,
@@ -173,12 +189,12 @@ impl Driver {
     }
 
     fn add_connection(&mut self, peer: u64) -> usize {
-        // Reserving here means that a send never allocates to list its connection as due.
-        self.due.reserve(self.connections.len() + 1);
-        self.connections.insert(Connection {
-            peer,
-            ..Connection::default()
-        })
+        let key = self.connections.insert(Connection::new(peer));
+        self.agenda
+            .lists()
+            .into_iter()
+            .for_each(|it| it.reserve(key));
+        key
     }
 
     /// Closes a connection, and ends its endpoints.
@@ -193,10 +209,10 @@ impl Driver {
             }
         }
         self.poll_policy.forget(key);
-        self.backlog.retain(|&other| other != key);
-        if connection.is_due {
-            self.due.retain(|&other| other != key);
-        }
+        self.agenda
+            .lists()
+            .into_iter()
+            .for_each(|it| it.remove(key));
         connection.session.end(cause, &mut self.shared);
         if self.peers.get(&peer) == Some(&key) {
             self.peers.remove(&peer);

@@ -8,6 +8,8 @@
 const STREAK: u32 = 16;
 /// After this many ticks without traffic, an interface starts to skip polls.
 const IDLE_TICKS: u32 = 3;
+/// After this many polls without traffic, the peers have probably stopped sending.
+const LULL: u32 = 64;
 
 #[derive(Default)]
 pub(super) struct PollPolicy {
@@ -15,6 +17,7 @@ pub(super) struct PollPolicy {
     last_read: usize,
     streak: u32,
     quiet_ticks: u32,
+    quiet_polls: u32,
     polls_to_epoll: u32,
 }
 
@@ -44,7 +47,14 @@ impl PollPolicy {
 
     #[inline]
     pub(super) fn note_traffic(&mut self) {
-        self.quiet_ticks = 0;
+        (self.quiet_ticks, self.quiet_polls) = (0, 0);
+    }
+
+    /// Tells whether this poll starts a lull.
+    #[inline]
+    pub(super) fn note_empty_poll(&mut self) -> bool {
+        self.quiet_polls = self.quiet_polls.wrapping_add(1);
+        self.quiet_polls == LULL
     }
 
     /// Notes that a connection had input, and returns the one that should now be hot.
@@ -55,6 +65,7 @@ impl PollPolicy {
         } else {
             0
         };
+        self.quiet_polls = 0;
         (self.last_read, self.streak) = (key, streak.saturating_add(1));
         (self.streak >= STREAK).then_some(key)
     }

@@ -1,125 +1,46 @@
 //! Moving the bytes of established connections.
 #![allow(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use ucrux_uct::{Error, transport::Inbox};
 
-use ucrux_ucs::sys::Interest;
-use ucrux_uct::{
-    Error, Result,
-    transport::{EndpointId, Inbox},
-};
-
-use super::{Connection, Driver, Token};
-use crate::{
-    net::Socket,
-    session::{Session, Shared},
-};
-
-/// This many operations between two progress calls make a burst. An operation within `BURST_GAP`
-/// after it is buffered, not written at once, so a streaming sender pays one write for each
-/// progress call instead of two.
-const BURST: u64 = 4;
-const BURST_GAP: Duration = Duration::from_micros(20);
-
-/// A socket that polls as writable takes twice this much, at the kernel's smallest usual size.
-const HEADROOM: usize = 8 << 10;
-/// What the kernel charges for a write, beside its bytes.
-const WRITE_COST: usize = 1 << 10;
-
-impl Connection {
-    /// Whether the socket would take all of the output, and a short message more.
-    pub(super) fn has_headroom(&mut self) -> bool {
-        let waiting = self.session.output_len();
-        if self.written + waiting >= HEADROOM {
-            if waiting >= HEADROOM || !self.socket.as_ref().is_some_and(Socket::is_writable) {
-                return false;
-            }
-            self.written = 0;
-        }
-        !self.is_blocked
-    }
-
-    fn interest(&self) -> Interest {
-        match self.is_blocked {
-            true => Interest::ReadWrite,
-            false => Interest::Read,
-        }
-    }
-}
+use super::{Driver, Token};
 
 impl Driver {
-    /// Gives an operation to the endpoint's session, if that has room, and applies the gathering
-    /// rule: a lone one is written at once, and others wait for a full write or for progress.
-    #[inline(always)]
-    pub(super) fn submit<T>(
-        &mut self,
-        endpoint: EndpointId,
-        operation: impl FnOnce(&mut Session, &mut Shared) -> Result<T>,
-    ) -> Result<T> {
-        let key = self.endpoints[endpoint];
-        let connection = &mut self.connections[key];
-        if !connection.session.admits() {
-            return Err(Error::NoResource);
-        }
-        let outcome = operation(&mut connection.session, &mut self.shared);
-        connection.operations += 1;
-        let is_full = connection.session.has_full_write();
-        if !connection.is_due || is_full {
-            let is_lone = !connection.is_due && !self.is_deferring && !self.continues_burst(key);
-            self.make_due(key);
-            if is_lone || is_full {
-                self.transmit(key);
-            }
-        }
-        outcome
-    }
-
-    fn continues_burst(&mut self, key: usize) -> bool {
-        let burst = self.burst.take_if(|(bursting, _)| *bursting == key);
-        burst.is_some_and(|(_, written)| written.elapsed() < BURST_GAP)
-    }
-
-    #[inline]
-    pub(super) fn make_due(&mut self, key: usize) {
-        if !std::mem::replace(&mut self.connections[key].is_due, true) {
-            self.due.push(key);
-        }
-    }
-
-    #[inline]
-    pub(super) fn transmit_due(&mut self) {
-        while let Some(key) = self.due.pop() {
-            self.transmit(key);
-            let connection = &mut self.connections[key];
-            connection.is_due = false;
-            if std::mem::take(&mut connection.operations) >= BURST {
-                self.burst = Some((key, Instant::now()));
-            }
-        }
-    }
-
-    /// Writes a connection's output, unless its socket is known to be full.
+    /// Sends a connection's output, unless its socket is known to be full.
     #[inline]
     pub(super) fn transmit(&mut self, key: usize) {
         if !self.connections[key].is_blocked {
-            self.write(key);
+            self.write_and_push(key);
         }
+        if self.connections[key].needs_review() {
+            self.review(key);
+        }
+    }
+
+    /// Like [`write`](Self::write), and the kernel holds nothing back.
+    #[inline]
+    fn write_and_push(&mut self, key: usize) -> bool {
+        let is_gone = self.connections[key].session.has_output() && self.write(key);
+        let connection = &mut self.connections[key];
+        if let (true, Some(socket)) = (is_gone || connection.is_blocked, &connection.socket) {
+            connection.nagle.turn_off(socket);
+        }
+        is_gone
     }
 
     /// Tells whether the output is all gone.
     pub(super) fn write(&mut self, key: usize) -> bool {
         let connection = &mut self.connections[key];
-        let (Some(socket), None) = (&connection.socket, connection.broken) else {
+        if connection.broken.is_some() {
+            return false;
+        }
+        let mut outcome = connection.write(&mut self.shared, &self.domain.settings);
+        let Some(socket) = &connection.socket else {
             return false;
         };
-        if connection.session.has_output() {
-            self.counters.writes += 1;
-            connection.written += connection.session.output_len() + WRITE_COST;
-            self.poll_policy.note_traffic();
-            self.needs_sweep = true;
-            connection.ack_timer.note_write();
-        }
-        let mut outcome = connection.session.transmit(socket, &mut self.shared);
+        self.counters.writes += 1;
+        self.poll_policy.note_traffic();
+        self.needs_sweep = true;
         let is_blocked = connection.session.has_output();
         let was_blocked = std::mem::replace(&mut connection.is_blocked, is_blocked);
         if is_blocked != was_blocked && self.poll_policy.hot != Some(key) {
@@ -134,13 +55,45 @@ impl Driver {
         !is_blocked
     }
 
+    /// Looks after what waits for room on a connection.
+    pub(super) fn review(&mut self, key: usize) {
+        let connection = &mut self.connections[key];
+        let had_output = connection.session.has_output();
+        if connection.review(&mut self.shared) {
+            self.agenda.cramped.insert(key);
+            self.needs_sweep = true;
+        }
+        if !had_output {
+            self.write_and_push(key);
+        }
+    }
+
+    /// Sends the acknowledgements that the kernel is delaying. A peer's kernel may be holding the
+    /// end of a stream until then.
+    pub(super) fn acknowledge(&mut self) {
+        while let Some(key) = self.agenda.unacknowledged.pop() {
+            let connection = &mut self.connections[key];
+            if let (true, Some(socket)) = (connection.owes_ack, &connection.socket) {
+                socket.acknowledge();
+            }
+        }
+    }
+
     #[inline(never)]
     pub(super) fn poll_sockets(&mut self, inbox: &mut Inbox) -> usize {
         let sockets = self.connections.len() + self.handshakes.len();
+        if !self.agenda.streaming.is_empty() {
+            self.end_streams(false);
+        }
         self.polls += 1;
+        if let Some(key) = self.agenda.cramped.pop() {
+            self.review(key);
+        }
         let mut work = 0;
-        for _ in 0..self.backlog.len() {
-            if let Some(key) = self.backlog.pop_front_if(|_| inbox.room() > 0) {
+        for _ in 0..self.agenda.backlog.len() {
+            if inbox.room() > 0
+                && let Some(key) = self.agenda.backlog.pop()
+            {
                 work += self.read(key, inbox);
             }
         }
@@ -153,6 +106,8 @@ impl Driver {
         }
         if work > 0 {
             self.poll_policy.note_traffic();
+        } else if self.poll_policy.note_empty_poll() {
+            self.acknowledge();
         }
         work
     }
@@ -175,10 +130,16 @@ impl Driver {
         let Some(connection) = self.connections.get(key) else {
             return 0;
         };
-        // A connection with a backlog is read from `self.backlog`, in its turn.
+        // A connection with a backlog is read from that list, in its turn.
         let readable = readable && !connection.session.has_backlog();
-        let mut work = usize::from(writable && self.write(key));
-        if readable {
+        let mut work = usize::from(writable && self.write_and_push(key));
+        let connection = &self.connections[key];
+        if writable && connection.needs_review() || connection.awaits_pause() {
+            self.review(key);
+        }
+        if self.connections[key].skips_read() {
+            work += 1;
+        } else if readable {
             work += self.read(key, inbox);
         }
         work
@@ -200,10 +161,15 @@ impl Driver {
             Ok(false) => return 0,
             Ok(true) => {
                 if connection.session.has_backlog() {
-                    self.backlog.push_back(key);
+                    self.agenda.backlog.insert(key);
                 }
                 if connection.session.has_output() {
-                    self.make_due(key);
+                    self.agenda.due.insert(key);
+                }
+                connection.owes_ack = true;
+                self.agenda.unacknowledged.insert(key);
+                if connection.needs_review() {
+                    self.review(key);
                 }
                 let hot = self.poll_policy.note_read(key);
                 if hot != self.poll_policy.hot {

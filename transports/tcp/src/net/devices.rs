@@ -5,7 +5,7 @@ use std::{
     cmp::Reverse,
     ffi::CStr,
     fs, io, iter,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     path::Path,
     ptr,
 };
@@ -20,7 +20,7 @@ pub(super) struct Subnet {
 }
 
 impl Subnet {
-    pub(super) fn contains(self, other: IpAddr) -> bool {
+    fn contains(self, other: IpAddr) -> bool {
         match (self.ip, self.mask, other) {
             (IpAddr::V4(ip), IpAddr::V4(mask), IpAddr::V4(other)) => ip & mask == other & mask,
             (IpAddr::V6(ip), IpAddr::V6(mask), IpAddr::V6(other)) => ip & mask == other & mask,
@@ -33,7 +33,7 @@ impl Subnet {
 pub(crate) struct NetDevice {
     pub(crate) name: String,
     pub(crate) is_loopback: bool,
-    pub(super) index: u32,
+    index: u32,
     /// Never empty. IPv4 comes first, and link-local addresses last.
     pub(super) subnets: Vec<Subnet>,
     has_carrier: bool,
@@ -57,6 +57,28 @@ impl NetDevice {
             is_hardware: sysfs.join("device").exists() || sysfs.join("bonding").exists(),
             megabits: speed.trim().parse().ok().filter(|&speed| speed > 0),
         }
+    }
+
+    pub(super) fn owns(&self, ip: IpAddr) -> bool {
+        self.subnets.iter().any(|subnet| subnet.ip == ip)
+    }
+
+    /// Whether `ip` is on its link.
+    pub(super) fn neighbours(&self, ip: IpAddr) -> bool {
+        self.subnets.iter().any(|subnet| subnet.contains(ip))
+    }
+
+    /// Its name without the label that an alias such as `eth0:1` has.
+    pub(super) fn link_name(&self) -> &str {
+        self.name.split(':').next().unwrap_or_default()
+    }
+
+    /// `address` with this device as its zone, if it needs one.
+    pub(super) fn scoped(&self, mut address: SocketAddr) -> SocketAddr {
+        if let (true, SocketAddr::V6(address)) = (is_link_local(address.ip()), &mut address) {
+            address.set_scope_id(self.index);
+        }
+        address
     }
 
     /// In bytes per second. A device that states no speed is taken for gigabit Ethernet.

@@ -1,14 +1,17 @@
 //! This host's place in the network: what to tell peers, and how to reach them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    net::{IpAddr, SocketAddr},
+};
 
-use rustix::net::{SocketFlags, SocketType, connect, socket_with};
-use ucrux_config::Auto;
-use ucrux_ucs::sys::{boot_id, namespace_id};
+use rustix::net::{SocketFlags, SocketType, connect, getsockname, socket_with};
+use ucrux_config::AllowList;
+use ucrux_ucs::sys::{boot_id, namespace_id, resolve_host};
 use ucrux_uct::{Error, SetupError};
 
 use super::{
-    devices::{NetDevice, Subnet, devices, is_link_local},
+    devices::{NetDevice, devices, is_link_local},
     socket::family_of,
 };
 use crate::{
@@ -18,109 +21,209 @@ use crate::{
 
 /// The network interfaces as they were when a memory domain was opened on one of them.
 pub(crate) struct Network {
-    /// The chosen one comes first.
-    devices: Vec<NetDevice>,
+    /// Those that it may use. The chosen one comes first.
+    usable: Vec<NetDevice>,
+    others: Vec<NetDevice>,
+    /// Whether `NET_DEVICES` leaves any device out.
+    is_confined: bool,
+    /// Port 0 stands for the listening port.
+    advertised: Vec<SocketAddr>,
     pub(crate) stack: u64,
 }
 
+/// A way to a peer.
+#[derive(Clone, Copy)]
+pub(crate) struct Path {
+    pub(crate) candidate: Candidate,
+    /// The usable device that it must take.
+    device: Option<usize>,
+}
+
 impl Network {
-    pub(crate) fn discover(name: &str) -> Result<Self, SetupError> {
+    pub(crate) fn discover(
+        name: &str,
+        listed: &AllowList,
+        settings: &TcpSettings,
+    ) -> Result<Self, SetupError> {
         let mut devices = devices()?;
         devices.sort_by_key(|device| device.name != name);
-        if devices.first().is_none_or(|device| device.name != name) {
+        let Some(chosen) = devices.first().filter(|device| device.name == name) else {
             let message = format!("the network interface {name:?} is down; see `ip address`");
             return Err(SetupError::new(Error::NoDevice, message));
-        }
-        let stack = boot_id().unwrap_or(0) ^ namespace_id("net").unwrap_or(0);
-        Ok(Self { devices, stack })
+        };
+        // Each device that is named gets an interface of its own.
+        let is_alone = chosen.is_loopback || !listed.excludes();
+        let (usable, others) = devices.into_iter().partition(|it| {
+            it.name == name || !is_alone && !it.is_loopback && listed.allows(&it.name)
+        });
+        let hosts = settings
+            .advertise
+            .clone()
+            .value()
+            .into_iter()
+            .flat_map(|it| it.0);
+        let advertised = hosts.map(|(host, port)| resolve_host(&host, port));
+        let advertised = advertised.collect::<Result<_, _>>().map_err(|error| {
+            SetupError::new(error.kind(), format!("{error}; see UCRUX_TCP_ADVERTISE"))
+        })?;
+        Ok(Self {
+            usable,
+            others,
+            is_confined: listed.names().next().is_some(),
+            advertised,
+            stack: host_id() ^ namespace_id("net").unwrap_or(0),
+        })
     }
 
     pub(crate) fn device(&self) -> &NetDevice {
-        &self.devices[0]
+        &self.usable[0]
     }
 
-    /// The addresses to listen on, of which the first that works is enough. An interface on the
-    /// loopback device is not exposed to the network.
-    pub(crate) fn listening_ips(&self) -> Vec<IpAddr> {
-        match self.device() {
-            device if device.is_loopback => vec![device.subnets[0].ip],
-            _ => vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()],
+    /// The addresses to listen on, each with the device that its callers must come through; or
+    /// `None` for all. An interface on the loopback device is not exposed to the network.
+    pub(super) fn listening_places(&self) -> Option<Vec<(SocketAddr, Option<&str>)>> {
+        if self.device().is_loopback {
+            return Some(vec![((self.device().subnets[0].ip, 0).into(), None)]);
         }
+        let places = self
+            .addresses()
+            .map(|(device, ip)| (device.scoped((ip, 0).into()), Some(device.link_name())));
+        self.is_confined.then(|| places.collect())
     }
 
-    /// Where peers should look for an interface that listens at `bound`.
-    pub(crate) fn candidates(&self, bound: SocketAddr, settings: &TcpSettings) -> Vec<Candidate> {
+    /// The addresses at which peers may call, best first.
+    fn addresses(&self) -> impl Iterator<Item = (&NetDevice, IpAddr)> {
+        let all =
+            (self.usable.iter()).flat_map(|it| it.subnets.iter().map(move |net| (it, net.ip)));
+        let useful = all.filter(|&(it, ip)| it.name == self.device().name || !is_link_local(ip));
+        useful.take(if self.device().is_loopback {
+            1
+        } else {
+            MAX_CANDIDATES
+        })
+    }
+
+    /// Where peers should look for an interface that listens on `port`.
+    pub(crate) fn candidates(&self, port: u16) -> Vec<Candidate> {
         let candidate = |mut socket: SocketAddr, is_detour| {
             if socket.port() == 0 {
-                socket.set_port(bound.port());
+                socket.set_port(port);
             }
             Candidate { socket, is_detour }
         };
-        if let Auto::Value(advertised) = &settings.advertise {
-            return (advertised.0.iter().map(|&it| candidate(it, false))).collect();
+        if !self.advertised.is_empty() {
+            return self
+                .advertised
+                .iter()
+                .map(|&it| candidate(it, false))
+                .collect();
         }
-        if self.device().is_loopback {
-            return vec![candidate(bound, false)];
-        }
-        let own = self.device().subnets.iter().map(|it| (it.ip, false));
-        let others = self.devices[1..].iter().filter(|it| !it.is_loopback);
-        let others = others.flat_map(|it| &it.subnets).map(|it| (it.ip, true));
-        (own.chain(others.filter(|&(ip, _)| !is_link_local(ip))))
-            .map(|(ip, is_detour)| candidate(SocketAddr::new(ip, 0), is_detour))
-            .take(MAX_CANDIDATES)
+        (self.addresses())
+            .map(|(device, ip)| candidate((ip, 0).into(), device.name != self.device().name))
             .collect()
     }
 
-    /// The peer's candidates that this host has a route to, most promising first. It sends nothing.
-    pub(crate) fn routes_to(&self, peer: &IfaceAddress) -> Result<Vec<Candidate>, SetupError> {
+    /// Whether a connection with the local address `ip` keeps to the devices that are allowed.
+    pub(crate) fn allows(&self, ip: IpAddr) -> bool {
+        let ip = ip.to_canonical();
+        !self.is_confined || ip.is_loopback() || self.usable.iter().any(|it| it.owns(ip))
+    }
+
+    /// Whether `ip` is an address of this host.
+    pub(crate) fn owns(&self, ip: IpAddr) -> bool {
+        self.usable.iter().chain(&self.others).any(|it| it.owns(ip))
+    }
+
+    /// The device to bind a socket on `path` to.
+    pub(crate) fn device_of(&self, path: Path) -> Option<&str> {
+        path.device.map(|index| self.usable[index].link_name())
+    }
+
+    /// The ways to the peer's candidates, most promising first. It sends nothing.
+    pub(crate) fn paths_to(&self, peer: &IfaceAddress) -> Result<Vec<Path>, SetupError> {
         let is_local = peer.stack == self.stack;
         if self.device().is_loopback && !is_local {
             let message = "the peer is on another host or in another network namespace, which the \
                            loopback device does not reach; use another device on both sides";
             return Err(SetupError::new(Error::Unreachable, message));
         }
-        let mut routes = Vec::new();
-        for mut candidate in peer.candidates.iter().copied() {
-            let ip = candidate.socket.ip();
-            if let SocketAddr::V6(socket) = &mut candidate.socket
-                && is_link_local(ip)
-            {
-                socket.set_scope_id(self.device().index);
-            }
-            let is_usable = match ip.is_loopback() {
-                true => is_local,
-                false => has_route(candidate.socket)?,
-            };
-            routes.extend(is_usable.then_some(candidate));
+        let mut paths = Vec::new();
+        for &candidate in &peer.candidates {
+            paths.extend(self.path_to(candidate, is_local)?);
         }
-        if routes.is_empty() {
+        if paths.is_empty() {
             let places: Vec<_> = peer.candidates.iter().map(|it| it.socket).collect();
+            let limit = if self.is_confined {
+                " through NET_DEVICES"
+            } else {
+                ""
+            };
             let message = format!(
-                "no route leads to the peer at {places:?}; open it on another device, or set its \
-                 UCRUX_TCP_ADVERTISE to an address that this host can reach"
+                "no route leads to the peer at {places:?}{limit}; open it on another device, or \
+                 set its UCRUX_TCP_ADVERTISE to an address that this host can reach"
             );
             return Err(SetupError::new(Error::Unreachable, message));
         }
-        routes.sort_by_key(|route| {
-            let ip = route.socket.ip();
+        paths.sort_by_key(|Path { candidate, .. }| {
+            let (ip, mut all) = (
+                candidate.socket.ip(),
+                self.usable.iter().chain(&self.others),
+            );
             // Hosts often have an address in common, such as that of a container bridge.
-            let leads_home = !is_local && self.subnets().any(|subnet| subnet.ip == ip);
-            let on_link = !is_link_local(ip) && self.subnets().any(|subnet| subnet.contains(ip));
-            (leads_home, route.is_detour, !on_link)
+            let leads_home = !is_local && self.owns(ip);
+            let on_link = !is_link_local(ip) && all.any(|device| device.neighbours(ip));
+            (leads_home, candidate.is_detour, !on_link)
         });
-        Ok(routes)
+        Ok(paths)
     }
 
-    fn subnets(&self) -> impl Iterator<Item = &Subnet> {
-        self.devices.iter().flat_map(|device| &device.subnets)
+    fn path_to(
+        &self,
+        mut candidate: Candidate,
+        is_local: bool,
+    ) -> Result<Option<Path>, SetupError> {
+        candidate.socket = self.device().scoped(candidate.socket);
+        let (ip, path) = (candidate.socket.ip(), |device| Path { candidate, device });
+        if ip.is_loopback() {
+            return Ok(is_local.then(|| path(None)));
+        }
+        let Some(source) = source_for(candidate.socket)? else {
+            return Ok(None);
+        };
+        if is_local || !self.is_confined {
+            return Ok(Some(path(None)));
+        }
+        let device = match self.usable.iter().position(|it| it.neighbours(ip)) {
+            None if self.others.iter().any(|it| it.neighbours(ip)) => return Ok(None),
+            None => self
+                .usable
+                .iter()
+                .position(|it| it.owns(source))
+                .unwrap_or(0),
+            Some(on_link) => on_link,
+        };
+        Ok(Some(path(Some(device))))
     }
 }
 
-/// Connecting a datagram socket only looks the route up.
-fn has_route(to: SocketAddr) -> Result<bool, SetupError> {
+/// Where the kernel does not tell its boot, the host's name stands in.
+fn host_id() -> u64 {
+    boot_id().unwrap_or_else(|_| {
+        let mut hasher = DefaultHasher::new();
+        rustix::system::uname().nodename().hash(&mut hasher);
+        hasher.finish()
+    })
+}
+
+/// The local address of the route to `to`, if there is one. Connecting a datagram socket only looks
+/// the route up.
+fn source_for(to: SocketAddr) -> Result<Option<IpAddr>, SetupError> {
     match socket_with(family_of(to), SocketType::DGRAM, SocketFlags::CLOEXEC, None) {
-        Ok(probe) => Ok(connect(probe, &to).is_ok()),
-        Err(rustix::io::Errno::AFNOSUPPORT) => Ok(false),
+        Ok(probe) => {
+            let source = connect(&probe, &to).and_then(|()| getsockname(&probe));
+            Ok(source.and_then(SocketAddr::try_from).ok().map(|it| it.ip()))
+        }
+        Err(rustix::io::Errno::AFNOSUPPORT) => Ok(None),
         Err(error) => Err(SetupError::os("look up a route", error)),
     }
 }

@@ -10,14 +10,14 @@ use std::{
 };
 
 use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    io::Errno,
+    io::{Errno, fcntl_dupfd_cloexec},
     net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt},
 };
 use smallvec::SmallVec;
+use ucrux_ucs::sys::Descriptor;
 use ucrux_uct::{Error, Result, Span};
 
-use super::descriptor::Descriptor;
+use super::Status;
 use crate::{session::Stream, settings::TcpSettings};
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -27,22 +27,10 @@ const TCP_RTO_MAX_MS: c_int = 44;
 const LONGEST_RTO: Duration = Duration::from_secs(120);
 /// The largest value that an option takes.
 const MAX_OPTION: usize = c_int::MAX as usize;
-const SIOCOUTQNSD: u32 = 0x894b;
 
 /// The kernel takes no more while this much waits for the peer's window. That leaves room in its
 /// buffer for what is still queued here when the interface closes.
 const UNSENT_LIMIT: usize = 128 << 10;
-
-/// What the kernel knows of the peer's kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Health {
-    /// It has acknowledged all that was written.
-    Settled,
-    /// It has no room for more, and answered the last probe.
-    Full,
-    /// It owes an answer, and was last heard this long ago.
-    Awaited(Duration),
-}
 
 pub(crate) struct Socket(pub(super) Descriptor);
 
@@ -54,42 +42,74 @@ pub(super) fn family_of(address: SocketAddr) -> AddressFamily {
 }
 
 impl Socket {
-    pub(super) fn new(address: SocketAddr, settings: &TcpSettings) -> Result<Self, Errno> {
+    /// With a `device`, it sends and receives only through that one.
+    pub(super) fn new(
+        address: SocketAddr,
+        device: Option<&str>,
+        settings: &TcpSettings,
+    ) -> Result<Self, Errno> {
         let open = || net::socket_with(family_of(address), SocketType::STREAM, FLAGS, None);
         let socket = Self(Descriptor::open(open)?);
-        sockopt::set_tcp_nodelay(&socket, settings.nodelay)?;
-        // The kernel caps both sizes, and the socket also works without them.
-        if let Some(size) = settings.sndbuf.value() {
-            let _ = sockopt::set_socket_send_buffer_size(&socket, size.0.min(MAX_OPTION));
+        if let Some(device) = device {
+            // Before Linux 5.7 this takes privilege, and the routing table decides without it.
+            socket.set_option(libc::SOL_SOCKET, libc::SO_BINDTODEVICE, device.as_bytes());
         }
+        socket.configure(settings)
+    }
+
+    /// A copy of a connected socket that does not block.
+    pub(crate) fn adopt(socket: BorrowedFd<'_>, settings: &TcpSettings) -> Result<Self, Errno> {
+        let socket = Self(Descriptor::open(|| fcntl_dupfd_cloexec(socket, 0))?);
+        socket.set_user_timeout(settings.peer_timeout);
+        socket.configure(settings)
+    }
+
+    fn configure(self, settings: &TcpSettings) -> Result<Self, Errno> {
+        sockopt::set_tcp_nodelay(&self, settings.nodelay)?;
+        self.limit_output(settings);
         if let Some(size) = settings.rcvbuf.value() {
-            let _ = sockopt::set_socket_recv_buffer_size(&socket, size.0.min(MAX_OPTION));
+            // The kernel caps the size, and the socket also works without it.
+            let _ = sockopt::set_socket_recv_buffer_size(&self, size.0.min(MAX_OPTION));
         }
-        socket.set_tcp_option(libc::TCP_NOTSENT_LOWAT, UNSENT_LIMIT);
+        self.set_longest_pause(settings.peer_timeout / 10);
 
         // The kernel watches an idle connection by itself. It counts in seconds, and runs late.
         let seconds = settings.peer_timeout.as_secs() * 7 / 8;
-        let idle = seconds / 2;
-        let interval = (idle / 4).max(1);
-        sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, Duration::from_secs(idle))?;
-        sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(interval))?;
-        sockopt::set_tcp_keepcnt(&socket, ((seconds - idle) / interval) as u32)?;
-        Ok(socket)
+        let (idle, interval) = ((seconds / 7).max(1), (seconds / 14).max(1));
+        sockopt::set_socket_keepalive(&self, true)?;
+        sockopt::set_tcp_keepidle(&self, Duration::from_secs(idle))?;
+        sockopt::set_tcp_keepintvl(&self, Duration::from_secs(interval))?;
+        sockopt::set_tcp_keepcnt(&self, ((seconds - idle) / interval) as u32)?;
+        Ok(self)
     }
 
-    /// Starts to connect. The socket fails if the peer's kernel is silent for `timeout`.
+    fn limit_output(&self, settings: &TcpSettings) {
+        if let Some(size) = settings.sndbuf.value() {
+            let _ = sockopt::set_socket_send_buffer_size(self, size.0.min(MAX_OPTION));
+        }
+        self.set_tcp_option(libc::TCP_NOTSENT_LOWAT, UNSENT_LIMIT);
+    }
+
+    /// Starts to connect.
     pub(crate) fn dial(
         to: SocketAddr,
-        timeout: Duration,
+        device: Option<&str>,
         settings: &TcpSettings,
     ) -> Result<Self, Errno> {
-        let socket = Self::new(to, settings)?;
-        socket.set_user_timeout(timeout);
+        let socket = Self::new(to, device, settings)?;
+        socket.set_user_timeout(settings.peer_timeout * 7 / 8);
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
             Err(error) => Err(error),
         }
+    }
+
+    pub(crate) fn status(&self) -> Status<'_> {
+        Status(self.as_fd())
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        net::getsockname(self).ok()?.try_into().ok()
     }
 
     /// This suits only a handshake: later the kernel would apply it to a paused peer too.
@@ -97,28 +117,54 @@ impl Socket {
         let _ = sockopt::set_tcp_user_timeout(self, timeout.as_millis() as u32);
     }
 
-    /// Prepares for traffic, and tells whether the peer is on this host's own stack.
-    pub(crate) fn configure_established(&self, settings: &TcpSettings) -> bool {
+    pub(crate) fn prepare_for_traffic(&self) {
         self.set_user_timeout(Duration::ZERO);
-        self.set_longest_pause(settings.peer_timeout / 5);
-        let ip = |address| SocketAddr::try_from(address).ok().map(|it| it.ip());
-        let near = net::getsockname(self).ok().and_then(ip);
-        let far = net::getpeername(self).ok().flatten().and_then(ip);
-        let is_local = near.is_some() && near == far;
-        if is_local {
+        if self.status().is_local() {
             // There is no network to congest, and the default algorithm may pace its sends.
             let _ = sockopt::set_tcp_congestion(self, "reno");
         }
-        is_local
     }
 
-    /// Lets the kernel take as much as it may, and go on delivering it for long after the close.
+    /// Lifts the limits on the kernel's buffer for `write`, which tells whether it is satisfied.
+    #[cold]
+    pub(crate) fn overfill(
+        &self,
+        settings: &TcpSettings,
+        mut write: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        self.set_tcp_option(libc::TCP_NOTSENT_LOWAT, MAX_OPTION);
+        let mut written = write();
+        if written == Ok(false) {
+            // This comes second because the kernel stops tuning a size that was set.
+            let _ = sockopt::set_socket_send_buffer_size(self, MAX_OPTION);
+            written = write();
+        }
+        self.limit_output(settings);
+        written.map(drop)
+    }
+
+    /// Turning it off sends what the algorithm holds.
+    pub(crate) fn set_nagle(&self, is_on: bool) {
+        let _ = sockopt::set_tcp_nodelay(self, !is_on);
+    }
+
+    /// Sends the acknowledgement that the kernel is delaying, if there is one.
+    pub(crate) fn acknowledge(&self) {
+        let _ = sockopt::set_tcp_quickack(self, true);
+    }
+
+    /// Lets the kernel take as much as it may, and hold none of it back.
     pub(crate) fn prepare_to_close(&self, has_more: bool) {
-        self.set_longest_pause(LONGEST_RTO);
+        self.set_nagle(false);
         if has_more {
             self.set_tcp_option(libc::TCP_NOTSENT_LOWAT, MAX_OPTION);
             let _ = sockopt::set_socket_send_buffer_size(self, MAX_OPTION);
         }
+    }
+
+    /// Lets the kernel go on delivering for long after the close.
+    pub(crate) fn leave_to_kernel(&self) {
+        self.set_longest_pause(LONGEST_RTO);
     }
 
     fn set_longest_pause(&self, pause: Duration) {
@@ -126,13 +172,16 @@ impl Socket {
         self.set_tcp_option(TCP_RTO_MAX_MS, millis as usize);
     }
 
-    /// Sets an option for which rustix has no function. The socket also works without it.
     fn set_tcp_option(&self, option: c_int, value: usize) {
         let value = value.min(MAX_OPTION) as c_int;
-        let (socket, level) = (self.as_fd().as_raw_fd(), libc::IPPROTO_TCP);
-        let (pointer, len) = ((&raw const value).cast(), size_of::<c_int>() as _);
+        self.set_option(libc::IPPROTO_TCP, option, &value.to_ne_bytes());
+    }
+
+    /// Sets an option for which rustix has no function. The socket also works without it.
+    fn set_option(&self, level: c_int, option: c_int, value: &[u8]) {
+        let (socket, pointer) = (self.as_fd().as_raw_fd(), value.as_ptr().cast());
         // SAFETY: the pointer and the length are those of `value`.
-        unsafe { libc::setsockopt(socket, level, option, pointer, len) };
+        unsafe { libc::setsockopt(socket, level, option, pointer, value.len() as _) };
     }
 
     /// Ends both directions. What has arrived can still be read.
@@ -145,52 +194,17 @@ impl Socket {
         let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
     }
 
-    /// Whether a good part of its buffer is free, or a write would fail at once.
-    pub(crate) fn is_writable(&self) -> bool {
-        let (mut socket, now) = ([PollFd::new(self, PollFlags::OUT)], Timespec::default());
-        poll(&mut socket, Some(&now)) == Ok(1)
-    }
-
     /// Whether a byte waits to be read.
     pub(crate) fn has_input(&self) -> Result<bool> {
         let peeked = net::recv(self, &mut [0], RecvFlags::PEEK);
         Ok(received(peeked.map(|(len, _)| len))? > 0)
     }
 
-    /// How many written bytes the peer's kernel has not acknowledged.
-    pub(crate) fn unacknowledged(&self) -> usize {
-        self.queue_len(libc::TIOCOUTQ as _)
-    }
-
-    /// How many written bytes have not left.
-    pub(crate) fn unsent(&self) -> usize {
-        self.queue_len(SIOCOUTQNSD)
-    }
-
-    fn queue_len(&self, request: u32) -> usize {
-        let mut len: c_int = 0;
-        // SAFETY: both requests store one `int`.
-        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), request as _, &raw mut len) };
-        len as usize
-    }
-
-    pub(crate) fn health(&self) -> Health {
-        if self.unacknowledged() == 0 {
-            return Health::Settled;
-        }
-        // SAFETY: the struct is all integers, and the kernel writes no more than `len` bytes of it.
-        let info = unsafe {
-            let mut info: libc::tcp_info = mem::zeroed();
-            let (pointer, mut len) = ((&raw mut info).cast(), size_of_val(&info) as _);
-            let socket = self.as_fd().as_raw_fd();
-            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, pointer, &mut len);
-            info
-        };
-        if info.tcpi_unacked == 0 && info.tcpi_probes == 0 {
-            return Health::Full;
-        }
-        let silence = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-        Health::Awaited(Duration::from_millis(silence.into()))
+    /// Drops a good deal of what has arrived.
+    pub(crate) fn discard_input(&self) -> Result<()> {
+        let room = &mut [0; 8 << 10];
+        let mut reads = (0..512).map(|_| self.read(room));
+        (reads.find(|it| !matches!(it, Ok(1..)))).map_or(Ok(()), |it| it.map(drop))
     }
 
     /// Gives `call` a message of `spans`. They cannot be slices, since others may touch them.

@@ -8,7 +8,7 @@ use ucrux_uct::{
 };
 
 use super::{MAX_OPEN_FLUSHES, Session, Shared};
-use crate::wire::frame::Frame;
+use crate::wire::frame::{Frame, MAX_CONTROL};
 
 struct Waiter {
     /// The flush completes when the peer has acknowledged this many operations.
@@ -29,10 +29,16 @@ pub(super) struct Flushes {
     /// How many of the operations the peer has acknowledged.
     settled: u64,
     open_flushes: usize,
+    /// The position in the output of the last flush frame, if it was first there.
+    asked_at: Option<u64>,
     waiters: VecDeque<Waiter>,
 }
 
 impl Flushes {
+    pub(super) fn sent(&self) -> u64 {
+        self.sent
+    }
+
     #[inline]
     pub(super) fn count_message(&mut self) {
         self.sent += 1;
@@ -42,18 +48,6 @@ impl Flushes {
     pub(super) fn count_access(&mut self) {
         self.sent += 1;
         self.last_access = self.sent;
-    }
-
-    /// The peer says that it has taken in `count` operations.
-    pub(super) fn settle(&mut self, count: u64, shared: &Shared) -> Result<()> {
-        if count > self.sent {
-            return Err(Error::Protocol);
-        }
-        self.settled = self.settled.max(count);
-        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.count <= count) {
-            shared.complete(waiter.operation, Ok(()));
-        }
-        Ok(())
     }
 
     /// Fails the flushes of one endpoint, or of all.
@@ -72,6 +66,20 @@ impl Flushes {
 }
 
 impl Session {
+    /// The peer says that it has taken in `count` operations.
+    pub(super) fn settle(&mut self, count: u64, shared: &Shared) -> Result<()> {
+        let flushes = &mut self.flushes;
+        if count > flushes.sent {
+            return Err(Error::Protocol);
+        }
+        self.output.complete_up_to(0, count, shared);
+        flushes.settled = flushes.settled.max(count);
+        while let Some(waiter) = (flushes.waiters).pop_front_if(|waiter| waiter.count <= count) {
+            shared.complete(waiter.operation, Ok(()));
+        }
+        Ok(())
+    }
+
     /// Ready if everything sent is settled. Otherwise it asks the peer, for `waiter` if given.
     pub(crate) fn flush(
         &mut self,
@@ -95,18 +103,37 @@ impl Session {
     }
 
     fn request_ack_if_wanted(&mut self, shared: &mut Shared) {
-        let flushes = &mut self.flushes;
+        let flushes = &self.flushes;
         if flushes.wanted > flushes.asked && flushes.open_flushes < MAX_OPEN_FLUSHES {
-            flushes.asked = flushes.sent;
-            flushes.open_flushes += 1;
-            self.output.push(&mut shared.buffers, Frame::Flush);
+            self.request_ack(shared);
         }
+    }
+
+    fn request_ack(&mut self, shared: &mut Shared) {
+        let flushes = &mut self.flushes;
+        flushes.asked = flushes.sent;
+        flushes.asked_at = self.output.is_empty().then(|| self.output.written());
+        flushes.open_flushes += 1;
+        self.output.push(&mut shared.buffers, Frame::Flush);
+    }
+
+    /// Sees that the peer will send something once it has read what is written.
+    pub(crate) fn ask_for_ack(&mut self, shared: &mut Shared) {
+        if self.flushes.open_flushes == 0 {
+            self.request_ack(shared);
+        }
+    }
+
+    /// Whether the peer has said that it has read everything but a few control frames.
+    pub(crate) fn is_drained(&self) -> bool {
+        let is_recent = |asked_at| self.output.written() - asked_at <= MAX_CONTROL as u64;
+        self.flushes.open_flushes == 0 && self.flushes.asked_at.is_some_and(is_recent)
     }
 
     pub(super) fn on_ack(&mut self, count: u64, shared: &mut Shared) -> Result<()> {
         let flushes = &mut self.flushes;
         flushes.open_flushes = flushes.open_flushes.checked_sub(1).ok_or(Error::Protocol)?;
-        flushes.settle(count, shared)?;
+        self.settle(count, shared)?;
         self.request_ack_if_wanted(shared);
         Ok(())
     }
@@ -121,6 +148,6 @@ impl Session {
     /// The peer's kernel has all that was written. Call it only if
     /// [`awaits_only_delivery`](Self::awaits_only_delivery).
     pub(crate) fn on_delivered(&mut self, shared: &Shared) {
-        let _ = self.flushes.settle(self.flushes.sent, shared);
+        let _ = self.settle(self.flushes.sent, shared);
     }
 }

@@ -68,7 +68,7 @@ pub(super) struct Input {
     start: usize,
     end: usize,
     payload: Option<Payload>,
-    /// Parsing stopped because the mailbox was full.
+    /// Parsing stopped until the handlers have run.
     has_backlog: bool,
 }
 
@@ -98,7 +98,7 @@ impl Session {
         mailbox: &mut impl Mailbox,
         shared: &mut Shared,
     ) -> Result<bool> {
-        let mut buffer = (self.input.buffer.take()).unwrap_or_else(|| shared.buffers.take());
+        let mut buffer = (self.input.buffer.take()).map_or_else(|| shared.buffers.take(), Ok)?;
         let room = mailbox.room();
         let outcome = self.take_in(&mut buffer, stream, mailbox, shared);
         if self.input.start < self.input.end {
@@ -125,7 +125,6 @@ impl Session {
                 return Ok(round > 0);
             }
             self.parse(&buffer[..self.input.end], mailbox, shared)?;
-            self.wake_if_room(shared);
             // Another read would overwrite the messages that were lent.
             if self.input.payload.is_none() || mailbox.room() < room {
                 break;
@@ -233,6 +232,7 @@ impl Session {
             rest = &rest[self.land(payload, rest, shared)?..];
         }
         self.input.has_backlog = false;
+        let room = mailbox.room();
         while let Some((frame, len)) = Frame::decode(rest)? {
             let after = &rest[len..];
             rest = match frame {
@@ -245,6 +245,11 @@ impl Session {
                     unsafe { mailbox.push(id, bytes) };
                     self.target.taken += 1;
                     after
+                }
+                // A handler must not see an access that was sent after its message.
+                Frame::Put(_) | Frame::Get(_) | Frame::Atomic { .. } if mailbox.room() < room => {
+                    self.input.has_backlog = true;
+                    break;
                 }
                 // A short put lands at once, so that nobody sees half of a flag or a counter.
                 Frame::Put(place) if place.size <= COPY_BELOW && place.size > after.len() => break,
@@ -284,9 +289,10 @@ impl Session {
             Frame::Flush => self.reply(Frame::Ack(self.target.taken), shared)?,
             Frame::Ack(count) => self.on_ack(count, shared)?,
             Frame::Bye(count) => {
-                self.flushes.settle(count, shared)?;
+                self.settle(count, shared)?;
                 return Err(Error::PeerClosed);
             }
+            Frame::Pause => self.fence(),
             Frame::Ping | Frame::Message(..) => {}
         }
         Ok(0)

@@ -34,12 +34,14 @@ use crate::{
 const GATHER: usize = 32 << 10;
 /// The longest message or put that is copied.
 pub(crate) const MAX_COPIED: usize = 16 << 10;
+/// The most that an operation adds to the output if it is over when its call returns.
+pub(crate) const MAX_COPIED_FRAME: usize = PUT_LEN + MAX_COPIED + COPY_BELOW;
 /// The most pieces in a zero-copy operation.
 pub(crate) const MAX_PIECES: usize = 64;
 /// Operations are refused while this much of zero-copy operations is unwritten.
 const MAX_OWN_PAYLOAD: usize = 4 << 20;
 /// Payloads up to this size are cheaper to copy than to send from where they are.
-const COPY_BELOW: usize = 2 << 10;
+pub(crate) const COPY_BELOW: usize = 2 << 10;
 /// The most gets and fetching atomics that may await their answers.
 const MAX_READS: usize = 128;
 /// The most flush frames that may await their acknowledgement.
@@ -51,7 +53,7 @@ const MAX_REFUSALS: usize = 1 << 16;
 const REPLY_LIMIT: usize = CAPACITY - 1024;
 
 const _: () = assert!(
-    GATHER + PUT_LEN + MAX_COPIED + (MAX_READS + MAX_OPEN_FLUSHES + 1) * MAX_CONTROL <= REPLY_LIMIT,
+    GATHER + MAX_COPIED_FRAME + (MAX_READS + MAX_OPEN_FLUSHES + 1) * MAX_CONTROL <= REPLY_LIMIT,
     "replies need room beside a full load of operations"
 );
 
@@ -94,8 +96,6 @@ pub(crate) struct Session {
     target: Target,
     /// By their indices.
     endpoints: BTreeMap<u32, EndpointId>,
-    /// An operation was refused for lack of room, so the endpoints must be told when there is some.
-    starved: bool,
 }
 
 impl Session {
@@ -111,15 +111,14 @@ impl Session {
         self.endpoints.get(&endpoint.index()) == Some(&endpoint)
     }
 
-    /// Completes all of an endpoint's operations now, and forgets it. What it sent still goes out,
-    /// so without a `cause` its sends succeed and only the rest is cancelled.
-    pub(crate) fn detach(&mut self, endpoint: EndpointId, cause: Option<Error>, shared: &Shared) {
+    /// Fails all of an endpoint's unfinished operations now, and forgets it. What it sent still goes
+    /// out.
+    pub(crate) fn detach(&mut self, endpoint: EndpointId, cause: Error, shared: &Shared) {
         if !self.is_attached(endpoint) {
             return;
         }
         self.endpoints.remove(&endpoint.index());
-        (self.output).detach(endpoint, cause.map_or(Ok(()), Err), shared);
-        let cause = cause.unwrap_or(Error::Canceled);
+        self.output.detach(endpoint, cause, shared);
         let reads = self.reads.iter_mut();
         (reads.filter(|read| read.endpoint == endpoint)).for_each(|read| read.fail(cause, shared));
         self.flushes.fail(Some(endpoint), cause, shared);
@@ -128,7 +127,7 @@ impl Session {
     /// The target refused an access, which ends that endpoint alone.
     fn fail_endpoint(&mut self, endpoint: EndpointId, cause: Error, shared: &Shared) {
         if self.is_attached(endpoint) {
-            self.detach(endpoint, Some(cause), shared);
+            self.detach(endpoint, cause, shared);
             shared.host.failed(endpoint, cause);
         }
     }
@@ -147,18 +146,9 @@ impl Session {
         }
     }
 
-    /// Whether an operation would be accepted. After a no, the endpoints hear when that changes.
+    /// Whether the output can hold another operation.
     #[inline]
-    pub(crate) fn admits(&mut self) -> bool {
-        let has_room = self.has_room();
-        if !has_room {
-            self.starved = true;
-        }
-        has_room
-    }
-
-    #[inline]
-    fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.output.buffered() < GATHER
             && self.output.own_payload() < MAX_OWN_PAYLOAD
             && self.reads.len() < MAX_READS
@@ -166,35 +156,42 @@ impl Session {
     }
 
     #[inline]
-    fn wake_if_room(&mut self, shared: &Shared) {
-        if self.starved && self.has_room() {
-            self.starved = false;
-            self.endpoints()
-                .for_each(|endpoint| shared.host.writable(endpoint));
-        }
-    }
-
-    #[inline]
     pub(crate) fn has_output(&self) -> bool {
         !self.output.is_empty()
     }
 
+    /// How many bytes were ever written. Positions in the output count the same way.
     #[inline]
-    pub(crate) fn output_len(&self) -> usize {
-        self.output.buffered() + self.output.own_payload()
+    pub(crate) fn written(&self) -> u64 {
+        self.output.written()
+    }
+
+    /// The position of the output's end, unless it holds a zero-copy payload.
+    #[inline]
+    pub(crate) fn output_end(&self) -> Option<u64> {
+        (self.output.insert_count() == 0).then(|| self.written() + self.output.buffered() as u64)
     }
 
     /// Whether gathering more would gain nothing.
     #[inline]
     pub(crate) fn has_full_write(&self) -> bool {
-        self.output_len() >= GATHER
+        self.output.buffered() + self.output.own_payload() >= GATHER
     }
 
     #[inline]
     pub(crate) fn transmit(&mut self, stream: &impl Stream, shared: &mut Shared) -> Result<()> {
-        self.output.write_to(stream, shared)?;
-        self.wake_if_room(shared);
-        Ok(())
+        self.output.write_to(stream, shared)
+    }
+
+    /// Whether zero-copy operations are written, and not yet sure to arrive.
+    #[inline]
+    pub(crate) fn has_departing(&self) -> bool {
+        self.output.has_departing()
+    }
+
+    /// The output is sure to arrive up to the position `end`.
+    pub(crate) fn complete_up_to(&mut self, end: u64, shared: &Shared) {
+        self.output.complete_up_to(end, 0, shared);
     }
 
     /// Makes sure that there is something to send, for a dead peer's kernel to reject.

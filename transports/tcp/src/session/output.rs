@@ -34,6 +34,8 @@ pub(super) enum Source {
         bytes: Span<'static>,
         endpoint: EndpointId,
         operation: Option<Operation>,
+        /// How many operations the session had sent, with this one.
+        count: u64,
     },
     /// A copy of what was unwritten of a `User` piece when its endpoint closed, or a frame that did
     /// not fit in the buffer.
@@ -67,6 +69,15 @@ impl Insert {
     }
 }
 
+/// A zero-copy operation that is written, and completes once the peer is sure to get it.
+struct Departing {
+    /// The position of its end.
+    end: u64,
+    count: u64,
+    endpoint: EndpointId,
+    operation: Option<Operation>,
+}
+
 #[derive(Default)]
 pub(super) struct Output {
     buffer: Option<Buffer>,
@@ -75,6 +86,11 @@ pub(super) struct Output {
     inserts: VecDeque<Insert>,
     /// The unwritten bytes of this side's zero-copy operations.
     own_payload: usize,
+    /// How many bytes were ever written.
+    written: u64,
+    departing: VecDeque<Departing>,
+    /// There was no memory for a part of the stream, which so cannot go on.
+    is_lost: bool,
 }
 
 impl Output {
@@ -88,13 +104,28 @@ impl Output {
         self.own_payload
     }
 
+    #[inline]
+    pub(super) fn written(&self) -> u64 {
+        self.written
+    }
+
+    #[inline]
+    pub(super) fn has_departing(&self) -> bool {
+        !self.departing.is_empty()
+    }
+
+    pub(super) fn has_regions(&self) -> bool {
+        self.inserts.iter().any(|insert| !insert.is_own())
+    }
+
+    #[inline]
     pub(super) fn insert_count(&self) -> usize {
         self.inserts.len()
     }
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.buffered() == 0 && self.inserts.is_empty()
+        self.buffered() == 0 && self.inserts.is_empty() && !self.is_lost
     }
 
     /// Appends what `fill` writes to `room` bytes, which the caller knows to be free.
@@ -110,7 +141,10 @@ impl Output {
         } else if self.end + room > CAPACITY {
             self.compact();
         }
-        let buffer = self.buffer.get_or_insert_with(|| buffers.take());
+        let buffer = match &mut self.buffer {
+            Some(buffer) => buffer,
+            none => none.insert(buffers.take()?),
+        };
         self.end += fill(&mut buffer[self.end..self.end + room])?;
         Ok(())
     }
@@ -118,17 +152,27 @@ impl Output {
     /// Appends a frame that is not a message.
     #[inline]
     pub(super) fn push(&mut self, buffers: &mut Buffers, frame: Frame<'_>) {
-        let _ = self.append(buffers, MAX_CONTROL, |room| Ok(frame.encode(room)));
+        let appended = self.append(buffers, MAX_CONTROL, |room| Ok(frame.encode(room)));
+        self.is_lost |= appended.is_err();
     }
 
     /// Appends `len` bytes without copying them. There must be some.
-    pub(super) fn insert(&mut self, len: usize, source: Source) {
+    pub(super) fn insert(&mut self, len: usize, source: Source, shared: &Shared) {
         let insert = Insert {
             at: self.end,
             written: 0,
             len,
             source,
         };
+        // Any insert may come to depart, and that must not fail.
+        let departures = self.inserts.len() + 1;
+        if self.inserts.try_reserve(1).is_err() || self.departing.try_reserve(departures).is_err() {
+            self.is_lost = true;
+            if let Source::User { operation, .. } = insert.source {
+                shared.complete(operation, Err(Error::OutOfMemory));
+            }
+            return;
+        }
         self.own_payload += if insert.is_own() { len } else { 0 };
         self.inserts.push_back(insert);
     }
@@ -145,10 +189,14 @@ impl Output {
     /// Writes until all is gone, the stream is full, or others deserve a turn.
     #[inline]
     pub(super) fn write_to(&mut self, stream: &impl Stream, shared: &mut Shared) -> Result<()> {
-        if !self.inserts.is_empty() {
-            self.write_with_inserts(stream, shared)?;
+        if self.is_lost {
+            return Err(Error::OutOfMemory);
+        } else if !self.inserts.is_empty() {
+            self.write_with_inserts(stream)?;
         } else if let Some(buffer) = self.buffer.as_ref().filter(|_| self.buffered() > 0) {
-            self.start += stream.write(&buffer[self.start..self.end])?;
+            let written = stream.write(&buffer[self.start..self.end])?;
+            self.start += written;
+            self.written += written as u64;
         }
         if self.is_empty() {
             self.release(&mut shared.buffers);
@@ -156,14 +204,14 @@ impl Output {
         Ok(())
     }
 
-    fn write_with_inserts(&mut self, stream: &impl Stream, shared: &Shared) -> Result<()> {
+    fn write_with_inserts(&mut self, stream: &impl Stream) -> Result<()> {
         let mut total = 0;
         while !self.is_empty() && total < WRITE_LIMIT {
             let mut parts = Parts::new();
             match self.gather(0, self.start, WRITE_LIMIT, &mut parts, stream) {
                 Ok(written) => {
                     let written = written?;
-                    self.advance(written, shared);
+                    self.advance(written);
                     if written < parts.iter().map(|part| part.len()).sum() {
                         break;
                     }
@@ -230,7 +278,8 @@ impl Output {
         }
     }
 
-    fn advance(&mut self, mut written: usize, shared: &Shared) {
+    fn advance(&mut self, mut written: usize) {
+        self.written += written as u64;
         while let Some(insert) = self.inserts.front_mut() {
             let buffered = written.min(insert.at - self.start);
             let inserted = (written - buffered).min(insert.left());
@@ -241,39 +290,62 @@ impl Output {
             if insert.left() > 0 {
                 return;
             }
-            if let Source::User { operation, .. } = &mut insert.source {
-                shared.complete(operation.take(), Ok(()));
+            if let Some(Source::User {
+                endpoint,
+                operation: operation @ Some(_),
+                count,
+                ..
+            }) = self.inserts.pop_front().map(|insert| insert.source)
+            {
+                let end = self.written - written as u64;
+                self.departing.push_back(Departing {
+                    end,
+                    count,
+                    endpoint,
+                    operation,
+                });
             }
-            self.inserts.pop_front();
         }
         self.start += written;
     }
 
-    /// Copies what is left of an endpoint's zero-copy operations, and completes them. Other
-    /// endpoints share the stream, so a frame that was begun has to be finished.
-    pub(super) fn detach(&mut self, owner: EndpointId, result: Result<()>, shared: &Shared) {
+    /// Completes the operations that end by the position `end`, or are among the first `count`.
+    pub(super) fn complete_up_to(&mut self, end: u64, count: u64, shared: &Shared) {
+        let is_sure = |it: &mut Departing| it.end <= end || it.count <= count;
+        while let Some(departed) = self.departing.pop_front_if(is_sure) {
+            shared.complete(departed.operation, Ok(()));
+        }
+    }
+
+    /// Copies what is left of an endpoint's zero-copy operations, and fails them. Other endpoints
+    /// share the stream, so a frame that was begun has to be finished.
+    pub(super) fn detach(&mut self, owner: EndpointId, cause: Error, shared: &Shared) {
+        for departing in self.departing.iter_mut().filter(|it| it.endpoint == owner) {
+            shared.complete(departing.operation.take(), Err(cause));
+        }
         for insert in &mut self.inserts {
             let left = insert.left();
             if let Source::User {
                 bytes,
                 endpoint,
                 operation,
+                ..
             } = &mut insert.source
                 && *endpoint == owner
             {
                 let copy = bytes.slice(insert.written..).and_then(copy_of);
-                shared.complete(
-                    operation.take(),
-                    copy.as_ref().map_or_else(|&cause| Err(cause), |_| result),
-                );
+                shared.complete(operation.take(), Err(cause));
                 (insert.written, insert.len) = (0, left);
                 insert.source = copy.map_or(Source::Lost, Source::Copy);
             }
         }
     }
 
-    /// Drops everything, and fails the operations that were not written.
+    /// Drops everything, and fails the operations that are not complete.
     pub(super) fn abandon(mut self, cause: Error, shared: &mut Shared) {
+        for departing in self.departing.drain(..) {
+            shared.complete(departing.operation, Err(cause));
+        }
         for insert in self.inserts.drain(..) {
             if let Source::User { operation, .. } = insert.source {
                 shared.complete(operation, Err(cause));
@@ -290,7 +362,10 @@ impl Output {
     }
 
     pub(super) fn trim(&mut self) {
-        self.inserts.shrink_to_fit();
+        if self.inserts.is_empty() {
+            self.inserts.shrink_to_fit();
+            self.departing.shrink_to_fit();
+        }
     }
 }
 

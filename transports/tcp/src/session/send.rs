@@ -1,4 +1,4 @@
-//! This side's operations. Each is called only after [`Session::admits`].
+//! This side's operations. Each is called only after [`Session::has_room`].
 #![allow(unsafe_code)]
 
 use std::task::Poll;
@@ -83,8 +83,7 @@ impl Session {
     ) -> Result<Poll<()>> {
         let mut left = total_len(pieces);
         let spans = pieces.iter().map(Iov::span).filter(|span| !span.is_empty());
-        // Behind a long header, the buffer may lack room for the copy.
-        if left == 0 || left <= COPY_BELOW && self.has_room() {
+        if left <= COPY_BELOW {
             for span in spans {
                 let copy = |room: &mut [u8]| span.read(room).map(|()| span.len());
                 self.output.append(&mut shared.buffers, span.len(), copy)?;
@@ -99,8 +98,9 @@ impl Session {
                 bytes: unsafe { until_complete(span) },
                 endpoint,
                 operation: operation.take_if(|_| left == 0),
+                count: self.flushes.sent(),
             };
-            self.output.insert(span.len(), source);
+            self.output.insert(span.len(), source, shared);
         }
         Ok(Poll::Pending)
     }
@@ -122,6 +122,16 @@ impl Session {
         operation: Option<Operation>,
     ) {
         (self.reads).push_back(Read::new(endpoint, size, into, operation));
+    }
+
+    /// Asks the peer to stop getting for a moment, if answers to it are waiting. Otherwise they
+    /// could fill the stream for ever. Tells whether it did.
+    pub(crate) fn ask_for_pause(&mut self, shared: &mut Shared) -> bool {
+        let is_answering = self.output.has_regions();
+        if is_answering {
+            self.output.push(&mut shared.buffers, Frame::Pause);
+        }
+        is_answering
     }
 
     /// Holds later operations back until the long gets have finished. The target applies everything

@@ -72,9 +72,11 @@ impl Session {
         if self.output.insert_count() >= MAX_REFUSALS {
             return Err(Error::Protocol);
         }
-        let mut bytes = vec![0; MAX_CONTROL];
+        let mut bytes = Vec::new();
+        (bytes.try_reserve_exact(MAX_CONTROL)).map_err(|_| Error::OutOfMemory)?;
+        bytes.resize(MAX_CONTROL, 0);
         let len = frame.encode(&mut bytes);
-        self.output.insert(len, Source::Copy(bytes.into()));
+        self.output.insert(len, Source::Copy(bytes.into()), shared);
         Ok(())
     }
 
@@ -106,7 +108,8 @@ impl Session {
         };
         if !copied {
             let grant = target.grant(place.key, keys)?.clone();
-            self.output.insert(size, Source::Region { grant, offset });
+            self.output
+                .insert(size, Source::Region { grant, offset }, shared);
         }
         self.output.push(&mut shared.buffers, Frame::Done(Ok(())));
         Ok(())

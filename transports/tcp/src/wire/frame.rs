@@ -33,6 +33,7 @@ const FLUSH: u8 = 9;
 const ACK: u8 = 10;
 const PING: u8 = 11;
 const BYE: u8 = 12;
+const PAUSE: u8 = 13;
 
 /// Set in an atomic's argument if the old value is wanted.
 const FETCH: u8 = 0x80;
@@ -114,6 +115,8 @@ pub(crate) enum Frame<'a> {
     Ping,
     /// The last frame, with a count like that of `Ack`.
     Bye(u64),
+    /// Asks the peer to start nothing until its reads are answered.
+    Pause,
 }
 
 /// The header of a message of `len` bytes.
@@ -166,6 +169,7 @@ impl<'a> Frame<'a> {
             Self::Flush => (FLUSH, 0, 0),
             Self::Ack(count) => (ACK, 0, put(body, &U64::new(count))),
             Self::Ping => (PING, 0, 0),
+            Self::Pause => (PAUSE, 0, 0),
             Self::Bye(count) => (BYE, 0, put(body, &U64::new(count))),
         };
         head.copy_from_slice(&header(kind, argument, len));
@@ -235,6 +239,7 @@ impl<'a> Frame<'a> {
             (FLUSH, 0) if body.is_empty() => Self::Flush,
             (ACK, 0) => Self::Ack(word()?),
             (PING, 0) if body.is_empty() => Self::Ping,
+            (PAUSE, 0) if body.is_empty() => Self::Pause,
             (BYE, 0) => Self::Bye(word()?),
             _ => return None,
         })

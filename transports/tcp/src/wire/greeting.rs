@@ -15,6 +15,7 @@ const MAGIC: [u8; 4] = *b"ucrx";
 const HELLO: u16 = 1;
 const WELCOME: u16 = 2;
 const REFUSAL: u16 = 3;
+const EXHAUSTED: u16 = 4;
 
 /// How the greeting of every version starts.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -41,6 +42,8 @@ pub(crate) enum Greeting {
     Welcome { identity: u64 },
     /// The secret or the version was wrong.
     Refusal,
+    /// The listener has no descriptor for the caller.
+    Exhausted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +58,7 @@ impl Greeting {
             Self::Hello { identity, secret } => (HELLO, identity, secret),
             Self::Welcome { identity } => (WELCOME, identity, 0),
             Self::Refusal => (REFUSAL, 0, 0),
+            Self::Exhausted => (EXHAUSTED, 0, 0),
         };
         transmute!(WireGreeting {
             preamble: Preamble {
@@ -85,6 +89,7 @@ impl Greeting {
             (HELLO, ..) => Self::Hello { identity, secret },
             (WELCOME, _, 0) => Self::Welcome { identity },
             (REFUSAL, 0, 0) => Self::Refusal,
+            (EXHAUSTED, 0, 0) => Self::Exhausted,
             _ => return Err(BadGreeting::Malformed),
         }))
     }

@@ -5,7 +5,7 @@ pub(crate) mod frame;
 pub(crate) mod greeting;
 
 /// The version of the greetings and frames. Peers must have the same.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 /// The wire version of a peer, where it differs from this release's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

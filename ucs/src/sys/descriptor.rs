@@ -1,7 +1,8 @@
 //! Descriptors that a forked child does not keep.
 //!
 //! A child's copy of a socket would keep the connection open after its parent died, and peers
-//! would take the parent for paused. Linux has no close-on-fork flag, so a fork handler stands in.
+//! would take the parent for paused; or it would hold the parent's port.
+//! Linux has no close-on-fork flag, so a fork handler stands in.
 #![allow(unsafe_code)]
 
 use std::{
@@ -63,10 +64,13 @@ extern "C" fn in_child() {
     }
 }
 
-pub(super) struct Descriptor(ManuallyDrop<OwnedFd>);
+/// A descriptor that is closed in a forked child.
+#[derive(Debug)]
+pub struct Descriptor(ManuallyDrop<OwnedFd>);
 
 impl Descriptor {
-    pub(super) fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
+    /// Takes what `open` gives. No fork comes between the two.
+    pub fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
         static HANDLERS: Once = Once::new();
         HANDLERS.call_once(|| {
             // SAFETY: the handlers neither allocate nor unwind.
@@ -80,6 +84,15 @@ impl Descriptor {
         }
         listed[number] = true;
         Ok(Self(ManuallyDrop::new(descriptor)))
+    }
+
+    /// Lends `action` each one in the process. None can be opened or closed meanwhile.
+    pub fn for_each(mut action: impl FnMut(BorrowedFd<'_>)) {
+        let listed = lock();
+        for (number, _) in (0..).zip(listed.iter()).filter(|(_, is_ours)| **is_ours) {
+            // SAFETY: it is listed, and so stays open while the lock is held.
+            action(unsafe { BorrowedFd::borrow_raw(number) });
+        }
     }
 }
 
