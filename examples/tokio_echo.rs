@@ -6,7 +6,12 @@
 //! cargo run --example tokio_echo client 127.0.0.1:13337
 //! ```
 
-use std::{env, error::Error, net::SocketAddr, rc::Rc};
+use std::{
+    env,
+    error::Error,
+    net::{SocketAddr, ToSocketAddrs},
+    rc::Rc,
+};
 
 use tokio::task::{LocalSet, spawn_local};
 use ucrux::{
@@ -54,7 +59,10 @@ async fn client(worker: &AsyncWorker, address: SocketAddr) -> Result {
 async fn main() -> Result {
     let arguments: Vec<_> = env::args().skip(1).collect();
     let (role, address): (_, SocketAddr) = match &arguments[..] {
-        [role, address] if role == "server" || role == "client" => (&role[..], address.parse()?),
+        [role, address] if role == "server" || role == "client" => (
+            &role[..],
+            address.to_socket_addrs()?.next().ok_or("no such host")?,
+        ),
         [role, ..] if role == "server" || role == "client" => {
             return Err("give one address, such as 127.0.0.1:13337".into());
         }

@@ -54,7 +54,7 @@ fn main() -> Result<()> {
         );
     }
 
-    let server = Server::listen(Some(HOST.into()), 0)?;
+    let server = Server::listen(Some((HOST, 0).into()), 0)?;
     let port = server.address()?.port().to_string();
     let failed = |error| Failure::os("run the client", error);
     let mut client = Command::new(env::current_exe().map_err(failed)?);

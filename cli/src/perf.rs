@@ -2,7 +2,6 @@
 
 use std::{
     io::{self, Write},
-    net::IpAddr,
     path::PathBuf,
 };
 
@@ -11,6 +10,7 @@ use ucrux_bench::{
     Failure, Result,
     perf::{self, Layout, MemoryTypes, Params, Report, Server, TESTS},
 };
+use ucrux_ucs::sys::resolve_host;
 
 use crate::output::print_line;
 
@@ -100,9 +100,9 @@ pub(crate) struct Args {
     /// Read the clock as often as ucx_perftest does; accepted, and always so
     #[arg(long = "time-each")]
     _time_each: bool,
-    /// As the server, listen at this address only
+    /// As the server, listen at this host name or address only
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["server", "loopback"])]
-    listen: Option<IpAddr>,
+    listen: Option<Box<str>>,
 }
 
 impl Args {
@@ -136,7 +136,8 @@ impl Args {
     }
 
     fn serve(&self, context: &Context) -> Result<()> {
-        let server = Server::listen(self.listen, self.port)?;
+        let address = (self.listen.as_deref()).map(|host| resolve_host(host, self.port));
+        let server = Server::listen(address.transpose()?, self.port)?;
         print_line(format_args!(
             "Waiting for a client on {}",
             server.address()?

@@ -67,7 +67,7 @@ impl Channel {
     }
 
     pub(super) fn connect(host: &str, port: u16) -> Result<Self> {
-        let addresses = (host, port).to_socket_addrs();
+        let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
         let mut last_error = io::ErrorKind::AddrNotAvailable.into();
         for address in addresses.map_err(|e| Failure::os(format_args!("find {host:?}"), e))? {
             match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).and_then(Self::new) {

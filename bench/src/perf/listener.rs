@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
     path::PathBuf,
 };
 
@@ -30,11 +30,11 @@ pub struct Server(TcpListener);
 
 impl Server {
     /// Listens on `port`, or on a free one for zero; at `address`, or at all of this host's.
-    pub fn listen(address: Option<IpAddr>, port: u16) -> Result<Self> {
+    pub fn listen(address: Option<SocketAddr>, port: u16) -> Result<Self> {
         let listener = match address {
             Some(address) => bind(address, port),
-            None => bind(Ipv6Addr::UNSPECIFIED.into(), port)
-                .or_else(|_| bind(Ipv4Addr::UNSPECIFIED.into(), port)),
+            None => bind((Ipv6Addr::UNSPECIFIED, 0).into(), port)
+                .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, 0).into(), port)),
         };
         listener.map(Self).map_err(|error| {
             Failure::new(format_args!(
@@ -113,10 +113,11 @@ fn is_exhaustion(error: &io::Error) -> bool {
 }
 
 /// Unlike the standard library's, an IPv6 listener takes IPv4 too, whatever the system's default.
-fn bind(address: IpAddr, port: u16) -> io::Result<TcpListener> {
+fn bind(mut address: SocketAddr, port: u16) -> io::Result<TcpListener> {
+    address.set_port(port);
     let family = match address {
-        IpAddr::V4(_) => AddressFamily::INET,
-        IpAddr::V6(_) => AddressFamily::INET6,
+        SocketAddr::V4(_) => AddressFamily::INET,
+        SocketAddr::V6(_) => AddressFamily::INET6,
     };
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
@@ -124,7 +125,7 @@ fn bind(address: IpAddr, port: u16) -> io::Result<TcpListener> {
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, false)?;
     }
-    net::bind(&socket, &SocketAddr::new(address, port))?;
+    net::bind(&socket, &address)?;
     net::listen(&socket, 128)?;
     Ok(socket.into())
 }

@@ -540,7 +540,7 @@ static void protocol_layer(ucrux_context *context)
     OK(ucrux_ucp_sink_create_queue(4, &queue));
     params.sink = queue;
     OK(ucrux_ucp_listener_create(server, "127.0.0.1:0", &door, &listener));
-    sprintf(text, "127.0.0.1:%d", ucrux_ucp_listener_port(listener));
+    sprintf(text, "localhost:%d", ucrux_ucp_listener_port(listener));
     OK(ucrux_ucp_ep_connect_socket(client, text, &guest, &ep));
     while (!accepted || ucrux_ucp_ep_state(ep) == UCRUX_IN_PROGRESS)
         progress_both();

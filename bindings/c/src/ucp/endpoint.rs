@@ -91,11 +91,7 @@ pub struct ucrux_ucp_listener(Listener);
 unsafe fn socket_address(address: *const c_char) -> Result<std::net::SocketAddr, Failure> {
     // SAFETY: the caller vouches for the string.
     let address = unsafe { text(address, "address") }?;
-    address.parse().map_err(|_| {
-        invalid(format_args!(
-            "{address:?} is not like 127.0.0.1:80 or [::1]:80"
-        ))
-    })
+    Ok(ucrux_ucs::sys::resolve(address)?)
 }
 
 /// Connects to a worker's address, without blocking. The endpoint can be used at once.
@@ -117,7 +113,7 @@ pub unsafe extern "C" fn ucrux_ucp_ep_connect(
     })
 }
 
-/// Connects to a listener at an address such as `127.0.0.1:7000`, without blocking.
+/// Connects to a listener at an address such as `node1:7000`. Only looking up a name blocks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_ep_connect_socket(
     worker: Option<&ucrux_ucp_worker>,
