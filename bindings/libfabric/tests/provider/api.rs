@@ -168,6 +168,7 @@ cases! {
         a_region_at_the_null_address_is_the_address_space,
         a_fence_waits_for_a_long_send,
         a_fence_waits_for_completion_data,
+        injections_outlast_their_senders_exit,
         a_receive_outlasts_its_sources_close,
         a_receive_outlasts_a_close_at_each_step_of_connecting,
         a_receive_may_name_a_peer_that_closed_unheard,

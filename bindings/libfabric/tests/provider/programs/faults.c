@@ -184,6 +184,40 @@ static void await_exit(pid_t child) {
     CHECK(waitpid(child, &status, 0) == child && status == 0);
 }
 
+/* The sender fills the way, closes and exits while the receiver is away. The credit that the receiver
+ * then returns must not cost it the rest. */
+CASE(injections_outlast_their_senders_exit) {
+    struct {
+        atomic_bool may_start;
+        atomic_long sent;
+    } *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    long number = 0, received;
+    setenv("UCRUX_TCP_RCVBUF", "32k", 1);
+    pid_t child = fork_peer();
+    if (!child) {
+        OK(RETRIED(fi_inject(node.ep, NULL, 0, 0)));
+        while (!shared->may_start)
+            progress();
+        while (PATIENTLY(fi_inject(node.ep, &number, sizeof number, 0)) == 0)
+            number++;
+        shared->sent = number;
+        close_node(&node);
+        _exit(0);
+    }
+    OK(fi_recv(node.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+    expect(node.rx, 1, 0);
+    shared->may_start = true;
+    while (!shared->sent)
+        usleep(1000);
+    sleep(4);
+    for (; number < shared->sent; number++) {
+        OK(fi_recv(node.ep, &received, sizeof received, NULL, 0, CONTEXT(1)));
+        expect(node.rx, 1, 0);
+        EQUAL(received, number);
+    }
+    await_exit(child);
+}
+
 /* Posts a second receive, and checks that only cancelling ends either. */
 static void expect_standing_receives(void) {
     for (int context = 1; context <= 2; context++) {
