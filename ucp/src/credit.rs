@@ -11,14 +11,20 @@
 use ucrux_uct::{Error, Result};
 
 use crate::{
+    headroom::Headroom,
     settings::Settings,
     wire::{self, Credit, Limits, MESSAGE_COST},
 };
 
+/// What the tables that index unexpected messages may take for each when they are built or double.
+const GROWTH_PER_MESSAGE: usize = 384;
+
 /// What a worker's unexpected messages cost together, and may.
 pub(crate) struct Budget {
-    pub(crate) used: usize,
+    used: usize,
     limit: usize,
+    messages: usize,
+    headroom: Headroom,
     /// The credit of each peer.
     pub(crate) window: usize,
     pub(crate) max_unmatched: u32,
@@ -28,7 +34,9 @@ impl Budget {
     pub(crate) fn new(settings: &Settings) -> Self {
         Self {
             used: 0,
-            limit: settings.unexpected_budget.0,
+            limit: settings.budget(),
+            messages: 0,
+            headroom: Headroom::default(),
             window: settings.window(),
             max_unmatched: settings.max_unmatched,
         }
@@ -37,6 +45,28 @@ impl Budget {
     #[inline]
     pub(crate) fn is_exceeded(&self) -> bool {
         self.used > self.limit
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.used
+    }
+
+    #[inline(always)]
+    pub(crate) fn add(&mut self, cost: usize) {
+        (self.used, self.messages) = (self.used + cost, self.messages + 1);
+    }
+
+    /// Like [`add`](Self::add), if there is memory for the messages to grow.
+    #[inline(always)]
+    fn try_add(&mut self, cost: usize) -> Result<()> {
+        (self.headroom).ensure(self.messages * GROWTH_PER_MESSAGE + self.used / 8)?;
+        self.add(cost);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn remove(&mut self, cost: usize) {
+        (self.used, self.messages) = (self.used - cost, self.messages - 1);
     }
 
     /// How much credit is returned at a time. A sender that waits has spent over half its window,
@@ -211,14 +241,14 @@ impl ReceiveCredit {
 
     /// Counts `len` eager bytes that are about to wait.
     #[inline]
-    pub(crate) fn charge(&mut self, len: usize, budget: &mut Budget) -> Charge {
-        let cost = len + MESSAGE_COST;
+    pub(crate) fn charge(&mut self, len: usize, budget: &mut Budget) -> Result<Charge> {
+        let (cost, was_exceeded) = (len + MESSAGE_COST, budget.is_exceeded());
+        budget.try_add(cost)?;
         let mut against_peer = AgainstPeer::Nothing;
-        if budget.is_exceeded() {
+        if was_exceeded {
             (self.held, against_peer) = (self.held + cost, AgainstPeer::Cost);
         }
-        budget.used += cost;
-        Charge { cost, against_peer }
+        Ok(Charge { cost, against_peer })
     }
 
     /// Counts a rendezvous that is about to wait, unless the peer has too many.
@@ -226,8 +256,8 @@ impl ReceiveCredit {
         if self.rendezvous >= budget.max_unmatched {
             return Err(Error::Protocol);
         }
+        budget.try_add(MESSAGE_COST)?;
         self.rendezvous += 1;
-        budget.used += MESSAGE_COST;
         Ok(Charge {
             cost: MESSAGE_COST,
             against_peer: AgainstPeer::Rendezvous,
@@ -274,6 +304,8 @@ mod tests {
         let mut budget = Budget {
             used: 0,
             limit: 100_000,
+            messages: 0,
+            headroom: Headroom::default(),
             window,
             max_unmatched: 1,
         };
@@ -282,7 +314,7 @@ mod tests {
         let mut charges = Vec::new();
         while sender.covers(len) || sender.draw_on_reserve(len).is_ok() {
             sender.spend(len);
-            charges.push(receiver.charge(len, &mut budget));
+            charges.push(receiver.charge(len, &mut budget).unwrap());
             if let Some(credit) = receiver
                 .spend(len)
                 .then(|| receiver.review(&budget))
@@ -294,7 +326,7 @@ mod tests {
         }
         assert!(sender.is_throttled() && budget.is_exceeded());
         for charge in charges {
-            budget.used -= charge.cost;
+            budget.remove(charge.cost);
             receiver.discharge(charge);
         }
         sender.on_credit(receiver.review(&budget).unwrap());

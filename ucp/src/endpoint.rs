@@ -10,7 +10,10 @@ use crate::{
     connection::{Connection, report},
     dispatch::Core,
     engine::{Engine, Origin, Shared},
-    protocol::{Protocol, flush::Flush},
+    protocol::{
+        Protocol,
+        flush::{Covers, Flush},
+    },
     request::Slot,
 };
 
@@ -178,14 +181,21 @@ impl EndpointRef {
     }
 
     /// Completes once the earlier puts, gets and atomics have taken effect, and the earlier messages
-    /// will arrive even if this process exits. It does not wait for a rendezvous. It reports an
-    /// emulated put or atomic that the target refused, unless its own completion did.
+    /// will arrive even if this process exits. So it waits for the peer to receive a long message. It
+    /// reports an emulated put or atomic that the target refused, unless its own completion did.
     pub fn flush(&self, notify: Notify) -> Result<()> {
-        let slot = self
-            .core
-            .acquire(Operation::Flush, Buffer::default(), notify);
+        self.start_flush(Covers::Everything, notify)
+    }
+
+    /// Like [`flush`](Self::flush), for the puts, gets and atomics alone. It waits for no receive.
+    pub fn flush_memory(&self, notify: Notify) -> Result<()> {
+        self.start_flush(Covers::Memory, notify)
+    }
+
+    fn start_flush(&self, covers: Covers, notify: Notify) -> Result<()> {
+        let slot = (self.core).acquire(Operation::Flush, Buffer::default(), notify);
         Ok(self.start(slot, |connection, _| {
-            Ok(Protocol::Flush(Flush::new(connection)))
+            Ok(Protocol::Flush(Flush::new(covers, connection)))
         })?)
     }
 
@@ -267,10 +277,8 @@ impl EndpointRef {
         let admitted = peers.usable(self.peer, shared).and_then(|peer| {
             let protocol = protocol(&peer.connection, shared)?;
             shared.check_memory(&slot.completion.buffer)?;
-            let has_room = shared.requests.sends.has_room() && slot.has_room();
-            has_room
-                .then_some((peer, protocol))
-                .ok_or(Error::NoResource)
+            shared.requests.sends.make_room()?;
+            slot.make_room().map(|()| (peer, protocol))
         });
         match admitted {
             Ok((peer, protocol)) => peer.start(Origin::User, slot, protocol, shared),

@@ -1,15 +1,13 @@
 //! Where completions go.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::VecDeque,
-    fmt,
-    rc::Rc,
-};
+use std::{cell::RefCell, collections::VecDeque, fmt, rc::Rc};
+
+use ucrux_uct::Result;
 
 use crate::{
     Completion, Envelope, Level, MessageInfo, PeerId,
     completion::{Outcome, Raw},
+    quota::Quota,
 };
 
 /// Where, and when, one operation's completion goes.
@@ -75,10 +73,15 @@ impl Sink {
         Rc::new(Self { closure, queue })
     }
 
-    /// Whether it takes another operation.
+    /// Whether it takes another operation without [making room](Self::make_room).
     #[inline(always)]
     pub(crate) fn has_room(&self) -> bool {
-        (self.queue.as_ref()).is_none_or(|queue| queue.room.get() > 0)
+        (self.queue.as_ref()).is_none_or(|queue| queue.places.has_room())
+    }
+
+    #[inline(always)]
+    pub(crate) fn make_room(&self) -> Result<()> {
+        (self.queue.as_ref()).map_or(Ok(()), |queue| queue.places.make_room())
     }
 
     /// Whether reporting runs the user's code, and so must wait until the engine is not borrowed.
@@ -119,8 +122,8 @@ impl Sink {
 }
 
 struct Entries {
-    /// The queue's size, less the unread completions.
-    room: Cell<isize>,
+    /// Each unread completion has one.
+    places: Quota,
     unread: RefCell<VecDeque<Completion>>,
 }
 
@@ -173,6 +176,10 @@ impl Notify {
         self.sink.as_deref().is_none_or(Sink::has_room)
     }
 
+    pub(crate) fn make_room(&self) -> Result<()> {
+        self.sink.as_deref().map_or(Ok(()), Sink::make_room)
+    }
+
     #[inline(always)]
     pub(crate) fn has_callback(&self) -> bool {
         self.sink.as_deref().is_some_and(Sink::is_callback)
@@ -220,14 +227,14 @@ impl CompletionQueue {
     /// A queue that is full at `size` unread completions, or at one if that is zero.
     pub fn new(size: usize) -> Self {
         let entries = Rc::new(Entries {
-            room: Cell::new(size.clamp(1, isize::MAX as usize) as isize),
+            places: Quota::new(size.max(1)),
             unread: RefCell::default(),
         });
         let own = Rc::clone(&entries);
         let sink = Sink::new(
             #[inline(always)]
             move |completion| {
-                own.room.update(|room| room - 1);
+                own.places.take();
                 own.unread.borrow_mut().push_back(completion);
             },
             Some(Rc::clone(&entries)),
@@ -245,7 +252,7 @@ impl CompletionQueue {
     #[inline(always)]
     pub fn pop(&self) -> Option<Completion> {
         let oldest = self.1.unread.borrow_mut().pop_front()?;
-        self.1.room.update(|room| room + 1);
+        self.1.places.give_back();
         Some(oldest)
     }
 

@@ -21,13 +21,11 @@ pub struct ReceiveId(u64);
 /// Checks that the worker has room for a receive, and can use its buffer.
 #[inline(always)]
 pub(crate) fn admit(receive: &Request, shared: &Shared) -> Result<()> {
-    if !shared.requests.receives.has_room() || !receive.has_room() {
-        return Err(if shared.is_closed {
-            Error::Closed
-        } else {
-            Error::NoResource
-        });
-    }
+    let room = shared.requests.receives.make_room();
+    (room.and_then(|()| receive.make_room())).map_err(|it| match shared.is_closed {
+        true => Error::Closed,
+        false => it,
+    })?;
     shared.check_memory(&receive.completion.buffer)
 }
 
@@ -93,7 +91,7 @@ impl WorkerRef {
         let staged = requests.stage(Operation::Receive, buffer, notify);
         staged.receive.selector = selector;
         let mut receive = requests.take_staged();
-        let serial = tags.admit(&mut receive, &mut requests.receives);
+        let serial = tags.admit(&mut receive, &requests.receives);
         tags.enqueue(&selector, receive);
         Ok(ReceiveId(serial))
     }
@@ -154,7 +152,7 @@ impl WorkerRef {
                     tags,
                     shared,
                 } = &mut *engine;
-                let serial = tags.admit(&mut receive, &mut shared.requests.receives);
+                let serial = tags.admit(&mut receive, &shared.requests.receives);
                 tags.post(receive, ended, peers, shared);
                 Ok(ReceiveId(serial))
             }
@@ -233,6 +231,12 @@ impl WorkerRef {
         let selector = selector.into();
         let (message, kept) = self.0.engine.borrow_mut().tags.claim(&selector)?;
         Some(Claim::new(self.clone(), message, kept))
+    }
+
+    /// Discards the messages of `peer` that wait for a receive, and returns how many there were. Once
+    /// the peer has ended, the rest of its stream goes too, and the worker holds nothing more of it.
+    pub fn discard_from(&self, peer: PeerId) -> usize {
+        self.0.engine.borrow_mut().discard_from(peer)
     }
 
     /// The peers whose streams have bytes that no receive has taken.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use ucrux_config::{AllowList, Allowed, Auto, Bytes, Group, Limit, Settings as _, Value};
+use ucrux_ucs::sys;
 use ucrux_uct::Capabilities;
 
 use crate::{
@@ -45,8 +46,9 @@ ucrux_config::settings! {
         /// `device` lets a network device apply them without that guarantee.
         atomic_mode: AtomicMode = "cpu";
         /// How many bytes of messages a worker holds for receives that are not posted yet, before
-        /// it slows their senders.
-        unexpected_budget: Bytes = "64m";
+        /// it slows their senders. With `auto`, half of one processor's share of the machine's memory
+        /// or 256m, whichever is more, and at most a quarter of what the process may use.
+        unexpected_budget: Auto<Bytes> = "auto";
         /// How many bytes one peer may send ahead of the receiver's leave. With `auto`, 1m or
         /// what `RNDV_THRESH` needs.
         eager_window: Auto<Bytes> = "auto", check = |size: &Auto<Bytes>| {
@@ -54,13 +56,14 @@ ucrux_config::settings! {
             is_allowed.then_some(()).ok_or("from 64k to 1g")
         };
         /// How many messages of one peer may wait at that peer for their receives, and still be
-        /// matched in any order. Its later operations wait their turn.
-        max_unmatched: u32 = "65536", check = |count: &u32| match count {
+        /// matched in any order. Its later operations wait their turn. The default is the most that
+        /// it can have unfinished.
+        max_unmatched: u32 = "268435456", check = |count: &u32| match count {
             0 => Err("1 or more"),
             _ => Ok(()),
         };
         /// How long connecting waits for the peer's first answer, which it gives in its progress.
-        connect_timeout: Limit<Duration> = "2m";
+        connect_timeout: Limit<Duration> = "inf";
         /// The longest active message that a worker accepts.
         am_max_size: Bytes = "2g";
     }
@@ -75,6 +78,16 @@ impl Settings {
         let needed = longest.saturating_add(MESSAGE_COST).saturating_mul(2);
         let auto = needed.clamp(USUAL, *WINDOWS.end());
         self.eager_window.unwrap_or(Bytes(auto)).0
+    }
+
+    /// A host often has a worker for each processor, and all of them may fill their budgets.
+    pub(crate) fn budget(&self) -> usize {
+        let auto = || {
+            (sys::memory_per_processor() / 2)
+                .max(256 << 20)
+                .min(sys::memory_limit() / 4)
+        };
+        self.unexpected_budget.value().map_or_else(auto, |it| it.0)
     }
 
     pub(crate) fn stated_peers(&self) -> Option<usize> {

@@ -20,7 +20,11 @@ use crate::{
     context::ResourceId,
     dispatch::{Core, Handlers},
     engine::{self, Engine, Shared},
-    protocol::{Protocol, flush::Flush},
+    protocol::{
+        Protocol,
+        flush::{Covers, Flush},
+    },
+    quota::MAX_QUEUE,
 };
 
 /// How a worker is made.
@@ -28,9 +32,9 @@ use crate::{
 #[non_exhaustive]
 pub struct WorkerOptions {
     /// How many sends, puts, gets, atomics and flushes may be unfinished. More get `NoResource`. The
-    /// default is the most: 1,048,576.
+    /// default is the most, 268,435,456, past which they get `LimitReached`.
     pub send_queue: usize,
-    /// How many receives may be unfinished. More get `NoResource`. The default is 1,048,576.
+    /// How many receives may be unfinished, with the same default and errors.
     pub receive_queue: usize,
     /// Whether a receive that names a peer stays posted once that peer has closed, as MPI needs. A
     /// peer that is gone before anything was sent to it or heard from it counts as closed.
@@ -41,15 +45,11 @@ pub struct WorkerOptions {
     pub guards_memory: bool,
 }
 
-impl WorkerOptions {
-    pub(crate) const MAX_SEND_QUEUE: usize = 1 << 20;
-}
-
 impl Default for WorkerOptions {
     fn default() -> Self {
         Self {
-            send_queue: Self::MAX_SEND_QUEUE,
-            receive_queue: 1 << 20,
+            send_queue: MAX_QUEUE,
+            receive_queue: MAX_QUEUE,
             receives_outlast_close: false,
             guards_memory: false,
         }
@@ -60,8 +60,7 @@ impl Default for WorkerOptions {
 ///
 /// Nothing happens between calls to [`progress`](Self::progress), and no thread is started.
 /// Dropping it completes all unfinished operations as `Canceled`, and its peers see an orderly
-/// close. To lose nothing, first wait for the sends to complete and then for a
-/// [`flush`](WorkerRef::flush), which by itself does not wait for a rendezvous.
+/// close. To lose nothing, first wait for a [`flush`](WorkerRef::flush).
 pub struct Worker {
     handle: WorkerRef,
     pub(crate) transports: uct::Worker,
@@ -80,10 +79,10 @@ impl Worker {
 
     /// Like [`new`](Self::new), with queues of chosen sizes.
     pub fn with_options(context: &Context, options: &WorkerOptions) -> Result<Self, SetupError> {
-        let most = WorkerOptions::MAX_SEND_QUEUE;
-        if !(1..=most).contains(&options.send_queue) || options.receive_queue == 0 {
+        if !(1..=MAX_QUEUE).contains(&options.send_queue) || options.receive_queue == 0 {
             let message = format!(
-                "a worker's send queue holds 1 to {most} operations, and its receive queue 1 or more"
+                "a worker's send queue holds 1 to {MAX_QUEUE} operations, and its receive queue 1 \
+                 or more"
             );
             return Err(SetupError::new(Error::InvalidArgument, message));
         }
@@ -319,15 +318,21 @@ impl WorkerRef {
     ///
     /// `Closed` once the worker is dropped, and `NoResource` if the completion queue is full.
     pub fn flush(&self, notify: Notify) -> Result<()> {
+        self.flush_peers(Covers::Everything, notify)
+    }
+
+    /// Like [`flush`](Self::flush), with [`EndpointRef::flush_memory`](crate::EndpointRef::flush_memory).
+    pub fn flush_memory(&self, notify: Notify) -> Result<()> {
+        self.flush_peers(Covers::Memory, notify)
+    }
+
+    fn flush_peers(&self, covers: Covers, notify: Notify) -> Result<()> {
         let mut engine = self.0.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;
-        if shared.is_closed || !notify.has_room() {
-            return Err(if shared.is_closed {
-                Error::Closed
-            } else {
-                Error::NoResource
-            });
+        if shared.is_closed {
+            return Err(Error::Closed);
         }
+        notify.make_room()?;
         let slot = (shared.requests).acquire(Operation::Flush, Buffer::default(), notify);
         let has_traffic = |peer: &&mut engine::Peer| {
             peer.connection.link.ensure_alive().is_ok() && !peer.connection.is_unused()
@@ -350,7 +355,7 @@ impl WorkerRef {
         for peer in peers {
             let part =
                 (shared.requests).acquire(Operation::Flush, Buffer::default(), each.notify(0));
-            let flush = Protocol::Flush(Flush::new(&peer.connection));
+            let flush = Protocol::Flush(Flush::new(covers, &peer.connection));
             peer.start(engine::Origin::Worker, part, flush, shared);
         }
         Ok(())

@@ -122,6 +122,11 @@ impl AsyncEndpoint {
         self.start(Operation::Flush, |peer, it| Ok(peer.flush(it)?))
     }
 
+    /// Like [`flush`](Self::flush), for the puts, gets and atomics alone. It waits for no receive.
+    pub fn flush_memory(&self) -> Request {
+        self.start(Operation::Flush, |peer, it| Ok(peer.flush_memory(it)?))
+    }
+
     /// Gives up the endpoint, as [`Endpoint::close`] does. One that does not keep its connection
     /// open only flushes it. Dropping the request loses only its result.
     pub fn close(mut self) -> Request {

@@ -135,6 +135,13 @@ impl EndpointHandle {
         })
     }
 
+    /// Like [`flush`](Self::flush), for the puts, gets and atomics alone. It waits for no receive.
+    pub fn flush_memory(&self) -> Event<Completion> {
+        self.submit(Operation::Flush, Buffer::default(), |peer, _, it| {
+            Ok(peer.flush_memory(it)?)
+        })
+    }
+
     /// Gives up the endpoint, as [`Endpoint::close`](ucrux_ucp::Endpoint::close) does. One that does not
     /// keep its connection open only flushes it.
     pub fn close(mut self) -> Event<Completion> {

@@ -397,6 +397,13 @@ impl Connection {
         if let Some(credit) = self.receiving.review(&shared.budget) {
             if self.receiving.is_throttled() && !was_throttled {
                 shared.counters.throttled += 1;
+                if shared.counters.throttled == 1 {
+                    tracing::warn!(
+                        "{} bytes of messages wait for receives, so a peer's sends now wait for \
+                         theirs; if it needs them buffered, raise UNEXPECTED_BUDGET",
+                        shared.budget.used()
+                    );
+                }
                 shared.deferred.throttle(self.peer());
             }
             self.send_control(credit, shared);
@@ -405,7 +412,7 @@ impl Connection {
 
     /// Notes that a message of the peer's no longer waits.
     pub(crate) fn discharge(&mut self, charge: Charge, shared: &mut Shared) {
-        shared.budget.used -= charge.cost;
+        shared.budget.remove(charge.cost);
         if self.receiving.discharge(charge) {
             self.review_credit(shared);
         }

@@ -165,12 +165,12 @@ impl Deferred {
     pub(super) fn take_unanswered(
         &mut self,
         now: impl Fn() -> Instant,
-        timeout: Option<Duration>,
+        timeout: Duration,
         peers: &Peers,
     ) -> Option<PeerId> {
         self.unanswered.front()?;
         let now = now();
-        let Some(later) = timeout.and_then(|timeout| now.checked_add(timeout)) else {
+        let Some(later) = now.checked_add(timeout) else {
             self.unanswered.clear();
             return None;
         };

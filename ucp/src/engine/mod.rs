@@ -14,7 +14,10 @@ mod shared;
 mod spare;
 mod transfers;
 
-use std::time::Instant;
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
 
 pub(crate) use operations::{OperationId, Origin};
 pub(crate) use peer::Peer;
@@ -24,12 +27,15 @@ pub(crate) use transfers::Transfers;
 use ucrux_uct::{self as uct, Counters, Error};
 
 use crate::{
-    PeerId,
+    PeerId, Selector,
     connection::State,
     connection::UnsentAbort,
     matching::Label,
     protocol::tag::{Tags, Unexpected},
 };
+
+/// How long a peer may take to answer before that is logged, if it may take any time.
+const WARN_OF_SILENCE: Duration = Duration::from_secs(120);
 
 pub(crate) struct Engine {
     pub(crate) peers: Peers,
@@ -89,6 +95,22 @@ impl Engine {
         self.cut_off(id, Error::Canceled);
     }
 
+    /// The sender of a rendezvous among them fails as `Canceled`.
+    pub(crate) fn discard_from(&mut self, id: PeerId) -> usize {
+        let mut count = 0;
+        for any in [Selector::masked(0, 0), Selector::untagged()] {
+            while let Some((_, kept)) = self.tags.claim(&any.source(id)) {
+                kept.refuse(Error::Canceled, id, &mut self.peers, &mut self.shared);
+                count += 1;
+            }
+        }
+        let state = self.peers.get(id).map(|it| it.connection.link.state);
+        if let Some(State::Ended(_)) = state {
+            self.abort(id);
+        }
+        count
+    }
+
     /// Cancels a receive. If a message has matched it and is still on its way, that goes back.
     pub(crate) fn abandon(&mut self, serial: u64) {
         let (label, requests) = (Label::Serial(serial), &mut self.shared.requests);
@@ -117,17 +139,20 @@ impl Engine {
             done += 1;
         }
         let timeout = self.shared.settings().connect_timeout.value();
-        while let Some(id) = self
-            .shared
-            .deferred
-            .take_unanswered(&now, timeout, &self.peers)
-        {
-            tracing::warn!(
-                "a peer did not answer within CONNECT_TIMEOUT: it does not call progress, or has \
-                 no path back; check TLS and NET_DEVICES there, and its log"
-            );
-            self.cut_off(id, Error::TimedOut);
-            done += 1;
+        let patience = timeout.unwrap_or(WARN_OF_SILENCE);
+        while let Some(id) = (self.shared.deferred).take_unanswered(&now, patience, &self.peers) {
+            if timeout.is_some() || !mem::replace(&mut self.shared.has_warned_of_silence, true) {
+                let outcome =
+                    timeout.map_or("is still waited for", |_| "CONNECT_TIMEOUT has passed");
+                tracing::warn!(
+                    "a peer has not answered in {patience:?}, and {outcome}: it does not call \
+                     progress, or has no path back; check TLS and NET_DEVICES there, and its log"
+                );
+            }
+            if timeout.is_some() {
+                self.cut_off(id, Error::TimedOut);
+                done += 1;
+            }
         }
         let is_over_budget = self.shared.budget.is_exceeded();
         for id in self.shared.deferred.take_retries(is_over_budget) {
@@ -190,7 +215,7 @@ impl Engine {
             ("sends", shared.requests.sends.used() as u64),
             ("receives", shared.requests.receives.used() as u64),
             ("requests", operations.sum::<usize>() as u64),
-            ("unexpected_bytes", shared.budget.used as u64),
+            ("unexpected_bytes", shared.budget.used() as u64),
             ("rendezvous", shared.counters.rendezvous),
             ("single_copies", shared.counters.single_copies),
             ("emulated", shared.counters.emulated),

@@ -1,6 +1,6 @@
 //! One connection's operations that outlive their calls, and the queues in which they take turns.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use slab::Slab;
 use ucrux_uct::Result;
@@ -45,10 +45,12 @@ pub(super) enum Queue {
     Notices,
     /// This side's operations, which start in the order of their calls.
     Ordered,
+    /// Flushes that wait for earlier messages.
+    Flushes,
 }
 
 impl Queue {
-    pub(super) const ALL: [Self; 3] = [Self::Replies, Self::Notices, Self::Ordered];
+    pub(super) const ALL: [Self; 4] = [Self::Replies, Self::Notices, Self::Ordered, Self::Flushes];
 }
 
 pub(super) struct Operation {
@@ -61,7 +63,7 @@ pub(super) struct Operation {
     /// `Some` once it takes no more turns or packets.
     pub(super) result: Option<Result<()>>,
     /// For a close, how many operations of this side that started before it are unfinished.
-    pub(super) earlier: usize,
+    earlier: usize,
     pub(super) request: Slot,
     pub(super) protocol: Protocol,
     pub(super) transfers: Transfers,
@@ -70,12 +72,14 @@ pub(super) struct Operation {
 #[derive(Default)]
 pub(crate) struct Operations {
     /// They may hold ids of operations that have failed.
-    queues: [VecDeque<OperationId>; 3],
+    queues: [VecDeque<OperationId>; Queue::ALL.len()],
     table: Slab<Operation>,
     started: u64,
     /// How many were started by this side, and how many of those are closes.
     own: usize,
     closes: usize,
+    /// The numbers of those that have left `Ordered` with [more to send](Protocol::has_more_to_send).
+    unsent: BTreeSet<u64>,
     /// Every close, and whatever else asked to [watch](crate::protocol::Step::Watch).
     pub(super) watchers: Vec<OperationId>,
 }
@@ -83,6 +87,11 @@ pub(crate) struct Operations {
 impl Operations {
     pub(crate) fn len(&self) -> usize {
         self.table.len()
+    }
+
+    /// How many the peer has started.
+    pub(super) fn of_peer(&self) -> usize {
+        self.table.len() - self.own
     }
 
     /// Whether a new operation of this side would be first in line.
@@ -101,7 +110,7 @@ impl Operations {
     }
 
     /// Whether any operation of this side has left the line, and is unfinished.
-    pub(super) fn has_any_under_way(&self) -> bool {
+    fn has_any_under_way(&self) -> bool {
         self.own - self.closes > self.queues[Queue::Ordered as usize].len()
     }
 
@@ -136,6 +145,7 @@ impl Operations {
         self.closes -= usize::from(matches!(removed.protocol, Protocol::Close(_)));
         if removed.origin != Origin::Peer {
             self.own -= 1;
+            self.unsent.remove(&removed.number);
             for watcher in &self.watchers {
                 let watcher = &mut self.table[watcher.slot()];
                 if matches!(watcher.protocol, Protocol::Close(_)) && watcher.number > removed.number
@@ -149,6 +159,15 @@ impl Operations {
 
     pub(super) fn get_mut(&mut self, id: OperationId) -> Option<&mut Operation> {
         self.table.get_mut(id.slot()).filter(|it| it.id == id)
+    }
+
+    /// What [`Turn::has_earlier`](crate::protocol::Turn::has_earlier) is for an operation.
+    pub(super) fn has_earlier(&self, id: OperationId) -> bool {
+        (self.table.get(id.slot())).is_some_and(|it| match it.protocol {
+            Protocol::Flush(_) => self.unsent.first().is_some_and(|&first| first < it.number),
+            Protocol::Close(_) => it.earlier > 0,
+            _ => self.has_any_under_way(),
+        })
     }
 
     pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Operation> {
@@ -186,7 +205,11 @@ impl Operations {
     /// Takes the operation that [`front`](Self::front) gave out of its queue.
     pub(super) fn dequeue(&mut self, queue: Queue) {
         if let Some(id) = self.queues[queue as usize].pop_front() {
-            self.table[id.slot()].gets_turns = false;
+            let operation = &mut self.table[id.slot()];
+            operation.gets_turns = false;
+            if operation.protocol.has_more_to_send() {
+                self.unsent.insert(operation.number);
+            }
         }
     }
 

@@ -7,9 +7,10 @@ use super::{
     operations::{self, Operations, Queue},
 };
 use crate::{
-    MessageInfo, Operation, WorkerOptions,
+    MessageInfo, Operation,
     connection::UnsentAbort,
     connection::{Connection, LaneId, State, Stop},
+    headroom::Headroom,
     protocol::{
         Order, Protocol, Step, Turn,
         close::Close,
@@ -20,13 +21,14 @@ use crate::{
         rma::Target,
         stream::Stream,
     },
+    quota::{GROWTH_PER_OPERATION, MAX_QUEUE},
     request::{Landing, Requests, Slot},
 };
 
 /// Rounds in one turn. It bounds how long a large transfer keeps a call, or other peers, waiting.
 const ROUNDS: usize = 8;
 /// More answers than a peer's send queue can be waiting for.
-const MAX_BACKLOG: usize = 4 * WorkerOptions::MAX_SEND_QUEUE;
+const MAX_BACKLOG: usize = 4 * MAX_QUEUE;
 
 pub(crate) struct Peer {
     pub(crate) connection: Connection,
@@ -37,6 +39,7 @@ pub(crate) struct Peer {
     pub(crate) target: Target,
     /// Queued in the transport while a lane has no room.
     pending: Option<uct::Pending>,
+    backlog_headroom: Headroom,
     /// The worker and ordinal under which an address leads to it.
     pub(super) listing: Option<(u64, u32)>,
 }
@@ -51,6 +54,7 @@ impl Peer {
             stream: Stream::default(),
             target: Target::default(),
             pending: None,
+            backlog_headroom: Headroom::default(),
             listing: None,
         }
     }
@@ -93,10 +97,12 @@ impl Peer {
         self.operations.enqueue(id, Queue::Replies);
     }
 
-    /// Fails if the peer asks for answers without reading them.
-    pub(super) fn check_backlog(&self) -> Result<()> {
-        let backlog = self.operations.len() + self.connection.link.control_backlog();
-        (backlog < MAX_BACKLOG).then_some(()).ok_or(Error::Protocol)
+    /// Fails if the peer asks for more answers than it can be waiting for, or than memory holds.
+    pub(super) fn check_backlog(&mut self) -> Result<()> {
+        let answers = self.operations.of_peer() + self.connection.link.control_backlog();
+        self.backlog_headroom
+            .ensure(answers * GROWTH_PER_OPERATION)?;
+        (answers < MAX_BACKLOG).then_some(()).ok_or(Error::Protocol)
     }
 
     /// Starts to move the bytes of a rendezvous into the receive that has matched it.
@@ -208,19 +214,17 @@ impl Peer {
     ) -> Option<R> {
         let is_receiving = self.incoming.as_ref().is_some_and(|it| it.is_for_receive());
         let has_others = is_receiving || self.operations.has_any_but_closes();
-        let has_any_under_way = self.operations.has_any_under_way();
+        let has_earlier = self.operations.has_earlier(id);
         let operation = self.operations.get_mut(id)?;
-        let has_earlier = match operation.protocol {
-            Protocol::Close(_) => operation.earlier > 0 || self.stream.is_canceling(),
-            _ => has_any_under_way,
-        };
+        let awaits_stream =
+            self.stream.is_canceling() && matches!(operation.protocol, Protocol::Close(_));
         let mut turn = Turn {
             id,
             request: &mut operation.request,
             transfers: &mut operation.transfers,
             connection: &mut self.connection,
             shared,
-            has_earlier,
+            has_earlier: has_earlier || awaits_stream,
             has_others,
         };
         (operation.result.is_none()).then(|| action(&mut operation.protocol, &mut turn))
@@ -415,11 +419,15 @@ impl Peer {
             let Some(id) = self.operations.front(queue) else {
                 continue;
             };
-            let step = self.step(id, shared)?;
+            let step = match (self.step(id, shared)?, queue) {
+                (Step::Defer, Queue::Flushes) => Step::Hold,
+                (step, _) => step,
+            };
             if !matches!(step, Step::Again | Step::Hold) {
                 self.operations.dequeue(queue);
             }
             match step {
+                Step::Defer => self.operations.enqueue(id, Queue::Flushes),
                 Step::Watch => self.operations.watch(id),
                 Step::Done => self.conclude(id, Ok(()), shared),
                 _ => {}

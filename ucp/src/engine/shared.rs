@@ -37,6 +37,7 @@ pub(crate) struct Shared {
     pub(crate) receives_outlast_close: bool,
     pub(crate) guards_memory: bool,
     pub(crate) has_warned_of_unmatched: bool,
+    pub(crate) has_warned_of_silence: bool,
     pub(crate) is_closed: bool,
 }
 
@@ -85,6 +86,7 @@ impl Shared {
             receives_outlast_close: options.receives_outlast_close,
             guards_memory: options.guards_memory,
             has_warned_of_unmatched: false,
+            has_warned_of_silence: false,
             is_closed: false,
         })
     }

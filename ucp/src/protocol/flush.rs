@@ -104,9 +104,17 @@ pub(crate) struct Flush {
     confirmation: Confirmation,
 }
 
+/// Which of the earlier operations a flush is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Covers {
+    Everything,
+    /// Puts, gets and atomics.
+    Memory,
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    Flush,
+    Flush(Covers),
     /// It holds up later operations until it is over.
     Fence,
     /// A worker's flush of a connection whose goodbye is sent, which no packet may follow.
@@ -114,10 +122,10 @@ enum Kind {
 }
 
 impl Flush {
-    pub(crate) fn new(connection: &Connection) -> Self {
+    pub(crate) fn new(covers: Covers, connection: &Connection) -> Self {
         let (kind, question) = match connection.holds.has_said_goodbye() {
             true => (Kind::AfterGoodbye, None),
-            false => (Kind::Flush, Some(Question::Flush)),
+            false => (Kind::Flush(covers), Some(Question::Flush)),
         };
         let confirmation = Confirmation::new(question, true);
         Self { kind, confirmation }
@@ -135,6 +143,9 @@ impl Flush {
     }
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if self.kind == Kind::Flush(Covers::Everything) && turn.has_earlier {
+            return Ok(Step::Defer);
+        }
         if !self.is_fence() {
             return self.confirmation.advance(turn);
         }

@@ -57,6 +57,8 @@ pub(crate) enum Step {
     Again,
     /// The same, once something has happened. Until then it holds up those behind it.
     Hold,
+    /// For a flush, a turn once the earlier messages have left, without holding up anything but flushes.
+    Defer,
     /// A packet from the peer.
     Wait,
     /// A turn whenever anything happens on the connection, without holding up anything.
@@ -73,6 +75,7 @@ pub(crate) struct Turn<'a> {
     pub(crate) connection: &'a mut Connection,
     pub(crate) shared: &'a mut Shared,
     /// For a close or a barrier: whether an operation that this side started earlier is unfinished.
+    /// For a flush: whether one [has more to send](Protocol::has_more_to_send).
     pub(crate) has_earlier: bool,
     /// For a close: whether any operation but a close is unfinished.
     pub(crate) has_others: bool,
@@ -111,6 +114,15 @@ impl Protocol {
             Self::Barrier => Ok(Step::Done),
             Self::Answer(answer) => answer.advance(turn),
             Self::Close(close) => close.advance(turn),
+        }
+    }
+
+    /// Whether a message of its own may leave after its first turns are over.
+    pub(crate) fn has_more_to_send(&self) -> bool {
+        match self {
+            Self::Send(send) => send.is_rendezvous(),
+            Self::Transfer(transfer) => transfer.has_notice(),
+            _ => false,
         }
     }
 

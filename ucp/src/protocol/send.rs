@@ -174,6 +174,10 @@ impl Send {
         Ok(body)
     }
 
+    pub(super) fn is_rendezvous(&self) -> bool {
+        self.rendezvous.is_some()
+    }
+
     /// The rendezvous, once the peer can know of it.
     fn announced(&mut self) -> Option<&mut Sender> {
         let is_sent = matches!(self.phase, Phase::Sent(_));

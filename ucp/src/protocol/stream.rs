@@ -122,7 +122,7 @@ impl Stream {
             self.segments.push_back(Segment {
                 bytes: Bytes::Here(shared.spare.copy_of(bytes)?),
                 used: 0,
-                charge: from.receiving.charge(bytes.len(), &mut shared.budget),
+                charge: from.receiving.charge(bytes.len(), &mut shared.budget)?,
             });
         }
         Ok(())

@@ -13,7 +13,8 @@ use crate::{
     credit::{AgainstPeer, Charge},
     engine::{Peer, Peers, Shared},
     matching::{Label, Place, PostedQueue, UnexpectedQueue},
-    request::{Landing, Quota, Request, Requests, Slot},
+    quota::Quota,
+    request::{Landing, Request, Requests, Slot},
     wire::{self, MESSAGE_COST},
 };
 
@@ -63,7 +64,7 @@ impl Unexpected {
         // The length may be only a peer's word.
         let cost = len.min(u32::MAX as usize) + MESSAGE_COST;
         let against_peer = AgainstPeer::Nothing;
-        shared.budget.used += cost;
+        shared.budget.add(cost);
         Self::new(body, None, Charge { cost, against_peer })
     }
 
@@ -81,7 +82,7 @@ impl Unexpected {
                 peer.connection.discharge(self.charge, shared);
                 acknowledge(self.ack, &mut peer.connection, shared);
             }
-            None => shared.budget.used -= self.charge.cost,
+            None => shared.budget.remove(self.charge.cost),
         }
     }
 
@@ -246,7 +247,7 @@ impl Tags {
             // those behind this one need no copy.
             from.pause_delivery(shared);
         }
-        let charge = from.receiving.charge(message.len, &mut shared.budget);
+        let charge = from.receiving.charge(message.len, &mut shared.budget)?;
         let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
         let kept = unexpected.push(message);
         (kept.ack, kept.charge) = (ack, charge);
@@ -273,7 +274,7 @@ impl Tags {
         }
         let (bytes, landing) = (shared.spare.with_capacity(message.len)?, Landing::new());
         let body = Body::Landing(landing.clone());
-        let charge = from.receiving.charge(message.len, &mut shared.budget);
+        let charge = from.receiving.charge(message.len, &mut shared.budget)?;
         let unexpected = &mut self.queues(message.envelope.is_tagged()).unexpected;
         *unexpected.push(message) = Unexpected::new(body, ack, charge);
         Ok(Destination::Unexpected(bytes, landing))
@@ -313,7 +314,7 @@ impl Tags {
 
     /// Counts a receive, and gives it its serial.
     #[inline(always)]
-    pub(crate) fn admit(&mut self, receive: &mut Request, quota: &mut Quota) -> u64 {
+    pub(crate) fn admit(&mut self, receive: &mut Request, quota: &Quota) -> u64 {
         quota.take();
         self.last_receive += 1;
         receive.receive.serial = self.last_receive;

@@ -15,7 +15,7 @@ use ucrux_uct::{Error, Result};
 
 use crate::{
     Buffer, Completion, Level, MessageInfo, Notify, Operation, Selector, WorkerOptions,
-    completion::Outcome, notify::Sink,
+    completion::Outcome, notify::Sink, quota::Quota,
 };
 
 pub(crate) type Slot = Box<Node<Request>>;
@@ -81,10 +81,10 @@ impl Request {
         &mut self.completion.buffer
     }
 
-    /// Whether its sink takes another operation.
+    /// Checks that its sink takes another operation.
     #[inline(always)]
-    pub(crate) fn has_room(&self) -> bool {
-        self.sink.as_deref().is_none_or(Sink::has_room)
+    pub(crate) fn make_room(&self) -> Result<()> {
+        self.sink.as_deref().map_or(Ok(()), Sink::make_room)
     }
 
     /// Whether anybody hears of its success.
@@ -184,47 +184,6 @@ impl Request {
     }
 }
 
-/// How many more operations of one kind may start.
-pub(crate) struct Quota {
-    left: usize,
-    limit: usize,
-}
-
-impl Quota {
-    fn new(limit: usize) -> Self {
-        Self { left: limit, limit }
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_room(&self) -> bool {
-        self.left as isize > 0
-    }
-
-    pub(crate) fn has_room_for(&self, count: isize) -> bool {
-        self.left as isize >= count
-    }
-
-    /// It may go past the limit.
-    #[inline(always)]
-    pub(crate) fn take(&mut self) {
-        self.left = self.left.wrapping_sub(1);
-    }
-
-    #[inline(always)]
-    pub(crate) fn give_back(&mut self) {
-        self.left = self.left.wrapping_add(1);
-    }
-
-    pub(crate) fn used(&self) -> usize {
-        self.limit.wrapping_sub(self.left)
-    }
-
-    /// Leaves no room, ever.
-    pub(crate) fn close(&mut self) {
-        (self.left, self.limit) = (self.left.wrapping_sub(self.limit), 0);
-    }
-}
-
 /// A worker's slots. Nothing here runs or drops a user's closure: a request that has one waits in
 /// `due` until the engine is no longer borrowed.
 pub(crate) struct Requests {
@@ -240,7 +199,7 @@ impl Requests {
             free: Pool::default(),
             due: List::default(),
             sends: Quota::new(options.send_queue),
-            receives: Quota::new(options.receive_queue.min(isize::MAX as usize)),
+            receives: Quota::new(options.receive_queue),
         }
     }
 

@@ -254,7 +254,7 @@ pub unsafe extern "C" fn ucrux_ucp_ep_paths(
 }
 
 /// Completes once the earlier puts, gets and atomics have taken effect, and the earlier messages
-/// no longer depend on this process.
+/// no longer depend on this process. So it waits for the peer to receive a long message.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucrux_ucp_ep_flush(
     ep: Option<&ucrux_ucp_ep>,
@@ -265,6 +265,16 @@ pub unsafe extern "C" fn ucrux_ucp_ep_flush(
         let params = unsafe { Params::read(params) }?;
         Ok(given(ep, "ep")?.0.flush(params.notify())?)
     })
+}
+
+/// Like `ucrux_ucp_ep_flush`, for the puts, gets and atomics alone. It waits for no receive.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_ep_flush_memory(
+    ep: Option<&ucrux_ucp_ep>,
+    params: *const ucrux_ucp_params,
+) -> ucrux_status {
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe { Ok((given(ep, "ep")?.0).flush_memory(Params::read(params)?.notify())?) })
 }
 
 /// Makes later operations take effect after earlier ones.

@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, mem::MaybeUninit, ptr, task::Poll};
 
-use ucrux::ucp::Claim;
+use ucrux::ucp::{Claim, PeerId};
 
 use super::{
     endpoint::ucrux_ucp_ep,
@@ -11,7 +11,7 @@ use super::{
     worker::ucrux_ucp_worker,
 };
 use crate::{
-    arguments::{fill, given},
+    arguments::{fill, given, invalid},
     engine::running,
     status::{call, destroy, ucrux_status},
 };
@@ -139,6 +139,20 @@ pub unsafe extern "C" fn ucrux_ucp_probe(
             *claim = Box::into_raw(Box::new(ucrux_ucp_claim(claimed)));
         }
         Ok(found(message.is_some()))
+    })
+}
+
+/// Discards the messages of `peer` that wait for a receive. Once the peer has ended, the rest of its
+/// stream goes too.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_ucp_discard_from(
+    worker: Option<&ucrux_ucp_worker>,
+    peer: u64,
+) -> ucrux_status {
+    call(|| {
+        let peer = PeerId::from_bits(peer).ok_or_else(|| invalid("`peer` is zero"))?;
+        running(worker)?.discard_from(peer);
+        Ok(())
     })
 }
 

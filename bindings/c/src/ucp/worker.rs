@@ -44,9 +44,9 @@ impl Handle for ucrux_ucp_worker {
 pub struct ucrux_ucp_worker_params {
     /// The size of this struct.
     pub size: usize,
-    /// How many sends, puts, gets and atomics may be unfinished; by default and at most, 1,048,576.
+    /// How many sends, puts, gets and atomics may be unfinished; by default and at most, 268,435,456.
     pub send_queue: usize,
-    /// How many receives may be unfinished; by default, 1,048,576.
+    /// How many receives may be unfinished; by default, 268,435,456.
     pub receive_queue: usize,
 }
 
@@ -128,6 +128,16 @@ pub unsafe extern "C" fn ucrux_ucp_worker_flush(
 ) -> ucrux_status {
     // SAFETY: the header's contract on pointers.
     call(|| unsafe { Ok(running(worker)?.flush(Params::read(params)?.notify())?) })
+}
+
+/// Does `ucrux_ucp_ep_flush_memory` for every peer, and completes once, with the first error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_worker_flush_memory(
+    worker: Option<&ucrux_ucp_worker>,
+    params: *const ucrux_ucp_params,
+) -> ucrux_status {
+    // SAFETY: the header's contract on pointers.
+    call(|| unsafe { Ok(running(worker)?.flush_memory(Params::read(params)?.notify())?) })
 }
 
 /// Reads a counter, such as `rendezvous`.

@@ -1,6 +1,6 @@
 //! Flushes and fences.
 
-use ucrux_ucp::Error;
+use ucrux_ucp::{EndpointRef, Error, Notify, Result};
 
 use crate::{
     model::{NodeId, Time, connections::SideId, messages::Message},
@@ -8,14 +8,27 @@ use crate::{
 };
 
 pub(super) fn flush(world: &mut World, side: SideId) {
+    start(world, side, EndpointRef::flush, on_flushed);
+}
+
+pub(super) fn flush_memory(world: &mut World, side: SideId) {
+    start(world, side, EndpointRef::flush_memory, on_memory_flushed);
+}
+
+fn start(
+    world: &mut World,
+    side: SideId,
+    call: fn(&EndpointRef, Notify) -> Result<()>,
+    on_success: fn(&mut World, SideId, Time),
+) {
     let (started, notify) = world.notify(world.connections[side].node);
-    if world.is_accepted(side, world.handle(side).flush(notify)) {
+    if world.is_accepted(side, call(&world.handle(side), notify)) {
         world.expect(
             started,
             "flush",
             Some(side),
             move |world, done| match done.result {
-                Ok(()) => on_flushed(world, side, started),
+                Ok(()) => on_success(world, side, started),
                 Err(error) => world.connections.check_failure(side, error),
             },
         );
@@ -39,12 +52,13 @@ pub(super) fn flush_worker(world: &mut World, node: NodeId) {
 }
 
 fn on_flushed(world: &mut World, side: SideId, started: Time) {
+    on_memory_flushed(world, side, started);
+    on_transmitted(world, side, |it| it.sent < started);
+}
+
+fn on_memory_flushed(world: &mut World, side: SideId, started: Time) {
     let writes = world.memory.writes_of(side, |it| it.started < started);
     world.memory.check_applied(&writes, &world.connections);
-    // Any other send may have been a rendezvous, for which a flush does not wait.
-    on_transmitted(world, side, |it| {
-        it.completed.is_some_and(|it| it < started)
-    });
 }
 
 /// Notes that the messages which `is_covered` takes no longer depend on their sender.

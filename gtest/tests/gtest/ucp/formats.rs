@@ -183,7 +183,7 @@ fn the_wire_up_packet() {
         b"\0\0\0\0\0\0\0\0",   // The receiver's wire id is not known yet.
         first_wire_id(&hello, 16),
         b"\x01\0\0\0\0\0\0\0",   // Its first attempt, and it has heard of none.
-        b"\x01\0\0\0\0\0\x01\0", // It has an endpoint, and MAX_UNMATCHED.
+        b"\x01\0\0\0\0\0\0\x10", // It has an endpoint, and MAX_UNMATCHED.
         b"\0\0\x10\0\0\0\0\0",   // EAGER_WINDOW
         b"\0\0\0\x80\0\0\0\0",   // AM_MAX_SIZE
     ];

@@ -171,6 +171,10 @@ impl Transfer {
         }
     }
 
+    pub(crate) fn has_notice(&self) -> bool {
+        self.notice.is_some()
+    }
+
     /// The send that continues a transfer which has succeeded, if it has a notice.
     pub(crate) fn take_notice(&mut self) -> Option<Send> {
         self.notice.take().map(|it| *it)
