@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt, mem,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    thread::{self, JoinHandle},
+    thread::{self, JoinHandle, ThreadId},
 };
 
 use super::{Event, EventSettings, Trigger};
@@ -62,7 +62,12 @@ impl EventHandler {
 
     /// A queued event whose callbacks this handler runs.
     pub fn event<T: Send + 'static>(&self) -> (Event<T>, Trigger<T>) {
-        Event::new(Some(Arc::clone(&self.registry)))
+        Event::new(Some(Arc::clone(&self.registry)), None)
+    }
+
+    /// Like [`event`](Self::event), for work that only `thread` does.
+    pub(crate) fn event_on<T: Send + 'static>(&self, thread: ThreadId) -> (Event<T>, Trigger<T>) {
+        Event::new(Some(Arc::clone(&self.registry)), Some(thread))
     }
 
     /// Runs the callbacks that are due on this thread, and returns their number. It never sleeps.

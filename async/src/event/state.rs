@@ -9,6 +9,7 @@ use std::{
         atomic::{AtomicU64, Ordering},
     },
     task::{Poll, Waker},
+    thread::{self, ThreadId},
     time::Duration,
 };
 
@@ -44,6 +45,8 @@ struct Shared<T> {
     id: u64,
     /// An event that the user completes has no handler.
     registry: Option<Arc<Registry>>,
+    /// The thread that does the work, if only one can.
+    thread: Option<ThreadId>,
     /// Taken before the registry's lock, and never held while foreign code runs.
     inner: Mutex<Inner<T>>,
     completed: Condvar,
@@ -73,10 +76,13 @@ impl<T: Send + 'static> Event<T> {
     /// An event that the user completes. It needs no handler, since the thread that uses the
     /// trigger runs the callbacks.
     pub fn user() -> (Self, Trigger<T>) {
-        Self::new(None)
+        Self::new(None, None)
     }
 
-    pub(super) fn new(registry: Option<Arc<Registry>>) -> (Self, Trigger<T>) {
+    pub(super) fn new(
+        registry: Option<Arc<Registry>>,
+        thread: Option<ThreadId>,
+    ) -> (Self, Trigger<T>) {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let inner = Inner {
             state: State::Queued,
@@ -91,6 +97,7 @@ impl<T: Send + 'static> Event<T> {
         let event = Self(Arc::new(Shared {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             registry,
+            thread,
             inner: Mutex::new(inner),
             completed: Condvar::new(),
         }));
@@ -118,7 +125,8 @@ impl<T: Send + 'static> Event<T> {
         self.lock().value.take()
     }
 
-    /// Sleeps until it is complete. Its callbacks may not have run yet.
+    /// Sleeps until it is complete. Its callbacks may not have run yet. On the progress thread that
+    /// would have to complete it, this gives `Busy` instead, and the work goes on.
     pub fn wait(&self) -> Result<()> {
         loop {
             if let Some(result) = self.wait_timeout(Duration::MAX) {
@@ -130,6 +138,9 @@ impl<T: Send + 'static> Event<T> {
     /// Like [`wait`](Self::wait), but gives `None` after `timeout`. The work goes on.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<()>> {
         let mut inner = self.lock();
+        if inner.result.is_none() && self.0.thread == Some(thread::current().id()) {
+            return Some(Err(Error::Busy));
+        }
         inner.awaited = true;
         let is_running = |inner: &mut Inner<T>| inner.result.is_none();
         let waited = (self.0.completed).wait_timeout_while(inner, timeout, is_running);

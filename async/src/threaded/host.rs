@@ -15,7 +15,7 @@ use ucrux_ucp::{
 use ucrux_ucs::lock;
 
 use super::listener::Reception;
-use crate::event::EventHandler;
+use crate::event::{Event, EventHandler, Trigger};
 
 /// With this many commands queued, other threads wait for the progress thread to take them.
 const MAX_COMMANDS: usize = 16 << 10;
@@ -99,6 +99,10 @@ pub(super) fn spawn(
 }
 
 impl Inbox {
+    pub(super) fn event<T: Send + 'static>(&self) -> (Event<T>, Trigger<T>) {
+        self.events.event_on(self.thread)
+    }
+
     pub(super) fn is_progress_thread(&self) -> bool {
         thread::current().id() == self.thread
     }

@@ -158,7 +158,7 @@ impl WorkerHandle {
 
     /// Stops the progress thread, and then the event handler. Unfinished operations complete as
     /// `Canceled` and later ones as `Closed`, with their buffers; to lose nothing, first wait for
-    /// the sends and then for a [`flush`](Self::flush).
+    /// a [`flush`](Self::flush).
     pub fn shutdown(&self) {
         self.0.shutdown();
     }
@@ -179,7 +179,7 @@ impl WorkerHandle {
         &self,
         work: impl FnOnce(&mut Host, Trigger<T>) + Send + 'static,
     ) -> Event<T> {
-        let (event, trigger) = self.events().event();
+        let (event, trigger) = self.0.inbox.event();
         self.0.inbox.post(|host| match host {
             Ok(host) => {
                 trigger.submit();
@@ -211,7 +211,7 @@ impl WorkerHandle {
         buffer: Buffer,
         start: impl FnOnce(&mut Host, Buffer, Notify) -> Result<(), Rejected> + Send + 'static,
     ) -> Event<Completion> {
-        let (event, trigger) = self.events().event();
+        let (event, trigger) = self.0.inbox.event();
         let id = event.id();
         self.0.inbox.post(move |host| {
             // The trigger is needed again at once, whether the worker accepts or refuses.

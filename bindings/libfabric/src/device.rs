@@ -41,9 +41,7 @@ impl Circumstances {
 /// Opens a context for host memory, and for CUDA memory if that is `requested`. Only then does the
 /// driver start.
 pub(crate) fn open_context(requested: bool, api: u32) -> Result<ucp::Context> {
-    let mut config = Config::from_env().map_err(ucp::SetupError::from)?;
-    // A rank may compute for hours before it answers. The environment's value stands.
-    let _ = config.set_option(ucp::SETTINGS, "CONNECT_TIMEOUT", "inf");
+    let config = Config::from_env().map_err(ucp::SetupError::from)?;
     let transports = driver::builder().config(config).build()?;
     let mut hints = Hints::default();
     if !requested {

@@ -185,6 +185,12 @@ fn the_progress_thread_survives_a_panic_and_never_waits_for_itself() {
         let same = worker.clone();
         let nested = worker.execute(move |it| same.connect(&it.address()).unwrap_err().kind());
         assert_eq!((nested.wait(), nested.take()), (Ok(()), Some(Error::Busy)));
+        let same = worker.clone();
+        let nested = worker.execute(move |_| same.flush().wait());
+        assert_eq!(
+            (nested.wait(), nested.take()),
+            (Ok(()), Some(Err(Error::Busy)))
+        );
     });
 }
 

@@ -56,8 +56,8 @@ pub(super) fn report_remote_writes(worker: &Worker, routes: &Routes) {
 /// Counts an injected write or atomic once it has taken effect, or reports its refusal.
 pub(super) fn count_when_applied(link: &EndpointRef, route: &Route) -> ucp::Result<()> {
     // A flush of the whole worker needs no room in the send queue.
-    link.flush(route.notify(0, false))
-        .or_else(|_| link.worker().flush(route.notify(0, false)))
+    link.flush_memory(route.notify(0, false))
+        .or_else(|_| link.worker().flush_memory(route.notify(0, false)))
 }
 
 impl Endpoint {

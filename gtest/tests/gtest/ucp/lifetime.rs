@@ -4,10 +4,12 @@ use std::{
     pin::pin,
     task::{Context, Poll, Waker},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use ucrux::ucp::{AsyncWorker, EndpointState, Error, Idle, Notify, Operation, Selector};
+use ucrux::ucp::{
+    AsyncWorker, EndpointState, Error, Idle, Level, Notify, Operation, Selector, WorkerAddress,
+};
 use ucrux_gtest::{Link, Progress, Target, payload};
 
 use super::fixture::{Duo, Node, needs_two_workers};
@@ -285,4 +287,83 @@ pub(crate) fn killing_the_peer_at_each_step_of_a_rendezvous(target: &Target) {
         node.wait_until(|| node.count("peers") == 0);
         node.assert_at_rest();
     }
+}
+
+pub(crate) fn a_flush_waits_for_earlier_long_messages_and_no_others(target: &Target) {
+    let duo = Duo::new(target);
+    let (endpoint, len) = (&duo.endpoint, duo.one_size_of_each_kind()[2]);
+    let synchronous = Notify::none().at(Level::Matched);
+    endpoint.send(0, vec![0], synchronous).unwrap();
+    for tag in 1..=2 {
+        endpoint.send(tag, vec![1; len], Notify::none()).unwrap();
+        endpoint.flush(duo.sent.notify(tag)).unwrap();
+    }
+    endpoint.flush_memory(duo.sent.notify(3)).unwrap();
+    duo.sender.worker.flush_memory(duo.sent.notify(4)).unwrap();
+    endpoint.send(5, vec![1; len], Notify::none()).unwrap();
+    let next = || {
+        let done = duo.next_sent();
+        done.result.map(|()| done.context)
+    };
+    let mut early = [next().unwrap(), next().unwrap()];
+    early.sort_unstable();
+    assert_eq!(early, [3, 4]);
+    duo.wait_for(|| duo.receiver.peek(5));
+    for tag in 1..=2 {
+        duo.settle();
+        assert!(duo.sent.is_empty());
+        (duo.receiver.recv(tag, vec![0; len], Notify::none())).unwrap();
+        assert_eq!(next(), Ok(tag));
+    }
+}
+
+fn flush_and_exit(target: &Target, link: &Link) {
+    let node = Node::new(target);
+    let endpoint = node.connect_over(link);
+    (endpoint.send(1, payload(1, 1 << 20), Notify::none())).unwrap();
+    node.worker.flush(node.notify(0)).unwrap();
+    node.wait_for(|| node.queue.pop()).result.unwrap();
+    std::process::exit(0);
+}
+
+pub(crate) fn a_long_message_outlasts_a_flush_and_an_exit(target: &Target) {
+    needs_two_workers(target);
+    let (node, peer) = (Node::new(target), target.process(flush_and_exit));
+    let _endpoint = node.connect_over(&peer);
+    node.wait_for(|| node.peek(1));
+    // A flush that does not wait is over by then, and its process gone.
+    let start = Instant::now();
+    node.wait_until(|| start.elapsed() > Duration::from_millis(100));
+    node.recv(1, vec![0; 1 << 20], node.notify(0)).unwrap();
+    let received = node.wait_for(|| node.queue.pop());
+    assert!(received.into_vec().unwrap() == payload(1, 1 << 20));
+}
+
+fn send_and_wait(target: &Target, link: &Link) {
+    let node = Node::new(target);
+    let address = WorkerAddress::from_bytes(&link.receive(&node)).unwrap();
+    let endpoint = node.connect(&address).unwrap();
+    (0..3).for_each(|tag| endpoint.send(tag, vec![1], Notify::none()).unwrap());
+    endpoint.stream_send(vec![1], Notify::none()).unwrap();
+    endpoint.flush(node.notify(0)).unwrap();
+    node.wait_for(|| node.queue.pop()).result.unwrap();
+    link.meet(&node);
+    link.meet(&node);
+}
+
+pub(crate) fn a_worker_that_only_receives_hears_of_a_death(target: &Target) {
+    needs_two_workers(target);
+    let (node, mut peer) = (Node::new(target), target.process(send_and_wait));
+    peer.send(node.address().as_bytes());
+    peer.meet(&node);
+    peer.kill();
+    node.wait_until(|| !node.ended.is_empty());
+    let [(source, cause)] = node.ended.take()[..] else {
+        panic!("the failure was reported more than once");
+    };
+    assert_ne!(cause, Error::PeerClosed);
+    assert_eq!(node.claim(0).map(|it| it.message().source), Some(source));
+    assert_eq!(node.discard_from(source), 2);
+    node.wait_until(|| node.count("peers") == 0);
+    node.assert_at_rest();
 }

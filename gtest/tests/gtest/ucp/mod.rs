@@ -4,10 +4,12 @@ mod active;
 mod closing;
 mod connect;
 mod datatype;
+mod defaults;
 pub(crate) mod fixture;
 mod formats;
 mod lifetime;
 mod matching;
+mod memory_limit;
 mod mock;
 mod protocol;
 mod resources;
@@ -74,6 +76,9 @@ macro_rules! suite {
                 lifetime {
                     closing_finishes_accepted_work_first
                     a_workers_flush_covers_closing_connections
+                    a_flush_waits_for_earlier_long_messages_and_no_others
+                    a_long_message_outlasts_a_flush_and_an_exit
+                    a_worker_that_only_receives_hears_of_a_death
                     a_slow_receiver_gets_all_that_a_departed_peer_sent
                     receives_of_any_length_outlast_a_closing_connection
                     a_multi_receive_ends_with_its_source

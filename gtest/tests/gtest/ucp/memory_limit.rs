@@ -1,0 +1,105 @@
+//! Queues that grow until the process has no more memory.
+
+use std::{fs, rc::Rc};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use ucrux::ucp::{Buffer, Error, Notify};
+use ucrux_gtest::{Link, Progress, Target};
+
+use super::fixture::{Duo, Node, only};
+
+/// Leaves the process this much more address space than it has.
+fn limit_memory() {
+    const SPARE: u64 = 48 << 20;
+    let status = fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: u64 = status.split(' ').next().unwrap().parse().unwrap();
+    let current = Some(pages * rustix::param::page_size() as u64 + SPARE);
+    let maximum = current;
+    setrlimit(Resource::As, Rlimit { current, maximum }).unwrap();
+}
+
+/// Repeats `operation` until it fails for lack of memory, and returns how often it succeeded.
+fn until_refused(mut operation: impl FnMut(u64) -> Result<(), Error>) -> u64 {
+    let refused = (0..).find_map(|count| Some((count, operation(count).err()?)));
+    let (count, error) = refused.unwrap();
+    assert!(
+        error == Error::OutOfMemory && count > 10_000,
+        "{error} at {count}"
+    );
+    count
+}
+
+fn post_receives(target: &Target, _: &Link) {
+    let duo = Duo::new(target);
+    let receiver = &duo.receiver;
+    limit_memory();
+    let post = |tag| receiver.recv(tag, Buffer::default(), Notify::none());
+    let count = until_refused(|tag| Ok(post(tag).map(drop)?));
+    assert_eq!(receiver.count("receives"), count);
+    duo.endpoint.inject(count - 1, &[]).unwrap();
+    duo.wait_until(|| receiver.count("receives") == count - 1);
+    post(0).unwrap();
+}
+
+#[test]
+fn a_receive_is_refused_and_the_worker_goes_on() {
+    only("shm", "memory").isolated(post_receives);
+}
+
+fn queue_sends(target: &Target, _: &Link) {
+    let duo = Duo::new(target);
+    limit_memory();
+    let send = |tag| duo.endpoint.send(tag, Buffer::default(), Notify::none());
+    let count = until_refused(|tag| Ok(send(tag)?));
+    for tag in 0..count {
+        drop(duo.wait_for(|| duo.receiver.claim(tag)));
+    }
+}
+
+#[test]
+fn a_send_is_refused_and_the_accepted_ones_arrive() {
+    only("shm", "memory").isolated(queue_sends);
+}
+
+fn leave_completions_unread(target: &Target, _: &Link) {
+    let duo = Duo::new(target);
+    limit_memory();
+    let count = until_refused(|tag| {
+        duo.endpoint
+            .send(tag, Buffer::default(), duo.sent.notify(tag))?;
+        drop(duo.wait_for(|| duo.receiver.claim(tag)));
+        Ok(())
+    });
+    assert_eq!(duo.sent.len() as u64, count);
+}
+
+#[test]
+fn an_operation_is_refused_once_its_completion_queue_cannot_grow() {
+    only("shm", "memory").isolated(leave_completions_unread);
+}
+
+fn flood(target: &Target, _: &Link) {
+    let duo = Duo::new(target);
+    let other = Duo::of(Rc::new(Node::new(target)), Rc::clone(&duo.receiver));
+    limit_memory();
+    let mut tags = 0..;
+    while duo.receiver.ended.is_empty() {
+        let _ = duo.endpoint.inject(tags.next().unwrap(), &[0; 40]);
+        duo.progress();
+    }
+    let [(peer, Error::OutOfMemory)] = duo.receiver.ended.take()[..] else {
+        panic!("the flooding peer did not fail, alone, for lack of memory");
+    };
+    duo.wait_until(|| !duo.sender.ended.is_empty());
+    // Looking for it builds an index of all the others.
+    assert!(duo.receiver.peek(u64::MAX).is_none());
+    assert!(duo.receiver.discard_from(peer) > 10_000);
+    other.endpoint.inject(1, &[]).unwrap();
+    other.wait_for(|| duo.receiver.peek(1));
+}
+
+#[test]
+fn a_peer_whose_messages_cannot_be_kept_fails_alone() {
+    let target = only("shm", "memory").with("UNEXPECTED_BUDGET", "1t");
+    target.isolated(flood);
+}
