@@ -444,9 +444,9 @@ typedef struct ucrux_ucp_completion {
 typedef struct ucrux_ucp_worker_params {
   // The size of this struct.
   size_t size;
-  // How many sends, puts, gets and atomics may be unfinished; by default and at most, 1,048,576.
+  // How many sends, puts, gets and atomics may be unfinished; by default and at most, 268,435,456.
   size_t send_queue;
-  // How many receives may be unfinished; by default, 1,048,576.
+  // How many receives may be unfinished; by default, 268,435,456.
   size_t receive_queue;
 } ucrux_ucp_worker_params;
 
@@ -754,9 +754,13 @@ uint64_t ucrux_ucp_ep_peer(const struct ucrux_ucp_ep *ep);
 ucrux_status ucrux_ucp_ep_paths(const struct ucrux_ucp_ep *ep, char *buffer, size_t *len);
 
 // Completes once the earlier puts, gets and atomics have taken effect, and the earlier messages
-// no longer depend on this process.
+// no longer depend on this process. So it waits for the peer to receive a long message.
 ucrux_status ucrux_ucp_ep_flush(const struct ucrux_ucp_ep *ep,
                                 const struct ucrux_ucp_params *params);
+
+// Like `ucrux_ucp_ep_flush`, for the puts, gets and atomics alone. It waits for no receive.
+ucrux_status ucrux_ucp_ep_flush_memory(const struct ucrux_ucp_ep *ep,
+                                       const struct ucrux_ucp_params *params);
 
 // Makes later operations take effect after earlier ones.
 ucrux_status ucrux_ucp_ep_fence(const struct ucrux_ucp_ep *ep);
@@ -902,6 +906,10 @@ ucrux_status ucrux_ucp_probe(const struct ucrux_ucp_worker *worker,
                              struct ucrux_ucp_completion *out,
                              struct ucrux_ucp_claim **claim);
 
+// Discards the messages of `peer` that wait for a receive. Once the peer has ended, the rest of its
+// stream goes too.
+ucrux_status ucrux_ucp_discard_from(const struct ucrux_ucp_worker *worker, uint64_t peer);
+
 // Receives a claimed message, and destroys the claim whatever the outcome.
 ucrux_status ucrux_ucp_claim_recv(struct ucrux_ucp_claim *claim,
                                   void *into,
@@ -972,6 +980,10 @@ ucrux_status ucrux_ucp_worker_set_error_handler(const struct ucrux_ucp_worker *w
 // Does `ucrux_ucp_ep_flush` for every peer, and completes once, with the first error.
 ucrux_status ucrux_ucp_worker_flush(const struct ucrux_ucp_worker *worker,
                                     const struct ucrux_ucp_params *params);
+
+// Does `ucrux_ucp_ep_flush_memory` for every peer, and completes once, with the first error.
+ucrux_status ucrux_ucp_worker_flush_memory(const struct ucrux_ucp_worker *worker,
+                                           const struct ucrux_ucp_params *params);
 
 // Reads a counter, such as `rendezvous`.
 ucrux_status ucrux_ucp_worker_counter(const struct ucrux_ucp_worker *worker,
