@@ -224,7 +224,7 @@ impl EndpointRef {
             && peer.operations.none_waits()
             && let Some(bytes) = buffer.as_slice().filter(|_| buffer.is_plain())
             && slot.level.unwrap_or(shared.default_level) == Level::Local
-            && (shared.requests.sends.has_room() && slot.has_room())
+            && (shared.requests.sends.has_room() && slot.make_room().is_ok())
             && channel.is_short(header.len(), bytes.len(), &peer.connection)
             && let (gathered, connection) = (&mut peer.gathered, &mut peer.connection)
             && let Some(waits) = gathered.send(

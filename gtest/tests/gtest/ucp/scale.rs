@@ -77,7 +77,8 @@ fn connections_come_and_go_beside_much_waiting_work_and_leave_nothing() {
         node.recv(COUNT + tag, vec![], Notify::none()).unwrap();
         duo.endpoint.send(0, vec![0], Notify::none()).unwrap();
     });
-    duo.flushed().unwrap();
+    duo.endpoint.flush_memory(duo.sent.notify(0)).unwrap();
+    duo.next_sent().result.unwrap();
     drop(duo);
     let cycle = |_| {
         let duo = Duo::of(Rc::clone(&node), Rc::clone(&node));
