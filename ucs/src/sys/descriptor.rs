@@ -96,6 +96,16 @@ impl Descriptor {
     }
 }
 
+impl From<Descriptor> for OwnedFd {
+    /// A child that is forked from now on keeps it.
+    fn from(descriptor: Descriptor) -> Self {
+        let mut descriptor = ManuallyDrop::new(descriptor);
+        lock()[descriptor.0.as_raw_fd() as usize] = false;
+        // SAFETY: it is not used again, and not dropped.
+        unsafe { ManuallyDrop::take(&mut descriptor.0) }
+    }
+}
+
 impl AsFd for Descriptor {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
