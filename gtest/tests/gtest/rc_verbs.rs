@@ -1,11 +1,15 @@
 //! The transport `rc_verbs`, on the software adapter and on a device of the system's libibverbs.
 
+use std::thread;
+
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
 use ucrux::uct::{Access, Error};
-use ucrux_gtest::{Progress, Stream, Target};
+use ucrux_gtest::{Progress, Stream, Target, deadline};
+
+use crate::suite::guest::{die, fork};
 
 fn emulated() -> Target {
     let reason = "softnic's ibv_post_send allocates";
@@ -23,7 +27,8 @@ conformance!(softnic: emulated());
 conformance!(device: hardware());
 
 mod device_limits {
-    ucrux_gtest::cases!(super::hardware(), super: locked_memory, oversized_queues_are_cut_to_fit);
+    ucrux_gtest::cases!(super::hardware(), super: locked_memory, oversized_queues_are_cut_to_fit,
+        fork_hides_no_death_from_another_host);
 }
 
 fn locked_memory(target: &Target) {
@@ -63,4 +68,22 @@ fn oversized_queues_are_cut_to_fit(target: &Target) {
     let stream = Stream::to(&pair.receiver, 0);
     stream.send_many(&pair, &pair.endpoint, 1000);
     pair.wait_until(|| stream.is_delivered());
+}
+
+/// Only the card can tell of a death elsewhere, and it answers for as long as the child has the device.
+fn fork_hides_no_death_from_another_host(target: &Target) {
+    // This turns off the watch on a local peer's process.
+    let target = target.with("RC_LOCAL_KEEPALIVE_INTERVAL", "inf");
+    let entity = target.entity();
+    let peer = target.process(|target, link| {
+        let entity = target.entity();
+        let _endpoint = entity.connect_over(link);
+        link.meet(&entity);
+        // It outlasts the test's wait, and is killed with its process group.
+        fork(|| thread::sleep(2 * deadline()));
+        die(1);
+    });
+    let endpoint = entity.connect_over(&peer);
+    peer.meet(&entity);
+    entity.wait_until(|| endpoint.check().is_err());
 }

@@ -16,6 +16,7 @@ pub(super) const CONTAINER: &[&str] = &[
     "-c",
     r#"mount -t tmpfs -o ro none /dev/shm && exec "$0" "$@""#,
 ];
+const SO_PEERPIDFD: u32 = 77;
 const OWN_NETWORK: &[&str] = &["unshare", "-Urpifn"];
 
 pub(super) fn other_network_namespace_is_explained(target: &Target) {
@@ -98,8 +99,24 @@ pub(super) fn forbidden_membarrier_is_a_named_fallback(target: &Target) {
     });
 }
 
+/// As on a kernel before 5.3, or before 6.5 between pid namespaces.
+pub(super) fn fork_hides_no_death_without_pidfd(target: &Target) {
+    target.isolated(|target, _| {
+        forbid(libc::SYS_pidfd_open);
+        forbid_with(libc::SYS_getsockopt, Some(SO_PEERPIDFD));
+        crate::suite::guest::fork_hides_no_death(target);
+    });
+}
+
 /// Makes a system call fail with `EPERM` on this thread.
 pub(super) fn forbid(call: libc::c_long) {
+    forbid_with(call, None);
+}
+
+/// The same, if its third argument is `third`.
+fn forbid_with(call: libc::c_long, third: Option<u32>) {
+    const THIRD_ARGUMENT: u32 = 32;
+    let (offset, value) = third.map_or((0, call as u32), |it| (THIRD_ARGUMENT, it));
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
     let step = |code: u32, k: u32, skip_if_not| libc::sock_filter {
         code: code as u16,
@@ -109,7 +126,9 @@ pub(super) fn forbid(call: libc::c_long) {
     };
     let mut filter = [
         step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, call as u32, 1),
+        step(BPF_JMP | BPF_JEQ | BPF_K, call as u32, 3),
+        step(BPF_LD | BPF_W | BPF_ABS, offset, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, value, 1),
         step(
             BPF_RET | BPF_K,
             libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,

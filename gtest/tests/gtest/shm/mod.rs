@@ -27,7 +27,7 @@ cases!(shm(), callers: rubbish_is_dropped, silent_callers_are_bounded, wrong_sec
     another_user_at_a_closed_address_gets_nothing, unannounced_message_hides_no_end);
 cases!(shm(), containers: other_network_namespace_is_explained, socket_directory_joins_namespaces,
     socket_directory_keeps_another_kernels_sockets,
-    forbidden_membarrier_is_a_named_fallback);
+    forbidden_membarrier_is_a_named_fallback, fork_hides_no_death_without_pidfd);
 cases!(shm(), resources: silent_peers_are_small_and_not_polled, quiet_ring_is_given_back,
     receiver_at_descriptor_limit, sender_at_descriptor_limit, dropped_region_is_given_back,
     files_in_flight_only_delay_connecting, sleeper_gives_its_ring_back,

@@ -45,7 +45,7 @@ pub(crate) fn fork(child: impl FnOnce()) -> Pid {
 }
 
 /// Ends the process as a crash would, with nothing closed in good order.
-fn die(status: i32) -> ! {
+pub(crate) fn die(status: i32) -> ! {
     // SAFETY: it may be called at any time.
     unsafe { libc::_exit(status) }
 }

@@ -13,7 +13,7 @@ use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
 use ucrux_ucs::logging::warn_once;
 use ucrux_uct::{Device, Error, SetupError};
 
-use super::{Context, Port, check, failure};
+use super::{Context, ForkGuard, Port, check, failure};
 use crate::{Emulator, settings::DeviceSettings};
 
 /// What a transport needs of a device.
@@ -83,7 +83,14 @@ impl Library {
         let raw = NonNull::new(unsafe { (self.verbs.open_device)(device) });
         let raw = raw.ok_or_else(|| failure("open the RDMA device", io::Error::last_os_error()))?;
         let (verbs, wedged) = (self.verbs, AtomicBool::new(false));
-        Ok(Arc::new(Context { verbs, raw, wedged }))
+        // SAFETY: the context is live, and drops the guard before it closes the device.
+        let fork_guard = unsafe { ForkGuard::new(raw.as_ref().cmd_fd) };
+        Ok(Arc::new(Context {
+            verbs,
+            raw,
+            wedged,
+            fork_guard,
+        }))
     }
 }
 

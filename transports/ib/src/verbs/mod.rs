@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod channel;
+mod fork;
 mod gid;
 mod library;
 mod port;
@@ -19,6 +20,7 @@ use std::{
 };
 
 pub(crate) use channel::Channel;
+use fork::ForkGuard;
 pub(crate) use library::{Library, Needs, discover, open_port};
 pub(crate) use port::Port;
 pub(crate) use qp::Qp;
@@ -31,6 +33,7 @@ pub(crate) struct Context {
     raw: NonNull<ibv_context>,
     /// Set once the device has refused to destroy something, which may therefore still be running.
     wedged: AtomicBool,
+    fork_guard: Option<ForkGuard>,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -70,6 +73,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.fork_guard = None;
         // SAFETY: every object holds the context, so none is left to use it.
         unsafe { (self.verbs.close_device)(self.as_ptr()) };
     }

@@ -104,7 +104,7 @@ impl Listener {
     /// Takes the waiting calls. `admit` returns the socket with the reason if it cannot use one.
     pub(crate) fn accept(&mut self, poller: &Poller, now: Instant, admit: &mut impl Admit) {
         for _ in 0..MAX_ACCEPTS {
-            match net::accept_with(&self.socket, FLAGS).map(Socket) {
+            match self.socket.accept() {
                 Ok(socket) => {
                     if let Some(silent) = self.interview(socket, admit) {
                         self.wait_for_hello(silent, poller, now);
@@ -114,7 +114,7 @@ impl Listener {
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
                 Err(error @ (Errno::MFILE | Errno::NFILE)) if self.spare.is_some() => {
                     self.spare = None;
-                    let caller = net::accept_with(&self.socket, FLAGS).map(Socket);
+                    let caller = self.socket.accept();
                     let more = caller.is_ok();
                     if let Ok(socket) = caller {
                         self.refuse(socket, &SetupError::os("accept an shm connection", error));

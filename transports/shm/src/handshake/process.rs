@@ -17,7 +17,7 @@ const SO_PEERPIDFD: libc::c_int = 77;
 
 /// A descriptor that becomes readable when the listening process exits.
 ///
-/// The socket alone would not tell, if that process has forked: the child keeps it open. There is
+/// The socket alone would not tell, while a child that ran no fork handlers keeps it open. There is
 /// none for this process itself, or where the kernel cannot name the peer (before Linux 5.3, or 6.5
 /// across process namespaces). `ESRCH` means that the peer is gone already.
 pub(crate) fn watch_peer_process(socket: &Socket) -> io::Result<Option<OwnedFd>> {

@@ -14,6 +14,7 @@ use rustix::{
         SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketFlags, SocketType,
     },
 };
+use ucrux_ucs::sys::Descriptor;
 use ucrux_uct::{Error, SetupError};
 
 use super::packets::Packet;
@@ -59,13 +60,19 @@ impl Received {
     }
 }
 
-pub(crate) struct Socket(pub(super) OwnedFd);
+pub(crate) struct Socket(Descriptor);
 
 impl Socket {
     pub(crate) fn new() -> Result<Self, SetupError> {
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
-            .map(Self)
-            .map_err(|error| SetupError::os("create a Unix socket", error))
+        Descriptor::open(|| {
+            net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+        })
+        .map(Self)
+        .map_err(|error| SetupError::os("create a Unix socket", error))
+    }
+
+    pub(super) fn accept(&self) -> io::Result<Self> {
+        Descriptor::open(|| net::accept_with(self, FLAGS)).map(Self)
     }
 
     /// `ETOOMANYREFS` passes: it means that this user's processes together have more files in
@@ -136,7 +143,7 @@ impl Socket {
         let _ = net::send(self, &[0], SendFlags::NOSIGNAL);
     }
 
-    /// Closing alone would tell the peer nothing while a forked child holds a copy.
+    /// Closing alone would tell the peer nothing while a child that was made without `fork` holds a copy.
     pub(crate) fn hang_up(&self) {
         let _ = net::shutdown(self, Shutdown::Both);
     }
