@@ -33,7 +33,7 @@ use crate::{
     av::AddressVector,
     domain::Domain,
     error::{Errno, NO_MATCH, Result, ensure},
-    info::{Request, or},
+    info::{QUEUE_SIZE, Request},
     name::Name,
     object::{Class, Handle},
 };
@@ -72,8 +72,10 @@ impl Endpoint {
         ensure(request.tx.inject_size <= max_inject, NO_MATCH)?;
         ensure(domain.has_hmem || !request.has_hmem(), NO_MATCH)?;
         let mut options = WorkerOptions::default();
-        options.send_queue = or(request.tx.size, usize::MAX).min(options.send_queue);
-        options.receive_queue = or(request.rx.size, options.receive_queue);
+        // An MPI spins on a full queue, so only one that was asked to be short has an end.
+        let shortened = |size| Some(size).filter(|it| (1..QUEUE_SIZE).contains(it));
+        options.send_queue = shortened(request.tx.size).unwrap_or(options.send_queue);
+        options.receive_queue = shortened(request.rx.size).unwrap_or(options.receive_queue);
         let port = match request.source {
             Some(Name::Socket(at)) if at.port() != 0 => Some(at),
             _ => None,

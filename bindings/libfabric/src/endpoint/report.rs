@@ -146,9 +146,11 @@ impl Reporter {
     /// Answers a call that ucp refused. Where its peer is the cause, it gets an error completion.
     #[cold]
     pub(super) fn refuse(&self, context: u64, error: Error) -> Result {
-        use Error::{InvalidArgument, Misaligned, NoResource, OutOfRange, TooLong, Unsupported};
-        if let NoResource | InvalidArgument | TooLong | Unsupported | OutOfRange | Misaligned =
-            error
+        use Error::{
+            InvalidArgument, Misaligned, NoResource, OutOfMemory, OutOfRange, TooLong, Unsupported,
+        };
+        if let NoResource | OutOfMemory | InvalidArgument | TooLong | Unsupported | OutOfRange
+        | Misaligned = error
         {
             return Err(error.into());
         }

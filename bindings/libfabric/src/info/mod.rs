@@ -35,7 +35,7 @@ const LEVELS: u64 =
 pub(crate) const TX_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
 pub(crate) const RX_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
 
-/// Of completion and event queues. They take memory only as they fill.
+/// Queues take memory only as they fill, but callers may size tables of their own by this.
 pub(crate) const QUEUE_SIZE: usize = 1 << 20;
 pub(crate) const IOV_LIMIT: usize = 16;
 /// What is advertised unless more is asked for. libfabric's own providers, and so its tests, stop here.
@@ -190,13 +190,13 @@ impl Request {
     /// The info that answers this request, allocated as `fi_freeinfo` expects.
     fn answer(&self, api: u32, inject_size: usize) -> Result<*mut fi_info> {
         let caps = with_roles(self.caps() | self.tx.caps | self.rx.caps);
-        let (traits, queues) = (self.offered_traits(api)?, ucp::WorkerOptions::default());
+        let traits = self.offered_traits(api)?;
         let tx = fi_tx_attr {
             caps: caps & (TX_CAPS | FI_HMEM),
             op_flags: self.tx.op_flags,
             msg_order: FI_ORDER_SAS,
             inject_size,
-            size: or(self.tx.size, queues.send_queue),
+            size: or(self.tx.size, QUEUE_SIZE),
             iov_limit: self.tx.iov_limit.max(USUAL_IOV_LIMIT),
             rma_iov_limit: 1,
             ..Default::default()
@@ -205,7 +205,7 @@ impl Request {
             caps: caps & (RX_CAPS | FI_HMEM),
             op_flags: self.rx.op_flags,
             msg_order: FI_ORDER_SAS,
-            size: or(self.rx.size, queues.receive_queue),
+            size: or(self.rx.size, QUEUE_SIZE),
             iov_limit: self.rx.iov_limit.max(USUAL_IOV_LIMIT),
             ..Default::default()
         };
