@@ -41,7 +41,7 @@ const TRANSPORTS: &[Case] = &[
     ("shm_bw",    Bandwidth, "-t am_bw -x posix -d memory -s 8192 -D bcopy",  1.2,  1.5),
     ("self_rate", Rate,      "-l -t am_bw -x self -d memory",                 1.0,  2.0),
     ("tcp_lat",   Latency,   "-t am_lat -x tcp -d lo",                        1.05, 1.3),
-    ("tcp_rate",  Rate,      "-t am_bw -x tcp -d lo",                         10.0, 30.0),
+    ("tcp_rate",  Rate,      "-t am_bw -x tcp -d lo",                         3.0,  4.0),
 ];
 
 /// The rows that are compared with UCX at every size.

@@ -40,7 +40,13 @@ pub(super) fn open(kind: Kind, session: &Session<'_>) -> Result<Md> {
     let params = session.params;
     let [transport, device] =
         [&params.transport, &params.device].map(|name| name.as_deref().unwrap_or_default());
-    let md = session.context.open_md(transport, device)?;
+    let mut md = session.context.open_md(transport, device)?;
+    if transport == "tcp" && md.attributes().capabilities.contains(Can::INTER_HOST) {
+        // Otherwise the routing table could have another device measured.
+        let mut config = session.context.config().clone();
+        config.set("NET_DEVICES", device);
+        md = (ucrux::builder().config(config).build()?).open_md(transport, device)?;
+    }
     match obstacle(kind, session, &md) {
         Some(obstacle) => Err(Failure::new(format_args!("{transport} {obstacle}"))),
         None => Ok(md),
