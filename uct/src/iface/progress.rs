@@ -34,7 +34,12 @@ impl IfaceCore {
         let mut work = 0;
         // A handler that paused or panicked may have left its batch unfinished.
         if inbox.is_empty() {
-            work += self.driver().map_or(0, |mut driver| driver.poll(inbox));
+            // The worker's own rest is over already.
+            self.worker.watch.end(self);
+            self.rest.set(0);
+            work += self
+                .borrow_driver()
+                .map_or(0, |mut driver| driver.poll(inbox));
         }
         if !inbox.is_empty() {
             // What is left of the batch must come before anything that the driver has announced.

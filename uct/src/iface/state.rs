@@ -164,6 +164,12 @@ impl IfaceCore {
     #[inline]
     pub(crate) fn driver(&self) -> Result<RefMut<'_, dyn IfaceDriver>> {
         self.end_rest();
+        self.borrow_driver()
+    }
+
+    /// Like [`driver`](Self::driver), for a caller that has ended the rest and the watch.
+    #[inline]
+    pub(super) fn borrow_driver(&self) -> Result<RefMut<'_, dyn IfaceDriver>> {
         let driver = self.driver.try_borrow_mut();
         let driver = driver.map_err(|_| Error::NoResource)?;
         RefMut::filter_map(driver, Option::as_deref_mut).map_err(|_| Error::Closed)

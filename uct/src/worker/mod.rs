@@ -330,8 +330,13 @@ impl WorkerCore {
             Some(left) => self.calls_to_clock.set(left),
             None => work += self.tick_if_due(work),
         }
-        let unwatched = self.ifaces().iter().filter(|it| !self.watch.is_on(it));
-        let shortest = unwatched.fold(u32::MAX, |least, iface| least.min(iface.rest.get()));
+        let mut shortest = u32::MAX;
+        for iface in self.ifaces().iter().filter(|it| !self.watch.is_on(it)) {
+            match iface.rest.get() {
+                0 => return work,
+                rest => shortest = shortest.min(rest),
+            }
+        }
         let calls = shortest.min(self.calls_to_clock.get());
         (self.rest).start(calls, if calls > 0 { shortest - calls } else { 0 });
         work
