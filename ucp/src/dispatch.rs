@@ -1,6 +1,13 @@
 //! What a worker's handles share, and the only place where the user's callbacks run.
 
-use std::{borrow::Cow, cell::RefCell, hint::cold_path, mem, rc::Rc, time::Instant};
+use std::{
+    borrow::Cow,
+    cell::{RefCell, RefMut},
+    hint::cold_path,
+    mem,
+    rc::Rc,
+    time::Instant,
+};
 
 use scopeguard::ScopeGuard;
 use ucrux_config::Config;
@@ -112,8 +119,7 @@ impl Core {
             let Some(sent) = engine.shared.requests.take_lone_sent() else {
                 return (0, false);
             };
-            drop(engine);
-            report(cell, sent, Outcome::Sent);
+            report(cell, engine, sent, Outcome::Sent);
             return (1, transports.is_silent());
         }
         if transports.is_silent() {
@@ -170,12 +176,12 @@ impl Core {
         };
         let Engine { tags, shared, .. } = &mut *engine;
         let filled = tags.fill_posted(envelope, payload, source, &mut shared.requests);
-        drop(engine);
         if let Some((receive, message)) = filled {
-            report(cell, receive, Outcome::Received(message));
+            report(cell, engine, receive, Outcome::Received(message));
             return true;
         }
         cold_path();
+        drop(engine);
         match kind {
             Kind::Tagged => self.match_tagged(envelope.tag, source, payload),
             _ => self.match_any(Envelope { ..envelope }, source, payload),
@@ -338,13 +344,13 @@ impl Core {
     }
 }
 
-/// Runs the callback of a request that is reported directly.
+/// Ends the `borrow` of `engine`, and runs the callback of a request that is reported directly.
 #[inline(always)]
 #[allow(unsafe_code)]
-fn report(engine: &RefCell<Engine>, mut slot: Slot, outcome: Outcome) {
-    drop(engine.borrow_mut());
+fn report(engine: &RefCell<Engine>, borrow: RefMut<'_, Engine>, mut slot: Slot, outcome: Outcome) {
+    drop(borrow);
     let is_reported = slot.report(outcome);
-    // SAFETY: it was not borrowed just now, and any borrow that the callback made has ended with it.
+    // SAFETY: `borrow` was the only one, and any that the callback made has ended with it.
     let requests = unsafe { &mut (*engine.as_ptr()).shared.requests };
     match is_reported {
         true => requests.recycle(slot),
