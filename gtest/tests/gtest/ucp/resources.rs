@@ -159,6 +159,7 @@ pub(crate) fn a_flood_of_injects_is_bounded_and_spares_other_peers(target: &Targ
         (0..count).for_each(|_| drop(duo.wait_for(|| duo.receiver.claim(1))));
         duo.settle();
     }
+    duo.wait_until(|| duo.endpoint.credit().unwrap().0 > 8000);
     duo.endpoint
         .send(1, vec![0; 4000], duo.sent.notify(0))
         .unwrap();
