@@ -4,6 +4,8 @@
 //! that accepts it, the field holds the sender's wire id for the receiver, a token, and the
 //! sender's address.
 
+use std::time::Duration;
+
 use rustix::{
     io::Errno,
     net::{self, RecvFlags, SendFlags},
@@ -19,6 +21,9 @@ use crate::{
     WorkerAddress,
     wire::{self, WireId},
 };
+
+/// How long a client has to greet.
+pub(super) const GREETING_TIME: Duration = Duration::from_secs(10);
 
 const MAGIC: [u8; 4] = *b"ucrx";
 const MAX_TOKEN: usize = 256;
@@ -94,15 +99,25 @@ pub(super) fn read_frame(socket: &Descriptor, frame: &mut Vec<u8>) -> Result<boo
             Ok((read @ 1.., _)) => frame.extend(&chunk[..read]),
             Err(Errno::AGAIN) => return Ok(false),
             Err(Errno::INTR) => {}
-            _ => return Err(Error::ConnectionReset),
+            Ok(_) => return Err(Error::ConnectionReset),
+            Err(error) => return Err(cause_of(error)),
         }
     }
 }
 
 /// A new socket has room for a whole frame.
 pub(super) fn send_frame(socket: &Descriptor, frame: &[u8]) -> Result<()> {
-    let is_sent = net::send(socket, frame, SendFlags::NOSIGNAL) == Ok(frame.len());
-    is_sent.then_some(()).ok_or(Error::Unreachable)
+    let sent = net::send(socket, frame, SendFlags::NOSIGNAL).map_err(cause_of)?;
+    (sent == frame.len())
+        .then_some(())
+        .ok_or(Error::Unreachable)
+}
+
+fn cause_of(error: Errno) -> Error {
+    match error {
+        Errno::CONNRESET | Errno::PIPE => Error::ConnectionReset,
+        _ => Error::Unreachable,
+    }
 }
 
 impl Greeting {

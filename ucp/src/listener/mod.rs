@@ -1,12 +1,14 @@
 //! Connecting by socket address. The socket introduces the two workers, which then pick their paths
 //! as they would from addresses. It carries their traffic only if nothing else connects them.
 
+mod dial;
 mod greeting;
 mod socket;
 mod sockets;
 
 use std::{cell::RefCell, fmt, net::SocketAddr, rc::Rc};
 
+use dial::Dial;
 use greeting::{Answer, Greeting};
 pub(crate) use sockets::Sockets;
 use ucrux_ucs::sys::{Descriptor, Origin};
@@ -79,8 +81,10 @@ impl Worker {
         };
         let frame = greeting.encode(&options.token);
         let endpoint = self.own(peer, options);
-        let dial =
-            |endpoint| (self.with_sockets(|it| it.dial(address, peer, frame))).map(|()| endpoint);
+        let dial = |endpoint| {
+            let dial = Dial::start(address, peer, frame)?;
+            self.with_sockets(|it| it.dial(dial)).map(|()| endpoint)
+        };
         endpoint
             .and_then(dial)
             .inspect_err(|_| self.endpoint(peer).abort())

@@ -1,6 +1,6 @@
 //! The sockets of listeners and their clients, none of which a forked child keeps.
 
-use std::{net::SocketAddr, os::fd::AsFd};
+use std::{net::SocketAddr, os::fd::AsFd, time::Duration};
 
 use rustix::{
     io::Result,
@@ -11,6 +11,8 @@ use ucrux_ucs::sys::Descriptor;
 use crate::{WorkerAddress, engine::Shared};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+/// How long a server's host may stay silent during an introduction.
+const SILENCE: Duration = Duration::from_secs(105);
 
 pub(super) fn new(address: SocketAddr) -> Result<Descriptor> {
     let family = match address {
@@ -18,6 +20,14 @@ pub(super) fn new(address: SocketAddr) -> Result<Descriptor> {
         SocketAddr::V6(_) => AddressFamily::INET6,
     };
     Descriptor::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
+}
+
+/// Without this, a server's host that vanishes before answering would never be noticed.
+pub(super) fn limit_silence(socket: &Descriptor) {
+    let _ = sockopt::set_socket_keepalive(socket, true);
+    let _ = sockopt::set_tcp_keepidle(socket, SILENCE / 7);
+    let _ = sockopt::set_tcp_keepintvl(socket, SILENCE / 14);
+    let _ = sockopt::set_tcp_user_timeout(socket, SILENCE.as_millis() as u32);
 }
 
 /// Gives the socket, and where it listens.

@@ -5,32 +5,31 @@ use std::{
     io,
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
-    rc::Rc,
+    rc::{Rc, Weak},
     time::{Duration, Instant},
 };
 
-use rustix::{io::Errno, net};
+use rustix::io::Errno;
 use slab::Slab;
 use ucrux_ucs::sys::{Descriptor, Interest, Poller, SpareDescriptor, scheduler_tick};
-use ucrux_uct::{self as uct, Error, Result, SetupError};
+use ucrux_uct::{self as uct, Error, SetupError};
 
 use super::{
     ConnectionRequest,
-    greeting::{self, Answer, Greeting},
+    dial::Dial,
+    greeting::{self, Answer, GREETING_TIME, Greeting},
     socket,
 };
-use crate::{PeerId, WorkerRef, dispatch::Core, engine::Engine, wire};
+use crate::{WorkerRef, dispatch::Core, engine::Engine, wire};
 
 /// How many clients may be connected without having greeted. More push out the oldest.
 const MAX_CALLERS: usize = 256;
-/// How long a client has to greet.
-const GREETING_TIME: Duration = Duration::from_secs(10);
-/// How long a server's host may stay silent during an introduction.
-const SILENCE: Duration = Duration::from_secs(105);
 /// How long a listener rests after failing to accept, as it does at the open-file limit.
 const REST: Duration = Duration::from_millis(100);
 
 pub(super) type OnRequest = dyn FnMut(ConnectionRequest);
+/// A request, and the handler that is to get it.
+type Heard = (Weak<RefCell<OnRequest>>, ConnectionRequest);
 
 pub(crate) struct Sockets {
     poller: Poller,
@@ -49,13 +48,7 @@ enum Entry {
         frame: Vec<u8>,
         deadline: Instant,
     },
-    /// The frame is ours until it is sent, and then the server's so far.
-    Dialing {
-        socket: Descriptor,
-        peer: PeerId,
-        frame: Vec<u8>,
-        is_sent: bool,
-    },
+    Dialing(Dial),
 }
 
 struct Listening {
@@ -72,7 +65,7 @@ impl Entry {
     fn socket(&self) -> BorrowedFd<'_> {
         match self {
             Self::Listening(listening) => listening.socket.as_fd(),
-            Self::Caller { socket, .. } | Self::Dialing { socket, .. } => socket.as_fd(),
+            Self::Caller { socket, .. } | Self::Dialing(Dial { socket, .. }) => socket.as_fd(),
         }
     }
 
@@ -80,7 +73,7 @@ impl Entry {
         match self {
             Self::Listening(listening) => listening.rests_until,
             Self::Caller { deadline, .. } => Some(*deadline),
-            Self::Dialing { .. } => None,
+            Self::Dialing(_) => None,
         }
     }
 }
@@ -141,32 +134,10 @@ impl Sockets {
         entries.map(|(key, _)| key).collect()
     }
 
-    pub(super) fn dial(
-        &mut self,
-        address: SocketAddr,
-        peer: PeerId,
-        frame: Vec<u8>,
-    ) -> Result<(), SetupError> {
-        let failed = |error: io::Error| SetupError::os(format_args!("connect to {address}"), error);
-        let socket = socket::new(address).map_err(|it| failed(it.into()))?;
-        if let Err(error) = net::connect(&socket, &address)
-            && error != Errno::INPROGRESS
-        {
-            return Err(SetupError::new(Error::Unreachable, failed(error.into())));
-        }
-        // Without it, a server's host that vanishes before answering would never be noticed.
-        let _ = net::sockopt::set_socket_keepalive(&socket, true);
-        let _ = net::sockopt::set_tcp_keepidle(&socket, SILENCE / 7);
-        let _ = net::sockopt::set_tcp_keepintvl(&socket, SILENCE / 14);
-        let _ = net::sockopt::set_tcp_user_timeout(&socket, SILENCE.as_millis() as u32);
-        let entry = Entry::Dialing {
-            socket,
-            peer,
-            frame,
-            is_sent: false,
-        };
+    pub(super) fn dial(&mut self, dial: Dial) -> Result<(), SetupError> {
         self.last_tick = None;
-        self.add(entry, Interest::Write).map(drop).map_err(failed)
+        let added = self.add(Entry::Dialing(dial), Interest::Write);
+        (added.map(drop)).map_err(|error| SetupError::os("watch a socket to a listener", error))
     }
 
     /// Prepares for sleep, and returns when that must end.
@@ -190,14 +161,14 @@ impl Sockets {
         }
         let mut engine = core.engine.borrow_mut();
         let now = now();
-        sockets.expire(now, &mut engine);
-        let (ready, mut requests) = (sockets.poller.ready(), Vec::new());
-        let work = ready.len();
+        let mut requests = sockets.expire(now, core, &mut engine);
+        let ready = sockets.poller.ready();
+        let work = ready.len() + requests.len();
         for key in ready.map(|ready| ready.token as usize) {
             match sockets.entries.get(key) {
                 Some(Entry::Listening(_)) => sockets.accept(key, now, &mut engine),
                 Some(Entry::Caller { .. }) => requests.extend(sockets.hear(key, core, &mut engine)),
-                Some(Entry::Dialing { .. }) => sockets.follow_dial(key, &mut engine),
+                Some(Entry::Dialing(_)) => sockets.follow_dial(key, now, &mut engine),
                 None => {}
             }
         }
@@ -212,9 +183,11 @@ impl Sockets {
         work
     }
 
-    fn expire(&mut self, now: Instant, engine: &mut Engine) {
+    /// Gives the requests of the callers whose greetings came while this side made no calls.
+    fn expire(&mut self, now: Instant, core: &Rc<Core>, engine: &mut Engine) -> Vec<Heard> {
+        let mut requests = Vec::new();
         let is_over = |entry: &Entry| match entry {
-            Entry::Dialing { peer, .. } => !engine.is_expected(*peer),
+            Entry::Dialing(dial) => !engine.is_expected(dial.peer),
             _ => entry.deadline().is_some_and(|deadline| deadline <= now),
         };
         for key in self.keys(is_over) {
@@ -225,10 +198,16 @@ impl Sockets {
                         .add(&listening.socket, key as u64, Interest::Read);
                     listening.rests_until = added.err().map(|_| now + REST);
                 }
-                Entry::Caller { .. } => self.turn_away(key, engine),
-                Entry::Dialing { .. } => drop(self.remove(key)),
+                Entry::Caller { .. } => {
+                    requests.extend(self.hear(key, core, engine));
+                    if self.entries.contains(key) {
+                        self.turn_away(key, engine);
+                    }
+                }
+                Entry::Dialing(_) => drop(self.remove(key)),
             }
         }
+        requests
     }
 
     fn turn_away(&mut self, key: usize, engine: &mut Engine) {
@@ -276,12 +255,7 @@ impl Sockets {
         let _ = self.add(caller, Interest::Read);
     }
 
-    fn hear(
-        &mut self,
-        key: usize,
-        core: &Rc<Core>,
-        engine: &mut Engine,
-    ) -> Option<(std::rc::Weak<RefCell<OnRequest>>, ConnectionRequest)> {
+    fn hear(&mut self, key: usize, core: &Rc<Core>, engine: &mut Engine) -> Option<Heard> {
         let Entry::Caller { socket, frame, .. } = &mut self.entries[key] else {
             return None;
         };
@@ -325,31 +299,24 @@ impl Sockets {
         Some((Rc::downgrade(&listening.handler), request))
     }
 
-    fn follow_dial(&mut self, key: usize, engine: &mut Engine) {
-        let Entry::Dialing {
-            socket,
-            peer,
-            frame,
-            is_sent,
-        } = &mut self.entries[key]
-        else {
+    fn follow_dial(&mut self, key: usize, now: Instant, engine: &mut Engine) {
+        let Entry::Dialing(mut dial) = self.remove(key) else {
             return;
         };
-        let is_whole = match std::mem::replace(is_sent, true) {
-            true => greeting::read_frame(socket, frame),
-            false => greeting::send_frame(socket, &std::mem::take(frame)).and_then(|()| {
-                let watched = self.poller.modify(&*socket, key as u64, Interest::Read);
-                watched.map_or(Err(Error::Unreachable), |()| Ok(false))
-            }),
+        let peer = dial.peer;
+        let next = match dial.advance(now) {
+            Ok(Some(server)) => {
+                socket::offer(&dial.socket, &server.address, true, &engine.shared);
+                return engine.meet_peer(peer, Ok((server.wire_id, server.address)));
+            }
+            Ok(None) => Ok((dial, Interest::Read)),
+            Err(cause) => dial.again(cause, now).map(|dial| (dial, Interest::Write)),
         };
-        let answer: Result<_> = match is_whole {
-            Ok(false) => return,
-            whole => whole.and_then(|_| Greeting::decode(frame, &[])),
-        };
-        if let Ok(server) = &answer {
-            socket::offer(socket, &server.address, true, &engine.shared);
+        let watched = next.and_then(|(dial, interest)| {
+            (self.add(Entry::Dialing(dial), interest)).map_err(|_| Error::Unreachable)
+        });
+        if let Err(cause) = watched {
+            engine.meet_peer(peer, Err(cause));
         }
-        engine.meet_peer(*peer, answer.map(|it| (it.wire_id, it.address)));
-        self.remove(key);
     }
 }

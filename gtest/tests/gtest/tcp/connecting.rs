@@ -1,6 +1,10 @@
 //! Making and ending connections on one host.
 
-use std::net::TcpListener;
+use std::{
+    net::{TcpListener, TcpStream},
+    thread,
+    time::Duration,
+};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use ucrux::uct::{EndpointState, Error};
@@ -11,7 +15,7 @@ use super::{listeners::hoard_descriptors, on, port, ranked};
 mod case {
     ucrux_gtest::cases!(super::on("lo"), super:
         simultaneous_connect, answer_shares_the_connection, restart_on_the_same_port, port_range,
-        close_while_both_connect, close_with_a_full_queue,
+        close_while_both_connect, close_with_a_full_queue, a_late_hello_costs_no_attempt,
         accepting_at_the_descriptor_limit, no_memory_for_a_buffer,
     );
 }
@@ -71,6 +75,27 @@ fn restart_on_the_same_port(target: &Target) {
         both.flush(&fresh).unwrap();
         assert_eq!(new.counter("am_received"), 3);
     });
+}
+
+/// A stand-in for the peer hangs up until no attempt is left, the last time before the hello.
+fn a_late_hello_costs_no_attempt(target: &Target) {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap();
+    port.set_nonblocking(true).unwrap();
+    rustix::net::listen(&port, 0).unwrap();
+    let address = port.local_addr().unwrap();
+    let peer = target.with("TCP_ADVERTISE", address).entity();
+    let caller = target.entity();
+    let endpoint = caller.connect(&peer);
+    (0..7).for_each(|_| drop(caller.wait_for(|| port.accept().ok())));
+    let eighth = caller.wait_for(|| port.accept().ok());
+    // With the queue full, the next call gets through only when the kernel repeats it.
+    let _filler = TcpStream::connect(address).unwrap();
+    drop(eighth);
+    caller.settle();
+    (0..2).for_each(|_| drop(().wait_for(|| port.accept().ok())));
+    thread::sleep(Duration::from_secs(1));
+    caller.wait_until(|| port.accept().is_ok() || !endpoint.state().is_alive());
+    assert_eq!(endpoint.state(), EndpointState::Connecting);
 }
 
 fn port_range(target: &Target) {

@@ -27,11 +27,22 @@ const SILENCE: Duration = Duration::from_secs(10);
 /// How often a route is dialled again after the peer hung up. A peer does that when our hello is
 /// late, which happens if this side does not call progress for a while.
 const REDIALS: u8 = 8;
+/// After a hello as late as this, a hang-up says nothing about the peer.
+const LATE_HELLO: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 pub(super) struct Route {
     pub(super) path: Path,
     redials: u8,
+}
+
+impl Route {
+    /// Notes that the hello is being sent `delay` after the call.
+    pub(super) fn note_hello(&mut self, delay: Duration) {
+        if delay >= LATE_HELLO {
+            self.redials = REDIALS;
+        }
+    }
 }
 
 pub(super) struct Dial {

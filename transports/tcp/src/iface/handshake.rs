@@ -179,6 +179,9 @@ impl Driver {
         let handshake = &mut self.handshakes[key];
         match handshake.stage {
             Stage::Connecting(hello) => {
+                if let Some(route) = &mut handshake.route {
+                    route.note_hello(handshake.started.elapsed());
+                }
                 if handshake.greet(hello)? {
                     handshake.stage = Stage::Greeting;
                     let token = Token::Handshake(key).to_bits();
