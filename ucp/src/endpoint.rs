@@ -270,7 +270,7 @@ impl EndpointRef {
     pub(crate) fn start(
         &self,
         slot: Slot,
-        protocol: impl FnOnce(&Connection, &Shared) -> Result<Protocol>,
+        protocol: impl FnOnce(&Connection, &mut Shared) -> Result<Protocol>,
     ) -> Result<(), Rejected> {
         let mut engine = self.core.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;

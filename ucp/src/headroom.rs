@@ -10,6 +10,8 @@ use ucrux_uct::{Error, Result};
 
 /// What is left for reporting the failure, and for whatever else the process does meanwhile.
 const MARGIN: usize = 4 << 20;
+/// How much may be taken from the margin without a check.
+pub(crate) const UNCHECKED: usize = MARGIN / 16;
 
 /// Checks that the process can allocate `bytes` more.
 #[cold]
@@ -27,8 +29,7 @@ pub(crate) struct Headroom {
 
 impl Default for Headroom {
     fn default() -> Self {
-        let checked = MARGIN / 16;
-        Self { checked }
+        Self { checked: UNCHECKED }
     }
 }
 

@@ -246,6 +246,9 @@ impl EndpointRef {
     }
 
     fn start_operation(&self, slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
-        self.start(slot, |_, _| Ok(Protocol::Send(Send::new(channel, header))))
+        self.start(slot, |_, shared| {
+            shared.make_room_for_header(header.len())?;
+            Ok(Protocol::Send(Send::new(channel, header)))
+        })
     }
 }

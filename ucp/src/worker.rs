@@ -24,7 +24,7 @@ use crate::{
         Protocol,
         flush::{Covers, Flush},
     },
-    quota::MAX_QUEUE,
+    quota::{GROWTH_PER_OPERATION, MAX_QUEUE},
 };
 
 /// How a worker is made.
@@ -316,7 +316,8 @@ impl WorkerRef {
     ///
     /// # Errors
     ///
-    /// `Closed` once the worker is dropped, and `NoResource` if the completion queue is full.
+    /// `Closed` once the worker is dropped, `NoResource` if the completion queue is full, and
+    /// `OutOfMemory`.
     pub fn flush(&self, notify: Notify) -> Result<()> {
         self.flush_peers(Covers::Everything, notify)
     }
@@ -333,6 +334,8 @@ impl WorkerRef {
             return Err(Error::Closed);
         }
         notify.make_room()?;
+        let unfinished: usize = peers.iter().map(|it| it.operations.len()).sum();
+        (shared.flush_headroom).ensure(unfinished * GROWTH_PER_OPERATION)?;
         let slot = (shared.requests).acquire(Operation::Flush, Buffer::default(), notify);
         let has_traffic = |peer: &&mut engine::Peer| {
             peer.connection.link.ensure_alive().is_ok() && !peer.connection.is_unused()

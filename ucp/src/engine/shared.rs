@@ -13,6 +13,8 @@ use crate::{
     credit::Budget,
     datatype::Staging,
     dispatch::Core,
+    headroom::{self, Headroom},
+    quota::GROWTH_PER_OPERATION,
     request::Requests,
     settings::Settings,
     wire::Limits,
@@ -30,6 +32,10 @@ pub(crate) struct Shared {
     pub(crate) address: WorkerAddress,
     /// One for each of the context's resources on which it opened, until the worker is closed.
     pub(crate) ifaces: Vec<Option<uct::Iface>>,
+    /// For the worker's flushes, which take no place in the send queue.
+    pub(crate) flush_headroom: Headroom,
+    /// The bytes of headers that were copied since memory was last checked for them.
+    unchecked_headers: usize,
     pub(crate) peer_count: usize,
     pub(crate) default_level: Level,
     pub(crate) max_inject: usize,
@@ -79,6 +85,8 @@ impl Shared {
             context: context.clone(),
             address: WorkerAddress::full(random_secret()? & ID_MASK, entries.collect()),
             ifaces,
+            flush_headroom: Headroom::default(),
+            unchecked_headers: 0,
             peer_count: 0,
             default_level: context.offer().provides.level,
             max_inject: context.max_inject(),
@@ -153,6 +161,17 @@ impl Shared {
             true => Ok(()),
             false => self.check_memory_type(buffer.memory_type()),
         }
+    }
+
+    /// Checks that there is memory to queue a copy of a header, which may be far larger than what a
+    /// place in the send queue allows for.
+    pub(crate) fn make_room_for_header(&mut self, len: usize) -> Result<()> {
+        if self.unchecked_headers + len > headroom::UNCHECKED {
+            headroom::ensure(self.requests.sends.used() * GROWTH_PER_OPERATION)?;
+            self.unchecked_headers = 0;
+        }
+        self.unchecked_headers += len;
+        Ok(())
     }
 
     /// Counts something that was dropped, and tells whether to log it. Logging at powers of two

@@ -3,19 +3,22 @@
 use std::{fs, rc::Rc};
 
 use rustix::process::{Resource, Rlimit, setrlimit};
-use ucrux::ucp::{Buffer, Error, Notify};
+use ucrux::ucp::{AmProtocol, Buffer, Error, MAX_AM_HEADER, Notify};
 use ucrux_gtest::{Link, Progress, Target};
 
 use super::fixture::{Duo, Node, only};
 
 /// Leaves the process this much more address space than it has.
-fn limit_memory() {
-    const SPARE: u64 = 48 << 20;
+fn limit_memory_to(spare: u64) {
     let status = fs::read_to_string("/proc/self/statm").unwrap();
     let pages: u64 = status.split(' ').next().unwrap().parse().unwrap();
-    let current = Some(pages * rustix::param::page_size() as u64 + SPARE);
+    let current = Some(pages * rustix::param::page_size() as u64 + spare);
     let maximum = current;
     setrlimit(Resource::As, Rlimit { current, maximum }).unwrap();
+}
+
+fn limit_memory() {
+    limit_memory_to(48 << 20);
 }
 
 /// Repeats `operation` until it fails for lack of memory, and returns how often it succeeded.
@@ -59,6 +62,39 @@ fn queue_sends(target: &Target, _: &Link) {
 #[test]
 fn a_send_is_refused_and_the_accepted_ones_arrive() {
     only("shm", "memory").isolated(queue_sends);
+}
+
+fn queue_long_headers(target: &Target, link: &Link) {
+    let (duo, header) = (Duo::new(target), [0; MAX_AM_HEADER]);
+    limit_memory_to(link.receive_number(&()));
+    until_refused(|_| {
+        let (body, protocol) = (Buffer::default(), AmProtocol::Eager);
+        Ok((duo.endpoint).am_send_with(1, &header, body, protocol, Notify::none())?)
+    });
+}
+
+/// The limits fall at different points between two steps of the send queue.
+#[test]
+fn an_active_message_is_refused_once_its_header_cannot_be_kept() {
+    for spare in (250..300).step_by(5) {
+        let peer = only("shm", "memory").process(queue_long_headers);
+        peer.send_number(spare << 20);
+        peer.join(&());
+    }
+}
+
+fn queue_flushes(target: &Target, _: &Link) {
+    let duo = Duo::new(target);
+    (duo.endpoint.send(1, vec![0; 1 << 20], Notify::none())).unwrap();
+    limit_memory();
+    until_refused(|_| duo.sender.worker.flush(Notify::none()));
+    drop(duo.wait_for(|| duo.receiver.claim(1)));
+    duo.assert_at_rest();
+}
+
+#[test]
+fn a_workers_flush_is_refused_and_the_accepted_ones_complete() {
+    only("shm", "memory").isolated(queue_flushes);
 }
 
 fn leave_completions_unread(target: &Target, _: &Link) {
