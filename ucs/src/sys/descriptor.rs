@@ -9,7 +9,9 @@ use std::{
     cell::UnsafeCell,
     mem::ManuallyDrop,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    sync::{Mutex, MutexGuard, Once, PoisonError},
+    sync::{Mutex, MutexGuard, Once, PoisonError, TryLockError},
+    thread,
+    time::Duration,
 };
 
 use rustix::io::Result;
@@ -87,8 +89,21 @@ impl Descriptor {
     }
 
     /// Lends `action` each one in the process. None can be opened or closed meanwhile.
+    ///
+    /// It gives up if one is being opened or closed for a whole second. That may be what this very
+    /// thread was doing when a signal came, whose handler has called `exit`.
     pub fn for_each(mut action: impl FnMut(BorrowedFd<'_>)) {
-        let listed = lock();
+        let try_lock = |_| match OPEN.try_lock() {
+            Ok(listed) => Some(listed),
+            Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
+            Err(TryLockError::WouldBlock) => {
+                thread::sleep(Duration::from_millis(1));
+                None
+            }
+        };
+        let Some(listed) = (0..1000).find_map(try_lock) else {
+            return;
+        };
         for (number, _) in (0..).zip(listed.iter()).filter(|(_, is_ours)| **is_ours) {
             // SAFETY: it is listed, and so stays open while the lock is held.
             action(unsafe { BorrowedFd::borrow_raw(number) });
@@ -119,5 +134,21 @@ impl Drop for Descriptor {
         listed[self.0.as_raw_fd() as usize] = false;
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn a_visit_that_interrupts_an_opening_returns() {
+        let interrupted = Descriptor::open(|| {
+            Descriptor::for_each(|_| unreachable!());
+            Err(Errno::INTR)
+        });
+        assert!(interrupted.is_err());
     }
 }

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    sync::{Mutex, PoisonError},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -17,8 +17,10 @@ use ucrux_ucs::sys::Descriptor;
 use super::{Health, Status};
 use crate::settings::TcpSettings;
 
-/// The longest that any interface of this process would wait.
-static AT_EXIT: Mutex<Option<Linger>> = Mutex::new(None);
+/// The longest that any interface of this process would wait, in milliseconds. A forked child could
+/// inherit a lock held.
+static FOR_ROOM_AT_EXIT: AtomicU64 = AtomicU64::new(0);
+static FOR_NETWORK_AT_EXIT: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Linger {
@@ -65,24 +67,22 @@ impl Linger {
 
     /// Makes `exit` wait like this for the sockets that are open then.
     pub(crate) fn apply_at_exit(self) {
-        let mut at_exit = AT_EXIT.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = at_exit.unwrap_or_else(|| {
+        static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+        let millis = |wait: Duration| wait.as_millis().try_into().unwrap_or(u64::MAX);
+        FOR_ROOM_AT_EXIT.fetch_max(millis(self.for_room), Relaxed);
+        FOR_NETWORK_AT_EXIT.fetch_max(millis(self.for_network), Relaxed);
+        if !IS_REGISTERED.swap(true, Relaxed) {
             // SAFETY: the handler does not unwind. The C library runs it before unloading this one.
             unsafe { libc::atexit(wait_at_exit) };
-            self
-        });
-        *at_exit = Some(Self {
-            for_room: known.for_room.max(self.for_room),
-            for_network: known.for_network.max(self.for_network),
-        });
+        }
     }
 }
 
 /// Other threads and later handlers may still use the sockets, so it neither reads nor writes.
 extern "C" fn wait_at_exit() {
-    // A forked child may have inherited the lock held.
-    let Some(linger) = AT_EXIT.try_lock().ok().and_then(|it| *it) else {
-        return;
+    let linger = Linger {
+        for_room: Duration::from_millis(FOR_ROOM_AT_EXIT.load(Relaxed)),
+        for_network: Duration::from_millis(FOR_NETWORK_AT_EXIT.load(Relaxed)),
     };
     let start = Instant::now();
     Descriptor::for_each(|socket| {
