@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use ucrux_ucs::logging::warn_once;
+use ucrux_ucs::{logging::warn_once, sys::interfaces_of_port};
 use ucrux_uct::{self as uct, Capabilities, Device, Error, Md, MemoryType, SetupError};
 
 use crate::{Hints, Offer, query, region::Targets, selection::Selection, settings::Settings, wire};
@@ -135,7 +135,7 @@ impl Context {
         let introduces = |it: &Resource| it.introduces() && reaches_far(it);
         let needs_help = |it: &Resource| it.carries_messages() && !it.introduces();
         if resources.iter().any(needs_help) && !resources.iter().any(introduces) {
-            resources.extend(open_auxiliary(transports, &settings));
+            resources.extend(open_auxiliary(transports, &settings, &resources));
         }
         Ok(Self(Arc::new(Contents {
             transports: transports.clone(),
@@ -252,22 +252,42 @@ pub(crate) fn open_resources(
     Ok(resources)
 }
 
-/// A transport that `TLS` neither lists nor excludes, preferably on an allowed device.
-fn open_auxiliary(transports: &uct::Context, settings: &Settings) -> Option<Resource> {
+/// A transport that `TLS` does not exclude, on a device that `NET_DEVICES` allows, or else on the
+/// network interface of a port that it names.
+fn open_auxiliary(
+    transports: &uct::Context,
+    settings: &Settings,
+    resources: &[Resource],
+) -> Option<Resource> {
     let discovered = transports.discover();
     let selection = Selection::new(settings, &discovered);
-    let spare = (discovered.iter()).filter(|it| !settings.tls.excludes() && !selection.lists(it));
+    let named = resources
+        .iter()
+        .filter(|_| !settings.net_devices.excludes());
+    let on_named: Vec<_> =
+        (named.flat_map(|it| interfaces_of_port(&it.md.device().name))).collect();
+    let spare = (discovered.iter()).filter(|it| !settings.tls.excludes() || selection.lists(it));
     let mut candidates: Vec<_> = spare
-        .flat_map(|it| (it.devices.iter().flatten()).map(|device| (it.transport, device)))
+        .flat_map(|it| (it.devices.iter().flatten()).map(move |device| (it, device)))
         .filter(|(_, device)| device.memory_type == MemoryType::Host)
-        .filter(|(_, device)| !device.emulated || selection.allows(device))
+        .filter(|(it, device)| match selection.allows(device) {
+            true => !selection.lists(it),
+            false => on_named.contains(&device.name),
+        })
         .collect();
     candidates.sort_by_key(|(_, device)| !selection.allows(device));
-    candidates.into_iter().find_map(|(transport, device)| {
-        let md = transports.open_md(transport, &device.name).ok()?;
+    let opened = candidates.into_iter().find_map(|(found, device)| {
+        let md = transports.open_md(found.transport, &device.name).ok()?;
         let auxiliary = true;
         Some(Resource { md, auxiliary }).filter(|it| it.introduces() && reaches_far(it))
-    })
+    });
+    if opened.is_none() {
+        warn_once(
+            "TLS and NET_DEVICES leave nothing that can introduce workers on different hosts; \
+             allow tcp, and one of its devices",
+        );
+    }
+    opened
 }
 
 impl fmt::Debug for Context {

@@ -7,6 +7,7 @@ mod mapping;
 mod memory;
 mod poller;
 mod process;
+mod rdma;
 mod spare;
 
 pub use address::{resolve, resolve_host, split_port};
@@ -16,6 +17,7 @@ pub use mapping::{Mapping, page_size};
 pub use memory::{memory_limit, memory_per_processor};
 pub use poller::{Interest, Poller, Ready};
 pub use process::ProcessWatch;
+pub use rdma::interfaces_of_port;
 use rustix::{io::retry_on_intr, process::Pid, rand, time};
 pub use spare::SpareDescriptor;
 

@@ -36,7 +36,7 @@ const WIRING: &str = r#"
 
 /// `tcp` on `eth0`, with each case in its own namespaces.
 pub(super) fn in_namespaces() -> Target {
-    super::on("eth0").cases_under(&["unshare", "-Urnm", "sh", "-ec", WIRING, "sh"])
+    super::on("eth0").cases_under(&["unshare", "-Urnmu", "sh", "-ec", WIRING, "sh"])
 }
 
 /// The same with every interface listening in `far`. Connections are made from the calling thread's
@@ -56,11 +56,30 @@ pub(super) fn in_far<R>(action: impl FnOnce() -> R) -> R {
     action()
 }
 
+/// Only the wiring makes this file, in its own mounts. The real system must not be touched.
+#[track_caller]
+fn assert_contained() {
+    assert!(Path::new("/run/ucrux-test-network").exists());
+}
+
+/// Renames the case's host.
+pub(super) fn set_host_name(name: &str) {
+    assert_contained();
+    rustix::system::sethostname(name.as_bytes()).unwrap();
+}
+
+/// Puts an empty folder over `folder`.
+pub(super) fn hide(folder: &str) {
+    assert_contained();
+    let mut mount = Command::new("mount");
+    let status = mount.args(["-t", "tmpfs", "tmpfs", folder]).status();
+    assert!(status.unwrap().success());
+}
+
 /// Runs `ip` with each of `commands`, in this thread's namespace.
 #[track_caller]
 pub(super) fn ip(commands: &[&str]) {
-    // Only the wiring makes this file, in its own mounts. The real network must not be touched.
-    assert!(Path::new("/run/ucrux-test-network").exists());
+    assert_contained();
     for command in commands {
         let status = Command::new("ip").args(command.split(' ')).status();
         assert!(status.unwrap().success(), "ip {command}");

@@ -4,24 +4,31 @@ use std::{
     fs,
     io::Read,
     net::{TcpListener, TcpStream},
+    path::Path,
     rc::Rc,
     time::Instant,
 };
 
-use ucrux::uct::{Capabilities, EndpointState, Error};
+use ucrux::{
+    transports::{RcVerbs, SOFTNIC, Tcp},
+    ucp,
+    uct::{Capabilities, Context, EndpointState, Error},
+};
 use ucrux_gtest::{Entity, EventLoop, Pair, Progress, Stream, Target};
 
 use super::{
     PEER_TIMEOUT, impatient,
-    namespaces::{in_far, in_namespaces, ip},
+    namespaces::{hide, in_far, in_namespaces, ip, set_host_name},
     on, port, ranked,
 };
+use crate::ucp::fixture::{Duo, Node, only};
 
 mod case {
     ucrux_gtest::cases!(super::in_namespaces(), super:
         silent_link, short_outage, decoy_interface, silent_first_route, detour_is_reported,
         ipv6_only, link_local_only, reachable_one_way, no_route, loopback_stays_local,
         full_queue_of_callers, named_device_is_the_only_one, excluded_device_is_left_out,
+        introductions_keep_to_the_named_port, hosts_without_a_boot_id_differ_by_name,
     );
 }
 
@@ -215,7 +222,7 @@ fn full_queue_of_callers(target: &Target) {
 }
 
 /// Adds `eth1`, in the subnet of `eth0`. The routing table prefers `eth0`.
-fn add_second_link() {
+pub(super) fn add_second_link() {
     ip(&["link add name eth1 type veth peer name eth1 netns far"]);
     let host = |last: u8| {
         let add = format!("address add 10.1.0.{last}/24 dev eth1 metric 9");
@@ -255,4 +262,61 @@ fn named_device_is_the_only_one(_: &Target) {
 
 fn excluded_device_is_left_out(_: &Target) {
     assert_keeps_to_eth1("^eth0");
+}
+
+/// The IPv4 addresses at which this namespace has listening sockets, and whether there are others.
+fn listening_addresses() -> (Vec<[u8; 4]>, bool) {
+    let listening = |table: &str| -> Vec<String> {
+        let text = fs::read_to_string(format!("/proc/thread-self/net/{table}")).unwrap_or_default();
+        let rows = text.lines().map(|it| it.split_whitespace().collect());
+        let rows = rows.filter(|row: &Vec<_>| row[3] == "0A");
+        rows.map(|row| row[1][..8].to_owned()).collect()
+    };
+    let parse = |hex: &String| u32::from_str_radix(hex, 16).unwrap().to_ne_bytes();
+    let ipv4 = listening("tcp").iter().map(parse).collect();
+    (ipv4, !listening("tcp6").is_empty())
+}
+
+/// The card has no DC, so only `tcp` can introduce the workers.
+fn introductions_keep_to_the_named_port(_: &Target) {
+    add_second_link();
+    let card = only("rc_verbs", "softnic0:1").built_by(|| {
+        let builder = Context::builder().settings(ucp::SETTINGS);
+        (builder.transport(Tcp::new())).transport(RcVerbs::with_emulator(&SOFTNIC))
+    });
+    let roce = [("ports/1/gid_attrs/ndevs/3", "eth1\n")];
+    let ipoib = [
+        ("device/net/eth0/dev_port", "1\n"),
+        ("device/net/eth1/dev_port", "0\n"),
+    ];
+    for files in [&[][..], &roce, &ipoib] {
+        hide("/sys/class");
+        for (name, text) in files {
+            let file = Path::new("/sys/class/infiniband/softnic0").join(name);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        }
+        for transports in ["rc", "rc,tcp", "all", "^tcp"] {
+            let (card, mut expected) = (card.with("TLS", transports), Vec::new());
+            let node = Node::new(&card);
+            expected.extend((!files.is_empty() && transports != "^tcp").then_some([10, 1, 0, 11]));
+            assert_eq!(listening_addresses(), (expected.clone(), false));
+            drop(node);
+            if !expected.is_empty() {
+                Duo::new(&card).flushed().unwrap();
+            }
+        }
+    }
+}
+
+/// Every host's first network namespace has the same number.
+fn hosts_without_a_boot_id_differ_by_name(_: &Target) {
+    hide("/proc/sys/kernel/random");
+    let [one, same, other] = ["one", "one", "other"].map(|name| {
+        set_host_name(name);
+        on("lo").entity()
+    });
+    assert_delivers(&one, &same);
+    let error = one.iface.connect(other.iface.address()).unwrap_err();
+    assert_eq!(error.kind(), Error::Unreachable);
 }

@@ -24,8 +24,8 @@ pub(crate) struct Network {
     /// Those that it may use. The chosen one comes first.
     usable: Vec<NetDevice>,
     others: Vec<NetDevice>,
-    /// Whether `NET_DEVICES` leaves any device out.
-    is_confined: bool,
+    /// What `NET_DEVICES` says.
+    listed: AllowList,
     /// Port 0 stands for the listening port.
     advertised: Vec<SocketAddr>,
     pub(crate) stack: u64,
@@ -69,7 +69,7 @@ impl Network {
         Ok(Self {
             usable,
             others,
-            is_confined: listed.names().next().is_some(),
+            listed: listed.clone(),
             advertised,
             stack: host_id() ^ namespace_id("net").unwrap_or(0),
         })
@@ -77,6 +77,11 @@ impl Network {
 
     pub(crate) fn device(&self) -> &NetDevice {
         &self.usable[0]
+    }
+
+    /// Whether `NET_DEVICES` leaves any device out.
+    fn is_confined(&self) -> bool {
+        self.listed.names().next().is_some()
     }
 
     /// The addresses to listen on, each with the device that its callers must come through; or
@@ -88,7 +93,7 @@ impl Network {
         let places = self
             .addresses()
             .map(|(device, ip)| (device.scoped((ip, 0).into()), Some(device.link_name())));
-        self.is_confined.then(|| places.collect())
+        self.is_confined().then(|| places.collect())
     }
 
     /// The addresses at which peers may call, best first.
@@ -126,7 +131,9 @@ impl Network {
     /// Whether a connection with the local address `ip` keeps to the devices that are allowed.
     pub(crate) fn allows(&self, ip: IpAddr) -> bool {
         let ip = ip.to_canonical();
-        !self.is_confined || ip.is_loopback() || self.usable.iter().any(|it| it.owns(ip))
+        let listed = self.others.iter().filter(|it| self.listed.allows(&it.name));
+        let mut allowed = self.usable.iter().chain(listed);
+        !self.is_confined() || ip.is_loopback() || allowed.any(|it| it.owns(ip))
     }
 
     /// Whether `ip` is an address of this host.
@@ -153,7 +160,7 @@ impl Network {
         }
         if paths.is_empty() {
             let places: Vec<_> = peer.candidates.iter().map(|it| it.socket).collect();
-            let limit = if self.is_confined {
+            let limit = if self.is_confined() {
                 " through NET_DEVICES"
             } else {
                 ""
@@ -190,7 +197,7 @@ impl Network {
         let Some(source) = source_for(candidate.socket)? else {
             return Ok(None);
         };
-        if is_local || !self.is_confined {
+        if is_local || !self.is_confined() {
             return Ok(Some(path(None)));
         }
         let device = match self.usable.iter().position(|it| it.neighbours(ip)) {
