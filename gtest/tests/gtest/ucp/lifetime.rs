@@ -8,7 +8,8 @@ use std::{
 };
 
 use ucrux::ucp::{
-    AsyncWorker, EndpointState, Error, Idle, Level, Notify, Operation, Selector, WorkerAddress,
+    Access, AsyncWorker, EndpointState, Error, Idle, Level, Notify, Operation, Selector,
+    WorkerAddress,
 };
 use ucrux_gtest::{Link, Progress, Target, payload};
 
@@ -337,6 +338,34 @@ pub(crate) fn a_long_message_outlasts_a_flush_and_an_exit(target: &Target) {
     node.recv(1, vec![0; 1 << 20], node.notify(0)).unwrap();
     let received = node.wait_for(|| node.queue.pop());
     assert!(received.into_vec().unwrap() == payload(1, 1 << 20));
+}
+
+fn put_flush_and_exit(target: &Target, link: &Link) {
+    let node = Node::new(target);
+    let endpoint = node.connect_over(link);
+    let key = endpoint.unpack_key(&link.receive(&node)).unwrap();
+    (endpoint.send(1, vec![0; 1 << 20], Notify::none())).unwrap();
+    (endpoint.put(payload(2, 1 << 20), key.at(0), Notify::none())).unwrap();
+    node.worker.flush_memory(node.notify(0)).unwrap();
+    node.wait_for(|| node.queue.pop()).result.unwrap();
+    std::process::exit(0);
+}
+
+/// The long message before the put is never received.
+pub(crate) fn a_put_outlasts_a_flush_of_memory_and_an_exit(target: &Target) {
+    needs_two_workers(target);
+    let (node, access) = (Node::new(target), Access::READ_WRITE_ATOMIC);
+    let allocated = node.context.allocate(1 << 20, access);
+    let registered = node.context.register(vec![0; 1 << 20].into(), access);
+    for region in [allocated.unwrap(), registered.unwrap()] {
+        let peer = target.process(put_flush_and_exit);
+        let endpoint = node.connect_over(&peer);
+        peer.send(&region.pack_key());
+        node.wait_until(|| !endpoint.state().is_alive());
+        let mut bytes = vec![0; 1 << 20];
+        region.read(0, &mut bytes).unwrap();
+        assert!(bytes == payload(2, 1 << 20));
+    }
 }
 
 fn send_and_wait(target: &Target, link: &Link) {

@@ -78,6 +78,7 @@ macro_rules! suite {
                     a_workers_flush_covers_closing_connections
                     a_flush_waits_for_earlier_long_messages_and_no_others
                     a_long_message_outlasts_a_flush_and_an_exit
+                    a_put_outlasts_a_flush_of_memory_and_an_exit
                     a_worker_that_only_receives_hears_of_a_death
                     a_slow_receiver_gets_all_that_a_departed_peer_sent
                     receives_of_any_length_outlast_a_closing_connection
