@@ -111,6 +111,9 @@ pub(crate) fn isolated(transport: Transport) -> Option<Command> {
         .stdin(Stdio::null())
         .env("FI_PROVIDER_PATH", provider_path())
         .env("FI_PROVIDER", "ucrux")
+        // Debian's libfabric links libinfinipath, which would hide a crash's signal and leave a
+        // `.btr` file in the working directory.
+        .env("IPATH_NO_BACKTRACE", "1")
         .env("UCRUX_TLS", transport.tls)
         .env("UCRUX_NET_DEVICES", transport.devices)
         .env("UCRUX_LOG_LEVEL", "info");
