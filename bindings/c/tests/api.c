@@ -372,6 +372,28 @@ static void active_rendezvous(ucrux_ucp_ep *ep)
     OK(ucrux_ucp_set_am_recv_handler(server, 9, NULL, NULL));
 }
 
+static void flushing_memory_and_discarding(ucrux_ucp_ep *ep, ucrux_ucp_key *key, const char *target)
+{
+    static char unreceived[1 << 20];
+    ucrux_ucp_params params = {.size = sizeof params, .sink = queue};
+    ucrux_ucp_params sending = {.size = sizeof sending, .sink = queue, .context = unreceived};
+    ucrux_ucp_completion done = {.size = sizeof done};
+
+    OK(ucrux_ucp_send(ep, 0x90, unreceived, sizeof unreceived, &sending));
+    OK(ucrux_ucp_put(ep, "e", 1, key, 16, NULL));
+    done = finish(ucrux_ucp_ep_flush_memory(ep, &params));
+    EXPECT(done.status == UCRUX_OK && !done.context && target[16] == 'e');
+    OK(ucrux_ucp_put(ep, "w", 1, key, 16, NULL));
+    done = finish(ucrux_ucp_worker_flush_memory(client, &params));
+    EXPECT(done.status == UCRUX_OK && !done.context && target[16] == 'w');
+
+    OK(ucrux_ucp_probe(server, 0x90, NULL, &done, NULL));
+    EXPECT(finish(ucrux_ucp_discard_from(server, done.source)).context == unreceived);
+    EXPECT(ucrux_ucp_probe(server, 0x90, NULL, &done, NULL) == UCRUX_IN_PROGRESS);
+    FAILS(ucrux_ucp_discard_from(server, 0), UCRUX_ERR_INVALID_ARGUMENT, "`peer`");
+    FAILS(ucrux_ucp_ep_flush_memory(NULL, NULL), UCRUX_ERR_INVALID_ARGUMENT, "`ep`");
+}
+
 static void separate_streams(void)
 {
     ucrux_ucp_ep_params separate = {.size = sizeof separate, .flags = UCRUX_EP_SEPARATE};
@@ -592,6 +614,7 @@ static void protocol_layer(ucrux_context *context)
     OK(finish(ucrux_ucp_worker_flush(client, &params)).status);
     OK(finish(ucrux_ucp_get_pages(ep, got, 6, key, pages, 2, NULL, &params)).status);
     EXPECT(words[0] == 41 && memcmp(got, "s\0Page", 6) == 0);
+    flushing_memory_and_discarding(ep, key, (char *)words);
 
     params.region = region;
     OK(ucrux_ucp_recv(server, 0x30, words, 8, &params));
@@ -610,6 +633,38 @@ static void protocol_layer(ucrux_context *context)
     ucrux_ucp_context_destroy(ucp);
 }
 
+/* tcp may listen only on a port that is taken. */
+static void a_device_that_fails_to_open(ucrux_context *context)
+{
+    char port[32];
+    const char *settings[] = {"TLS=shm,tcp", "NET_DEVICES=lo", port, "STRICT=y"};
+    ucrux_context_params params = {sizeof params, settings, 3};
+    ucrux_ucp_listener_params door = {.size = sizeof door, .accepted = take_endpoint};
+    ucrux_ucp_listener *listener;
+    ucrux_ucp_worker *holder, *worker;
+    ucrux_ucp_context *ucp;
+
+    OK(ucrux_ucp_context_create(context, NULL, &ucp));
+    OK(ucrux_ucp_worker_create(ucp, NULL, &holder));
+    OK(ucrux_ucp_listener_create(holder, "127.0.0.1:0", &door, &listener));
+    ucrux_ucp_context_destroy(ucp);
+    sprintf(port, "TCP_PORT_RANGE=%d", ucrux_ucp_listener_port(listener));
+    for (; params.setting_count <= 4; params.setting_count++) {
+        OK(ucrux_context_create(&params, &context));
+        OK(ucrux_ucp_context_create(context, NULL, &ucp));
+        if (params.setting_count == 3)
+            OK(ucrux_ucp_worker_create(ucp, NULL, &worker));
+        else
+            EXPECT(ucrux_ucp_worker_create(ucp, NULL, &worker) < 0 &&
+                   strstr(ucrux_last_error(), "TCP_PORT_RANGE"));
+        ucrux_ucp_worker_destroy(worker);
+        ucrux_ucp_context_destroy(ucp);
+        ucrux_context_destroy(context);
+    }
+    ucrux_ucp_listener_destroy(listener);
+    ucrux_ucp_worker_destroy(holder);
+}
+
 int main(int argc, char **argv)
 {
     const char *settings[] = {"TLS=shm"};
@@ -624,6 +679,7 @@ int main(int argc, char **argv)
     hints(context);
     protocol_layer(context);
     destroying_in_callbacks(context);
+    a_device_that_fails_to_open(context);
     ucrux_context_destroy(context);
     return 0;
 }
