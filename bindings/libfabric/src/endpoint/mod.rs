@@ -9,6 +9,7 @@ mod report;
 mod rma;
 mod send;
 mod slots;
+mod throttled;
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
@@ -27,6 +28,7 @@ use ucrux::ucp::{self, Claim, Listener, ListenerOptions, Worker, WorkerOptions};
 use self::{
     peers::Peers,
     report::{Bindings, Routes},
+    throttled::Throttled,
 };
 use crate::{
     abi::*,
@@ -50,6 +52,7 @@ pub(crate) struct Endpoint {
     // that the routes can discard what it cancels.
     pub(crate) worker: Worker,
     peers: Rc<Peers>,
+    throttled: Rc<Throttled>,
     routes: OnceCell<Routes>,
     caps: u64,
     max_inject: usize,
@@ -89,6 +92,7 @@ impl Endpoint {
         let listener = port.map(|at| listen(&worker, at, &peers)).transpose()?;
         OPEN.fetch_add(1, Relaxed);
         Ok(Self {
+            throttled: Throttled::new(&worker),
             worker,
             peers,
             routes: OnceCell::new(),
@@ -158,8 +162,9 @@ impl Endpoint {
             if !flushed.is_empty() || self.worker.wait(Some(LINGER / 100)).is_err() {
                 break;
             }
-            // A peer that waits for an answer will call in again, unless this thread does that for it.
-            if OPEN.load(Relaxed) == 1 && self.worker.owes_acks() {
+            // A peer that waits for either will call in again, unless this thread does that for it.
+            let owes = self.throttled.delays_close(&self.worker) || self.worker.owes_acks();
+            if owes && OPEN.load(Relaxed) == 1 {
                 deadline = Instant::now() + LINGER;
             }
         }

@@ -50,9 +50,14 @@ impl Bindings {
         Ok(())
     }
 
-    /// Counting remote accesses needs `FI_RMA_EVENT`, which is not offered.
+    /// Counting remote accesses needs `FI_RMA_EVENT`, which is not offered. A counter of those alone
+    /// would never move, but callers such as fabtests add their flags to `FI_RECV` out of habit.
     pub(super) fn add_counter(&mut self, counter: &Rc<Counter>, flags: u64) -> Result {
         let known = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
+        let flags = match flags & known {
+            0 => flags,
+            _ => flags & !(FI_REMOTE_READ | FI_REMOTE_WRITE),
+        };
         ensure(flags & !known == 0, Errno(FI_EBADFLAGS))?;
         ensure(self.counters.iter().all(|(it, _)| it & flags == 0), INVALID)?;
         self.counters.push((flags, Rc::clone(counter)));

@@ -109,7 +109,10 @@ impl Endpoint {
 
     #[inline(never)]
     fn inject_anyhow(&self, address: u64, envelope: Envelope, bytes: &[u8]) -> Result {
-        let inject = |link: &EndpointRef, _: &Route| link.inject(envelope, bytes);
+        let inject = |link: &EndpointRef, _: &Route| match link.inject(envelope, bytes) {
+            Err(Error::NoResource) => self.throttled.inject(link, envelope, bytes),
+            sent => sent,
+        };
         let route = self.inject_with(kind_of(envelope), address, inject)?;
         route.succeed(0, false);
         Ok(())
@@ -124,8 +127,12 @@ impl Endpoint {
                 && bytes.len() <= self.max_inject
             {
                 match peer.link.inject(envelope, bytes) {
-                    // Without a completion, the caller could not tell how long to keep calling in.
                     Err(Error::NoResource) if is_loud || call.flags & FI_INJECT == 0 => {}
+                    // Without a completion, the caller could not tell how long to keep calling in.
+                    Err(Error::NoResource) => {
+                        let sent = self.throttled.inject(&peer.link, envelope, bytes);
+                        return sent.map(|()| route.succeed(call.context, false));
+                    }
                     sent => return sent.map(|()| route.succeed(call.context, is_loud)),
                 }
             }

@@ -5,7 +5,7 @@
 static struct {
     const char *name;
     void (*run)(void);
-} cases[64];
+} cases[128];
 static int case_count;
 
 static struct node *nodes[8];

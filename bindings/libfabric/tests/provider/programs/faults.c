@@ -218,6 +218,82 @@ CASE(injections_outlast_their_senders_exit) {
     await_exit(child);
 }
 
+/* With its envelope, each message takes a sixteenth of the window, so no credit is left. */
+CASE(an_injection_within_the_budget_is_never_held) {
+    struct node receiver = {0};
+    struct fi_cq_tagged_entry entry;
+    setenv("UCRUX_RNDV_THRESH", "8k", 1);
+    setenv("UCRUX_EAGER_WINDOW", "64k", 1);
+    open_pair(&node, &receiver);
+    for (int round = 0; round < 3; round++) {
+        int count = 1;
+        OK(RETRIED(fi_inject(node.ep, outgoing, 4000, 0)));
+        while (fi_inject(node.ep, outgoing, 4000, 0) == 0)
+            count++;
+        while (count--) {
+            OK(fi_recv(receiver.ep, incoming, 4000, NULL, 0, NULL));
+            while (fi_cq_read(receiver.rx, &entry, 1) != 1)
+                sched_yield();
+        }
+        for (int i = 0; i < 20; i++)
+            usleep(1000), progress();
+    }
+}
+
+enum { PAST_THE_BUDGET = 200 };
+
+static pid_t fork_peer_with_small_budget(void) {
+    setenv("UCRUX_UNEXPECTED_BUDGET", "64k", 1);
+    setenv("UCRUX_EAGER_WINDOW", "256k", 1);
+    node.bind_flags = FI_SELECTIVE_COMPLETION;
+    return fork_peer();
+}
+
+/* Uses both ways to inject, and ends with a message whose tag is 1. */
+static void inject_past_the_budget(void) {
+    long message[500];
+    struct iovec iov = {message, sizeof message};
+    struct fi_msg_tagged msg = {.msg_iov = &iov, .iov_count = 1};
+    for (message[0] = 0; message[0] < PAST_THE_BUDGET; message[0]++)
+        OK(RETRIED(message[0] % 2 ? fi_tsendmsg(node.ep, &msg, FI_INJECT)
+                                  : fi_tinject(node.ep, message, sizeof message, 0, 0)));
+    OK(RETRIED(fi_tinject(node.ep, message, sizeof message, 0, 1)));
+}
+
+static long receive_number(int tag) {
+    long message[500];
+    struct iovec iov = {message, sizeof message};
+    struct fi_msg_tagged msg = {&iov, NULL, 1, 0, tag, 0, CONTEXT(1), 0};
+    OK(fi_trecvmsg(node.ep, &msg, FI_COMPLETION));
+    expect(node.rx, 1, 0);
+    return message[0];
+}
+
+/* The receiver needs the last message first, and is then away for longer than a close lingers. */
+CASE(injections_past_the_budget_arrive_after_a_close) {
+    pid_t child = fork_peer_with_small_budget();
+    if (!child) {
+        inject_past_the_budget();
+        close_node(&node);
+        _exit(0);
+    }
+    receive_number(1);
+    sleep(3);
+    for (long number = 0; number < PAST_THE_BUDGET; number++)
+        EQUAL(receive_number(0), number);
+    while (waitpid(child, NULL, WNOHANG) == 0)
+        progress();
+}
+
+CASE(peers_that_are_both_past_their_budgets_close) {
+    pid_t child = fork_peer_with_small_budget();
+    inject_past_the_budget();
+    receive_number(1);
+    close_node(&node);
+    if (child)
+        await_exit(child);
+}
+
 /* Posts a second receive, and checks that only cancelling ends either. */
 static void expect_standing_receives(void) {
     for (int context = 1; context <= 2; context++) {

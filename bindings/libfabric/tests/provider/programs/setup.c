@@ -191,6 +191,7 @@ CASE(misuse_is_an_error) {
     EQUAL(fi_enable(unbound), -FI_ENOAV);
     EQUAL(fi_ep_bind(unbound, &node.transmitted->fid, FI_REMOTE_WRITE), -FI_EBADFLAGS);
     EQUAL(fi_ep_bind(unbound, &node.transmitted->fid, FI_REMOTE_READ), -FI_EBADFLAGS);
+    OK(fi_ep_bind(unbound, &node.transmitted->fid, FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE));
     EQUAL(fi_barrier(node.ep, 0, NULL), -FI_ENOSYS);
     OK(fi_close(&unbound->fid));
     EQUAL(fi_close(&node.tx->fid), -FI_EBUSY);
@@ -245,6 +246,22 @@ CASE(a_client_may_be_inserted_before_it_connects) {
     expect(server.rx, 1, 0);
     OK(RETRIED(fi_inject(server.ep, NULL, 0, 0)));
     expect(client.rx, 2, 0);
+}
+
+/* Port 1 is free in the tests' network namespace. The first endpoint's tcp takes it. */
+CASE(a_device_that_fails_to_open_is_left_out_unless_strict) {
+    struct node first = {0}, a = {0}, b = {0};
+    struct fid_domain *strict;
+    struct fid_ep *refused;
+    setenv("UCRUX_TCP_PORT_RANGE", "1", 1);
+    open_node(&first);
+    open_pair(&a, &b);
+    OK(fi_recv(b.ep, NULL, 0, NULL, 0, CONTEXT(1)));
+    OK(RETRIED(fi_inject(a.ep, NULL, 0, 0)));
+    expect(b.rx, 1, 0);
+    setenv("UCRUX_STRICT", "y", 1);
+    OK(fi_domain(a.fabric, a.info, &strict, NULL));
+    CHECK(fi_endpoint(strict, a.info, &refused, NULL) < 0);
 }
 
 CASE(a_listeners_memory_is_only_for_inserted_clients) {
