@@ -7,6 +7,9 @@ use crate::group::Setting;
 use crate::source::{Assignment, Namespace, Strength};
 use crate::{Config, ConfigError, Group, Settings, Source, Warning, text};
 
+/// A file from `ucx_info -c` has hundreds of names that mean nothing here.
+const MOST_LISTED: usize = 8;
+
 crate::settings! {
     /// Configuration
     pub(crate) struct Reporting in [""] {
@@ -99,6 +102,9 @@ impl Config {
                 }
                 _ => {}
             }
+        }
+        if let rest @ 1.. = for_ucx.len().saturating_sub(MOST_LISTED) {
+            for_ucx.splice(MOST_LISTED.., [format!("{rest} more names")]);
         }
         let skipped = |at| format!("the section from {at}, whose condition is not evaluated");
         for_ucx.extend(self.conditions.iter().map(skipped));

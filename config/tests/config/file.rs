@@ -99,6 +99,10 @@ fn what_only_ucx_would_use_draws_one_line() {
     assert_says(&summary, "UCX_A; UCX_B; the section from");
     assert_says(summary, ".conf:2, whose condition");
     assert_says(unknown, ".conf:8); did you mean DC_NUM_DCI?");
+
+    let many: String = (0..100).map(|it| format!("UCX_A{it}=1\n")).collect();
+    let [summary] = warnings(&with_file(many, &[]).unwrap()).try_into().unwrap();
+    assert_says(summary, "UCX_A7; 92 more names");
 }
 
 proptest! {
