@@ -14,6 +14,7 @@ mod notice;
 mod peers;
 mod pool;
 mod schedule;
+mod stalls;
 
 use std::{
     task::Poll,
@@ -28,6 +29,7 @@ use notice::{Contact, GrantRequest, Greeting, RequestId};
 use peers::Peers;
 pub(crate) use pool::NO_DCI;
 use pool::Pool;
+use stalls::Stalls;
 use ucrux_ucs::{arbiter::RoundRobin, sys::random_secret};
 use ucrux_uct::{
     AmId, Capabilities, Counters, Error, Result, SetupError,
@@ -67,6 +69,7 @@ pub(crate) struct Dc {
     pub(crate) requests: Requests,
     pub(crate) grants: Grants,
     monitor: Monitor,
+    stalls: Stalls,
     deliveries: Deliveries,
     resets: u64,
     contact: Contact,
@@ -139,6 +142,7 @@ impl Scheme for Dc {
         Ok(Self {
             deliveries: Deliveries::new(contact),
             monitor: Monitor::new(&mut adapter, path)?,
+            stalls: Stalls::new(pool.dcis.len(), resources.now),
             endpoints: EndpointMap::default(),
             peers: Peers::default(),
             waiters: RoundRobin::default(),
@@ -346,6 +350,7 @@ impl Scheme for Dc {
     fn tick(&mut self) {
         self.reclaim_idle_dcis();
         self.repeat_overdue_requests();
+        self.probe_stalled_dcis();
         self.post_control();
     }
 

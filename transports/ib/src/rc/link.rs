@@ -59,6 +59,8 @@ pub(crate) struct Link<R> {
     pub(super) endpoint: Option<EndpointId>,
     /// The newest work request, if none of those in flight is the user's.
     pub(super) quiet_at: Option<u16>,
+    /// The last probe, while it is in flight.
+    pub(super) probe_at: Option<u16>,
     /// The first packet sequence number, which a stranger would have to guess.
     pub(super) psn: u32,
     pub(super) leaves_the_process: bool,
@@ -78,6 +80,7 @@ impl<R: Ring> Link<R> {
             state: State::Unpaired,
             endpoint: Some(endpoint),
             quiet_at: None,
+            probe_at: None,
             psn,
             leaves_the_process: false,
             no_cred: 0,
@@ -94,6 +97,10 @@ impl<R: Ring> Link<R> {
     /// Whether all of the user's work is over.
     pub(super) fn is_flushed(&self) -> bool {
         self.sq.is_idle() || self.quiet_at == Some(self.sq.newest())
+    }
+
+    pub(super) fn is_probing(&self) -> bool {
+        self.probe_at == Some(self.sq.newest())
     }
 
     /// Unsignalled work holds its credits until something signalled follows. So the last work
@@ -138,6 +145,9 @@ impl<R: Ring> Link<R> {
             let was_flushed = self.is_flushed();
             self.post((resources, budget), request, None, true);
             self.quiet_at = was_flushed.then_some(self.sq.newest());
+            if message == PendingControl::PROBE {
+                self.probe_at = Some(self.sq.newest());
+            }
             self.sent.pure_grant += u64::from(message == PendingControl::GRANT);
             self.control.remove(message);
         }

@@ -102,12 +102,12 @@ impl<A: Adapter> Rc<A> {
         self.update_link(key, PendingControl::SIGNAL);
     }
 
-    /// Probes the links that are due, except those with a signalled work request in flight, whose
-    /// completion shows as well whether the peer is alive.
+    /// Probes the links that are due, except those whose newest work request is a probe in flight.
+    /// Behind other work a probe also reveals a lost last packet, which the peer then asks for again
+    /// long before the timeout.
     fn probe_due_links(&mut self) {
         while let Some(key) = self.resources.keepalive.next_due() {
-            let link = &self.links[key as usize];
-            if link.sq.is_idle() || link.unsignalled > 0 {
+            if !self.links[key as usize].is_probing() {
                 self.update_link(key, PendingControl::PROBE);
             }
         }
@@ -330,6 +330,7 @@ impl<A: Adapter> Scheme for Rc<A> {
             .retire(done, failure.map_or(Ok(()), Err), &mut self.resources);
         self.budget.available += i32::from(before - link.sq.in_flight());
         link.quiet_at = link.quiet_at.filter(|&index| link.sq.is_pending(index));
+        link.probe_at = link.probe_at.filter(|&index| link.sq.is_pending(index));
         if let (true, Some(id)) = (was_full, link.endpoint) {
             self.resources.host.writable(id);
         }

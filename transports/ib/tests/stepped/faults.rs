@@ -465,3 +465,32 @@ fn a_peer_that_is_known_to_be_dead_holds_no_dci() {
     assert_eq!(flushed.status(), Poll::Ready(Err(Error::ConnectionReset)));
     assert_eq!(a.counter("dcis_held"), 0);
 }
+
+#[test]
+fn one_probe_follows_a_last_packet_that_gets_no_answer() {
+    for (transport, settings) in [
+        ("rc_mlx5", "RC_TX_CQ_MODERATION=1"),
+        ("dc_mlx5", ""),
+        ("dc_mlx5", "DC_TX_POLICY=rand"),
+    ] {
+        let cluster = Cluster::new(transport, 0, &format!("IB_RX_QUEUE_LEN=31 {settings}"));
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let ((endpoint, _partner), received) = (a.connect(&b), count_messages(&b));
+        cluster.settle(&[&a, &b]);
+        b.adapter.pause(true);
+        send(&endpoint).unwrap();
+        let credits_after = |seconds| {
+            for _ in 0..seconds {
+                a.pass_time(Duration::from_secs(1));
+                cluster.settle(&[&a]);
+            }
+            a.inside().queue(&endpoint).unwrap().available
+        };
+        let [sent, soon, later] = [0, 2, 5].map(credits_after);
+        assert!(soon < sent && later == soon, "{transport} {settings}");
+        b.adapter.pause(false);
+        cluster.settle(&[&a, &b]);
+        assert_eq!(received.get(), 1);
+        assert_eq!(endpoint.flush(None), Ok(Poll::Ready(())));
+    }
+}
