@@ -113,6 +113,11 @@ impl Device {
         lock(&self.card)
     }
 
+    /// The card, unless it is in use.
+    pub(crate) fn try_card(&self) -> Option<MutexGuard<'_, Card>> {
+        self.card.try_lock().ok()
+    }
+
     /// Whether a verb is waiting, which a runner that never pauses would starve.
     pub(crate) fn is_card_wanted(&self) -> bool {
         self.waiting_for_card.load(Ordering::Relaxed) > 0

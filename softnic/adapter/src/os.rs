@@ -29,6 +29,7 @@ pub(crate) fn errno_of(error: io::Error) -> Errno {
 type SignalSet = [u64; 16];
 
 unsafe extern "C" {
+    safe fn atexit(handler: extern "C" fn()) -> i32;
     safe fn eventfd(initial: u32, flags: i32) -> RawFd;
     safe fn geteuid() -> u32;
     safe fn getpagesize() -> i32;
@@ -182,4 +183,9 @@ pub(crate) fn prefer_prompt_wakeups() {
 /// Registers handlers that run around every `fork`.
 pub(crate) fn at_fork(before: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
     pthread_atfork(before, parent, child);
+}
+
+/// Registers a handler that runs at `exit`.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    atexit(handler);
 }

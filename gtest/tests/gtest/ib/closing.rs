@@ -1,6 +1,6 @@
-//! Closing an interface whose messages have not all arrived.
+//! Closing an interface, or exiting, while messages have not all arrived.
 
-use std::{thread, time::Duration};
+use std::{process, thread, time::Duration};
 
 use ucrux_gtest::{Progress, Stream, Target};
 
@@ -31,4 +31,22 @@ pub(super) fn an_open_endpoints_messages_arrive(target: &Target) {
 
 pub(super) fn a_closed_endpoints_messages_arrive(target: &Target) {
     outwaits_a_slow_receiver(target, true);
+}
+
+pub(super) fn messages_arrive_after_an_exit_that_drops_nothing(target: &Target) {
+    const COUNT: u64 = 20;
+    let receiver = target.entity();
+    let stream = Stream::to(&receiver, 0);
+    let sender = target.process(|target, link| {
+        let entity = target.entity();
+        let endpoint = entity.connect_over(link);
+        link.meet(&entity);
+        // The software adapter looks for doorbells least often when it has been idle.
+        thread::sleep(Duration::from_millis(200));
+        Stream::new(0).send_many(&entity, &endpoint, COUNT);
+        process::exit(0);
+    });
+    let _endpoint = receiver.connect_over(&sender);
+    sender.meet(&receiver);
+    receiver.wait_until(|| stream.received() == COUNT);
 }

@@ -42,7 +42,8 @@ macro_rules! closing {
             use super::*;
 
             ucrux_gtest::cases!($target, closing: an_open_endpoints_messages_arrive,
-                a_closed_endpoints_messages_arrive);
+                a_closed_endpoints_messages_arrive,
+                messages_arrive_after_an_exit_that_drops_nothing);
         }
     )+};
 }

@@ -281,6 +281,13 @@ impl Card {
         });
     }
 
+    /// Whether any work request whose doorbell was rung is unfinished.
+    pub(crate) fn has_work(&mut self) -> bool {
+        self.read_send_doorbells();
+        let mut active = self.active.iter().flat_map(|it| self.queue_pairs.get(it));
+        active.any(QueuePair::is_busy)
+    }
+
     /// When the first queue pair that is waiting to retry may do so.
     pub(crate) fn next_timer(&self) -> Option<Duration> {
         let active = self

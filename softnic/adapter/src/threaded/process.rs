@@ -1,4 +1,4 @@
-//! The process's devices and sockets, and what a `fork` does to them.
+//! The process's devices and sockets, and what `fork` and `exit` do to them.
 
 #![allow(unsafe_code)]
 
@@ -8,6 +8,8 @@ use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::Service;
 use crate::address::Port;
@@ -16,6 +18,8 @@ use crate::card::packet::MAX_PAYLOAD;
 use crate::device::{Device, Options};
 use crate::random::Random;
 use crate::{lock, os};
+
+const WAIT_AT_EXIT: Duration = Duration::from_secs(1);
 
 struct Process {
     devices: Vec<(Options, Arc<Device>)>,
@@ -34,7 +38,10 @@ thread_local! {
 
 fn process() -> MutexGuard<'static, Process> {
     static HANDLERS: Once = Once::new();
-    HANDLERS.call_once(|| os::at_fork(before_fork, in_parent, in_child));
+    HANDLERS.call_once(|| {
+        os::at_fork(before_fork, in_parent, in_child);
+        os::at_exit(finish_work);
+    });
     lock(&PROCESS)
 }
 
@@ -56,6 +63,21 @@ extern "C" fn in_child() {
             unsafe { os::close(socket) };
         }
         std::mem::forget(std::mem::take(&mut process.devices));
+    }
+}
+
+/// A card sends what was posted long before the kernel has ended the process. The thread that stands
+/// for it may be asleep, and would be the first to go.
+extern "C" fn finish_work() {
+    // `exit` may have been called under either lock, from a signal handler.
+    let is_finished = || {
+        let is_idle = |device: &Device| device.try_card().is_some_and(|mut it| !it.has_work());
+        let devices = PROCESS.try_lock().map(|it| it.devices.clone());
+        devices.is_ok_and(|all| all.iter().all(|(_, device)| is_idle(device)))
+    };
+    let start = Instant::now();
+    while !is_finished() && start.elapsed() < WAIT_AT_EXIT {
+        thread::sleep(Duration::from_micros(200));
     }
 }
 
