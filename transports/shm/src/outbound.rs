@@ -12,7 +12,6 @@ use std::{
 use rustix::{io::Errno, net::SocketAddrUnix};
 use ucrux_ucs::{
     copy_short,
-    racy::STREAMED_FROM,
     sys::{Interest, Poller, page_size},
 };
 use ucrux_uct::{
@@ -264,10 +263,8 @@ impl Outbound {
                 unsafe { &mut *(ring.payload(position, offset, room) as *mut [MaybeUninit<u8>]) };
             self.stores.write(|streams| write(to, streams))
         })?;
-        if sent.0 < STREAMED_FROM || !self.stores.streams() {
-            self.ring.expect(sent.0);
-        }
         if spaced::LENGTHS.contains(&sent.0) {
+            self.ring.expect(sent.0);
             self.open_window(true);
         }
         Ok(sent)

@@ -49,12 +49,6 @@ impl Stores {
         Ok(len)
     }
 
-    /// Whether long messages are streamed now.
-    #[inline]
-    pub(crate) fn streams(&self) -> bool {
-        self.streams
-    }
-
     /// A length is known only afterwards, so a trial guesses that a long message follows another.
     #[inline]
     fn next_trial(&self) -> Option<(bool, Instant)> {
@@ -85,7 +79,7 @@ mod tests {
         let mut stores = Stores::default();
         let mut after = |samples: &[(bool, f32)]| {
             (samples.iter()).for_each(|&(streamed, cost)| stores.record(streamed, cost));
-            stores.streams()
+            stores.streams
         };
         assert!(!after(&[(false, 1.0)]));
         assert!(!after(&[(true, 2.0), (false, 100.0)]));

@@ -3,9 +3,15 @@
 
 use std::{cell::Cell, ptr};
 
+use ucrux_ucs::racy::{LINE, prefetch_for_read};
+
 use crate::{AmId, Message};
 
 const CAPACITY: usize = 256;
+/// From this length on, a message of a run is fetched while the one before it is handled. The
+/// processor's own prefetcher does better with shorter ones, and with what follows the first page.
+const PREFETCHED_FROM: usize = 512;
+const MAX_PREFETCHED: usize = 4096 + LINE;
 
 /// Evenly spaced messages of one id and length; often just one.
 #[derive(Clone, Copy, Debug)]
@@ -119,6 +125,9 @@ impl Inbox {
         let mut taken = 0;
         while taken < run.count {
             taken += 1;
+            if len >= PREFETCHED_FROM && taken < run.count {
+                prefetch(start.wrapping_add(stride), len);
+            }
             let inbox = &mut *self;
             let on_panic = scopeguard::guard((), move |()| inbox.advance(taken, stride));
             // SAFETY: as above.
@@ -152,5 +161,12 @@ impl Inbox {
             (self.next, self.filled) = (0, 0);
         }
         std::mem::take(&mut self.delivered)
+    }
+}
+
+#[inline(never)]
+fn prefetch(message: *const u8, len: usize) {
+    for offset in (0..len.min(MAX_PREFETCHED)).step_by(LINE) {
+        prefetch_for_read(message.wrapping_add(offset));
     }
 }

@@ -72,7 +72,7 @@ impl InboundRing {
         // SAFETY: the length was checked, and each record starts inside the ring. The sender leaves
         // them alone until they are released, in the next poll or a tick; a ring is dropped only by
         // a poll that takes nothing from it.
-        unsafe { inbox.push_run(run.id, first, record::footprint(run.len), run.count) };
+        unsafe { inbox.push_run(run.id, first, run.stride, run.count) };
     }
 
     /// The [`Take`](ucrux_uct::transport::Take) of a watch on the ring at `context`.

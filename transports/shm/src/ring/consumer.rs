@@ -6,13 +6,16 @@ use ucrux_ucs::racy::LINE;
 use ucrux_uct::AmId;
 
 use super::{
-    FETCHED_EARLY, Medium, SPACED, attention, footprint, payload_offset,
+    Medium, SPACED, attention, end_of_spaced, footprint, payload_offset,
     record::{PRESENT, Word, decode},
     widest_footprint,
 };
 
 /// Credit returns in this many parts per lap, so the line that carries it rarely changes hands.
 const CREDIT_PARTS: u64 = 8;
+/// The longest lone payload that is fetched before it is needed: a page and some headers. With a longer
+/// one, the processor's own prefetcher catches up in time.
+const FETCHED_EARLY: usize = 4096 + 64;
 
 /// Consecutive messages of one id and length, whose payloads stay in place until [`Consumer::release`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +26,8 @@ pub(crate) struct Run {
     pub(crate) offset: usize,
     /// At most the geometry's longest message.
     pub(crate) len: usize,
+    /// From one payload to the next.
+    pub(crate) stride: usize,
     pub(crate) count: u16,
 }
 
@@ -84,29 +89,31 @@ impl<M: Medium> Consumer<M> {
             return None;
         }
         let (geometry, spaced) = (self.medium.geometry(), id & SPACED != 0);
-        let (position, stride) = (self.position, footprint(len));
-        let (mut next, mut count) = (position + stride, 1);
-        if spaced {
-            next = geometry.after_spaced(position, len);
-            if most == 1 && len <= FETCHED_EARLY {
-                self.fetch(position + payload_offset(position, true) as u64, len);
-            }
-        } else if most > 1 {
-            let end = geometry.end_of_lap(position).min(self.credit_at);
-            let end = end.min(position + u64::from(most) * stride);
+        let (position, offset) = (self.position, payload_offset(self.position, spaced));
+        let end_of_lap = geometry.end_of_lap(position);
+        let (mut next, stride) = match spaced {
+            true => (end_of_spaced(position, len), end_of_spaced(0, len)),
+            false => (position + footprint(len), footprint(len)),
+        };
+        let mut count = 1;
+        if most > 1 {
+            let end = (end_of_lap.min(self.credit_at)).min(next + u64::from(most - 1) * stride);
             // Guessing that the next record is like this one makes the loads independent of each
             // other, so their cache misses overlap.
             while next < end && self.medium.header(next).load(Acquire) == header {
                 next += stride;
                 count += 1;
             }
+        } else if spaced && len <= FETCHED_EARLY {
+            self.fetch(position + offset as u64, len);
         }
-        self.position = next;
+        self.position = if spaced { next.min(end_of_lap) } else { next };
         Some(Run {
             id: AmId::new(id % AmId::COUNT),
             position,
-            offset: payload_offset(position, spaced),
+            offset,
             len,
+            stride: stride as usize,
             count,
         })
     }

@@ -53,9 +53,6 @@ const fn footprint(len: usize) -> u64 {
 
 /// From this length on, a message is worth spacing.
 pub(crate) const LARGE: usize = 512;
-/// The longest spaced payload that either side fetches before it is needed: a page and some headers.
-/// With a longer one, the processor's own prefetcher catches up in time.
-const FETCHED_EARLY: usize = 4096 + 64;
 
 /// Marks, in the id of a header, a record that is *spaced*.
 const SPACED: u8 = 0x40;

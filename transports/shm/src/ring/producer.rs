@@ -6,7 +6,7 @@ use ucrux_ucs::racy::LINE;
 use ucrux_uct::AmId;
 
 use super::{
-    ALIGNMENT, FETCHED_EARLY, LARGE, Medium, SPACED, SPACING, attention, footprint, payload_offset,
+    ALIGNMENT, LARGE, Medium, SPACED, SPACING, attention, footprint, payload_offset,
     record::{self, Word},
     widest_footprint,
 };
@@ -176,9 +176,6 @@ impl<M: Medium> Producer<M> {
     /// Starts to take the lines for the payload of a next spaced message of `len` bytes.
     #[inline]
     pub(crate) fn expect(&self, len: usize) {
-        if !(LARGE..=FETCHED_EARLY).contains(&len) {
-            return;
-        }
         let start = self.position + SPACING;
         let end = self.limit.min(start + len as u64);
         (start..end)

@@ -130,13 +130,8 @@ where
         return Vec::new();
     };
     assert!(run.id == ID && run.count <= most);
-    let position = |index| run.position + index * footprint(run.len);
-    let read = |index| {
-        consumer
-            .medium()
-            .0
-            .read(position(index), run.offset, run.len)
-    };
+    let offset = |index: usize| run.offset + index * run.stride;
+    let read = |index| (consumer.medium().0).read(run.position, offset(index), run.len);
     (0..run.count.into()).map(read).collect()
 }
 
