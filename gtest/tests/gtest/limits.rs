@@ -23,7 +23,7 @@ fn sizes_are_as_documented() {
     for (transport, documented) in [
         ("self", [8 * KIB, 8 * KIB, 8 * KIB, ANY, ANY, ANY, 16]),
         ("shm", [2 * KIB, 32_832, 32_832, ANY, ANY, ANY, 16]),
-        ("tcp", [16 * KIB, 16 * KIB, 65_532, 16 * KIB, GIB, GIB, 64]),
+        ("tcp", [17 * KIB, 17 * KIB, 65_532, 17 * KIB, GIB, GIB, 64]),
         ("rc_verbs", [256, 8 * KIB, 8 * KIB, 256, GIB, GIB, 8]),
         ("rc_mlx5", [236, 8 * KIB, 8 * KIB, 220, GIB, GIB, 14]),
         ("dc_mlx5", [188, 8 * KIB, 8 * KIB, 172, GIB, GIB, 11]),

@@ -24,8 +24,8 @@ ucrux_config::settings! {
         /// How long closing an interface, or `exit`, may wait for peers' hosts to take what was
         /// written. With `auto`, 1s if they have no room, and else `TCP_PEER_TIMEOUT`.
         linger: Auto<Duration> = "auto";
-        /// The longest message or put that is copied. Values above 16k act as 16k.
-        tx_seg_size: Bytes = "16k", check = |size: &Bytes| match size.0 {
+        /// The longest message or put that is copied. Values above 17k act as 17k.
+        tx_seg_size: Bytes = "17k", check = |size: &Bytes| match size.0 {
             64.. => Ok(()),
             _ => Err("at least 64"),
         }, for_ucx = ucrux_uct::transport::check_ucx_segment;

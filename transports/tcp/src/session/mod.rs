@@ -32,8 +32,9 @@ use crate::{
 
 /// A burst is written once it is this long, and operations are refused while this much is buffered.
 const GATHER: usize = 32 << 10;
-/// The longest message or put that is copied.
-pub(crate) const MAX_COPIED: usize = 16 << 10;
+/// The longest message or put that is copied. A power of two would leave no room for a protocol's
+/// header, and so give the commonest sizes a short last packet, and often another write.
+pub(crate) const MAX_COPIED: usize = 17 << 10;
 /// The most that an operation adds to the output if it is over when its call returns.
 pub(crate) const MAX_COPIED_FRAME: usize = PUT_LEN + MAX_COPIED + COPY_BELOW;
 /// The most pieces in a zero-copy operation.
