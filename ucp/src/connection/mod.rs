@@ -12,7 +12,7 @@ pub(crate) use abort::UnsentAbort;
 use abort::send_abort;
 pub(crate) use link::{Lane, LaneId, Link, State, Stop};
 use select::Candidates;
-use ucrux_uct::{self as uct, EndpointState, Error, Result, SetupError};
+use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, Result, SetupError};
 use wireup::Wireup;
 
 use crate::{
@@ -24,10 +24,10 @@ use crate::{
     wire::{self, Header, Hello, MESSAGE_COST, WireId},
 };
 
-/// The length from which a round trip and a registration cost less than copying does: usually, and
-/// where registering pins pages.
+/// The length from which a rendezvous costs less than copying does: usually, and where it pins pages,
+/// as a card's registration and a copy between processes do.
 const RENDEZVOUS_FROM: usize = 128 << 10;
-const RDMA_RENDEZVOUS_FROM: usize = 256 << 10;
+const PINNING_RENDEZVOUS_FROM: usize = 256 << 10;
 
 /// Answers a `Hello` for a connection that has ended, or has another peer. Its sender would
 /// otherwise wait for ever.
@@ -247,8 +247,8 @@ impl Connection {
 
     fn open(&mut self, main: Lane, limits: wire::Limits, shared: &Shared) {
         let resource = shared.resource(main.ends.local);
-        let usual = match resource.is_rdma_device() {
-            true => RDMA_RENDEZVOUS_FROM,
+        let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
+            true => PINNING_RENDEZVOUS_FROM,
             false => RENDEZVOUS_FROM,
         };
         let stated = shared.settings().rndv_thresh.on(resource);
