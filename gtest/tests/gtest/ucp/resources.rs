@@ -216,7 +216,7 @@ fn a_send_queue_past_the_limit_is_refused() {
     options.send_queue += 1;
     let context = &Node::new(&super::fixture::only("self", "memory")).context;
     let error = Worker::with_options(context, &options).unwrap_err();
-    assert!(error.kind() == Error::InvalidArgument && error.to_string().contains("1048576"));
+    assert!(error.kind() == Error::InvalidArgument && error.to_string().contains("268435456"));
 }
 
 #[test]
