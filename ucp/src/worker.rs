@@ -121,9 +121,11 @@ impl Worker {
 
     #[inline(never)]
     fn progress_fully(&self, mut transports: uct::Progress<'_>) -> usize {
-        self.handle
-            .0
-            .finish_progress(transports.poll(), &Instant::now)
+        let core = &self.handle.0;
+        match core.progress_draining(|| transports.check_slow_work()) {
+            Some(work) => work,
+            None => core.finish_progress(transports.poll(), &Instant::now),
+        }
     }
 
     /// Does now what dropping it would. Call it outside progress.
@@ -158,10 +160,14 @@ impl Worker {
     /// reads no clock, so that a simulation can run on a virtual one.
     #[doc(hidden)]
     pub fn progress_at(&self, now: Instant) -> usize {
-        let transports = self.transports.begin_progress();
-        transports.map_or(0, |mut transports| {
-            (self.handle.0).finish_progress(transports.poll_without_clock(), &|| now)
-        })
+        let Some(mut transports) = self.transports.begin_progress() else {
+            return 0;
+        };
+        let core = &self.handle.0;
+        match core.progress_draining(|| false) {
+            Some(work) => work,
+            None => core.finish_progress(transports.poll_without_clock(), &|| now),
+        }
     }
 
     /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,

@@ -42,6 +42,7 @@ pub(crate) struct UnexpectedQueue<T> {
     /// in the other views, which its serial exposes.
     views: Vec<(Shape, View)>,
     stale: usize,
+    has_shrunk: bool,
 }
 
 /// Where [`UnexpectedQueue::find`] found a message.
@@ -60,6 +61,7 @@ impl<T: Default> Default for UnexpectedQueue<T> {
             passed: Slab::new(),
             views: Vec::new(),
             stale: 0,
+            has_shrunk: false,
         }
     }
 }
@@ -68,6 +70,12 @@ impl<T: Default> UnexpectedQueue<T> {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// Whether a message has been removed since the last call, and others still wait.
+    #[inline(always)]
+    pub(crate) fn is_draining(&mut self) -> bool {
+        mem::take(&mut self.has_shrunk) && !self.is_empty()
     }
 
     /// Adds a message that came after all the others, and gives what is kept of it to fill in. That is
@@ -173,6 +181,7 @@ impl<T: Default> UnexpectedQueue<T> {
     #[inline(always)]
     pub(crate) fn remove(&mut self, place: Place) {
         self.len -= 1;
+        self.has_shrunk = true;
         let kept = match place {
             Place::Front => self.recent.pop_front().expect("just found"),
             Place::Passed(slot) => self.take_passed(slot),

@@ -326,6 +326,13 @@ impl Tags {
         !self.queues(is_tagged).unexpected.is_empty()
     }
 
+    /// Whether the program has taken an unexpected message since the last call, and more wait.
+    #[inline(always)]
+    pub(crate) fn is_draining(&mut self) -> bool {
+        let [untagged, tagged] = &mut self.queues;
+        untagged.unexpected.is_draining() | tagged.unexpected.is_draining()
+    }
+
     /// Queues a receive that no unexpected message matches.
     #[inline(always)]
     pub(crate) fn enqueue(&mut self, selector: &Selector, receive: Slot) {

@@ -230,6 +230,16 @@ impl Progress<'_> {
         self.0.poll_ifaces(self.0.rest.finish())
     }
 
+    /// Reads the clock, and tells whether the slow work is due. If so, [`poll`](Self::poll) does it.
+    pub fn check_slow_work(&self) -> bool {
+        let is_due = self.0.is_due(scheduler_tick());
+        if is_due {
+            self.0.calls_to_clock.set(0);
+            self.0.rest.end();
+        }
+        is_due
+    }
+
     /// Whether this call need look only at the watched interface. If not, [`poll`](Self::poll).
     #[inline(always)]
     pub fn is_resting(&self) -> bool {

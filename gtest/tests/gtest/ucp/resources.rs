@@ -1,6 +1,9 @@
 //! Queues of chosen sizes, late receivers, and the budget for unexpected messages.
 
-use std::{rc::Rc, time::Duration};
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use ucrux::ucp::{
     CompletionQueue, Envelope, Error, Notify, Operation, Remote, Selector, Worker, WorkerOptions,
@@ -208,6 +211,39 @@ pub(crate) fn emulated_gets_wait_for_the_targets_answers(target: &Target) {
     });
     (0..1000).for_each(|_| assert!(duo.next_sent().into_vec().unwrap() == [0; 4000]));
     duo.assert_at_rest();
+}
+
+/// A receiver with `count` unexpected messages of tag 1.
+fn with_backlog(count: u64) -> Duo {
+    let duo = Duo::new(&super::fixture::only("shm", "memory"));
+    (0..count).for_each(|_| duo.endpoint.inject(1, &[]).unwrap());
+    duo.wait_until(|| duo.receiver.count("unexpected_bytes") == count * ENVELOPE);
+    duo
+}
+
+#[test]
+fn a_receiver_that_is_behind_catches_up_with_a_faster_sender() {
+    let (duo, now) = (with_backlog(20), Instant::now());
+    for left in (1..20).rev() {
+        (0..10).for_each(|_| duo.endpoint.inject(1, &[]).unwrap());
+        duo.receiver.recv(1, vec![], Notify::none()).unwrap();
+        assert_ne!(duo.receiver.progress_at(now), 0);
+        assert_eq!(duo.receiver.count("unexpected_bytes"), left * ENVELOPE);
+    }
+    duo.wait_until(|| duo.receiver.count("unexpected_bytes") == 191 * ENVELOPE);
+}
+
+#[test]
+fn taking_unexpected_messages_for_ever_keeps_no_new_one_out() {
+    let duo = with_backlog(2);
+    let receiver = &duo.receiver;
+    duo.endpoint.inject(2, &[]).unwrap();
+    duo.sender.wait_until(|| {
+        receiver.recv(1, vec![0], receiver.notify(0)).unwrap();
+        receiver.put_back(receiver.queue.pop().unwrap()).unwrap();
+        receiver.progress();
+        receiver.peek(2).is_some()
+    });
 }
 
 #[test]
