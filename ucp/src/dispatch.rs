@@ -136,13 +136,13 @@ impl Core {
         (1, true)
     }
 
-    /// Makes a progress call without a poll if the program is working through its unexpected messages.
-    /// A poll would add a whole batch for the few that it took, and it would never catch up.
+    /// Whether this progress call should not poll, since the program is working through its unexpected
+    /// messages. A poll would add a whole batch for the few that it took, and it would never catch up.
+    /// Unfinished sends need the poll, though.
     #[inline(always)]
-    pub(crate) fn progress_draining(&self, must_poll: impl FnOnce() -> bool) -> Option<usize> {
-        let is_draining = self.engine.borrow_mut().tags.is_draining();
-        // The transports may have more, so the caller must not take the worker for idle.
-        (is_draining && !must_poll()).then(|| self.call_back_due().max(1))
+    pub(crate) fn should_skip_poll(&self) -> bool {
+        let Engine { tags, shared, .. } = &mut *self.engine.borrow_mut();
+        tags.take_draining() && shared.requests.sends.used() == 0
     }
 
     #[inline(always)]

@@ -27,6 +27,9 @@ use crate::{
     quota::{GROWTH_PER_OPERATION, MAX_QUEUE},
 };
 
+/// What a skipped poll counts as. The transports may have something, so the worker is not idle.
+const SKIPPED_POLL: usize = 1;
+
 /// How a worker is made.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -101,7 +104,9 @@ impl Worker {
     }
 
     /// Receives, sends what was waiting, completes, and notices dead peers. Returns how many things
-    /// happened; inside a callback it does nothing and returns zero.
+    /// happened; inside a callback it does nothing and returns zero. After a receive that took one of
+    /// several unexpected messages, it may leave new arrivals for the next call, and then returns at
+    /// least one.
     ///
     /// If a callback panics, the panic passes through and the worker stays usable.
     #[inline(always)]
@@ -122,10 +127,11 @@ impl Worker {
     #[inline(never)]
     fn progress_fully(&self, mut transports: uct::Progress<'_>) -> usize {
         let core = &self.handle.0;
-        match core.progress_draining(|| transports.check_slow_work()) {
-            Some(work) => work,
-            None => core.finish_progress(transports.poll(), &Instant::now),
-        }
+        let work = match core.should_skip_poll() && !transports.check_slow_work() {
+            true => SKIPPED_POLL,
+            false => transports.poll(),
+        };
+        core.finish_progress(work, &Instant::now)
     }
 
     /// Does now what dropping it would. Call it outside progress.
@@ -157,17 +163,19 @@ impl Worker {
     }
 
     /// Like [`progress`](Self::progress) at the time `now`, without the transports' own timers. It
-    /// reads no clock, so that a simulation can run on a virtual one.
+    /// reads no clock, so that a simulation can run on a virtual one. So nothing limits how many
+    /// calls in a row skip their poll.
     #[doc(hidden)]
     pub fn progress_at(&self, now: Instant) -> usize {
         let Some(mut transports) = self.transports.begin_progress() else {
             return 0;
         };
         let core = &self.handle.0;
-        match core.progress_draining(|| false) {
-            Some(work) => work,
-            None => core.finish_progress(transports.poll_without_clock(), &|| now),
-        }
+        let work = match core.should_skip_poll() {
+            true => SKIPPED_POLL,
+            false => transports.poll_without_clock(),
+        };
+        core.finish_progress(work, &|| now)
     }
 
     /// Prepares the descriptor to become readable at the next event. Call it last before sleeping,

@@ -42,7 +42,7 @@ pub(crate) struct UnexpectedQueue<T> {
     /// in the other views, which its serial exposes.
     views: Vec<(Shape, View)>,
     stale: usize,
-    has_shrunk: bool,
+    is_draining: bool,
 }
 
 /// Where [`UnexpectedQueue::find`] found a message.
@@ -61,7 +61,7 @@ impl<T: Default> Default for UnexpectedQueue<T> {
             passed: Slab::new(),
             views: Vec::new(),
             stale: 0,
-            has_shrunk: false,
+            is_draining: false,
         }
     }
 }
@@ -72,10 +72,10 @@ impl<T: Default> UnexpectedQueue<T> {
         self.len == 0
     }
 
-    /// Whether a message has been removed since the last call, and others still wait.
+    /// Whether a message has been removed since this was last asked, and others still wait.
     #[inline(always)]
-    pub(crate) fn is_draining(&mut self) -> bool {
-        mem::take(&mut self.has_shrunk) && !self.is_empty()
+    pub(crate) fn take_draining(&mut self) -> bool {
+        mem::take(&mut self.is_draining)
     }
 
     /// Adds a message that came after all the others, and gives what is kept of it to fill in. That is
@@ -181,7 +181,7 @@ impl<T: Default> UnexpectedQueue<T> {
     #[inline(always)]
     pub(crate) fn remove(&mut self, place: Place) {
         self.len -= 1;
-        self.has_shrunk = true;
+        self.is_draining = self.len > 0;
         let kept = match place {
             Place::Front => self.recent.pop_front().expect("just found"),
             Place::Passed(slot) => self.take_passed(slot),

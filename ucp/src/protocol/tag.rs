@@ -326,11 +326,12 @@ impl Tags {
         !self.queues(is_tagged).unexpected.is_empty()
     }
 
-    /// Whether the program has taken an unexpected message since the last call, and more wait.
+    /// Whether the program has taken an unexpected message since this was last asked, and more wait.
     #[inline(always)]
-    pub(crate) fn is_draining(&mut self) -> bool {
+    pub(crate) fn take_draining(&mut self) -> bool {
         let [untagged, tagged] = &mut self.queues;
-        untagged.unexpected.is_draining() | tagged.unexpected.is_draining()
+        // Both must be asked, so that both forget.
+        untagged.unexpected.take_draining() | tagged.unexpected.take_draining()
     }
 
     /// Queues a receive that no unexpected message matches.

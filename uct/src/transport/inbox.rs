@@ -9,8 +9,9 @@ use crate::{AmId, Message};
 
 const CAPACITY: usize = 256;
 /// From this length on, a message of a run is fetched while the one before it is handled. The
-/// processor's own prefetcher does better with shorter ones, and with what follows the first page.
+/// processor's own prefetcher does better with shorter ones.
 const PREFETCHED_FROM: usize = 512;
+/// A page and a header. By then the processor's own prefetcher has caught up.
 const MAX_PREFETCHED: usize = 4096 + LINE;
 
 /// Evenly spaced messages of one id and length; often just one.

@@ -214,8 +214,8 @@ pub(crate) fn emulated_gets_wait_for_the_targets_answers(target: &Target) {
 }
 
 /// A receiver with `count` unexpected messages of tag 1.
-fn with_backlog(count: u64) -> Duo {
-    let duo = Duo::new(&super::fixture::only("shm", "memory"));
+fn with_backlog(transport: &str, device: &str, count: u64) -> Duo {
+    let duo = Duo::new(&super::fixture::only(transport, device));
     (0..count).for_each(|_| duo.endpoint.inject(1, &[]).unwrap());
     duo.wait_until(|| duo.receiver.count("unexpected_bytes") == count * ENVELOPE);
     duo
@@ -223,7 +223,7 @@ fn with_backlog(count: u64) -> Duo {
 
 #[test]
 fn a_receiver_that_is_behind_catches_up_with_a_faster_sender() {
-    let (duo, now) = (with_backlog(20), Instant::now());
+    let (duo, now) = (with_backlog("shm", "memory", 20), Instant::now());
     for left in (1..20).rev() {
         (0..10).for_each(|_| duo.endpoint.inject(1, &[]).unwrap());
         duo.receiver.recv(1, vec![], Notify::none()).unwrap();
@@ -233,9 +233,36 @@ fn a_receiver_that_is_behind_catches_up_with_a_faster_sender() {
     duo.wait_until(|| duo.receiver.count("unexpected_bytes") == 191 * ENVELOPE);
 }
 
+/// Any one call may be that of the slow work, which always polls.
+#[test]
+fn an_ordinary_progress_call_lets_a_backlog_shrink() {
+    let duo = with_backlog("shm", "memory", 2);
+    let backlog = || duo.receiver.count("unexpected_bytes");
+    let shrinks = |_| {
+        let before = backlog();
+        (0..2).for_each(|_| duo.endpoint.inject(1, &[]).unwrap());
+        duo.receiver.recv(1, vec![], Notify::none()).unwrap();
+        duo.receiver.progress();
+        backlog() < before
+    };
+    assert!((0..100).any(shrinks));
+}
+
+#[test]
+fn a_backlog_holds_up_no_burst_of_replies() {
+    let duo = with_backlog("tcp", "lo", 2);
+    let back = duo.receiver.connect(&duo.sender.address()).unwrap();
+    duo.settle();
+    duo.receiver.recv(1, vec![], Notify::none()).unwrap();
+    (0..3).for_each(|_| back.send(2, vec![], duo.receiver.notify(0)).unwrap());
+    assert!(duo.receiver.queue.len() < 3, "they were not gathered");
+    duo.receiver.progress_at(Instant::now());
+    (duo.sender).wait_until(|| duo.sender.count("unexpected_bytes") == 3 * ENVELOPE);
+}
+
 #[test]
 fn taking_unexpected_messages_for_ever_keeps_no_new_one_out() {
-    let duo = with_backlog(2);
+    let duo = with_backlog("shm", "memory", 2);
     let receiver = &duo.receiver;
     duo.endpoint.inject(2, &[]).unwrap();
     duo.sender.wait_until(|| {

@@ -92,6 +92,7 @@ impl<M: Medium> Consumer<M> {
         let (position, offset) = (self.position, payload_offset(self.position, spaced));
         let end_of_lap = geometry.end_of_lap(position);
         let (mut next, stride) = match spaced {
+            // Spaced payloads are aligned, so they are evenly apart even if the first header is not.
             true => (end_of_spaced(position, len), end_of_spaced(0, len)),
             false => (position + footprint(len), footprint(len)),
         };
@@ -107,6 +108,7 @@ impl<M: Medium> Consumer<M> {
         } else if spaced && len <= FETCHED_EARLY {
             self.fetch(position + offset as u64, len);
         }
+        // A spaced record that passes the ring's end is followed by the new lap's first.
         self.position = if spaced { next.min(end_of_lap) } else { next };
         Some(Run {
             id: AmId::new(id % AmId::COUNT),
