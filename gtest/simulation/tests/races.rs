@@ -5,7 +5,7 @@ use std::{cell::RefCell, ops::Deref, rc::Rc};
 use ucrux_simulation::{MemoryAccess, Network, Port, Profile};
 use ucrux_ucp::{
     Buffer, Callback, Completion, CompletionQueue, Datatype, Endpoint, EndpointOptions,
-    EndpointRef, EndpointState, Error, Level, Notify, Worker,
+    EndpointRef, EndpointState, Error, Level, Notify, Remote, Worker,
 };
 
 /// From this length on, a message goes by rendezvous.
@@ -165,6 +165,36 @@ fn a_long_message_that_crosses_a_goodbye_holds_up_no_close_and_takes_no_receive(
             (vec![Ok(())], vec![Err(Error::PeerClosed)])
         );
         assert!(a.cancel(standing) && a.peek(2).is_some());
+    }
+}
+
+#[test]
+fn a_long_message_that_is_received_after_a_goodbye_fails_alone() {
+    for scene in Scene::all(MemoryAccess::Rdma) {
+        let (Scene { a, b, .. }, (endpoint, back)) = (&scene, scene.connected());
+        a.set_error_handler(|_, cause| panic!("an orderly close has failed: {cause}"));
+        back.send(1, vec![7; LONG], Notify::none()).unwrap();
+        scene.settle();
+        endpoint.close(a.notify());
+        a.recv(1, vec![0; LONG], a.notify()).unwrap();
+        scene.settle();
+        assert_eq!(a.results(), [Err(Error::ConnectionReset), Ok(())]);
+    }
+}
+
+#[test]
+fn a_flush_that_waits_for_a_long_message_leaves_a_later_refusal_to_the_next() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let (Scene { a, b, .. }, (endpoint, _)) = (&scene, scene.connected());
+        endpoint.send(1, vec![7; LONG], Notify::none()).unwrap();
+        endpoint.flush(a.notify()).unwrap();
+        endpoint.put_inject(&[1], Remote::by_id(0, 0)).unwrap();
+        b.recv(1, vec![0; LONG], Notify::none()).unwrap();
+        scene.settle();
+        assert_eq!(a.results(), [Ok(())]);
+        endpoint.flush(a.notify()).unwrap();
+        scene.settle();
+        assert_eq!(a.results(), [Err(Error::InvalidKey)]);
     }
 }
 

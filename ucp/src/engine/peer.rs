@@ -113,12 +113,13 @@ impl Peer {
         rts: Rts,
         shared: &mut Shared,
     ) {
-        if let Err(cause) = self.connection.link.ensure_alive() {
-            let cause = if cause == Error::Closed {
-                Error::ConnectionReset
-            } else {
-                cause
-            };
+        let ended = match self.connection.link.ensure_alive() {
+            Err(Error::Closed) => Some(Error::ConnectionReset),
+            // The peer takes its buffer back when it reads the goodbye.
+            Ok(()) if self.connection.holds.has_said_goodbye() => Some(Error::ConnectionReset),
+            state => state.err(),
+        };
+        if let Some(cause) = ended {
             return (shared.requests).complete_receive(receive, Some(message), Err(cause));
         }
         let fitted = receive.buffer().fit(message.len);

@@ -62,7 +62,7 @@ impl Confirmation {
         }
     }
 
-    pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+    fn ask(&mut self, turn: &mut Turn<'_>) -> Result<(), Stop> {
         if let Some(question) = self
             .unasked
             .filter(|&it| Order::must_ask(it, turn.connection))
@@ -75,6 +75,11 @@ impl Confirmation {
             self.asked = Some((question, turn.connection.order.emulated));
         }
         self.unasked = None;
+        Ok(())
+    }
+
+    pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        self.ask(turn)?;
         if self.flushes {
             let (done, link) = (turn.completion(), &turn.connection.link);
             for (id, lane) in link.lanes() {
@@ -144,6 +149,8 @@ impl Flush {
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
         if self.kind == Kind::Flush(Covers::Everything) && turn.has_earlier {
+            // Asked any later, the peer would answer with the refusals of accesses that follow.
+            self.confirmation.ask(turn)?;
             return Ok(Step::Defer);
         }
         if !self.is_fence() {
