@@ -5,7 +5,7 @@ use std::{cell::RefCell, ops::Deref, rc::Rc};
 use ucrux_simulation::{MemoryAccess, Network, Port, Profile};
 use ucrux_ucp::{
     Buffer, Callback, Completion, CompletionQueue, Datatype, Endpoint, EndpointOptions,
-    EndpointRef, EndpointState, Error, Level, Notify, Remote, Worker,
+    EndpointRef, EndpointState, Error, Level, Notify, Remote, Worker, WorkerAddress,
 };
 
 /// From this length on, a message goes by rendezvous.
@@ -112,6 +112,20 @@ fn a_peer_hears_of_an_abort_that_came_before_its_answer() {
     for scene in Scene::all(MemoryAccess::None) {
         scene.a.connect_to(&scene.b).abort();
         scene.settle();
+        assert_eq!(scene.b.counters().get("peers"), Some(0));
+    }
+}
+
+#[test]
+fn a_damaged_address_that_still_leads_to_a_worker_fails_its_endpoint() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let mut bytes = scene.b.address().as_bytes().to_vec();
+        bytes[1] ^= 2;
+        let address = WorkerAddress::from_bytes(&bytes).unwrap();
+        let endpoint = scene.a.connect(&address).unwrap();
+        endpoint.send(1, Vec::new(), scene.a.notify()).unwrap();
+        scene.settle();
+        assert_eq!(scene.a.results(), [Err(Error::Unreachable)]);
         assert_eq!(scene.b.counters().get("peers"), Some(0));
     }
 }

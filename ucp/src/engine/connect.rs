@@ -2,7 +2,7 @@
 
 use ucrux_uct::{self as uct, Error, Result, SetupError};
 
-use super::Engine;
+use super::{Engine, Peer};
 use crate::{
     EndpointOptions, PeerId, WorkerAddress, connection,
     context::ResourceId,
@@ -56,6 +56,7 @@ impl Engine {
             Ok((Some(id), hello)) => (id, hello),
             Ok((None, hello)) => {
                 self.shared.counters.dropped += 1;
+                self.fail_if_misaddressed(&hello);
                 let unsent = connection::refuse(hello, &mut self.shared);
                 return self.deliver_abort(unsent);
             }
@@ -72,12 +73,35 @@ impl Engine {
         }
     }
 
+    /// Ends the connection that `hello` answers, if its address was not the answering worker's. No
+    /// other answer would ever come.
+    fn fail_if_misaddressed(&mut self, hello: &Hello<'_>) {
+        let answered = hello.to.and_then(|to| self.with_wire_id(to));
+        if let Some(connection) = answered.map(|peer| &peer.connection)
+            && connection.is_unanswered()
+            && connection.contradicts(&hello.address)
+        {
+            tracing::warn!(
+                "a worker has answered at an address that is not its own; pass exactly the bytes \
+                 that the peer produced"
+            );
+            let id = connection.peer();
+            self.cut_off(id, Error::Unreachable);
+        }
+    }
+
+    /// The peer whose connection has this side's wire id `id`.
+    fn with_wire_id(&mut self, id: WireId) -> Option<&mut Peer> {
+        let peer = self.peers.at(id.index());
+        peer.filter(|it| it.connection.link.own_id == id)
+    }
+
     /// The connection that a `Hello` continues, or else a new one.
     fn sender_of(&mut self, hello: &Hello<'_>, resource: ResourceId) -> Option<PeerId> {
         let transport = self.shared.resource(resource).md.transport();
         (hello.address.entries()).find(|(_, entry)| entry.address.transport() == transport)?;
         let known = match hello.to {
-            Some(to) => (self.peers.at(to.index())).filter(|it| it.connection.link.own_id == to),
+            Some(to) => self.with_wire_id(to),
             None => self.peers.listed(hello.address.worker, hello.ordinal),
         };
         let known = known.map(|peer| &peer.connection);
