@@ -185,7 +185,7 @@ fn a_long_message_that_crosses_a_goodbye_holds_up_no_close_and_takes_no_receive(
 #[test]
 fn a_long_message_that_is_received_after_a_goodbye_fails_alone() {
     for scene in Scene::all(MemoryAccess::Rdma) {
-        let (Scene { a, b, .. }, (endpoint, back)) = (&scene, scene.connected());
+        let (a, (endpoint, back)) = (&scene.a, scene.connected());
         a.set_error_handler(|_, cause| panic!("an orderly close has failed: {cause}"));
         back.send(1, vec![7; LONG], Notify::none()).unwrap();
         scene.settle();
