@@ -233,4 +233,31 @@ impl Dc {
             }
         }
     }
+
+    /// Posts one probe on each DCI whose newest work request has been in flight since the last check.
+    pub(super) fn probe_stalled_dcis(&mut self) {
+        if !self.stalls.start_check(self.resources.now) {
+            return;
+        }
+        for index in 0..self.pool.dcis.len() {
+            let sq = &self.pool.dcis[index].initiator.sq;
+            let newest = (!sq.is_idle()).then(|| sq.newest());
+            if self.stalls.needs_probe(index, newest)
+                && let Some(probe) = self.probe_on(index)
+            {
+                self.stalls.note_probe(index, probe);
+            }
+        }
+    }
+
+    /// Probes the peer of a busy DCI's newest work request, and gives the probe's index.
+    fn probe_on(&mut self, index: usize) -> Option<u16> {
+        let dci = &self.pool.dcis[index];
+        let id = dci.senders.back().copied().unwrap_or(dci.owner)?;
+        if self.endpoints.get(id)?.ended.is_some() || !dci.initiator.sq.has_room() {
+            return None;
+        }
+        self.permit(id).post(Request::probe(), None);
+        Some(self.pool.dcis[index].initiator.sq.newest())
+    }
 }

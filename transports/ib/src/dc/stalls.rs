@@ -1,23 +1,23 @@
-//! Probing behind work that has stalled.
+//! Finding work that has stalled, so that a probe can follow it.
 //!
 //! A target asks again for a lost packet only when a later one arrives. Without one, the initiator
 //! waits for its timeout, which is long so that a connection outlasts an outage.
 
 use std::time::{Duration, Instant};
 
-use super::Dc;
-use crate::{
-    driver::{Permit, Scheme},
-    queue::Request,
-};
-
 const CHECK_PERIOD: Duration = Duration::from_millis(500);
+
+/// A busy DCI's newest work request.
+#[derive(Clone, Copy)]
+struct Newest {
+    index: u16,
+    is_probe: bool,
+}
 
 pub(super) struct Stalls {
     next_check: Instant,
-    /// For each DCI that was busy at the last check: its newest work request, and whether that is a
-    /// probe.
-    seen: Box<[Option<(u16, bool)>]>,
+    /// For each DCI, as of the last check.
+    seen: Box<[Option<Newest>]>,
 }
 
 impl Stalls {
@@ -27,35 +27,30 @@ impl Stalls {
             seen: vec![None; dcis].into(),
         }
     }
-}
 
-impl Dc {
-    /// Posts one probe on each DCI whose newest work request has been in flight since the last check.
-    pub(super) fn probe_stalled_dcis(&mut self) {
-        if self.resources.now < self.stalls.next_check {
-            return;
+    /// Starts a check if one is due, and tells whether it did.
+    pub(super) fn start_check(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.next_check;
+        if is_due {
+            self.next_check = now + CHECK_PERIOD;
         }
-        self.stalls.next_check = self.resources.now + CHECK_PERIOD;
-        for index in 0..self.pool.dcis.len() {
-            let sq = &self.pool.dcis[index].initiator.sq;
-            let newest = (!sq.is_idle()).then(|| sq.newest());
-            let unchanged = self.stalls.seen[index].filter(|&(seen, _)| Some(seen) == newest);
-            self.stalls.seen[index] = match unchanged {
-                Some((_, false)) => self.probe_on(index).map(|it| (it, true)).or(unchanged),
-                Some((_, true)) => unchanged,
-                None => newest.map(|it| (it, false)),
-            };
-        }
+        is_due
     }
 
-    /// Probes the peer of a busy DCI's newest work request, and gives the probe's index.
-    fn probe_on(&mut self, index: usize) -> Option<u16> {
-        let dci = &self.pool.dcis[index];
-        let id = dci.senders.back().copied().unwrap_or(dci.owner)?;
-        if self.endpoints.get(id)?.ended.is_some() || !dci.initiator.sq.has_room() {
-            return None;
+    /// Takes the index of a DCI's newest work request, or `None` if it is idle. Tells whether that has
+    /// been in flight since the last check, and is no probe.
+    pub(super) fn needs_probe(&mut self, dci: usize, newest: Option<u16>) -> bool {
+        if let Some(seen) = self.seen[dci].filter(|it| Some(it.index) == newest) {
+            return !seen.is_probe;
         }
-        self.permit(id).post(Request::probe(), None);
-        Some(self.pool.dcis[index].initiator.sq.newest())
+        let is_probe = false;
+        self.seen[dci] = newest.map(|index| Newest { index, is_probe });
+        false
+    }
+
+    /// Notes that a DCI's newest work request, at `index`, is a probe.
+    pub(super) fn note_probe(&mut self, dci: usize, index: u16) {
+        let is_probe = true;
+        self.seen[dci] = Some(Newest { index, is_probe });
     }
 }
