@@ -2,8 +2,8 @@
 //!
 //! Both forms start with a byte that holds the form and the version, and the worker's 56-bit id.
 //! The full form continues with its length and, for each interface, its flags, device and address. One
-//! that failed to open has flags alone. The compact form continues with the length and bytes of
-//! some addresses, and is padded with zeros.
+//! that failed to open has flags alone. The compact form continues with some addresses in their
+//! terse form, each followed by its place among the interfaces, and is padded with zeros.
 
 use std::fmt;
 
@@ -22,6 +22,9 @@ const FULL: u8 = 0xa0;
 const COMPACT: u8 = 0xc0;
 const AUXILIARY: u8 = 1;
 const ABSENT: u8 = 2;
+/// Marks a place in a compact address whose interface is only for connecting.
+const AUXILIARY_PLACE: u8 = 0x80;
+const _: () = assert!(MAX_RESOURCES <= AUXILIARY_PLACE as usize);
 const ID_LEN: usize = 7;
 /// The bits of a worker's id.
 pub(crate) const ID_MASK: u64 = (1 << (8 * ID_LEN)) - 1;
@@ -34,8 +37,8 @@ pub(crate) const ID_MASK: u64 = (1 << (8 * ID_LEN)) - 1;
 pub struct WorkerAddress {
     bytes: Box<[u8]>,
     pub(crate) worker: u64,
-    /// In a full address, these are in the order of the worker's resources. One whose interface
-    /// failed to open keeps its place, since keys name resources by their places too.
+    /// These are in the order of the worker's resources. One that is left out, or whose
+    /// interface failed to open, keeps its place, since keys name resources by their places too.
     entries: Vec<Option<Entry>>,
 }
 
@@ -124,12 +127,16 @@ impl WorkerAddress {
                 });
             }
         } else {
-            while let Ok(len @ 1..) = wire::take::<u8>(rest) {
-                entries.push(Some(Entry {
-                    auxiliary: true,
+            while rest.first().is_some_and(|&byte| byte != 0) {
+                let address = Address::take_terse(rest).ok_or(Error::InvalidAddress)?;
+                let marked = wire::take::<u8>(rest)?;
+                let place = usize::from(marked & !AUXILIARY_PLACE);
+                entries.resize(entries.len().max(place + 1), None);
+                entries[place] = Some(Entry {
+                    auxiliary: marked & AUXILIARY_PLACE != 0,
                     device: Box::default(),
-                    address: address(wire::take_bytes(rest, len.into())?)?,
-                }));
+                    address,
+                });
             }
         }
         if entries.len() > MAX_RESOURCES || entries.iter().all(Option::is_none) {
@@ -168,24 +175,32 @@ impl WorkerAddress {
         }
     }
 
-    /// Holds the interface that reaches furthest, and as many of the others as fit.
-    pub(crate) fn compact(worker: u64, mut ifaces: Vec<&uct::Iface>) -> Result<Self, SetupError> {
-        ifaces.sort_by_key(|iface| {
-            let attributes = iface.attributes();
-            let lacks = |reach| !attributes.capabilities.contains(reach);
+    /// The compact form of a worker's own address, given those of its interfaces that can introduce.
+    /// It holds the one that reaches furthest, and as many of the others as fit.
+    pub(crate) fn compact(
+        &self,
+        mut ifaces: Vec<(ResourceId, &uct::Iface)>,
+    ) -> Result<Self, SetupError> {
+        let has = |iface: &uct::Iface, reach| iface.attributes().capabilities.contains(reach);
+        ifaces.sort_by_key(|(_, iface)| {
             let reach = [Capabilities::INTER_HOST, Capabilities::INTER_PROCESS];
-            (reach.map(lacks), attributes.latency)
+            (reach.map(|it| !has(iface, it)), iface.attributes().latency)
         });
-        let mut bytes = Self::start(COMPACT, worker);
-        for (index, iface) in ifaces.into_iter().enumerate() {
-            let address = iface.short_address()?;
-            let address = address.as_bytes();
-            if bytes.len() + address.len() < Self::COMPACT_LEN {
-                bytes.push(address.len() as u8);
-                bytes.extend(address);
-            } else if index == 0 {
-                break;
+        let mut bytes = Self::start(COMPACT, self.worker);
+        for (index, (place, iface)) in ifaces.into_iter().enumerate() {
+            let is_inter_host = has(iface, Capabilities::INTER_HOST);
+            // A short address may not serve every peer on the host, and then no other would.
+            let whole = (index == 0 && !is_inter_host).then(|| iface.address().clone());
+            let forms = whole.into_iter().chain([iface.short_address()?]);
+            let fits = |terse: &Vec<u8>| bytes.len() + terse.len() < Self::COMPACT_LEN;
+            match forms.filter_map(|it| it.to_terse()).find(fits) {
+                Some(terse) => bytes.extend(terse),
+                None if index == 0 => break,
+                None => continue,
             }
+            // Between hosts, an interface that was left out may be better.
+            let is_auxiliary = is_inter_host || self.entry(place).is_none_or(|it| it.auxiliary);
+            bytes.push(place.0 | (u8::from(is_auxiliary) * AUXILIARY_PLACE));
         }
         bytes.resize(Self::COMPACT_LEN, 0);
         Self::parse(&bytes).map_err(|_| {

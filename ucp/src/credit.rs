@@ -112,6 +112,12 @@ impl SendCredit {
         (self.credit, self.max_rendezvous) = (limits.window, limits.max_unmatched);
     }
 
+    /// Raises the [least](Limits::LEAST) limits, which it was opened with, to the peer's own.
+    pub(crate) fn widen(&mut self, limits: Limits) {
+        self.max_rendezvous = limits.max_unmatched;
+        self.add(limits.window - Limits::LEAST.window);
+    }
+
     #[inline(always)]
     pub(crate) fn covers(&self, len: usize) -> bool {
         len + MESSAGE_COST <= self.credit
@@ -151,9 +157,13 @@ impl SendCredit {
     }
 
     pub(crate) fn on_credit(&mut self, packet: Credit) {
-        let total = (self.credit + self.reserve).saturating_add(packet.amount.get() as usize);
-        let total = total.min(*wire::WINDOWS.end());
         self.is_throttled = packet.is_throttled != 0;
+        self.add(packet.amount.get() as usize);
+    }
+
+    fn add(&mut self, amount: usize) {
+        let total = (self.credit + self.reserve).saturating_add(amount);
+        let total = total.min(*wire::WINDOWS.end());
         (self.credit, self.reserve) = if self.is_throttled {
             (0, total)
         } else {

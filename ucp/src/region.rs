@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    num::NonZeroUsize,
     ops::{Deref, Range, RangeBounds},
     sync::{Arc, PoisonError, RwLock, RwLockWriteGuard},
 };
@@ -63,22 +64,50 @@ impl From<Access> for RegionOptions {
 
 impl Context {
     /// Allocates `len` zeroed bytes that the fastest paths can reach directly. Prefer this to
-    /// [`register`](Self::register): shared memory emulates access to any other memory.
+    /// [`register`](Self::register): within a host, access to other memory takes a system call.
     pub fn allocate(
         &self,
         len: usize,
         options: impl Into<RegionOptions>,
     ) -> Result<Region, SetupError> {
-        let options = options.into();
+        self.allocate_anywhere_or_at(None, len, options.into())
+    }
+
+    /// Like [`allocate`](Self::allocate), for a region that starts at `address`.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` unless `address` is page-aligned and there are bytes, and `Busy` if
+    /// something is mapped in the range.
+    pub fn allocate_at(
+        &self,
+        address: NonZeroUsize,
+        len: usize,
+        options: impl Into<RegionOptions>,
+    ) -> Result<Region, SetupError> {
+        self.allocate_anywhere_or_at(Some(address), len, options.into())
+    }
+
+    fn allocate_anywhere_or_at(
+        &self,
+        address: Option<NonZeroUsize>,
+        len: usize,
+        options: RegionOptions,
+    ) -> Result<Region, SetupError> {
         let needs_own_memory = |it: &Resource| {
             let attributes = it.md.attributes();
             let operations = attributes.capabilities & Capabilities::REMOTE_MEMORY;
             it.carries_messages() && !attributes.on_registered_memory.contains(operations)
         };
         let Some(index) = self.0.resources.iter().position(needs_own_memory) else {
-            return self.register(Memory::new(len)?, options);
+            let memory = address.map_or_else(|| Memory::new(len), |at| Memory::new_at(at, len));
+            return self.register(memory?, options);
         };
-        let allocated = self.0.resources[index].md.allocate(len, options.access)?;
+        let md = &self.0.resources[index].md;
+        let allocated = match address {
+            Some(address) => md.allocate_at(address, len, options.access)?,
+            None => md.allocate(len, options.access)?,
+        };
         self.enroll(Memory::clone(&allocated), Some((index, allocated)), options)
     }
 

@@ -8,7 +8,7 @@ use crate::{
     RemoteKey,
     connection::report,
     datatype::Pages,
-    engine::Shared,
+    engine::{Engine, Shared},
     protocol::{Protocol, eager::Channel, rma, send::Send},
 };
 
@@ -32,6 +32,39 @@ impl EndpointRef {
     /// `InvalidKey` if the bytes are malformed. A stale key unpacks, and fails when it is used.
     pub fn unpack_key(&self, bytes: &[u8]) -> Result<RemoteKey, SetupError> {
         RemoteKey::unpack(self.holder(&self.core.engine.borrow().shared), bytes)
+    }
+
+    /// The peer's region itself, mapped into this process for as long as `key` or a clone lives. The
+    /// peer must be on this host, and the region [allocated](crate::Context::allocate) or
+    /// [a file's](crate::Memory::map_file), with the right `READ`.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` if it cannot be mapped, and `NoResource` while the peer's answer is needed.
+    ///
+    /// # Safety
+    ///
+    /// Nothing checks accesses through the pointer. They must keep to the region's rights, end
+    /// before its owner revokes or drops it, and allow for other processes' accesses.
+    #[allow(unsafe_code)]
+    pub unsafe fn key_pointer(&self, key: &RemoteKey) -> Result<*mut [u8], SetupError> {
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        key.check_holder(shared.address.worker, self.peer)?;
+        let connection = &mut peers.usable(self.peer, shared)?.connection;
+        connection.link.main().ok_or(Error::NoResource)?;
+        let route = connection.route(key, shared).ok_or_else(|| {
+            let message =
+                "no transport maps the peer's region; have a peer on this host allocate it";
+            SetupError::new(Error::Unsupported, message)
+        })?;
+        // SAFETY: the caller vouches for the accesses, and the key keeps its route.
+        unsafe {
+            connection
+                .link
+                .lane(route.lane)
+                .endpoint
+                .key_pointer(&route.key)
+        }
     }
 
     /// Whom a key must have been unpacked for.

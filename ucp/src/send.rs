@@ -115,7 +115,7 @@ impl EndpointRef {
     /// # Errors
     ///
     /// `TooLong` above [`max_inject`](crate::Context::max_inject). `NoResource` while the endpoint
-    /// is connecting, earlier operations are waiting, or the peer is behind; [`send`](Self::send)
+    /// waits for its peer's answer, earlier operations are waiting, or the peer is behind; [`send`](Self::send)
     /// would queue the message instead.
     #[inline(always)]
     pub fn inject(&self, envelope: impl Into<Envelope>, bytes: &[u8]) -> Result<()> {

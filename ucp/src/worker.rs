@@ -257,12 +257,13 @@ impl WorkerRef {
     }
 
     /// An address of exactly [`WorkerAddress::COMPACT_LEN`] bytes. It holds the path that reaches
-    /// furthest; peers learn the others while they connect, and then use the best.
+    /// furthest and, if there is room, shared memory; peers learn the others while they connect, and
+    /// then use the best.
     pub fn compact_address(&self) -> Result<WorkerAddress, SetupError> {
         let shared = &self.0.engine.borrow().shared;
         let ifaces =
             ResourceId::present(&shared.ifaces).filter(|it| shared.resource(it.0).introduces());
-        WorkerAddress::compact(shared.address.worker, ifaces.map(|(_, it)| it).collect())
+        shared.address.compact(ifaces.collect())
     }
 
     /// Calls `handler` once for each peer that fails. Without one, failures are logged.

@@ -28,6 +28,19 @@ impl Address {
         &self.0
     }
 
+    /// An interface's address in four bytes less, whose first is not zero. `None` if its parts are
+    /// too long for that.
+    #[doc(hidden)]
+    pub fn to_terse(&self) -> Option<Vec<u8>> {
+        envelope::to_terse(&self.0)
+    }
+
+    /// Takes what [`to_terse`](Self::to_terse) gave off the front of `bytes`.
+    #[doc(hidden)]
+    pub fn take_terse(bytes: &mut &[u8]) -> Option<Self> {
+        envelope::take_terse(bytes).map(|bytes| Self(bytes.into()))
+    }
+
     /// The name of the transport that made it.
     pub fn transport(&self) -> &str {
         let opened = envelope::open(&self.0, &[Kind::Iface, Kind::Endpoint]);

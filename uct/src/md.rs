@@ -1,6 +1,6 @@
 //! Memory domains.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, num::NonZeroUsize, sync::Arc};
 
 use ucrux_ucs::sys::Origin;
 
@@ -78,6 +78,23 @@ impl Md {
     pub fn allocate(&self, len: usize, access: Access) -> Result<Region, SetupError> {
         let registered = self.driver().allocate(len, access)?;
         Ok(Region::new(self, registered, access, true))
+    }
+
+    /// Like [`allocate`](Self::allocate), for host memory that starts at `address`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Memory::new_at`].
+    pub fn allocate_at(
+        &self,
+        address: NonZeroUsize,
+        len: usize,
+        access: Access,
+    ) -> Result<Region, SetupError> {
+        self.require(MemoryType::Host)?;
+        let is_its_own_kind = self.device().memory_type == MemoryType::Host;
+        let registered = self.driver().allocate_at(address, len, access)?;
+        Ok(Region::new(self, registered, access, is_its_own_kind))
     }
 
     /// Like [`allocate`](Self::allocate), for any of the [`Attributes::memory_types`].

@@ -771,6 +771,23 @@ ucrux_status ucrux_ucp_region_allocate(const struct ucrux_ucp_context *context,
                                        uint32_t rights,
                                        struct ucrux_ucp_region **out);
 
+// Like `ucrux_ucp_region_allocate`, at `start`, which is page-aligned. It gives `UCRUX_ERR_BUSY` if
+// something is mapped there.
+ucrux_status ucrux_ucp_region_allocate_at(const struct ucrux_ucp_context *context,
+                                          void *start,
+                                          size_t len,
+                                          uint32_t rights,
+                                          struct ucrux_ucp_region **out);
+
+// Maps and registers `len` bytes of the file `fd` from `offset`. Peers on this host map them too.
+// The file must come from `memfd_create`, with the seal `F_SEAL_SHRINK`; `fd` stays the caller's.
+ucrux_status ucrux_ucp_region_register_file(const struct ucrux_ucp_context *context,
+                                            int fd,
+                                            uint64_t offset,
+                                            size_t len,
+                                            uint32_t rights,
+                                            struct ucrux_ucp_region **out);
+
 // Registers the caller's bytes, which must stay valid until the region has been destroyed.
 ucrux_status ucrux_ucp_region_register(const struct ucrux_ucp_context *context,
                                        void *start,
@@ -795,6 +812,14 @@ ucrux_status ucrux_ucp_key_unpack(const struct ucrux_ucp_ep *ep,
                                   const void *packed,
                                   size_t len,
                                   struct ucrux_ucp_key **out);
+
+// Gives the first byte of the peer's region itself, mapped here until the key is destroyed. The peer
+// must be on this host, and the region allocated or a file's; otherwise this gives
+// `UCRUX_ERR_UNSUPPORTED`. Nothing checks accesses through it: keep to the region's rights, and end
+// them before its owner destroys it.
+ucrux_status ucrux_ucp_key_pointer(const struct ucrux_ucp_ep *ep,
+                                   const struct ucrux_ucp_key *key,
+                                   void **out);
 
 // Destroys the key.
 void ucrux_ucp_key_destroy(struct ucrux_ucp_key *key);

@@ -1,8 +1,10 @@
 /* Calls the C API, rightly and wrongly, on the transport and device given as arguments. */
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <ucrux.h>
@@ -187,10 +189,10 @@ static void transport_layer(ucrux_context *context, const char *transport, const
     EXPECT(strcmp(got, "copy copy") == 0);
     EXPECT(ucrux_uct_get_short(ep, packed, 65, key, 0, done) == UCRUX_ERR_TOO_LONG);
     EXPECT(ucrux_uct_completion_reply(done, packed, 65) == UCRUX_ERR_TOO_LONG);
-    /* Only the transports of GPUs have lists. */
     ucrux_uct_piece list[] = {{0, 40, 4}};
-    EXPECT(!(attributes.capabilities & UCRUX_CAP_LISTS) && attributes.max_list == 0);
-    EXPECT(ucrux_uct_put_list(ep, &piece, key, list, 1, done) == UCRUX_ERR_UNSUPPORTED);
+    int has_lists = (attributes.capabilities & UCRUX_CAP_LISTS) != 0;
+    EXPECT(has_lists == (attributes.max_list > 0));
+    EXPECT(ucrux_uct_put_list(ep, &piece, key, list, 1, done) == (has_lists ? UCRUX_OK : UCRUX_ERR_UNSUPPORTED));
     EXPECT(ucrux_uct_get_list(ep, &outside, key, list, 1, done) == UCRUX_ERR_OUT_OF_RANGE);
     COMPLETE(ucrux_uct_atomic_fetch(ep, UCRUX_ATOMIC_COMPARE_SWAP, 8, 9, 5, key, 32, &old, done));
     if (status == UCRUX_IN_PROGRESS)
@@ -392,6 +394,42 @@ static void flushing_memory_and_discarding(ucrux_ucp_ep *ep, ucrux_ucp_key *key,
     EXPECT(ucrux_ucp_probe(server, 0x90, NULL, &done, NULL) == UCRUX_IN_PROGRESS);
     FAILS(ucrux_ucp_discard_from(server, 0), UCRUX_ERR_INVALID_ARGUMENT, "`peer`");
     FAILS(ucrux_ucp_ep_flush_memory(NULL, NULL), UCRUX_ERR_INVALID_ARGUMENT, "`ep`");
+}
+
+static void pointing_at(ucrux_ucp_ep *ep, ucrux_ucp_region *region)
+{
+    ucrux_ucp_key *key;
+    char packed[1024];
+    size_t len = sizeof packed;
+    void *there;
+
+    strcpy(ucrux_ucp_region_start(region), "mapped");
+    OK(ucrux_ucp_region_pack_key(region, packed, &len));
+    OK(ucrux_ucp_key_unpack(ep, packed, len, &key));
+    OK(ucrux_ucp_key_pointer(ep, key, &there));
+    EXPECT(strcmp(there, "mapped") == 0);
+    ucrux_ucp_key_destroy(key);
+    OK(ucrux_ucp_region_destroy(region));
+}
+
+static void mapping(ucrux_ucp_context *ucp, ucrux_ucp_ep *ep)
+{
+    ucrux_ucp_region *region;
+    void *place = mmap(NULL, 1 << 20, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int file = memfd_create("pool", MFD_ALLOW_SEALING);
+
+    FAILS(ucrux_ucp_region_allocate_at(ucp, place, 100, ALL_RIGHTS, &region), UCRUX_ERR_BUSY, "another address");
+    munmap(place, 1 << 20);
+    OK(ucrux_ucp_region_allocate_at(ucp, place, 100, ALL_RIGHTS, &region));
+    EXPECT(ucrux_ucp_region_start(region) == place);
+    pointing_at(ep, region);
+
+    EXPECT(ftruncate(file, 200) == 0);
+    FAILS(ucrux_ucp_region_register_file(ucp, file, 8, 100, ALL_RIGHTS, &region), UCRUX_ERR_INVALID_ARGUMENT, "F_SEAL_SHRINK");
+    EXPECT(fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+    OK(ucrux_ucp_region_register_file(ucp, file, 8, 100, ALL_RIGHTS, &region));
+    close(file);
+    pointing_at(ep, region);
 }
 
 static void separate_streams(void)
@@ -615,6 +653,7 @@ static void protocol_layer(ucrux_context *context)
     OK(finish(ucrux_ucp_get_pages(ep, got, 6, key, pages, 2, NULL, &params)).status);
     EXPECT(words[0] == 41 && memcmp(got, "s\0Page", 6) == 0);
     flushing_memory_and_discarding(ep, key, (char *)words);
+    mapping(ucp, ep);
 
     params.region = region;
     OK(ucrux_ucp_recv(server, 0x30, words, 8, &params));

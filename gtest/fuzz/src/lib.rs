@@ -12,6 +12,7 @@ pub fn network(memory_access: MemoryAccess) -> Network {
         send_queue: 4,
         max_delay: 0,
         refuses_copies: false,
+        is_inter_host: false,
     };
     Network::new(profile, 0)
 }

@@ -68,6 +68,7 @@ impl Scenario {
                 send_queue: pick(rng, &[1, 2, 8, 64]),
                 max_delay: pick(rng, &[0, 3, 20]),
                 refuses_copies: one_in(rng, 4),
+                is_inter_host: one_in(rng, 2),
             },
             nodes: (0..rng.usize(2..=4))
                 .map(|_| NodeOptions::new(rng))

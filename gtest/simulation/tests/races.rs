@@ -61,15 +61,16 @@ impl Deref for Node {
 
 impl Scene {
     fn all(memory_access: MemoryAccess) -> impl Iterator<Item = Self> {
-        let profile = Profile {
+        let profile = move |is_inter_host| Profile {
             memory_access,
             max_packet: 1024,
             send_queue: 64,
             max_delay: 20,
             refuses_copies: true,
+            is_inter_host,
         };
-        (0..64).map(move |seed| {
-            let network = Network::new(profile, seed);
+        (0..128).map(move |seed| {
+            let network = Network::new(profile(seed < 64), seed);
             let (a, b) = (Node::new(&network), Node::new(&network));
             Self { network, a, b }
         })
@@ -123,7 +124,8 @@ fn a_damaged_address_that_still_leads_to_a_worker_fails_its_endpoint() {
         bytes[1] ^= 2;
         let address = WorkerAddress::from_bytes(&bytes).unwrap();
         let endpoint = scene.a.connect(&address).unwrap();
-        endpoint.send(1, Vec::new(), scene.a.notify()).unwrap();
+        let delivered = scene.a.notify().at(Level::Matched);
+        endpoint.send(1, Vec::new(), delivered).unwrap();
         scene.settle();
         assert_eq!(scene.a.results(), [Err(Error::Unreachable)]);
         assert_eq!(scene.b.counters().get("peers"), Some(0));

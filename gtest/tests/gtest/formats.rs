@@ -40,7 +40,7 @@ fn compare(written: &[u8], kind: u8, entity: &Entity, body: &str) -> Vec<u8> {
     let sample = sample(
         kind,
         transport,
-        if transport == "shm" { 2 } else { 1 },
+        if transport == "shm" { 3 } else { 1 },
         body,
     );
     let agrees = |(&byte, &(golden, is_fixed)): (&u8, &(u8, bool))| byte == golden || !is_fixed;
@@ -78,24 +78,32 @@ fn on_softnic(transport: &str) -> Target {
 
 #[test]
 fn shm() {
-    let address = "*1100000000000000 *2200000000000000 *3300000000000000 *4400000000000000 00";
-    let key = "*0000000000000000 *5500000000000000";
-    let (target, user) = (Target::new("shm", "memory"), "*e8030000");
+    let process = "00 *e8030000 *66000000 *04000000";
+    let rest = "*1100000000000000 *2200000000000000 *3300000000000000 *4400000000000000";
+    let (address, key) = (
+        format!("{process} {rest}"),
+        "*0000000000000000 *5500000000000000",
+    );
     let entity = check(
-        target,
-        &format!("{user} {address}"),
+        Target::new("shm", "memory"),
+        &address,
         Err(Error::Unreachable),
         key,
     );
 
-    let first: Vec<_> = sample(b'i', "shm", 1, address)
+    let older: Vec<_> = sample(b'i', "shm", 2, &format!("*e8030000 {rest} 00"))
         .iter()
         .map(|it| it.0)
         .collect();
-    let reached = entity
+    let error = entity
         .iface
-        .check_reachable(&Address::from_bytes(&first).unwrap());
-    assert_eq!(reached.unwrap_err().kind(), Error::Unreachable);
+        .check_reachable(&Address::from_bytes(&older).unwrap())
+        .unwrap_err();
+    assert_eq!(error.kind(), Error::VersionMismatch);
+    assert!(
+        error.to_string().contains("has format version 2"),
+        "{error}"
+    );
 }
 
 #[test]

@@ -8,8 +8,8 @@ use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{
     Access, AmId, Error, Iov, Remote, Result, SetupError, Span,
     transport::{
-        EndpointId, Grant, Host, IfaceDriver, Inbox, MappedMemory, Packer, Reader, Readiness,
-        SendWindow, Ticket, gather, gather_short,
+        EndpointId, Grant, Host, IfaceDriver, Inbox, MappedMemory, MappedRegion, Packer, Reader,
+        Readiness, SendWindow, Ticket, gather, gather_short,
     },
 };
 
@@ -195,5 +195,14 @@ impl MappedMemory for Driver {
     ) -> Result<()> {
         let grant: &Grant = remote.key_attachment().ok_or(Error::InvalidKey)?;
         grant.with(right, |region| action(region.slice(remote.offset()..)?))
+    }
+
+    fn map(&mut self, _: EndpointId, remote: Remote<'_>) -> Result<MappedRegion, SetupError> {
+        let grant: &Grant = remote.key_attachment().ok_or(Error::InvalidKey)?;
+        Ok(grant.with(Access::READ, |region| {
+            let start = region.as_ptr().expose_provenance();
+            let (bytes, mapping) = (start..start + region.len(), None);
+            Ok(MappedRegion { bytes, mapping })
+        })?)
     }
 }

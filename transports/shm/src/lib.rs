@@ -1,34 +1,47 @@
 //! The transport `shm`: shared memory between any two processes on one host.
 //!
-//! An endpoint writes messages into a ring of its own. The ring is a sealed memory file, which the
-//! endpoint hands to the peer over a Unix socket; the same socket wakes a sleeping peer and reveals
-//! a dead one. Puts, gets and atomics are plain accesses to the peer's mapped regions.
+//! Each interface has one segment of shared memory, whatever the number of its peers. It holds a FIFO
+//! that all senders share, and a few rings that busy ones take for themselves. A sender opens the
+//! segment through `/proc`, with no help from the receiver, or else asks for it over a Unix socket.
+//! It keeps one descriptor, which wakes a sleeping receiver and reveals a dead one.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `ring` | The ring and its sleep and wake protocol, free of system calls and checked with loom |
-//! | `memory` | The memory files behind rings, bells and regions |
-//! | `handshake` | Addresses, sockets and the handshake |
-//! | `outbound`, `inbound` | The sending and the receiving end of connections |
-//! | `cma` | Single copies between the two processes' private memory |
-//! | `stores` | Whether long messages go past the caches |
+//! | `fifo`, `ring`, `bell` | The protocols on shared words, free of system calls and checked with loom |
+//! | `memory` | The memory files behind segments and regions |
+//! | `pipe` | Wake-ups and deaths |
+//! | `handshake` | Addresses, and the way in through a socket |
+//! | `outbound`, `inbound` | The sending and the receiving ends |
+//! | `cma` | Single copies between two processes' private memory |
+//! | `crowding` | Yielding to a peer on the same processor |
 //! | `iface` | The driver, which joins them |
 
 mod barrier;
+mod bell;
 mod cma;
+mod crowding;
 mod domain;
+mod fifo;
 mod handshake;
 mod iface;
 mod inbound;
+mod key;
 mod memory;
 mod outbound;
+mod pipe;
 mod ring;
 mod settings;
-mod stores;
+mod token;
+mod word;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use ucrux_config::{Config, Group, Settings};
 use ucrux_uct::{
-    Device, SetupError,
+    Device, Error, SetupError,
     transport::{MdDriver, Setup, Transport},
 };
 
@@ -54,7 +67,7 @@ impl Transport for Shm {
     }
 
     fn format_version(&self) -> u8 {
-        2
+        handshake::VERSION
     }
 
     fn settings(&self) -> Vec<&'static Group> {
@@ -63,11 +76,23 @@ impl Transport for Shm {
 
     fn devices(&self, _: &Config) -> Result<Vec<Device>, SetupError> {
         // Some sandboxes forbid memory files.
-        memory::file::create(c"ucrux-probe", 0)?;
+        memory::file::create("ucrux-probe", 0)?;
         Ok(vec![Device::local("memory")])
     }
 
     fn open(&self, _: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
         Ok(Box::new(domain::Domain::open(setup)?))
     }
+}
+
+/// Waits until peers `have_finished` the accesses that were under way; `Busy` after a second.
+fn wait_for_peers(mut have_finished: impl FnMut() -> bool) -> Result<(), Error> {
+    let mut since = None;
+    while !have_finished() {
+        if since.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(1) {
+            return Err(Error::Busy);
+        }
+        thread::sleep(Duration::from_micros(50));
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The lanes to one peer, and the numbered sequence of packets each way.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, rc::Rc};
 
 use smallvec::SmallVec;
 use ucrux_ucs::racy::LINE;
@@ -29,8 +29,8 @@ pub(crate) enum State {
 /// One transport endpoint to the peer.
 pub(crate) struct Lane {
     pub(crate) endpoint: uct::EndpointRef,
-    /// `None` if another lane keeps the endpoint, or the wire-up does as one of a pair.
-    _owner: Option<uct::Endpoint>,
+    /// `None` if the wire-up keeps the endpoint, as one of a pair.
+    owner: Option<Rc<uct::Endpoint>>,
     pub(crate) ends: Ends,
 }
 
@@ -38,7 +38,7 @@ impl Lane {
     pub(super) fn owning(endpoint: uct::Endpoint, ends: Ends) -> Self {
         Self {
             endpoint: endpoint.handle(),
-            _owner: Some(endpoint),
+            owner: Some(Rc::new(endpoint)),
             ends,
         }
     }
@@ -46,7 +46,7 @@ impl Lane {
     pub(super) fn borrowing(endpoint: &uct::Endpoint, ends: Ends) -> Self {
         Self {
             endpoint: endpoint.handle(),
-            _owner: None,
+            owner: None,
             ends,
         }
     }
@@ -54,7 +54,7 @@ impl Lane {
     pub(super) fn share(&self) -> Self {
         Self {
             endpoint: self.endpoint.clone(),
-            _owner: None,
+            owner: self.owner.clone(),
             ends: self.ends,
         }
     }
@@ -126,6 +126,9 @@ pub(crate) struct Link {
     pub(crate) gathers: bool,
     pub(crate) own_id: WireId,
     remote_id: Option<WireId>,
+    /// What the peer's first packets carry in place of `own_id` if it opens early, and whether it has.
+    pub(crate) alias: Option<WireId>,
+    pub(crate) peer_was_early: bool,
     next_sent: Prefix,
     next_received: Prefix,
     /// The id of the one interface on which the peer's packets count, or a number that is no id. That
@@ -146,6 +149,8 @@ impl Link {
             gathers: false,
             own_id,
             remote_id: None,
+            alias: None,
+            peer_was_early: false,
             next_sent: Prefix::default(),
             next_received: own_id.first_prefix(),
             inbound: u16::MAX,
@@ -168,9 +173,22 @@ impl Link {
 
     /// Only the first call counts.
     pub(crate) fn learn_remote_id(&mut self, id: WireId) {
-        if self.remote_id.is_none() {
-            (self.remote_id, self.next_sent) = (Some(id), id.first_prefix());
-        }
+        self.remote_id.get_or_insert(id);
+    }
+
+    /// Whether it was opened before the peer had answered, and the answer is still to come.
+    pub(crate) fn is_early(&self) -> bool {
+        self.next_sent.has_alias()
+    }
+
+    /// Whether it is open, and the peer has answered.
+    pub(crate) fn is_established(&self) -> bool {
+        self.state == State::Open && !self.is_early()
+    }
+
+    /// Makes later packets carry `id`: the peer's, or an alias.
+    pub(super) fn address_to(&mut self, id: WireId) {
+        self.next_sent = self.next_sent.with_id(id);
     }
 
     pub(crate) fn inbound(&self) -> Option<ResourceId> {
@@ -209,6 +227,10 @@ impl Link {
         self.gathers = main.endpoint.can_gather();
         (self.state, self.max_packet) = (State::Open, max_packet);
         self.main = Some(main);
+    }
+
+    pub(super) fn take_main(&mut self) -> Option<Lane> {
+        self.main.take()
     }
 
     /// Closes every lane, and cancels what the transports still do on them.

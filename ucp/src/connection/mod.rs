@@ -13,7 +13,7 @@ use abort::send_abort;
 pub(crate) use link::{Lane, LaneId, Link, State, Stop};
 use select::Candidates;
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, Result, SetupError};
-use wireup::Wireup;
+use wireup::{Greeting, Wireup};
 
 use crate::{
     PeerId, WorkerAddress,
@@ -47,6 +47,8 @@ pub(crate) struct Connection {
     pub(crate) is_woken: bool,
     /// Whether it has opened, or an operation was tried on it.
     is_in_use: bool,
+    /// Whether it must not greet yet, since an earlier connection to the same peer is unmet.
+    pub(crate) is_held_back: bool,
     /// `AccessDenied` while the peer's emulated accesses are refused.
     pub(crate) trust: Result<()>,
     pub(crate) use_device_rdma: bool,
@@ -64,6 +66,9 @@ pub(crate) struct Connection {
     pub(crate) holds: Holds,
     /// Why single copies failed, although the transport has them.
     pub(crate) loan_refusal: Option<SetupError>,
+    /// Why the peer's registered memory was last found to need emulation, although the transport can
+    /// do without.
+    pub(crate) key_refusal: Option<SetupError>,
     /// `None` until the peer's address is known.
     pub(crate) wireup: Option<Box<Wireup>>,
 }
@@ -76,6 +81,7 @@ impl Connection {
             is_in_message: false,
             is_woken: false,
             is_in_use: false,
+            is_held_back: false,
             trust: (!shared.guards_memory)
                 .then_some(())
                 .ok_or(Error::AccessDenied),
@@ -89,6 +95,7 @@ impl Connection {
             order: Order::default(),
             holds: Holds::default(),
             loan_refusal: None,
+            key_refusal: None,
             wireup: None,
         })
     }
@@ -123,7 +130,7 @@ impl Connection {
             _ if self.is_closing => EndpointState::Closed,
             Err(Error::PeerClosed) => EndpointState::PeerClosed,
             Err(cause) => EndpointState::Failed(cause),
-            Ok(()) if self.link.state == State::Open => EndpointState::Connected,
+            Ok(()) if self.link.is_established() => EndpointState::Connected,
             Ok(()) => EndpointState::Connecting,
         }
     }
@@ -138,7 +145,9 @@ impl Connection {
     /// Checks that it takes a new operation, and starts its wire-up if that was put off.
     #[inline]
     pub(crate) fn ensure_usable(&mut self, shared: &mut Shared) -> Result<()> {
-        self.is_in_use = true;
+        if !std::mem::replace(&mut self.is_in_use, true) {
+            self.open_early(shared);
+        }
         self.ensure_started(shared)
     }
 
@@ -192,7 +201,74 @@ impl Connection {
     /// from then on may be as slow as it likes.
     pub(crate) fn is_unanswered(&self) -> bool {
         let is_silent = self.wireup.as_ref().is_some_and(|it| it.limits.is_none());
-        self.link.state == State::Wiring && is_silent
+        self.is_wiring() && is_silent
+    }
+
+    /// Whether its wire-up has started, and its lane is not proved yet.
+    fn is_wiring(&self) -> bool {
+        matches!(self.link.state, State::Wiring | State::Open) && !self.link.is_established()
+    }
+
+    /// Whether it has greeted a live peer on this host, and nothing with its wire id has come back.
+    /// That holds even if it has ended.
+    pub(crate) fn is_unmet(&self) -> bool {
+        self.wireup.as_ref().is_some_and(|wireup| {
+            let lane = self.link.main().or(wireup.trial.as_ref());
+            wireup.greeting == Greeting::Sent
+                && lane.is_some_and(|it| it.endpoint.state().is_alive())
+        })
+    }
+
+    /// Whether it is established, and has met a peer on this host that waits for that.
+    pub(crate) fn may_close(&self) -> bool {
+        let has_answered = self.wireup.as_ref().is_none_or(|it| it.has_answered);
+        self.link.is_established() && (has_answered || self.link.alias.is_none())
+    }
+
+    /// Whether the next connection to the same peer must wait for it.
+    pub(crate) fn holds_back_next(&self) -> bool {
+        let is_due = self
+            .wireup
+            .as_ref()
+            .is_some_and(|it| it.greeting == Greeting::Due);
+        self.is_unmet() || (self.is_wiring() && (self.is_held_back || is_due))
+    }
+
+    /// Notes that a `Hello` or an `Abort` with its wire id has come from the connection `from`.
+    pub(crate) fn meet(&mut self, from: WireId, shared: &mut Shared) {
+        let Some(wireup) = self
+            .wireup
+            .as_mut()
+            .filter(|it| it.greeting == Greeting::Sent)
+        else {
+            return;
+        };
+        wireup.greeting = Greeting::Over;
+        if let State::Ended(_) = self.link.state {
+            if let Some(lane) = wireup.trial.take() {
+                (shared.deferred).abort(lane, from, wire::Abort::new(self.link.own_id, true));
+            }
+            self.wake(shared);
+        }
+    }
+
+    /// Refuses a peer on this host that has greeted, and would otherwise never be met.
+    fn refuse_if_unanswered(&mut self, shared: &mut Shared) {
+        let (is_unmet, link) = (self.is_unmet(), &self.link);
+        let (Some(wireup), Some(to), Some(_)) = (&mut self.wireup, link.remote_id(), link.alias)
+        else {
+            return;
+        };
+        // The end of the connection cancels what its lane has in flight.
+        let may_be_lost = link.main().is_some_and(|it| it.endpoint.in_flight() > 0);
+        if !std::mem::replace(&mut wireup.has_answered, true) || may_be_lost {
+            let refusal = wire::Abort::new(link.own_id, true);
+            // On its own lane, the refusal follows all that was sent.
+            match link.main().or(wireup.trial.as_ref()).filter(|_| is_unmet) {
+                Some(lane) => shared.deferred.abort(lane.share(), to, refusal),
+                None => drop(send_abort(&wireup.candidates, None, to, refusal, shared)),
+            }
+        }
     }
 
     /// Does whatever the wire-up can do now.
@@ -205,13 +281,30 @@ impl Connection {
             self.link.state = State::Wiring;
             shared.deferred.await_answer(self.link.peer);
         }
-        match wireup.advance(&self.link, self.holds.ours(), shared) {
+        let advanced = match self.is_held_back {
+            true => Ok(true),
+            false => wireup.advance(&self.link, self.holds.ours(), shared),
+        };
+        match advanced {
+            Ok(false) if self.is_in_use => self.open_early(shared),
             Ok(false) => {}
             Ok(true) => shared.deferred.retry_hello(self.peer()),
             Err(error) => {
                 tracing::debug!("cannot connect to a peer: {error}");
                 self.drain(error.kind(), shared);
             }
+        }
+    }
+
+    #[cold]
+    fn open_early(&mut self, shared: &mut Shared) {
+        let wireup = self
+            .wireup
+            .as_mut()
+            .filter(|_| self.link.state == State::Wiring);
+        if let Some((main, alias)) = wireup.and_then(|it| it.take_sure_lane(shared)) {
+            self.open(main, alias, wire::Limits::LEAST, shared);
+            self.wake(shared);
         }
     }
 
@@ -223,6 +316,15 @@ impl Connection {
         shared: &mut Shared,
     ) -> Result<(), SetupError> {
         self.link.learn_remote_id(hello.from);
+        self.is_held_back = false;
+        if self.link.ensure_alive().is_err() {
+            // A peer's early packets are still welcome after its death.
+            if let State::Draining(_) = self.link.state {
+                self.link.expect_on(resource);
+            }
+            self.refuse_if_unanswered(shared);
+            return Ok(());
+        }
         self.holds.hear(hello.holds);
         let known = self.wireup.as_ref().map(|it| &it.candidates.address);
         if !known.is_some_and(WorkerAddress::is_full) {
@@ -231,7 +333,7 @@ impl Connection {
         let wireup = self.wireup.as_mut().expect("just located");
         if let Some(main) = wireup.learn(&hello, resource, &mut self.link, shared) {
             let fallback = wireup.candidates.fallback_to(main.ends.local).cloned();
-            self.open(main, hello.limits, shared);
+            self.open(main, hello.from, hello.limits, shared);
             if let Some(error) = fallback {
                 shared.counters.fallbacks += 1;
                 tracing::warn!("taking a slower path to a peer: {error}");
@@ -240,12 +342,32 @@ impl Connection {
                     return Err(SetupError::new(Error::Unsupported, message));
                 }
             }
+        } else if self.link.is_early() && wireup.is_proved_by(&hello) {
+            self.link.address_to(hello.from);
+            self.sending.widen(hello.limits);
+            self.obey(hello.limits, shared);
         }
         self.wire_up(shared);
         Ok(())
     }
 
-    fn open(&mut self, main: Lane, limits: wire::Limits, shared: &Shared) {
+    /// Packets will carry `to`.
+    fn open(&mut self, main: Lane, to: WireId, limits: wire::Limits, shared: &Shared) {
+        let max_packet = shared
+            .resource(main.ends.local)
+            .md
+            .attributes()
+            .am
+            .max_bcopy;
+        self.link.open(main, max_packet);
+        self.link.address_to(to);
+        self.sending.open(limits);
+        self.obey(limits, shared);
+        self.is_in_use = true;
+    }
+
+    fn obey(&mut self, limits: wire::Limits, shared: &Shared) {
+        let main = self.link.lane(LaneId::MAIN);
         let resource = shared.resource(main.ends.local);
         let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
             true => PINNING_RENDEZVOUS_FROM,
@@ -255,11 +377,8 @@ impl Connection {
         self.rendezvous_from = stated
             .unwrap_or(usual)
             .min(limits.window / 2 - MESSAGE_COST);
-        self.link.open(main, resource.md.attributes().am.max_bcopy);
         self.set_closing(self.is_closing);
         self.am_max_size = limits.am_max_size;
-        self.sending.open(limits);
-        self.is_in_use = true;
     }
 
     /// Takes an `Abort` with this connection's wire id. One that a listener made `is_unique`: no
@@ -267,9 +386,17 @@ impl Connection {
     pub(crate) fn on_abort(&mut self, abort: wire::Abort, is_unique: bool, shared: &mut Shared) {
         let from = WireId::from_bits(abort.from.get());
         let is_untried = self.link.state == State::Wiring && !self.link.has_received();
-        if self.link.remote_id().is_some_and(|id| Some(id) != from) {
-            shared.counters.dropped += 1;
-        } else if abort.is_refusal == 0 || (is_unique && is_untried) {
+        // Neither side can start over once early packets have passed.
+        let is_committed = self.is_wiring() && (self.link.is_early() || self.link.peer_was_early);
+        if let Some(from) = from {
+            self.meet(from, shared);
+            self.link.learn_remote_id(from);
+        }
+        if self.link.remote_id() != from {
+            return shared.counters.dropped += 1;
+        }
+        self.refuse_if_unanswered(shared);
+        if abort.is_refusal == 0 || is_committed || (is_unique && is_untried) {
             self.drain(Error::ConnectionReset, shared);
         } else if is_untried {
             self.on_refusal(shared);
@@ -308,6 +435,8 @@ impl Connection {
             && wireup.on_lane_ended(endpoint, cause)
         {
             self.wire_up(shared);
+        } else if let State::Ended(_) = self.link.state {
+            self.wake(shared);
         }
     }
 
@@ -339,6 +468,9 @@ impl Connection {
         (self.short_below, self.at_once_below) = (0, 0);
         let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset | TimedOut);
         let main = self.link.main().map(|lane| lane.ends);
+        // While it is unmet, its lane tells whether the peer lives.
+        let is_unmet = self.is_unmet() && !shared.is_closed;
+        let early = is_unmet.then(|| self.link.take_main()).flatten();
         self.link.end(cause);
         let wireup = self.wireup.as_mut()?;
         let packet = wire::Abort::new(self.link.own_id, false);
@@ -346,6 +478,14 @@ impl Connection {
             .link
             .remote_id()
             .filter(|_| !peer_knows && !shared.is_closed);
+        if is_unmet {
+            let lane = early.or(wireup.trial.take()).expect("it has greeted");
+            let lane = wireup.trial.insert(lane);
+            if let Some(to) = to {
+                shared.deferred.abort(lane.share(), to, packet);
+            }
+            return None;
+        }
         let unsent = to.and_then(|to| send_abort(&wireup.candidates, main, to, packet, shared));
         wireup.disconnect();
         unsent

@@ -2,7 +2,7 @@
 
 use ucrux_uct::{Access, Capabilities, Memory, MemoryType};
 
-use super::{Connection, State};
+use super::Connection;
 use crate::{
     Method, Operation, Path, Paths, RemoteKey, UnusedPath, context::ResourceId, engine::Shared,
 };
@@ -20,7 +20,7 @@ fn path(local: ResourceId, method: Method, shared: &Shared) -> Path {
 /// The resource of an open connection's packets.
 fn main_resource(connection: &Connection) -> Option<ResourceId> {
     let main = connection.link.main().map(|lane| lane.ends.local);
-    main.filter(|_| connection.link.state == State::Open)
+    main.filter(|_| connection.link.is_established())
 }
 
 /// Why `local` does not carry the peer's messages, if that is known.
@@ -95,7 +95,10 @@ pub(crate) fn path_to(
         });
     Some(match (direct, key.0.memory_type) {
         (Some(route), _) => path(route.resource, Method::Direct, shared),
-        (None, MemoryType::Host) => path(main, Method::Packets, shared),
+        (None, MemoryType::Host) => Path {
+            reason: connection.key_refusal.as_ref().map(ToString::to_string),
+            ..path(main, Method::Packets, shared)
+        },
         (None, _) => path(main, Method::Staged, shared),
     })
 }

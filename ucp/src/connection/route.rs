@@ -1,6 +1,6 @@
 //! Which lane reaches a peer's memory.
 
-use ucrux_uct::{Capabilities, MemoryType, SetupError};
+use ucrux_uct::{Capabilities, Error, MemoryType, SetupError};
 
 use super::{Connection, select::Ends};
 use crate::{RemoteKey, context::ResourceId, engine::Shared, key::Route};
@@ -49,8 +49,21 @@ impl Connection {
     /// How an open peer's region is reached without emulation, if it can be.
     #[inline]
     pub(crate) fn route<'k>(&mut self, key: &'k RemoteKey, shared: &Shared) -> Option<&'k Route> {
+        match key.0.route.get() {
+            Some(route) => route.as_ref(),
+            None => self.choose_route(key, shared),
+        }
+    }
+
+    #[cold]
+    fn choose_route<'k>(&mut self, key: &'k RemoteKey, shared: &Shared) -> Option<&'k Route> {
         let parts = key.0.parts.iter().map(|(remote, part)| (*remote, &**part));
-        (key.0.route.get_or_init(|| self.find_route(parts, shared))).as_ref()
+        let found = self.find_route(parts, shared);
+        // A compact address leaves ways out, which the peer's answer will add.
+        if found.is_none() && !self.wireup.as_ref()?.candidates.address.is_full() {
+            return None;
+        }
+        key.0.route.get_or_init(|| found).as_ref()
     }
 
     /// Picks among the keys that the peer's resources made, and connects a lane if need be.
@@ -59,13 +72,23 @@ impl Connection {
         parts: impl Iterator<Item = (ResourceId, &'a [u8])>,
         shared: &Shared,
     ) -> Option<Route> {
+        let mut refusal = None;
         let unpack = |(remote, bytes)| {
             let ends = self.accessors(shared).find(|it| it.remote == remote)?;
-            let key = shared.resource(ends.local).md.unpack_key(bytes).ok()?;
+            let mut key = shared.resource(ends.local).md.unpack_key(bytes).ok()?;
+            let main = self.link.main().filter(|it| it.ends == ends);
+            if let Some(main) = main.filter(|_| key.capabilities().is_empty()) {
+                refusal = main.endpoint.extend_key(&mut key).err();
+            }
             (!key.capabilities().is_empty()).then_some((ends, key))
         };
         let usable = parts.filter_map(unpack);
-        let (ends, key) = usable.max_by_key(|(it, _)| shared.resource(it.local).bandwidth())?;
+        let best = usable.max_by_key(|(it, _)| shared.resource(it.local).bandwidth());
+        if let Some(refusal) = refusal.filter(|it| it.kind() == Error::Unsupported) {
+            tracing::debug!("emulating access to a peer's region: {refusal}");
+            self.key_refusal = Some(refusal);
+        }
+        let (ends, key) = best?;
         let known = self.link.lanes().find(|(_, lane)| lane.ends == ends);
         let lane = match known {
             Some((lane, _)) => lane,

@@ -4,15 +4,22 @@
 //! it as a numbered *attempt*; the lane is good once the peer's `Hello` has echoed that number. No
 //! other packet leaves before then, so moving on to the next candidate loses and reorders nothing.
 //!
+//! A lane within the host that has connected at once needs no such proof. An operation then opens the
+//! connection *early*, and its packets carry an alias, which `Hello` has announced, for the wire id
+//! that is not known yet.
+//!
 //! While there is no such lane to try, because the peer's address is only compact or because the
 //! best candidate is a pair of endpoints that are not connected yet, `Hello` takes an *auxiliary*
 //! lane, which is any that reaches the peer.
 //!
 //! When both sides connect at once, each takes the other's first `Hello` for its own connection's. If
 //! one side has closed or aborted and connected again meanwhile, that may be the wrong connection.
-//! The peer then refuses the answer, and the wire-up starts over under a new wire id.
+//! The peer then refuses the answer, and the wire-up starts over under a new wire id. An early
+//! connection cannot start over. So within a host, one that has greeted stays its worker's until it is
+//! *met*, which is when the peer has answered with its wire id. That holds even if it has ended, and
+//! the next connection to that peer waits for it.
 
-use ucrux_uct::{self as uct, Error, SetupError};
+use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, SetupError};
 
 use super::{
     link::{Lane, Link, State},
@@ -22,17 +29,34 @@ use super::{
 use crate::{
     context::ResourceId,
     engine::Shared,
-    wire::{Hello, Limits},
+    wire::{Hello, Limits, WireId},
 };
 
 /// How often a wire-up starts over, so that a peer which refuses every one is not tried for ever.
 const MAX_RESTARTS: u8 = 16;
 
+/// How far the first `Hello` on a lane within the host has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Greeting {
+    /// No such lane has been tried.
+    None,
+    /// It has found no room yet.
+    Due,
+    Sent,
+    /// The connection is met, or has given that lane up.
+    Over,
+}
+
 pub(crate) struct Wireup {
     pub(crate) candidates: Candidates,
     /// Which of the two workers' connections this is.
     pub(crate) ordinal: u32,
-    trial: Option<Lane>,
+    pub(super) trial: Option<Lane>,
+    /// Set once a lane within the host is tried.
+    alias: Option<WireId>,
+    pub(super) greeting: Greeting,
+    /// Whether anything with the peer's wire id has left.
+    pub(super) has_answered: bool,
     auxiliary: Option<Lane>,
     pairs: Pairs,
     attempt: u32,
@@ -54,6 +78,9 @@ impl Wireup {
             candidates,
             ordinal,
             trial: None,
+            alias: None,
+            greeting: Greeting::None,
+            has_answered: false,
             auxiliary: None,
             pairs: Pairs::default(),
             attempt: 0,
@@ -94,7 +121,14 @@ impl Wireup {
 
     fn give_up(&mut self, local: ResourceId, error: SetupError) {
         tracing::debug!("a path to a peer failed: {error}");
-        self.trial.take_if(|lane| lane.ends.local == local);
+        if self
+            .trial
+            .take_if(|lane| lane.ends.local == local)
+            .is_some()
+            && self.alias.is_some()
+        {
+            self.greeting = Greeting::Over;
+        }
         self.auxiliary.take_if(|lane| lane.ends.local == local);
         if self.candidates.remaining().any(|it| it.ends.local == local) {
             self.candidates.failures.push((local, error));
@@ -119,7 +153,15 @@ impl Wireup {
                 self.trial = trial.map_err(|error| (Some(best.local), error))?;
             }
         }
-        if self.trial.is_some() {
+        if let Some(trial) = &self.trial {
+            if self.alias.is_none()
+                && !shared
+                    .resource(trial.ends.local)
+                    .has(Capabilities::INTER_HOST)
+            {
+                self.alias = Some(WireId::random_alias().map_err(|error| (None, error))?);
+                self.greeting = Greeting::Due;
+            }
             (self.attempt, self.owes_hello) = (self.attempt + 1, true);
         } else if self.auxiliary.is_none() {
             let ends = candidates.introducer(shared).ok_or_else(exhausted)?;
@@ -142,6 +184,7 @@ impl Wireup {
             ordinal: self.ordinal,
             to: link.remote_id(),
             from: link.own_id,
+            alias: self.alias,
             attempt,
             heard: self.heard,
             holds,
@@ -153,13 +196,35 @@ impl Wireup {
         let (head, rest) = bytes.split_at(size_of::<u64>());
         match lane.endpoint.am_copy(Hello::ID, head, rest) {
             Ok(()) => self.owes_hello = false,
-            Err(Error::NoResource) => {}
+            Err(Error::NoResource) => return Ok(()),
             Err(error) => return Err((Some(lane.ends.local), error.into())),
+        }
+        self.has_answered |= link.remote_id().is_some();
+        if self.greeting == Greeting::Due {
+            self.greeting = Greeting::Sent;
         }
         Ok(())
     }
 
-    /// Takes a `Hello` that arrived on `resource`. Gives the main lane, if that is now proved.
+    /// Gives the trial lane and the alias, if that lane needs no proof.
+    pub(super) fn take_sure_lane(&mut self, shared: &Shared) -> Option<(Lane, WireId)> {
+        let alias = self
+            .alias
+            .filter(|_| !self.owes_hello && self.candidates.failures.is_empty())?;
+        let main = self.trial.take_if(|lane| {
+            shared.resource(lane.ends.local).introduces()
+                && lane.endpoint.state() == EndpointState::Connected
+        })?;
+        self.auxiliary = None;
+        Some((main, alias))
+    }
+
+    /// Whether `hello` proves the lane of the last attempt.
+    pub(super) fn is_proved_by(&self, hello: &Hello<'_>) -> bool {
+        hello.heard == self.attempt
+    }
+
+    /// Takes a `Hello` that arrived on `resource`. Gives the trial lane, if that is now proved.
     pub(super) fn learn(
         &mut self,
         hello: &Hello<'_>,
@@ -178,7 +243,8 @@ impl Wireup {
                 self.give_up(pair.receiver, error);
             }
         }
-        let main = self.trial.take_if(|_| hello.heard == self.attempt);
+        let is_proved = self.is_proved_by(hello);
+        let main = self.trial.take_if(|_| is_proved);
         main.inspect(|_| self.auxiliary = None)
     }
 

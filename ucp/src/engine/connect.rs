@@ -4,7 +4,8 @@ use ucrux_uct::{self as uct, Error, Result, SetupError};
 
 use super::{Engine, Peer};
 use crate::{
-    EndpointOptions, PeerId, WorkerAddress, connection,
+    EndpointOptions, PeerId, WorkerAddress,
+    connection::{self, Connection, State},
     context::ResourceId,
     protocol::Holds,
     wire::{Hello, WireId},
@@ -23,6 +24,7 @@ impl Engine {
             Err(ordinal) => {
                 let id = self.add_located(address.clone(), ordinal)?;
                 self.peers.list(id, address.worker, ordinal);
+                self.peers.review_hold_back(id);
                 id
             }
         };
@@ -52,17 +54,27 @@ impl Engine {
                 tracing::warn!("{error}");
             }
         });
-        let (id, hello) = match hello.map(|it| (self.sender_of(&it, resource), it)) {
-            Ok((Some(id), hello)) => (id, hello),
-            Ok((None, hello)) => {
-                self.shared.counters.dropped += 1;
-                self.fail_if_misaddressed(&hello);
-                let unsent = connection::refuse(hello, &mut self.shared);
-                return self.deliver_abort(unsent);
-            }
+        let hello = match hello {
+            Ok(hello) => hello,
             Err(error) if error.kind() == Error::VersionMismatch => return,
             Err(_) => return self.shared.counters.dropped += 1,
         };
+        if let Some(id) = hello
+            .to
+            .and_then(|to| self.with_wire_id(to))
+            .map(|it| it.connection.peer())
+        {
+            self.peers[id].connection.meet(hello.from, &mut self.shared);
+        }
+        let Some(id) = self.sender_of(&hello, resource) else {
+            self.shared.counters.dropped += 1;
+            self.fail_if_misaddressed(&hello);
+            let unsent = connection::refuse(hello, &mut self.shared);
+            return self.deliver_abort(unsent);
+        };
+        if let Some(alias) = hello.alias {
+            self.peers.add_alias(id, alias);
+        }
         let peer = &mut self.peers[id];
         match peer.connection.on_hello(hello, resource, &mut self.shared) {
             Ok(()) => peer.send_queued(&mut self.shared),
@@ -91,8 +103,8 @@ impl Engine {
     }
 
     /// The peer whose connection has this side's wire id `id`.
-    fn with_wire_id(&mut self, id: WireId) -> Option<&mut Peer> {
-        let peer = self.peers.at(id.index());
+    fn with_wire_id(&mut self, id: WireId) -> Option<&Peer> {
+        let peer = self.peers.at(id.index()).map(|it| &*it);
         peer.filter(|it| it.connection.link.own_id == id)
     }
 
@@ -100,23 +112,37 @@ impl Engine {
     fn sender_of(&mut self, hello: &Hello<'_>, resource: ResourceId) -> Option<PeerId> {
         let transport = self.shared.resource(resource).md.transport();
         (hello.address.entries()).find(|(_, entry)| entry.address.transport() == transport)?;
-        let known = match hello.to {
-            Some(to) => self.with_wire_id(to),
-            None => self.peers.listed(hello.address.worker, hello.ordinal),
+        let fits = |connection: &&Connection| {
+            let is_listening = match connection.link.state {
+                State::Ended(_) => connection.is_unmet(),
+                State::Draining(cause) => cause != Error::Closed && hello.alias.is_some(),
+                _ => true,
+            };
+            is_listening
+                && connection
+                    .link
+                    .remote_id()
+                    .is_none_or(|id| id == hello.from)
+                && !connection.contradicts(&hello.address)
         };
-        let known = known.map(|peer| &peer.connection);
-        let rival = known.filter(|it| it.contradicts(&hello.address));
-        // The address that an endpoint was given counts for more than a stranger's word.
-        let is_posing = rival.is_some_and(|it| it.holds.is_owned());
-        let link = known
-            .filter(|_| rival.is_none())
-            .map(|it| &it.link)
-            .filter(|link| {
-                link.remote_id().is_none_or(|id| id == hello.from) && link.ensure_alive().is_ok()
-            });
-        if link.is_some() || hello.to.is_some() {
-            return link.map(|link| link.peer);
+        if let Some(to) = hello.to {
+            let named = self.with_wire_id(to).map(|peer| &peer.connection);
+            return named.filter(fits).map(Connection::peer);
         }
+        let key = (hello.address.worker, hello.ordinal);
+        let listed = || self.peers.listed(key).map(|peer| &peer.connection);
+        // The peer takes the first `Hello` that it gets for its own connection's, so do the same.
+        let oldest = listed()
+            .filter(|it| it.holds_back_next())
+            .filter(fits)
+            .last();
+        if let Some(connection) = oldest.or(listed().next().filter(fits)) {
+            return Some(connection.peer());
+        }
+        // The address that an endpoint was given counts for more than a stranger's word.
+        let is_posing = listed()
+            .next()
+            .is_some_and(|it| it.contradicts(&hello.address) && it.holds.is_owned());
         let id = self.peers.add(&mut self.shared).ok()?;
         if !is_posing {
             self.peers.list(id, hello.address.worker, hello.ordinal);

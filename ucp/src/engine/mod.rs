@@ -156,6 +156,7 @@ impl Engine {
         }
         let is_over_budget = self.shared.budget.is_exceeded();
         for id in self.shared.deferred.take_retries(is_over_budget) {
+            self.peers.review_hold_back(id);
             if let Some(peer) = self.peers.get_mut(id) {
                 done += usize::from(peer.retry(&mut self.shared));
             }

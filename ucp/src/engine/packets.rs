@@ -51,7 +51,10 @@ impl Engine {
         resource: ResourceId,
         mut packet: &'a [u8],
     ) -> Option<Delivery<'a>> {
-        let prefix = Prefix(take(&mut packet).map_or(0, U64::get));
+        let mut prefix = Prefix(take(&mut packet).map_or(0, U64::get));
+        if prefix.has_alias() {
+            prefix = self.peers.resolve(prefix);
+        }
         if let Some(peer) = self.peers.at(prefix.index())
             && kind != Kind::Abort
             && peer.connection.link.expects(prefix, resource)
@@ -74,7 +77,7 @@ impl Engine {
     #[cold]
     fn on_stray(&mut self, kind: Kind, prefix: Prefix, mut payload: &[u8], resource: ResourceId) {
         let peer = self.peers.at(prefix.index());
-        let Some(peer) = peer.filter(|it| prefix.is_of(it.connection.link.own_id)) else {
+        let Some(peer) = peer.filter(|it| prefix.id() == it.connection.link.own_id) else {
             return self.shared.counters.dropped += 1;
         };
         let (connection, is_unique) = (&mut peer.connection, peer.listing.is_none());

@@ -7,7 +7,7 @@ use super::{
     operations::{self, Operations, Queue},
 };
 use crate::{
-    MessageInfo, Operation,
+    MessageInfo, Operation, PeerId,
     connection::UnsentAbort,
     connection::{Connection, LaneId, State, Stop},
     headroom::Headroom,
@@ -42,6 +42,8 @@ pub(crate) struct Peer {
     backlog_headroom: Headroom,
     /// The worker and ordinal under which an address leads to it.
     pub(super) listing: Option<(u64, u32)>,
+    /// The one that was listed there before, if this one had to wait for it.
+    pub(super) predecessor: Option<PeerId>,
 }
 
 impl Peer {
@@ -56,6 +58,7 @@ impl Peer {
             pending: None,
             backlog_headroom: Headroom::default(),
             listing: None,
+            predecessor: None,
         }
     }
 
@@ -470,12 +473,14 @@ impl Peer {
         if self.connection.is_closing() {
             self.stream.discard(&mut self.connection, shared);
         }
-        !self.connection.holds.is_owned() && self.operations.len() == 0 && !self.stream.has_bytes()
+        let is_needed = self.connection.holds.is_owned() || self.connection.is_unmet();
+        !is_needed && self.operations.len() == 0 && !self.stream.has_bytes()
     }
 
     /// Tries again whatever no event will bring about: a `Hello` that found no room, taking a buffer
     /// back, and lifting a throttle. Tells whether an operation has finished.
     pub(super) fn retry(&mut self, shared: &mut Shared) -> bool {
+        let could_close = self.connection.may_close();
         self.connection.wire_up(shared);
         if self.connection.receiving.is_throttled() {
             self.connection.review_credit(shared);
@@ -485,7 +490,7 @@ impl Peer {
             self.try_finish(id, shared);
             has_finished |= self.operations.get_mut(id).is_none();
         }
-        if has_finished {
+        if has_finished || self.connection.may_close() != could_close {
             self.send_queued(shared);
         }
         has_finished

@@ -5,10 +5,15 @@ use std::{
     ops::{Index, IndexMut},
 };
 
+use ahash::AHashMap;
 use ucrux_uct::{Error, Result, SetupError};
 
 use super::{Peer, Shared};
-use crate::{PeerId, WorkerAddress, connection::Connection, wire::WireId};
+use crate::{
+    PeerId, WorkerAddress,
+    connection::Connection,
+    wire::{Prefix, WireId},
+};
 
 /// The ordinal of the connection that endpoints share unless they are separate.
 const SHARED: u32 = 0;
@@ -21,6 +26,8 @@ pub(crate) struct Peers {
     /// The connections that addresses lead to, by worker and ordinal. Each side numbers its
     /// connections to a worker in the same way, so two that are made at once meet as one.
     by_address: BTreeMap<(u64, u32), PeerId>,
+    /// The connections whose peers may open early.
+    by_alias: AHashMap<WireId, PeerId>,
 }
 
 impl Peers {
@@ -47,24 +54,82 @@ impl Peers {
 
     pub(super) fn remove(&mut self, id: PeerId, shared: &mut Shared) {
         let peer = self.slots[id.index()].take().expect("it is present");
-        if let Some(key) = peer
-            .listing
-            .filter(|key| self.by_address.get(key) == Some(&id))
-        {
-            self.by_address.remove(&key);
+        if let Some(key) = peer.listing {
+            self.unlist(id, key, peer.predecessor);
+        }
+        if let Some(alias) = peer.connection.link.alias {
+            self.by_alias.remove(&alias);
         }
         self.vacant.push_back(id);
         shared.peer_count -= 1;
     }
 
+    /// Takes `id`, which is gone, out of the line of connections under `key`.
+    fn unlist(&mut self, id: PeerId, key: (u64, u32), predecessor: Option<PeerId>) {
+        let predecessor = predecessor.filter(|&it| self.get(it).is_some());
+        let next = self.listed(key).find(|it| it.predecessor == Some(id));
+        if let Some(next) = next.map(|it| it.connection.peer()) {
+            self[next].predecessor = predecessor;
+        } else if self.by_address.get(&key) == Some(&id) {
+            self.by_address.remove(&key);
+            self.by_address.extend(predecessor.map(|it| (key, it)));
+        }
+    }
+
     /// Makes the address of `worker` lead to `id`, in place of an earlier connection.
     pub(super) fn list(&mut self, id: PeerId, worker: u64, ordinal: u32) {
+        let earlier = self
+            .listed((worker, ordinal))
+            .find(|it| it.connection.holds_back_next());
+        self[id].predecessor = earlier.map(|it| it.connection.peer());
         self.by_address.insert((worker, ordinal), id);
         self[id].listing = Some((worker, ordinal));
     }
 
-    pub(super) fn listed(&mut self, worker: u64, ordinal: u32) -> Option<&mut Peer> {
-        self.get_mut(*self.by_address.get(&(worker, ordinal))?)
+    /// Notes whether `id` must still wait for the connection that was listed before it.
+    pub(super) fn review_hold_back(&mut self, id: PeerId) {
+        let Some(peer) = self.get(id) else {
+            return;
+        };
+        let mut earlier = std::iter::successors(Some(peer), |it| self.get(it.predecessor?)).skip(1);
+        let Connection { link, wireup, .. } = &peer.connection;
+        // A stranger may have stated the peer's id.
+        let is_to_peer = |it: &Connection| {
+            wireup
+                .as_ref()
+                .is_some_and(|own| !it.contradicts(&own.candidates.address))
+        };
+        let must_wait = link.remote_id().is_none()
+            && earlier.any(|it| it.connection.holds_back_next() && is_to_peer(&it.connection));
+        self[id].connection.is_held_back = must_wait;
+    }
+
+    /// The connection that a worker and an ordinal lead to, and then those that it has waited for.
+    pub(super) fn listed(&self, key: (u64, u32)) -> impl Iterator<Item = &Peer> {
+        let newest = self.by_address.get(&key).and_then(|&id| self.get(id));
+        std::iter::successors(newest, |peer| self.get(peer.predecessor?))
+    }
+
+    /// Makes packets with `alias` count as those of `id`, unless either is taken.
+    pub(super) fn add_alias(&mut self, id: PeerId, alias: WireId) {
+        if self[id].connection.link.alias.is_none() && !self.by_alias.contains_key(&alias) {
+            self.by_alias.insert(alias, id);
+            self[id].connection.link.alias = Some(alias);
+        }
+    }
+
+    /// Puts the wire id in the place of an alias for it.
+    #[cold]
+    pub(super) fn resolve(&mut self, prefix: Prefix) -> Prefix {
+        let id = self.by_alias.get(&prefix.id()).copied();
+        let link = id
+            .and_then(|id| self.get_mut(id))
+            .map(|it| &mut it.connection.link);
+        link.filter(|it| it.alias == Some(prefix.id()) && it.ensure_alive() != Err(Error::Closed))
+            .map_or(prefix, |link| {
+                link.peer_was_early = true;
+                prefix.with_id(link.own_id)
+            })
     }
 
     /// The connection to `address` for a new endpoint, or else the ordinal for a new one. A separate
@@ -122,15 +187,15 @@ impl Peers {
     #[inline(always)]
     pub(crate) fn clear(&mut self, id: PeerId, shared: &mut Shared) -> Result<&mut Peer> {
         #[cold]
-        fn why_not(peer: &mut Peer, shared: &mut Shared) -> Error {
-            (peer.connection.ensure_usable(shared).err()).unwrap_or(Error::NoResource)
+        fn try_to_clear(peer: &mut Peer, shared: &mut Shared) -> Result<()> {
+            peer.connection.ensure_usable(shared)?;
+            peer.is_clear().then_some(()).ok_or(Error::NoResource)
         }
         let peer = self.get_mut(id).ok_or(Error::Closed)?;
-        if peer.is_clear() {
-            Ok(peer)
-        } else {
-            Err(why_not(peer, shared))
+        if !peer.is_clear() {
+            try_to_clear(peer, shared)?;
         }
+        Ok(peer)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Peer> {

@@ -123,7 +123,7 @@ impl Close {
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
         match turn.connection.link.state {
-            State::Open => {}
+            State::Open if turn.connection.may_close() => {}
             State::Ended(_) if turn.has_earlier || turn.has_others => return Ok(Step::Watch),
             State::Ended(Error::Closed | Error::PeerClosed) => return Ok(Step::Done),
             State::Ended(_) if self.was_ended => return Ok(Step::Done),

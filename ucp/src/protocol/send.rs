@@ -117,6 +117,12 @@ impl Send {
                     || (!has_credit && connection.sending.is_throttled())
             }
         };
+        let is_one_packet = self.header.len() + len <= connection.link.room::<wire::Message>();
+        // The peer's answer tells how many rendezvous it takes, and how long an active message.
+        let needs_limits = by_rendezvous || !(self.channel.takes_credit() || is_one_packet);
+        if needs_limits && connection.link.is_early() {
+            return Ok(false);
+        }
         let mut head = self.channel.head(self.header.len(), len);
         head.operation = turn.wire_id();
         let (source, body) = match by_rendezvous {
@@ -131,7 +137,7 @@ impl Send {
                 (source, None)
             }
             false if !has_credit => return Ok(false),
-            false => match self.start_eager(&mut head, len, turn) {
+            false => match self.start_eager(&mut head, (len, is_one_packet), turn) {
                 Err(_) if matches!(self.channel, Channel::Stream) => {
                     self.needs_rendezvous = true;
                     return self.start(turn);
@@ -151,10 +157,9 @@ impl Send {
     fn start_eager(
         &mut self,
         head: &mut wire::Message,
-        len: usize,
+        (len, is_one_packet): (usize, bool),
         turn: &mut Turn<'_>,
     ) -> Result<Option<Pack>> {
-        let is_one_packet = self.header.len() + len <= turn.connection.link.room::<wire::Message>();
         if !self.channel.takes_credit() && !is_one_packet && len > turn.connection.am_max_size {
             return Err(Error::TooLong);
         }

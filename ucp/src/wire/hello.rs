@@ -16,6 +16,8 @@ pub(crate) struct Hello<'a> {
     /// The receiver's id for the connection, once known, and the sender's.
     pub(crate) to: Option<WireId>,
     pub(crate) from: WireId,
+    /// If the sender may open the connection early, what its packets then carry in place of `to`.
+    pub(crate) alias: Option<WireId>,
     /// The number of the sender's attempt at the lane that this came on, or zero if it came on
     /// another.
     pub(crate) attempt: u32,
@@ -34,6 +36,15 @@ pub(crate) struct Limits {
     pub(crate) window: usize,
     pub(crate) am_max_size: usize,
     pub(crate) max_unmatched: u32,
+}
+
+impl Limits {
+    /// What every worker accepts.
+    pub(crate) const LEAST: Self = Self {
+        window: *WINDOWS.start(),
+        am_max_size: 0,
+        max_unmatched: 0,
+    };
 }
 
 /// The sender's side of two transport endpoints that connect to each other.
@@ -64,6 +75,7 @@ struct State {
     max_unmatched: U32,
     window: U64,
     am_max_size: U64,
+    alias: U64,
 }
 
 #[derive(FromBytes, Immutable, IntoBytes)]
@@ -108,6 +120,7 @@ impl<'a> Hello<'a> {
             ordinal: ordinal.get(),
             to: WireId::from_bits(state.to.get()),
             from: from.ok_or(Error::Protocol)?,
+            alias: WireId::from_bits(state.alias.get()),
             attempt: state.attempt.get(),
             heard: state.heard.get(),
             holds: state.holds.get(),
@@ -125,6 +138,7 @@ impl<'a> Hello<'a> {
         let state = State {
             to: self.to.map_or(0, WireId::to_bits).into(),
             from: self.from.to_bits().into(),
+            alias: self.alias.map_or(0, WireId::to_bits).into(),
             attempt: self.attempt.into(),
             heard: self.heard.into(),
             holds: self.holds.into(),

@@ -1,4 +1,4 @@
-//! The wire format, version 2. `docs/ucp.md` specifies it.
+//! The wire format, version 3. `docs/ucp.md` specifies it.
 //!
 //! A packet is one active message of the transport layer, whose id is the packet's [`Kind`]. It
 //! holds a [`Prefix`], the kind's header, and a payload. All integers are little-endian.
@@ -15,7 +15,7 @@ use ucrux_uct::{Error, Result, SetupError};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned, little_endian::U16};
 
 /// Addresses, keys, listeners' greetings and [`Hello`] carry it.
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 /// The most that precedes the user's bytes in any packet.
 pub(crate) const MAX_HEAD: usize = 64;
 /// A transport carries messages only if its packets hold a worker's address.
@@ -42,18 +42,25 @@ pub(crate) fn other_version(what: &str, version: impl std::fmt::Display) -> Setu
 
 /// The number by which a worker recognizes one connection's packets: the connection's index, under
 /// random bits that only its peer is told. It has 48 bits, and is never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// An *alias* stands in for it until the peer has been told. The peer makes that up, with the top bit set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct WireId(u64);
 
 impl WireId {
     const BITS: u32 = 48;
     const INDEX_BITS: u32 = 22;
+    const ALIAS: u64 = 1 << (Self::BITS - 1);
     /// How many connections a worker can have.
     pub(crate) const INDICES: usize = (1 << Self::INDEX_BITS) - 1;
 
     pub(crate) fn random(index: usize) -> Result<Self, SetupError> {
-        let random = random_secret()? >> (u64::BITS - Self::BITS + Self::INDEX_BITS);
+        let random = random_secret()? >> (u64::BITS - Self::BITS + 1 + Self::INDEX_BITS);
         Ok(Self(random.max(1) << Self::INDEX_BITS | index as u64))
+    }
+
+    pub(crate) fn random_alias() -> Result<Self, SetupError> {
+        Ok(Self(Self::ALIAS + random_secret()? % Self::ALIAS))
     }
 
     pub(crate) fn from_bits(bits: u64) -> Option<Self> {
@@ -84,8 +91,18 @@ impl Prefix {
         self.0 as usize & WireId::INDICES
     }
 
-    pub(crate) fn is_of(self, id: WireId) -> bool {
-        self.0 & ((1 << WireId::BITS) - 1) == id.0
+    pub(crate) fn id(self) -> WireId {
+        WireId(self.0 & ((1 << WireId::BITS) - 1))
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_alias(self) -> bool {
+        self.0 & WireId::ALIAS != 0
+    }
+
+    /// The same sequence number over `id`.
+    pub(crate) fn with_id(self, id: WireId) -> Self {
+        Self(self.0 - self.id().0 + id.0)
     }
 
     #[inline(always)]

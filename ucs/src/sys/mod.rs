@@ -8,6 +8,7 @@ mod memory;
 mod poller;
 mod process;
 mod rdma;
+mod sealed;
 mod spare;
 
 pub use address::{resolve, resolve_host, split_port};
@@ -19,6 +20,7 @@ pub use poller::{Interest, Poller, Ready};
 pub use process::ProcessWatch;
 pub use rdma::interfaces_of_port;
 use rustix::{io::retry_on_intr, process::Pid, rand, time};
+pub use sealed::check_sealed;
 pub use spare::SpareDescriptor;
 
 use crate::SetupError;

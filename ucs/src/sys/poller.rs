@@ -23,6 +23,10 @@ pub enum Interest {
     Write,
     /// Either.
     ReadWrite,
+    /// Room to write, once each time that some comes.
+    WriteEdge,
+    /// Nothing else.
+    HangUp,
 }
 
 impl Interest {
@@ -31,6 +35,8 @@ impl Interest {
             Self::Read => EventFlags::IN,
             Self::Write => EventFlags::OUT,
             Self::ReadWrite => EventFlags::IN | EventFlags::OUT,
+            Self::WriteEdge => EventFlags::OUT | EventFlags::ET,
+            Self::HangUp => EventFlags::empty(),
         }
     }
 }
@@ -47,7 +53,7 @@ pub struct Ready {
     pub writable: bool,
 }
 
-/// A level-triggered epoll set, itself readable while any member is ready.
+/// An epoll set, itself readable while any member is ready.
 #[derive(Debug)]
 pub struct Poller(OwnedFd);
 

@@ -72,7 +72,8 @@ impl EndpointRef {
                     writer.put(head);
                     writer.put(payload);
                 };
-                self.am_bcopy(id, pack).map(drop)
+                let limit = (head.len() + payload.len()).min(self.iface.am_limits.max_bcopy);
+                self.am_packed(id, limit, pack).map(drop)
             }
         }
     }
@@ -90,11 +91,23 @@ impl EndpointRef {
     /// `NoResource` and progress does nothing. If it panics, nothing is sent.
     #[inline]
     pub fn am_bcopy(&self, id: AmId, pack: impl FnOnce(&mut Writer<'_>)) -> Result<usize> {
-        let iface = &*self.iface;
-        let limit = iface.am_limits.max_bcopy;
-        self.submit_packed(&iface.counters.am_sent, limit, pack, |driver, packer| {
-            driver.am_bcopy(self.id, id, packer)
-        })
+        self.am_packed(id, self.iface.am_limits.max_bcopy, pack)
+    }
+
+    /// The transport needs room for `limit` bytes.
+    #[inline]
+    fn am_packed(
+        &self,
+        id: AmId,
+        limit: usize,
+        pack: impl FnOnce(&mut Writer<'_>),
+    ) -> Result<usize> {
+        self.submit_packed(
+            &self.iface.counters.am_sent,
+            limit,
+            pack,
+            |driver, packer| driver.am_bcopy(self.id, id, packer),
+        )
     }
 
     /// Sends a copy of `header`, followed by `pieces` from where they are. The handler gets them

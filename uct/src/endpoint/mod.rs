@@ -2,6 +2,7 @@
 
 mod am;
 mod gather;
+mod keys;
 mod rma;
 
 use std::{fmt, ops::Deref, rc::Rc, task::Poll};

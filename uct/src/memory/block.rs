@@ -4,14 +4,16 @@
 use std::{
     any::Any,
     fmt,
+    num::NonZeroUsize,
     ops::RangeBounds,
+    os::fd::BorrowedFd,
     ptr::NonNull,
     sync::{Arc, OnceLock},
 };
 
 use ucrux_ucs::sys::Mapping;
 
-use super::region::Kept;
+use super::{file::FileMapping, region::Kept};
 use crate::{AtomicOp, AtomicWord, Error, Result, SetupError, Span};
 
 /// Where memory lives.
@@ -55,6 +57,11 @@ pub unsafe trait Allocation: Any + Send + Sync {
     /// Where the range lives. It never changes.
     fn memory_type(&self) -> MemoryType {
         MemoryType::Host
+    }
+
+    /// The file that the range is a shared mapping of, and the offset of its first byte there.
+    fn file(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        None
     }
 
     /// For device memory: fills `into` from `offset` and waits for that, or gives `OutOfRange`.
@@ -145,6 +152,18 @@ impl Memory {
             .map_err(|error| SetupError::os(format_args!("allocate {len} bytes"), error))
     }
 
+    /// Like [`new`](Self::new), at `address`.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` unless `address` is page-aligned and there are bytes, and `Busy` if
+    /// something is mapped in the range.
+    pub fn new_at(address: NonZeroUsize, len: usize) -> Result<Self, SetupError> {
+        Mapping::anonymous_at(Some(address), len)
+            .map(Self::from_allocation)
+            .map_err(|error| Mapping::explain_failure_at(address, len, error))
+    }
+
     /// Memory owned by `allocation`, which is dropped with the last clone.
     pub fn from_allocation(allocation: impl Allocation) -> Self {
         let kept = OnceLock::new();
@@ -164,6 +183,17 @@ impl Memory {
     /// in flight and peers with a key included, and no Rust reference may alias bytes being written.
     pub unsafe fn from_raw(bytes: NonNull<[u8]>) -> Self {
         Self::from_allocation(Foreign(bytes))
+    }
+
+    /// Maps `len` bytes of `file` from `offset`, shared with its other users. Once they are
+    /// registered, peers on this host map them too, and reach them as fast as allocated memory.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` unless it is a memory file (`memfd_create`) with those bytes, sealed
+    /// against shrinking and not made of huge pages. Touching any other file may raise SIGBUS.
+    pub fn map_file(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self, SetupError> {
+        FileMapping::new(file, offset, len).map(Self::from_allocation)
     }
 
     /// The length in bytes.
@@ -187,6 +217,11 @@ impl Memory {
     #[inline]
     pub fn memory_type(&self) -> MemoryType {
         self.memory_type
+    }
+
+    /// For transports: what [`Allocation::file`] gives.
+    pub fn file(&self) -> Option<(BorrowedFd<'_>, u64)> {
+        self.owner.allocation.file()
     }
 
     /// The bytes in `range`; `OutOfRange` if it is not inside, and `Unsupported` on a device.

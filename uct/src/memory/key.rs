@@ -3,11 +3,11 @@
 //! A key's body is the region's address and length (64 bits each, little-endian), its access
 //! rights, its memory type, its flags, and then the transport's own part.
 
-use std::any::Any;
+use std::{any::Any, sync::OnceLock};
 
 use crate::{
     Capabilities, Error, Md, MemoryType, Region, Result, SetupError,
-    transport::{KeyHandle, Registration, envelope::Kind},
+    transport::{KeyHandle, MappedRegion, Registration, envelope::Kind},
 };
 
 /// A key holds the index of its memory type.
@@ -67,6 +67,7 @@ pub struct RemoteKey {
     /// The part of that which the access rights allow.
     allowed: Capabilities,
     handle: KeyHandle,
+    pub(crate) mapped: OnceLock<MappedRegion>,
     md: Md,
 }
 
@@ -99,8 +100,18 @@ impl RemoteKey {
             supported,
             allowed: supported & access.operations(),
             handle,
+            mapped: OnceLock::new(),
             md: md.clone(),
         })
+    }
+
+    pub(crate) fn support(&mut self, operations: Capabilities) {
+        self.supported |= operations;
+        self.allowed = self.supported & self.access.operations();
+    }
+
+    pub(crate) fn check_domain(&self, md: &Md) -> Result<()> {
+        self.md.is(md).then_some(()).ok_or(Error::InvalidKey)
     }
 
     /// The place `offset` bytes into the region. The operation that uses it checks the bounds.

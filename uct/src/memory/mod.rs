@@ -1,6 +1,7 @@
 //! Memory that transfers use: plain, registered, and remote.
 
 mod block;
+mod file;
 mod key;
 mod region;
 mod span;

@@ -1,7 +1,7 @@
 //! A transport's side of discovery and memory registration.
 #![allow(unsafe_code)]
 
-use std::any::Any;
+use std::{any::Any, num::NonZeroUsize};
 
 use ucrux_config::{Config, Group};
 
@@ -18,7 +18,7 @@ pub trait Transport: Send + Sync + 'static {
         &[]
     }
 
-    /// The version in which it writes addresses and keys. It must read every earlier one.
+    /// The version in which it writes addresses and keys. Those of any other are refused.
     fn format_version(&self) -> u8 {
         1
     }
@@ -64,6 +64,18 @@ pub unsafe trait MdDriver: Send + Sync {
         access: Access,
     ) -> Result<(Memory, Box<dyn Registration>), SetupError> {
         let memory = Memory::new(len)?;
+        let registration = self.register(&memory, access)?;
+        Ok((memory, registration))
+    }
+
+    /// Like [`allocate`](Self::allocate), at a page-aligned `address`.
+    fn allocate_at(
+        &self,
+        address: NonZeroUsize,
+        len: usize,
+        access: Access,
+    ) -> Result<(Memory, Box<dyn Registration>), SetupError> {
+        let memory = Memory::new_at(address, len)?;
         let registration = self.register(&memory, access)?;
         Ok((memory, registration))
     }

@@ -3,13 +3,18 @@
 
 use std::{
     any::Any,
+    ops::Range,
     os::fd::BorrowedFd,
     task::Poll,
     time::{Duration, Instant},
 };
 
+use ucrux_ucs::sys::Mapping;
+
 use super::{Atomic, CrossMemory, EndpointId, Inbox, Packer, Reader, Ticket};
-use crate::{Access, AmId, Counters, Error, Iov, Piece, Remote, Result, SetupError, Span};
+use crate::{
+    Access, AmId, Capabilities, Counters, Error, Iov, Piece, Remote, Result, SetupError, Span,
+};
 
 /// Whether an endpoint's pending requests can run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,7 +176,8 @@ pub unsafe trait IfaceDriver: Any {
         packer: Packer<'_>,
         to: Remote<'_>,
     ) -> Result<usize> {
-        super::packer::put_through_stack(mapped(self)?, endpoint, packer, to)
+        mapped(self)?;
+        packer.put_through_stack(|bytes| self.put_short(endpoint, bytes, to))
     }
 
     /// Writes the pieces one after another.
@@ -361,6 +367,36 @@ pub trait MappedMemory {
         right: Access,
         action: &mut dyn FnMut(Span<'_>) -> Result<()>,
     ) -> Result<()>;
+
+    /// The operations that work on the registered region at `remote` through this endpoint, beyond
+    /// those that work through any; or why the system refuses them.
+    #[allow(unused_variables)]
+    fn reach(
+        &mut self,
+        endpoint: EndpointId,
+        remote: Remote<'_>,
+    ) -> Result<Capabilities, SetupError> {
+        Ok(Capabilities::empty())
+    }
+
+    /// Maps the whole region at `remote`, after the checks of a get.
+    #[allow(unused_variables)]
+    fn map(
+        &mut self,
+        endpoint: EndpointId,
+        remote: Remote<'_>,
+    ) -> Result<MappedRegion, SetupError> {
+        Err(Error::Unsupported.into())
+    }
+}
+
+/// A peer's region in this process.
+#[derive(Debug)]
+pub struct MappedRegion {
+    /// Its address, whose provenance is exposed, and its length.
+    pub bytes: Range<usize>,
+    /// What keeps it there, unless it is this process's own.
+    pub mapping: Option<Mapping>,
 }
 
 #[inline]

@@ -88,6 +88,11 @@ impl<T> EndpointMap<T> {
         Some(EndpointId { index, generation })
     }
 
+    /// Every endpoint's state.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flatten().map(|(_, state)| state)
+    }
+
     /// Every endpoint, with its state.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (EndpointId, &mut T)> {
         (0..).zip(&mut self.0).filter_map(|(index, slot)| {

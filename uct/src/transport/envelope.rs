@@ -45,11 +45,7 @@ pub(crate) struct Format {
 
 impl Format {
     pub(crate) fn seal(self, kind: Kind, body: &[u8]) -> Vec<u8> {
-        let name_len = u8::try_from(self.transport.len()).expect("a transport's name is short");
-        let body_len = u16::try_from(body.len()).expect("addresses and keys are under 64 KiB");
-        let head = [MAGIC, kind as u8, self.version, name_len];
-        let name = self.transport.as_bytes();
-        [&head, name, &body_len.to_le_bytes(), body].concat()
+        seal(kind, self.version, self.transport, body)
     }
 
     pub(crate) fn unseal(self, kind: Kind, bytes: &[u8]) -> Result<Reader<'_>, SetupError> {
@@ -58,9 +54,9 @@ impl Format {
             let ours = self.transport;
             return Err(kind.error(format_args!("is for transport {transport:?}, not {ours:?}")));
         }
-        if !(1..=self.version).contains(&body.version) {
+        if body.version != self.version {
             let message = format!(
-                "the {} has format version {}, and this release reads up to version {}; \
+                "the {} has format version {}, and this release reads version {}; \
                  run the same release of ucrux on both sides",
                 kind.noun(),
                 body.version,
@@ -70,6 +66,36 @@ impl Format {
         }
         Ok(body)
     }
+}
+
+fn seal(kind: Kind, version: u8, transport: &str, body: &[u8]) -> Vec<u8> {
+    let name_len = u8::try_from(transport.len()).expect("a transport's name is short");
+    let body_len = u16::try_from(body.len()).expect("addresses and keys are under 64 KiB");
+    let head = [MAGIC, kind as u8, version, name_len];
+    [&head, transport.as_bytes(), &body_len.to_le_bytes(), body].concat()
+}
+
+/// The terse layout is a byte with the version over the name's length, the body's length, the name
+/// and the body.
+pub(crate) fn to_terse(address: &[u8]) -> Option<Vec<u8>> {
+    let Opened { transport, body } = open(address, &[Kind::Iface]).ok()?;
+    let fits = body.version < 16 && (1..16).contains(&transport.len());
+    let head = [
+        body.version << 4 | transport.len() as u8,
+        body.rest.len().try_into().ok()?,
+    ];
+    fits.then(|| [&head, transport.as_bytes(), body.rest].concat())
+}
+
+pub(crate) fn take_terse(bytes: &mut &[u8]) -> Option<Vec<u8>> {
+    let &[first, body_len] = bytes.split_off(..2)?.first_chunk()?;
+    let transport = str::from_utf8(bytes.split_off(..usize::from(first % 16))?).ok()?;
+    Some(seal(
+        Kind::Iface,
+        first >> 4,
+        transport,
+        bytes.split_off(..usize::from(body_len))?,
+    ))
 }
 
 pub(crate) struct Opened<'a> {
@@ -109,7 +135,7 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// The format version that the bytes were written in: from 1 to the transport's own.
+    /// The format version that the bytes were written in, which is the transport's own.
     pub fn version(&self) -> u8 {
         self.version
     }

@@ -66,8 +66,8 @@ impl Inbox {
     /// # Safety
     ///
     /// `bytes` must stay valid and unchanged until the driver's
-    /// [`finish_poll`](super::IfaceDriver::finish_poll), next poll, next tick or drop, whichever
-    /// comes first. Handlers run meanwhile, and through them its other methods may be called.
+    /// [`finish_poll`](super::IfaceDriver::finish_poll), next poll, tick, arming or drop,
+    /// whichever comes first. Handlers run meanwhile, and through them its other methods may be called.
     ///
     /// # Panics
     ///
@@ -116,7 +116,7 @@ impl Inbox {
         let (len, stride) = (run.len as usize, run.stride as usize);
         if run.count == 1 {
             self.advance(1, stride);
-            // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, told
+            // SAFETY: `push` demands that the bytes stay until the driver is polled, ticked, armed, told
             // to finish or dropped. The core does each only with the inbox empty.
             return handler(Message(unsafe {
                 std::slice::from_raw_parts(run.start, len)

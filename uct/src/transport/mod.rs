@@ -27,7 +27,7 @@ use std::any::Any;
 
 pub use cross_memory::{CrossMemory, Lent};
 pub use domain::{KeyHandle, MdDriver, Registration, Transport};
-pub use driver::{IfaceDriver, MappedMemory, Readiness};
+pub use driver::{IfaceDriver, MappedMemory, MappedRegion, Readiness};
 pub use endpoint_map::{EndpointId, EndpointMap};
 pub use envelope::Reader;
 pub use host::Host;

@@ -3,10 +3,9 @@
 
 use std::{fmt, mem::MaybeUninit};
 
-use super::{EndpointId, MappedMemory};
-use crate::{Access, Iov, Remote, Result, Span, Writer};
+use crate::{Iov, Result, Writer};
 
-/// The largest buffered put of a transport that uses [`MappedMemory`].
+/// The largest buffered put of a transport that uses [`MappedMemory`](super::MappedMemory).
 const STACK_BUFFER: usize = 8192;
 
 /// Writes a buffered operation's bytes.
@@ -51,6 +50,19 @@ impl Packer<'_> {
         // SAFETY: a writer stores only initialized bytes.
         self.pack_uninit(unsafe { &mut *(std::ptr::from_mut(buffer) as *mut [MaybeUninit<u8>]) })
     }
+
+    /// Packs beside the target rather than into it, so that a refused put changes no byte. An empty
+    /// `put` comes first, to learn whether there would be a refusal.
+    pub(super) fn put_through_stack(
+        self,
+        mut put: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<usize> {
+        put(&[])?;
+        let mut buffer = [MaybeUninit::uninit(); STACK_BUFFER];
+        let len = self.pack_uninit(&mut buffer)?;
+        // SAFETY: the packer initialized that many bytes.
+        put(unsafe { buffer[..len].assume_init_ref() }).map(|()| len)
+    }
 }
 
 impl fmt::Debug for Packer<'_> {
@@ -94,21 +106,4 @@ pub fn gather_streaming(
         writer.put_span(piece.span());
     }
     writer.finish()
-}
-
-/// Packs beside the target rather than into it, so that a refused put changes no byte.
-pub(super) fn put_through_stack(
-    memory: &mut dyn MappedMemory,
-    endpoint: EndpointId,
-    packer: Packer<'_>,
-    to: Remote<'_>,
-) -> Result<usize> {
-    memory.access(endpoint, to, Access::WRITE, &mut |_| Ok(()))?;
-    let mut buffer = [MaybeUninit::uninit(); STACK_BUFFER];
-    let len = packer.pack_uninit(&mut buffer)?;
-    // SAFETY: the packer initialized that many bytes.
-    let packed = unsafe { buffer[..len].assume_init_ref() };
-    let mut write = |target: Span<'_>| target.write(packed);
-    memory.access(endpoint, to, Access::WRITE, &mut write)?;
-    Ok(len)
 }

@@ -1,8 +1,13 @@
 //! Regions, keys, and operations on a peer's memory.
 
-use std::{ffi::c_void, mem::MaybeUninit, ptr};
+use std::{
+    ffi::{c_int, c_void},
+    mem::MaybeUninit,
+    os::fd::BorrowedFd,
+    ptr::{self, NonNull},
+};
 
-use ucrux::ucp::{Page, Region, RemoteKey};
+use ucrux::ucp::{Memory, Page, Region, RemoteKey};
 
 use super::{
     context::ucrux_ucp_context,
@@ -10,7 +15,7 @@ use super::{
     params::{Params, ucrux_ucp_params},
 };
 use crate::{
-    arguments::{access, bytes, copy_out, create, elements, given, memory},
+    arguments::{access, bytes, copy_out, create, elements, given, invalid, memory},
     atomic::{self, Atomic},
     status::{Failure, call, destroy, ucrux_status},
 };
@@ -52,6 +57,58 @@ pub extern "C" fn ucrux_ucp_region_allocate(
             Ok(ucrux_ucp_region {
                 region,
                 borrowed: false,
+            })
+        })
+    })
+}
+
+/// Like `ucrux_ucp_region_allocate`, at `start`, which is page-aligned. It gives `UCRUX_ERR_BUSY` if
+/// something is mapped there.
+#[unsafe(no_mangle)]
+pub extern "C" fn ucrux_ucp_region_allocate_at(
+    context: Option<&ucrux_ucp_context>,
+    start: *mut c_void,
+    len: usize,
+    rights: u32,
+    out: Option<&mut MaybeUninit<*mut ucrux_ucp_region>>,
+) -> ucrux_status {
+    call(|| {
+        create(out, || {
+            let (context, start) = (
+                given(context, "context")?,
+                given(NonNull::new(start), "start")?,
+            );
+            Ok(ucrux_ucp_region {
+                region: context.0.allocate_at(start.addr(), len, access(rights)?)?,
+                borrowed: false,
+            })
+        })
+    })
+}
+
+/// Maps and registers `len` bytes of the file `fd` from `offset`. Peers on this host map them too.
+/// The file must come from `memfd_create`, with the seal `F_SEAL_SHRINK`; `fd` stays the caller's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_region_register_file(
+    context: Option<&ucrux_ucp_context>,
+    fd: c_int,
+    offset: u64,
+    len: usize,
+    rights: u32,
+    out: Option<&mut MaybeUninit<*mut ucrux_ucp_region>>,
+) -> ucrux_status {
+    call(|| {
+        create(out, || {
+            if fd < 0 {
+                return Err(invalid("`fd` is negative; pass an open descriptor"));
+            }
+            // SAFETY: the caller keeps the descriptor open during the call.
+            let memory = Memory::map_file(unsafe { BorrowedFd::borrow_raw(fd) }, offset, len)?;
+            Ok(ucrux_ucp_region {
+                region: given(context, "context")?
+                    .0
+                    .register(memory, access(rights)?)?,
+                borrowed: true,
             })
         })
     })
@@ -130,6 +187,28 @@ pub unsafe extern "C" fn ucrux_ucp_key_unpack(
             let packed = unsafe { bytes(packed, len) }?;
             Ok(ucrux_ucp_key(given(ep, "ep")?.0.unpack_key(packed)?))
         })
+    })
+}
+
+/// Gives the first byte of the peer's region itself, mapped here until the key is destroyed. The peer
+/// must be on this host, and the region allocated or a file's; otherwise this gives
+/// `UCRUX_ERR_UNSUPPORTED`. Nothing checks accesses through it: keep to the region's rights, and end
+/// them before its owner destroys it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucrux_ucp_key_pointer(
+    ep: Option<&ucrux_ucp_ep>,
+    key: Option<&ucrux_ucp_key>,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
+) -> ucrux_status {
+    call(|| {
+        let (endpoint, key, out) = (
+            &given(ep, "ep")?.0,
+            &given(key, "key")?.0,
+            given(out, "out")?,
+        );
+        // SAFETY: the caller vouches for the accesses.
+        out.write(unsafe { endpoint.key_pointer(key) }?.cast());
+        Ok(())
     })
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Side {
     pub(crate) endpoints: Vec<Endpoint>,
     /// The other side, once a message has shown which that is.
     pub(crate) partner: Option<SideId>,
+    /// Whether it is known to have heard from that, and so can no longer time out.
+    is_answered: bool,
     /// Since when it has had an endpoint.
     held_since: Time,
     /// Whether the partner knows of that endpoint, so that its close must change nothing.
@@ -33,6 +35,8 @@ pub(crate) struct Connections {
     sides: Vec<Side>,
     pub(crate) is_dead: Vec<bool>,
     times_out: Vec<bool>,
+    /// Whether a side may send before it is answered.
+    opens_early: bool,
     /// The peers whose end a handler was told of.
     reported: Vec<(NodeId, PeerId)>,
 }
@@ -43,6 +47,7 @@ impl Connections {
             sides: Vec::new(),
             is_dead: vec![false; scenario.nodes.len()],
             times_out: scenario.nodes.iter().map(|it| it.times_out).collect(),
+            opens_early: !scenario.profile.is_inter_host,
             reported: Vec::new(),
         }
     }
@@ -73,6 +78,7 @@ impl Connections {
                 handle,
                 endpoints: Vec::new(),
                 partner: None,
+                is_answered: false,
                 held_since: Time::MAX,
                 is_held: false,
                 was_closed: false,
@@ -111,10 +117,17 @@ impl Connections {
     /// Notes that a message which `from` had sent at the time `sent` has come from `source`.
     pub(crate) fn pair(&mut self, from: SideId, sent: Time, source: EndpointRef) {
         let to = self.find_or_add(self[from].remote, self[from].node, source);
+        // A side that has ended unmet is forgotten once its peer is dead, perhaps before that peer's
+        // early packets are read.
+        if self.opens_early && self.is_dead[self[from].node] {
+            self[from].partner.take_if(|it| *it != to);
+        }
         for (one, other) in [(from, to), (to, from)] {
             let partner = *self[one].partner.get_or_insert(other);
             assert_eq!(partner, other, "{one:?} has two partners");
         }
+        self[to].is_answered = true;
+        self[from].is_answered |= !self.opens_early;
         self[from].is_held |= self[from].held_since < sent && !self[to].was_closed && from != to;
     }
 
@@ -134,10 +147,11 @@ impl Connections {
     /// Whether the other worker may have broken the connection off, or never have had it.
     pub(crate) fn is_broken(&self, id: SideId) -> bool {
         let side = &self[id];
+        let is_partner_answered = side.partner.is_some_and(|it| self[it].is_answered);
         self.is_dead[side.remote]
             || self.partners(id).any(|it| it.is_aborted)
-            || (side.partner.is_none()
-                && (self.times_out[side.node] || self.times_out[side.remote]))
+            || (self.times_out[side.node] && !side.is_answered)
+            || (self.times_out[side.remote] && !is_partner_answered)
     }
 
     /// Whether the other worker may have ended the connection in any way.

@@ -42,6 +42,7 @@ unsafe impl MdDriver for Simulated {
         let mut attributes = Attributes::default();
         attributes.capabilities =
             Capabilities::AM_BCOPY | Capabilities::CONNECT_TO_IFACE | Capabilities::INTER_PROCESS;
+        (attributes.capabilities).set(Capabilities::INTER_HOST, profile.is_inter_host);
         attributes.memory_types = vec![MemoryType::Host];
         attributes.am = Limits::new(0, profile.max_packet, 0, 0);
         match profile.memory_access {

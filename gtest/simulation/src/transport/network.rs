@@ -43,6 +43,8 @@ pub struct Profile {
     pub max_delay: u32,
     /// Whether the system refuses a single copy now and then.
     pub refuses_copies: bool,
+    /// Whether it claims to leave the host, so that no connection opens before its answer.
+    pub is_inter_host: bool,
 }
 
 /// Where one worker is attached.

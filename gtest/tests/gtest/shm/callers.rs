@@ -17,11 +17,11 @@ use ucrux_gtest::{Entity, Progress, Target, skip_absent};
 
 use super::{assert_serves, send_files};
 
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 
-/// An address ends with the socket's name, the secret and one byte.
-const NAME_FROM_END: usize = 17;
-const SECRET_FROM_END: usize = 9;
+/// An address ends with the socket's name and the secret.
+const NAME_FROM_END: usize = 16;
+const SECRET_FROM_END: usize = 8;
 
 fn word_of(entity: &Entity, from_end: usize) -> u64 {
     let address = entity.iface.address().as_bytes();
@@ -146,7 +146,7 @@ pub(super) fn another_user_at_a_closed_address_gets_nothing(target: &Target) {
 /// the socket open, nothing ever announces that message.
 pub(super) fn unannounced_message_hides_no_end(target: &Target) {
     const SENDER_IN_HELLO: usize = 24;
-    const FIRST_RECORD: u64 = 512;
+    const FIRST_RECORD: u64 = 640;
     const EMPTY_MESSAGE: u64 = 0x80;
     let (receiver, peer) = (target.entity(), target.entity());
     let (endpoint, messages) = (receiver.connect(&peer), receiver.record(AmId::new(0)));

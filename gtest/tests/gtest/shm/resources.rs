@@ -15,10 +15,12 @@ use rustix::{
     thread::{CapabilitySet, capabilities, set_capabilities},
 };
 use ucrux::{
-    ucp::{self, EndpointOptions, WorkerAddress},
+    ucp::{self, EndpointOptions, Notify, Selector, WorkerAddress},
     uct::{Access, EndpointState, Error},
 };
-use ucrux_gtest::{EventLoop, Progress, Stream, Target, assert_stays_asleep, is_readable};
+use ucrux_gtest::{
+    EventLoop, Progress, Stream, Target, assert_stays_asleep, deadline, is_readable, payload,
+};
 
 use super::{assert_serves, send_files};
 use crate::ucp::fixture::Node;
@@ -38,19 +40,23 @@ fn resident() -> usize {
     1024 * (kibibytes("RssAnon:") + kibibytes("RssShmem:"))
 }
 
-/// The resident bytes of each mapping of a ring.
-fn rings() -> Vec<usize> {
-    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
-    let resident = |mapping: &str| {
-        let (_, rest) = mapping.split_once("Rss:").unwrap();
-        1024 * rest
-            .split_whitespace()
-            .next()
-            .unwrap()
-            .parse::<usize>()
-            .unwrap()
-    };
-    maps.split("ucrux-ring").skip(1).map(resident).collect()
+/// The bytes that this process's memory files hold, if their names contain `name`.
+fn held_in(name: &str) -> u64 {
+    let is_wanted =
+        |path: &_| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains(name));
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let files = descriptors.map(|entry| entry.path()).filter(is_wanted);
+    files
+        .map(|path| fs::metadata(path).unwrap().blocks() * 512)
+        .sum()
+}
+
+fn in_segments() -> u64 {
+    held_in("ucrux-shm")
+}
+
+fn descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
 fn limit_descriptors(current: Option<u64>) {
@@ -68,25 +74,25 @@ fn hoard_descriptors() -> Vec<fs::File> {
 pub(super) fn silent_peers_are_small_and_not_polled(target: &Target) {
     target.isolated(|target, _| {
         const PEERS: usize = 256;
-        limit_descriptors(None);
         let pair = target.pair();
         let stream = Stream::to(&pair.receiver, 0);
-        let before = resident();
+        let before = (resident(), descriptors());
         let peers: Vec<_> = (0..PEERS)
             .map(|_| pair.sender.connect(&pair.receiver))
             .collect();
         for endpoint in &peers {
-            stream.send_many(&pair, endpoint, 20);
+            stream.send_many(&pair, endpoint, 40);
             pair.wait_until(|| stream.is_delivered());
         }
-        assert_eq!(pair.receiver.counter("rings"), PEERS as u64 + 1);
-        assert!(pair.receiver.counter("rings_polled") > 0);
+        assert!(pair.receiver.counter("rings_polled") > 1);
         pair.wait_until(|| pair.receiver.counter("rings_polled") <= 1);
-        let each = (resident() - before) / PEERS;
+        pair.wait_until(|| pair.receiver.counter("rings") == 0);
+        let each = (resident() - before.0) / PEERS;
         assert!(
-            each <= 16 << 10,
+            each <= 4 << 10,
             "both ends of a silent peer hold {each} bytes"
         );
+        assert_eq!(descriptors(), before.1);
 
         for endpoint in &peers {
             stream.send_many(&pair, endpoint, 1);
@@ -99,17 +105,22 @@ pub(super) fn quiet_ring_is_given_back(target: &Target) {
     target.isolated(|target, _| {
         let pair = target.pair();
         let stream = Stream::to(&pair.receiver, 0);
-        for _ in 0..2 {
+        let fill = || {
+            stream.send_many(&pair, &pair.endpoint, 100);
             stream.fill(&pair.endpoint);
-            assert!(rings().iter().any(|&bytes| bytes > 128 << 10));
+            assert!(in_segments() > 128 << 10);
+        };
+        for _ in 0..2 {
+            fill();
             pair.wait_until(|| stream.is_delivered());
-            pair.wait_until(|| rings().iter().all(|&bytes| bytes <= 8 << 10));
+            pair.wait_until(|| in_segments() <= 64 << 10);
         }
+        fill();
         let ucrux_gtest::Pair {
             endpoint, receiver, ..
         } = pair;
         drop(endpoint);
-        receiver.wait_until(|| rings().is_empty());
+        receiver.wait_until(|| stream.is_delivered() && in_segments() <= 64 << 10);
     });
 }
 
@@ -121,14 +132,15 @@ pub(super) fn sleeper_gives_its_ring_back(target: &Target) {
         sender.wait_until(|| sender.arm().is_ok());
         thread::sleep(Duration::from_millis(1100));
         sender.progress();
-        (0..16).for_each(|_| stream.send_large(&pair.endpoint).unwrap());
+        (0..100).for_each(|_| stream.send(&pair.endpoint).unwrap());
+        assert_eq!(pair.sender.counter("rings_held"), 1);
         sender.arm().unwrap();
         pair.receiver.wait_until(|| {
             if is_readable(sender) {
                 sender.progress();
                 sender.wait_until(|| sender.arm().is_ok());
             }
-            stream.is_delivered() && rings().iter().all(|&bytes| bytes <= 8 << 10)
+            stream.is_delivered() && pair.receiver.counter("rings") == 0
         });
     });
 }
@@ -136,15 +148,7 @@ pub(super) fn sleeper_gives_its_ring_back(target: &Target) {
 pub(super) fn dropped_region_is_given_back(target: &Target) {
     target.isolated(|target, _| {
         let entity = target.entity();
-        let is_arena = |path: &_| {
-            fs::read_link(path).is_ok_and(|to| to.to_string_lossy().contains("ucrux-regions"))
-        };
-        let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
-        let arena = descriptors
-            .map(|entry| entry.path())
-            .find(is_arena)
-            .unwrap();
-        let held = || fs::metadata(&arena).unwrap().blocks() * 512;
+        let held = || held_in("ucrux-regions");
         let region = entity.md.allocate(1 << 20, Access::WRITE).unwrap();
         region.write(0, &vec![1; 1 << 20]).unwrap();
         assert!(held() >= 1 << 20);
@@ -177,16 +181,18 @@ pub(super) fn receiver_at_descriptor_limit(target: &Target) {
 pub(super) fn sender_at_descriptor_limit(target: &Target) {
     target.isolated(|target, _| {
         let pair = target.pair();
-        let hoard = hoard_descriptors();
+        let (other, hoard) = (target.entity(), hoard_descriptors());
         let error = pair
             .sender
             .iface
-            .connect(pair.receiver.iface.address())
+            .connect(other.iface.address())
             .unwrap_err();
         assert_eq!(error.kind(), Error::LimitReached);
         assert!(error.to_string().contains("ulimit -n"), "{error}");
-        drop(hoard);
+        // A peer that it has already costs no more.
         pair.another().assert_healthy();
+        drop(hoard);
+        assert_serves(target, &other);
     });
 }
 
@@ -256,6 +262,11 @@ pub(super) fn files_in_flight_for_too_long_are_an_error(target: &Target) {
 /// With each number of free descriptors the server fails at another step of its answer, and at the
 /// last at none. A connection that the client has already is not harmed.
 pub(super) fn every_client_hears_of_a_server_at_its_descriptor_limit(target: &Target) {
+    hear_of_a_server_at_its_limit(target);
+    hear_of_a_server_at_its_limit(&target.with("SHM_USE_PROC_LINK", "n"));
+}
+
+fn hear_of_a_server_at_its_limit(target: &Target) {
     const MOST_FREE: u8 = 7;
     let client = Node::new(target);
     let server = target.process(|target, link| {
@@ -282,10 +293,51 @@ pub(super) fn every_client_hears_of_a_server_at_its_descriptor_limit(target: &Ta
         server.meet(&client);
         server.meet(&client);
         let result = outcome(&client.connect_with(&address, &separate).unwrap());
-        assert!(free > 3 || result.is_err(), "{free} free");
+        assert!(free > 0 || !is_first || result.is_err());
         assert!(free < MOST_FREE || result.is_ok(), "{result:?}");
         earlier.iter().for_each(|it| outcome(it).unwrap());
         server.meet(&client);
     }
     server.join(&client);
+}
+
+/// An eighth of 512 processes, under an eighth of the usual limit.
+pub(super) fn many_processes_connect_all_to_all(target: &Target) {
+    const RANKS: u64 = 64;
+    let start = |_| {
+        target.process(|target, link| {
+            limit_descriptors(Some(128));
+            let node = Node::new(target);
+            link.send(node.address().as_bytes());
+            let (rank, before) = (link.receive_number(&node), descriptors());
+            let peers: Vec<_> = (0..RANKS)
+                .map(|_| WorkerAddress::from_bytes(&link.receive(&node)).unwrap())
+                .map(|address| node.connect(&address).unwrap())
+                .collect();
+            for (to, peer) in (0..).zip(&peers) {
+                peer.send(1, payload(rank * RANKS + to, 100), Notify::none())
+                    .unwrap();
+            }
+            for (from, peer) in (0..).zip(&peers) {
+                let selector = Selector::from(1).source(peer.peer());
+                node.recv(selector, vec![0; 100], node.notify(0)).unwrap();
+                let received = node.wait_for_completion(&node.queue, Some(deadline()));
+                assert_eq!(
+                    received.unwrap().into_vec(),
+                    Ok(payload(from * RANKS + rank, 100))
+                );
+            }
+            assert!(descriptors() <= before + RANKS as usize);
+            link.meet(&node);
+            link.meet(&node);
+        })
+    };
+    let ranks: Vec<_> = (0..RANKS).map(start).collect();
+    let addresses: Vec<_> = ranks.iter().map(|rank| rank.receive(&())).collect();
+    for (number, rank) in (0..).zip(&ranks) {
+        rank.send_number(number);
+        addresses.iter().for_each(|address| rank.send(address));
+    }
+    (0..2).for_each(|_| ranks.iter().for_each(|rank| rank.meet(&())));
+    ranks.into_iter().for_each(|rank| rank.join(&()));
 }

@@ -39,11 +39,12 @@ fn the_best_allowed_path_wins_and_the_others_say_why() {
         transport(&Duo::of(near.sender.clone(), near.sender.clone())),
         "self"
     );
-    for (allocated, method) in [(true, Method::Direct), (false, Method::Packets)] {
+    for (allocated, atomics) in [(true, Method::Direct), (false, Method::Packets)] {
         let (_region, key) = near.window(8, allocated);
+        let method = |operation| near.endpoint.path_to(&key, operation).unwrap().method;
         assert_eq!(
-            near.endpoint.path_to(&key, Operation::Put).unwrap().method,
-            method
+            [Operation::Put, Operation::Atomic].map(method),
+            [Method::Direct, atomics]
         );
     }
     assert_eq!(transport(&duo(&all, &all.with("TLS", "^sm"))), "tcp");
@@ -64,7 +65,11 @@ fn the_best_allowed_path_wins_and_the_others_say_why() {
 
 #[test]
 fn strict_mode_refuses_emulation() {
-    let duo = Duo::new(&only("shm", "memory").with("STRICT", "y"));
+    let duo = Duo::new(
+        &only("shm", "memory")
+            .with("SHM_SINGLE_COPY", "n")
+            .with("STRICT", "y"),
+    );
     let (_region, key) = duo.window(8, false);
     assert_eq!(
         duo.endpoint.put_inject(b"x", key.at(0)),
@@ -243,7 +248,9 @@ fn the_environment_beats_the_option_for_device_rdma() {
 fn a_path_that_fails_to_attach_gives_way_unless_strict() {
     let folder = std::env::temp_dir().join(format!("ucrux-fallback-{}", std::process::id()));
     std::fs::create_dir(&folder).unwrap();
-    let target = every_transport().with("SHM_SOCKET_DIR", folder.display());
+    let target = every_transport()
+        .with("SHM_SOCKET_DIR", folder.display())
+        .with("SHM_USE_PROC_LINK", "n");
     let [lenient, strict, receiver] =
         [&target, &target.with("STRICT", "y"), &target].map(Node::new);
     std::fs::remove_dir_all(&folder).unwrap();

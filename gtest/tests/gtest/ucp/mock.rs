@@ -37,7 +37,7 @@ pub(crate) fn field(bytes: &[u8]) -> Vec<u8> {
 pub(crate) fn address_of(worker: &[u8], device: &str, iface: &[u8]) -> Vec<u8> {
     let entry = [&[0], &field(device.as_bytes())[..], &field(iface)].concat();
     let len = (WorkerAddress::PREFIX_LEN + entry.len()) as u16;
-    [b"\xa2", worker, &len.to_le_bytes(), &entry].concat()
+    [b"\xa3", worker, &len.to_le_bytes(), &entry].concat()
 }
 
 /// The address of the interface that `worker` has on `device`.
@@ -88,7 +88,7 @@ impl Mock {
         let mock = Self::new(node);
         let endpoint = node.connect(&mock.address()).unwrap();
         mock.prefix.set(word(&mock.next(node, HELLO), 2));
-        mock.send_whole(node, HELLO, &mock.hello(2));
+        mock.send_whole(node, HELLO, &mock.hello(3));
         (node, &mock).wait_until(|| endpoint.state() != EndpointState::Connecting);
         assert_eq!(endpoint.state(), EndpointState::Connected);
         (mock, endpoint)
@@ -102,7 +102,7 @@ impl Mock {
     /// The first `Hello` of a connection, in which it states `worker` as its id.
     pub(crate) fn introduction(&self, worker: &[u8], device: &str) -> Vec<u8> {
         let address = address_of(worker, device, self.iface.address().as_bytes());
-        let state = words(&[2 << 32, 0, 77, 1, 1000 << 32, 1 << 20, 1 << 20]);
+        let state = words(&[3 << 32, 0, 77, 1, 1000 << 32, 1 << 20, 1 << 20, 0]);
         [state, field(&address)].concat()
     }
 
@@ -115,6 +115,7 @@ impl Mock {
         [
             words(&[halves(0, version)]),
             state,
+            words(&[0]),
             field(self.address().as_bytes()),
         ]
         .concat()

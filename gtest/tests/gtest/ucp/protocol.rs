@@ -2,7 +2,9 @@
 
 use std::{thread, time::Duration};
 
-use ucrux::ucp::{Endpoint, EndpointOptions, EndpointState, Envelope, Error, Notify, Page, Remote};
+use ucrux::ucp::{
+    Endpoint, EndpointOptions, EndpointState, Envelope, Error, Level, Notify, Page, Remote,
+};
 use ucrux_gtest::{Progress, deadline};
 
 use super::{
@@ -210,7 +212,7 @@ fn a_hello_of_version_1_makes_no_peer() {
     mock.send_whole(&node, HELLO, &mock.hello(1));
     (&node, &mock).wait_until(|| node.count("dropped") == 1);
     assert_eq!(node.count("peers"), 0);
-    mock.send_whole(&node, HELLO, &mock.hello(2));
+    mock.send_whole(&node, HELLO, &mock.hello(3));
     (&node, &mock).wait_until(|| node.count("peers") == 1);
 }
 
@@ -219,7 +221,9 @@ fn connecting_gives_up_on_a_peer_that_never_answers() {
     let node = Node::new(&only("shm", "memory").with("CONNECT_TIMEOUT", "50ms"));
     let mock = Mock::new(&node);
     let endpoint = node.connect(&mock.address()).unwrap();
-    endpoint.send(1, vec![1], node.notify(0)).unwrap();
+    endpoint
+        .send(1, vec![1], node.notify(0).at(Level::Delivered))
+        .unwrap();
     mock.next(&node, HELLO);
     // It sleeps, so the deadline must wake it.
     let sent = node

@@ -3,7 +3,7 @@
 
 use std::{ffi::c_void, io, ptr, sync::atomic::AtomicU64};
 
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use ucrux_ucs::sys::{Origin, page_size, random_secret};
 use ucrux_uct::SetupError;
 
@@ -37,8 +37,13 @@ impl Pages {
                 origin: Origin::current(),
             };
             if pages.address == wanted {
-                // SAFETY: the advice covers these pages alone, and changes nothing in this process.
-                let advised = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
+                // SAFETY: the advice covers these pages alone, and changes no byte in this process.
+                let advise = |advice| unsafe { mm::madvise(start, len, advice) };
+                if len > page_size() {
+                    // Few of them are touched, far apart. A kernel with no huge pages refuses this.
+                    let _ = advise(Advice::LinuxNoHugepage);
+                }
+                let advised = advise(Advice::LinuxDontFork);
                 return advised.map(|()| pages).map_err(|it| failed(it.into()));
             }
         }
@@ -54,26 +59,13 @@ impl Pages {
         self.origin.is_inherited()
     }
 
-    fn at(&self, offset: usize) -> *mut c_void {
-        ptr::with_exposed_provenance_mut(self.address + offset)
+    fn start(&self) -> *mut c_void {
+        ptr::with_exposed_provenance_mut(self.address)
     }
 
-    /// The word at `offset`, which must not be in a page that was [sealed](Self::seal_last).
-    pub(super) fn word(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset < self.len && offset.is_multiple_of(size_of::<u64>()));
-        // SAFETY: the word is aligned, and mapped until the drop.
-        unsafe { AtomicU64::from_ptr(self.at(offset).cast()) }
-    }
-
-    /// Makes the last page inaccessible.
-    pub(super) fn seal_last(&self) {
-        let last = self.at(self.len - page_size());
-        // SAFETY: the page is ours, and this process never touches it.
-        if unsafe { mm::mprotect(last, page_size(), MprotectFlags::empty()) }.is_err() {
-            // At the limit on mappings one cannot be split, but its end can still be cut off.
-            // SAFETY: as above; and nothing else is mapped here before the drop unmaps the rest.
-            let _ = unsafe { mm::munmap(last, page_size()) };
-        }
+    pub(super) fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the pages are aligned, and mapped until the drop.
+        unsafe { std::slice::from_raw_parts(self.start().cast(), self.len / size_of::<u64>()) }
     }
 }
 
@@ -81,7 +73,7 @@ impl Drop for Pages {
     fn drop(&mut self) {
         if !self.is_inherited() {
             // SAFETY: the pages are ours, and no reference to them outlives `self`.
-            let _ = unsafe { mm::munmap(self.at(0), self.len) };
+            let _ = unsafe { mm::munmap(self.start(), self.len) };
         }
     }
 }

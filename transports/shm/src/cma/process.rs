@@ -1,12 +1,7 @@
-//! A process of this host, and the kernel's copies from and to its memory.
+//! The kernel's copies from and to the memory of a process of this host.
 #![allow(unsafe_code)]
 
-use std::{io, os::fd::OwnedFd, sync::Arc};
-
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    process::{Pid, getpid},
-};
+use std::io;
 
 /// Some bytes here, and the address of as many in the other process.
 pub(super) type Piece = (*mut [u8], u64);
@@ -20,34 +15,17 @@ type Call = unsafe extern "C" fn(
     libc::c_ulong,
 ) -> isize;
 
-#[derive(Clone, Debug)]
-pub(crate) struct Process {
-    pid: Pid,
-    /// `None` for this process.
-    pidfd: Option<Arc<OwnedFd>>,
+pub(super) struct Process {
+    pid: u32,
+    /// The two sides of the last copy, kept for their room.
+    near: Vec<libc::iovec>,
+    far: Vec<libc::iovec>,
 }
 
 impl Process {
-    pub(crate) fn current() -> Self {
-        let (pid, pidfd) = (getpid(), None);
-        Self { pid, pidfd }
-    }
-
-    /// The process that has the id `pid` in this namespace, and to which `pidfd` refers.
-    pub(crate) fn new(pid: u32, pidfd: Arc<OwnedFd>) -> Option<Self> {
-        let (pid, pidfd) = (Pid::from_raw(pid.try_into().ok()?)?, Some(pidfd));
-        Some(Self { pid, pidfd })
-    }
-
-    pub(super) fn is_current(&self) -> bool {
-        self.pidfd.is_none()
-    }
-
-    pub(super) fn has_exited(&self) -> bool {
-        self.pidfd.as_ref().is_some_and(|pidfd| {
-            let mut watched = [PollFd::new(pidfd, PollFlags::IN)];
-            poll(&mut watched, Some(&Timespec::default())) == Ok(1)
-        })
+    pub(super) fn new(pid: u32) -> Self {
+        let (near, far) = Default::default();
+        Self { pid, near, far }
     }
 
     /// Reads the pieces in order, up to the first fault.
@@ -55,7 +33,10 @@ impl Process {
     /// # Safety
     ///
     /// The local bytes must be writable, with no reference to them in use.
-    pub(super) unsafe fn read<const N: usize>(&self, pieces: [Piece; N]) -> io::Result<()> {
+    pub(super) unsafe fn read(
+        &mut self,
+        pieces: impl IntoIterator<Item = Piece>,
+    ) -> io::Result<()> {
         // SAFETY: the caller vouches for the local bytes.
         unsafe { self.copy(libc::process_vm_readv, pieces) }
     }
@@ -65,16 +46,28 @@ impl Process {
     /// # Safety
     ///
     /// The other process must have lent the bytes, since it may be this very one.
-    pub(super) unsafe fn write<const N: usize>(&self, pieces: [Piece; N]) -> io::Result<()> {
+    pub(super) unsafe fn write(
+        &mut self,
+        pieces: impl IntoIterator<Item = Piece>,
+    ) -> io::Result<()> {
         // SAFETY: the kernel only reads the local bytes, and the caller vouches for the others.
         unsafe { self.copy(libc::process_vm_writev, pieces) }
     }
 
-    unsafe fn copy<const N: usize>(&self, call: Call, pieces: [Piece; N]) -> io::Result<()> {
+    unsafe fn copy(
+        &mut self,
+        call: Call,
+        pieces: impl IntoIterator<Item = Piece>,
+    ) -> io::Result<()> {
+        let Self { pid, near, far } = self;
         let iovec = |iov_base, iov_len| libc::iovec { iov_base, iov_len };
-        let near = pieces.map(|(near, _)| iovec(near.cast(), near.len()));
-        let far = pieces.map(|(near, at)| iovec(at as usize as *mut _, near.len()));
-        let (pid, count) = (self.pid.as_raw_pid(), N as libc::c_ulong);
+        near.clear();
+        far.clear();
+        pieces.into_iter().for_each(|(bytes, at)| {
+            near.push(iovec(bytes.cast(), bytes.len()));
+            far.push(iovec(at as usize as *mut _, bytes.len()));
+        });
+        let (pid, count) = (*pid as libc::pid_t, near.len() as libc::c_ulong);
         // SAFETY: both arrays have `count` entries, and the caller vouches for what they point at.
         let copied = unsafe { call(pid, near.as_ptr(), count, far.as_ptr(), count, 0) };
         match usize::try_from(copied) {

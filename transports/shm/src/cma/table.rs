@@ -1,32 +1,43 @@
-//! The lender's side: the table in which an interface publishes its loans.
+//! The owner's side: the table in which a domain publishes its loans and its registered regions.
+#![allow(unsafe_code)]
 
 use std::{
-    cell::{Cell, RefCell},
     mem::{self, offset_of},
-    rc::Rc,
     sync::{
-        Mutex,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering, fence},
     },
-    thread,
-    time::Duration,
 };
 
 use slab::Slab;
-use ucrux_ucs::{lock, sys::random_secret};
-use ucrux_uct::{Access, Error, LoanKey, Memory, SetupError, transport::Lent};
+use ucrux_ucs::{
+    lock,
+    sys::{page_size, random_secret},
+};
+use ucrux_uct::{
+    Access, Error, LoanKey, Memory, Result, SetupError,
+    transport::{Lent, Registration},
+};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Guard, pages::Pages};
+use super::{
+    gate::{MARKS_LEN, Writes},
+    pages::Pages,
+};
+use crate::{key::Key, wait_for_peers};
 
-/// How many loans an interface can have at once.
-pub(super) const SLOTS: usize = 1 << 17;
-/// A dropped loan waits this many times for a write to end, and then leaks its memory.
-const DROP_WAITS: u32 = 20_000;
-const DROP_WAIT: Duration = Duration::from_micros(50);
+const SLOTS: usize = 1 << 17;
+/// The offsets of the gate's address, the records, and the [marks](super::gate) of writes.
+pub(super) const GATE: usize = 0;
+const RECORDS: usize = 64;
+pub(super) const MARKS: usize = RECORDS + SLOTS * size_of::<Record>();
+/// The offset of the right in a record.
+pub(super) const RIGHT: usize = offset_of!(Record, right);
+/// The borrower of a registered region. No interface has this name.
+pub(super) const ANYBODY: u64 = u64::MAX;
 
-/// The addresses of this process's tables. Within one process, an address that a handshake gave is
-/// believed only if it is here, since safe code could have forged the handshake.
+/// The addresses of this process's tables. Within one process, an address that a segment gave is
+/// believed only if it is here, since safe code could have forged the segment.
 static TABLES: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 /// One slot of the table.
@@ -37,28 +48,43 @@ pub(super) struct Record {
     pub(super) serial: u64,
     /// The name of the one interface that may use it.
     pub(super) borrower: u64,
-    /// The borrower's last write clears it.
-    pub(super) right: u64,
+    /// A loan's last write clears it.
+    right: u64,
     pub(super) address: u64,
     pub(super) len: u64,
-    pub(super) guard: u64,
 }
 
-pub(super) const RIGHT: usize = offset_of!(Record, right);
+impl Record {
+    pub(super) fn check(&self, right: Access, extent: usize) -> Result<()> {
+        if self.right & u64::from(right.bits()) == 0 {
+            return Err(Error::AccessDenied);
+        }
+        (extent as u64 <= self.len)
+            .then_some(())
+            .ok_or(Error::OutOfRange)
+    }
+}
+
+pub(super) fn offset_of_slot(slot: u64) -> Option<usize> {
+    (slot < SLOTS as u64).then(|| RECORDS + slot as usize * size_of::<Record>())
+}
 
 pub(crate) struct Table {
     pages: Pages,
-    slots: RefCell<Slab<()>>,
-    last_serial: Cell<u64>,
+    slots: Mutex<Slab<()>>,
+    next_serial: AtomicU64,
+    gate: Mutex<Option<Pages>>,
 }
 
 impl Table {
-    pub(crate) fn open() -> Result<Rc<Self>, SetupError> {
-        let table = Rc::new(Self {
-            pages: Pages::map(SLOTS * size_of::<Record>())?,
-            slots: RefCell::default(),
-            last_serial: Cell::new(random_secret()? >> 1),
+    pub(crate) fn open() -> Result<Arc<Self>, SetupError> {
+        let table = Arc::new(Self {
+            pages: Pages::map(MARKS + MARKS_LEN)?,
+            slots: Mutex::default(),
+            next_serial: AtomicU64::new(random_secret()? >> 1 | 1),
+            gate: Mutex::default(),
         });
+        table.replace_gate()?;
         lock(&TABLES).push(table.address());
         Ok(table)
     }
@@ -71,46 +97,77 @@ impl Table {
         lock(&TABLES).contains(&address)
     }
 
-    /// A number that this interface has not used for a loan or a write. It is never zero.
-    pub(super) fn next_serial(&self) -> u64 {
-        self.last_serial.update(|serial| serial + 1);
-        self.last_serial.get()
+    fn words_from(&self, offset: usize) -> &[AtomicU64] {
+        &self.pages.words()[offset / size_of::<u64>()..]
     }
 
-    fn word(&self, slot: usize, offset: usize) -> &AtomicU64 {
-        self.pages.word(slot * size_of::<Record>() + offset)
+    fn record(&self, slot: usize) -> &[AtomicU64] {
+        let words = self.words_from(offset_of_slot(slot as u64).expect("it is this table's"));
+        &words[..size_of::<Record>() / size_of::<u64>()]
     }
 
-    pub(super) fn lend(
-        self: &Rc<Self>,
+    /// The old one is shut even if this fails.
+    fn replace_gate(&self) -> Result<(), SetupError> {
+        let mut gate = lock(&self.gate);
+        let new = Pages::map(page_size()).or_else(|_| {
+            // At the limit on mappings, the old one makes room.
+            *gate = None;
+            Pages::map(page_size())
+        })?;
+        self.words_from(GATE)[0].store(new.address(), Ordering::Release);
+        *gate = Some(new);
+        Ok(())
+    }
+
+    pub(crate) fn lend(
+        self: &Arc<Self>,
         memory: Memory,
         right: Access,
         borrower: u64,
-        guard: Rc<Guard>,
     ) -> Result<Loan, SetupError> {
-        if self.slots.borrow().len() == SLOTS {
-            let message = format!("{SLOTS} long messages of one worker are under way already");
-            return Err(SetupError::new(Error::LimitReached, message));
-        }
-        let slot = self.slots.borrow_mut().insert(());
-        let record = Record {
-            serial: self.next_serial(),
+        let serial = self.next_serial.fetch_add(1, Ordering::Relaxed);
+        self.publish(memory, right, borrower, serial)
+            .ok_or_else(|| {
+                let message =
+                    format!("{SLOTS} long messages and regions are open to peers already");
+                SetupError::new(Error::LimitReached, message)
+            })
+    }
+
+    /// Lends `memory` to whoever has its key. `None` if the table is full.
+    pub(crate) fn register(
+        self: &Arc<Self>,
+        memory: &Memory,
+        access: Access,
+    ) -> Result<Option<Loan>, SetupError> {
+        Ok(self.publish(memory.clone(), access, ANYBODY, random_secret()?))
+    }
+
+    fn publish(
+        self: &Arc<Self>,
+        memory: Memory,
+        right: Access,
+        borrower: u64,
+        serial: u64,
+    ) -> Option<Loan> {
+        let mut slots = lock(&self.slots);
+        let slot = (slots.len() < SLOTS).then(|| slots.insert(()))?;
+        let words: [u64; 5] = zerocopy::transmute!(Record {
+            serial,
             borrower,
             right: right.bits().into(),
             address: memory.as_ptr().expose_provenance() as u64,
             len: memory.len() as u64,
-            guard: guard.pages.address(),
-        };
+        });
         // The serial comes last, so that a borrower who sees it sees the rest.
-        let words: [u64; 6] = zerocopy::transmute!(record);
-        for (index, word) in words.into_iter().enumerate().rev() {
-            (self.word(slot, index * size_of::<u64>())).store(word, Ordering::Release);
-        }
-        Ok(Loan {
-            table: Rc::clone(self),
+        let places = self.record(slot).iter().zip(words);
+        (places.rev()).for_each(|(to, word)| to.store(word, Ordering::Release));
+        Some(Loan {
+            table: Arc::clone(self),
             slot,
-            serial: record.serial,
-            guard,
+            serial,
+            is_region: borrower == ANYBODY,
+            last_writes: None,
             memory: Some(memory),
         })
     }
@@ -122,13 +179,35 @@ impl Drop for Table {
     }
 }
 
-pub(super) struct Loan {
-    table: Rc<Table>,
+pub(crate) struct Loan {
+    table: Arc<Table>,
     slot: usize,
     serial: u64,
-    guard: Rc<Guard>,
-    /// `None` once the loan has ended.
+    is_region: bool,
+    /// `Some` once it is withdrawn.
+    last_writes: Option<Writes>,
+    /// `None` once it has ended.
     memory: Option<Memory>,
+}
+
+impl Loan {
+    fn withdraw(&self) -> Writes {
+        let record = self.table.record(self.slot);
+        record[0].store(0, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        let right = record[RIGHT / size_of::<u64>()].load(Ordering::Acquire);
+        let is_writable = right & u64::from(Access::WRITE.bits()) != 0;
+        // Peers remember a region's record, but look a loan's up for each copy.
+        if (is_writable || self.is_region)
+            && let Err(error) = self.table.replace_gate()
+        {
+            tracing::warn!("peers' single copies fail for now: {error}");
+        }
+        match is_writable {
+            true => Writes::under_way(self.table.words_from(MARKS)),
+            false => Writes::default(),
+        }
+    }
 }
 
 impl Lent for Loan {
@@ -140,31 +219,35 @@ impl Lent for Loan {
         if self.memory.is_none() {
             return true;
         }
-        // A read checks the serial after its bytes, and so learns that it came too late.
-        self.table.word(self.slot, 0).store(0, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        let right = self.table.word(self.slot, RIGHT).load(Ordering::Acquire);
-        if right & u64::from(Access::WRITE.bits()) != 0 && !self.guard.shut() {
+        let mut writes = self.last_writes.take().unwrap_or_else(|| self.withdraw());
+        if !writes.are_over(self.table.words_from(MARKS)) {
+            self.last_writes = Some(writes);
             return false;
         }
-        self.table.slots.borrow_mut().remove(self.slot);
+        lock(&self.table.slots).remove(self.slot);
         self.memory = None;
         true
     }
 }
 
+// SAFETY: peers keep to the record's rights, and the memory is held until their last write is over.
+unsafe impl Registration for Loan {
+    fn pack_key(&self, key: &mut Vec<u8>) {
+        Key::Private(self.key()).pack(key);
+    }
+
+    fn revoke(&mut self) -> Result<()> {
+        wait_for_peers(|| self.try_end())
+    }
+}
+
 impl Drop for Loan {
     fn drop(&mut self) {
-        if self.memory.is_none() || self.table.pages.is_inherited() {
-            return;
+        if !self.table.pages.is_inherited() && self.revoke().is_err() {
+            tracing::warn!(
+                "a peer is stuck in a cross-process write, so its buffer is never freed"
+            );
+            mem::forget(self.memory.take());
         }
-        for _ in 0..DROP_WAITS {
-            if self.try_end() {
-                return;
-            }
-            thread::sleep(DROP_WAIT);
-        }
-        tracing::warn!("a peer is stuck in a cross-process write, so its buffer is never freed");
-        mem::forget(self.memory.take());
     }
 }

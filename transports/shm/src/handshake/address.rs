@@ -1,31 +1,51 @@
 //! Where an interface listens, and who can get there.
 
-use std::path::{Path, PathBuf};
+use std::{
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+};
 
-use rustix::net::SocketAddrUnix;
+use rustix::{io::Errno, net::SocketAddrUnix};
 use ucrux_ucs::sys::{boot_id, namespace_id, random_secret};
 use ucrux_uct::{Error, SetupError, transport::Reader};
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
 use super::user::{User, Users};
+use crate::memory::{Identity, proc_link};
 
 /// Stands for a host or namespace that `/proc` does not reveal. Connecting then decides.
 const UNKNOWN: u64 = 0;
+/// The flags at the start of an address.
+const SHORT: u8 = 1;
+const IN_DIRECTORY: u8 = 2;
+/// Above its flag, a short address has a process id, a descriptor, and the low bits of the name.
+const SHORT_LEN: usize = 10;
+const PID_BITS: u32 = 22;
+const DESCRIPTOR_BITS: u32 = 20;
+const SHORT_NAME: u64 = (1 << (8 * SHORT_LEN as u32 - 1 - PID_BITS - DESCRIPTOR_BITS)) - 1;
 
-/// What decides which sockets this process can reach.
+/// What decides which interfaces this process can reach.
 #[derive(Clone, Debug)]
 pub(crate) struct Locale {
     boot: u64,
     network_namespace: u64,
+    pub(crate) pid_namespace: u64,
+    /// Whether to open peers' files through `/proc`, and let them do the same.
+    pub(crate) uses_proc_link: bool,
     socket_dir: Option<PathBuf>,
     users: Users,
 }
 
 impl Locale {
-    pub(crate) fn here(socket_dir: &str) -> Result<Self, SetupError> {
+    pub(crate) fn here(socket_dir: &str, uses_proc_link: bool) -> Result<Self, SetupError> {
         // An absolute path keeps working after the program changes directory.
         let socket_dir = (!socket_dir.is_empty()).then(|| std::path::absolute(socket_dir));
         let unresolved = |error| SetupError::os("resolve SHM_SOCKET_DIR", error);
+        let pid_namespace = namespace_id("pid").unwrap_or(UNKNOWN);
         Ok(Self {
+            pid_namespace,
+            uses_proc_link: uses_proc_link && pid_namespace != UNKNOWN,
             boot: boot_id().unwrap_or(UNKNOWN),
             network_namespace: namespace_id("net").unwrap_or(UNKNOWN),
             socket_dir: socket_dir.transpose().map_err(unresolved)?,
@@ -49,8 +69,46 @@ impl Locale {
     }
 
     /// Whom this process may find listening at `peer`'s socket.
-    pub(crate) fn listener_of(&self, peer: &IfaceAddress) -> Option<User> {
-        peer.owner.map(|owner| self.users.seen_here(owner))
+    pub(crate) fn listener_of(&self, peer: &IfaceAddress) -> User {
+        self.users.seen_here(peer.owner)
+    }
+
+    /// Reads an address. The rest of a short one is in the segment that it leads to.
+    pub(crate) fn resolve(&self, mut bytes: Reader<'_>) -> Result<IfaceAddress, SetupError> {
+        let first = bytes.u8()?;
+        if first & SHORT == 0 {
+            return IfaceAddress::unpack(first, bytes);
+        }
+        let rest = bytes.bytes(SHORT_LEN - 1)?.iter().rev();
+        let short = rest
+            .chain([&first])
+            .fold(0, |high, &byte| high << 8 | u128::from(byte))
+            >> 1;
+        bytes.finish()?;
+        let field = |from: u32, bits: u32| (short >> from) as u32 & ((1 << bits) - 1);
+        let link = (field(0, PID_BITS), field(PID_BITS, DESCRIPTOR_BITS));
+        let is_wanted = |name| name & SHORT_NAME == (short >> (PID_BITS + DESCRIPTOR_BITS)) as u64;
+        let segment = match self.uses_proc_link {
+            true => proc_link::open_segment(link, self.pid_namespace, is_wanted),
+            false => Err(Errno::ACCESS),
+        };
+        match segment {
+            Ok(segment) => {
+                let address = Identity::read(segment.as_fd())?.address;
+                address
+                    .is_possible()
+                    .then_some(address)
+                    .ok_or_else(|| Error::Protocol.into())
+            }
+            Err(error @ (Errno::MFILE | Errno::NFILE)) => {
+                Err(SetupError::os("connect over shm", error))
+            }
+            Err(_) => {
+                let message = "/proc does not lead to the peer's short shm address; the peer is gone, \
+                               or on another host, or in a container; use its full address";
+                Err(SetupError::new(Error::Unreachable, message))
+            }
+        }
     }
 
     /// The socket of the interface at `peer`, or why it is out of reach.
@@ -60,7 +118,7 @@ impl Locale {
         if differ(self.boot, peer.boot) {
             return unreachable("shm cannot reach a peer on another host; use a network transport");
         }
-        if peer.in_directory {
+        if peer.in_directory != 0 {
             let Some(file) = self.socket_file(peer) else {
                 return unreachable(
                     "the peer's shm socket is in a directory; set SHM_SOCKET_DIR to it here too",
@@ -95,70 +153,106 @@ pub(super) fn file_address(file: &Path) -> Result<SocketAddrUnix, SetupError> {
 }
 
 /// The transport's part of an interface address.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
 pub(crate) struct IfaceAddress {
     boot: u64,
     network_namespace: u64,
-    /// Its user, as the parent of its user namespace knows that. Version 1 does not say.
-    owner: Option<u32>,
-    /// Names the socket, so anybody on the host can see it.
+    /// Names the socket and the segment, so anybody on the host can see it. It has 63 bits.
     pub(crate) name: u64,
-    /// Proves that a caller was given the address.
+    /// Proves that a sender was given the address.
     pub(crate) secret: u64,
-    in_directory: bool,
+    /// Its user, as the parent of its user namespace knows that.
+    owner: u32,
+    /// Its process, or zero if peers are to call; and the descriptor of its segment there.
+    pub(crate) pid: u32,
+    pub(crate) segment: u32,
+    in_directory: u32,
 }
 
 impl IfaceAddress {
+    /// All but the segment's descriptor.
     pub(crate) fn generate(locale: &Locale) -> Result<Self, SetupError> {
         Ok(Self {
             boot: locale.boot,
             network_namespace: locale.network_namespace,
-            owner: Some(locale.users.own()),
-            name: random_secret()?,
+            name: random_secret()? >> 1,
             secret: random_secret()?,
-            in_directory: locale.socket_dir.is_some(),
+            owner: locale.users.own(),
+            pid: if locale.uses_proc_link {
+                std::process::id()
+            } else {
+                0
+            },
+            segment: 0,
+            in_directory: locale.socket_dir.is_some().into(),
         })
     }
 
     pub(crate) fn pack(&self, out: &mut Vec<u8>) {
-        out.extend(self.owner.iter().flat_map(|owner| owner.to_le_bytes()));
+        out.push(self.in_directory as u8 * IN_DIRECTORY);
+        out.extend(
+            [self.owner, self.pid, self.segment]
+                .iter()
+                .flat_map(|it| it.to_le_bytes()),
+        );
         let words = [self.boot, self.network_namespace, self.name, self.secret];
         out.extend(words.iter().flat_map(|word| word.to_le_bytes()));
-        out.push(self.in_directory.into());
     }
 
-    pub(crate) fn unpack(mut bytes: Reader<'_>) -> Result<Self, SetupError> {
+    /// A form that serves only the peers which can open the segment through `/proc`.
+    pub(crate) fn pack_short(&self, out: &mut Vec<u8>) {
+        if self.pid == 0 || self.segment >> DESCRIPTOR_BITS != 0 {
+            return self.pack(out);
+        }
+        let high = u128::from(self.name & SHORT_NAME) << DESCRIPTOR_BITS | u128::from(self.segment);
+        let short = (high << PID_BITS | u128::from(self.pid)) << 1 | u128::from(SHORT);
+        out.extend(&short.to_le_bytes()[..SHORT_LEN]);
+    }
+
+    fn unpack(flags: u8, mut bytes: Reader<'_>) -> Result<Self, SetupError> {
         let address = Self {
-            owner: (bytes.version() > 1).then(|| bytes.u32()).transpose()?,
+            owner: bytes.u32()?,
+            pid: bytes.u32()?,
+            segment: bytes.u32()?,
             boot: bytes.u64()?,
             network_namespace: bytes.u64()?,
             name: bytes.u64()?,
             secret: bytes.u64()?,
-            in_directory: match bytes.u8()? {
-                flag @ (0 | 1) => flag == 1,
-                _ => return Err(bytes.invalid("names an unknown kind of socket")),
-            },
+            in_directory: (flags / IN_DIRECTORY).into(),
         };
+        if !address.is_possible() {
+            return Err(bytes.invalid("names no possible socket"));
+        }
         bytes.finish().map(|()| address)
+    }
+
+    fn is_possible(&self) -> bool {
+        self.in_directory <= 1 && self.name >> 63 == 0
     }
 }
 
 #[test]
-fn version_two_keeps_its_bytes() {
+fn the_bytes_are_as_documented() {
     let address = IfaceAddress {
-        owner: Some(0x55),
+        owner: 0x55,
+        pid: 0x66,
+        segment: 4,
         boot: 0x11,
         network_namespace: 0x22,
         name: 0x33,
         secret: 0x44,
-        in_directory: true,
+        in_directory: 1,
     };
-    let mut bytes = Vec::new();
-    address.pack(&mut bytes);
+    let [mut full, mut short] = [const { Vec::new() }; 2];
+    address.pack(&mut full);
+    address.pack_short(&mut short);
+    let start = [0x55, 0x66, 4].map(u32::to_le_bytes);
     let words = [0x11, 0x22, 0x33, 0x44].map(u64::to_le_bytes);
     assert_eq!(
-        bytes,
-        [&[0x55, 0, 0, 0], words.as_flattened(), &[1]].concat()
+        full,
+        [&[2], start.as_flattened(), words.as_flattened()].concat()
     );
+    assert_eq!(short, [0xcd, 0, 0, 2, 0, 0x98, 1, 0, 0, 0]);
     assert_eq!(socket_name(address.name), "ucrux-shm-0000000000000033");
 }

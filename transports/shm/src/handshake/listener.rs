@@ -20,9 +20,10 @@ use ucrux_ucs::sys::{Interest, Poller};
 use ucrux_uct::{Counters, Error, SetupError};
 
 use super::{
-    Answer, Hello, IfaceAddress, Incoming, Locale, Socket, Token, address::file_address,
+    Answer, Hello, IfaceAddress, Incoming, Locale, Purpose, Socket, address::file_address,
     socket::FLAGS,
 };
+use crate::token::Token;
 
 /// A real caller says hello right after connecting, so few are ever silent, and not for long.
 const MAX_STRANGERS: usize = 64;
@@ -55,6 +56,8 @@ pub(crate) struct Listener {
     /// Given up at the open-file limit, to take a call and say why it is refused.
     spare: Option<OwnedFd>,
     paused_until: Option<Instant>,
+    /// The names of the interfaces that have called to hang up.
+    pub(crate) hang_ups: Vec<u64>,
     strangers_dropped: u64,
     callers_refused: u64,
 }
@@ -88,6 +91,7 @@ impl Listener {
             next_serial: 0,
             spare: Some(spare),
             paused_until: None,
+            hang_ups: Vec::new(),
             strangers_dropped: 0,
             callers_refused: 0,
         };
@@ -162,6 +166,15 @@ impl Listener {
             }
         };
         let hello = Hello::decode(packet.bytes(), self.secret);
+        if let Ok(Hello {
+            sender,
+            purpose: Purpose::HangUp,
+            ..
+        }) = hello
+        {
+            self.hang_ups.push(sender);
+            return None;
+        }
         let refused = match hello.and_then(|hello| Ok((hello, packet.take_file()?))) {
             Ok((hello, ring)) => admit(Caller {
                 socket,
@@ -229,6 +242,13 @@ impl Listener {
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let stranger = self.strangers.front().map(|stranger| stranger.deadline);
         stranger.into_iter().chain(self.paused_until).min()
+    }
+
+    /// Runs `action` with one more descriptor to spare, also at the open-file limit.
+    pub(crate) fn with_spare(&mut self, action: impl FnOnce()) {
+        self.spare = None;
+        action();
+        self.spare = spare_descriptor().ok();
     }
 
     /// Refuses new calls. Those that wait already can still be accepted.

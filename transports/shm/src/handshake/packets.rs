@@ -6,11 +6,10 @@
 use ucrux_uct::{Error, SetupError};
 use zerocopy::{FromBytes, IntoBytes, little_endian::U64, transmute};
 
-use crate::ring::Geometry;
+use crate::{memory::Owner, ring::Geometry};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"ucruxshm");
-/// Covers the handshake and the layout of rings, bells and labels.
-const VERSION: u64 = 2;
+const VERSION: u64 = super::VERSION as u64;
 
 const WELCOME: u64 = 0;
 const WRONG_SECRET: u64 = 1;
@@ -28,7 +27,7 @@ struct Framed<T> {
     body: T,
 }
 
-#[derive(Default, FromBytes, IntoBytes)]
+#[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 struct HelloBody {
     secret: U64,
@@ -36,17 +35,16 @@ struct HelloBody {
     capacity: U64,
     max_message: U64,
     obeys_barrier: U64,
-    unused: U64,
+    hangs_up: U64,
 }
 
 #[derive(Default, FromBytes, IntoBytes)]
 #[repr(C)]
 struct AnswerBody {
     code: U64,
-    bell_group: U64,
-    arena_stamp: U64,
-    loan_table: U64,
-    unused: [U64; 2],
+    ring: U64,
+    owner: U64,
+    unused: [U64; 3],
 }
 
 fn framed<T>(body: T) -> Framed<T> {
@@ -76,7 +74,16 @@ fn malformed() -> SetupError {
     SetupError::new(Error::Protocol, "the shm handshake is malformed")
 }
 
-/// The caller's message, which carries its ring's file.
+/// What a caller wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// To send. The hello carries the file of a ring, in which it may have begun.
+    Connect,
+    /// To fail the listener's endpoints to it.
+    HangUp,
+}
+
+/// The caller's message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
     pub(crate) secret: u64,
@@ -84,6 +91,7 @@ pub(crate) struct Hello {
     pub(crate) sender: u64,
     pub(crate) geometry: Geometry,
     pub(crate) obeys_barrier: bool,
+    pub(crate) purpose: Purpose,
 }
 
 impl Hello {
@@ -94,7 +102,7 @@ impl Hello {
             capacity: self.geometry.capacity().into(),
             max_message: (self.geometry.max_message() as u64).into(),
             obeys_barrier: u64::from(self.obeys_barrier).into(),
-            ..HelloBody::default()
+            hangs_up: u64::from(self.purpose == Purpose::HangUp).into(),
         }))
     }
 
@@ -114,17 +122,22 @@ impl Hello {
             sender: hello.sender.get(),
             geometry: geometry.ok_or_else(malformed)?,
             obeys_barrier: hello.obeys_barrier != 0,
+            purpose: if hello.hangs_up == 0 {
+                Purpose::Connect
+            } else {
+                Purpose::HangUp
+            },
         })
     }
 }
 
-/// An acceptance, which carries the files of the listener's bell and regions.
+/// An acceptance, which carries the files of the listener's segment, pipe and regions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Welcome {
-    pub(crate) bell_group: u8,
-    pub(crate) arena_stamp: u64,
-    /// The address of the listener's table of loans, or zero if it has none.
-    pub(crate) loan_table: u64,
+    /// The key of the ring that the caller brought.
+    pub(crate) ring: usize,
+    /// What it signs its claims in the segment with.
+    pub(crate) owner: Owner,
 }
 
 /// The listener's message.
@@ -134,9 +147,8 @@ impl Answer {
     pub(crate) fn welcome(welcome: Welcome) -> Packet {
         transmute!(framed(AnswerBody {
             code: WELCOME.into(),
-            bell_group: u64::from(welcome.bell_group).into(),
-            arena_stamp: welcome.arena_stamp.into(),
-            loan_table: welcome.loan_table.into(),
+            ring: (welcome.ring as u64).into(),
+            owner: welcome.owner.0.into(),
             ..AnswerBody::default()
         }))
     }
@@ -158,11 +170,10 @@ impl Answer {
     pub(crate) fn decode(packet: &[u8]) -> Result<Welcome, SetupError> {
         let answer: AnswerBody = decode(packet)?;
         let (kind, reason) = match answer.code.get() {
-            WELCOME => {
+            WELCOME if answer.owner != 0 => {
                 return Ok(Welcome {
-                    bell_group: answer.bell_group.get() as u8,
-                    arena_stamp: answer.arena_stamp.get(),
-                    loan_table: answer.loan_table.get(),
+                    ring: answer.ring.get() as usize,
+                    owner: Owner(answer.owner.get()),
                 });
             }
             WRONG_SECRET => (Error::InvalidAddress, "its address has another secret"),
@@ -190,12 +201,13 @@ mod tests {
             sender: 0x2222,
             geometry: Geometry::new(4096, 64).unwrap(),
             obeys_barrier: true,
+            purpose: Purpose::Connect,
         }
     }
 
     #[test]
     fn the_bytes_are_as_documented() {
-        let words: [u64; 7] = [2, 0x1111, 0x2222, 4096, 64, 1, 0];
+        let words: [u64; 7] = [3, 0x1111, 0x2222, 4096, 64, 1, 0];
         let golden = [b"ucruxshm", words.map(u64::to_le_bytes).as_flattened()].concat();
         assert_eq!(hello().encode()[..], golden);
         assert_eq!(Hello::decode(&golden, 0x1111), Ok(hello()));
@@ -203,11 +215,10 @@ mod tests {
         let answer =
             |words: [u64; 7]| [b"ucruxshm", words.map(u64::to_le_bytes).as_flattened()].concat();
         let welcome = Welcome {
-            bell_group: 5,
-            arena_stamp: 0x3333,
-            loan_table: 0x4444,
+            ring: 5,
+            owner: Owner(0x3333),
         };
-        let golden = answer([2, 0, 5, 0x3333, 0x4444, 0, 0]);
+        let golden = answer([3, 0, 5, 0x3333, 0, 0, 0]);
         assert_eq!(Answer::welcome(welcome)[..], golden);
         assert_eq!(Answer::decode(&golden), Ok(welcome));
         let causes = [
@@ -217,7 +228,7 @@ mod tests {
             Error::Protocol,
         ];
         for (code, cause) in (1..).zip(causes) {
-            let golden = answer([2, code, 0, 0, 0, 0, 0]);
+            let golden = answer([3, code, 0, 0, 0, 0, 0]);
             assert_eq!(Answer::refusal(cause)[..], golden);
             assert_eq!(Answer::decode(&golden).unwrap_err().kind(), cause);
         }
@@ -232,7 +243,7 @@ mod tests {
         assert!(
             error
                 .to_string()
-                .contains("version 7, and this side version 2")
+                .contains("version 7, and this side version 3")
         );
     }
 

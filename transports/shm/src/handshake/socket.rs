@@ -3,7 +3,7 @@
 use std::{
     io::{IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::Once,
 };
 
@@ -20,10 +20,8 @@ use ucrux_uct::{Error, SetupError};
 use super::packets::Packet;
 
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const MAX_FILES: usize = 2;
+const MAX_FILES: usize = 3;
 const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
-/// Wake-ups read per call, so that a peer cannot hold the reader by sending them without end.
-const MAX_WAKE_UPS: usize = 64;
 
 /// What a read found.
 pub(crate) enum Incoming {
@@ -138,9 +136,25 @@ impl Socket {
         })
     }
 
-    /// Makes the other end readable. If that fails, it is readable already, or gone.
-    pub(crate) fn wake_peer(&self) {
-        let _ = net::send(self, &[0], SendFlags::NOSIGNAL);
+    /// The process that made the other end listen, which is zero if it is in another pid namespace,
+    /// and its user.
+    #[allow(unsafe_code)]
+    pub(crate) fn listener(&self) -> std::io::Result<(u32, u32)> {
+        let mut peer = libc::ucred {
+            pid: 0,
+            uid: 0,
+            gid: 0,
+        };
+        let (fd, mut len) = (
+            self.as_fd().as_raw_fd(),
+            size_of_val(&peer) as libc::socklen_t,
+        );
+        let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+        // SAFETY: this option's value is a `ucred`, and the kernel writes at most `len` bytes.
+        match unsafe { libc::getsockopt(fd, level, option, (&raw mut peer).cast(), &mut len) } {
+            0 => Ok((peer.pid as u32, peer.uid)),
+            _ => Err(std::io::Error::last_os_error()),
+        }
     }
 
     /// Closing alone would tell the peer nothing while a child that was made without `fork` holds a copy.
@@ -148,16 +162,12 @@ impl Socket {
         let _ = net::shutdown(self, Shutdown::Both);
     }
 
-    /// Reads the wake-ups, and tells whether the peer is still there.
-    pub(crate) fn take_wake_ups(&self) -> bool {
-        for _ in 0..MAX_WAKE_UPS {
-            match net::recv(self, &mut [0], RecvFlags::empty()) {
-                Ok((1, _)) => {}
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                _ => return false,
-            }
-        }
-        true
+    /// Whether the peer is still there. It has nothing more to say, so a packet counts as an end.
+    pub(crate) fn is_open(&self) -> bool {
+        matches!(
+            net::recv(self, &mut [0], RecvFlags::empty()),
+            Err(Errno::AGAIN | Errno::INTR)
+        )
     }
 }
 

@@ -1,381 +1,289 @@
-//! The receiving ends of an interface: a ring for each endpoint that sends to it.
+//! The receiving end of an interface: its FIFO, and the rings of its busy senders.
+//!
+//! A sender's messages stay in order as it moves between the two. A ring is read only from the cell
+//! that announces it, and no cell is read while a ring that was left still holds messages.
 #![allow(unsafe_code)]
 
-mod admission;
-mod quiet;
+mod ring;
+mod rings;
+mod welcomes;
 
 use std::{
-    cell::Cell,
-    collections::BTreeSet,
-    os::fd::OwnedFd,
-    ptr::{self, NonNull},
+    os::fd::{AsFd, OwnedFd},
     rc::Rc,
-    sync::atomic::{AtomicU64, Ordering::Acquire},
+    sync::{Arc, atomic::Ordering::Acquire},
 };
 
-use ahash::AHashMap;
-use slab::Slab;
-use ucrux_ucs::sys::Poller;
+use rings::Rings;
+use ucrux_ucs::sys::{Interest, Poller};
 use ucrux_uct::{
     Counters, SetupError,
-    transport::{Arrival, EndpointId, Host, Inbox, Watched},
+    transport::{Host, Inbox},
 };
+use welcomes::Welcomes;
 
-use self::admission::Unwelcomed;
-pub(crate) use self::quiet::Sleep;
 use crate::{
-    barrier::HeavyBarrier,
     domain::Domain,
-    handshake::Socket,
-    memory::{BellMemory, RingMemory},
-    ring::{Bell, Consumer, Run, record},
+    fifo::{self, Cells, Content},
+    handshake::{Admission, Caller, IfaceAddress, Socket},
+    memory::{Arena, FileRef, Identity, Layout, Owner, RingNotice, Segment},
+    pipe::Pipe,
+    ring::Consumer,
+    token::Token,
 };
 
-const BELL_GROUPS: usize = Bell::<AtomicU64>::GROUPS;
-/// A ring that carries this many messages between two sleeps is worth polling, and so worth the
-/// heavy barrier that ends polling.
-const BUSY_STREAK: usize = 16;
-/// The most messages taken from a ring that was just caught up with. Looking further would take
-/// cache lines that the sender is about to write.
-const FIRST_SHARE: u16 = 32;
+/// The most cells per poll. The rest of the inbox is for the rings.
+const FIFO_SHARE: usize = Inbox::CAPACITY / 2;
 
-struct InboundRing {
-    consumer: Consumer<RingMemory>,
-    polled: bool,
-    /// Whether it is in the list of rings to visit.
-    listed: bool,
-    /// Whether it is polled, and the last visit found nothing.
-    was_empty: bool,
-    /// The most messages for the next visit. It doubles while the ring has a backlog.
-    share: u16,
-    /// Whether it may be polled: both sides must take part in heavy barriers.
-    pollable: bool,
-    /// The sender is gone, so the ring goes once it is empty.
-    ending: bool,
-    /// Messages since it became signalled, and the sleep that they follow.
-    streak: (usize, u64),
-    /// The ring's position at the last sweep.
-    swept_at: u64,
-    sender: u64,
-    /// An endpoint that leads back to the sender.
-    reply_to: Option<EndpointId>,
-    socket: Socket,
-}
-
-impl InboundRing {
-    #[inline(always)]
-    fn lend(&self, run: Run, inbox: &mut Inbox) {
-        let first = self
-            .consumer
-            .medium()
-            .payload(run.position, run.offset, run.len);
-        // SAFETY: the length was checked, and each record starts inside the ring. The sender leaves
-        // them alone until they are released, in the next poll or a tick; a ring is dropped only by
-        // a poll that takes nothing from it.
-        unsafe { inbox.push_run(run.id, first, run.stride, run.count) };
-    }
-
-    /// The [`Take`](ucrux_uct::transport::Take) of a watch on the ring at `context`.
-    unsafe fn take(context: *mut (), next: &Cell<*const AtomicU64>) -> Option<Arrival> {
-        // SAFETY: the driver has not been called since it lent the ring and its next header. The
-        // consumer checks that the record, and the header after it, lie in the ring.
-        unsafe {
-            let (ring, place) = (&mut *context.cast::<Self>(), next.get());
-            let header = (*place).load(Acquire);
-            ring.was_empty = false;
-            let Some(footprint) = ring.consumer.take_adjacent(header) else {
-                return ring.take_any(next);
-            };
-            next.set(place.byte_add(footprint));
-            Some(Arrival {
-                start: NonNull::new_unchecked(place.byte_add(record::HEADER).cast_mut().cast()),
-                len_and_id: header as usize,
-            })
-        }
-    }
-
-    #[inline(never)]
-    fn take_any(&mut self, next: &Cell<*const AtomicU64>) -> Option<Arrival> {
-        let run = self.consumer.take_before_credit()?;
-        next.set(self.consumer.next_header());
-        let payload = (self.consumer.medium()).payload(run.position, run.offset, run.len);
-        Some(Arrival {
-            // SAFETY: it lies in the mapping.
-            start: unsafe { NonNull::new_unchecked(payload.cast()) },
-            len_and_id: run.len << u8::BITS | usize::from(run.id.get()),
-        })
-    }
-
-    #[cold]
-    fn count_toward_polling(&mut self, messages: u16, sleeps: u64) {
-        let earlier = if self.streak.1 == sleeps {
-            self.streak.0
-        } else {
-            0
-        };
-        self.streak = (earlier + usize::from(messages), sleeps);
-        if self.streak.0 >= BUSY_STREAK {
-            self.consumer.waive_signals();
-            self.polled = true;
-        }
-    }
-
-    fn release(&mut self) {
-        if self.consumer.release() {
-            self.socket.wake_peer();
-        }
-    }
-}
-
-fn rings_from(by_sender: &BTreeSet<(u64, usize)>, sender: u64) -> impl Iterator<Item = usize> {
-    let entries = by_sender.range((sender, 0)..=(sender, usize::MAX));
-    entries.map(|&(_, key)| key)
+/// How a receiver may sleep.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Sleep {
+    No,
+    /// A welcome must be tried again; or the heavy barrier failed, so a message in the making may
+    /// wake nobody.
+    Briefly,
+    /// Senders wait for cells, which dead ones may hold.
+    UntilReclaim,
+    Soundly,
 }
 
 pub(crate) struct Inbound {
-    bell: BellMemory,
-    /// Polled rings, and signalled ones until they are found empty. The first has the next turn.
-    to_visit: Vec<usize>,
-    rings: Slab<InboundRing>,
-    /// Each ring's sender and key.
-    by_sender: BTreeSet<(u64, usize)>,
-    max_poll: u16,
-    credit_is_due: bool,
-    /// Whether a poll has found anything since the last sweep.
-    needs_sweep: bool,
-    sleeps: u64,
-    barrier: Option<HeavyBarrier>,
-    bell_file: OwnedFd,
-    /// What callers are welcomed with.
-    loan_table: u64,
-    poller: Rc<Poller>,
-    host: Host,
-    /// The newest endpoint to each peer, by the peer's name.
-    ways_back: AHashMap<u64, EndpointId>,
-    /// They wait until the kernel lets this user pass more files.
-    unwelcomed: Vec<Unwelcomed>,
-    barriers_issued: u64,
-    corrupt_rings: u64,
+    pub(crate) rings: Rings,
+    pub(crate) segment: Segment,
+    fifo: fifo::Reader,
+    welcomes: Welcomes,
+    file: OwnedFd,
+    pub(crate) pipe: Rc<Pipe>,
+    arena: Arc<Arena>,
+    cells_corrupt: u64,
+    cells_reclaimed: u64,
 }
 
 impl Inbound {
-    pub(crate) fn new(
+    /// Makes an interface's segment and pipe, and gives its address.
+    pub(crate) fn open(
         domain: &Domain,
-        loan_table: u64,
-        poller: Rc<Poller>,
-        host: Host,
-    ) -> Result<Self, SetupError> {
-        let (bell, bell_file) = BellMemory::create()?;
-        Ok(Self {
-            bell,
-            to_visit: Vec::new(),
-            rings: Slab::new(),
-            by_sender: BTreeSet::new(),
-            max_poll: domain.max_poll,
-            credit_is_due: false,
-            needs_sweep: false,
-            sleeps: 0,
-            barrier: domain.barrier,
-            bell_file,
-            loan_table,
-            poller,
-            host,
-            ways_back: AHashMap::new(),
-            unwelcomed: Vec::new(),
-            barriers_issued: 0,
-            corrupt_rings: 0,
-        })
-    }
-
-    /// Notes the endpoint on which messages from the interface named `peer` are likely answered.
-    pub(crate) fn learn_way_back(&mut self, peer: u64, endpoint: EndpointId) {
-        self.ways_back.insert(peer, endpoint);
-        for key in rings_from(&self.by_sender, peer) {
-            self.rings[key].reply_to = Some(endpoint);
-        }
-    }
-
-    /// Rings may keep the stale id, since it is only ever a hint.
-    pub(crate) fn forget_way_back(&mut self, peer: u64) {
-        self.ways_back.remove(&peer);
-    }
-
-    fn enlist(&mut self, key: usize) {
-        if !std::mem::replace(&mut self.rings[key].listed, true) {
-            self.to_visit.push(key);
-        }
-    }
-
-    /// Handles a wake-up or a hang-up on a ring's socket.
-    pub(crate) fn socket_ready(&mut self, key: usize) {
-        let Some(ring) = self.rings.get_mut(key) else {
-            return;
+        poller: &Rc<Poller>,
+    ) -> Result<(Self, IfaceAddress), SetupError> {
+        let pipe = Rc::new(Pipe::new()?);
+        let watched = poller.add(pipe.read_end(), Token::Pipe.to_bits(), Interest::Read);
+        watched.map_err(|error| SetupError::os("watch a pipe", error))?;
+        let refer =
+            |file| FileRef::to(file).map_err(|error| SetupError::os("identify a file", error));
+        let mut identity = Identity {
+            address: IfaceAddress::generate(&domain.locale)?,
+            pid_namespace: domain.locale.pid_namespace,
+            ring_capacity: domain.geometry.capacity(),
+            max_message: domain.geometry.max_message() as u64,
+            rings: domain.max_rings as u64,
+            pipe: refer(pipe.write_end())?,
+            arena: refer(domain.arena.file())?,
+            arena_stamp: domain.arena.stamp(),
+            loan_table: domain.loans.as_ref().map_or(0, |table| table.address()),
         };
-        if !ring.socket.take_wake_ups() {
-            self.poller.remove(&ring.socket);
-            (ring.ending, ring.polled, ring.pollable) = (true, false, false);
-        }
-        self.enlist(key);
-    }
-
-    /// Fails the endpoints of the interface named `sender`. What they have sent is still delivered.
-    pub(crate) fn hang_up_on(&self, sender: u64) {
-        rings_from(&self.by_sender, sender).for_each(|key| self.rings[key].socket.hang_up());
-    }
-
-    /// After a poll, has the core watch the bell and the only polled ring. With more to visit, or with
-    /// credit to return, the next progress call polls.
-    pub(crate) fn watch(&mut self) {
-        static NO_RING: AtomicU64 = AtomicU64::new(0);
-        let mut watched = Watched {
-            next: &NO_RING,
-            other: self.bell.rung(),
-            take: |_, _| None,
-            context: ptr::null_mut(),
+        let (segment, file) = Segment::create(&mut identity)?;
+        let inbound = Self {
+            rings: Rings::new(domain, segment.clone(), Rc::clone(&pipe), Rc::clone(poller)),
+            segment,
+            fifo: fifo::Reader::new(Layout::CELLS),
+            welcomes: Welcomes::new(domain.patience, Rc::clone(poller)),
+            file,
+            pipe,
+            arena: Arc::clone(&domain.arena),
+            cells_corrupt: 0,
+            cells_reclaimed: 0,
         };
-        let reply_to = match self.to_visit[..] {
-            _ if self.credit_is_due => return,
-            [] => None,
-            [key] if self.rings[key].polled => {
-                let ring = &mut self.rings[key];
-                let reply_to = ring.reply_to;
-                (watched.next, watched.take) = (ring.consumer.next_header(), InboundRing::take);
-                watched.context = ptr::from_mut(ring).cast();
-                reply_to
-            }
-            _ => return,
-        };
-        // SAFETY: only a call to the driver moves or drops a ring or the bell, and for the message
-        // see `InboundRing::lend`.
-        unsafe { self.host.watch(watched, reply_to) };
+        Ok((inbound, identity.address))
     }
 
-    /// Lends arrived messages to `inbox`, a fair share from each ring.
+    pub(crate) fn admit(&mut self, caller: Caller) -> Admission {
+        let files = [self.file.as_fd(), self.pipe.write_end(), self.arena.file()];
+        self.welcomes.admit(caller, files, &mut self.rings)
+    }
+
+    /// Tries again to welcome the callers that wait, and gives `refuse` those that cannot be.
+    pub(crate) fn retry_welcomes(&mut self, refuse: impl FnMut(Socket, &SetupError)) {
+        let files = [self.file.as_fd(), self.pipe.write_end(), self.arena.file()];
+        self.welcomes.retry(files, &mut self.rings, refuse);
+    }
+
+    /// Lends arrived messages to `inbox`, and tells whether the FIFO needs another poll.
     #[inline]
-    pub(crate) fn poll(&mut self, inbox: &mut Inbox) {
-        if self.credit_is_due {
-            self.return_credit();
-        }
-        if self.bell.is_rung() {
-            self.answer_bell();
-        }
-        let mut turn = 0;
-        while let Some(&key) = self.to_visit.get(turn) {
-            match self.visit(key, inbox) {
-                false => self.retire(turn),
-                true if inbox.room() == 0 => return self.to_visit.rotate_left(turn + 1),
-                true => turn += 1,
-            }
-        }
+    pub(crate) fn poll(&mut self, inbox: &mut Inbox) -> bool {
+        self.rings.return_credit();
+        let is_fifo_busy =
+            (self.fifo.is_busy() || self.segment.bell().is_rung()) && self.poll_fifo(inbox);
+        self.rings.poll(inbox);
+        is_fifo_busy
     }
 
-    /// Takes a ring's share of messages, and tells whether to visit it again.
-    #[inline(always)]
-    fn visit(&mut self, key: usize, inbox: &mut Inbox) -> bool {
-        let ring = &mut self.rings[key];
-        // A message that ends a silence is usually alone. Looking for another would fetch a cache
-        // line from the sender, and delay the reply by that much.
-        let most = if ring.was_empty {
-            1
-        } else {
-            ring.share.min(self.max_poll)
-        };
-        let mut taken = 0;
-        while let Some(run) = ring.consumer.take(most - taken) {
-            ring.lend(run, inbox);
-            taken += run.count;
-            if taken == most || inbox.room() == 0 || ring.consumer.credit_is_due() {
-                break;
-            }
-        }
-        ring.was_empty = taken == 0 && ring.polled;
-        ring.share = match taken == most || ring.consumer.credit_is_due() {
-            true => most.saturating_mul(2).max(FIRST_SHARE),
-            false => FIRST_SHARE,
-        };
-        if taken == 0 {
-            return ring.polled && !ring.consumer.is_corrupt();
-        }
-        self.credit_is_due |= ring.consumer.credit_is_due();
-        self.needs_sweep = true;
-        if !ring.polled && ring.pollable {
-            ring.count_toward_polling(taken, self.sleeps);
-        }
-        true
-    }
-
-    #[cold]
-    fn answer_bell(&mut self) {
-        for group in self.bell.answer() {
-            for key in (group..self.rings.capacity()).step_by(BELL_GROUPS) {
-                if self
-                    .rings
-                    .get(key)
-                    .is_some_and(|ring| ring.consumer.has_record())
-                {
-                    self.enlist(key);
-                }
-            }
-        }
-    }
-
-    /// Stops visiting a ring that gave nothing, and drops it if nothing more can come.
-    #[cold]
-    fn retire(&mut self, turn: usize) {
-        let key = self.to_visit[turn];
-        let ring = &mut self.rings[key];
-        let corrupt = ring.consumer.is_corrupt();
-        self.to_visit.remove(turn);
-        ring.listed = false;
-        if corrupt {
-            self.corrupt_rings += 1;
-            tracing::warn!("dropped an shm connection whose message is longer than it promised");
-        }
-        if corrupt || ring.ending {
-            self.by_sender.remove(&(ring.sender, key));
-            self.poller.remove(self.rings.remove(key).socket);
-        }
-    }
-
-    /// Returns credit for what the last poll lent. A sender that needs it has left more to poll for.
     #[inline(never)]
-    fn return_credit(&mut self) {
-        self.credit_is_due = false;
-        for &key in &self.to_visit {
-            let ring = &mut self.rings[key];
-            if ring.consumer.credit_is_due() {
-                ring.release();
+    fn poll_fifo(&mut self, inbox: &mut Inbox) -> bool {
+        match self.fifo.has_lent() {
+            true => self.free_cells(),
+            false => self.answer_bell(),
+        }
+        let mut is_held_back = self.fifo.has_backlog() && self.rings.are_behind();
+        for _ in 0..FIFO_SHARE {
+            let Some((cell, content)) = (!is_held_back).then(|| self.fifo.pop()).flatten() else {
+                break;
+            };
+            match content {
+                Content::Message(id, len) => match self.segment.payload(cell, len) {
+                    // SAFETY: the bytes lie in the cell, which no sender may claim until the next poll,
+                    // tick or arming frees it.
+                    Some(bytes) => unsafe { inbox.push(id, bytes) },
+                    None => self.count_corrupt(),
+                },
+                Content::Ring(key) => {
+                    self.open_ring(key, self.segment.read_notice(cell));
+                    is_held_back = self.rings.are_behind();
+                }
+                Content::Nothing => {}
             }
+        }
+        self.fifo.is_busy()
+    }
+
+    #[cold]
+    fn open_ring(&mut self, key: usize, notice: RingNotice) {
+        if key >= self.segment.layout.rings || self.rings.is_open(key) {
+            return self.count_corrupt();
+        }
+        let sender = (notice.sender, notice.obeys_barrier != 0);
+        (self.rings).open(key, Consumer::new(self.segment.ring(key)), sender, None);
+    }
+
+    #[cold]
+    fn count_corrupt(&mut self) {
+        self.cells_corrupt += 1;
+        if self.cells_corrupt.is_power_of_two() {
+            tracing::warn!(
+                count = self.cells_corrupt,
+                "dropped a damaged cell of the shm FIFO"
+            );
         }
     }
 
-    /// Tells whether messages from the interface named `sender` have yet to be delivered, and sees
-    /// that they will be: a sender may have died before it rang the bell.
-    pub(crate) fn has_undelivered_from(&mut self, sender: u64) -> bool {
-        let has_message = |&key: &usize| self.rings[key].consumer.has_record();
-        let Some(key) = rings_from(&self.by_sender, sender).find(has_message) else {
-            return false;
-        };
-        self.enlist(key);
-        true
+    fn answer_bell(&mut self) {
+        if !self.segment.bell().is_rung() {
+            return;
+        }
+        let news = self.segment.bell().answer();
+        news.groups().for_each(|group| self.rings.look_at(group));
+        if !self.fifo.take(&self.segment, news) {
+            self.count_corrupt();
+        }
+    }
+
+    /// No handler may be running.
+    fn free_cells(&mut self) {
+        self.fifo.free_lent(&self.segment);
+        self.answer_bell();
+        if self.fifo.must_announce_room() {
+            self.pipe.announce_room();
+        }
+    }
+
+    /// After a poll, has the core watch for the next message if it can.
+    #[inline]
+    pub(crate) fn watch(&mut self, host: &Host) {
+        if let Some((watched, reply_to)) = self.rings.watched() {
+            // SAFETY: only a call to the driver moves or drops a ring or the segment, and for the
+            // message see `InboundRing::lend`.
+            unsafe { host.watch(watched, reply_to) };
+        }
+    }
+
+    /// How many cells senders have published so far.
+    pub(crate) fn cells_published(&mut self) -> u64 {
+        self.answer_bell();
+        self.fifo.taken()
+    }
+
+    /// Whether handlers have yet to see a message from the interface named `sender`, which was gone
+    /// when so many cells were `published`.
+    pub(crate) fn has_undelivered_from(&mut self, sender: u64, published: u64) -> bool {
+        self.fifo.popped() < published || self.rings.have_messages_from(sender)
+    }
+
+    /// Whether messages are on their way to handlers, or have just got there.
+    pub(crate) fn is_delivering(&mut self) -> bool {
+        self.answer_bell();
+        self.fifo.is_busy() || self.rings.have_work()
+    }
+
+    pub(crate) fn stop_polling_silent_rings(&mut self) {
+        self.rings.sweep();
+    }
+
+    /// Takes back the cells and rings that dead senders hold. No handler may be running.
+    pub(crate) fn reclaim(&mut self) {
+        let is_gone = |owner| owner != 0 && Owner(owner).is_gone(self.file.as_fd());
+        let claimed = self.fifo.claimed(&self.segment);
+        let cells: Vec<_> = claimed.filter(|&(_, owner)| is_gone(owner)).collect();
+        let owners = self.segment.ring_owners().iter().enumerate();
+        let rings: Vec<_> = owners
+            .filter(|(_, it)| is_gone(it.load(Acquire)))
+            .map(|it| it.0)
+            .collect();
+        // Whatever they published before they died is to be delivered.
+        self.answer_bell();
+        for (cell, _) in cells {
+            self.cells_reclaimed += u64::from(self.fifo.reclaim(cell));
+        }
+        for key in rings {
+            if self.rings.is_open(key) {
+                self.rings.end(key);
+            } else if !self.fifo.has_backlog() {
+                // SAFETY: it is not open, so nothing of it is lent.
+                unsafe { self.segment.free_ring(key) };
+            }
+        }
+        self.free_cells();
+    }
+
+    /// Makes every sender wake this side, and tells whether it is safe to sleep. No handler may be
+    /// running.
+    pub(crate) fn arm(&mut self) -> Sleep {
+        self.rings.return_credit();
+        if self.fifo.has_lent() {
+            self.free_cells();
+        }
+        if self.fifo.has_backlog() || self.rings.have_work() {
+            return Sleep::No;
+        }
+        let settled = self.rings.stop_polling(|_, _| true);
+        self.rings.sleeps += 1;
+        if !self.segment.bell().fall_asleep(self.rings.sleeps) || self.rings.have_work() {
+            Sleep::No
+        } else if !settled || self.welcomes.are_waiting() {
+            Sleep::Briefly
+        } else if self.fifo.owes_room() {
+            Sleep::UntilReclaim
+        } else {
+            Sleep::Soundly
+        }
+    }
+
+    pub(crate) fn wake_up(&self) {
+        self.segment.bell().wake_up();
     }
 
     pub(crate) fn counters(&self, counters: &mut Counters) {
-        let polled = self.rings.iter().filter(|(_, ring)| ring.polled).count();
-        counters.push("rings", self.rings.len() as u64);
-        counters.push("rings_polled", polled as u64);
-        counters.push("rings_corrupt", self.corrupt_rings);
-        counters.push("heavy_barriers", self.barriers_issued);
+        self.rings.counters(counters);
+        counters.push("cells_received", self.fifo.popped());
+        counters.push(
+            "cells_claimed",
+            self.fifo.claimed(&self.segment).count() as u64,
+        );
+        counters.push("cells_corrupt", self.cells_corrupt);
+        counters.push("cells_reclaimed", self.cells_reclaimed);
     }
 }
 
 impl Drop for Inbound {
     fn drop(&mut self) {
-        self.rings
-            .iter()
-            .for_each(|(_, ring)| ring.consumer.close());
-        self.unwelcomed
-            .iter()
-            .for_each(|caller| caller.ring.close());
+        self.segment.close();
     }
 }

@@ -1,52 +1,39 @@
-//! The target's side of remote memory access.
+//! The target's side of access to mapped regions.
 //!
-//! All regions of a domain lie in one sparse file, which peers receive when they connect. So a new
-//! region needs no handshake, and its owner need not be polling. A region is a page with its
-//! [`Label`] and then its bytes. Offsets are never reused, so a stale key finds only zeroes.
+//! All regions of a domain lie in one sparse file, which peers can open. So a new region needs no
+//! handshake, and its owner need not be polling. A region is a page with its [`Label`] and then its
+//! bytes, unless those are in a file of the user's. Offsets are never reused, so a stale key finds
+//! only zeroes.
 #![allow(unsafe_code)]
 
 use std::{
+    num::NonZeroUsize,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::NonNull,
     sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
     },
 };
 
-use rustix::fs::{FallocateFlags, fallocate};
-use ucrux_ucs::sys::{Mapping, Origin, page_size, random_secret};
+use rustix::{
+    fs::{FallocateFlags, fallocate},
+    io::Errno,
+};
+use ucrux_ucs::{
+    lock,
+    sys::{Mapping, Origin, page_size, random_secret},
+};
 use ucrux_uct::{
     Access, Error, Memory, Result, SetupError,
     transport::{Allocation, Registration},
 };
 
-use super::file;
-
-/// The owner's own statement of what a key opens.
-#[repr(C)]
-pub(super) struct Label {
-    /// The key's secret; zero once revoked.
-    pub(super) secret: AtomicU64,
-    /// The arena's stamp. It is in no key, so a region's contents cannot pose as a label.
-    pub(super) stamp: AtomicU64,
-    pub(super) len: AtomicU64,
-    pub(super) access: AtomicU64,
-}
-
-impl Label {
-    #[inline]
-    pub(super) fn of(region: &Mapping) -> &Self {
-        // SAFETY: a mapping is page-aligned and at least a page long, and any bits are valid.
-        unsafe { region.start().cast().as_ref() }
-    }
-}
-
-/// The bytes that a region of `len` takes, with its label.
-pub(super) fn extent(len: usize) -> Option<usize> {
-    let pages = len.checked_next_multiple_of(page_size())?;
-    pages.checked_add(page_size())
-}
+use super::{
+    FileRef, file,
+    label::{Label, LabelPage},
+};
+use crate::{key::Key, wait_for_peers};
 
 pub(crate) struct Arena {
     file: OwnedFd,
@@ -58,7 +45,7 @@ pub(crate) struct Arena {
 impl Arena {
     pub(crate) fn create() -> Result<Arc<Self>, SetupError> {
         Ok(Arc::new(Self {
-            file: file::create(c"ucrux-regions", 0)?,
+            file: file::create("ucrux-regions", 0)?,
             stamp: random_secret()?,
             end: Mutex::new(0),
             origin: Origin::current(),
@@ -73,52 +60,92 @@ impl Arena {
         self.stamp
     }
 
+    /// Allocates a region, at `address` if there is one.
     pub(crate) fn allocate(
         self: &Arc<Self>,
+        address: Option<NonZeroUsize>,
         len: usize,
         access: Access,
     ) -> Result<(Memory, Box<dyn Registration>), SetupError> {
+        let entry = self.add(len, access, Default::default())?;
+        let place = |address| {
+            let offset = entry.offset + page_size() as u64;
+            Mapping::shared_at(Some(address), self.file(), offset, len)
+                .map_err(|error| Mapping::explain_failure_at(address, len, error))
+        };
+        let region = Allocated(Arc::new(Region {
+            placed: address.map(place).transpose()?,
+            entry,
+            len,
+            exposed: AtomicBool::new(true),
+        }));
+        Ok((Memory::from_allocation(region.clone()), Box::new(region)))
+    }
+
+    /// Lets peers map `memory`, which is the bytes of `file` from `offset`.
+    pub(crate) fn register_file(
+        self: &Arc<Self>,
+        memory: &Memory,
+        (file, offset): (BorrowedFd<'_>, u64),
+        access: Access,
+    ) -> Result<Box<dyn Registration>, SetupError> {
+        let file = FileRef::to(file).map_err(|error| SetupError::os("identify a file", error))?;
+        Ok(Box::new(OfFile {
+            entry: self.add(memory.len(), access, (file, offset))?,
+            _memory: memory.clone(),
+        }))
+    }
+
+    fn add(
+        self: &Arc<Self>,
+        len: usize,
+        access: Access,
+        (file, file_offset): (FileRef, u64),
+    ) -> Result<Entry, SetupError> {
+        let label = Label {
+            secret: random_secret()?,
+            stamp: self.stamp,
+            len: len as u64,
+            access: access.bits().into(),
+            file,
+            file_offset,
+        };
         let failed = |error| SetupError::os(format_args!("allocate {len} shared bytes"), error);
-        let extent = extent(len).ok_or_else(|| failed(rustix::io::Errno::NOMEM.into()))?;
+        let extent = label.extent().ok_or_else(|| failed(Errno::NOMEM.into()))?;
         // The kernel charges a memory file only as it is touched, and kills the process if that
         // fails. Asking for private memory first makes an absurd size an error now.
         drop(Mapping::anonymous(extent).map_err(failed)?);
-        let secret = random_secret()?;
 
-        let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut end = lock(&self.end);
         let offset = *end;
         file::grow(self.file(), offset + extent as u64)?;
         *end += extent as u64;
         drop(end);
 
         let mapping = file::map(self.file(), offset, extent)?;
-        let label = Label::of(&mapping);
-        label.stamp.store(self.stamp, Ordering::Relaxed);
-        label.len.store(len as u64, Ordering::Relaxed);
-        label.access.store(access.bits().into(), Ordering::Relaxed);
-        label.secret.store(secret, Ordering::Release);
-        let region = Handle(Arc::new(Region {
+        LabelPage::of(&mapping).publish(label);
+        Ok(Entry {
             mapping,
-            len,
             offset,
-            secret,
-            exposed: AtomicBool::new(true),
+            secret: label.secret,
             arena: Arc::clone(self),
-        }));
-        Ok((Memory::from_allocation(region.clone()), Box::new(region)))
+        })
     }
 }
 
-struct Region {
+/// A label, and what follows it in the arena.
+struct Entry {
     mapping: Mapping,
-    len: usize,
     offset: u64,
     secret: u64,
-    exposed: AtomicBool,
     arena: Arc<Arena>,
 }
 
-impl Region {
+impl Entry {
+    fn label(&self) -> &LabelPage {
+        LabelPage::of(&self.mapping)
+    }
+
     fn free_shared_pages(&self) {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // On failure the pages stay until the domain closes.
@@ -131,7 +158,7 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for Entry {
     fn drop(&mut self) {
         if !self.arena.origin.is_inherited() {
             self.free_shared_pages();
@@ -139,15 +166,24 @@ impl Drop for Region {
     }
 }
 
+struct Region {
+    entry: Entry,
+    /// The bytes again, where the user asked for them.
+    placed: Option<Mapping>,
+    len: usize,
+    exposed: AtomicBool,
+}
+
 /// A region, both as the owner of its bytes and as their registration.
 #[derive(Clone)]
-struct Handle(Arc<Region>);
+struct Allocated(Arc<Region>);
 
-// SAFETY: the bytes lie in the region's mapping, and count as exposed until they are private.
-unsafe impl Allocation for Handle {
+// SAFETY: the bytes lie in one of the region's mappings, and count as exposed until they are private.
+unsafe impl Allocation for Allocated {
     fn bytes(&self) -> NonNull<[u8]> {
-        // SAFETY: the mapping holds the label's page and then `len` bytes.
-        let start = unsafe { self.0.mapping.start().add(page_size()) };
+        // SAFETY: the entry's mapping holds the label's page and then `len` bytes.
+        let after_label = unsafe { self.0.entry.mapping.start().add(page_size()) };
+        let start = self.0.placed.as_ref().map_or(after_label, Mapping::start);
         NonNull::slice_from_raw_parts(start, self.0.len)
     }
 
@@ -158,25 +194,49 @@ unsafe impl Allocation for Handle {
 
 // SAFETY: peers check the label before each access. One may be paused just after its check, so
 // revoking also moves the bytes out of its reach; abandoning leaves them exposed instead.
-unsafe impl Registration for Handle {
+unsafe impl Registration for Allocated {
     fn pack_key(&self, key: &mut Vec<u8>) {
-        key.extend(self.0.offset.to_le_bytes());
-        key.extend(self.0.secret.to_le_bytes());
+        Key::Allocated([self.0.entry.offset, self.0.entry.secret]).pack(key);
     }
 
     fn revoke(&mut self) -> Result<()> {
-        self.abandon()?;
         if self.is_exposed() {
+            self.abandon()?;
+            let bytes = self.0.placed.as_ref().unwrap_or(&self.0.entry.mapping);
             // SAFETY: exposed memory lends no slice, and only this handle reads the label.
-            unsafe { self.0.mapping.make_private() }.map_err(|_| Error::OutOfMemory)?;
+            unsafe { bytes.make_private() }.map_err(|_| Error::OutOfMemory)?;
             self.0.exposed.store(false, Ordering::Release);
-            self.0.free_shared_pages();
+            self.0.entry.free_shared_pages();
         }
         Ok(())
     }
 
     fn abandon(&mut self) -> Result<()> {
-        Label::of(&self.0.mapping).secret.store(0, Ordering::SeqCst);
+        self.0.entry.label().withdraw();
+        Ok(())
+    }
+}
+
+struct OfFile {
+    entry: Entry,
+    /// It keeps the file open under the number in the label.
+    _memory: Memory,
+}
+
+// SAFETY: peers list themselves before they check the label, and revoking waits for those that are
+// listed. A file's memory is always exposed, so abandoning need not.
+unsafe impl Registration for OfFile {
+    fn pack_key(&self, key: &mut Vec<u8>) {
+        Key::OfFile([self.entry.offset, self.entry.secret]).pack(key);
+    }
+
+    fn revoke(&mut self) -> Result<()> {
+        self.abandon()?;
+        wait_for_peers(|| !self.entry.label().is_being_accessed())
+    }
+
+    fn abandon(&mut self) -> Result<()> {
+        self.entry.label().withdraw();
         Ok(())
     }
 }

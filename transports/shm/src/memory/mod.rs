@@ -2,9 +2,18 @@
 
 mod arena;
 pub(crate) mod file;
-mod mapped;
-mod windows;
+mod label;
+mod layout;
+mod owner;
+pub(crate) mod proc_link;
+mod regions;
+mod ring;
+mod segment;
 
 pub(crate) use arena::Arena;
-pub(crate) use mapped::{BellMemory, RingMemory};
-pub(crate) use windows::Windows;
+pub(crate) use layout::{Layout, Window};
+pub(crate) use owner::Owner;
+pub(crate) use proc_link::FileRef;
+pub(crate) use regions::{MappedRegions, RegionFiles};
+pub(crate) use ring::RingMemory;
+pub(crate) use segment::{Identity, RingNotice, Segment};

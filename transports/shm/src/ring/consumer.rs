@@ -7,9 +7,10 @@ use ucrux_uct::AmId;
 
 use super::{
     Medium, SPACED, attention, end_of_spaced, footprint, payload_offset,
-    record::{PRESENT, Word, decode},
+    record::{PRESENT, decode},
     widest_footprint,
 };
+use crate::word::Word;
 
 /// Credit returns in this many parts per lap, so the line that carries it rarely changes hands.
 const CREDIT_PARTS: u64 = 8;
@@ -191,6 +192,11 @@ impl<M: Medium> Consumer<M> {
     pub(crate) fn waive_signals(&self) {
         let attention = &self.medium.control().attention.0;
         attention.store(attention::POLLED, Release);
+    }
+
+    /// Whether all records that will ever come are there.
+    pub(crate) fn producer_left(&self) -> bool {
+        self.medium.control().left.0.load(Acquire) != 0
     }
 
     /// Tells the producer that the hang-up to come is no failure.

@@ -5,14 +5,9 @@ use std::sync::atomic::Ordering;
 use ucrux_ucs::racy::{prefetch_for_read, prefetch_for_write};
 
 use super::Geometry;
-use super::record::Word;
+use crate::word::{Lone, Word};
 
-/// A word with its cache line, and the one that is prefetched with it, to itself.
-#[derive(Default)]
-#[repr(C, align(128))]
-pub(crate) struct Lone<W>(pub(super) W);
-
-/// The words ahead of the records. All are zero in a new file.
+/// The words ahead of the records. All are zero in a new ring.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Control<W> {
@@ -24,6 +19,8 @@ pub(crate) struct Control<W> {
     pub(super) wants_room: Lone<W>,
     /// Set by a consumer that closes in good order.
     pub(super) closed: Lone<W>,
+    /// Set by a producer after its last record.
+    pub(super) left: Lone<W>,
 }
 
 /// A ring's storage.

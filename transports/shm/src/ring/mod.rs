@@ -15,14 +15,13 @@
 //!
 //! The consumer chooses, for each ring, how it learns of messages:
 //!
-//! - *Signalled*: after each message the producer rings the consumer's [`Bell`], with a locked
+//! - *Signalled*: after each message the producer rings the consumer's [bell](crate::bell), with a locked
 //!   instruction. The ring costs the consumer nothing while it is silent, and the consumer may sleep.
 //! - *Polled*: the consumer watches the ring, and the producer needs no fence.
 //!
 //! Going from polled to signalled races with a send in progress. The consumer settles that with a
 //! heavy barrier, which stands in for the fence that the producer leaves out.
 
-mod bell;
 mod consumer;
 mod medium;
 mod producer;
@@ -31,7 +30,6 @@ pub(crate) mod spaced;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use bell::Bell;
 pub(crate) use consumer::{Consumer, Run};
 pub(crate) use medium::{Control, Medium};
 pub(crate) use producer::{Producer, Signal};
@@ -92,13 +90,14 @@ pub(crate) struct Geometry {
 }
 
 impl Geometry {
+    pub(crate) const MIN_MESSAGE: usize = 64;
     pub(crate) const MAX_MESSAGE: usize = 16 << 20;
 
     /// With room for four messages, the credit that the consumer holds back never blocks one.
     pub(crate) fn new(capacity: usize, max_message: usize) -> Option<Self> {
         let workable = capacity.is_power_of_two()
             && (4096..=1 << 30).contains(&capacity)
-            && max_message <= (capacity / 4).min(Self::MAX_MESSAGE);
+            && (Self::MIN_MESSAGE..=(capacity / 4).min(Self::MAX_MESSAGE)).contains(&max_message);
         workable.then_some(Self {
             capacity: capacity as u32,
             max_message: max_message as u32,

@@ -1,15 +1,15 @@
 //! The writing end of a ring.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use ucrux_ucs::racy::LINE;
 use ucrux_uct::AmId;
 
 use super::{
-    ALIGNMENT, LARGE, Medium, SPACED, SPACING, attention, footprint, payload_offset,
-    record::{self, Word},
+    ALIGNMENT, LARGE, Medium, SPACED, SPACING, attention, footprint, payload_offset, record,
     widest_footprint,
 };
+use crate::word::Word;
 
 /// How far ahead headers' places are zeroed. Doing a stretch at once takes its cache lines from the
 /// consumer together, instead of one on the critical path of every fourth message.
@@ -195,10 +195,9 @@ impl<M: Medium> Producer<M> {
         self.attention().load(Acquire) != attention::UNCLAIMED
     }
 
-    /// Whether the consumer is done with everything that was sent.
-    pub(crate) fn is_drained(&mut self) -> bool {
-        self.read_credit();
-        self.limit == self.position + self.medium.geometry().capacity()
+    /// Tells the consumer that no more records come. Ring its bell afterwards.
+    pub(crate) fn leave(&self) {
+        self.medium.control().left.0.store(1, Release);
     }
 
     /// Asks to be woken when room returns. Look for room once more before sleeping.

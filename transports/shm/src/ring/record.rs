@@ -6,11 +6,13 @@
 
 use std::{
     cell::Cell,
-    sync::atomic::{self, AtomicU64, Ordering},
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 use ucrux_ucs::racy;
 use ucrux_uct::AmId;
+
+use crate::word::Word;
 
 /// How far ahead a sender takes back the cache lines that a reader's prefetcher has pulled over.
 const PREFETCH_DISTANCE: usize = 256;
@@ -74,53 +76,4 @@ pub(crate) fn publish<W: Word>(place: &W, header: u64, attention: &W) -> u64 {
     place.store(header, Ordering::Release);
     W::light_fence();
     attention.load(Ordering::Relaxed)
-}
-
-/// A shared 64-bit atomic, and its fences. Protocols are generic over it so that loom can check the
-/// code that ships.
-pub(crate) trait Word {
-    /// As [`AtomicU64::load`].
-    fn load(&self, order: Ordering) -> u64;
-    /// As [`AtomicU64::store`].
-    fn store(&self, value: u64, order: Ordering);
-    /// As [`AtomicU64::swap`].
-    fn swap(&self, value: u64, order: Ordering) -> u64;
-    /// As [`AtomicU64::fetch_or`].
-    fn fetch_or(&self, bits: u64, order: Ordering) -> u64;
-    /// Orders earlier stores before later loads.
-    fn full_fence();
-    /// The same, but only against a side that issues a heavy barrier (`membarrier`).
-    fn light_fence();
-}
-
-impl Word for AtomicU64 {
-    #[inline]
-    fn load(&self, order: Ordering) -> u64 {
-        self.load(order)
-    }
-
-    #[inline]
-    fn store(&self, value: u64, order: Ordering) {
-        self.store(value, order);
-    }
-
-    #[inline]
-    fn swap(&self, value: u64, order: Ordering) -> u64 {
-        self.swap(value, order)
-    }
-
-    #[inline]
-    fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
-        self.fetch_or(bits, order)
-    }
-
-    #[inline]
-    fn full_fence() {
-        atomic::fence(Ordering::SeqCst);
-    }
-
-    #[inline]
-    fn light_fence() {
-        atomic::compiler_fence(Ordering::SeqCst);
-    }
 }

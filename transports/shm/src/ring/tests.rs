@@ -1,11 +1,10 @@
 //! The ring against a queue, and its races under loom.
-//!
-//! Loom has no heavy barrier. A light fence paired with one acts like two full fences, so that is
-//! how both are modelled.
 
-use std::{collections::VecDeque, sync::atomic::Ordering};
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
-use super::record::{HEADER, Word, encode};
 use loom::{
     sync::{Arc, atomic::fence},
     thread,
@@ -13,38 +12,16 @@ use loom::{
 use proptest::{prelude::*, test_runner::RngSeed};
 use ucrux_uct::AmId;
 
-use super::*;
+use super::{
+    record::{HEADER, encode},
+    *,
+};
+use crate::{
+    bell::{Bell, LastSleep},
+    word::{LoomWord, Word},
+};
 
 const ID: AmId = AmId::new(3);
-
-#[derive(Default)]
-struct AtomicU64(loom::sync::atomic::AtomicU64);
-
-impl Word for AtomicU64 {
-    fn load(&self, order: Ordering) -> u64 {
-        self.0.load(order)
-    }
-
-    fn store(&self, value: u64, order: Ordering) {
-        self.0.store(value, order);
-    }
-
-    fn swap(&self, value: u64, order: Ordering) -> u64 {
-        self.0.swap(value, order)
-    }
-
-    fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
-        self.0.fetch_or(bits, order)
-    }
-
-    fn full_fence() {
-        fence(Ordering::SeqCst);
-    }
-
-    fn light_fence() {
-        fence(Ordering::SeqCst);
-    }
-}
 
 /// A ring in words. Payloads use relaxed accesses, so a missing ordering shows as a stale value.
 struct Words<W> {
@@ -164,7 +141,7 @@ proptest! {
     /// Every payload word looks like a header, so a place that was not zeroed yields a message.
     #[test]
     fn a_ring_is_a_queue(actions in prop::collection::vec(action(), 600)) {
-        let words = Words::<std::sync::atomic::AtomicU64>::new(4096, 8 * MAX_WORDS as u32);
+        let words = Words::<AtomicU64>::new(4096, 8 * MAX_WORDS as u32);
         let (mut producer, mut consumer) = (Producer::new(Shared(&words)), Consumer::new(Shared(&words)));
         let mut model = VecDeque::new();
         for (serial, action) in actions.into_iter().enumerate() {
@@ -199,7 +176,7 @@ proptest! {
 
 #[test]
 fn an_impossible_length_is_corruption_and_not_a_message() {
-    let words = Words::<std::sync::atomic::AtomicU64>::new(4096, 64);
+    let words = Words::<AtomicU64>::new(4096, 64);
     let mut consumer = Consumer::new(Shared(&words));
     words.records[0].store(encode(ID.get(), 65), Ordering::Relaxed);
     assert!(consumer.has_record() && consumer.is_corrupt());
@@ -208,13 +185,13 @@ fn an_impossible_length_is_corruption_and_not_a_message() {
 
 #[test]
 fn credit_for_what_was_never_sent_gives_no_more_than_the_ring() {
-    let words = Words::<std::sync::atomic::AtomicU64>::new(4096, 64);
+    let words = Words::<AtomicU64>::new(4096, 64);
     let mut producer = Producer::new(Shared(&words));
     words.control.released.0.store(u64::MAX, Ordering::Relaxed);
     assert!(!producer.has_room_for(4096));
 }
 
-type Loomed = Shared<Arc<Words<AtomicU64>>>;
+type Loomed = Shared<Arc<Words<LoomWord>>>;
 
 /// Room for three one-word messages and the header after them.
 fn tiny_ring() -> (Producer<Loomed>, Consumer<Loomed>) {
@@ -226,9 +203,12 @@ fn tiny_ring() -> (Producer<Loomed>, Consumer<Loomed>) {
 }
 
 /// Sends as an endpoint does, and tells whether it would wake the consumer.
-fn send_and_ring(producer: &mut Producer<Loomed>, bell: &Bell<AtomicU64>) -> bool {
+fn send_and_ring(producer: &mut Producer<Loomed>, bell: &Bell<LoomWord>) -> bool {
     let signal = send(producer, &[7]).expect("the ring has room");
-    signal == Signal::Wanted && producer.must_ring() && bell.ring(0, &mut 0)
+    signal == Signal::Wanted && producer.must_ring() && {
+        bell.ring(0);
+        bell.must_wake(&LastSleep::default())
+    }
 }
 
 #[test]
@@ -312,7 +292,7 @@ fn loom_whoever_answers_the_bell_finds_the_message() {
             let bell = bell.clone();
             move || send_and_ring(&mut producer, &bell)
         });
-        let found = bell.answer().next().is_some() && consumer.has_record();
+        let found = bell.answer().groups().next().is_some() && consumer.has_record();
         sender.join().unwrap();
         assert!(found || bell.is_rung());
     });
@@ -334,5 +314,27 @@ fn loom_returning_credit_wakes_a_sleeping_producer() {
             !sleeps || woken,
             "the producer sleeps although there is room"
         );
+    });
+}
+
+/// Whatever the producer does after leaving shows in the bell together with the ring's end.
+#[test]
+fn loom_a_ring_that_was_left_shows_its_last_message_first() {
+    loom::model(|| {
+        let (mut producer, consumer) = tiny_ring();
+        let bell = Arc::new(Bell::<LoomWord>::default());
+        let sender = thread::spawn({
+            let bell = bell.clone();
+            move || {
+                assert!(send(&mut producer, &[7]).is_some());
+                producer.leave();
+                bell.ring(0);
+                bell.push(1, drop);
+            }
+        });
+        let news = bell.answer();
+        let is_ready = news.groups().eq([0]) && consumer.producer_left() && consumer.has_record();
+        assert!(news.newest_cell() == 0 || is_ready);
+        sender.join().unwrap();
     });
 }

@@ -39,6 +39,8 @@ enum Layout {
     Cheapest,
     /// The same without registering, since that has failed.
     Copying,
+    /// Many pieces of host memory at a time, which spares each a system call or a step.
+    Lists,
     /// A device's memory is on one side, so the processor copies nothing.
     ZeroCopy,
 }
@@ -91,6 +93,9 @@ impl Direct {
             registered: None,
             short_reply: None,
         };
+        if !has_device && direct.pages.all().len() > 1 {
+            direct.prepare_lists(route, turn);
+        }
         let is_possible = !has_device
             || (direct.prepare_device(route, is_one_sided, turn)).unwrap_or_else(|error| {
                 turn.shared.counters.fallbacks += 1;
@@ -102,6 +107,26 @@ impl Direct {
             return None;
         }
         Some(direct)
+    }
+
+    /// Chooses lists for pages of host memory, if the transport has them.
+    fn prepare_lists(&mut self, route: &Route, turn: &mut Turn<'_>) {
+        let (buffer, shared) = (turn.request.buffer(), &*turn.shared);
+        let resource = shared.resource(route.resource);
+        if resource.has(Capabilities::LISTS) && buffer.is_contiguous() {
+            if buffer
+                .registration(&shared.context, route.resource)
+                .is_none()
+            {
+                let Ok(region) =
+                    (resource.md).register(buffer.share(0..buffer.len()), Access::empty())
+                else {
+                    return;
+                };
+                self.registered = Some((0, region));
+            }
+            self.layout = Layout::Lists;
+        }
     }
 
     /// Registers the buffer for a transfer with a device's memory, and tells whether that can go.
@@ -187,7 +212,7 @@ impl Direct {
                 .shared
                 .resource(route.resource)
                 .has(Capabilities::LISTS);
-            let moved = match self.layout == Layout::ZeroCopy && has_lists {
+            let moved = match matches!(self.layout, Layout::ZeroCopy | Layout::Lists) && has_lists {
                 true => self.move_list(route, turn),
                 false => self.move_piece(route, turn),
             };
@@ -209,7 +234,16 @@ impl Direct {
             .expect("registered")
             .1;
         let mark = self.pages.mark();
-        let pages = std::iter::from_fn(|| self.pages.take(limits.max_zcopy));
+        let mut left = if self.layout == Layout::Lists {
+            MAX_STEP
+        } else {
+            usize::MAX
+        };
+        let pages = std::iter::from_fn(|| {
+            let page = (left > 0).then(|| self.pages.take(limits.max_zcopy.min(left)))??;
+            left -= page.len;
+            Some(page)
+        });
         let pieces = pages.take(attributes.max_list).map(|page| Piece {
             local: base + page.local,
             remote: (page.remote - self.origin) as usize,

@@ -1,10 +1,10 @@
-//! Rings and bells, laid over memory files.
+//! A ring, laid over shared memory.
 #![allow(unsafe_code)]
 
 use std::{
-    ops::Deref,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr,
+    rc::Rc,
     sync::atomic::AtomicU64,
 };
 
@@ -12,7 +12,7 @@ use ucrux_ucs::sys::{Mapping, page_size};
 use ucrux_uct::SetupError;
 
 use super::file;
-use crate::ring::{ALIGNMENT, Bell, Control, Geometry, Medium};
+use crate::ring::{ALIGNMENT, Control, Geometry, Medium};
 
 /// The records follow the control words in the same page, so a quiet ring takes only that one.
 const RECORDS: usize = size_of::<Control<AtomicU64>>();
@@ -20,25 +20,35 @@ const RECORDS: usize = size_of::<Control<AtomicU64>>();
 pub(crate) struct RingMemory {
     /// Turns a position into an aligned offset among the records.
     mask: u64,
-    mapping: Mapping,
+    start: *mut u8,
     geometry: Geometry,
+    _mapping: Rc<Mapping>,
 }
 
 impl RingMemory {
+    /// A ring in a file of its own.
     pub(crate) fn create(geometry: Geometry) -> Result<(Self, OwnedFd), SetupError> {
-        let file = file::create(c"ucrux-ring", Self::size(geometry))?;
+        let file = file::create("ucrux-ring", Self::size(geometry))?;
         Ok((Self::map(file.as_fd(), geometry)?, file))
     }
 
     pub(crate) fn map(file: BorrowedFd<'_>, geometry: Geometry) -> Result<Self, SetupError> {
-        Ok(Self {
-            mask: geometry.capacity() - ALIGNMENT,
-            mapping: file::map(file, 0, Self::size(geometry))?,
-            geometry,
-        })
+        let mapping = file::map(file, 0, Self::size(geometry))?;
+        Ok(Self::within(Rc::new(mapping), 0, geometry))
     }
 
-    fn size(geometry: Geometry) -> usize {
+    pub(super) fn within(mapping: Rc<Mapping>, offset: usize, geometry: Geometry) -> Self {
+        let fits = offset + Self::size(geometry) <= mapping.size();
+        assert!(fits && offset.is_multiple_of(page_size()));
+        Self {
+            mask: geometry.capacity() - ALIGNMENT,
+            start: mapping.start().as_ptr().wrapping_add(offset),
+            geometry,
+            _mapping: mapping,
+        }
+    }
+
+    pub(super) fn size(geometry: Geometry) -> usize {
         (RECORDS + geometry.storage()).next_multiple_of(page_size())
     }
 
@@ -46,7 +56,7 @@ impl RingMemory {
     #[inline]
     pub(crate) fn record(&self, position: u64) -> *mut u8 {
         let offset = RECORDS + (position & self.mask) as usize;
-        self.mapping.start().as_ptr().wrapping_add(offset)
+        self.start.wrapping_add(offset)
     }
 
     /// The payload of the record at `position`. It is inside the mapping if `offset` comes from the
@@ -56,16 +66,6 @@ impl RingMemory {
         debug_assert!(len <= self.geometry.max_message());
         let start = self.record(position).wrapping_add(offset);
         ptr::slice_from_raw_parts_mut(start, len)
-    }
-
-    /// Frees every page but the first. They read as zero afterwards, which means "no record".
-    ///
-    /// # Safety
-    ///
-    /// The consumer must have released every record.
-    pub(crate) unsafe fn discard_records(&self) {
-        // SAFETY: no payload is lent, as the caller vouches. On failure the pages simply stay.
-        let _ = unsafe { self.mapping.discard(page_size()..self.mapping.size()) };
     }
 }
 
@@ -79,8 +79,8 @@ impl Medium for RingMemory {
 
     #[inline]
     fn control(&self) -> &Control<AtomicU64> {
-        // SAFETY: the mapping is page-aligned and starts with these atomics; any bits are valid.
-        unsafe { self.mapping.start().cast().as_ref() }
+        // SAFETY: the ring is page-aligned and starts with these atomics; any bits are valid.
+        unsafe { &*self.start.cast() }
     }
 
     #[inline]
@@ -98,28 +98,5 @@ impl Medium for RingMemory {
             // SAFETY: the stretch lies within one lap, and the consumer has released it.
             unsafe { self.record(from).write_bytes(0, len as usize) };
         }
-    }
-}
-
-pub(crate) struct BellMemory(Mapping);
-
-impl BellMemory {
-    pub(crate) fn create() -> Result<(Self, OwnedFd), SetupError> {
-        let file = file::create(c"ucrux-bell", page_size())?;
-        Ok((Self::map(file.as_fd())?, file))
-    }
-
-    pub(crate) fn map(file: BorrowedFd<'_>) -> Result<Self, SetupError> {
-        file::map(file, 0, size_of::<Bell<AtomicU64>>()).map(Self)
-    }
-}
-
-impl Deref for BellMemory {
-    type Target = Bell<AtomicU64>;
-
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        // SAFETY: the mapping is page-aligned and holds these atomics; any bits are valid.
-        unsafe { self.0.start().cast().as_ref() }
     }
 }
