@@ -77,9 +77,9 @@ static uint64_t word_of(uint64_t round, int from, int to, size_t index)
     return (round << 60 | (uint64_t)from << 44 | (uint64_t)to << 28) + index;
 }
 
-static void exchange(endpoint *peers, uint64_t round, size_t words)
+static void exchange(endpoint *peers, uint64_t round, size_t words, uint64_t *buffer)
 {
-    uint64_t *out = malloc(ranks * words * 8), *in = calloc(ranks * words, 8);
+    uint64_t *out = buffer, *in = buffer + ranks * words;
     for (int step = 1; step < ranks; step++) {
         int to = (rank + step) % ranks, from = (rank + ranks - step) % ranks;
         for (size_t index = 0; index < words; index++)
@@ -94,19 +94,21 @@ static void exchange(endpoint *peers, uint64_t round, size_t words)
     for (int from = 0; from < ranks; from++)
         for (size_t index = 0; from != rank && index < words; index++)
             CHECK(in[from * words + index] == word_of(round, from, rank, index));
-    free(out);
-    free(in);
     barrier();
 }
 
 static void all_to_all(size_t bytes)
 {
     endpoint *peers = calloc(ranks, sizeof *peers);
+    size_t size = 2 * ranks * (bytes + 8);
+    uint64_t *buffer = memset(malloc(size), 0xff, size);
+    barrier();
+
     double start = seconds(CLOCK_MONOTONIC);
-    exchange(peers, 0, 1);
+    exchange(peers, 0, 1, buffer);
     double connected = seconds(CLOCK_MONOTONIC);
     for (int round = 1; bytes && round <= EXCHANGES; round++)
-        exchange(peers, round, bytes / 8);
+        exchange(peers, round, bytes / 8, buffer);
     double each = (seconds(CLOCK_MONOTONIC) - connected) / EXCHANGES;
     double shared_mib = rank == 0 ? (shared_kib() - shared_before) / 1024.0 : 0;
 

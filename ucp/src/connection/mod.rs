@@ -318,7 +318,7 @@ impl Connection {
         self.link.learn_remote_id(hello.from);
         self.is_held_back = false;
         if self.link.ensure_alive().is_err() {
-            // A peer's early packets are still welcome after its death.
+            // The peer's early packets are welcome even if it cannot be answered.
             if let State::Draining(_) = self.link.state {
                 self.link.expect_on(resource);
             }
@@ -328,7 +328,13 @@ impl Connection {
         self.holds.hear(hello.holds);
         let known = self.wireup.as_ref().map(|it| &it.candidates.address);
         if !known.is_some_and(WorkerAddress::is_full) {
-            self.locate(hello.address.clone(), hello.ordinal, shared)?;
+            let located = self.locate(hello.address.clone(), hello.ordinal, shared);
+            if let (Err(error), Some(_)) = (&located, hello.alias) {
+                tracing::warn!("cannot answer a peer: {error}");
+                self.drain(error.kind(), shared);
+                return self.on_hello(hello, resource, shared);
+            }
+            located?;
         }
         let wireup = self.wireup.as_mut().expect("just located");
         if let Some(main) = wireup.learn(&hello, resource, &mut self.link, shared) {

@@ -3,7 +3,10 @@
 use std::{
     cell::Cell,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -18,13 +21,21 @@ use crate::{Error, Result, SetupError};
 
 /// Wakes a [`Worker`](crate::Worker) from any thread. It may outlive the worker.
 #[derive(Clone, Debug)]
-pub struct WakeHandle(Arc<OwnedFd>);
+pub struct WakeHandle(Arc<Wake>);
+
+#[derive(Debug)]
+struct Wake {
+    counter: OwnedFd,
+    /// Set after each write to the counter, which spares most sleeps a read.
+    is_written: AtomicBool,
+}
 
 impl WakeHandle {
     /// Ends the worker's sleep or, if it is awake, prevents its next one.
     pub fn wake(&self) {
         // It fails only when the counter is full, which wakes the worker just as well.
-        let _ = io::write(&self.0, &1u64.to_ne_bytes());
+        let _ = io::write(&self.0.counter, &1u64.to_ne_bytes());
+        self.0.is_written.store(true, Ordering::Release);
     }
 }
 
@@ -33,7 +44,7 @@ pub(crate) struct Alarm {
     poller: Poller,
     wake: WakeHandle,
     timer: OwnedFd,
-    timer_is_set: Cell<bool>,
+    deadline: Cell<Option<Instant>>,
 }
 
 impl Alarm {
@@ -44,14 +55,21 @@ impl Alarm {
             let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
             poller.add(&wake, 0, Interest::Read)?;
             poller.add(&timer, 0, Interest::Read)?;
-            Ok((WakeHandle(Arc::new(wake)), timer))
+            let (counter, is_written) = (wake, AtomicBool::new(false));
+            Ok((
+                WakeHandle(Arc::new(Wake {
+                    counter,
+                    is_written,
+                })),
+                timer,
+            ))
         };
         let (wake, timer) = open().map_err(|error| SetupError::os("create a worker", error))?;
         Ok(Self {
             poller,
             wake,
             timer,
-            timer_is_set: Cell::new(false),
+            deadline: Cell::new(None),
         })
     }
 
@@ -61,7 +79,11 @@ impl Alarm {
 
     /// Consumes the wake-ups so far, and tells whether there were any.
     pub(super) fn take_wake(&self) -> bool {
-        io::read(&self.wake.0, &mut [0; 8]).is_ok()
+        let Wake {
+            counter,
+            is_written,
+        } = &*self.wake.0;
+        is_written.swap(false, Ordering::Acquire) && io::read(counter, &mut [0; 8]).is_ok()
     }
 
     pub(crate) fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
@@ -76,9 +98,9 @@ impl Alarm {
         self.poller.remove(descriptor);
     }
 
-    /// Setting the timer also clears an earlier expiry.
+    /// Changing the deadline also clears the earlier one's expiry.
     pub(super) fn set_deadline(&self, deadline: Option<Instant>) -> Result<()> {
-        if !self.timer_is_set.replace(deadline.is_some()) && deadline.is_none() {
+        if self.deadline.replace(deadline) == deadline {
             return Ok(());
         }
         // Zero stops the timer, so a deadline that has passed must not become zero.
@@ -99,7 +121,7 @@ impl Alarm {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let mut watched = [
             PollFd::new(&self.poller, PollFlags::IN),
-            PollFd::new(&self.wake.0, PollFlags::IN),
+            PollFd::new(&self.wake.0.counter, PollFlags::IN),
         ];
         match poll(&mut watched, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}

@@ -144,6 +144,7 @@ runs! {
     two_ranks_over_dc_on_softnic: OpenMpi4, mpi_check, 2, DC;
     windows_over_shared_memory: OpenMpi4, mpi_windows, 3, SHM;
     long_backlogs_over_shared_memory: OpenMpi4, mpi_backlog, 2, SHM;
+    a_first_send_over_shared_memory_needs_no_answer: OpenMpi4, mpi_first_send, 2, SHM;
     open_mpi_5_over_shared_memory: OpenMpi5, mpi_check, 2, SHM;
     open_mpi_5_windows_over_shared_memory: OpenMpi5, mpi_windows, 3, SHM;
     open_mpi_5_windows_between_hosts: OpenMpi5, mpi_windows, 3, TCP;

@@ -86,15 +86,22 @@ impl FileRef {
         }
     }
 
+    fn check(self, status: Stat) -> Result<()> {
+        (Self::new(self.descriptor, status) == self)
+            .then_some(())
+            .ok_or(Errno::NOENT)
+    }
+
     /// `ENOENT` if the process `pid` no longer has it.
     pub(crate) fn open(self, pid: u32, access: OFlags) -> Result<OwnedFd> {
-        let check = |status| match Self::new(self.descriptor, status) == self {
-            true => Ok(()),
-            false => Err(Errno::NOENT),
-        };
-        let link = link(pid, self.descriptor as u32);
-        check(fs::stat(&link)?)?;
-        let file = open(&link, access)?;
-        check(fs::fstat(&file)?).map(|()| file)
+        self.check(fs::stat(link(pid, self.descriptor as u32))?)?;
+        self.open_beside_segment(pid, access)
+    }
+
+    /// The same for a file that lives as long as a segment which was just opened, so that its link
+    /// needs no check of its own.
+    pub(crate) fn open_beside_segment(self, pid: u32, access: OFlags) -> Result<OwnedFd> {
+        let file = open(&link(pid, self.descriptor as u32), access)?;
+        self.check(fs::fstat(&file)?).map(|()| file)
     }
 }

@@ -5,12 +5,7 @@ use std::{mem::MaybeUninit, rc::Rc};
 
 use ucrux_uct::{AmId, Error, Result, SetupError, transport::EndpointId};
 
-use super::{
-    End, Local,
-    call::Call,
-    peer::{Peer, Peers},
-    writer::RingWriter,
-};
+use super::{End, Local, call::Call, peer::Peer, peers::Peers, writer::RingWriter};
 use crate::{
     cma::Cma,
     handshake::{Answer, Incoming},

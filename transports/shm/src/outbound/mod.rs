@@ -4,6 +4,7 @@
 mod call;
 mod endpoint;
 mod peer;
+mod peers;
 mod remote;
 mod stores;
 mod writer;
@@ -13,7 +14,7 @@ use std::{mem::MaybeUninit, rc::Rc, task::Poll};
 use ahash::AHashMap;
 use call::Call;
 use endpoint::Outbound;
-use peer::Peers;
+use peers::Peers;
 pub(crate) use remote::copy_pieces;
 use ucrux_ucs::sys::Poller;
 use ucrux_uct::{
@@ -405,10 +406,10 @@ impl Endpoints {
     }
 
     pub(crate) fn needs_sweep(&self) -> bool {
-        self.needs_sweep
+        self.needs_sweep || self.peers.has_unused()
     }
 
-    /// Gives silent rings back, and asks after some peers.
+    /// Gives silent rings and unused peers back, and asks after some peers.
     pub(crate) fn sweep(&mut self) {
         self.needs_sweep = false;
         for (id, outbound) in self.map.iter_mut().filter(|(_, it)| it.end.is_none()) {
@@ -416,7 +417,7 @@ impl Endpoints {
             self.needs_sweep |= outbound.may_leave_ring();
             self.unsettled.extend(outbound.end.map(|_| (id, None)));
         }
-        let gone = self.peers.check_some();
+        let gone = self.peers.sweep();
         self.lose_peers(&gone);
     }
 

@@ -8,7 +8,6 @@ use std::{
     rc::Rc,
 };
 
-use ahash::AHashMap;
 use rustix::{fs::OFlags, io::Errno, process::geteuid};
 use ucrux_ucs::sys::{Interest, ProcessWatch};
 use ucrux_uct::{AmId, Error, Result, SetupError, transport::EndpointId};
@@ -24,9 +23,6 @@ use crate::{
     pipe,
     token::Token,
 };
-
-/// How many peers' processes one sweep asks after.
-const CHECKS_PER_SWEEP: usize = 16;
 
 /// What its pipe is watched for, besides its end.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,7 +52,10 @@ pub(super) struct Peer {
 impl Peer {
     /// Opens its segment through `/proc`. `None` if that takes a call instead, which will also tell
     /// what is wrong, if anything.
-    fn attach(address: &IfaceAddress, local: &Rc<Local>) -> Result<Option<Self>, SetupError> {
+    pub(super) fn attach(
+        address: &IfaceAddress,
+        local: &Rc<Local>,
+    ) -> Result<Option<Self>, SetupError> {
         let unless_refused = |opened| match opened {
             Err(error @ (Errno::MFILE | Errno::NFILE)) => {
                 Err(SetupError::os("connect over shm", error))
@@ -78,7 +77,8 @@ impl Peer {
         if identity.address.secret != address.secret || segment.is_closed() {
             return Ok(None);
         }
-        let Some(pipe) = unless_refused(identity.pipe.open(pid, OFlags::WRONLY))? else {
+        let Some(pipe) = unless_refused(identity.pipe.open_beside_segment(pid, OFlags::WRONLY))?
+        else {
             return Ok(None);
         };
         let way = (Owner::this_process(), Some(pid), None);
@@ -86,7 +86,7 @@ impl Peer {
     }
 
     /// From the files that came with the welcome of `call`.
-    fn welcomed(
+    pub(super) fn welcomed(
         call: &Call,
         owner: Owner,
         files: &mut Received,
@@ -131,6 +131,13 @@ impl Peer {
             address,
             local: Rc::clone(local),
         })
+    }
+
+    /// Whether a new endpoint to `address` can use it at once.
+    pub(super) fn serves(&self, address: &IfaceAddress) -> bool {
+        self.address.secret == address.secret
+            && self.takes_all_messages()
+            && !self.segment.is_closed()
     }
 
     /// Whether its cells and rings hold this side's longest message.
@@ -218,7 +225,7 @@ impl Peer {
         was_watched
     }
 
-    fn hear_of_room(&self) {
+    pub(super) fn hear_of_room(&self) {
         if self.room.replace(Room::Watched) != Room::Wanted {
             self.room.set(Room::Unwatched);
             self.watch(Interest::HangUp);
@@ -232,6 +239,10 @@ impl Peer {
             Token::Peer(self.address.name).to_bits(),
             interest,
         );
+    }
+
+    pub(super) fn unwatch(&self) {
+        self.local.poller.remove(&self.pipe);
     }
 
     /// How it ended, once it has.
@@ -264,95 +275,6 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        self.local.poller.remove(&self.pipe);
-    }
-}
-
-/// The live peers that endpoints lead to, by name.
-#[derive(Default)]
-pub(super) struct Peers {
-    by_name: AHashMap<u64, Rc<Peer>>,
-    next_check: usize,
-}
-
-impl Peers {
-    /// The peer at `address`, unless reaching it takes a call.
-    pub(super) fn reach(
-        &mut self,
-        address: &IfaceAddress,
-        local: &Rc<Local>,
-    ) -> Result<Option<Rc<Peer>>, SetupError> {
-        let peer = match self.by_name.get(&address.name) {
-            Some(known) => Some(Rc::clone(known)),
-            None => Peer::attach(address, local)?.map(Rc::new),
-        };
-        let is_usable = |peer: &Rc<Peer>| {
-            peer.address.secret == address.secret
-                && peer.takes_all_messages()
-                && !peer.segment.is_closed()
-        };
-        let peer = peer.filter(is_usable);
-        self.by_name
-            .extend(peer.iter().map(|it| (address.name, Rc::clone(it))));
-        Ok(peer)
-    }
-
-    pub(super) fn welcomed(
-        &mut self,
-        call: &Call,
-        owner: Owner,
-        files: &mut Received,
-        local: &Rc<Local>,
-    ) -> Result<Rc<Peer>, SetupError> {
-        if let Some(known) = self.by_name.get(&call.callee.name) {
-            return Ok(Rc::clone(known));
-        }
-        let peer = Rc::new(Peer::welcomed(call, owner, files, local)?);
-        self.by_name.insert(call.callee.name, Rc::clone(&peer));
-        Ok(peer)
-    }
-
-    /// Drops the peer if no endpoint uses it.
-    pub(super) fn release(&mut self, name: u64) {
-        if self
-            .by_name
-            .get(&name)
-            .is_some_and(|peer| Rc::strong_count(peer) == 1)
-        {
-            self.by_name.remove(&name);
-        }
-    }
-
-    pub(super) fn hear_of_room(&self, name: u64) {
-        self.by_name.get(&name).inspect(|peer| peer.hear_of_room());
-    }
-
-    /// Forgets a peer that is gone, and tells how it ended.
-    pub(super) fn remove(&mut self, name: u64) -> Option<End> {
-        let peer = self.by_name.remove(&name)?;
-        peer.local.poller.remove(&peer.pipe);
-        Some(peer.end())
-    }
-
-    /// Asks after the next few, and names those that are gone.
-    pub(super) fn check_some(&mut self) -> Vec<u64> {
-        let first = if self.next_check < self.by_name.len() {
-            self.next_check
-        } else {
-            0
-        };
-        self.next_check = first + CHECKS_PER_SWEEP;
-        let some = self.by_name.iter().skip(first).take(CHECKS_PER_SWEEP);
-        some.filter(|(_, peer)| peer.is_gone())
-            .map(|(&name, _)| name)
-            .collect()
-    }
-
-    pub(super) fn places(&self) -> impl Iterator<Item = Place> {
-        self.by_name.values().map(|peer| peer.place())
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.by_name.len()
+        self.unwatch();
     }
 }

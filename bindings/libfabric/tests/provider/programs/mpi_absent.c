@@ -1,29 +1,16 @@
 /* Two ranks, of which one has stopped calling MPI or has finalized. They tell each other where they
  * are through a file, which the argument names. */
 
-#include <fcntl.h>
-#include <stdatomic.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include "mpi_steps.h"
 
-#include "mpi_common.h"
-
-static atomic_int *step;
 static char bytes[1 << 20];
-
-static void await_step(int number) {
-    for (int tries = 0; *step < number; tries++) {
-        CHECK(tries < 20000);
-        usleep(1000);
-    }
-}
 
 int main(int argc, char **argv) {
     const int lengths[] = {4097, 8192, 32768, 100000, sizeof bytes};
     MPI_Request standing, sent;
     MPI_Status status;
     int steps = 0, flag;
-    step = mmap(NULL, sizeof *step, PROT_WRITE, MAP_SHARED, open(argv[argc - 1], O_RDWR), 0);
+    share_steps(argv[argc - 1]);
     start();
 
     /* A send ends without another call by the rank that has received it. */
