@@ -49,14 +49,14 @@ fn a_slower_path_is_recorded_or_in_strict_mode_refused() {
 }
 
 #[test]
-fn an_older_address_is_still_read() {
+fn an_older_address_is_refused_by_its_version() {
     let entity = deferred::target().entity();
     let mut bytes = entity.iface.address().as_bytes().to_vec();
     bytes[2] = 1;
-    entity
-        .iface
-        .check_reachable(&Address::from_bytes(&bytes).unwrap())
-        .unwrap();
+    let address = Address::from_bytes(&bytes).unwrap();
+    let error = entity.iface.check_reachable(&address).unwrap_err();
+    assert_eq!(error.kind(), Error::VersionMismatch);
+    assert!(error.to_string().contains("version 1"), "{error}");
 }
 
 #[test]

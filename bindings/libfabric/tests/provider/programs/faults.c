@@ -422,9 +422,13 @@ CASE(a_peer_that_dies_before_the_first_message_gives_errors) {
     if (!child)
         stop_calling_in();
     OK(fi_recv(node.ep, &byte, 1, NULL, 0, CONTEXT(1)));
-    EQUAL(fi_inject(node.ep, "x", 1, 0), -FI_EAGAIN);
+    /* Shared memory takes a first message without the peer's answer, and TCP does not. */
+    ssize_t result = fi_inject(node.ep, "x", 1, 0);
+    CHECK(result == 0 || result == -FI_EAGAIN);
     OK(kill(child, SIGKILL));
-    CHECK(RETRIED(fi_inject(node.ep, "x", 1, 0)) < 0);
+    while ((result = RETRIED(fi_inject(node.ep, "x", 1, 0))) == 0)
+        continue;
+    CHECK(result == -FI_ECONNRESET || result == -FI_ENOTCONN || result == -FI_EHOSTUNREACH);
     EQUAL(RETRIED(fi_cq_read(node.rx, NULL, 0)), -FI_EAVAIL);
 }
 

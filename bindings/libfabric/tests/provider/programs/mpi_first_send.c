@@ -15,9 +15,9 @@ int main(int argc, char **argv) {
         await_step(2);
         MPI_Recv(&word, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
         CHECK(word == size);
-        MPI_Send(&word, 1, MPI_INT, 0, 0, WORLD);
     }
-    if (rank == 0)
-        MPI_Recv(&word, 1, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
+    /* The provider logs a path at a send after the peer's answer. */
+    for (int round = 0; round < 3; round++)
+        MPI_Barrier(WORLD);
     return finish();
 }
