@@ -167,7 +167,8 @@ pub(crate) unsafe fn revoke<T>(
     }
     Err(SetupError::new(
         Error::Busy,
-        "an operation uses the region; progress, read its completion, and try again",
+        "an operation uses the region, or a peer is paused in mid-access; progress, read the \
+         completions, and try again",
     )
     .into())
 }

@@ -67,7 +67,7 @@ impl Crowding {
     }
 
     /// A new peer on this processor counts until the next review.
-    pub(crate) fn meet(&mut self, peer: Place) {
+    pub(crate) fn add_peer(&mut self, peer: Place) {
         self.is_crowded |= self.place.competes_with(peer);
     }
 

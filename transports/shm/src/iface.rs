@@ -94,6 +94,15 @@ impl Driver {
             served += batch.len();
             let lost: Vec<_> = batch.filter_map(|ready| self.serve(ready, now)).collect();
             self.endpoints.lose_peers(&lost);
+            if let Some(table) = self
+                .local
+                .domain
+                .loans
+                .as_ref()
+                .filter(|_| !lost.is_empty())
+            {
+                table.forget_dead_writers();
+            }
             if exhausted {
                 break;
             }
@@ -196,7 +205,7 @@ unsafe impl IfaceDriver for Driver {
         self.endpoints
             .place_of(id)
             .into_iter()
-            .for_each(|it| self.crowding.meet(it));
+            .for_each(|it| self.crowding.add_peer(it));
         Ok(progress)
     }
 

@@ -29,19 +29,15 @@ mod key;
 mod memory;
 mod outbound;
 mod pipe;
+mod revocation;
 mod ring;
 mod settings;
 mod token;
 mod word;
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
-
 use ucrux_config::{Config, Group, Settings};
 use ucrux_uct::{
-    Device, Error, SetupError,
+    Device, SetupError,
     transport::{MdDriver, Setup, Transport},
 };
 
@@ -83,16 +79,4 @@ impl Transport for Shm {
     fn open(&self, _: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
         Ok(Box::new(domain::Domain::open(setup)?))
     }
-}
-
-/// Waits until peers `have_finished` the accesses that were under way; `Busy` after a second.
-fn wait_for_peers(mut have_finished: impl FnMut() -> bool) -> Result<(), Error> {
-    let mut since = None;
-    while !have_finished() {
-        if since.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(1) {
-            return Err(Error::Busy);
-        }
-        thread::sleep(Duration::from_micros(50));
-    }
-    Ok(())
 }

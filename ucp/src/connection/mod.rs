@@ -318,11 +318,7 @@ impl Connection {
         self.link.learn_remote_id(hello.from);
         self.is_held_back = false;
         if self.link.ensure_alive().is_err() {
-            // The peer's early packets are welcome even if it cannot be answered.
-            if let State::Draining(_) = self.link.state {
-                self.link.expect_on(resource);
-            }
-            self.refuse_if_unanswered(shared);
+            self.turn_down(resource, shared);
             return Ok(());
         }
         self.holds.hear(hello.holds);
@@ -332,7 +328,8 @@ impl Connection {
             if let (Err(error), Some(_)) = (&located, hello.alias) {
                 tracing::warn!("cannot answer a peer: {error}");
                 self.drain(error.kind(), shared);
-                return self.on_hello(hello, resource, shared);
+                self.turn_down(resource, shared);
+                return Ok(());
             }
             located?;
         }
@@ -355,6 +352,14 @@ impl Connection {
         }
         self.wire_up(shared);
         Ok(())
+    }
+
+    /// Refuses a `Hello` that came on `resource`. While it drains, it still takes the early packets.
+    fn turn_down(&mut self, resource: ResourceId, shared: &mut Shared) {
+        if let State::Draining(_) = self.link.state {
+            self.link.expect_on(resource);
+        }
+        self.refuse_if_unanswered(shared);
     }
 
     /// Packets will carry `to`.

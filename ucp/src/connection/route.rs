@@ -77,14 +77,18 @@ impl Connection {
             let ends = self.accessors(shared).find(|it| it.remote == remote)?;
             let mut key = shared.resource(ends.local).md.unpack_key(bytes).ok()?;
             let main = self.link.main().filter(|it| it.ends == ends);
-            if let Some(main) = main.filter(|_| key.capabilities().is_empty()) {
-                refusal = main.endpoint.extend_key(&mut key).err();
+            if let Some(main) = main
+                && let Err(error) = main.endpoint.extend_key(&mut key)
+                && matches!(error.kind(), Error::Unsupported | Error::LimitReached)
+            {
+                refusal = Some(error);
+                return None;
             }
             (!key.capabilities().is_empty()).then_some((ends, key))
         };
         let usable = parts.filter_map(unpack);
         let best = usable.max_by_key(|(it, _)| shared.resource(it.local).bandwidth());
-        if let Some(refusal) = refusal.filter(|it| it.kind() == Error::Unsupported) {
+        if let Some(refusal) = refusal {
             tracing::debug!("emulating access to a peer's region: {refusal}");
             self.key_refusal = Some(refusal);
         }

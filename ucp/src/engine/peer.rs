@@ -23,6 +23,7 @@ use crate::{
     },
     quota::{GROWTH_PER_OPERATION, MAX_QUEUE},
     request::{Landing, Requests, Slot},
+    wire::WireId,
 };
 
 /// Rounds in one turn. It bounds how long a large transfer keeps a call, or other peers, waiting.
@@ -44,6 +45,8 @@ pub(crate) struct Peer {
     pub(super) listing: Option<(u64, u32)>,
     /// The one that was listed there before, if this one had to wait for it.
     pub(super) predecessor: Option<PeerId>,
+    /// The alias that leads to it.
+    pub(super) listed_alias: Option<WireId>,
 }
 
 impl Peer {
@@ -59,6 +62,7 @@ impl Peer {
             backlog_headroom: Headroom::default(),
             listing: None,
             predecessor: None,
+            listed_alias: None,
         }
     }
 

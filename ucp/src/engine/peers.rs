@@ -57,7 +57,7 @@ impl Peers {
         if let Some(key) = peer.listing {
             self.unlist(id, key, peer.predecessor);
         }
-        if let Some(alias) = peer.connection.link.alias {
+        if let Some(alias) = peer.listed_alias {
             self.by_alias.remove(&alias);
         }
         self.vacant.push_back(id);
@@ -113,6 +113,10 @@ impl Peers {
     /// Makes packets with `alias` count as those of `id`, unless either is taken.
     pub(super) fn add_alias(&mut self, id: PeerId, alias: WireId) {
         if self[id].connection.link.alias.is_none() && !self.by_alias.contains_key(&alias) {
+            // A wire-up that has started over has forgotten its first.
+            if let Some(earlier) = self[id].listed_alias.replace(alias) {
+                self.by_alias.remove(&earlier);
+            }
             self.by_alias.insert(alias, id);
             self[id].connection.link.alias = Some(alias);
         }

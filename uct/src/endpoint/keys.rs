@@ -7,7 +7,8 @@ use crate::{EndpointRef, Error, RemoteKey, SetupError};
 
 impl EndpointRef {
     /// Adds to the key's [capabilities](RemoteKey::capabilities) what works only between some
-    /// processes. On shm, those are puts, gets and lists on registered memory.
+    /// processes. On shm, those are puts, gets and lists on registered memory. It also maps the
+    /// region now if accesses will need that, and so tells whether they can.
     ///
     /// # Errors
     ///

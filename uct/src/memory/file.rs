@@ -6,6 +6,7 @@ use std::{
     ptr::NonNull,
 };
 
+use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 use ucrux_ucs::sys::{Mapping, check_sealed, page_size};
 
 use super::Allocation;
@@ -20,14 +21,27 @@ pub(super) struct FileMapping {
 
 impl FileMapping {
     pub(super) fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self, SetupError> {
-        check_sealed(file, offset, len).map_err(|problem| {
-            let message = format!(
-                "the file {problem}; make it with memfd_create and add F_SEAL_SHRINK, or map it \
-                 yourself and register the bytes"
-            );
-            SetupError::new(Error::InvalidArgument, message)
-        })?;
         let failed = |error| SetupError::os(format_args!("map {len} bytes of a file"), error);
+        let invalid = |message: String| SetupError::new(Error::InvalidArgument, message);
+        let size = fstat(file).map_err(|error| failed(error.into()))?.st_size as u64;
+        if len == 0 || offset.saturating_add(len as u64) > size {
+            return Err(invalid(format!(
+                "cannot map {len} bytes from offset {offset} of a file of {size}; name at least one \
+                 byte, and none past its end"
+            )));
+        }
+        let is_read_only = fcntl_get_seals(file)
+            .is_ok_and(|seals| seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE));
+        let checked = match is_read_only {
+            true => Err("is sealed against writing"),
+            false => check_sealed(file, offset, len),
+        };
+        checked.map_err(|problem| {
+            invalid(format!(
+                "the file {problem}; make it with memfd_create and add only F_SEAL_SHRINK, or map \
+                 it yourself and register the bytes"
+            ))
+        })?;
         let lead = offset % page_size() as u64;
         Ok(Self {
             mapping: Mapping::shared(file, offset - lead, lead as usize + len).map_err(failed)?,

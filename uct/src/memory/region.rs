@@ -32,7 +32,10 @@ pub(crate) struct Registered {
 
 impl Registered {
     fn revoke(&mut self) -> Result<()> {
-        if let Some(registration) = &mut self.registration {
+        if self.md.is_inherited() {
+            // The key and the bytes are a parent process's to release.
+            std::mem::forget((self.registration.take(), self.memory.clone()));
+        } else if let Some(registration) = &mut self.registration {
             registration.revoke()?;
         }
         self.registration = None;

@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -26,16 +26,16 @@ pub struct WakeHandle(Arc<Wake>);
 #[derive(Debug)]
 struct Wake {
     counter: OwnedFd,
-    /// Set after each write to the counter, which spares most sleeps a read.
-    is_written: AtomicBool,
+    /// The writes to the counter that have begun and were not read. It spares most sleeps a read.
+    unread: AtomicU64,
 }
 
 impl WakeHandle {
     /// Ends the worker's sleep or, if it is awake, prevents its next one.
     pub fn wake(&self) {
+        self.0.unread.fetch_add(1, Ordering::Release);
         // It fails only when the counter is full, which wakes the worker just as well.
         let _ = io::write(&self.0.counter, &1u64.to_ne_bytes());
-        self.0.is_written.store(true, Ordering::Release);
     }
 }
 
@@ -55,14 +55,8 @@ impl Alarm {
             let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
             poller.add(&wake, 0, Interest::Read)?;
             poller.add(&timer, 0, Interest::Read)?;
-            let (counter, is_written) = (wake, AtomicBool::new(false));
-            Ok((
-                WakeHandle(Arc::new(Wake {
-                    counter,
-                    is_written,
-                })),
-                timer,
-            ))
+            let (counter, unread) = (wake, AtomicU64::new(0));
+            Ok((WakeHandle(Arc::new(Wake { counter, unread })), timer))
         };
         let (wake, timer) = open().map_err(|error| SetupError::os("create a worker", error))?;
         Ok(Self {
@@ -79,11 +73,12 @@ impl Alarm {
 
     /// Consumes the wake-ups so far, and tells whether there were any.
     pub(super) fn take_wake(&self) -> bool {
-        let Wake {
-            counter,
-            is_written,
-        } = &*self.wake.0;
-        is_written.swap(false, Ordering::Acquire) && io::read(counter, &mut [0; 8]).is_ok()
+        let (Wake { counter, unread }, mut count) = (&*self.wake.0, [0; 8]);
+        let is_woken = unread.load(Ordering::Acquire) > 0 && io::read(counter, &mut count).is_ok();
+        if is_woken {
+            unread.fetch_sub(u64::from_ne_bytes(count), Ordering::Acquire);
+        }
+        is_woken
     }
 
     pub(crate) fn watch(&self, descriptor: BorrowedFd<'_>) -> Result<()> {

@@ -4,7 +4,7 @@
 use std::{num::NonZeroUsize, os::fd::AsFd};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
-use ucrux::ucp::{Access, AtomicOp, Error, Level, Memory, Method, Operation, Page};
+use ucrux::ucp::{Access, AtomicOp, Error, Level, Memory, Method, Operation, Page, RemoteKey};
 use ucrux_gtest::{Progress, Target, contents, payload};
 
 use super::containers::forbid;
@@ -117,9 +117,24 @@ pub(super) fn a_refusal_is_named_and_emulated(target: &Target) {
     });
 }
 
+pub(super) fn a_region_that_cannot_be_mapped_is_emulated(target: &Target) {
+    target.isolated(|target, _| {
+        let duo = Duo::new(target);
+        let (region, key) = duo.window(8, true);
+        forbid(libc::SYS_openat);
+        #[cfg(target_arch = "x86_64")]
+        forbid(libc::SYS_open);
+        duo.endpoint.put_inject(b"emulated", key.at(0)).unwrap();
+        duo.flushed().unwrap();
+        assert_eq!(contents(&region), b"emulated");
+        let path = duo.endpoint.path_to(&key, Operation::Put).unwrap();
+        assert!(path.reason.unwrap().contains("SHM_USE_PROC_LINK"));
+    });
+}
+
 pub(super) fn a_key_gives_a_pointer(target: &Target) {
     let node = Node::new(target);
-    let owner = target.process(|target, link| {
+    let mut owner = target.process(|target, link| {
         let node = Node::new(target);
         let (_endpoint, access) = (node.connect_over(link), Access::READ | Access::WRITE);
         let regions = [
@@ -181,6 +196,28 @@ pub(super) fn a_region_can_have_a_fixed_address(target: &Target) {
             (free, b"fixed".to_vec())
         );
     });
+}
+
+pub(super) fn a_dead_owner_is_not_taken_for_a_revocation(target: &Target) {
+    let node = Node::new(target);
+    let mut owner = target.process(|target, link| {
+        let node = Node::new(target);
+        let _endpoint = node.connect_over(link);
+        let allocated = node.context.allocate(8, Access::READ).unwrap();
+        let registered = node.context.register(vec![0; 8].into(), Access::READ);
+        link.send(&allocated.pack_key());
+        link.send(&registered.as_ref().unwrap().pack_key());
+        link.meet(&node);
+    });
+    let endpoint = node.connect_over(&owner);
+    let keys = [(); 2].map(|()| endpoint.unpack_key(&owner.receive(&node)).unwrap());
+    let get = |key: &RemoteKey| {
+        endpoint.get(vec![0; 8], key.at(0), node.notify(0))?;
+        node.wait_for(|| node.queue.pop()).result
+    };
+    get(&keys[1]).unwrap();
+    owner.kill();
+    assert_eq!(keys.each_ref().map(get), [Err(Error::ConnectionReset); 2]);
 }
 
 pub(super) fn a_paused_writer_cannot_outlast_a_revocation(target: &Target) {

@@ -43,7 +43,9 @@ cases!(shm(), fifo: messages_outlive_a_sender_that_was_never_answered,
 cases!(crate::ucp::fixture::only("shm", "memory"), fifo: the_first_send_needs_no_answer);
 cases!(crate::ucp::fixture::only("shm", "memory"), memory: registered_memory_is_one_sided,
     a_file_is_one_sided, a_refusal_is_named_and_emulated, a_key_gives_a_pointer,
-    a_region_can_have_a_fixed_address, a_paused_writer_cannot_outlast_a_revocation);
+    a_region_that_cannot_be_mapped_is_emulated,
+    a_region_can_have_a_fixed_address, a_dead_owner_is_not_taken_for_a_revocation,
+    a_paused_writer_cannot_outlast_a_revocation);
 cases!(crate::ucp::fixture::only("shm", "memory"), resources:
     many_processes_connect_all_to_all, every_client_hears_of_a_server_at_its_descriptor_limit);
 cases!(crate::ucp::fixture::only("shm", "memory"), single_copy: it_is_used_unless_turned_off,

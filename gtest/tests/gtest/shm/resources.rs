@@ -102,6 +102,8 @@ pub(super) fn silent_peers_are_small_and_not_polled(target: &Target) {
 }
 
 pub(super) fn quiet_ring_is_given_back(target: &Target) {
+    /// The cells that a few messages of every size touch stay.
+    const FIFO_IN_USE: u64 = 96 << 10;
     target.isolated(|target, _| {
         let pair = target.pair();
         let stream = Stream::to(&pair.receiver, 0);
@@ -113,14 +115,14 @@ pub(super) fn quiet_ring_is_given_back(target: &Target) {
         for _ in 0..2 {
             fill();
             pair.wait_until(|| stream.is_delivered());
-            pair.wait_until(|| in_segments() <= 64 << 10);
+            pair.wait_until(|| in_segments() <= FIFO_IN_USE);
         }
         fill();
         let ucrux_gtest::Pair {
             endpoint, receiver, ..
         } = pair;
         drop(endpoint);
-        receiver.wait_until(|| stream.is_delivered() && in_segments() <= 64 << 10);
+        receiver.wait_until(|| stream.is_delivered() && in_segments() <= FIFO_IN_USE);
     });
 }
 

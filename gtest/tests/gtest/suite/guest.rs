@@ -175,7 +175,8 @@ pub(crate) fn fork_spares_parent(target: &Target) {
         exercise(&pair);
         let mut inherited = Some((pair, window));
         let child = fork(|| {
-            inherited.take();
+            let (_pair, window) = inherited.take().unwrap();
+            window.region.revoke().unwrap();
             exercise(&target.pair());
         });
         let (pair, window) = inherited.unwrap();

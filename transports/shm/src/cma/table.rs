@@ -24,7 +24,7 @@ use super::{
     gate::{MARKS_LEN, Writes},
     pages::Pages,
 };
-use crate::{key::Key, wait_for_peers};
+use crate::{key::Key, revocation::wait_for_peers};
 
 const SLOTS: usize = 1 << 17;
 /// The offsets of the gate's address, the records, and the [marks](super::gate) of writes.
@@ -104,6 +104,12 @@ impl Table {
     fn record(&self, slot: usize) -> &[AtomicU64] {
         let words = self.words_from(offset_of_slot(slot as u64).expect("it is this table's"));
         &words[..size_of::<Record>() / size_of::<u64>()]
+    }
+
+    /// Clears the marks of writers that were killed, before other threads get their ids.
+    pub(crate) fn forget_dead_writers(&self) {
+        let marks = self.words_from(MARKS);
+        Writes::under_way(marks).are_over(marks);
     }
 
     /// The old one is shut even if this fails.

@@ -24,17 +24,21 @@ pub(crate) fn admit_job() {
     });
 }
 
-/// The nearest ancestor that is no part of this rank or, outside a launcher, the leader of the process
-/// group. It is never the first process, from which all descend.
+/// The nearest ancestor that is no part of this rank or, failing that, the leader of the process group.
 fn launcher() -> Option<Pid> {
-    let launcher = match RANK_VARIABLES.iter().find(|it| env::var_os(it).is_some()) {
-        Some(variable) => {
-            let parent_of = |pid: &Pid| pid_in_status(pid, "PPid:");
-            std::iter::successors(getppid(), parent_of).find(|&pid| !has(pid, variable))
-        }
-        None => pid_in_status("self", "NSpgid:"),
-    };
-    launcher.filter(|pid| !pid.is_init())
+    let variable = RANK_VARIABLES.iter().find(|it| env::var_os(it).is_some());
+    let ancestor = variable.and_then(|variable| {
+        let parent_of = |pid: &Pid| pid_in_status(pid, "PPid:");
+        std::iter::successors(getppid(), parent_of).find(|&pid| !has(pid, variable))
+    });
+    let leader = pid_in_status("self", "NSpgid:");
+    (ancestor.into_iter().chain(leader)).find(|&pid| !adopts_orphans(pid))
+}
+
+/// Whether all of the host's programs, or all of the user's, may descend from it.
+fn adopts_orphans(pid: Pid) -> bool {
+    let name = fs::read_to_string(format!("/proc/{pid}/comm"));
+    pid.is_init() || name.is_ok_and(|name| name == "systemd\n")
 }
 
 fn has(pid: Pid, variable: &str) -> bool {

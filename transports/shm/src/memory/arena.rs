@@ -33,7 +33,7 @@ use super::{
     FileRef, file,
     label::{Label, LabelPage},
 };
-use crate::{key::Key, wait_for_peers};
+use crate::{key::Key, revocation::wait_for_peers};
 
 pub(crate) struct Arena {
     file: OwnedFd,

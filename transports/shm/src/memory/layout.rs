@@ -22,7 +22,7 @@ struct Class {
     window: usize,
 }
 
-const CLASSES: [Class; 3] = [
+const CLASSES: [Class; 4] = [
     Class {
         first: 0,
         count: 2048,
@@ -30,17 +30,22 @@ const CLASSES: [Class; 3] = [
     },
     Class {
         first: 2048,
+        count: 512,
+        window: 32,
+    },
+    Class {
+        first: 2560,
         count: 64,
         window: 16,
     },
     Class {
-        first: 2112,
+        first: 2624,
         count: 32,
         window: 16,
     },
 ];
 /// The sizes of all classes but the last, which holds the longest message.
-const SIZES: [usize; 2] = [512, 8192 + 128];
+const SIZES: [usize; 3] = [512, 2048 + 128, 8192 + 128];
 
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
@@ -54,7 +59,7 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub(crate) const MAX_RINGS: usize = 256;
-    pub(crate) const CELLS: usize = CLASSES[2].first + CLASSES[2].count;
+    pub(crate) const CELLS: usize = CLASSES[3].first + CLASSES[3].count;
 
     pub(crate) fn new(geometry: Geometry, rings: usize) -> Option<Self> {
         let largest = (HEADER + geometry.max_message()).next_multiple_of(128);

@@ -38,7 +38,7 @@ impl RegionFiles {
             match error.kind() {
                 Error::Io => {
                     let fix = "if the peer still runs, set SHM_USE_PROC_LINK=n";
-                    SetupError::new(Error::InvalidKey, format_args!("{error}; {fix}"))
+                    SetupError::new(Error::Unsupported, format_args!("{error}; {fix}"))
                 }
                 _ => error,
             }

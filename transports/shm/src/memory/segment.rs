@@ -186,11 +186,15 @@ impl Segment {
     ///
     /// None of its messages may be lent.
     pub(crate) unsafe fn free_ring(&self, key: usize) {
-        let owner = &self.ring_owners()[key];
-        // SAFETY: the caller vouches for the payloads. A ring that is not zeroed stays taken.
-        if unsafe { self.mapping.discard(self.layout.ring(key)) }.is_ok() {
-            owner.store(0, Release);
+        let (owner, ring) = (&self.ring_owners()[key], self.layout.ring(key));
+        // SAFETY: the ring lies in the mapping, and the caller vouches for the payloads.
+        unsafe {
+            // After `mlockall`, the pages cannot be given back.
+            if self.mapping.discard(ring.clone()).is_err() {
+                self.start.add(ring.start).write_bytes(0, ring.len());
+            }
         }
+        owner.store(0, Release);
     }
 }
 

@@ -13,8 +13,9 @@ use crate::{
     ring::{Medium, Signal},
 };
 
-/// An endpoint that sends this many of an interface's last so many cells is worth a ring.
-const BUSY: (u32, u64) = (16, 512);
+/// An endpoint that sends `BUSY_CELLS` of an interface's last `RECENT_CELLS` is worth a ring.
+const BUSY_CELLS: u32 = 16;
+const RECENT_CELLS: u64 = 512;
 
 pub(crate) struct Outbound {
     /// Its messages go here while it has one, and otherwise through the peer's FIFO.
@@ -23,8 +24,9 @@ pub(crate) struct Outbound {
     pub(super) peer: Option<Rc<Peer>>,
     /// It lasts for as long as the ring that it brought is used.
     call: Option<Box<Call>>,
-    /// How many cells it has sent since the interface had sent so many.
-    streak: (u32, u64),
+    /// How many cells it has sent since the interface had sent `streak_start`.
+    streak: u32,
+    streak_start: u64,
     /// Set once, and reported later.
     pub(super) end: Option<End>,
     /// Whether it is listed among those that wait.
@@ -43,7 +45,8 @@ impl Outbound {
             ring: None,
             peer,
             call: call.map(Box::new),
-            streak: (0, 0),
+            streak: 0,
+            streak_start: 0,
             end: None,
             waiting: false,
             peer_name,
@@ -110,7 +113,8 @@ impl Outbound {
     #[inline(never)]
     pub(super) unsafe fn send_in_cell(
         &mut self,
-        (id, am): (EndpointId, AmId),
+        id: EndpointId,
+        am: AmId,
         room: usize,
         write: impl FnOnce(&mut [MaybeUninit<u8>], bool) -> Result<usize>,
         cells_sent: &mut u64,
@@ -123,11 +127,11 @@ impl Outbound {
         // SAFETY: the caller vouches for `write`.
         let len = unsafe { peer.send_with(am, room, |to| write(to, false)) }?;
         *cells_sent += 1;
-        if self.streak.0 == 0 || *cells_sent - self.streak.1 > BUSY.1 {
-            self.streak = (0, *cells_sent);
+        if self.streak == 0 || *cells_sent - self.streak_start > RECENT_CELLS {
+            (self.streak, self.streak_start) = (0, *cells_sent);
         }
-        self.streak.0 = (self.streak.0 + 1) % BUSY.0;
-        if self.streak.0 == 0 {
+        self.streak = (self.streak + 1) % BUSY_CELLS;
+        if self.streak == 0 {
             self.ring = peer.claim_ring(id);
         }
         Ok((len, Signal::Unneeded))
@@ -168,7 +172,7 @@ impl Outbound {
                 }
             }
             (None, Some(peer)) if self.waiting => peer.ask_for_cells(),
-            _ => self.streak.0 = 0,
+            _ => self.streak = 0,
         }
     }
 
@@ -206,6 +210,22 @@ impl Outbound {
     pub(super) fn regions(&mut self) -> Result<(&mut MappedRegions, &RegionFiles)> {
         let peer = self.peer.as_ref().ok_or(Error::NoResource)?;
         Ok((&mut self.regions, &peer.files))
+    }
+
+    /// Why the peer's memory was out of reach. To the system, a dead peer's is like a revoked one.
+    #[cold]
+    pub(super) fn explain(&self, error: SetupError) -> Error {
+        tracing::debug!("could not reach a peer's region: {error}");
+        match self
+            .peer
+            .as_ref()
+            .filter(|it| it.is_gone())
+            .map(|it| it.end())
+        {
+            Some(End::PeerClosed) => Error::PeerClosed,
+            Some(_) => Error::ConnectionReset,
+            None => error.kind(),
+        }
     }
 
     pub(super) fn cma(&mut self) -> Result<&mut Cma, SetupError> {

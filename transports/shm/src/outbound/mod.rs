@@ -202,7 +202,7 @@ impl Endpoints {
         let sent = unsafe {
             match &mut outbound.ring {
                 Some(ring) => ring.send_with(am, room, write),
-                None => outbound.send_in_cell((id, am), room, write, &mut self.cells_sent),
+                None => outbound.send_in_cell(id, am, room, write, &mut self.cells_sent),
             }
         };
         match sent {

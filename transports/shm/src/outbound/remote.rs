@@ -59,7 +59,7 @@ unsafe fn copy_private(
     let copied = endpoint
         .cma()
         .and_then(|cma| unsafe { cma.copy_region(right, (key, start + extent), pieces) });
-    copied.map_err(|error| error.kind())
+    copied.map_err(|error| endpoint.explain(error))
 }
 
 /// Lends `action` the mapped region of `key`, from `offset` on.
@@ -71,17 +71,12 @@ fn with_mapped(
     action: impl FnOnce(Span<'_>) -> Result<()>,
 ) -> Result<()> {
     let (regions, files) = endpoint.regions()?;
-    if !regions.is_selected(key) {
-        regions.select(key, files).map_err(logged)?;
+    if !regions.is_selected(key)
+        && let Err(error) = regions.select(key, files)
+    {
+        return Err(endpoint.explain(error));
     }
     regions.access(right, |region| action(region.slice(offset..)?))
-}
-
-/// An operation gives only the kind.
-#[cold]
-fn logged(error: SetupError) -> Error {
-    tracing::debug!("could not map a peer's region: {error}");
-    error.kind()
 }
 
 impl MappedMemory for Endpoints {
@@ -103,7 +98,8 @@ impl MappedMemory for Endpoints {
 
     fn reach(&mut self, id: EndpointId, remote: Remote<'_>) -> Result<Capabilities, SetupError> {
         match Key::of(remote) {
-            Key::OfFile(key) => {
+            // A key without a secret is that of memory which the transport does not share.
+            Key::Allocated(key @ [_, 1..=u64::MAX]) | Key::OfFile(key) => {
                 let (regions, files) = self.connected(id)?.regions()?;
                 if !regions.is_selected(key) {
                     regions.select(key, files)?;
