@@ -34,7 +34,10 @@ fn idle_call(peers: usize) -> Result<f64, Box<dyn Error>> {
     let mut endpoints = Vec::new();
     for _ in 0..peers {
         let inward = far_iface.connect(iface.address())?;
-        (0..100).try_for_each(|number| inward.am_short(ID, number, &[]))?;
+        for number in 0..100 {
+            inward.am_short(ID, number, &[])?;
+            worker.progress();
+        }
         endpoints.extend([inward, iface.connect(far_iface.address())?]);
         worker.progress();
         far_worker.progress();
