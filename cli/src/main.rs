@@ -5,6 +5,7 @@ mod config;
 mod info;
 mod output;
 mod perf;
+mod run;
 mod softnic;
 
 use std::{
@@ -25,6 +26,8 @@ const BAD_USAGE: u8 = 2;
 #[derive(Parser)]
 #[command(name = "ucrux", version)]
 enum Command {
+    /// Run a program that was built for UCX, and its children, on ucrux
+    Run(run::Args),
     /// Measure every transport that works here, or compare with UCX
     Bench(bench::Args),
     /// Run one test between a server and a client, with ucx_perftest's flags
@@ -43,6 +46,7 @@ enum Command {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Run(args) => args.run(),
             Self::Bench(args) => args.run(),
             Self::Perf(args) => args.run(),
             Self::Info(args) => listing(args.run()),

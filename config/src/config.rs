@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ffi::OsStr;
 use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::group::Setting;
 use crate::source::{Assignment, Namespace, Strength};
@@ -57,13 +57,25 @@ impl Config {
             }
         }
         if !path.as_os_str().is_empty() {
-            let file = file::read(&path)?;
+            let file = file::read(&path, &format!("{FILE_VARIABLE}="))?;
             config.conditions = file.conditions;
             for assignment in file.assignments {
                 config.assign(assignment);
             }
         }
         Ok(config)
+    }
+
+    /// Adds the `UCX_` lines of one of UCX's own files. They beat only the defaults, and those of an
+    /// earlier such file.
+    #[doc(hidden)]
+    pub fn read_ucx_file(&mut self, path: &Path) -> Result<(), ConfigError> {
+        let lines = file::read(path, "")?.assignments.into_iter();
+        for line in lines.filter(Assignment::is_for_ucx) {
+            let strength = Strength::UcxFile;
+            self.assign(Assignment { strength, ..line });
+        }
+        Ok(())
     }
 
     /// Changes a setting by its full name, such as `DC_NUM_DCI`. This beats every other source.

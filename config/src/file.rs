@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::config::FILE_VARIABLE;
 use crate::source::{Assignment, Namespace, Strength};
 use crate::{ConfigError, Source};
 
@@ -28,10 +27,11 @@ enum Line {
     Assignment { variable: String, value: String },
 }
 
-pub(crate) fn read(path: &Path) -> Result<Contents, ConfigError> {
+/// An error has `named_by` before the path.
+pub(crate) fn read(path: &Path, named_by: &str) -> Result<Contents, ConfigError> {
     let text = load(path).map_err(|cause| {
         let path = path.display();
-        ConfigError(format!("cannot read {FILE_VARIABLE}={path}: {cause}"))
+        ConfigError(format!("cannot read {named_by}{path}: {cause}"))
     })?;
     let mut contents = Contents::default();
     let mut skipping = false;

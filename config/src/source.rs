@@ -13,7 +13,7 @@ pub enum Source {
     Program,
     /// An environment variable.
     Environment,
-    /// The file that `UCRUX_CONFIG_FILE` names.
+    /// The file that `UCRUX_CONFIG_FILE` names, or one of UCX's.
     #[non_exhaustive]
     File {
         /// The file.
@@ -68,6 +68,8 @@ impl Namespace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Strength {
     Default,
+    /// One of UCX's own files, in which most names mean nothing here.
+    UcxFile,
     File(Namespace),
     /// Below the environment, with which it has been made to agree.
     Option,
@@ -92,7 +94,9 @@ impl Assignment {
     pub(crate) fn is_for_ucx(&self) -> bool {
         matches!(
             self.strength,
-            Strength::Environment(Namespace::Ucx) | Strength::File(Namespace::Ucx)
+            Strength::Environment(Namespace::Ucx)
+                | Strength::File(Namespace::Ucx)
+                | Strength::UcxFile
         )
     }
 

@@ -92,6 +92,11 @@ impl WorkerAddress {
         }
     }
 
+    /// The random number that tells its worker from all others.
+    pub fn worker_id(&self) -> u64 {
+        self.worker
+    }
+
     /// The bytes to send to a peer.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes

@@ -1,6 +1,6 @@
 //! Endpoints: connecting, ordering and closing.
 
-use std::{fmt, ops::Deref, rc::Rc};
+use std::{fmt, net::SocketAddr, ops::Deref, rc::Rc};
 
 use ucrux_ucs::sys;
 use ucrux_uct::{EndpointState, Error, Result, SetupError};
@@ -55,6 +55,7 @@ pub struct Endpoint {
     handle: EndpointRef,
     /// `None` once closed.
     origin: Option<sys::Origin>,
+    pub(crate) socket_addresses: Option<(SocketAddr, SocketAddr)>,
 }
 
 /// A handle to a connection, which does not keep it open.
@@ -99,6 +100,7 @@ impl WorkerRef {
         let endpoint = Endpoint {
             handle: self.endpoint(peer),
             origin: Some(sys::Origin::current()),
+            socket_addresses: None,
         };
         (options.use_device_rdma).map_or(Ok(()), |value| endpoint.set_use_device_rdma(value))?;
         Ok(endpoint)
@@ -116,6 +118,11 @@ impl Endpoint {
     /// A handle for a callback to keep.
     pub fn handle(&self) -> EndpointRef {
         self.handle.clone()
+    }
+
+    /// This side's and the peer's, if they met at a listener.
+    pub fn socket_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        self.socket_addresses
     }
 
     /// Gives up this endpoint. If this side has others on the connection, `notify` hears at once.
@@ -171,6 +178,12 @@ impl EndpointRef {
     /// The paths that it uses, and why the others lost.
     pub fn paths(&self) -> Paths {
         (self.inspect(|connection, shared| report::paths(connection, shared))).unwrap_or_default()
+    }
+
+    /// How long `len` bytes would take on the best path, by its transport's own figures.
+    #[doc(hidden)]
+    pub fn estimate_seconds(&self, len: usize) -> Option<f64> {
+        self.inspect(|connection, shared| report::estimate_seconds(len, connection, shared))?
     }
 
     /// The credit that sends may spend, and the credit that this side owes the peer. At rest, one

@@ -173,6 +173,18 @@ impl WorkerRef {
         self.withdraw(Label::Context(context))
     }
 
+    /// Like [`cancel_by_context`](Self::cancel_by_context), but the receive has no completion, and its
+    /// buffer comes back now. It is not for a [`recv_multi`](Self::recv_multi).
+    #[doc(hidden)]
+    pub fn take_back(&self, context: u64) -> Option<Buffer> {
+        let mut engine = self.0.engine.borrow_mut();
+        let receive = engine.tags.unpost(Label::Context(context))?;
+        engine.shared.requests.receives.give_back();
+        let (buffer, _sink) = engine.shared.requests.withdraw(receive);
+        drop(engine);
+        Some(buffer)
+    }
+
     fn withdraw(&self, label: Label) -> bool {
         let Engine { tags, shared, .. } = &mut *self.0.engine.borrow_mut();
         tags.withdraw(label, Error::Canceled, &mut shared.requests)

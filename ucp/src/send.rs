@@ -59,6 +59,15 @@ impl EndpointRef {
         self.start_immediate(slot, channel.rebuilt())
     }
 
+    /// The part of [`send_immediate`](Self::send_immediate) that needs no [`Notify`]: sends at the
+    /// level `Local` now, or returns false.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_send(&self, envelope: impl Into<Envelope>, bytes: &[u8]) -> bool {
+        let peers = &mut self.core.engine.borrow_mut().peers;
+        Channel::Matched(envelope.into()).send_now(&[], bytes, self.peer, peers)
+    }
+
     /// Sends `header` and a buffer of any size to the peer's handler `id`, which gets it whole. One
     /// above the peer's `AM_MAX_SIZE` completes as `TooLong`.
     #[inline(always)]

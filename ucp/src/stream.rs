@@ -22,6 +22,12 @@ impl EndpointRef {
         self.receive_stream(buffer.into(), true, notify)
     }
 
+    /// Whether the stream has bytes that no receive has taken.
+    pub fn has_stream_bytes(&self) -> bool {
+        let engine = self.core.engine.borrow();
+        (engine.peers.get(self.peer)).is_some_and(|it| it.stream.has_bytes())
+    }
+
     fn receive_stream(
         &self,
         buffer: Buffer,

@@ -5,5 +5,6 @@ mod control;
 mod inspect;
 mod perf;
 mod process;
+mod run;
 mod softnic;
 mod usage;

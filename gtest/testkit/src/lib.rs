@@ -1,6 +1,8 @@
 //! What the tests of several crates share, and that needs none of them. Failures panic.
 
 mod guest;
+pub mod job;
+pub mod mpi;
 pub mod probe;
 
 use std::{

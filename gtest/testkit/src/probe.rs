@@ -22,17 +22,28 @@ const PRELUDE: &str = r#"
 ///
 /// Returns `None`, after [`skip`], if the header is not installed.
 pub fn run_c(header: &str, source: &str, executable: &Path) -> Option<String> {
+    run_c_in(None, header, source, executable)
+}
+
+fn run_c_in(
+    headers: Option<&Path>,
+    header: &str,
+    source: &str,
+    executable: &Path,
+) -> Option<String> {
+    let cc = || {
+        let mut cc = Command::new("cc");
+        cc.envs(headers.map(|it| ("CPATH", it)));
+        cc
+    };
     let include = format!("#include <{header}>\n");
-    if compile(&include, Command::new("cc").arg("-fsyntax-only")).is_err() {
+    if compile(&include, cc().arg("-fsyntax-only")).is_err() {
         skip(format_args!(
-            "<{header}> is missing; install libibverbs-dev"
+            "<{header}> is missing; install its -dev package"
         ));
         return None;
     }
-    if let Err(errors) = compile(
-        &(include + source),
-        Command::new("cc").arg("-o").arg(executable),
-    ) {
+    if let Err(errors) = compile(&(include + source), cc().arg("-o").arg(executable)) {
         panic!("the C probe does not compile:\n{errors}");
     }
     let output = Command::new(executable).output().expect("run the C probe");
@@ -68,13 +79,23 @@ fn compile(source: &str, cc: &mut Command) -> Result<(), String> {
 /// Asserts that the C compiler agrees with every fact, given `header`. A fact is a C expression and
 /// the value that our declarations take it to have.
 pub fn assert_facts(header: &str, facts: &[&[(&str, u64)]], executable: &Path) {
+    assert_facts_in(None, header, facts, executable);
+}
+
+/// Like [`assert_facts`], and looks in `headers` first.
+pub fn assert_facts_in(
+    headers: Option<&Path>,
+    header: &str,
+    facts: &[&[(&str, u64)]],
+    executable: &Path,
+) {
     let facts = facts.concat();
     let mut source = format!("{PRELUDE}int main(void) {{\n");
     for (expression, _) in &facts {
         writeln!(source, "{expression};").expect("writing to a string");
     }
     source.push_str("return 0; }\n");
-    let Some(output) = run_c(header, &source, executable) else {
+    let Some(output) = run_c_in(headers, header, &source, executable) else {
         return;
     };
     assert_eq!(output.lines().count(), facts.len());

@@ -87,8 +87,9 @@ impl Buffer {
     }
 
     /// Takes a whole message, or as much of it as fits, and returns how much that was.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(crate) fn store(&mut self, bytes: &[u8]) -> Result<usize> {
+    pub fn store(&mut self, bytes: &[u8]) -> Result<usize> {
         let len = bytes.len().min(self.len);
         match self.store_plain(&bytes[..len]) {
             true => Ok(len),

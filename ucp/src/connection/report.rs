@@ -52,6 +52,16 @@ fn unused(local: ResourceId, connection: &Connection, shared: &Shared) -> Option
     })
 }
 
+pub(crate) fn estimate_seconds(
+    len: usize,
+    connection: &Connection,
+    shared: &Shared,
+) -> Option<f64> {
+    let best = connection.wireup.as_ref()?.candidates.remaining().next()?;
+    let bandwidth = shared.resource(best.ends.local).md.attributes().bandwidth;
+    Some(best.cost.as_secs_f64() + len as f64 / bandwidth)
+}
+
 pub(crate) fn paths(connection: &Connection, shared: &Shared) -> Paths {
     let main = main_resource(connection);
     let bulk = |main| {

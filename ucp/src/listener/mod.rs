@@ -81,8 +81,9 @@ impl Worker {
         };
         let frame = greeting.encode(&options.token);
         let endpoint = self.own(peer, options);
-        let dial = |endpoint| {
+        let dial = |mut endpoint: Endpoint| {
             let dial = Dial::start(address, peer, frame)?;
+            endpoint.socket_addresses = socket::local_address(&dial.socket).zip(Some(address));
             self.with_sockets(|it| it.dial(dial)).map(|()| endpoint)
         };
         endpoint
@@ -117,9 +118,15 @@ impl ConnectionRequest {
     }
 
     /// Makes the connection. If no transport reaches the client, both sides learn so.
-    pub fn accept(mut self) -> Result<Endpoint, SetupError> {
+    pub fn accept(self) -> Result<Endpoint, SetupError> {
+        let worker = self.worker.clone();
+        self.accept_on(&worker)
+    }
+
+    /// Like [`accept`](Self::accept), for a worker other than the listener's.
+    pub fn accept_on(mut self, worker: &WorkerRef) -> Result<Endpoint, SetupError> {
         let Greeting { wire_id, address } = self.greeting.clone();
-        let mut engine = self.worker.0.engine.borrow_mut();
+        let mut engine = worker.0.engine.borrow_mut();
         if let Some(socket) = &self.socket {
             socket::offer(socket, &address, false, &engine.shared);
         }
@@ -132,8 +139,11 @@ impl ConnectionRequest {
             Err(_) => Answer::Refused(Error::Unreachable),
         };
         drop(engine);
+        let local = self.socket.as_ref().and_then(socket::local_address);
         self.answer(&answer);
-        self.worker.own(accepted?.0, &EndpointOptions::default())
+        let mut endpoint = worker.own(accepted?.0, &EndpointOptions::default())?;
+        endpoint.socket_addresses = local.zip(Some(self.client));
+        Ok(endpoint)
     }
 
     /// Makes the client's endpoint fail with `Rejected`.

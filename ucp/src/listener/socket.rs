@@ -22,6 +22,10 @@ pub(super) fn new(address: SocketAddr) -> Result<Descriptor> {
     Descriptor::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
 }
 
+pub(super) fn local_address(socket: &Descriptor) -> Option<SocketAddr> {
+    net::getsockname(socket).ok()?.try_into().ok()
+}
+
 /// Without this, a server's host that vanishes before answering would never be noticed.
 pub(super) fn limit_silence(socket: &Descriptor) {
     let _ = sockopt::set_socket_keepalive(socket, true);

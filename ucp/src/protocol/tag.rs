@@ -403,8 +403,13 @@ impl Tags {
 
     /// Fails one posted receive that has `label`, and returns whether there was one.
     pub(crate) fn withdraw(&mut self, label: Label, cause: Error, requests: &mut Requests) -> bool {
-        let found = (self.queues.iter_mut()).find_map(|queues| queues.posted.remove(label));
+        let found = self.unpost(label);
         (found.map(|receive| requests.complete_receive(receive, None, Err(cause)))).is_some()
+    }
+
+    /// Takes one posted receive that has `label` out of matching.
+    pub(crate) fn unpost(&mut self, label: Label) -> Option<Slot> {
+        (self.queues.iter_mut()).find_map(|queues| queues.posted.remove(label))
     }
 
     /// Makes the posted receives that name `old` name `new`, which nothing posted or waiting does.

@@ -4,9 +4,9 @@ use std::{fs, path::PathBuf, process::Command, sync::OnceLock};
 
 use ucrux_testkit::probe;
 
-use crate::fixture::{
-    SHM, TCP, Transport, assert_carried, compile, has, isolated, library, output_of, scratch,
-};
+use ucrux_testkit::job::{SHM, TCP, Transport, compile, has, output_of};
+
+use crate::fixture::{assert_carried, isolated, library, program_file, scratch};
 
 fn has_headers() -> bool {
     has(
@@ -106,12 +106,14 @@ fn run_case(name: &str, transports: &[Transport]) -> Option<()> {
         "exhaustion.c",
     ];
     let program = PROGRAM.get_or_init(|| {
+        let (executable, sources) = (scratch("cases"), sources.map(program_file));
         compile(
             Command::new("cc"),
-            "cases",
+            &executable,
             &sources,
             &["-lfabric", "-pthread"],
-        )
+        );
+        executable
     });
     for &transport in transports {
         let log = output_of(isolated(transport)?.arg(program).arg(name));

@@ -1,39 +1,14 @@
-//! Builds C programs, and runs commands over the provider in a network namespace of their own.
+//! Runs commands over the provider.
 
 use std::{
     env, fs,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Command,
     sync::OnceLock,
 };
 
-use ucrux_testkit::skip;
-
-/// The settings that make peers use one transport.
-#[derive(Clone, Copy)]
-pub(crate) struct Transport {
-    pub(crate) name: &'static str,
-    tls: &'static str,
-    devices: &'static str,
-}
-
-/// With the default `TLS`, as users run it: peers meet over TCP and move to shared memory.
-pub(crate) const SHM: Transport = Transport {
-    name: "shm",
-    tls: "all",
-    devices: "lo",
-};
-pub(crate) const TCP: Transport = Transport {
-    name: "tcp",
-    tls: "self,tcp,cuda_copy",
-    devices: "lo",
-};
-pub(crate) const DC: Transport = Transport {
-    name: "dc_mlx5",
-    tls: "self,dc_mlx5",
-    devices: "softnic0:1",
-};
+use ucrux_testkit::job::{self, Transport};
 
 pub(crate) fn scratch(name: &str) -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)
@@ -56,80 +31,19 @@ fn provider_path() -> &'static Path {
     })
 }
 
-/// Whether the shell command `check` succeeds. If not, the test is skipped for want of `what`.
-pub(crate) fn has(check: &str, what: &str) -> bool {
-    let status = Command::new("sh")
-        .args(["-c", check])
-        .stdout(Stdio::null())
-        .status();
-    let is_there = status.is_ok_and(|it| it.success());
-    if !is_there {
-        skip(format_args!("this test needs {what}"));
-    }
-    is_there
+pub(crate) fn program_file(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/provider/programs")
+        .join(name)
 }
 
-/// Compiles the named files of `programs/` into the executable `name`.
-pub(crate) fn compile(
-    mut command: Command,
-    name: &str,
-    sources: &[&str],
-    libraries: &[&str],
-) -> PathBuf {
-    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/provider/programs");
-    let executable = scratch(name);
-    command
-        .args(["-Wall", "-Wextra", "-Werror", "-o"])
-        .arg(&executable);
-    command
-        .args(sources.iter().map(|it| directory.join(it)))
-        .args(libraries);
-    output_of(&mut command);
-    executable
-}
-
-/// A bounded command that sees only a loopback interface. `None` if the test is to be skipped.
+/// [`job::isolated`], with this provider alone.
 pub(crate) fn isolated(transport: Transport) -> Option<Command> {
-    const IN_NAMESPACE: &str = r#"ip link set lo up && exec "$@""#;
-    let usable = has(
-        "unshare -Urn ip link set lo up",
-        "iproute2 and user namespaces",
-    );
-    let mut command = Command::new("timeout");
+    let mut command = job::isolated(transport)?;
     command
-        .args([
-            "-k",
-            "5",
-            "200",
-            "unshare",
-            "-Urn",
-            "sh",
-            "-c",
-            IN_NAMESPACE,
-            "sh",
-        ])
-        .stdin(Stdio::null())
         .env("FI_PROVIDER_PATH", provider_path())
-        .env("FI_PROVIDER", "ucrux")
-        // Debian's libfabric links libinfinipath, which would hide a crash's signal and leave a
-        // `.btr` file in the working directory.
-        .env("IPATH_NO_BACKTRACE", "1")
-        .env("UCRUX_TLS", transport.tls)
-        .env("UCRUX_NET_DEVICES", transport.devices)
-        .env("UCRUX_LOG_LEVEL", "info");
-    usable.then_some(command)
-}
-
-/// What `command` printed on both streams. It must succeed.
-pub(crate) fn output_of(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(
-        output.status.success(),
-        "{command:?}: {}\n{text}",
-        output.status
-    );
-    text
+        .env("FI_PROVIDER", "ucrux");
+    Some(command)
 }
 
 /// Asserts that the log shows at least `count` connections on `transport`, and none on another.

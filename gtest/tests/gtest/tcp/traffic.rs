@@ -128,6 +128,15 @@ fn flush_of_messages_needs_only_the_kernel(target: &Target) {
     (0..8).for_each(|_| pair.sender.settle());
     assert_eq!(done.status(), Poll::Pending, "the put is not applied yet");
     pair.finish(&done).unwrap();
+
+    let (done, into) = (Completion::new(), local(&pair, 1));
+    let got = (pair.endpoint).get_zcopy(&[into.iov(..8).unwrap()], window.key.at(0), Some(&done));
+    assert_eq!(got, Ok(Poll::Pending));
+    pair.finish(&done).unwrap();
+    stream.send_many(&(), &pair.endpoint, 1);
+    sender
+        .flush(&pair.endpoint)
+        .expect("a get that is answered is not outstanding");
 }
 
 fn idle_peer_holds_no_buffer(target: &Target) {

@@ -67,7 +67,10 @@ impl Arena {
         len: usize,
         access: Access,
     ) -> Result<(Memory, Box<dyn Registration>), SetupError> {
+        // Or else the entry's own mapping might land there. A failure here comes again below.
+        let reserved = address.map(|address| Mapping::anonymous_at(Some(address), len));
         let entry = self.add(len, access, Default::default())?;
+        drop(reserved);
         let place = |address| {
             let offset = entry.offset + page_size() as u64;
             Mapping::shared_at(Some(address), self.file(), offset, len)

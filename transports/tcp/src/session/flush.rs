@@ -20,8 +20,10 @@ struct Waiter {
 #[derive(Default)]
 pub(super) struct Flushes {
     sent: u64,
-    /// The value of `sent` after the last put, get or atomic.
+    /// The value of `sent` after the last put, get or atomic, unless that is known to be over.
     last_access: u64,
+    /// Its value after the last read.
+    last_read: u64,
     /// Its value at the last call of flush.
     wanted: u64,
     /// Its value at the last flush frame.
@@ -48,6 +50,18 @@ impl Flushes {
     pub(super) fn count_access(&mut self) {
         self.sent += 1;
         self.last_access = self.sent;
+    }
+
+    /// The last access is one that the peer will answer.
+    pub(super) fn note_read(&mut self) {
+        self.last_read = self.last_access;
+    }
+
+    /// The peer executes frames in order, so the last read's answer covers every access before it.
+    pub(super) fn on_all_reads_answered(&mut self) {
+        if self.last_access == self.last_read {
+            self.last_access = 0;
+        }
     }
 
     /// Fails the flushes of one endpoint, or of all.

@@ -130,6 +130,9 @@ impl Session {
 
     fn retire_read(&mut self) {
         self.reads.pop_front();
-        self.fenced &= !self.reads.is_empty();
+        if self.reads.is_empty() {
+            self.fenced = false;
+            self.flushes.on_all_reads_answered();
+        }
     }
 }

@@ -122,6 +122,7 @@ impl Session {
         operation: Option<Operation>,
     ) {
         (self.reads).push_back(Read::new(endpoint, size, into, operation));
+        self.flushes.note_read();
     }
 
     /// Asks the peer to stop getting for a moment, if answers to it are waiting. Otherwise they

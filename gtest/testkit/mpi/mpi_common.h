@@ -15,12 +15,18 @@
 
 static int rank, size, next, previous;
 
-static void start(void) {
-    MPI_Init(NULL, NULL);
+static void start_with(int thread_level) {
+    int provided;
+    MPI_Init_thread(NULL, NULL, thread_level, &provided);
+    CHECK(provided >= thread_level);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
     next = (rank + 1) % size;
     previous = (rank + size - 1) % size;
+}
+
+static inline void start(void) {
+    start_with(MPI_THREAD_SINGLE);
 }
 
 static int finish(void) {

@@ -1,0 +1,210 @@
+//! Active messages, with handlers of the old style and the new.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_uint, ptr};
+
+use ucrux::ucp::{ActiveMessage, AmProtocol, Error};
+
+use crate::{
+    abi::*,
+    c::{self, Opaque},
+    call::{Call, Params},
+    datatype::{self, Direction, Start},
+    endpoint::Endpoint,
+    held::Data,
+    request::{Kind, NO_INFO},
+    status::{IN_PROGRESS, OK, Result, Status, StatusPtr, invalid, status_of},
+    worker::Worker,
+};
+
+/// An id has two of ucp's: the odd one is for senders that want a reply.
+fn handler_id(id: c_uint, wants_reply: bool) -> Result<u16> {
+    let even = id.checked_mul(2).and_then(|it| u16::try_from(it).ok());
+    let even =
+        even.ok_or_else(|| invalid(format_args!("active message id {id} is above 32767")))?;
+    Ok(even + u16::from(wants_reply))
+}
+
+#[derive(Clone, Copy)]
+enum Callback {
+    Old(AmCallback),
+    New(AmRecvCallback),
+}
+
+#[derive(Clone, Copy)]
+struct Handler {
+    worker: &'static Worker,
+    callback: Callback,
+    arg: Opaque,
+    /// Whether it must be free to keep every message's data.
+    keeps_data: bool,
+}
+
+impl Handler {
+    #[inline(always)]
+    fn run(self, message: ActiveMessage<'_>, wants_reply: bool) {
+        let worker = self.worker.enter();
+        let reply = wants_reply.then(|| worker.endpoints.of(message.source(), &worker));
+        let (header, len) = (message.header_bytes(), message.body_len());
+        let call = |data, attributes: u64| match self.callback {
+            Callback::Old(callback) => {
+                let flags = if attributes == 0 {
+                    0
+                } else {
+                    UCP_CB_PARAM_FLAG_DATA
+                };
+                callback(self.arg, data, len, reply, flags)
+            }
+            Callback::New(callback) => {
+                let params = ucp_am_recv_param_t {
+                    recv_attr: attributes | reply.map_or(0, |_| UCP_AM_RECV_ATTR_FIELD_REPLY_EP),
+                    reply_ep: reply.map_or(ptr::null(), ptr::from_ref),
+                };
+                callback(self.arg, header.as_ptr(), header.len(), data, len, &params)
+            }
+        };
+        let (data, attributes) = if message.is_rendezvous() {
+            let data = Data::AtSender(Box::new(message.into_claim()));
+            (worker.held.keep(data), UCP_AM_RECV_ATTR_FLAG_RNDV)
+        } else if self.keeps_data || !worker.held.is_aligned(&message) {
+            (
+                worker.held.keep_bytes(message.into_vec()),
+                UCP_AM_RECV_ATTR_FLAG_DATA,
+            )
+        } else {
+            call(message.as_ptr(), 0);
+            return;
+        };
+        if call(data, attributes) != IN_PROGRESS {
+            worker.held.take(data);
+        }
+    }
+}
+
+fn set_handler(
+    worker: &'static Worker,
+    id: c_uint,
+    callback: Option<Callback>,
+    arg: Opaque,
+    flags: u32,
+) -> Result {
+    let ucp = &worker.enter().ucp;
+    for wants_reply in [false, true] {
+        let id = handler_id(id, wants_reply)?;
+        let Some(callback) = callback else {
+            ucp.clear_am_handler(id);
+            continue;
+        };
+        let handler = Handler {
+            worker,
+            callback,
+            arg,
+            keeps_data: flags & UCP_AM_FLAG_PERSISTENT_DATA != 0,
+        };
+        let run = move |message: ActiveMessage<'_>| handler.run(message, wants_reply);
+        match callback {
+            Callback::Old(_) => ucp.set_am_handler(id, run),
+            Callback::New(_) => ucp.set_am_recv_handler(id, run),
+        }
+    }
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_set_am_recv_handler(
+    worker: &'static Worker,
+    params: Masked<ucp_am_handler_param_t>,
+) -> Status {
+    let (Some(id), Some(callback)) = (params.id().get(), params.cb().get()) else {
+        return invalid("an active message handler needs the fields id and cb");
+    };
+    let (arg, flags) = (
+        params.arg().get().unwrap_or_default(),
+        params.flags().get().unwrap_or(0),
+    );
+    status_of(|| set_handler(worker, id, callback.map(Callback::New), arg, flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_set_am_handler(
+    worker: &'static Worker,
+    id: u16,
+    callback: Option<AmCallback>,
+    arg: Opaque,
+    flags: u32,
+) -> Status {
+    status_of(|| set_handler(worker, id.into(), callback.map(Callback::Old), arg, flags))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_am_send_nbx(
+    endpoint: &Endpoint,
+    id: c_uint,
+    header: *const u8,
+    header_len: usize,
+    start: Start,
+    count: usize,
+    params: Params,
+) -> StatusPtr {
+    let call = Call::new(endpoint.worker, params);
+    StatusPtr::of(|| {
+        let id = handler_id(id, call.has_flag(UCP_AM_SEND_FLAG_REPLY))?;
+        let protocol = if call.has_flag(UCP_AM_SEND_FLAG_RNDV) {
+            AmProtocol::Rendezvous
+        } else if call.has_flag(UCP_AM_SEND_FLAG_EAGER) {
+            AmProtocol::Eager
+        } else {
+            AmProtocol::Auto
+        };
+        if header_len == 0
+            && protocol != AmProtocol::Rendezvous
+            && let Some(plain) = start.plain(count, &call)
+            && endpoint.am_inject(id, 0, plain.bytes()).is_ok()
+        {
+            return Ok(call.over(Kind::Plain, OK, NO_INFO));
+        }
+        // SAFETY: the header is that long.
+        let header = unsafe { c::array(header, header_len) };
+        let buffer = start.buffer(count, Direction::Pack, &call)?;
+        call.run(Kind::Plain, |notify| {
+            endpoint.am_send_with(id, header, buffer, protocol, notify)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_am_recv_data_nbx(
+    worker: &'static Worker,
+    data: *const u8,
+    start: Start,
+    count: usize,
+    params: Params,
+) -> StatusPtr {
+    let call = Call::new(worker, params);
+    StatusPtr::of(|| {
+        let mut buffer = start.buffer(count, Direction::Unpack, &call)?;
+        match call.held.take(data) {
+            Some(Data::AtSender(claim)) => call.run(Kind::Length, |it| claim.recv(buffer, it)),
+            Some(Data::Here { bytes, offset }) => {
+                let length = buffer.store(&bytes[offset..])?;
+                datatype::finish(buffer)?;
+                let result = (offset + length == bytes.len())
+                    .then_some(())
+                    .ok_or(Error::Truncated);
+                let info = ucp_tag_recv_info_t { length, ..NO_INFO };
+                Ok(call.over(Kind::Length, result.into(), info))
+            }
+            None => Err(invalid(
+                "ucp_am_recv_data_nbx needs data that came with the flag DATA or RNDV, and takes it \
+                 once",
+            )),
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_am_data_release(worker: &'static Worker, data: *const u8) {
+    let entered = worker.enter();
+    drop(entered.held.take(data));
+    worker.wakeup.rouse_other_thread();
+}

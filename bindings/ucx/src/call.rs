@@ -1,0 +1,144 @@
+//! What every `_nbx` call does with its `ucp_request_param_t`.
+#![allow(unsafe_code)]
+
+use std::{hint::cold_path, ops::Deref};
+
+use ucrux::ucp::{Error, Notify};
+
+use crate::{
+    abi::*,
+    request::{Kind, Request},
+    status::{Result, Status, StatusPtr},
+    worker::{Entered, State, Worker},
+};
+
+pub(crate) type Params<'a> = Masked<'a, ucp_request_param_t>;
+
+/// One operation's call, with its worker entered.
+pub(crate) struct Call<'a> {
+    pub(crate) entered: Entered,
+    pub(crate) params: Params<'a>,
+}
+
+impl<'a> Call<'a> {
+    #[inline(always)]
+    pub(crate) fn new(worker: &'static Worker, params: Params<'a>) -> Self {
+        let entered = worker.enter();
+        Self { entered, params }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_flag(&self, flag: u32) -> bool {
+        self.params.flags().get().unwrap_or(0) & flag != 0
+    }
+
+    #[inline(always)]
+    fn callers_request(&self) -> Option<Request> {
+        self.params.request().get().flatten()
+    }
+
+    /// Whether the operation must be over within the call, or not happen.
+    #[inline(always)]
+    pub(crate) fn must_not_wait(&self) -> bool {
+        self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0
+    }
+
+    /// The request that the operation gets if it is left [pending](Self::pending).
+    #[inline(always)]
+    pub(crate) fn request(&self) -> Result<Request> {
+        if self.must_not_wait() {
+            cold_path();
+            return Err(Error::NoResource.into());
+        }
+        (self.callers_request()).map_or_else(|| self.requests.pool.next(), Ok)
+    }
+
+    #[inline(always)]
+    pub(crate) fn pending(&self, request: Request, kind: Kind) -> StatusPtr {
+        let worker = self.entered.worker;
+        let pool = self.callers_request().is_none().then(|| {
+            self.requests.pool.take(request);
+            worker
+        });
+        request.start(kind, self.params, pool);
+        worker.wakeup.rouse_other_thread();
+        StatusPtr::to(request.as_ptr())
+    }
+
+    /// For an operation that is over. It gets a request only if the caller insists.
+    #[inline(always)]
+    pub(crate) fn over(&self, kind: Kind, status: Status, info: ucp_tag_recv_info_t) -> StatusPtr {
+        if self.params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0 {
+            return self.call_back_now(kind, status, info);
+        }
+        if let Kind::TagReceive | Kind::Length = kind {
+            self.report_receive(kind, status, info);
+        }
+        status.into()
+    }
+
+    #[inline(always)]
+    fn report_receive(&self, kind: Kind, status: Status, info: ucp_tag_recv_info_t) {
+        // Open MPI ignores what a receive returns, and tests its own request.
+        if let Some(request) = self.callers_request() {
+            request.start(kind, self.params, None);
+            request.record(status, info);
+        }
+        if let Some(to) = self.params.recv_info().get().filter(|it| !it.is_null()) {
+            // SAFETY: it points to the member of the union that is for this kind of receive.
+            unsafe {
+                match kind {
+                    Kind::TagReceive => to.cast::<ucp_tag_recv_info_t>().write(info),
+                    _ => to.cast::<usize>().write(info.length),
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn call_back_now(&self, kind: Kind, status: Status, info: ucp_tag_recv_info_t) -> StatusPtr {
+        StatusPtr::of(|| {
+            let request = self.request()?;
+            let returned = self.pending(request, kind);
+            request.finish(kind, status, info);
+            Ok(returned)
+        })
+    }
+
+    /// Has `start` begin an operation that reports to the worker's queue.
+    #[inline(always)]
+    pub(crate) fn run<E: Into<Status>>(
+        &self,
+        kind: Kind,
+        start: impl FnOnce(Notify) -> std::result::Result<(), E>,
+    ) -> Result<StatusPtr> {
+        Ok(self.run_and_count(kind, start)?.0)
+    }
+
+    /// Like [`run`](Self::run), and gives the length of an operation that is over.
+    #[inline(always)]
+    pub(crate) fn run_and_count<E: Into<Status>>(
+        &self,
+        kind: Kind,
+        start: impl FnOnce(Notify) -> std::result::Result<(), E>,
+    ) -> Result<(StatusPtr, Option<usize>)> {
+        let request = self.request()?;
+        start(self.requests.queue.notify(request.context())).map_err(E::into)?;
+        Ok(match self.requests.take_or_await(request) {
+            Some(completion) => {
+                let (status, info) = kind.outcome(completion);
+                (self.over(kind, status, info), Some(info.length))
+            }
+            None => (self.pending(request, kind), None),
+        })
+    }
+}
+
+impl Deref for Call<'_> {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        &self.entered
+    }
+}

@@ -1,0 +1,279 @@
+//! `ucp_datatype_t`, and the buffers that it describes.
+#![allow(unsafe_code)]
+
+use std::{
+    ops::Range,
+    ptr::{self, NonNull},
+};
+
+use ucrux::ucp::{self, Buffer, Error};
+
+use crate::{
+    abi::*,
+    c::{self, Opaque, Out},
+    call::{Call, Params},
+    status::{OK, Result, Status, invalid, unsupported},
+    worker::Worker,
+};
+
+/// A class in the low bits, under an element's size or the address of a [`Generic`].
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Datatype(usize);
+
+impl Datatype {
+    pub(crate) const BYTE: Self = Self::contiguous(1);
+
+    pub(crate) const fn contiguous(element_len: usize) -> Self {
+        Self(element_len << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG)
+    }
+
+    fn class(self) -> usize {
+        self.0 & UCP_DATATYPE_CLASS_MASK
+    }
+
+    /// `None` unless it is contiguous.
+    #[inline(always)]
+    pub(crate) fn element_len(self) -> Option<usize> {
+        (self.class() == UCP_DATATYPE_CONTIG).then_some(self.0 >> UCP_DATATYPE_SHIFT)
+    }
+
+    fn generic(self) -> Option<*mut Generic> {
+        let address = self.0 & !UCP_DATATYPE_CLASS_MASK;
+        (self.class() == UCP_DATATYPE_GENERIC).then(|| ptr::with_exposed_provenance_mut(address))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Direction {
+    Pack,
+    Unpack,
+}
+
+/// The buffer argument of an operation, which stays valid until that is over.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Start(*mut u8);
+
+impl Start {
+    /// # Safety
+    ///
+    /// `start` must hold what the operation's count and datatype say, for as long as it reads that.
+    pub(crate) unsafe fn new(start: *const u8) -> Self {
+        Self(start.cast_mut())
+    }
+
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.0
+    }
+
+    /// The `count` elements, if they are one stretch of the host's memory.
+    #[inline(always)]
+    pub(crate) fn plain(self, count: usize, call: &Call) -> Option<Plain> {
+        self.plain_for(count, call.params, call.entered.worker)
+    }
+
+    /// The same, before the worker is entered.
+    #[inline(always)]
+    pub(crate) fn plain_for(self, count: usize, params: Params, worker: &Worker) -> Option<Plain> {
+        let len = match params.datatype().get() {
+            Some(datatype) => count.checked_mul(datatype.element_len()?)?,
+            None => count,
+        };
+        (!is_on_gpu(self.0, params, worker)).then_some(Plain { start: self.0, len })
+    }
+
+    /// The `count` elements, of any datatype and in any memory.
+    #[inline(never)]
+    pub(crate) fn buffer(self, count: usize, direction: Direction, call: &Call) -> Result<Buffer> {
+        let datatype = call.params.datatype().get().unwrap_or(Datatype::BYTE);
+        if let Some(element_len) = datatype.element_len() {
+            let len = count.checked_mul(element_len).ok_or(Error::TooLong)?;
+            return stretch(self.0, len, call);
+        }
+        if let Some(generic) = datatype.generic() {
+            // SAFETY: a datatype lasts at least until its operations have started.
+            return Ok(Buffer::generic(
+                unsafe { &*generic }.start(self.0, count, direction)?,
+            ));
+        }
+        if datatype.class() != UCP_DATATYPE_IOV {
+            return Err(unsupported("strided and SGL datatypes"));
+        }
+        // SAFETY: the buffer of this datatype is that many entries.
+        let entries = unsafe { c::array(self.0.cast::<ucp_dt_iov_t>(), count) };
+        let parts = entries.iter().map(|it| stretch(it.buffer, it.length, call));
+        parts.collect::<Result<Vec<_>>>().map(Buffer::list)
+    }
+}
+
+#[inline(always)]
+fn is_on_gpu(start: *const u8, params: Params, worker: &Worker) -> bool {
+    worker.context.gpu.as_ref().is_some_and(|gpu| {
+        params.memory_type().get() != Some(UCS_MEMORY_TYPE_HOST) && gpu.holds(start)
+    })
+}
+
+/// A handle of the bytes' registration spares a card another.
+fn stretch(start: *mut u8, len: usize, call: &Call) -> Result<Buffer> {
+    let registered = call.params.memh().get().flatten().and_then(|memh| {
+        let offset = start.addr().checked_sub(memh.region.as_ptr().addr())?;
+        let range: Range<usize> = offset..offset.checked_add(len)?;
+        memh.region.buffer(range).ok()
+    });
+    match (registered, &call.entered.worker.context.gpu) {
+        (Some(buffer), _) => Ok(buffer),
+        (None, Some(gpu)) if len > 0 && is_on_gpu(start, call.params, call.entered.worker) => {
+            // SAFETY: the program keeps an operation's bytes until it is over.
+            unsafe { gpu.memory(start, len) }.map(Buffer::from)
+        }
+        _ => Ok(Plain { start, len }.buffer()),
+    }
+}
+
+/// An operation's bytes in the host's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Plain {
+    start: *mut u8,
+    pub(crate) len: usize,
+}
+
+impl Plain {
+    #[inline(always)]
+    pub(crate) fn buffer(self) -> Buffer {
+        // SAFETY: the program leaves them to the operation until it is over.
+        unsafe { Buffer::from_raw(self.start, self.len) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: likewise.
+        unsafe { c::array(self.start, self.len) }
+    }
+
+    /// Only for a receive.
+    #[inline(always)]
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: likewise, and a receive's are writable.
+        unsafe { c::array_mut(self.start, self.len) }
+    }
+}
+
+struct Generic {
+    ops: ucp_generic_dt_ops_t,
+    context: Opaque,
+}
+
+impl Generic {
+    fn start(&self, buffer: *mut u8, count: usize, direction: Direction) -> Result<Packing> {
+        let start = match direction {
+            Direction::Pack => self.ops.start_pack,
+            Direction::Unpack => self.ops.start_unpack,
+        };
+        let start = start.ok_or_else(|| invalid("a generic datatype lacks a start callback"))?;
+        Ok(Packing {
+            ops: self.ops,
+            state: start(self.context, buffer, count),
+            rest: None,
+        })
+    }
+}
+
+/// One operation's use of a generic datatype, which may be destroyed meanwhile.
+struct Packing {
+    ops: ucp_generic_dt_ops_t,
+    state: Opaque,
+    /// The bytes from the first piece that was refused as truncated, and their offset. MPICH refuses
+    /// one that ends inside an element, so they are unpacked together at the end.
+    rest: Option<(usize, Vec<u8>)>,
+}
+
+impl Packing {
+    fn unpack_now(&self, offset: usize, bytes: &[u8]) -> ucp::Result<()> {
+        let unpack = self.ops.unpack.ok_or(Error::Unsupported)?;
+        match unpack(self.state, offset, bytes.as_ptr(), bytes.len()).0 {
+            UCS_OK => Ok(()),
+            UCS_ERR_MESSAGE_TRUNCATED => Err(Error::Truncated),
+            _ => Err(Error::Io),
+        }
+    }
+}
+
+/// Ends the use of an operation's buffer, which a generic datatype may still fail.
+#[inline(always)]
+pub(crate) fn finish(buffer: Buffer) -> ucp::Result<()> {
+    #[inline(never)]
+    fn finish_any(buffer: Buffer) -> ucp::Result<()> {
+        match &buffer.into_datatype() {
+            Ok(
+                it @ Packing {
+                    rest: Some((offset, bytes)),
+                    ..
+                },
+            ) => it.unpack_now(*offset, bytes),
+            _ => Ok(()),
+        }
+    }
+    match buffer.as_slice() {
+        Some(_) => Ok(()),
+        None => finish_any(buffer),
+    }
+}
+
+// SAFETY: UCX calls these from whichever thread has the worker.
+unsafe impl Send for Packing {}
+
+impl ucp::Datatype for Packing {
+    fn packed_len(&self) -> usize {
+        self.ops.packed_size.map_or(0, |it| it(self.state))
+    }
+
+    fn pack(&mut self, offset: usize, into: &mut [u8]) -> ucp::Result<usize> {
+        let pack = self.ops.pack.ok_or(Error::Unsupported)?;
+        Ok(pack(self.state, offset, into.as_mut_ptr(), into.len()))
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> ucp::Result<()> {
+        // At any other offset, the transfer has started over.
+        self.rest
+            .take_if(|(start, rest)| *start + rest.len() != offset);
+        let (_, rest) = match &mut self.rest {
+            Some(rest) => rest,
+            None => match self.unpack_now(offset, bytes) {
+                Err(Error::Truncated) => self.rest.insert((offset, Vec::new())),
+                unpacked => return unpacked,
+            },
+        };
+        (rest.try_reserve(bytes.len())).map_err(|_| Error::OutOfMemory)?;
+        rest.extend(bytes);
+        Ok(())
+    }
+}
+
+impl Drop for Packing {
+    fn drop(&mut self) {
+        if let Some(finish) = self.ops.finish {
+            finish(self.state);
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_dt_create_generic(
+    ops: &ucp_generic_dt_ops_t,
+    context: Opaque,
+    out: Out<Datatype>,
+) -> Status {
+    const _: () = assert!(align_of::<Generic>() > UCP_DATATYPE_CLASS_MASK);
+    let generic = Box::into_raw(Box::new(Generic { ops: *ops, context }));
+    out.write(Datatype(generic.expose_provenance() | UCP_DATATYPE_GENERIC));
+    OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_dt_destroy(datatype: Datatype) {
+    if let Some(generic) = datatype.generic().and_then(NonNull::new) {
+        // SAFETY: `ucp_dt_create_generic` boxed it.
+        drop(unsafe { Box::from_raw(generic.as_ptr()) });
+    }
+}

@@ -1,0 +1,446 @@
+//! Requests: where C finds an operation's outcome.
+//!
+//! The pointer that C holds is the start of its private area, and this library's header lies just before.
+//! The memory is a pool's, or else the caller's, which may vanish once the status is stored.
+#![allow(unsafe_code)]
+
+use std::{
+    alloc::{self, Layout},
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    ffi::{c_int, c_void},
+    ptr::{self, NonNull},
+    rc::Rc,
+    sync::atomic::{AtomicI8, Ordering},
+};
+
+use ucrux::ucp::{self, Completion, CompletionQueue, Error};
+
+use crate::{
+    abi::*,
+    c::{self, Opaque, Out},
+    datatype,
+    status::{IN_PROGRESS, OK, Result, Status, invalid},
+    worker::Worker,
+};
+
+pub(crate) const HEADER_LEN: usize = size_of::<Header>();
+pub(crate) const DEBUG_STRING: &str = "a request of ucrux";
+
+/// Any of the callbacks. As in UCX, one that takes fewer arguments ignores the rest.
+pub(crate) type Callback = extern "C" fn(Request, Status, *const c_void, *const c_void);
+
+/// What a request reports besides its status.
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Plain,
+    TagReceive,
+    /// How many bytes were received.
+    Length,
+    /// An atomic, whose word goes to the reply buffer.
+    Fetch(NonNull<u8>),
+    /// A close, which succeeds if the peer has left first; if forced, always.
+    Close {
+        is_forced: bool,
+    },
+}
+
+#[repr(C)]
+struct Header {
+    kind: Kind,
+    callback: Cell<Option<Callback>>,
+    user_data: Opaque,
+    info: Cell<ucp_tag_recv_info_t>,
+    /// The worker whose pool it is from.
+    pool: Option<&'static Worker>,
+    /// Whether the program has let go of it unfinished.
+    is_released: Cell<bool>,
+    status: AtomicI8,
+}
+
+/// A header, and then a private area. The header is valid from [`start`](Self::start) on.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Request(NonNull<Header>);
+
+pub(crate) const NO_INFO: ucp_tag_recv_info_t = ucp_tag_recv_info_t {
+    sender_tag: 0,
+    length: 0,
+};
+
+impl Request {
+    /// # Safety
+    ///
+    /// `pointer` must be a request's.
+    pub(crate) unsafe fn from_raw(pointer: *mut u8) -> Self {
+        // SAFETY: no request is null.
+        Self(unsafe { NonNull::new_unchecked(pointer.cast()) })
+    }
+
+    pub(crate) fn as_ptr(self) -> *const u8 {
+        self.0.as_ptr().cast()
+    }
+
+    /// The word by which its operation's completion finds it.
+    #[inline(always)]
+    pub(crate) fn context(self) -> u64 {
+        self.0.as_ptr().expose_provenance() as u64
+    }
+
+    #[inline(always)]
+    fn header(&self) -> &Header {
+        // SAFETY: C passes only requests that were started, and that still exist.
+        unsafe { self.0.sub(1).as_ref() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(
+        self,
+        kind: Kind,
+        params: Masked<ucp_request_param_t>,
+        pool: Option<&'static Worker>,
+    ) {
+        let header = Header {
+            kind,
+            callback: Cell::new(params.cb().get().flatten()),
+            user_data: params.user_data().get().unwrap_or_default(),
+            info: Cell::new(NO_INFO),
+            pool,
+            is_released: Cell::new(false),
+            status: AtomicI8::new(UCS_INPROGRESS),
+        };
+        // SAFETY: there is room for a header before it, which nothing else uses.
+        unsafe { self.0.sub(1).write(header) };
+    }
+
+    #[inline(always)]
+    pub(crate) fn status(self) -> Status {
+        Status(self.header().status.load(Ordering::Acquire))
+    }
+
+    /// Stores the outcome without calling back.
+    #[inline(always)]
+    pub(crate) fn record(self, status: Status, info: ucp_tag_recv_info_t) {
+        self.header().info.set(info);
+        self.header().status.store(status.0, Ordering::Release);
+    }
+
+    /// Call it with the worker entered.
+    #[inline(always)]
+    pub(crate) fn finish(self, kind: Kind, status: Status, info: ucp_tag_recv_info_t) {
+        let header = self.header();
+        let (callback, user_data) = (header.callback.get(), header.user_data.0.cast_const());
+        let released_to = header.pool.filter(|_| header.is_released.get());
+        self.record(status, info);
+        if let Some(callback) = callback {
+            let first = match kind {
+                Kind::TagReceive => (&raw const info).cast(),
+                Kind::Length => ptr::without_provenance(info.length),
+                _ => user_data,
+            };
+            callback(self, status, first, user_data);
+        }
+        if let Some(worker) = released_to {
+            worker.enter().requests.pool.give_back(self);
+        }
+    }
+
+    fn of(completion: &Completion) -> Self {
+        // SAFETY: an operation's context is its request, which lasts until it is finished.
+        unsafe {
+            Self::from_raw(ptr::with_exposed_provenance_mut(
+                completion.context as usize,
+            ))
+        }
+    }
+
+    #[inline(always)]
+    fn release(self, keeps_callback: bool) {
+        let Some(worker) = self.header().pool else {
+            return;
+        };
+        let (worker, header) = (worker.enter(), self.header());
+        if self.status() != IN_PROGRESS {
+            return worker.requests.pool.give_back(self);
+        }
+        header.is_released.set(true);
+        header.callback.update(|it| it.filter(|_| keeps_callback));
+    }
+}
+
+impl Kind {
+    /// What C is told of `completion`. A generic datatype is finished by then.
+    #[inline(always)]
+    pub(crate) fn outcome(self, completion: Completion) -> (Status, ucp_tag_recv_info_t) {
+        let result = match (
+            self,
+            completion.result.and(datatype::finish(completion.buffer)),
+        ) {
+            (Self::Close { is_forced: true }, _) => Ok(()),
+            (Self::Close { .. }, Err(Error::PeerClosed)) => Ok(()),
+            (Self::Fetch(reply), Ok(())) => {
+                // SAFETY: the reply buffer is as wide as the atomic, and lasts until it is over.
+                unsafe {
+                    match completion.len {
+                        4 => reply.cast().write_unaligned(completion.fetched as u32),
+                        _ => reply.cast().write_unaligned(completion.fetched),
+                    }
+                }
+                Ok(())
+            }
+            (_, result) => result,
+        };
+        let info = ucp_tag_recv_info_t {
+            sender_tag: completion.message.map_or(0, |it| it.envelope.tag()),
+            length: match (self, completion.message) {
+                (Self::TagReceive, Some(message)) => message.len,
+                _ => completion.len,
+            },
+        };
+        (result.into(), info)
+    }
+}
+
+/// What a program keeps in each request.
+#[derive(Clone, Copy)]
+pub(crate) struct PrivateArea {
+    /// With the header.
+    layout: Layout,
+    init: Option<extern "C" fn(Request)>,
+    cleanup: Option<extern "C" fn(Request)>,
+}
+
+impl PrivateArea {
+    pub(crate) fn new(params: Masked<ucp_params_t>) -> Result<Self> {
+        // The private area then starts a cache line.
+        const _: () = assert!(HEADER_LEN == 64);
+        let len = params.request_size().get().unwrap_or(0);
+        let layout = Layout::from_size_align(len.saturating_add(HEADER_LEN), HEADER_LEN);
+        Ok(Self {
+            layout: layout.map_err(|_| invalid(format_args!("request_size is {len}; use less")))?,
+            init: params.request_init().get().flatten(),
+            cleanup: params.request_cleanup().get().flatten(),
+        })
+    }
+}
+
+/// Requests never move, and reuse leaves their private areas alone.
+pub(crate) struct Pool {
+    area: PrivateArea,
+    /// A free request's header holds only the next free one.
+    first_free: Cell<Option<Request>>,
+    all: RefCell<Vec<Request>>,
+}
+
+impl Pool {
+    /// The request that [`take`](Self::take) will give.
+    #[inline(always)]
+    pub(crate) fn next(&self) -> Result<Request> {
+        self.first_free.get().map_or_else(|| self.grow(), Ok)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take(&self, next: Request) {
+        // SAFETY: `give_back` wrote the link.
+        self.first_free.set(unsafe { next.0.sub(1).cast().read() });
+    }
+
+    #[inline(always)]
+    fn give_back(&self, request: Request) {
+        // SAFETY: the header is the pool's again.
+        unsafe { (request.0.sub(1).cast()).write(self.first_free.replace(Some(request))) };
+    }
+
+    #[cold]
+    fn grow(&self) -> Result<Request> {
+        // SAFETY: the layout has at least a header.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(self.area.layout) });
+        // SAFETY: likewise.
+        let request = Request(unsafe { start.ok_or(Error::OutOfMemory)?.cast().add(1) });
+        self.all.borrow_mut().push(request);
+        if let Some(init) = self.area.init {
+            init(request);
+        }
+        self.give_back(request);
+        Ok(request)
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for request in self.all.take() {
+            if let Some(cleanup) = self.area.cleanup {
+                cleanup(request);
+            }
+            // SAFETY: `grow` allocated it, and requests end with their worker.
+            unsafe { alloc::dealloc(request.0.sub(1).cast().as_ptr(), self.area.layout) };
+        }
+    }
+}
+
+/// A worker's requests, and the ways by which completions reach them.
+pub(crate) struct Requests {
+    pub(crate) pool: Pool,
+    /// Tagged messages call back directly.
+    pub(crate) sent: ucp::Callback,
+    pub(crate) received: ucp::Callback,
+    /// The others take a queue, which shows an operation that is over within its own call.
+    pub(crate) queue: CompletionQueue,
+    /// Those that were taken from the queue while looking for another.
+    overtaken: RefCell<VecDeque<Completion>>,
+    /// How many unfinished requests report to the queue.
+    queued: Cell<usize>,
+    is_disowned: Rc<Cell<bool>>,
+}
+
+impl Requests {
+    pub(crate) fn new(area: PrivateArea) -> Self {
+        let is_disowned = Rc::new(Cell::new(false));
+        let [for_sends, for_receives] = [(); 2].map(|()| Rc::clone(&is_disowned));
+        Self {
+            pool: Pool {
+                area,
+                first_free: Cell::new(None),
+                all: RefCell::default(),
+            },
+            sent: ucp::Callback::new(
+                #[inline(always)]
+                move |it| finish_unless(&for_sends, Kind::Plain, it),
+            ),
+            received: ucp::Callback::new(
+                #[inline(always)]
+                move |it| finish_unless(&for_receives, Kind::TagReceive, it),
+            ),
+            queue: CompletionQueue::new(usize::MAX),
+            overtaken: RefCell::default(),
+            queued: Cell::new(0),
+            is_disowned,
+        }
+    }
+
+    /// Leaves alone the requests that the worker's end cancels. The caller's own may be gone.
+    pub(crate) fn disown(&self) {
+        self.is_disowned.set(true);
+    }
+
+    /// The completion of the operation that was just started with `request`, or else it is awaited.
+    #[inline]
+    pub(crate) fn take_or_await(&self, request: Request) -> Option<Completion> {
+        while let Some(completion) = self.queue.pop() {
+            if completion.context == request.context() {
+                return Some(completion);
+            }
+            self.overtaken.borrow_mut().push_back(completion);
+        }
+        self.queued.update(|count| count + 1);
+        None
+    }
+
+    pub(crate) fn has_queued(&self) -> bool {
+        !(self.queue.is_empty() && self.overtaken.borrow().is_empty())
+    }
+
+    /// Finishes the requests whose completions are in the queue, and counts them.
+    #[inline(always)]
+    pub(crate) fn finish_queued(&self) -> usize {
+        match self.queued.get() {
+            0 => 0,
+            _ => self.drain(),
+        }
+    }
+
+    #[inline(never)]
+    fn drain(&self) -> usize {
+        let next = || (self.overtaken.borrow_mut().pop_front()).or_else(|| self.queue.pop());
+        let finish = |completion| {
+            self.queued.update(|count| count - 1);
+            let request = Request::of(&completion);
+            let kind = request.header().kind;
+            let (status, info) = kind.outcome(completion);
+            request.finish(kind, status, info);
+        };
+        std::iter::from_fn(next).map(finish).count()
+    }
+}
+
+#[inline(always)]
+fn finish_unless(is_disowned: &Cell<bool>, kind: Kind, completion: Completion) {
+    if completion.result.is_ok() || !is_disowned.get() {
+        let request = Request::of(&completion);
+        let (status, info) = kind.outcome(completion);
+        request.finish(kind, status, info);
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_check_status(request: Request) -> Status {
+    request.status()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_is_completed(request: Request) -> c_int {
+    (request.status() != IN_PROGRESS).into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_test(request: Request, info: Option<Out<ucp_tag_recv_info_t>>) -> Status {
+    let status = request.status();
+    if let (Some(info), Kind::TagReceive) = (info, request.header().kind)
+        && status != IN_PROGRESS
+    {
+        info.write(request.header().info.get());
+    }
+    status
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_recv_request_test(
+    request: Request,
+    info: Out<ucp_tag_recv_info_t>,
+) -> Status {
+    ucp_request_test(request, Some(info))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_recv_request_test(request: Request, len: Out<usize>) -> Status {
+    let status = request.status();
+    if status != IN_PROGRESS {
+        len.write(request.header().info.get().length);
+    }
+    status
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_query(request: Request, attr: Masked<ucp_request_attr_t>) -> Status {
+    if let Some(start) = attr.debug_string().get() {
+        let Some(len) = attr.debug_string_size().get() else {
+            return invalid("ucp_request_query needs debug_string_size beside debug_string");
+        };
+        // SAFETY: the program gives that much room.
+        c::copy_text(DEBUG_STRING, unsafe { c::array_mut(start, len) });
+    }
+    attr.status().set(request.status());
+    attr.mem_type().set(UCS_MEMORY_TYPE_UNKNOWN);
+    OK
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_request_free(request: Request) {
+    request.release(false);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_release(request: Request) {
+    request.release(true);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_cancel(worker: &'static Worker, request: Request) {
+    let worker = worker.enter();
+    if request.status() == IN_PROGRESS
+        && let Kind::TagReceive = request.header().kind
+        && worker.ucp.take_back(request.context()).is_some()
+    {
+        request.finish(Kind::TagReceive, Error::Canceled.into(), NO_INFO);
+    }
+}

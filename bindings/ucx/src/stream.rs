@@ -1,0 +1,107 @@
+//! Byte streams.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_uint, mem::MaybeUninit};
+
+use crate::{
+    abi::{UCP_STREAM_RECV_FLAG_WAITALL, ucp_stream_poll_ep_t},
+    c::{self, Out},
+    call::{Call, Params},
+    datatype::{Direction, Start},
+    endpoint::Endpoint,
+    request::Kind,
+    status::{Status, StatusPtr},
+    worker::Worker,
+};
+
+/// The most that `ucp_stream_recv_data_nb` gives at once.
+const PIECE_LEN: usize = 8 << 10;
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_stream_send_nbx(
+    endpoint: &Endpoint,
+    start: Start,
+    count: usize,
+    params: Params,
+) -> StatusPtr {
+    let call = Call::new(endpoint.worker, params);
+    StatusPtr::of(|| {
+        let buffer = start.buffer(count, Direction::Pack, &call)?;
+        call.run(Kind::Plain, |notify| endpoint.stream_send(buffer, notify))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_stream_recv_nbx(
+    endpoint: &Endpoint,
+    start: Start,
+    count: usize,
+    len: Out<usize>,
+    params: Params,
+) -> StatusPtr {
+    let call = Call::new(endpoint.worker, params);
+    StatusPtr::of(|| {
+        let buffer = start.buffer(count, Direction::Unpack, &call)?;
+        let (returned, received) = call.run_and_count(Kind::Length, |notify| {
+            match call.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) {
+                true => endpoint.stream_recv_exact(buffer, notify),
+                false => endpoint.stream_recv(buffer, notify),
+            }
+        })?;
+        if let Some(received) = received {
+            len.write(received);
+        }
+        Ok(returned)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, len: Out<usize>) -> StatusPtr {
+    let worker = endpoint.worker.enter();
+    StatusPtr::of(|| {
+        let mut fetch = endpoint.stream_fetch.borrow_mut();
+        if fetch.is_none() && endpoint.has_stream_bytes() {
+            let queue = ucrux::ucp::CompletionQueue::new(1);
+            endpoint.stream_recv(vec![0; PIECE_LEN], queue.notify(0))?;
+            *fetch = Some(queue);
+        }
+        let Some(completion) = fetch.as_ref().and_then(|queue| queue.pop()) else {
+            return Ok(StatusPtr::DONE);
+        };
+        *fetch = None;
+        let bytes = completion.into_vec().map_err(Status::from)?;
+        len.write(bytes.len());
+        Ok(StatusPtr::to(worker.held.keep_bytes(bytes)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_data_release(endpoint: &Endpoint, data: *const u8) {
+    endpoint.worker.enter().held.take(data);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_stream_worker_poll(
+    worker: &'static Worker,
+    start: *mut MaybeUninit<ucp_stream_poll_ep_t>,
+    room: usize,
+    _flags: c_uint,
+) -> isize {
+    // SAFETY: the program gives room for that many.
+    let places = unsafe { c::array_mut(start, room) };
+    let has_bytes = |endpoint: &&Endpoint| {
+        let fetch = endpoint.stream_fetch.borrow();
+        endpoint.has_stream_bytes() || fetch.as_ref().is_some_and(|it| !it.is_empty())
+    };
+    let worker = worker.enter();
+    let readable = worker.endpoints.created().into_iter().filter(has_bytes);
+    let fill = |(place, endpoint): (Out<_>, &Endpoint)| {
+        place.write(ucp_stream_poll_ep_t {
+            ep: endpoint,
+            user_data: endpoint.user_data(),
+            flags: 0,
+            reserved: [0; 16],
+        });
+    };
+    places.iter_mut().zip(readable).map(fill).count() as isize
+}

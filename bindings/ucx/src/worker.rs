@@ -1,0 +1,178 @@
+//! `ucp_worker_h`: its life, its progress and its address.
+#![allow(unsafe_code)]
+
+use std::{cell::Cell, ffi::c_uint, ops::Deref};
+
+use ucrux::ucp::{self, Error, MAX_AM_HEADER, SetupError, WorkerAddress};
+
+use crate::{
+    abi::*,
+    c::{self, Closing, Copied, File, Out, Packed},
+    context::Context,
+    endpoint::Endpoints,
+    held::Held,
+    lock::Lock,
+    request::{self, Requests},
+    status::{OK, Result, Status, status_of},
+    wakeup::Wakeup,
+};
+
+pub(crate) struct Worker {
+    /// `None` unless threads share it.
+    lock: Option<Lock>,
+    state: State,
+    pub(crate) wakeup: Wakeup,
+    pub(crate) context: &'static Context,
+    thread_mode: c_uint,
+    name: Name,
+}
+
+/// What only the thread that has [entered](Worker::enter) a worker may touch.
+pub(crate) struct State {
+    pub(crate) ucp: ucp::Worker,
+    pub(crate) endpoints: Endpoints,
+    pub(crate) held: Held,
+    pub(crate) requests: Requests,
+    /// How often `ucp_worker_fence` was called.
+    pub(crate) fences: Cell<u64>,
+}
+
+pub(crate) struct Entered {
+    pub(crate) worker: &'static Worker,
+}
+
+impl Worker {
+    #[inline(always)]
+    pub(crate) fn enter(&'static self) -> Entered {
+        self.lock.as_ref().inspect(|it| it.take());
+        Entered { worker: self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_shared(&self) -> bool {
+        self.lock.is_some()
+    }
+}
+
+impl Drop for Entered {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.worker.lock.as_ref().inspect(|it| it.release());
+    }
+}
+
+impl Deref for Entered {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        &self.worker.state
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_create(
+    context: &'static Context,
+    params: Masked<ucp_worker_params_t>,
+    out: Out<&Worker>,
+) -> Status {
+    status_of(|| {
+        let thread_mode = (params.thread_mode().get()).unwrap_or(UCS_THREAD_MODE_SINGLE);
+        let ucp = ucp::Worker::new(&context.ucp)?;
+        let worker = c::give(Worker {
+            lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(Lock::new),
+            wakeup: Wakeup::new(&ucp, params)?,
+            state: State {
+                ucp,
+                endpoints: Endpoints::default(),
+                held: Held::new(params.am_alignment().get())?,
+                requests: Requests::new(context.private_area),
+                fences: Cell::new(0),
+            },
+            context,
+            thread_mode,
+            name: c::name(params.name().get(), "worker"),
+        });
+        Endpoints::watch_peers(&worker.enter());
+        out.write(worker);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_destroy(worker: Closing<Worker>) {
+    worker.state.requests.disown();
+    // Its last callbacks still use the worker.
+    worker.state.ucp.close();
+    worker.take();
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ucp_worker_progress(worker: &'static Worker) -> c_uint {
+    let worker = worker.enter();
+    let work = worker.ucp.progress() + worker.requests.finish_queued();
+    worker.worker.wakeup.rouse_other_thread();
+    work as c_uint
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_query(worker: &'static Worker, attr: Masked<ucp_worker_attr_t>) -> Status {
+    if attr.address().is_there() {
+        let address = worker.enter().ucp.address();
+        attr.address().set(c::copy_for_c(address.as_bytes()));
+        attr.address_length().set(address.as_bytes().len());
+    }
+    attr.thread_mode().set(worker.thread_mode);
+    attr.max_am_header().set(MAX_AM_HEADER);
+    attr.name().set(worker.name);
+    attr.max_debug_string().set(request::DEBUG_STRING.len() + 1);
+    OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_get_address(
+    worker: &'static Worker,
+    out: Out<*mut u8>,
+    len: Out<usize>,
+) -> Status {
+    let address = worker.enter().ucp.address();
+    out.write(c::copy_for_c(address.as_bytes()));
+    len.write(address.as_bytes().len());
+    OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_release_address(_: *const Worker, address: Copied) {
+    address.free();
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_address_query(
+    address: Packed,
+    attr: Masked<ucp_worker_address_attr_t>,
+) -> Status {
+    status_of(|| read_address(address).map(|it| attr.worker_uid().set(it.worker_id())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_print_info(worker: &'static Worker, to: File) {
+    let len = worker.enter().ucp.address().as_bytes().len();
+    to.print_line(format_args!(
+        "#\n# UCP worker\n#\n#      address: {len} bytes"
+    ));
+    worker.context.print_resources(&to);
+}
+
+pub(crate) fn read_address(packed: Packed) -> Result<WorkerAddress> {
+    let bytes = packed.bytes(|start| WorkerAddress::packed_len(start).map_err(not_ours))?;
+    Ok(WorkerAddress::from_bytes(bytes)?)
+}
+
+/// For an address or a key whose first bytes are wrong. UCX's own are the likeliest.
+pub(crate) fn not_ours(error: SetupError) -> Status {
+    let message = format!(
+        "{error}. If it is from UCX, start that process with `ucrux run` too: every process of a \
+         job must use ucrux"
+    );
+    SetupError::new(Error::Unreachable, message).into()
+}

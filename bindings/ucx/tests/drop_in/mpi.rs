@@ -1,0 +1,97 @@
+//! Unmodified MPIs and OpenSHMEM.
+
+use std::{fs, process::Command};
+
+use ucrux_testkit::{
+    job::{DC, SHM, TCP, Transport, output_of},
+    mpi::{
+        Mpi::{self, Mpich4, Mpich5, OpenMpi4, OpenMpi5},
+        OPEN_MPI_OPTIONS,
+    },
+};
+
+use crate::fixture::{assert_processes_on_ucrux, on_ucrux, program_file, scratch};
+
+/// `mpiexec` with libucp as its only way to move messages and to reach windows.
+fn launcher(mpi: Mpi, transport: Transport, ranks: usize) -> Option<Command> {
+    const UCX_ALONE: &str = "--mca pml ucx --mca osc ucx --mca btl self \
+                             --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
+    let options = match mpi {
+        OpenMpi4 | OpenMpi5 => [OPEN_MPI_OPTIONS, UCX_ALONE],
+        Mpich4 | Mpich5 => [
+            "-genv MPIR_CVAR_CH4_NETMOD ucx",
+            "-genv MPIR_CVAR_NOLOCAL 1",
+        ],
+    };
+    let (mpiexec, mut command) = (mpi.tool("mpiexec")?, on_ucrux(transport)?);
+    command.arg(mpiexec);
+    command.args(options.iter().flat_map(|it| it.split(' ')));
+    command.args(["-n", &ranks.to_string()]);
+    Some(command)
+}
+
+fn passed(command: &mut Command, ranks: usize) -> String {
+    let log = output_of(command);
+    assert_processes_on_ucrux(&log, ranks);
+    assert_eq!(log.matches("all checks passed").count(), ranks, "{log}");
+    log
+}
+
+/// Runs the program `name`. Its argument is a file of zeros, for the ranks to share.
+fn check(mpi: Mpi, name: &str, transport: Transport, ranks: usize) -> Option<()> {
+    let shared = scratch().join(format!("{name}-{mpi:?}-{}", transport.name));
+    fs::write(&shared, [0; 8]).unwrap();
+    let (mut command, program) = (
+        launcher(mpi, transport, ranks)?,
+        mpi.program(name, &scratch())?,
+    );
+    passed(command.arg(program).arg(shared), ranks);
+    Some(())
+}
+
+fn check_openshmem(mpi: Mpi, transport: Transport) -> Option<()> {
+    let program = mpi.build("oshcc", program_file("shmem_check.c"), &scratch())?;
+    let mut command = launcher(mpi, transport, 2)?;
+    // With its memory hooks, Debian's crashes at exit, also on UCX.
+    let log = passed(
+        command.args(["--mca", "memory", "^patcher"]).arg(program),
+        2,
+    );
+    let pointers = if transport.name == SHM.name { 2 } else { 1 };
+    assert_eq!(log.matches("with a pointer").count(), pointers, "{log}");
+    Some(())
+}
+
+macro_rules! runs {
+    ($($test:ident: $check:ident($($argument:expr),*);)*) => {$(
+        #[test]
+        fn $test() {
+            $check($($argument),*);
+        }
+    )*};
+}
+
+runs! {
+    open_mpi_over_shared_memory: check(OpenMpi4, "mpi_check", SHM, 4);
+    open_mpi_over_tcp: check(OpenMpi4, "mpi_check", TCP, 4);
+    open_mpi_over_dc_on_softnic: check(OpenMpi4, "mpi_check", DC, 2);
+    open_mpi_types_and_threads_over_shared_memory: check(OpenMpi4, "mpi_types", SHM, 2);
+    open_mpi_types_and_threads_over_tcp: check(OpenMpi4, "mpi_types", TCP, 2);
+    open_mpi_windows_over_shared_memory: check(OpenMpi4, "mpi_windows", SHM, 3);
+    open_mpi_windows_over_tcp: check(OpenMpi4, "mpi_windows", TCP, 3);
+    open_mpi_windows_over_dc_on_softnic: check(OpenMpi4, "mpi_windows", DC, 2);
+    open_mpi_long_backlogs: check(OpenMpi4, "mpi_backlog", SHM, 2);
+    open_mpi_first_send_needs_no_answer: check(OpenMpi4, "mpi_first_send", SHM, 2);
+    open_mpi_5_over_shared_memory: check(OpenMpi5, "mpi_check", SHM, 2);
+    open_mpi_5_windows_over_tcp: check(OpenMpi5, "mpi_windows", TCP, 3);
+    mpich_over_shared_memory: check(Mpich4, "mpi_check", SHM, 2);
+    mpich_over_tcp: check(Mpich4, "mpi_check", TCP, 2);
+    mpich_types_and_threads_over_tcp: check(Mpich4, "mpi_types", TCP, 2);
+    mpich_windows_over_shared_memory: check(Mpich4, "mpi_windows", SHM, 2);
+    mpich_windows_over_tcp: check(Mpich4, "mpi_windows", TCP, 2);
+    mpich_5_types_and_threads_over_shared_memory: check(Mpich5, "mpi_types", SHM, 2);
+    mpich_5_windows_over_tcp: check(Mpich5, "mpi_windows", TCP, 2);
+    openshmem_over_shared_memory: check_openshmem(OpenMpi4, SHM);
+    openshmem_over_tcp: check_openshmem(OpenMpi4, TCP);
+    openshmem_5_over_shared_memory: check_openshmem(OpenMpi5, SHM);
+}

@@ -1,0 +1,77 @@
+//! `ucrux run`: becomes another program, with ucrux preloaded in place of UCX.
+
+use std::{
+    env,
+    ffi::OsString,
+    os::unix::{ffi::OsStrExt, process::CommandExt},
+    path::PathBuf,
+    process::Command,
+};
+
+use ucrux_bench::{Failure, Result};
+
+const LIBRARY: &str = "libucp.so";
+
+/// Open MPI takes UCX only for certain cards, and Debian's never. Each is set unless the user has
+/// set it, under any of its names.
+const OPEN_MPI: [(&[&str], &str); 4] = [
+    (&["OMPI_MCA_pml"], "ucx"),
+    (&["OMPI_MCA_osc"], "sm,ucx"),
+    (
+        &["OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_pml_ucx_tls"],
+        "any",
+    ),
+    (
+        &[
+            "OMPI_MCA_opal_common_ucx_devices",
+            "OMPI_MCA_pml_ucx_devices",
+        ],
+        "any",
+    ),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    /// Returns only if the program does not start, so that signals and the exit status are its own.
+    pub(crate) fn run(self) -> Result<()> {
+        let (program, arguments) = (&self.command[0], &self.command[1..]);
+        let mut command = Command::new(program);
+        // Unlike a search path, a preload beats an RPATH and a wheel's hashed name. Earlier ones stay
+        // first, as sanitizers require.
+        let inherited = env::var_os("LD_PRELOAD").filter(|list| !list.is_empty());
+        let preload: Vec<_> = inherited.into_iter().chain([library()?.into()]).collect();
+        command.env("LD_PRELOAD", preload.join(":".as_ref()));
+        for (synonyms, value) in OPEN_MPI {
+            if synonyms.iter().all(|it| env::var_os(it).is_none()) {
+                command.env(synonyms[0], value);
+            }
+        }
+        let error = command.args(arguments).exec();
+        Err(Failure::os(format_args!("run {program:?}"), error))
+    }
+}
+
+/// The loader passes over a preload that it cannot find, and the job would then run on UCX.
+fn library() -> Result<PathBuf> {
+    let command = env::current_exe().map_err(|error| Failure::os("find this command", error))?;
+    let library = command.with_file_name(LIBRARY);
+    if !library.is_file() {
+        return Err(Failure::new(format_args!(
+            "{library:?} is missing; run `cargo build --release` in ucrux's source, and keep the \
+             library beside this command"
+        )));
+    }
+    if (library.as_os_str().as_bytes().iter()).any(|byte| b" :$".contains(byte)) {
+        return Err(Failure::new(format_args!(
+            "the loader cannot preload {library:?}; move it and this command to a path with no \
+             space, colon or dollar sign"
+        )));
+    }
+    Ok(library)
+}

@@ -1,0 +1,73 @@
+//! `ucrux run`, from a directory of its own.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use ucrux_testkit::{
+    job::{SHM, isolated, output_of},
+    mpi::{Mpi, OPEN_MPI_OPTIONS},
+};
+
+/// Puts the command in the directory `name`, and the library too if that is wanted.
+fn install(name: &str, with_library: bool) -> PathBuf {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = fs::remove_dir_all(&directory);
+    fs::create_dir_all(&directory).unwrap();
+    fs::hard_link(env!("CARGO_BIN_EXE_ucrux"), directory.join("ucrux")).unwrap();
+    if with_library {
+        let library = env::current_exe().unwrap().with_file_name("libucp.so");
+        fs::hard_link(library, directory.join("libucp.so")).unwrap();
+    }
+    directory.join("ucrux")
+}
+
+#[test]
+fn the_exit_status_is_the_programs() {
+    let mut command = Command::new(install("run-status", true));
+    let status = command.args(["run", "sh", "-c", "exit 7"]).status();
+    assert_eq!(status.unwrap().code(), Some(7));
+}
+
+#[test]
+fn nothing_runs_unless_the_library_can_be_preloaded() {
+    for (name, with_library, fix) in [
+        ("run-alone", false, "cargo build"),
+        ("run a", true, "space"),
+    ] {
+        let mut command = Command::new(install(name, with_library));
+        let output = command.args(["run", "echo", "ran"]).output().unwrap();
+        assert!(!output.status.success() && output.stdout.is_empty());
+        assert!(
+            String::from_utf8_lossy(&output.stderr).contains(fix),
+            "{output:?}"
+        );
+    }
+}
+
+/// Debian's Open MPI has UCX turned off, and conda-forge's finds its own by an RPATH.
+#[test]
+fn open_mpi_needs_no_options_in_front_of_mpirun_or_behind_it() {
+    let ucrux = install("run-mpi", true);
+    let run = [ucrux.to_str().unwrap(), "run"];
+    for (mpi, before, after) in [
+        (Mpi::OpenMpi4, &run[..], &[][..]),
+        (Mpi::OpenMpi5, &[], &run),
+    ] {
+        let program = mpi.program("mpi_windows", ucrux.parent().unwrap());
+        let (Some(mut command), Some(mpiexec), Some(program)) =
+            (isolated(SHM), mpi.tool("mpiexec"), program)
+        else {
+            return;
+        };
+        command
+            .args(before)
+            .arg(mpiexec)
+            .args(OPEN_MPI_OPTIONS.split(' '));
+        let log = output_of(command.args(["-n", "2"]).args(after).arg(program));
+        assert_eq!(log.matches("is in use in place of UCX").count(), 2, "{log}");
+        assert_eq!(log.matches("all checks passed").count(), 2, "{log}");
+    }
+}
