@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::OsString,
+    fs,
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::PathBuf,
     process::Command,
@@ -11,6 +12,8 @@ use std::{
 use ucrux_bench::{Failure, Result};
 
 const LIBRARY: &str = "libucp.so";
+/// The directory with libucs, libucm and libuct.
+const STAND_INS: &str = "ucx-stand-ins";
 
 /// Open MPI takes UCX only for certain cards, and Debian's never. Each is set unless the user has
 /// set it, under any of its names.
@@ -42,11 +45,16 @@ impl Args {
     pub(crate) fn run(self) -> Result<()> {
         let (program, arguments) = (&self.command[0], &self.command[1..]);
         let mut command = Command::new(program);
-        // Unlike a search path, a preload beats an RPATH and a wheel's hashed name. Earlier ones stay
-        // first, as sanitizers require.
-        let inherited = env::var_os("LD_PRELOAD").filter(|list| !list.is_empty());
-        let preload: Vec<_> = inherited.into_iter().chain([library()?.into()]).collect();
-        command.env("LD_PRELOAD", preload.join(":".as_ref()));
+        let library = library()?;
+        if !has_system_ucx() {
+            append(
+                &mut command,
+                "LD_LIBRARY_PATH",
+                library.with_file_name(STAND_INS),
+            );
+        }
+        // Unlike a search path, a preload beats an RPATH and a wheel's hashed name.
+        append(&mut command, "LD_PRELOAD", library);
         for (synonyms, value) in OPEN_MPI {
             if synonyms.iter().all(|it| env::var_os(it).is_none()) {
                 command.env(synonyms[0], value);
@@ -55,6 +63,21 @@ impl Args {
         let error = command.args(arguments).exec();
         Err(Failure::os(format_args!("run {program:?}"), error))
     }
+}
+
+/// What the list holds already stays first, as sanitizers require of preloads.
+fn append(command: &mut Command, variable: &str, path: PathBuf) {
+    let inherited = env::var_os(variable).filter(|list| !list.is_empty());
+    let list: Vec<_> = inherited.into_iter().chain([path.into()]).collect();
+    command.env(variable, list.join(":".as_ref()));
+}
+
+/// A real libucs must not be hidden, since UCC and UCX's tools need much more of it.
+fn has_system_ucx() -> bool {
+    let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
+    cache
+        .split(|&byte| byte == 0)
+        .any(|name| name.ends_with(b"libucs.so.0"))
 }
 
 /// The loader passes over a preload that it cannot find, and the job would then run on UCX.

@@ -43,6 +43,11 @@ impl<'a> Call<'a> {
         self.params.mask() & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL != 0
     }
 
+    #[inline(always)]
+    fn needs_request(&self) -> bool {
+        self.params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0
+    }
+
     /// The request that the operation gets if it is left [pending](Self::pending).
     #[inline(always)]
     pub(crate) fn request(&self) -> Result<Request> {
@@ -68,7 +73,7 @@ impl<'a> Call<'a> {
     /// For an operation that is over. It gets a request only if the caller insists.
     #[inline(always)]
     pub(crate) fn over(&self, kind: Kind, status: Status, info: ucp_tag_recv_info_t) -> StatusPtr {
-        if self.params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0 {
+        if self.needs_request() {
             return self.call_back_now(kind, status, info);
         }
         if let Kind::TagReceive | Kind::Length = kind {
@@ -124,12 +129,17 @@ impl<'a> Call<'a> {
     ) -> Result<(StatusPtr, Option<usize>)> {
         let request = self.request()?;
         start(self.requests.queue.notify(request.context())).map_err(E::into)?;
-        Ok(match self.requests.take_or_await(request) {
+        // A callback within the call is allowed then, but ucxx's rendezvous does not survive one.
+        let over = (!self.needs_request()).then(|| self.requests.take_completion(request));
+        Ok(match over.flatten() {
             Some(completion) => {
                 let (status, info) = kind.outcome(completion);
                 (self.over(kind, status, info), Some(info.length))
             }
-            None => (self.pending(request, kind), None),
+            None => {
+                self.requests.await_queued();
+                (self.pending(request, kind), None)
+            }
         })
     }
 }

@@ -323,17 +323,22 @@ impl Requests {
         self.is_disowned.set(true);
     }
 
-    /// The completion of the operation that was just started with `request`, or else it is awaited.
+    /// The completion of the operation that was just started with `request`, if that is over.
     #[inline]
-    pub(crate) fn take_or_await(&self, request: Request) -> Option<Completion> {
+    pub(crate) fn take_completion(&self, request: Request) -> Option<Completion> {
         while let Some(completion) = self.queue.pop() {
             if completion.context == request.context() {
                 return Some(completion);
             }
             self.overtaken.borrow_mut().push_back(completion);
         }
-        self.queued.update(|count| count + 1);
         None
+    }
+
+    /// Notes a request that progress must finish from the queue.
+    #[inline]
+    pub(crate) fn await_queued(&self) {
+        self.queued.update(|count| count + 1);
     }
 
     pub(crate) fn has_queued(&self) -> bool {

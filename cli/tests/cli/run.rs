@@ -11,15 +11,19 @@ use ucrux_testkit::{
     mpi::{Mpi, OPEN_MPI_OPTIONS},
 };
 
-/// Puts the command in the directory `name`, and the library too if that is wanted.
+/// Puts the command in the directory `name`, and the libraries too if they are wanted.
 fn install(name: &str, with_library: bool) -> PathBuf {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let _ = fs::remove_dir_all(&directory);
     fs::create_dir_all(&directory).unwrap();
     fs::hard_link(env!("CARGO_BIN_EXE_ucrux"), directory.join("ucrux")).unwrap();
     if with_library {
-        let library = env::current_exe().unwrap().with_file_name("libucp.so");
-        fs::hard_link(library, directory.join("libucp.so")).unwrap();
+        for name in ["libucp.so", "libucx_stand_ins.so"] {
+            let built = env::current_exe().unwrap().with_file_name(name);
+            fs::hard_link(built, directory.join(name)).unwrap();
+        }
+        let links = Path::new(env!("CARGO_BIN_EXE_ucrux")).with_file_name("ucx-stand-ins");
+        output_of(Command::new("cp").arg("-a").arg(links).arg(&directory));
     }
     directory.join("ucrux")
 }
@@ -66,8 +70,36 @@ fn open_mpi_needs_no_options_in_front_of_mpirun_or_behind_it() {
             .args(before)
             .arg(mpiexec)
             .args(OPEN_MPI_OPTIONS.split(' '));
-        let log = output_of(command.args(["-n", "2"]).args(after).arg(program));
-        assert_eq!(log.matches("is in use in place of UCX").count(), 2, "{log}");
-        assert_eq!(log.matches("all checks passed").count(), 2, "{log}");
+        assert_passed(command.args(["-n", "2"]).args(after).arg(program));
     }
+}
+
+#[test]
+fn debians_mpis_run_on_a_host_with_no_ucx() {
+    const HIDE_UCX: &str = r#"for file in /etc/ld.so.cache /usr/lib/*/libuc[mpst].so.0; do
+        mount --bind /dev/null "$file" || exit; done; exec "$@""#;
+    let ucrux = install("run-no-ucx", true);
+    for (mpi, options) in [
+        (Mpi::OpenMpi4, OPEN_MPI_OPTIONS),
+        (Mpi::Mpich4, "-prepend-rank"),
+    ] {
+        let program = mpi.program("mpi_windows", ucrux.parent().unwrap());
+        let (Some(mut command), Some(mpiexec), Some(program)) =
+            (isolated(SHM), mpi.tool("mpiexec"), program)
+        else {
+            return;
+        };
+        command
+            .args(["unshare", "-m", "sh", "-c", HIDE_UCX, "sh"])
+            .arg(&ucrux)
+            .arg("run");
+        command.arg(mpiexec).args(options.split(' '));
+        assert_passed(command.args(["-n", "2"]).arg(program));
+    }
+}
+
+fn assert_passed(job: &mut Command) {
+    let log = output_of(job);
+    assert_eq!(log.matches("is in use in place of UCX").count(), 2, "{log}");
+    assert_eq!(log.matches("all checks passed").count(), 2, "{log}");
 }

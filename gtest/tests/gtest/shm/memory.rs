@@ -134,7 +134,7 @@ pub(super) fn a_region_that_cannot_be_mapped_is_emulated(target: &Target) {
 
 pub(super) fn a_key_gives_a_pointer(target: &Target) {
     let node = Node::new(target);
-    let mut owner = target.process(|target, link| {
+    let owner = target.process(|target, link| {
         let node = Node::new(target);
         let (_endpoint, access) = (node.connect_over(link), Access::READ | Access::WRITE);
         let regions = [
