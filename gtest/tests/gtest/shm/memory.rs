@@ -205,8 +205,8 @@ pub(super) fn a_dead_owner_is_not_taken_for_a_revocation(target: &Target) {
         let _endpoint = node.connect_over(link);
         let allocated = node.context.allocate(8, Access::READ).unwrap();
         let registered = node.context.register(vec![0; 8].into(), Access::READ);
-        link.send(&allocated.pack_key());
         link.send(&registered.as_ref().unwrap().pack_key());
+        link.send(&allocated.pack_key());
         link.meet(&node);
     });
     let endpoint = node.connect_over(&owner);
@@ -215,7 +215,7 @@ pub(super) fn a_dead_owner_is_not_taken_for_a_revocation(target: &Target) {
         endpoint.get(vec![0; 8], key.at(0), node.notify(0))?;
         node.wait_for(|| node.queue.pop()).result
     };
-    get(&keys[1]).unwrap();
+    get(&keys[0]).unwrap();
     owner.kill();
     assert_eq!(keys.each_ref().map(get), [Err(Error::ConnectionReset); 2]);
 }
