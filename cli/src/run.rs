@@ -1,15 +1,9 @@
 //! `ucrux run`: becomes another program, with ucrux preloaded in place of UCX.
 
-use std::{
-    env,
-    ffi::OsString,
-    fs,
-    os::unix::{ffi::OsStrExt, process::CommandExt},
-    path::PathBuf,
-    process::Command,
-};
+use std::{env, ffi::OsString, fs, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
 use ucrux_bench::{Failure, Result};
+use ucrux_softnic_launcher::{append_for_loader, suits_loader};
 
 const LIBRARY: &str = "libucp.so";
 /// The directory with libucs, libucm and libuct.
@@ -47,14 +41,11 @@ impl Args {
         let mut command = Command::new(program);
         let library = library()?;
         if !has_system_ucx() {
-            append(
-                &mut command,
-                "LD_LIBRARY_PATH",
-                library.with_file_name(STAND_INS),
-            );
+            let stand_ins = library.with_file_name(STAND_INS);
+            append_for_loader(&mut command, "LD_LIBRARY_PATH", [stand_ins]);
         }
         // Unlike a search path, a preload beats an RPATH and a wheel's hashed name.
-        append(&mut command, "LD_PRELOAD", library);
+        append_for_loader(&mut command, "LD_PRELOAD", [library]);
         for (synonyms, value) in OPEN_MPI {
             if synonyms.iter().all(|it| env::var_os(it).is_none()) {
                 command.env(synonyms[0], value);
@@ -63,13 +54,6 @@ impl Args {
         let error = command.args(arguments).exec();
         Err(Failure::os(format_args!("run {program:?}"), error))
     }
-}
-
-/// What the list holds already stays first, as sanitizers require of preloads.
-fn append(command: &mut Command, variable: &str, path: PathBuf) {
-    let inherited = env::var_os(variable).filter(|list| !list.is_empty());
-    let list: Vec<_> = inherited.into_iter().chain([path.into()]).collect();
-    command.env(variable, list.join(":".as_ref()));
 }
 
 /// A real libucs must not be hidden, since UCC and UCX's tools need much more of it.
@@ -90,7 +74,7 @@ fn library() -> Result<PathBuf> {
              library beside this command"
         )));
     }
-    if (library.as_os_str().as_bytes().iter()).any(|byte| b" :$".contains(byte)) {
+    if !suits_loader(&library) {
         return Err(Failure::new(format_args!(
             "the loader cannot preload {library:?}; move it and this command to a path with no \
              space, colon or dollar sign"

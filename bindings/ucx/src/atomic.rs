@@ -12,7 +12,7 @@ use crate::{
     endpoint::Endpoint,
     request::{Kind, NO_INFO},
     rkey::Rkey,
-    rma::obey_fence,
+    rma::access_at,
     status::{OK, Result, Status, StatusPtr, invalid},
 };
 
@@ -27,10 +27,7 @@ pub(crate) extern "C" fn ucp_atomic_op_nbx(
     params: Params,
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
-    StatusPtr::of(|| {
-        obey_fence(endpoint, &call)?;
-        let key = rkey.key_for(endpoint)?;
-        let at = key.at(rkey.offset_of(address));
+    access_at(endpoint, address, rkey, &call, |at| {
         match (
             params.datatype().get().and_then(Datatype::element_len),
             count,

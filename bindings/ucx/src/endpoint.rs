@@ -7,6 +7,7 @@ use std::{
     ffi::CString,
     ops::Deref,
     ptr::NonNull,
+    rc::Rc,
 };
 
 use ucrux::ucp::{self, CompletionQueue, EndpointOptions, EndpointRef, Error, PeerId};
@@ -38,7 +39,8 @@ pub(crate) struct Endpoint {
 /// What a program has asked for, with `ucp_ep_create` or through a listener.
 pub(crate) struct Created {
     owner: ucp::Endpoint,
-    on_error: Option<ucp_err_handler_t>,
+    on_error: Option<extern "C" fn(Opaque, &Endpoint, Status)>,
+    /// It is the error handler's argument too: UCX has one word for both.
     user_data: Opaque,
     name: Name,
 }
@@ -77,7 +79,7 @@ impl Deref for Endpoint {
 
 /// A worker's endpoints. Each lasts until it is closed, or the worker is destroyed.
 #[derive(Default)]
-pub(crate) struct Endpoints(RefCell<HashMap<PeerId, &'static Endpoint>>);
+pub(crate) struct Endpoints(RefCell<HashMap<PeerId, Rc<Endpoint>>>);
 
 impl Endpoints {
     pub(crate) fn watch_peers(entered: &Entered) {
@@ -88,8 +90,9 @@ impl Endpoints {
     }
 
     pub(crate) fn of(&self, peer: PeerId, entered: &Entered) -> &'static Endpoint {
-        self.0.borrow_mut().entry(peer).or_insert_with(|| {
-            c::give(Endpoint {
+        let mut all = self.0.borrow_mut();
+        lend(all.entry(peer).or_insert_with(|| {
+            Rc::new(Endpoint {
                 handle: entered.ucp.endpoint(peer),
                 worker: entered.worker,
                 created: RefCell::default(),
@@ -97,7 +100,7 @@ impl Endpoints {
                 stream_fetch: RefCell::default(),
                 path: OnceCell::new(),
             })
-        })
+        }))
     }
 
     pub(crate) fn add(&self, created: Created, entered: &Entered) -> &'static Endpoint {
@@ -109,37 +112,29 @@ impl Endpoints {
     pub(crate) fn created(&self) -> Vec<&'static Endpoint> {
         let all = self.0.borrow();
         (all.values()
-            .copied()
+            .map(lend)
             .filter(|it| it.created.borrow().is_some()))
         .collect()
     }
 
-    fn remove(&self, peer: PeerId) -> Option<Box<Endpoint>> {
-        self.0.borrow_mut().remove(&peer).map(free)
+    fn remove(&self, peer: PeerId) -> Option<Rc<Endpoint>> {
+        self.0.borrow_mut().remove(&peer)
     }
 }
 
-impl Drop for Endpoints {
-    fn drop(&mut self) {
-        self.0.take().into_values().for_each(|it| drop(free(it)));
-    }
-}
-
-fn free(endpoint: &'static Endpoint) -> Box<Endpoint> {
-    // SAFETY: `of` boxed it, it has just left the table, and the program is done with it.
-    unsafe { Box::from_raw(NonNull::from(endpoint).as_ptr()) }
+fn lend(endpoint: &Rc<Endpoint>) -> &'static Endpoint {
+    // SAFETY: it stays in the table until the program closes it or destroys its worker.
+    unsafe { &*Rc::as_ptr(endpoint) }
 }
 
 fn report_end(worker: &'static Worker, peer: PeerId, cause: Error) {
     let worker = worker.enter();
     // As in UCX, the operations fail first. Their callbacks may close the endpoint.
     worker.requests.finish_queued();
-    let endpoint = worker.endpoints.0.borrow().get(&peer).copied();
+    let endpoint = worker.endpoints.0.borrow().get(&peer).map(lend);
     let created = endpoint.and_then(|it| Some((it, it.created.borrow().as_ref()?.on_error)));
     match created {
-        Some((endpoint, Some(ucp_err_handler_t { cb: Some(cb), arg }))) => {
-            cb(arg, endpoint, cause.into());
-        }
+        Some((endpoint, Some(on_error))) => on_error(endpoint.user_data(), endpoint, cause.into()),
         Some(_) if cause != Error::PeerClosed => {
             tracing::warn!("an endpoint without an error handler has failed: {cause}");
         }
@@ -181,14 +176,10 @@ extern "C" fn ucp_ep_create(
             Some(request) => request.take().accept(&entered)?,
             None => connect(&entered, params)?,
         };
-        created.on_error = params.err_handler().get();
-        let handlers_arg = created.on_error.map(|it| it.arg);
-        created.user_data = (params.user_data().get().or(handlers_arg)).unwrap_or_default();
-        // UCX has one word for both.
-        created
-            .on_error
-            .iter_mut()
-            .for_each(|it| it.arg = created.user_data);
+        let handler = params.err_handler().get();
+        created.on_error = handler.and_then(|it| it.cb);
+        created.user_data =
+            (params.user_data().get().or(handler.map(|it| it.arg))).unwrap_or_default();
         created.name = c::name(params.name().get(), "endpoint");
         out.write(entered.endpoints.add(created, &entered));
         worker.wakeup.rouse_other_thread();

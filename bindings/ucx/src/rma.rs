@@ -1,23 +1,51 @@
 //! Puts, gets, fences and flushes.
 #![allow(unsafe_code)]
 
+use ucrux::ucp::Remote;
+
 use crate::{
     call::{Call, Params},
     datatype::{Direction, Start},
     endpoint::Endpoint,
     request::{Kind, NO_INFO},
     rkey::Rkey,
-    status::{OK, Result, Status, StatusPtr},
+    status::{OK, Result, Status, StatusPtr, invalid},
     worker::Worker,
 };
 
-/// Call it before each access. A worker's fence so costs only the endpoints that are used after it.
+/// Has `access` start an operation at `address`, behind the worker's fences. A fence so costs only the
+/// endpoints that are used after it.
 #[inline(always)]
-pub(crate) fn obey_fence(endpoint: &Endpoint, call: &Call) -> Result {
-    if endpoint.fences.replace(call.fences.get()) != call.fences.get() {
-        endpoint.fence()?;
+pub(crate) fn access_at(
+    endpoint: &Endpoint,
+    address: u64,
+    rkey: &Rkey,
+    call: &Call,
+    access: impl FnOnce(Remote<'_>) -> Result<StatusPtr>,
+) -> StatusPtr {
+    StatusPtr::of(|| {
+        if endpoint.fences.replace(call.fences.get()) != call.fences.get() {
+            endpoint.fence()?;
+        }
+        access(rkey.key_for(endpoint)?.at(rkey.offset_of(address)))
+    })
+}
+
+/// The same for a put or a get. One of no bytes succeeds, whatever its address and key.
+#[inline(always)]
+fn transfer(
+    endpoint: &Endpoint,
+    count: usize,
+    address: u64,
+    rkey: Option<&Rkey>,
+    call: &Call,
+    access: impl FnOnce(Remote<'_>) -> Result<StatusPtr>,
+) -> StatusPtr {
+    match (rkey, count) {
+        (_, 0) => call.over(Kind::Plain, OK, NO_INFO),
+        (None, _) => invalid("a put or a get needs a remote key").into(),
+        (Some(rkey), _) => access_at(endpoint, address, rkey, call, access),
     }
-    Ok(())
 }
 
 #[unsafe(no_mangle)]
@@ -36,13 +64,7 @@ pub(crate) extern "C" fn ucp_put_nbx(
     params: Params,
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
-    StatusPtr::of(|| {
-        let Some(rkey) = key_unless_empty(rkey, count)? else {
-            return Ok(call.over(Kind::Plain, OK, NO_INFO));
-        };
-        obey_fence(endpoint, &call)?;
-        let key = rkey.key_for(endpoint)?;
-        let to = key.at(rkey.offset_of(address));
+    transfer(endpoint, count, address, rkey, &call, |to| {
         if let Some(plain) = start.plain(count, &call)
             && endpoint.put_inject(plain.bytes(), to).is_ok()
         {
@@ -63,26 +85,10 @@ pub(crate) extern "C" fn ucp_get_nbx(
     params: Params,
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
-    StatusPtr::of(|| {
-        let Some(rkey) = key_unless_empty(rkey, count)? else {
-            return Ok(call.over(Kind::Plain, OK, NO_INFO));
-        };
-        obey_fence(endpoint, &call)?;
-        let key = rkey.key_for(endpoint)?;
-        let from = key.at(rkey.offset_of(address));
+    transfer(endpoint, count, address, rkey, &call, |from| {
         let buffer = start.buffer(count, Direction::Unpack, &call)?;
         call.run(Kind::Plain, |notify| endpoint.get(buffer, from, notify))
     })
-}
-
-/// An access of no bytes succeeds, whatever its address and key.
-#[inline(always)]
-fn key_unless_empty(rkey: Option<&Rkey>, count: usize) -> Result<Option<&Rkey>> {
-    match (rkey, count) {
-        (_, 0) => Ok(None),
-        (None, _) => Err(crate::status::invalid("a put or a get needs a remote key")),
-        (rkey, _) => Ok(rkey),
-    }
 }
 
 #[unsafe(no_mangle)]

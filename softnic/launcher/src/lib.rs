@@ -48,11 +48,8 @@ pub fn prepare(command: &mut Command, settings: &Settings) -> Result<()> {
         );
         Error::new(error.kind(), message)
     })?;
-    // Earlier preloads stay first, as sanitizers require.
-    let libraries = LIBRARIES.map(|(name, _)| directory.join(name).into_os_string());
-    let inherited = env::var_os("LD_PRELOAD").filter(|list| !list.is_empty());
-    let preload: Vec<OsString> = inherited.into_iter().chain(libraries).collect();
-    command.env("LD_PRELOAD", preload.join(":".as_ref()));
+    let libraries = LIBRARIES.map(|(name, _)| directory.join(name));
+    append_for_loader(command, "LD_PRELOAD", libraries);
     command.env("UCRUX_SOFTNIC_LINK_LAYER", settings.link_layer.to_string());
     command.env(
         "UCRUX_SOFTNIC_TRACE",
@@ -63,6 +60,30 @@ pub fn prepare(command: &mut Command, settings: &Settings) -> Result<()> {
         command.env(UCX_INDIRECT_ATOMIC, "n");
     }
     Ok(())
+}
+
+/// Adds `paths` to one of the loader's lists. What this process has there stays first, as sanitizers
+/// require of preloads.
+pub fn append_for_loader(
+    command: &mut Command,
+    variable: &str,
+    paths: impl IntoIterator<Item = PathBuf>,
+) {
+    let inherited = env::var_os(variable).filter(|list| !list.is_empty());
+    let list: Vec<OsString> = inherited
+        .into_iter()
+        .chain(paths.into_iter().map(Into::into))
+        .collect();
+    command.env(variable, list.join(":".as_ref()));
+}
+
+/// Whether `path` has no space, colon or dollar sign, at which the loader splits or expands its lists.
+pub fn suits_loader(path: &Path) -> bool {
+    !path
+        .as_os_str()
+        .as_bytes()
+        .iter()
+        .any(|byte| b" :$".contains(byte))
 }
 
 fn cache_directory() -> Result<PathBuf> {
@@ -80,9 +101,8 @@ fn cache_directory() -> Result<PathBuf> {
 }
 
 fn unpack(directory: &Path) -> Result<()> {
-    // The loader splits its list at these, and a device's sysfs path has a fixed size.
-    let bytes = directory.as_os_str().as_bytes();
-    if bytes.len() > 200 || bytes.iter().any(|byte| b" :$".contains(byte)) {
+    // A device's sysfs path has a fixed size.
+    if directory.as_os_str().len() > 200 || !suits_loader(directory) {
         let message = "the path must have at most 200 bytes, and no space, colon or dollar sign";
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }

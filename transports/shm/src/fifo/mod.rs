@@ -3,7 +3,7 @@
 //! A sender claims any free cell by writing its own name as the cell's owner, fills it, and pushes it
 //! on a stack whose top is in the [`Bell`]. The receiver takes the whole stack at once and reverses
 //! it. No cell has a place in line before it is whole, so a sender that is paused or killed in
-//! mid-write holds up nobody, and costs one cell until the receiver finds its owner dead.
+//! mid-write keeps only that cell, until it goes on or the receiver finds its owner dead.
 
 mod reader;
 #[cfg(test)]
