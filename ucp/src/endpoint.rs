@@ -147,13 +147,14 @@ impl Endpoint {
             return;
         }
         let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
-        let mut slot = (shared.requests).acquire(Operation::Close, Buffer::default(), notify);
-        match peers.get_mut(self.peer).filter(|_| !shared.is_closed) {
-            Some(peer) => peer.close(slot, shared),
-            None => {
-                slot.completion.result = Err(Error::Closed);
-                shared.requests.complete(slot);
-            }
+        let slot = (shared.requests).acquire(Operation::Close, Buffer::default(), notify);
+        let refused = match shared.is_closed {
+            true => Some(slot),
+            false => peers.close(self.peer, slot, shared),
+        };
+        if let Some(mut slot) = refused {
+            slot.completion.result = Err(Error::Closed);
+            shared.requests.complete(slot);
         }
     }
 }
@@ -262,7 +263,7 @@ impl EndpointRef {
         action: impl FnOnce(&mut Connection, &Shared) -> R,
     ) -> Option<R> {
         let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
-        (peers.get_mut(self.peer)).map(|peer| action(&mut peer.connection, shared))
+        (peers.of_endpoint(self.peer)).map(|peer| action(&mut peer.connection, shared))
     }
 
     /// Has `send` do an operation of `len` bytes now, if nothing waits before it.

@@ -38,11 +38,14 @@ fn is_open(source: PeerId, peers: &Peers) -> bool {
 /// end, if it has left a message for the receive all the same.
 #[cold]
 fn admit_source(source: PeerId, selector: &Selector, engine: &mut Engine) -> Result<Option<Error>> {
-    let state = engine.peers.get(source).map(|it| it.connection.link.state);
+    let state = engine
+        .peers
+        .of_endpoint(source)
+        .map(|it| it.connection.link.state);
     if let Some(State::Draining(_)) = state {
         return Ok(None);
     }
-    let peer = engine.peers.get_mut(source).ok_or(Error::Closed);
+    let peer = engine.peers.of_endpoint(source).ok_or(Error::Closed);
     // This connects to the peer if that was put off, since only then is its death noticed.
     match peer.and_then(|it| it.connection.ensure_started(&mut engine.shared)) {
         Err(cause) if engine.shared.fails_receives(cause) => {

@@ -37,7 +37,7 @@ impl EndpointRef {
         let mut engine = self.core.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;
         let slot = shared.requests.acquire(Operation::Receive, buffer, notify);
-        let peer = (peers.get_mut(self.peer)).filter(|it| !it.connection.is_closing());
+        let peer = (peers.of_endpoint(self.peer)).filter(|it| !it.connection.is_closing());
         match admit(&slot, shared).and(peer.ok_or(Error::Closed)) {
             Ok(peer) => {
                 // What an ended peer had sent can still be received.

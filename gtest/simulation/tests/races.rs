@@ -118,6 +118,79 @@ fn a_peer_hears_of_an_abort_that_came_before_its_answer() {
 }
 
 #[test]
+fn an_endpoint_is_not_harmed_by_an_abort_that_came_before_it() {
+    for steps in 0..4 {
+        for scene in Scene::all(MemoryAccess::None) {
+            let Scene { a, b, .. } = &scene;
+            let aborted = a.connect_to(b);
+            aborted.abort();
+            // The peer may have answered the aborted connection, and been answered.
+            [b, a, b][..steps].iter().for_each(|it| scene.run(it));
+            let endpoint = b.connect_to(a);
+            endpoint.send(1, vec![7], b.notify()).unwrap();
+            endpoint.stream_recv(vec![0], b.notify()).unwrap();
+            scene.settle();
+            let source = a.claim(1).unwrap().message().source;
+            let again = a.connect_to(b);
+            again.stream_send(vec![8], Notify::none()).unwrap();
+            scene.settle();
+            assert_eq!((b.results(), again.peer()), (vec![Ok(()); 2], source));
+            assert_eq!(aborted.state(), EndpointState::Canceled);
+            aborted.close(a.notify());
+            scene.settle();
+            assert_eq!(a.results(), [Ok(())]);
+        }
+    }
+}
+
+#[test]
+fn connecting_again_after_an_abort_works_however_far_the_peer_has_come() {
+    for steps in 0..4 {
+        for scene in Scene::all(MemoryAccess::None) {
+            let Scene { a, b, .. } = &scene;
+            a.connect_to(b).abort();
+            [b, a, b][..steps].iter().for_each(|it| scene.run(it));
+            let endpoint = a.connect_to(b);
+            endpoint.send(1, vec![7], Notify::none()).unwrap();
+            endpoint.close(a.notify());
+            scene.settle();
+            assert_eq!((a.results(), b.peek(1).is_some()), (vec![Ok(())], true));
+        }
+    }
+}
+
+#[test]
+fn a_first_send_that_meets_an_aborted_connection_is_delivered() {
+    for has_answered in [false, true] {
+        for scene in Scene::all(MemoryAccess::None) {
+            let Scene { a, b, .. } = &scene;
+            let aborted = a.connect_to(b);
+            aborted.send(1, vec![7], Notify::none()).unwrap();
+            aborted.abort();
+            if has_answered {
+                scene.run(b);
+            }
+            let endpoint = b.connect_to(a);
+            scene.run(a);
+            endpoint.send(2, vec![8], b.notify()).unwrap();
+            scene.settle();
+            assert_eq!((b.results(), a.peek(2).is_some()), (vec![Ok(())], true));
+        }
+    }
+}
+
+#[test]
+fn aborts_that_cross_leave_nothing() {
+    for scene in Scene::all(MemoryAccess::None) {
+        let Scene { a, b, .. } = &scene;
+        a.connect_to(b).abort();
+        b.connect_to(a).abort();
+        scene.settle();
+        assert_eq!([a, b].map(|it| it.counters().get("peers")), [Some(0); 2]);
+    }
+}
+
+#[test]
 fn a_damaged_address_that_still_leads_to_a_worker_fails_its_endpoint() {
     for scene in Scene::all(MemoryAccess::None) {
         let mut bytes = scene.b.address().as_bytes().to_vec();

@@ -207,6 +207,10 @@ impl Link {
         self.next_received != self.own_id.first_prefix()
     }
 
+    pub(super) fn has_sent(&self) -> bool {
+        self.next_sent != self.next_sent.id().first_prefix()
+    }
+
     /// Takes no further packet.
     pub(crate) fn stop_receiving(&mut self) {
         self.inbound = u16::MAX;

@@ -21,7 +21,7 @@ use crate::{
     credit::{Charge, ReceiveCredit, SendCredit},
     engine::Shared,
     protocol::{Holds, Order},
-    wire::{self, Header, Hello, MESSAGE_COST, WireId},
+    wire::{self, AbortReason, Header, Hello, MESSAGE_COST, WireId},
 };
 
 /// The length from which a rendezvous costs less than copying does: usually, and where it pins pages,
@@ -32,7 +32,7 @@ const PINNING_RENDEZVOUS_FROM: usize = 256 << 10;
 /// Answers a `Hello` for a connection that has ended, or has another peer. Its sender would
 /// otherwise wait for ever.
 pub(crate) fn refuse(hello: Hello<'_>, shared: &mut Shared) -> Option<UnsentAbort> {
-    let packet = wire::Abort::new(hello.to?, true);
+    let packet = wire::Abort::new(hello.to?, AbortReason::Refused);
     let candidates = Candidates::new(hello.address, shared).ok()?;
     send_abort(&candidates, None, hello.from, packet, shared)
 }
@@ -219,6 +219,62 @@ impl Connection {
         })
     }
 
+    /// Whether it has ended, and waits for the next connection to take it over.
+    pub(crate) fn is_withdrawn(&self) -> bool {
+        self.is_unmet() && self.wireup.as_ref().is_some_and(|it| it.is_withdrawn)
+    }
+
+    /// Withdraws a connection that is about to end, if nothing but its `Hello` has passed.
+    pub(crate) fn try_to_withdraw(&mut self) {
+        let is_unused = self.is_unmet() && self.holds.by_us() && !self.link.has_sent();
+        if let Some(wireup) = &mut self.wireup {
+            wireup.is_withdrawn = is_unused && wireup.limits.is_none();
+        }
+    }
+
+    /// Goes on where `withdrawn` has stopped, so that the peer sees no change.
+    pub(crate) fn take_over(&mut self, withdrawn: &mut Self) {
+        self.link = Link::new(self.peer(), withdrawn.link.own_id);
+        (withdrawn.link.remote_id().into_iter()).for_each(|id| self.link.learn_remote_id(id));
+        let mut wireup = withdrawn.wireup.take().expect("it has greeted");
+        wireup.is_withdrawn = false;
+        let lane = wireup.trial.as_ref().expect("it is unmet");
+        lane.endpoint.set_user_data(self.peer().to_bits());
+        self.wireup = Some(wireup);
+    }
+
+    /// Tells a peer that has answered without an endpoint that this side has none either.
+    pub(crate) fn send_withdrawal(&mut self, to: WireId, shared: &mut Shared) {
+        self.link.learn_remote_id(to);
+        let lane = self.wireup.as_ref().and_then(|it| it.trial.as_ref());
+        let packet = wire::Abort::new(self.link.own_id, AbortReason::Withdrawn);
+        (shared.deferred).abort(lane.expect("it is unmet").share(), to, packet);
+    }
+
+    /// Tells a peer that may have ended its side that this one now has an endpoint.
+    pub(crate) fn repeat_hello(&mut self, shared: &mut Shared) {
+        if let (State::Wiring, Some(wireup)) = (self.link.state, &mut self.wireup) {
+            wireup.repeat_hello();
+            self.wire_up(shared);
+        }
+    }
+
+    /// Whether it failed before it could answer a peer that may still send early packets.
+    pub(crate) fn strands_peer(&self, cause: Error) -> bool {
+        let is_ours = !matches!(
+            cause,
+            Error::Closed | Error::PeerClosed | Error::ConnectionReset
+        );
+        let link = &self.link;
+        is_ours && link.alias.is_some() && link.inbound().is_some() && link.main().is_none()
+    }
+
+    /// Makes a new connection one that has ended, and only takes the packets that come on `resource`.
+    pub(crate) fn receive_only(&mut self, resource: ResourceId) {
+        self.link.end(Error::ConnectionReset);
+        self.link.expect_on(resource);
+    }
+
     /// Whether it is established, and has met a peer on this host that waits for that.
     pub(crate) fn may_close(&self) -> bool {
         let has_answered = self.wireup.as_ref().is_none_or(|it| it.has_answered);
@@ -246,7 +302,8 @@ impl Connection {
         wireup.greeting = Greeting::Over;
         if let State::Ended(_) = self.link.state {
             if let Some(lane) = wireup.trial.take() {
-                (shared.deferred).abort(lane, from, wire::Abort::new(self.link.own_id, true));
+                let refusal = wire::Abort::new(self.link.own_id, AbortReason::Refused);
+                shared.deferred.abort(lane, from, refusal);
             }
             self.wake(shared);
         }
@@ -262,7 +319,7 @@ impl Connection {
         // The end of the connection cancels what its lane has in flight.
         let may_be_lost = link.main().is_some_and(|it| it.endpoint.in_flight() > 0);
         if !std::mem::replace(&mut wireup.has_answered, true) || may_be_lost {
-            let refusal = wire::Abort::new(link.own_id, true);
+            let refusal = wire::Abort::new(link.own_id, AbortReason::Refused);
             // On its own lane, the refusal follows all that was sent.
             match link.main().or(wireup.trial.as_ref()).filter(|_| is_unmet) {
                 Some(lane) => shared.deferred.abort(lane.share(), to, refusal),
@@ -298,10 +355,10 @@ impl Connection {
 
     #[cold]
     fn open_early(&mut self, shared: &mut Shared) {
-        let wireup = self
-            .wireup
-            .as_mut()
-            .filter(|_| self.link.state == State::Wiring);
+        // A peer that was told of a withdrawal may be closing its side.
+        let is_in_doubt = self.link.remote_id().is_some() && self.is_unanswered();
+        let may_open = self.link.state == State::Wiring && !(is_in_doubt && self.holds.by_us());
+        let wireup = self.wireup.as_mut().filter(|_| may_open);
         if let Some((main, alias)) = wireup.and_then(|it| it.take_sure_lane(shared)) {
             self.open(main, alias, wire::Limits::LEAST, shared);
             self.wake(shared);
@@ -317,11 +374,15 @@ impl Connection {
     ) -> Result<(), SetupError> {
         self.link.learn_remote_id(hello.from);
         self.is_held_back = false;
+        // The hold in a first `Hello` is gone if that connection was withdrawn and taken over.
+        if hello.alias.is_some() && self.is_wiring() && !self.link.has_received() {
+            self.holds.forget_peer();
+        }
+        self.holds.hear(hello.holds);
         if self.link.ensure_alive().is_err() {
             self.turn_down(resource, shared);
             return Ok(());
         }
-        self.holds.hear(hello.holds);
         let known = self.wireup.as_ref().map(|it| &it.candidates.address);
         if !known.is_some_and(WorkerAddress::is_full) {
             let located = self.locate(hello.address.clone(), hello.ordinal, shared);
@@ -406,11 +467,23 @@ impl Connection {
         if self.link.remote_id() != from {
             return shared.counters.dropped += 1;
         }
+        if abort.reason() == AbortReason::Withdrawn {
+            return self.on_withdrawal(shared);
+        }
         self.refuse_if_unanswered(shared);
-        if abort.is_refusal == 0 || is_committed || (is_unique && is_untried) {
+        if abort.reason() == AbortReason::Ended || is_committed || (is_unique && is_untried) {
             self.drain(Error::ConnectionReset, shared);
         } else if is_untried {
             self.on_refusal(shared);
+        }
+    }
+
+    /// Agrees by refusing, unless this side has an endpoint: its `Hello` then keeps the connection.
+    fn on_withdrawal(&mut self, shared: &mut Shared) {
+        if let (Some(wireup), false) = (&mut self.wireup, self.holds.was_ever_owned()) {
+            wireup.has_answered = false;
+            self.refuse_if_unanswered(shared);
+            self.drain(Error::Closed, shared);
         }
     }
 
@@ -484,11 +557,11 @@ impl Connection {
         let early = is_unmet.then(|| self.link.take_main()).flatten();
         self.link.end(cause);
         let wireup = self.wireup.as_mut()?;
-        let packet = wire::Abort::new(self.link.own_id, false);
+        let packet = wire::Abort::new(self.link.own_id, AbortReason::Ended);
         let to = self
             .link
             .remote_id()
-            .filter(|_| !peer_knows && !shared.is_closed);
+            .filter(|_| !peer_knows && !shared.is_closed && !wireup.is_withdrawn);
         if is_unmet {
             let lane = early.or(wireup.trial.take()).expect("it has greeted");
             let lane = wireup.trial.insert(lane);

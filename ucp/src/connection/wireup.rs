@@ -18,6 +18,9 @@
 //! connection cannot start over. So within a host, one that has greeted stays its worker's until it is
 //! *met*, which is when the peer has answered with its wire id. That holds even if it has ended, and
 //! the next connection to that peer waits for it.
+//!
+//! One that ends with nothing sent but its `Hello` is *withdrawn* instead. The peer may yet send on it
+//! early, so the next connection of either side takes over its wire id and its `Hello`.
 
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, SetupError};
 
@@ -57,6 +60,8 @@ pub(crate) struct Wireup {
     pub(super) greeting: Greeting,
     /// Whether anything with the peer's wire id has left.
     pub(super) has_answered: bool,
+    /// Set from the end of a withdrawn connection until the next one takes it over.
+    pub(super) is_withdrawn: bool,
     auxiliary: Option<Lane>,
     pairs: Pairs,
     attempt: u32,
@@ -81,6 +86,7 @@ impl Wireup {
             alias: None,
             greeting: Greeting::None,
             has_answered: false,
+            is_withdrawn: false,
             auxiliary: None,
             pairs: Pairs::default(),
             attempt: 0,
@@ -96,6 +102,11 @@ impl Wireup {
             restarts_left: self.restarts_left - 1,
             ..Self::new(self.candidates, self.ordinal)
         }
+    }
+
+    /// Has the next `Hello` go out before any early packet, if the peer's has come.
+    pub(super) fn repeat_hello(&mut self) {
+        self.owes_hello |= self.alias.is_some() && self.limits.is_some();
     }
 
     /// Does whatever can be done now. Returns whether a `Hello` found no room.

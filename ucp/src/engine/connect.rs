@@ -18,25 +18,43 @@ impl Engine {
         address: &WorkerAddress,
         options: &EndpointOptions,
     ) -> Result<PeerId, SetupError> {
+        let mut is_lazy = options.lazy;
         let id = match self.peers.for_endpoint(address, options.separate) {
             Ok(id) if !self.shared.is_closed => id,
             Ok(_) => return Err(Error::Closed.into()),
-            Err(ordinal) => {
-                let id = self.add_located(address.clone(), ordinal)?;
-                self.peers.list(id, address.worker, ordinal);
-                self.peers.review_hold_back(id);
-                id
-            }
+            Err(ordinal) => match self.withdrawn(address, ordinal) {
+                Some(withdrawn) => {
+                    // Its `Hello` has left already.
+                    is_lazy = false;
+                    self.peers.replace(withdrawn, &self.shared)?
+                }
+                None => {
+                    let id = self.add_located(address.clone(), ordinal)?;
+                    self.peers.list(id, address.worker, ordinal);
+                    self.peers.review_hold_back(id);
+                    id
+                }
+            },
         };
         let (connection, shared) = (&mut self.peers[id].connection, &mut self.shared);
         match address.worker == shared.address.worker {
             true => connection.holds.own(),
             false => Holds::take(connection, shared),
         }
-        if !options.lazy {
+        if !is_lazy {
             connection.wire_up(shared);
         }
         Ok(id)
+    }
+
+    /// The connection that one to `address` would take over.
+    fn withdrawn(&self, address: &WorkerAddress, ordinal: u32) -> Option<PeerId> {
+        let newest = &self
+            .peers
+            .listed((address.worker, ordinal))
+            .next()?
+            .connection;
+        (newest.is_withdrawn() && !newest.contradicts(address)).then(|| newest.peer())
     }
 
     fn add_located(&mut self, address: WorkerAddress, ordinal: u32) -> Result<PeerId, SetupError> {
@@ -59,30 +77,67 @@ impl Engine {
             Err(error) if error.kind() == Error::VersionMismatch => return,
             Err(_) => return self.shared.counters.dropped += 1,
         };
-        if let Some(id) = hello
-            .to
-            .and_then(|to| self.with_wire_id(to))
-            .map(|it| it.connection.peer())
+        if let Some(id) = self.withdrawn_for(&hello) {
+            if !hello.is_held() {
+                return (self.peers[id].connection).send_withdrawal(hello.from, &mut self.shared);
+            }
+            if let Err(error) = self.peers.replace(id, &self.shared) {
+                tracing::warn!("cannot connect to a peer: {error}");
+            }
+        }
+        let early = (hello.alias).filter(|&it| hello.is_held() && self.peers.is_first_hold(it));
+        if let (false, Some(alias)) = (self.route_hello(hello, resource), early) {
+            self.take_early_packets(alias, resource);
+        }
+    }
+
+    /// The withdrawn connection that the sender of `hello` takes for its peer.
+    fn withdrawn_for(&self, hello: &Hello<'_>) -> Option<PeerId> {
+        let id = self.withdrawn(&hello.address, hello.ordinal)?;
+        let link = &self.peers[id].connection.link;
+        let fits = hello.to.is_none_or(|to| to == link.own_id)
+            && link.remote_id().is_none_or(|from| from == hello.from);
+        fits.then_some(id)
+    }
+
+    /// Sends complete on an early connection until it hears of its refusal, so their packets get a
+    /// connection of their own.
+    fn take_early_packets(&mut self, alias: WireId, resource: ResourceId) {
+        if self.peers.free_alias(alias)
+            && let Ok(id) = self.peers.add(&mut self.shared)
         {
+            self.peers[id].connection.receive_only(resource);
+            self.peers.add_alias(id, alias);
+            self.peers.linger(id, &mut self.shared);
+        }
+    }
+
+    /// Returns whether `hello` has found a connection that had not ended.
+    fn route_hello(&mut self, hello: Hello<'_>, resource: ResourceId) -> bool {
+        let answered = hello.to.and_then(|to| self.with_wire_id(to));
+        if let Some(id) = answered.map(|it| it.connection.peer()) {
             self.peers[id].connection.meet(hello.from, &mut self.shared);
         }
         let Some(id) = self.sender_of(&hello, resource) else {
             self.shared.counters.dropped += 1;
             self.fail_if_misaddressed(&hello);
             let unsent = connection::refuse(hello, &mut self.shared);
-            return self.deliver_abort(unsent);
+            self.deliver_abort(unsent);
+            return false;
         };
         if let Some(alias) = hello.alias {
             self.peers.add_alias(id, alias);
         }
         let peer = &mut self.peers[id];
+        let had_ended = matches!(peer.connection.link.state, State::Ended(_));
         match peer.connection.on_hello(hello, resource, &mut self.shared) {
-            Ok(()) => peer.send_queued(&mut self.shared),
+            Ok(()) => peer.on_hello(&mut self.shared),
             Err(error) => {
                 tracing::warn!("cannot connect to a peer: {error}");
                 self.cut_off(id, error.kind());
             }
         }
+        !had_ended
     }
 
     /// Ends the connection that `hello` answers, if its address was not the answering worker's. No

@@ -47,6 +47,8 @@ pub(crate) struct Peer {
     pub(super) predecessor: Option<PeerId>,
     /// The alias that leads to it.
     pub(super) listed_alias: Option<WireId>,
+    /// Whether it is [kept](super::Peers::linger) for early packets.
+    pub(super) lingers: bool,
 }
 
 impl Peer {
@@ -63,6 +65,7 @@ impl Peer {
             listing: None,
             predecessor: None,
             listed_alias: None,
+            lingers: false,
         }
     }
 
@@ -203,10 +206,25 @@ impl Peer {
         self.send_queued(shared);
     }
 
+    /// Goes on after its connection has taken a `Hello`.
+    pub(super) fn on_hello(&mut self, shared: &mut Shared) {
+        // Both sides have withdrawn, and each has taken the other's `Hello` for a new connection's.
+        if self.connection.link.is_established() && self.connection.holds.were_never_taken() {
+            self.close_unheld(shared);
+        }
+        self.send_queued(shared);
+    }
+
     pub(super) fn on_hold(&mut self, count: u32, shared: &mut Shared) {
         self.connection.holds.hear(count);
         self.serve_stream(shared);
-        if self.connection.holds.are_both_released() && !self.connection.is_closing() {
+        if self.connection.holds.are_both_released() {
+            self.close_unheld(shared);
+        }
+    }
+
+    fn close_unheld(&mut self, shared: &mut Shared) {
+        if !self.connection.is_closing() {
             let request = shared.requests.acquire_internal(Operation::Close);
             self.close(request, shared);
         }
@@ -477,7 +495,8 @@ impl Peer {
         if self.connection.is_closing() {
             self.stream.discard(&mut self.connection, shared);
         }
-        let is_needed = self.connection.holds.is_owned() || self.connection.is_unmet();
+        let is_needed =
+            self.connection.holds.is_owned() || self.connection.is_unmet() || self.lingers;
         !is_needed && self.operations.len() == 0 && !self.stream.has_bytes()
     }
 
@@ -503,6 +522,9 @@ impl Peer {
     /// Ends the connection, and fails the operations in the order of their starts, the closes last.
     pub(super) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
         self.gathered.push(&self.connection, shared);
+        if !(self.operations.iter_mut()).any(|it| it.transfers.are_running()) {
+            self.connection.try_to_withdraw();
+        }
         let unsent = self.connection.end(cause, shared);
         self.operations.clear_queues();
         Incoming::fail(&mut self.incoming, cause, shared);

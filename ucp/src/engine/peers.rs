@@ -11,12 +11,15 @@ use ucrux_uct::{Error, Result, SetupError};
 use super::{Peer, Shared};
 use crate::{
     PeerId, WorkerAddress,
-    connection::Connection,
+    connection::{Connection, State},
+    request::Slot,
     wire::{Prefix, WireId},
 };
 
 /// The ordinal of the connection that endpoints share unless they are separate.
 const SHARED: u32 = 0;
+/// How many ended connections wait for early packets. Nothing tells when the last has come.
+const MAX_LINGERING: usize = 1024;
 
 #[derive(Default)]
 pub(crate) struct Peers {
@@ -28,6 +31,10 @@ pub(crate) struct Peers {
     by_address: BTreeMap<(u64, u32), PeerId>,
     /// The connections whose peers may open early.
     by_alias: AHashMap<WireId, PeerId>,
+    /// Oldest first.
+    lingering: VecDeque<PeerId>,
+    /// Withdrawn connections that have lost their slots, while their endpoints last.
+    displaced: AHashMap<PeerId, Box<Peer>>,
 }
 
 impl Peers {
@@ -62,6 +69,47 @@ impl Peers {
         }
         self.vacant.push_back(id);
         shared.peer_count -= 1;
+    }
+
+    /// Makes a connection in the place of a withdrawn one, whose wire id names the slot.
+    pub(super) fn replace(&mut self, old: PeerId, shared: &Shared) -> Result<PeerId, SetupError> {
+        let id = old.successor();
+        let new = Box::new(Peer::new(Connection::new(id, shared)?));
+        let mut withdrawn = (self.slots[id.index()].replace(new)).expect("it is present");
+        self[id].connection.take_over(&mut withdrawn.connection);
+        self[id].listing = withdrawn.listing;
+        self.by_address.extend(withdrawn.listing.zip(Some(id)));
+        if withdrawn.connection.holds.is_owned() {
+            self.displaced.insert(old, withdrawn);
+        }
+        Ok(id)
+    }
+
+    /// Keeps an ended connection for the early packets that its peer sends until it hears of the end.
+    pub(super) fn linger(&mut self, id: PeerId, shared: &mut Shared) {
+        self[id].lingers = true;
+        self.lingering.push_back(id);
+        if self.lingering.len() > MAX_LINGERING {
+            let oldest = self.lingering.pop_front().expect("it is not empty");
+            self[oldest].lingers = false;
+            self[oldest].connection.wake(shared);
+        }
+    }
+
+    pub(super) fn lingering(&self) -> usize {
+        self.lingering.len()
+    }
+
+    /// Gives up an endpoint. `request` comes back if its connection is forgotten.
+    pub(crate) fn close(&mut self, id: PeerId, request: Slot, shared: &mut Shared) -> Option<Slot> {
+        let Some(peer) = self.of_endpoint(id) else {
+            return Some(request);
+        };
+        peer.close(request, shared);
+        if !peer.connection.holds.is_owned() {
+            self.displaced.remove(&id);
+        }
+        None
     }
 
     /// Takes `id`, which is gone, out of the line of connections under `key`.
@@ -120,6 +168,24 @@ impl Peers {
             self.by_alias.insert(alias, id);
             self[id].connection.link.alias = Some(alias);
         }
+    }
+
+    /// Whether a `Hello` is the first to tell of an endpoint that may send early under `alias`.
+    pub(super) fn is_first_hold(&self, alias: WireId) -> bool {
+        let known = self.by_alias.get(&alias).map(|&id| &self[id]);
+        known.is_none_or(|it| !it.lingers && !it.connection.holds.by_peer())
+    }
+
+    /// Takes `alias` from a connection that has ended. It is false if a live one has it.
+    pub(super) fn free_alias(&mut self, alias: WireId) -> bool {
+        if let Some(&id) = self.by_alias.get(&alias) {
+            if !matches!(self[id].connection.link.state, State::Ended(_)) {
+                return false;
+            }
+            self[id].listed_alias = None;
+            self.by_alias.remove(&alias);
+        }
+        true
     }
 
     /// Puts the wire id in the place of an alias for it.
@@ -181,9 +247,21 @@ impl Peers {
         (self.at(id.index())).filter(|peer| peer.connection.peer() == id)
     }
 
+    /// Like [`get_mut`](Self::get_mut), also if only its endpoints remember it.
+    #[inline(always)]
+    pub(crate) fn of_endpoint(&mut self, id: PeerId) -> Option<&mut Peer> {
+        #[cold]
+        fn displaced(peers: &mut AHashMap<PeerId, Box<Peer>>, id: PeerId) -> Option<&mut Peer> {
+            peers.get_mut(&id).map(Box::as_mut)
+        }
+        let peer = self.slots.get_mut(id.index())?.as_deref_mut();
+        (peer.filter(|it| it.connection.peer() == id))
+            .or_else(|| displaced(&mut self.displaced, id))
+    }
+
     /// The peer of a new operation.
     pub(crate) fn usable(&mut self, id: PeerId, shared: &mut Shared) -> Result<&mut Peer> {
-        let peer = self.get_mut(id).ok_or(Error::Closed)?;
+        let peer = self.of_endpoint(id).ok_or(Error::Closed)?;
         peer.connection.ensure_usable(shared).map(|()| peer)
     }
 
@@ -195,7 +273,7 @@ impl Peers {
             peer.connection.ensure_usable(shared)?;
             peer.is_clear().then_some(()).ok_or(Error::NoResource)
         }
-        let peer = self.get_mut(id).ok_or(Error::Closed)?;
+        let peer = self.of_endpoint(id).ok_or(Error::Closed)?;
         if !peer.is_clear() {
             try_to_clear(peer, shared)?;
         }

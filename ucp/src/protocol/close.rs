@@ -40,11 +40,11 @@ impl Holds {
         self.ours
     }
 
-    fn by_us(&self) -> bool {
+    pub(crate) fn by_us(&self) -> bool {
         self.ours % 2 == 1
     }
 
-    fn by_peer(&self) -> bool {
+    pub(crate) fn by_peer(&self) -> bool {
         self.theirs % 2 == 1
     }
 
@@ -56,6 +56,11 @@ impl Holds {
     /// Whether both sides have released it, so that neither will say goodbye unless told to.
     pub(crate) fn are_both_released(&self) -> bool {
         self.was_released() && !self.by_us() && !self.is_owned()
+    }
+
+    /// Whether neither side has ever had an endpoint.
+    pub(crate) fn were_never_taken(&self) -> bool {
+        self.theirs == 0 && !self.was_ever_owned()
     }
 
     pub(crate) fn has_said_goodbye(&self) -> bool {
@@ -92,6 +97,7 @@ impl Holds {
             // Otherwise every `Hello` is still to be sent, and will say it.
             if connection.link.state != State::Idle {
                 connection.send_control(wire::Hold { count }, shared);
+                connection.repeat_hello(shared);
             }
         }
     }

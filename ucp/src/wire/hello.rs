@@ -130,6 +130,11 @@ impl<'a> Hello<'a> {
         })
     }
 
+    /// Whether its sender has an endpoint on the connection.
+    pub(crate) fn is_held(&self) -> bool {
+        self.holds % 2 == 1
+    }
+
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         let start = Start {
             ordinal: self.ordinal.into(),

@@ -162,8 +162,8 @@ packets! {
     Abort = 16 {
         /// The sender's wire id for the connection. Only the one that the receiver has answered counts.
         from: U64,
-        /// Nonzero if it answers a `Hello` for a connection that the sender does not have.
-        is_refusal: u8,
+        /// An [`AbortReason`].
+        reason: u8,
     }
 
     /// Part of an emulated put. The payload is [`Piece`]s, each followed by its bytes.
@@ -248,12 +248,27 @@ impl Query {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum AbortReason {
+    Ended,
+    /// It answers a `Hello` for a connection that the sender does not have.
+    Refused,
+    /// The sender no longer needs the connection, and keeps it only if the receiver has an endpoint.
+    Withdrawn,
+}
+
 impl Abort {
-    pub(crate) fn new(from: WireId, is_refusal: bool) -> Self {
+    pub(crate) fn new(from: WireId, reason: AbortReason) -> Self {
         Self {
             from: from.to_bits().into(),
-            is_refusal: is_refusal.into(),
+            reason: reason as u8,
         }
+    }
+
+    pub(crate) fn reason(self) -> AbortReason {
+        use AbortReason::{Ended, Refused, Withdrawn};
+        let known = [Ended, Refused, Withdrawn].get(usize::from(self.reason));
+        known.copied().unwrap_or(Ended)
     }
 }
 

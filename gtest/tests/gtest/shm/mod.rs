@@ -47,7 +47,8 @@ cases!(crate::ucp::fixture::only("shm", "memory"), memory: registered_memory_is_
     a_region_can_have_a_fixed_address, a_dead_owner_is_not_taken_for_a_revocation,
     a_paused_writer_cannot_outlast_a_revocation);
 cases!(crate::ucp::fixture::only("shm", "memory"), resources:
-    many_processes_connect_all_to_all, every_client_hears_of_a_server_at_its_descriptor_limit);
+    many_processes_connect_all_to_all, every_client_hears_of_a_server_at_its_descriptor_limit,
+    a_first_send_reaches_a_receiver_that_cannot_answer);
 cases!(crate::ucp::fixture::only("shm", "memory"), single_copy: it_is_used_unless_turned_off,
     a_refusal_is_a_named_fallback, another_pid_namespace_gets_packets,
     a_paused_sender_cannot_write_after_an_abort, an_aborted_send_is_not_read_later);

@@ -303,6 +303,18 @@ fn hear_of_a_server_at_its_limit(target: &Target) {
     server.join(&client);
 }
 
+pub(super) fn a_first_send_reaches_a_receiver_that_cannot_answer(target: &Target) {
+    target.isolated(|target, _| {
+        let (sender, receiver) = (Node::new(target), Node::new(target));
+        let endpoint = sender.connect(&receiver.address()).unwrap();
+        let _hoard = hoard_descriptors();
+        receiver.settle();
+        endpoint.send(1, vec![7], sender.notify(0)).unwrap();
+        assert_eq!(sender.wait_for(|| sender.queue.pop()).result, Ok(()));
+        receiver.wait_until(|| receiver.peek(1).is_some());
+    });
+}
+
 /// An eighth of 512 processes, under an eighth of the usual limit.
 pub(super) fn many_processes_connect_all_to_all(target: &Target) {
     const RANKS: u64 = 64;
