@@ -375,7 +375,8 @@ impl Connection {
         self.link.learn_remote_id(hello.from);
         self.is_held_back = false;
         // The hold in a first `Hello` is gone if that connection was withdrawn and taken over.
-        if hello.alias.is_some() && self.is_wiring() && !self.link.has_received() {
+        let is_latest = (self.wireup.as_ref()).is_some_and(|it| hello.attempt >= it.heard);
+        if hello.alias.is_some() && self.is_wiring() && is_latest {
             self.holds.forget_peer();
         }
         self.holds.hear(hello.holds);

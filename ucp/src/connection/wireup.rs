@@ -66,7 +66,7 @@ pub(crate) struct Wireup {
     pairs: Pairs,
     attempt: u32,
     /// The peer's last attempt.
-    heard: u32,
+    pub(super) heard: u32,
     /// Whether our state has changed since it was last sent.
     owes_hello: bool,
     /// The peer's, once it has answered.

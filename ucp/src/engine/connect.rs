@@ -107,6 +107,7 @@ impl Engine {
             && let Ok(id) = self.peers.add(&mut self.shared)
         {
             self.peers[id].connection.receive_only(resource);
+            self.peers[id].is_unreported = true;
             self.peers.add_alias(id, alias);
             self.peers.linger(id, &mut self.shared);
         }
@@ -129,8 +130,11 @@ impl Engine {
             self.peers.add_alias(id, alias);
         }
         let peer = &mut self.peers[id];
+        let is_own = hello.address.worker == self.shared.address.worker;
         let had_ended = matches!(peer.connection.link.state, State::Ended(_));
         match peer.connection.on_hello(hello, resource, &mut self.shared) {
+            // A worker takes no hold on a connection to itself.
+            Ok(()) if is_own => peer.send_queued(&mut self.shared),
             Ok(()) => peer.on_hello(&mut self.shared),
             Err(error) => {
                 tracing::warn!("cannot connect to a peer: {error}");

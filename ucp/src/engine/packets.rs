@@ -53,7 +53,7 @@ impl Engine {
     ) -> Option<Delivery<'a>> {
         let mut prefix = Prefix(take(&mut packet).map_or(0, U64::get));
         if prefix.has_alias() {
-            prefix = self.peers.resolve(prefix);
+            prefix = self.peers.resolve(prefix, &mut self.shared);
         }
         if let Some(peer) = self.peers.at(prefix.index())
             && kind != Kind::Abort

@@ -49,6 +49,8 @@ pub(crate) struct Peer {
     pub(super) listed_alias: Option<WireId>,
     /// Whether it is [kept](super::Peers::linger) for early packets.
     pub(super) lingers: bool,
+    /// Set on one that was made only for those. Its end concerns the user once a packet has come.
+    pub(super) is_unreported: bool,
 }
 
 impl Peer {
@@ -66,6 +68,7 @@ impl Peer {
             predecessor: None,
             listed_alias: None,
             lingers: false,
+            is_unreported: false,
         }
     }
 

@@ -190,16 +190,20 @@ impl Peers {
 
     /// Puts the wire id in the place of an alias for it.
     #[cold]
-    pub(super) fn resolve(&mut self, prefix: Prefix) -> Prefix {
+    pub(super) fn resolve(&mut self, prefix: Prefix, shared: &mut Shared) -> Prefix {
         let id = self.by_alias.get(&prefix.id()).copied();
-        let link = id
-            .and_then(|id| self.get_mut(id))
-            .map(|it| &mut it.connection.link);
-        link.filter(|it| it.alias == Some(prefix.id()) && it.ensure_alive() != Err(Error::Closed))
-            .map_or(prefix, |link| {
-                link.peer_was_early = true;
-                prefix.with_id(link.own_id)
-            })
+        let Some(peer) = id.and_then(|id| self.get_mut(id)) else {
+            return prefix;
+        };
+        let link = &mut peer.connection.link;
+        if link.alias != Some(prefix.id()) || link.ensure_alive() == Err(Error::Closed) {
+            return prefix;
+        }
+        if std::mem::take(&mut peer.is_unreported) {
+            (shared.deferred).report_end(link.peer, Error::ConnectionReset);
+        }
+        link.peer_was_early = true;
+        prefix.with_id(link.own_id)
     }
 
     /// The connection to `address` for a new endpoint, or else the ordinal for a new one. A separate

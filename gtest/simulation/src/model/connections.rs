@@ -27,6 +27,8 @@ pub(crate) struct Side {
     /// Whether it has ever closed its last endpoint.
     pub(crate) was_closed: bool,
     pub(crate) is_aborted: bool,
+    /// Whether it may have been made only to take the early packets of a connection that was refused.
+    only_receives: bool,
     /// Whether it was ever made to connect, and not just lazily.
     pub(crate) is_started: bool,
 }
@@ -83,6 +85,7 @@ impl Connections {
                 is_held: false,
                 was_closed: false,
                 is_aborted: false,
+                only_receives: false,
                 is_started: false,
             });
             SideId(self.sides.len() - 1)
@@ -122,6 +125,14 @@ impl Connections {
         if self.opens_early && self.is_dead[self[from].node] {
             self[from].partner.take_if(|it| *it != to);
         }
+        // Early packets that find their connection ended get one of their own, which has failed.
+        let is_reset = self[to].handle.state() == EndpointState::Failed(Error::ConnectionReset);
+        if self.opens_early && is_reset && self[to].partner.is_none() && self.may_fail(from) {
+            (self[to].partner, self[to].only_receives) = (Some(from), true);
+        }
+        if self[to].only_receives {
+            return assert_eq!(self[to].partner, Some(from), "{to:?} has two partners");
+        }
         for (one, other) in [(from, to), (to, from)] {
             let partner = *self[one].partner.get_or_insert(other);
             assert_eq!(partner, other, "{one:?} has two partners");
@@ -149,6 +160,7 @@ impl Connections {
         let side = &self[id];
         let is_partner_answered = side.partner.is_some_and(|it| self[it].is_answered);
         self.is_dead[side.remote]
+            || side.only_receives
             || self.partners(id).any(|it| it.is_aborted)
             || (self.times_out[side.node] && !side.is_answered)
             || (self.times_out[side.remote] && !is_partner_answered)

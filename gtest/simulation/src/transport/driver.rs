@@ -189,8 +189,10 @@ impl Drop for Driver {
         let is_killed = self.network.state().ports[self.port.0].end.is_some();
         for queue in self.queues.drain(..).filter(|_| !is_killed) {
             for entry in queue.entries {
-                if let Work::Send(packet) = entry.work {
-                    self.network.deliver(queue.peer, packet);
+                match (entry.work, entry.operation) {
+                    (Work::Send(packet), _) => self.network.deliver(queue.peer, packet),
+                    (Work::Access(access), None) => _ = access(),
+                    _ => {}
                 }
             }
         }
@@ -320,11 +322,14 @@ unsafe impl IfaceDriver for Driver {
         for queue in &mut self.queues {
             let state = self.network.state();
             let (end, now) = (state.ports[queue.peer.0].end, state.ticks);
+            // Between hosts the report may overtake packets that have arrived, as a transport's timer
+            // would. Shared memory delivers them first.
+            let may_report = self.network.profile.is_inter_host
+                || (self.lent.is_empty() && state.ports[self.port.0].arrived.is_empty());
             drop(state);
             match end {
                 None => done += queue.advance(&self.network, &self.host),
-                // The report may overtake packets that have arrived, as a transport's timer would.
-                Some((cause, noticed)) if noticed <= now => {
+                Some((cause, noticed)) if noticed <= now && may_report => {
                     queue.end(cause, &self.host);
                     done += 1;
                 }
