@@ -85,6 +85,9 @@ impl Core {
                 Kind::TaggedData => handle!(Kind::TaggedData, on_message),
                 Kind::Untagged => handle!(Kind::Untagged, on_message),
                 Kind::Active => handle!(Kind::Active, on_packet),
+                Kind::Stream => handle!(Kind::Stream, on_packet),
+                Kind::Synchronous => handle!(Kind::Synchronous, on_packet),
+                Kind::Ack => handle!(Kind::Ack, on_packet),
                 _ => handle!(kind, on_any_packet),
             }
         }
@@ -228,7 +231,8 @@ impl Core {
         let delivery = self.engine.borrow_mut().on_packet(kind, resource, packet);
         match delivery {
             Some(delivery) => self.deliver(delivery),
-            None => _ = self.call_back_due(),
+            None if self.has_due() => _ = self.call_back_due(),
+            None => {}
         }
     }
 

@@ -9,7 +9,7 @@ use crate::{
     Buffer, Notify, Operation, Paths, PeerId, Rejected, WorkerAddress, WorkerRef,
     connection::{Connection, report},
     dispatch::Core,
-    engine::{Engine, Origin, Shared},
+    engine::{Engine, Origin, Peer, Shared},
     protocol::{
         Protocol,
         flush::{Covers, Flush},
@@ -204,6 +204,13 @@ impl EndpointRef {
     /// Like [`flush`](Self::flush), for the puts, gets and atomics alone. It waits for no receive.
     pub fn flush_memory(&self, notify: Notify) -> Result<()> {
         self.start_flush(Covers::Memory, notify)
+    }
+
+    /// Does a [`flush_memory`](Self::flush_memory) within this call, or returns false.
+    #[doc(hidden)]
+    pub fn try_flush_memory(&self) -> bool {
+        let engine = self.core.engine.borrow();
+        engine.peers.get(self.peer).is_some_and(Peer::try_flush)
     }
 
     fn start_flush(&self, covers: Covers, notify: Notify) -> Result<()> {

@@ -183,6 +183,7 @@ impl RemoteKey {
     }
 
     /// The route that an earlier use has chosen.
+    #[inline(always)]
     pub(crate) fn known_route(&self) -> Option<&Route> {
         self.0.route.get()?.as_ref()
     }

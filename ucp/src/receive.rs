@@ -115,6 +115,13 @@ impl WorkerRef {
         tags.try_receive(&selector, into, peers, shared)
     }
 
+    /// Whether any tagged message waits for a receive.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn has_unexpected(&self) -> bool {
+        self.0.engine.borrow_mut().tags.has_unexpected(true)
+    }
+
     /// Receives messages one after another into `buffer`, until less than `least` bytes are left.
     ///
     /// Each has a completion whose buffer starts at the message. The last of them has `more` unset,

@@ -1,7 +1,7 @@
 //! Puts, gets and atomics on a peer's memory.
 
 use smallvec::{SmallVec, smallvec};
-use ucrux_uct::{Access, AtomicOp, AtomicWord, Error, Result, SetupError, transport};
+use ucrux_uct::{Access, AtomicOp, AtomicWord, Error, Result, SetupError, Span, transport};
 
 use crate::{
     AmProtocol, Buffer, EndpointRef, Envelope, Notify, Operation, Page, Path, Rejected, Remote,
@@ -82,6 +82,40 @@ impl EndpointRef {
     /// the peer can fetch it directly, and if not, why.
     pub fn path_from(&self, memory: &crate::Memory) -> Option<Path> {
         self.inspect(|connection, shared| report::path_from(memory, connection, shared))?
+    }
+
+    /// The `len` bytes at `at`, if they are mapped here, and no operation waits that an access to them
+    /// would overtake.
+    #[inline(always)]
+    fn attached<'k>(&self, at: Remote<'k>, right: Access, len: usize) -> Option<Span<'k>> {
+        let (key, engine) = (at.key?, self.core.engine.borrow_mut());
+        (key.check_holder(engine.shared.address.worker, self.peer)).ok()?;
+        engine.peers.get(self.peer).filter(|it| it.is_clear())?;
+        let offset = at.offset.wrapping_sub(key.origin()) as usize;
+        key.known_route()?.key.at(offset).attached(right, len)
+    }
+
+    /// Does a [`put`](Self::put) at the level `Local` within this call, or returns false. That takes a
+    /// region that a peer on this host has allocated, and a key that was used before.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_put(&self, bytes: &[u8], to: Remote<'_>) -> bool {
+        (self.attached(to, Access::WRITE, bytes.len())).is_some_and(|it| it.write(bytes).is_ok())
+    }
+
+    /// Like [`try_put`](Self::try_put), for a [`get`](Self::get).
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_get(&self, into: &mut [u8], from: Remote<'_>) -> bool {
+        (self.attached(from, Access::READ, into.len())).is_some_and(|it| it.read(into).is_ok())
+    }
+
+    /// Like [`try_put`](Self::try_put), for an [`atomic`](Self::atomic). Gives the old value.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_atomic<T: AtomicWord>(&self, op: AtomicOp<T>, at: Remote<'_>) -> Option<u64> {
+        let word = self.attached(at, Access::ATOMIC, size_of::<T>())?;
+        word.atomic(op.into()).ok()
     }
 
     /// Writes a copy of `bytes` now, or not at all, as [`inject`](Self::inject) sends. A
@@ -178,6 +212,9 @@ impl EndpointRef {
     /// tells when it was applied.
     #[inline]
     pub fn atomic_inject<T: AtomicWord>(&self, op: AtomicOp<T>, at: Remote<'_>) -> Result<()> {
+        if self.try_atomic(op, at).is_some() {
+            return Ok(());
+        }
         self.inject_with(0, |connection, shared| {
             at.check(self.holder(shared), Access::ATOMIC, size_of::<T>())?;
             rma::Atomic::apply_now(op.into(), at, connection, shared)

@@ -118,6 +118,31 @@ impl EndpointRef {
         self.send_message(Channel::Stream, &[], buffer.into(), notify)
     }
 
+    /// Like [`try_send`](Self::try_send), for an active message without a header.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_am_send(&self, id: u16, bytes: &[u8]) -> bool {
+        let channel = Channel::Active {
+            handler: id,
+            word: 0,
+            protocol: AmProtocol::Eager,
+        };
+        channel.send_now(
+            &[],
+            bytes,
+            self.peer,
+            &mut self.core.engine.borrow_mut().peers,
+        )
+    }
+
+    /// Like [`try_send`](Self::try_send), for the stream.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_stream_send(&self, bytes: &[u8]) -> bool {
+        let peers = &mut self.core.engine.borrow_mut().peers;
+        Channel::Stream.send_now(&[], bytes, self.peer, peers)
+    }
+
     /// Sends a copy of `bytes` now, or not at all. It has no completion, allocates nothing and takes
     /// no lock.
     ///
@@ -197,6 +222,9 @@ impl EndpointRef {
     #[cold]
     #[inline(never)]
     fn start_send(&self, slot: Slot, channel: Channel, header: &[u8]) -> Result<(), Rejected> {
+        let Some(slot) = self.send_synchronous(slot, channel) else {
+            return Ok(());
+        };
         match self.gather(slot, channel, header) {
             Gathering::Waits => Ok(()),
             Gathering::Sent(slot) => {
@@ -220,6 +248,22 @@ impl EndpointRef {
                 (self.start_operation(slot, channel, &[])).map(|()| Poll::Pending)
             }
         }
+    }
+
+    /// Sends a short tagged message at the level `Matched` now, or gives `slot` back.
+    #[inline(always)]
+    fn send_synchronous(&self, slot: Slot, channel: Channel) -> Option<Slot> {
+        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        if slot.level == Some(Level::Matched)
+            && let Channel::Matched(envelope) = channel
+            && envelope.flags == Envelope::TAGGED
+            && (shared.requests.sends.has_room() && slot.make_room().is_ok())
+            && let Some(peer) = peers.get_mut(self.peer)
+            && !peer.connection.link.gathers
+        {
+            return peer.send_synchronous(envelope.tag, slot, shared);
+        }
+        Some(slot)
     }
 
     /// Sends a short message if its lane gathers, and nothing waits before it.

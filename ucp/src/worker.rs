@@ -342,6 +342,13 @@ impl WorkerRef {
         self.flush_peers(Covers::Memory, notify)
     }
 
+    /// Does a [`flush_memory`](Self::flush_memory) within this call, or returns false.
+    #[doc(hidden)]
+    pub fn try_flush_memory(&self) -> bool {
+        let Engine { peers, shared, .. } = &*self.0.engine.borrow();
+        !shared.is_closed && peers.iter().all(|it| !it.has_traffic() || it.try_flush())
+    }
+
     fn flush_peers(&self, covers: Covers, notify: Notify) -> Result<()> {
         let mut engine = self.0.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;
@@ -352,10 +359,7 @@ impl WorkerRef {
         let unfinished: usize = peers.iter().map(|it| it.operations.len()).sum();
         (shared.flush_headroom).ensure(unfinished * GROWTH_PER_OPERATION)?;
         let slot = (shared.requests).acquire(Operation::Flush, Buffer::default(), notify);
-        let has_traffic = |peer: &&mut engine::Peer| {
-            peer.connection.link.ensure_alive().is_ok() && !peer.connection.is_unused()
-        };
-        let peers: Vec<_> = peers.iter_mut().filter(has_traffic).collect();
+        let peers: Vec<_> = peers.iter_mut().filter(|it| it.has_traffic()).collect();
         if peers.is_empty() {
             shared.requests.complete(slot);
             return Ok(());

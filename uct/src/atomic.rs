@@ -119,7 +119,7 @@ impl Atomic {
     /// # Safety
     ///
     /// `at` must be aligned to [`width`](Self::width) and valid for that many bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn apply(self, at: *mut u8) -> u64 {
         // SAFETY: the caller vouches for `at`.
         unsafe {
@@ -132,7 +132,7 @@ impl Atomic {
     }
 }
 
-#[inline]
+#[inline(always)]
 unsafe fn apply<W: AtomicWord + Word>(op: AtomicOp<u64>, at: *mut W) -> u64 {
     // SAFETY: the caller vouches for `at`.
     unsafe {

@@ -1,7 +1,7 @@
 //! Active messages, with handlers of the old style and the new.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_uint, ptr};
+use std::{ffi::c_uint, hint::cold_path, ptr};
 
 use ucrux::ucp::{ActiveMessage, AmProtocol, Error};
 
@@ -17,12 +17,17 @@ use crate::{
     worker::Worker,
 };
 
+const MAX_ID: c_uint = 32767;
+
 /// An id has two of ucp's: the odd one is for senders that want a reply.
+#[inline(always)]
 fn handler_id(id: c_uint, wants_reply: bool) -> Result<u16> {
-    let even = id.checked_mul(2).and_then(|it| u16::try_from(it).ok());
-    let even =
-        even.ok_or_else(|| invalid(format_args!("active message id {id} is above 32767")))?;
-    Ok(even + u16::from(wants_reply))
+    match id {
+        ..=MAX_ID => Ok(2 * id as u16 + u16::from(wants_reply)),
+        _ => Err(invalid(format_args!(
+            "active message id {id} is above {MAX_ID}"
+        ))),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -146,6 +151,28 @@ pub(crate) extern "C" fn ucp_am_send_nbx(
     count: usize,
     params: Params,
 ) -> StatusPtr {
+    if let Some(call) = Call::usual(endpoint.worker, params)
+        && (header_len == 0 && id <= MAX_ID && !call.has_flag(UCP_AM_SEND_FLAG_RNDV))
+        && let Some(plain) = start.on_host(count, params)
+        && let Ok(id) = handler_id(id, call.has_flag(UCP_AM_SEND_FLAG_REPLY))
+        && endpoint.try_am_send(id, plain.bytes())
+    {
+        return StatusPtr::DONE;
+    }
+    cold_path();
+    send_any(endpoint, id, header, header_len, start, count, params)
+}
+
+#[inline(never)]
+fn send_any(
+    endpoint: &Endpoint,
+    id: c_uint,
+    header: *const u8,
+    header_len: usize,
+    start: Start,
+    count: usize,
+    params: Params,
+) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
         let id = handler_id(id, call.has_flag(UCP_AM_SEND_FLAG_REPLY))?;
@@ -206,5 +233,5 @@ extern "C" fn ucp_am_recv_data_nbx(
 extern "C" fn ucp_am_data_release(worker: &'static Worker, data: *const u8) {
     let entered = worker.enter();
     drop(entered.held.take(data));
-    worker.wakeup.rouse_other_thread();
+    entered.rouse_other_thread();
 }

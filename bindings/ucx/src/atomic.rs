@@ -1,7 +1,7 @@
 //! Atomics.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_uint, ptr::NonNull};
+use std::{ffi::c_uint, hint::cold_path, ptr::NonNull};
 
 use ucrux::ucp::{AtomicOp, AtomicWord, Remote};
 
@@ -26,51 +26,110 @@ pub(crate) extern "C" fn ucp_atomic_op_nbx(
     rkey: &Rkey,
     params: Params,
 ) -> StatusPtr {
-    let call = Call::new(endpoint.worker, params);
-    access_at(endpoint, address, rkey, &call, |at| {
-        match (
-            params.datatype().get().and_then(Datatype::element_len),
-            count,
-        ) {
-            (Some(4), 1) => apply::<u32>(endpoint, opcode, operand, at, &call),
-            (Some(8), 1) => apply::<u64>(endpoint, opcode, operand, at, &call),
-            // Open MPI 4 tries other widths, so this is not logged.
-            _ => Err(Status(UCS_ERR_INVALID_PARAM)),
-        }
-    })
+    let width = params.datatype().get().and_then(Datatype::element_len);
+    let atomic = Atomic {
+        endpoint,
+        opcode,
+        operand,
+        params,
+    };
+    if (width, count) == (Some(8), 1)
+        && let Some(call) = Call::usual(endpoint.worker, params)
+        && endpoint.has_obeyed_fences(&call)
+        && atomic.try_apply::<u64>(rkey.at(address))
+    {
+        return StatusPtr::DONE;
+    }
+    cold_path();
+    atomic.start_any(width.filter(|_| count == 1), address, rkey)
 }
 
-#[inline(always)]
-fn apply<T: AtomicWord>(
-    endpoint: &Endpoint,
+#[derive(Clone, Copy)]
+struct Atomic<'a> {
+    endpoint: &'a Endpoint,
     opcode: c_uint,
     operand: Start,
-    at: Remote<'_>,
-    call: &Call,
-) -> Result<StatusPtr> {
-    let reply = call.params.reply_buffer().get().and_then(NonNull::new);
-    // SAFETY: the operand and the reply buffer each hold one word.
-    let read = |start: *mut u8| unsafe { start.cast::<T>().read_unaligned() };
-    let operand = read(operand.as_ptr());
-    let op = match (opcode, reply) {
-        (UCP_ATOMIC_OP_ADD, _) => AtomicOp::Add(operand),
-        (UCP_ATOMIC_OP_AND, _) => AtomicOp::And(operand),
-        (UCP_ATOMIC_OP_OR, _) => AtomicOp::Or(operand),
-        (UCP_ATOMIC_OP_XOR, _) => AtomicOp::Xor(operand),
-        (UCP_ATOMIC_OP_SWAP, _) => AtomicOp::Swap(operand),
-        (UCP_ATOMIC_OP_CSWAP, Some(reply)) => AtomicOp::CompareSwap {
-            expected: operand,
-            new: read(reply.as_ptr()),
-        },
-        _ => {
-            return Err(invalid(format_args!(
-                "atomic {opcode} is unknown, or lacks a reply buffer"
-            )));
-        }
-    };
-    if reply.is_none() && endpoint.atomic_inject(op, at).is_ok() {
-        return Ok(call.over(Kind::Plain, OK, NO_INFO));
+    params: Params<'a>,
+}
+
+impl Atomic<'_> {
+    #[inline(always)]
+    fn reply(self) -> Option<NonNull<u8>> {
+        self.params.reply_buffer().get().and_then(NonNull::new)
     }
-    let kind = reply.map_or(Kind::Plain, Kind::Fetch);
-    call.run(kind, |notify| endpoint.atomic(op, at, notify))
+
+    #[inline(always)]
+    fn op<T: AtomicWord>(self) -> Option<AtomicOp<T>> {
+        // SAFETY: the operand and the reply buffer each hold one word.
+        let read = |start: *mut u8| unsafe { start.cast::<T>().read_unaligned() };
+        let operand = read(self.operand.as_ptr());
+        Some(match self.opcode {
+            UCP_ATOMIC_OP_ADD => AtomicOp::Add(operand),
+            UCP_ATOMIC_OP_AND => AtomicOp::And(operand),
+            UCP_ATOMIC_OP_OR => AtomicOp::Or(operand),
+            UCP_ATOMIC_OP_XOR => AtomicOp::Xor(operand),
+            UCP_ATOMIC_OP_SWAP => AtomicOp::Swap(operand),
+            UCP_ATOMIC_OP_CSWAP => AtomicOp::CompareSwap {
+                expected: operand,
+                new: read(self.reply()?.as_ptr()),
+            },
+            _ => return None,
+        })
+    }
+
+    #[inline(always)]
+    fn try_apply<T: AtomicWord>(self, at: Remote<'_>) -> bool {
+        let old = self
+            .op::<T>()
+            .and_then(|op| self.endpoint.try_atomic(op, at));
+        if let (Some(old), Some(reply)) = (old, self.reply()) {
+            // SAFETY: the reply buffer holds one word.
+            unsafe { write_reply(reply, size_of::<T>(), old) };
+        }
+        old.is_some()
+    }
+
+    #[inline(never)]
+    fn start_any(self, width: Option<usize>, address: u64, rkey: &Rkey) -> StatusPtr {
+        let call = Call::new(self.endpoint.worker, self.params);
+        access_at(self.endpoint, address, rkey, &call, |at| match width {
+            Some(4) => self.start::<u32>(at, &call),
+            Some(8) => self.start::<u64>(at, &call),
+            // Open MPI 4 tries other widths, so this is not logged.
+            _ => Err(Status(UCS_ERR_INVALID_PARAM)),
+        })
+    }
+
+    #[inline(always)]
+    fn start<T: AtomicWord>(self, at: Remote<'_>, call: &Call) -> Result<StatusPtr> {
+        let Some(op) = self.op::<T>() else {
+            return Err(invalid(format_args!(
+                "atomic {} is unknown, or lacks a reply buffer",
+                self.opcode
+            )));
+        };
+        let is_over = match self.reply() {
+            Some(_) => self.try_apply::<T>(at),
+            None => self.endpoint.atomic_inject(op, at).is_ok(),
+        };
+        if is_over {
+            return Ok(call.over(Kind::Plain, OK, NO_INFO));
+        }
+        let kind = self.reply().map_or(Kind::Plain, Kind::Fetch);
+        call.run(kind, |notify| self.endpoint.atomic(op, at, notify))
+    }
+}
+
+/// # Safety
+///
+/// `reply` must have room for `width` bytes, which is 4 or 8.
+#[inline(always)]
+pub(crate) unsafe fn write_reply(reply: NonNull<u8>, width: usize, old: u64) {
+    // SAFETY: the caller vouches for the room.
+    unsafe {
+        match width {
+            4 => reply.cast().write_unaligned(old as u32),
+            _ => reply.cast().write_unaligned(old),
+        }
+    }
 }

@@ -27,6 +27,14 @@ impl<'a> Call<'a> {
         Self { entered, params }
     }
 
+    /// A call that takes no lock, has only the host's pointers, and may be over without a request. Each
+    /// function tries that case first, and leaves all others to a second, which keeps the first short.
+    #[inline(always)]
+    pub(crate) fn usual(worker: &'static Worker, params: Params<'a>) -> Option<Self> {
+        let entered = worker.enter_simple()?;
+        Some(Self { entered, params }).filter(|it| !it.needs_request())
+    }
+
     #[inline(always)]
     pub(crate) fn has_flag(&self, flag: u32) -> bool {
         self.params.flags().get().unwrap_or(0) & flag != 0
@@ -44,7 +52,7 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    fn needs_request(&self) -> bool {
+    pub(crate) fn needs_request(&self) -> bool {
         self.params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL != 0
     }
 
@@ -66,7 +74,7 @@ impl<'a> Call<'a> {
             worker
         });
         request.start(kind, self.params, pool);
-        worker.wakeup.rouse_other_thread();
+        self.entered.rouse_other_thread();
         StatusPtr::to(request.as_ptr())
     }
 
@@ -117,16 +125,6 @@ impl<'a> Call<'a> {
         kind: Kind,
         start: impl FnOnce(Notify) -> std::result::Result<(), E>,
     ) -> Result<StatusPtr> {
-        Ok(self.run_and_count(kind, start)?.0)
-    }
-
-    /// Like [`run`](Self::run), and gives the length of an operation that is over.
-    #[inline(always)]
-    pub(crate) fn run_and_count<E: Into<Status>>(
-        &self,
-        kind: Kind,
-        start: impl FnOnce(Notify) -> std::result::Result<(), E>,
-    ) -> Result<(StatusPtr, Option<usize>)> {
         let request = self.request()?;
         start(self.requests.queue.notify(request.context())).map_err(E::into)?;
         // A callback within the call is allowed then, but ucxx's rendezvous does not survive one.
@@ -134,11 +132,11 @@ impl<'a> Call<'a> {
         Ok(match over.flatten() {
             Some(completion) => {
                 let (status, info) = kind.outcome(completion);
-                (self.over(kind, status, info), Some(info.length))
+                self.over(kind, status, info)
             }
             None => {
                 self.requests.await_queued();
-                (self.pending(request, kind), None)
+                self.pending(request, kind)
             }
         })
     }

@@ -17,7 +17,7 @@ use crate::{
     rkey::Rkey,
     rma::{ucp_ep_flush_nbx, ucp_get_nbx, ucp_put_nbx, ucp_worker_flush_nbx},
     status::{IN_PROGRESS, OK, Status, StatusPtr},
-    stream::{ucp_stream_recv_nbx, ucp_stream_send_nbx},
+    stream::{self, ucp_stream_send_nbx},
     tag::{self, ucp_tag_msg_recv_nbx, ucp_tag_send_sync_nbx},
     worker::{Worker, ucp_worker_progress},
 };
@@ -220,7 +220,7 @@ extern "C" fn ucp_stream_recv_nb(
     len: Out<usize>,
     flags: c_uint,
 ) -> StatusPtr {
-    ucp_stream_recv_nbx(endpoint, start, count, len, params!(datatype, cb, flags,))
+    stream::receive(endpoint, start, count, len, params!(datatype, cb, flags,))
 }
 
 /// Declares the three old forms of a put or a get: with a callback, without a request, and blocking.

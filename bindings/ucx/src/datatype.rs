@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// A class in the low bits, under an element's size or the address of a [`Generic`].
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub(crate) struct Datatype(usize);
 
@@ -70,22 +70,32 @@ impl Start {
     /// The `count` elements, if they are one stretch of the host's memory.
     #[inline(always)]
     pub(crate) fn plain(self, count: usize, call: &Call) -> Option<Plain> {
-        self.plain_for(count, call.params, call.entered.worker)
+        let plain = self.on_host(count, call.params)?;
+        (!is_on_gpu(self.0, call.params, call.entered.worker)).then_some(plain)
     }
 
-    /// The same, before the worker is entered.
+    /// The same in a [usual](Call::usual) call, where no pointer is a GPU's.
     #[inline(always)]
-    pub(crate) fn plain_for(self, count: usize, params: Params, worker: &Worker) -> Option<Plain> {
+    pub(crate) fn on_host(self, count: usize, params: Params) -> Option<Plain> {
         let len = match params.datatype().get() {
+            None | Some(Datatype::BYTE) => count,
             Some(datatype) => count.checked_mul(datatype.element_len()?)?,
-            None => count,
         };
-        (!is_on_gpu(self.0, params, worker)).then_some(Plain { start: self.0, len })
+        Some(Plain { start: self.0, len })
     }
 
     /// The `count` elements, of any datatype and in any memory.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn buffer(self, count: usize, direction: Direction, call: &Call) -> Result<Buffer> {
+        let has_no_handle = !call.params.memh().is_there();
+        match has_no_handle.then(|| self.plain(count, call)).flatten() {
+            Some(plain) => Ok(plain.buffer()),
+            None => self.any_buffer(count, direction, call),
+        }
+    }
+
+    #[inline(never)]
+    fn any_buffer(self, count: usize, direction: Direction, call: &Call) -> Result<Buffer> {
         let datatype = call.params.datatype().get().unwrap_or(Datatype::BYTE);
         if let Some(element_len) = datatype.element_len() {
             let len = count.checked_mul(element_len).ok_or(Error::TooLong)?;

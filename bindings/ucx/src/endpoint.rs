@@ -19,7 +19,7 @@ use crate::{
     listener,
     request::Kind,
     status::{OK, Result, Status, StatusPtr, invalid, status_of, unsupported},
-    worker::{Entered, Worker, read_address},
+    worker::{Entered, State, Worker, read_address},
 };
 
 /// Its cells belong to the thread that has entered its worker.
@@ -59,6 +59,12 @@ impl From<ucp::Endpoint> for Created {
 impl Endpoint {
     pub(crate) fn user_data(&self) -> Opaque {
         (self.created.borrow().as_ref()).map_or_else(Opaque::default, |it| it.user_data)
+    }
+
+    /// Whether the worker has had no fence since its last access.
+    #[inline(always)]
+    pub(crate) fn has_obeyed_fences(&self, worker: &State) -> bool {
+        self.fences.get() == worker.fences.get()
     }
 
     fn path(&self) -> Option<&[CString; 2]> {
@@ -182,7 +188,7 @@ extern "C" fn ucp_ep_create(
             (params.user_data().get().or(handler.map(|it| it.arg))).unwrap_or_default();
         created.name = c::name(params.name().get(), "endpoint");
         out.write(entered.endpoints.add(created, &entered));
-        worker.wakeup.rouse_other_thread();
+        entered.rouse_other_thread();
         Ok(())
     })
 }

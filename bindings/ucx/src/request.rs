@@ -18,10 +18,11 @@ use ucrux::ucp::{self, Completion, CompletionQueue, Error};
 
 use crate::{
     abi::*,
+    atomic::write_reply,
     c::{self, Opaque, Out},
     datatype,
     status::{IN_PROGRESS, OK, Result, Status, invalid},
-    worker::Worker,
+    worker::{State, Worker},
 };
 
 pub(crate) const HEADER_LEN: usize = size_of::<Header>();
@@ -156,10 +157,21 @@ impl Request {
 
     #[inline(always)]
     fn release(self, keeps_callback: bool) {
-        let Some(worker) = self.header().pool else {
-            return;
-        };
-        let (worker, header) = (worker.enter(), self.header());
+        #[cold]
+        fn release_shared(request: Request, worker: &'static Worker, keeps_callback: bool) {
+            request.release_to(&worker.enter(), keeps_callback);
+        }
+        if let Some(worker) = self.header().pool {
+            match worker.enter_unshared() {
+                Some(entered) => self.release_to(&entered, keeps_callback),
+                None => release_shared(self, worker, keeps_callback),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn release_to(self, worker: &State, keeps_callback: bool) {
+        let header = self.header();
         if self.status() != IN_PROGRESS {
             return worker.requests.pool.give_back(self);
         }
@@ -180,12 +192,7 @@ impl Kind {
             (Self::Close { .. }, Err(Error::PeerClosed)) => Ok(()),
             (Self::Fetch(reply), Ok(())) => {
                 // SAFETY: the reply buffer is as wide as the atomic, and lasts until it is over.
-                unsafe {
-                    match completion.len {
-                        4 => reply.cast().write_unaligned(completion.fetched as u32),
-                        _ => reply.cast().write_unaligned(completion.fetched),
-                    }
-                }
+                unsafe { write_reply(reply, completion.len, completion.fetched) };
                 Ok(())
             }
             (_, result) => result,
@@ -281,9 +288,10 @@ impl Drop for Pool {
 /// A worker's requests, and the ways by which completions reach them.
 pub(crate) struct Requests {
     pub(crate) pool: Pool,
-    /// Tagged messages call back directly.
+    /// Tagged messages and streams call back directly.
     pub(crate) sent: ucp::Callback,
     pub(crate) received: ucp::Callback,
+    pub(crate) streamed: ucp::Callback,
     /// The others take a queue, which shows an operation that is over within its own call.
     pub(crate) queue: CompletionQueue,
     /// Those that were taken from the queue while looking for another.
@@ -296,7 +304,7 @@ pub(crate) struct Requests {
 impl Requests {
     pub(crate) fn new(area: PrivateArea) -> Self {
         let is_disowned = Rc::new(Cell::new(false));
-        let [for_sends, for_receives] = [(); 2].map(|()| Rc::clone(&is_disowned));
+        let [for_sends, for_receives, for_streams] = [(); 3].map(|()| Rc::clone(&is_disowned));
         Self {
             pool: Pool {
                 area,
@@ -311,6 +319,7 @@ impl Requests {
                 #[inline(always)]
                 move |it| finish_unless(&for_receives, Kind::TagReceive, it),
             ),
+            streamed: ucp::Callback::new(move |it| finish_unless(&for_streams, Kind::Length, it)),
             queue: CompletionQueue::new(usize::MAX),
             overtaken: RefCell::default(),
             queued: Cell::new(0),

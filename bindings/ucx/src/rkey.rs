@@ -4,7 +4,7 @@
 
 use std::{borrow::Cow, ffi::c_int, ptr};
 
-use ucrux::ucp::{Error, PeerId, RemoteKey};
+use ucrux::ucp::{Error, PeerId, Remote, RemoteKey};
 
 use crate::{
     abi::*,
@@ -36,6 +36,12 @@ impl Rkey {
             true => Ok(Cow::Borrowed(&self.key)),
             false => self.unpack_again(endpoint).map(Cow::Owned),
         }
+    }
+
+    /// The place at `address`, for the endpoint that it was unpacked for.
+    #[inline(always)]
+    pub(crate) fn at(&self, address: u64) -> Remote<'_> {
+        self.key.at(self.offset_of(address))
     }
 
     #[cold]

@@ -1,6 +1,8 @@
 //! Puts, gets, fences and flushes.
 #![allow(unsafe_code)]
 
+use std::hint::cold_path;
+
 use ucrux::ucp::Remote;
 
 use crate::{
@@ -63,10 +65,31 @@ pub(crate) extern "C" fn ucp_put_nbx(
     rkey: Option<&Rkey>,
     params: Params,
 ) -> StatusPtr {
+    if let Some(call) = Call::usual(endpoint.worker, params)
+        && let (Some(plain), Some(rkey)) = (start.on_host(count, params), rkey)
+        && endpoint.has_obeyed_fences(&call)
+        && endpoint.try_put(plain.bytes(), rkey.at(address))
+    {
+        return StatusPtr::DONE;
+    }
+    cold_path();
+    put_any(endpoint, start, count, address, rkey, params)
+}
+
+#[inline(never)]
+fn put_any(
+    endpoint: &Endpoint,
+    start: Start,
+    count: usize,
+    address: u64,
+    rkey: Option<&Rkey>,
+    params: Params,
+) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     transfer(endpoint, count, address, rkey, &call, |to| {
         if let Some(plain) = start.plain(count, &call)
-            && endpoint.put_inject(plain.bytes(), to).is_ok()
+            && (endpoint.try_put(plain.bytes(), to)
+                || endpoint.put_inject(plain.bytes(), to).is_ok())
         {
             return Ok(call.over(Kind::Plain, OK, NO_INFO));
         }
@@ -86,6 +109,11 @@ pub(crate) extern "C" fn ucp_get_nbx(
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     transfer(endpoint, count, address, rkey, &call, |from| {
+        if let Some(mut plain) = start.plain(count, &call)
+            && endpoint.try_get(plain.bytes_mut(), from)
+        {
+            return Ok(call.over(Kind::Plain, OK, NO_INFO));
+        }
         let buffer = start.buffer(count, Direction::Unpack, &call)?;
         call.run(Kind::Plain, |notify| endpoint.get(buffer, from, notify))
     })
@@ -94,6 +122,9 @@ pub(crate) extern "C" fn ucp_get_nbx(
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_ep_flush_nbx(endpoint: &Endpoint, params: Params) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
+    if endpoint.try_flush_memory() {
+        return call.over(Kind::Plain, OK, NO_INFO);
+    }
     StatusPtr::of(|| call.run(Kind::Plain, |notify| endpoint.flush_memory(notify)))
 }
 
@@ -103,5 +134,8 @@ pub(crate) extern "C" fn ucp_worker_flush_nbx(
     params: Params,
 ) -> StatusPtr {
     let call = Call::new(worker, params);
+    if call.ucp.try_flush_memory() {
+        return call.over(Kind::Plain, OK, NO_INFO);
+    }
     StatusPtr::of(|| call.run(Kind::Plain, |notify| call.ucp.flush_memory(notify)))
 }

@@ -1,16 +1,16 @@
 //! Byte streams.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_uint, mem::MaybeUninit};
+use std::{ffi::c_uint, hint::cold_path, mem::MaybeUninit, num::NonZeroUsize};
 
 use crate::{
-    abi::{UCP_STREAM_RECV_FLAG_WAITALL, ucp_stream_poll_ep_t},
+    abi::{UCP_STREAM_RECV_FLAG_WAITALL, ucp_stream_poll_ep_t, ucp_tag_recv_info_t},
     c::{self, Out},
     call::{Call, Params},
-    datatype::{Direction, Start},
+    datatype::{Datatype, Direction, Start},
     endpoint::Endpoint,
-    request::Kind,
-    status::{Status, StatusPtr},
+    request::{Kind, NO_INFO},
+    status::{OK, Status, StatusPtr},
     worker::Worker,
 };
 
@@ -24,6 +24,18 @@ pub(crate) extern "C" fn ucp_stream_send_nbx(
     count: usize,
     params: Params,
 ) -> StatusPtr {
+    if Call::usual(endpoint.worker, params).is_some()
+        && let Some(plain) = start.on_host(count, params)
+        && endpoint.try_stream_send(plain.bytes())
+    {
+        return StatusPtr::DONE;
+    }
+    cold_path();
+    send_any(endpoint, start, count, params)
+}
+
+#[inline(never)]
+fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
         let buffer = start.buffer(count, Direction::Pack, &call)?;
@@ -32,7 +44,18 @@ pub(crate) extern "C" fn ucp_stream_send_nbx(
 }
 
 #[unsafe(no_mangle)]
-pub(crate) extern "C" fn ucp_stream_recv_nbx(
+extern "C" fn ucp_stream_recv_nbx(
+    endpoint: &Endpoint,
+    start: Start,
+    count: usize,
+    len: Out<usize>,
+    params: Params,
+) -> StatusPtr {
+    receive(endpoint, start, count, len, params)
+}
+
+#[inline(always)]
+pub(crate) fn receive(
     endpoint: &Endpoint,
     start: Start,
     count: usize,
@@ -40,18 +63,24 @@ pub(crate) extern "C" fn ucp_stream_recv_nbx(
     params: Params,
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
+    let element_len = params.datatype().get().and_then(Datatype::element_len);
+    let unit = match call.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) {
+        true => NonZeroUsize::MAX,
+        false => (element_len.and_then(NonZeroUsize::new)).unwrap_or(NonZeroUsize::MIN),
+    };
+    if let Some(length) = start
+        .plain(count, &call)
+        .and_then(|mut it| endpoint.try_stream_recv(it.bytes_mut(), unit))
+    {
+        len.write(length);
+        return call.over(Kind::Length, OK, ucp_tag_recv_info_t { length, ..NO_INFO });
+    }
     StatusPtr::of(|| {
         let buffer = start.buffer(count, Direction::Unpack, &call)?;
-        let (returned, received) = call.run_and_count(Kind::Length, |notify| {
-            match call.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) {
-                true => endpoint.stream_recv_exact(buffer, notify),
-                false => endpoint.stream_recv(buffer, notify),
-            }
-        })?;
-        if let Some(received) = received {
-            len.write(received);
-        }
-        Ok(returned)
+        let request = call.request()?;
+        let notify = call.requests.streamed.notify(request.context());
+        endpoint.stream_recv_units(buffer, unit, notify)?;
+        Ok(call.pending(request, Kind::Length))
     })
 }
 

@@ -6,7 +6,7 @@ use std::{ffi::c_int, hint::cold_path, ptr::NonNull};
 use ucrux::ucp::{Buffer, Claim, Level, MessageInfo, Selector};
 
 use crate::{
-    abi::{UCP_OP_ATTR_FLAG_NO_IMM_CMPL, ucp_tag_recv_info_t},
+    abi::ucp_tag_recv_info_t,
     c::{self, Closing, Out},
     call::{Call, Params},
     datatype::{Direction, Plain, Start},
@@ -43,9 +43,8 @@ pub(crate) fn send(
     tag: u64,
     params: Params,
 ) -> StatusPtr {
-    if !endpoint.worker.is_shared()
-        && params.mask() & UCP_OP_ATTR_FLAG_NO_IMM_CMPL == 0
-        && let Some(plain) = start.plain_for(count, params, endpoint.worker)
+    if Call::usual(endpoint.worker, params).is_some()
+        && let Some(plain) = start.on_host(count, params)
         && endpoint.try_send(tag, plain.bytes())
     {
         return StatusPtr::DONE;
@@ -64,14 +63,13 @@ fn send_any(
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
-        let buffer = match start.plain(count, &call) {
-            Some(plain) if call.must_not_wait() => {
-                endpoint.inject(tag, plain.bytes())?;
-                return Ok(StatusPtr::DONE);
-            }
-            Some(plain) if !params.memh().is_there() => plain.buffer(),
-            _ => start.buffer(count, Direction::Pack, &call)?,
-        };
+        if call.must_not_wait()
+            && let Some(plain) = start.plain(count, &call)
+        {
+            endpoint.inject(tag, plain.bytes())?;
+            return Ok(StatusPtr::DONE);
+        }
+        let buffer = start.buffer(count, Direction::Pack, &call)?;
         let request = call.request()?;
         let notify = call.requests.sent.notify(request.context());
         Ok(
@@ -93,10 +91,8 @@ pub(crate) extern "C" fn ucp_tag_send_sync_nbx(
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
-        let (buffer, request) = (
-            start.buffer(count, Direction::Pack, &call)?,
-            call.request()?,
-        );
+        let buffer = start.buffer(count, Direction::Pack, &call)?;
+        let request = call.request()?;
         let notify = call.requests.sent.notify(request.context());
         endpoint.send(tag, buffer, notify.at(Level::Matched))?;
         Ok(call.pending(request, Kind::Plain))
@@ -124,26 +120,31 @@ pub(crate) fn receive(
     mask: u64,
     params: Params,
 ) -> StatusPtr {
-    let plain = start.plain_for(count, params, worker);
-    match plain.filter(|_| !worker.is_shared() && !params.memh().is_there()) {
-        Some(plain) => receive_plain(
-            plain,
-            Selector::masked(tag, mask),
-            &Call::new(worker, params),
-        ),
-        None => {
-            cold_path();
-            receive_any(worker, start, count, tag, mask, params)
+    if let Some(entered) = worker.enter_simple()
+        && let Some(plain) = start.on_host(count, params)
+        && !params.memh().is_there()
+    {
+        let (call, selector) = (Call { entered, params }, Selector::masked(tag, mask));
+        if !call.ucp.has_unexpected() {
+            return StatusPtr::of(|| post(plain.buffer(), selector, &call));
+        }
+        if let Some(over) = try_receive(plain, selector, &call) {
+            return over;
         }
     }
+    cold_path();
+    receive_any(worker, start, count, tag, mask, params)
 }
 
+/// A callback is left to progress. UCX runs it within the call, after which MPICH 5 never completes a
+/// receive from any source.
 #[inline(always)]
-fn receive_plain(mut plain: Plain, selector: Selector, call: &Call) -> StatusPtr {
-    match call.ucp.try_recv(selector, plain.bytes_mut()) {
-        Some(message) => call.over(Kind::TagReceive, OK, info_of(message)),
-        None => StatusPtr::of(|| post(plain.buffer(), selector, call)),
+fn try_receive(mut plain: Plain, selector: Selector, call: &Call) -> Option<StatusPtr> {
+    if call.needs_request() {
+        return None;
     }
+    let message = call.ucp.try_recv(selector, plain.bytes_mut())?;
+    Some(call.over(Kind::TagReceive, OK, info_of(message)))
 }
 
 #[inline(never)]
@@ -156,19 +157,16 @@ fn receive_any(
     params: Params,
 ) -> StatusPtr {
     let (call, selector) = (Call::new(worker, params), Selector::masked(tag, mask));
-    match start
-        .plain(count, &call)
-        .filter(|_| !params.memh().is_there())
-    {
-        Some(plain) => receive_plain(plain, selector, &call),
-        None => StatusPtr::of(|| {
+    let over = (start.plain(count, &call)).and_then(|it| try_receive(it, selector, &call));
+    over.unwrap_or_else(|| {
+        StatusPtr::of(|| {
             post(
                 start.buffer(count, Direction::Unpack, &call)?,
                 selector,
                 &call,
             )
-        }),
-    }
+        })
+    })
 }
 
 #[inline(always)]

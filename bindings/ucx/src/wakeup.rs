@@ -51,8 +51,7 @@ impl Wakeup {
         })
     }
 
-    /// Wakes another thread that has armed the worker, since progress or a new operation has made
-    /// that out of date. Call it with the worker entered.
+    /// Call it with the worker entered.
     #[inline(always)]
     pub(crate) fn rouse_other_thread(&self) {
         if self.sleeper.load(Relaxed) != NOBODY {

@@ -20,6 +20,8 @@ use crate::{
 pub(crate) struct Worker {
     /// `None` unless threads share it.
     lock: Option<Lock>,
+    /// Whether it has no lock, and no pointer can be a GPU's.
+    is_simple: bool,
     state: State,
     pub(crate) wakeup: Wakeup,
     pub(crate) context: &'static Context,
@@ -39,13 +41,28 @@ pub(crate) struct State {
 
 pub(crate) struct Entered {
     pub(crate) worker: &'static Worker,
+    lock: Option<&'static Lock>,
 }
 
 impl Worker {
     #[inline(always)]
     pub(crate) fn enter(&'static self) -> Entered {
-        self.lock.as_ref().inspect(|it| it.take());
-        Entered { worker: self }
+        let lock = self.lock.as_ref().inspect(|it| it.take());
+        Entered { worker: self, lock }
+    }
+
+    /// Enters it if it has no lock. The compiler then drops every test of that.
+    #[inline(always)]
+    pub(crate) fn enter_unshared(&'static self) -> Option<Entered> {
+        let (worker, lock) = (self, None);
+        (!self.is_shared()).then_some(Entered { worker, lock })
+    }
+
+    /// The same, if every pointer is the host's too.
+    #[inline(always)]
+    pub(crate) fn enter_simple(&'static self) -> Option<Entered> {
+        let (worker, lock) = (self, None);
+        self.is_simple.then_some(Entered { worker, lock })
     }
 
     #[inline(always)]
@@ -57,7 +74,17 @@ impl Worker {
 impl Drop for Entered {
     #[inline(always)]
     fn drop(&mut self) {
-        self.worker.lock.as_ref().inspect(|it| it.release());
+        self.lock.inspect(|it| it.release());
+    }
+}
+
+impl Entered {
+    /// Wakes another thread that has armed the worker, since this call has made that out of date.
+    #[inline(always)]
+    pub(crate) fn rouse_other_thread(&self) {
+        if self.lock.is_some() {
+            self.worker.wakeup.rouse_other_thread();
+        }
     }
 }
 
@@ -81,6 +108,7 @@ extern "C" fn ucp_worker_create(
         let ucp = ucp::Worker::new(&context.ucp)?;
         let worker = c::give(Worker {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(Lock::new),
+            is_simple: thread_mode != UCS_THREAD_MODE_MULTI && context.gpu.is_none(),
             wakeup: Wakeup::new(&ucp, params)?,
             state: State {
                 ucp,
@@ -109,9 +137,20 @@ extern "C" fn ucp_worker_destroy(worker: Closing<Worker>) {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_progress(worker: &'static Worker) -> c_uint {
-    let worker = worker.enter();
-    let work = worker.ucp.progress() + worker.requests.finish_queued();
-    worker.worker.wakeup.rouse_other_thread();
+    #[inline(never)]
+    fn progress_shared(worker: &'static Worker) -> c_uint {
+        progress(&worker.enter())
+    }
+    match worker.enter_unshared() {
+        Some(entered) => progress(&entered),
+        None => progress_shared(worker),
+    }
+}
+
+#[inline(always)]
+fn progress(entered: &Entered) -> c_uint {
+    let work = entered.ucp.progress() + entered.requests.finish_queued();
+    entered.rouse_other_thread();
     work as c_uint
 }
 

@@ -22,7 +22,7 @@ const CANARY: u8 = 7;
 /// How much of that lies before and after the longest receive into a region.
 const GUARD: usize = 64;
 const INBOX_LEN: usize = 33_000 + 2 * GUARD;
-const KINDS: u8 = 20;
+const KINDS: u8 = 21;
 const HELLO: u8 = 14;
 const NEXT_IN_SEQUENCE: u64 = 1 << 48;
 

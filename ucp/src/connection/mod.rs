@@ -592,6 +592,7 @@ impl Connection {
     }
 
     /// Sends a small packet, now or ahead of everything that waits.
+    #[inline]
     pub(crate) fn send_control<H: Header>(&mut self, header: H, shared: &mut Shared) {
         if self.link.send_control(header) {
             self.wake(shared);

@@ -101,6 +101,7 @@ impl Operations {
     }
 
     /// Whether any would get a turn.
+    #[inline]
     pub(super) fn want_turns(&self) -> bool {
         self.queues.iter().any(|queue| !queue.is_empty()) || !self.watchers.is_empty()
     }
@@ -114,17 +115,24 @@ impl Operations {
         self.own - self.closes > self.queues[Queue::Ordered as usize].len()
     }
 
+    /// The id that [`insert`](Self::insert) will give.
+    #[inline(always)]
+    pub(super) fn next_id(&self) -> OperationId {
+        let generation = (self.started as u32).wrapping_add(1).max(1);
+        OperationId(u64::from(generation) << 32 | self.table.vacant_key() as u64)
+    }
+
+    #[inline(always)]
     pub(super) fn insert(
         &mut self,
         origin: Origin,
         request: Slot,
         protocol: Protocol,
     ) -> OperationId {
+        let id = self.next_id();
         self.started += 1;
-        let entry = self.table.vacant_entry();
-        let id = OperationId(u64::from((self.started as u32).max(1)) << 32 | entry.key() as u64);
         self.closes += usize::from(matches!(protocol, Protocol::Close(_)));
-        entry.insert(Operation {
+        self.table.insert(Operation {
             id,
             number: self.started,
             origin,
@@ -139,13 +147,16 @@ impl Operations {
         id
     }
 
+    #[inline(always)]
     pub(super) fn remove(&mut self, id: OperationId) -> Operation {
         let removed = self.table.remove(id.slot());
         self.watchers.retain(|&watcher| watcher != id);
         self.closes -= usize::from(matches!(removed.protocol, Protocol::Close(_)));
         if removed.origin != Origin::Peer {
             self.own -= 1;
-            self.unsent.remove(&removed.number);
+            if !self.unsent.is_empty() {
+                self.unsent.remove(&removed.number);
+            }
             for watcher in &self.watchers {
                 let watcher = &mut self.table[watcher.slot()];
                 if matches!(watcher.protocol, Protocol::Close(_)) && watcher.number > removed.number
@@ -157,6 +168,7 @@ impl Operations {
         removed
     }
 
+    #[inline(always)]
     pub(super) fn get_mut(&mut self, id: OperationId) -> Option<&mut Operation> {
         self.table.get_mut(id.slot()).filter(|it| it.id == id)
     }

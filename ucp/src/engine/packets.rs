@@ -120,6 +120,22 @@ fn route<'a>(
             let (packet, source) = (take(&mut payload)?, peer.connection.peer());
             Ok(Some(Delivery::short(packet, payload, source)))
         }
+        Kind::Synchronous => {
+            let (wire::Synchronous { tag, operation }, from) =
+                (take(&mut payload)?, &mut peer.connection);
+            let message = tags.arrival(Envelope::tagged(tag.get()), payload.len(), from.peer());
+            tags.on_whole(message, Some(operation), payload, from, shared)?;
+            from.take_credit(payload.len(), shared).map(|()| None)
+        }
+        Kind::Ack => {
+            peer.on_ack(take(&mut payload)?, shared)?;
+            peer.send_queued(shared);
+            Ok(None)
+        }
+        Kind::Stream => {
+            (peer.stream).on_bytes(payload, &mut peer.connection, shared)?;
+            (peer.connection.take_credit(payload.len(), shared)).map(|()| None)
+        }
         Kind::Message => incoming::on_message(take(&mut payload)?, payload, tags, peer, shared),
         Kind::Fragment => incoming::on_fragment(take(&mut payload)?, payload, peer, shared),
         _ => route_to_peer(kind, payload, peer, shared).map(|()| None),
@@ -163,10 +179,6 @@ fn route_to_peer(
     let connection = &mut peer.connection;
     let id = |operation: U64| OperationId::from_bits(operation.get());
     match kind {
-        Kind::Stream => {
-            peer.stream.on_bytes(payload, connection, shared)?;
-            return connection.take_credit(payload.len(), shared);
-        }
         Kind::Rtr => {
             let rtr: wire::Rtr = take(&mut payload)?;
             peer.on_event(id(rtr.sender), shared, |it, turn| it.on_rtr(rtr, turn))?;
@@ -177,10 +189,6 @@ fn route_to_peer(
             peer.on_event(id(data.operation), shared, |it, turn| {
                 it.on_data(data.offset.get(), payload, turn)
             })?;
-        }
-        Kind::Ack => {
-            let ack: wire::Ack = take(&mut payload)?;
-            peer.on_event(id(ack.operation), shared, |it, turn| it.on_ack(ack, turn))?;
         }
         Kind::Query => {
             let query: wire::Query = take(&mut payload)?;

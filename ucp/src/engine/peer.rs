@@ -19,11 +19,11 @@ use crate::{
         incoming::Incoming,
         rendezvous::{Fetch, Rts},
         rma::Target,
-        stream::Stream,
+        stream::{Stream, Unit},
     },
     quota::{GROWTH_PER_OPERATION, MAX_QUEUE},
     request::{Landing, Requests, Slot},
-    wire::WireId,
+    wire::{self, WireId},
 };
 
 /// Rounds in one turn. It bounds how long a large transfer keeps a call, or other peers, waiting.
@@ -81,6 +81,16 @@ impl Peer {
             && self.operations.none_waits()
     }
 
+    /// Whether a worker's flush concerns it.
+    pub(crate) fn has_traffic(&self) -> bool {
+        self.connection.link.ensure_alive().is_ok() && !self.connection.is_unused()
+    }
+
+    /// Whether a flush would be over at once.
+    pub(crate) fn try_flush(&self) -> bool {
+        self.is_clear() && self.operations.len() == 0 && Order::try_flush(&self.connection)
+    }
+
     /// Starts an operation of this side, behind its earlier ones.
     pub(crate) fn start(
         &mut self,
@@ -95,6 +105,45 @@ impl Peer {
         let id = self.operations.insert(origin, request, protocol);
         self.operations.enqueue(id, Queue::Ordered);
         self.send_queued(shared);
+    }
+
+    /// Sends a short tagged message at the level `Matched` now, or gives its request back.
+    #[inline(always)]
+    pub(crate) fn send_synchronous(
+        &mut self,
+        tag: u64,
+        request: Slot,
+        shared: &mut Shared,
+    ) -> Option<Slot> {
+        let (connection, buffer) = (&mut self.connection, &request.completion.buffer);
+        let (tag, operation) = (tag.into(), self.operations.next_id().to_bits().into());
+        let packet = wire::Synchronous { tag, operation };
+        let is_sent = buffer.as_slice().is_some_and(|bytes| {
+            self.operations.none_waits()
+                && bytes.len() < connection.short_below
+                && connection.sending.covers(bytes.len())
+                && connection.link.try_send(packet, bytes).is_ok()
+        });
+        if !is_sent {
+            return Some(request);
+        }
+        connection.sending.spend(buffer.len());
+        shared.requests.sends.take();
+        (self.operations).insert(Origin::User, request, Protocol::Synchronous);
+        None
+    }
+
+    #[inline(always)]
+    pub(super) fn on_ack(&mut self, ack: wire::Ack, shared: &mut Shared) -> Result<()> {
+        let id = OperationId::from_bits(ack.operation.get());
+        let operation = self.operations.get_mut(id);
+        if !operation.is_some_and(|it| matches!(it.protocol, Protocol::Synchronous)) {
+            return self.on_event(id, shared, |it, turn| it.on_ack(ack, turn));
+        }
+        ack.status.result().map_err(|_| Error::Protocol)?;
+        shared.requests.sends.give_back();
+        (shared.requests).complete_send(self.operations.remove(id).request);
+        Ok(())
     }
 
     /// Queues what the peer has asked for, behind the earlier replies.
@@ -154,10 +203,15 @@ impl Peer {
         Ok(())
     }
 
-    pub(crate) fn receive_stream(&mut self, receive: Slot, is_exact: bool, shared: &mut Shared) {
-        self.stream.post(receive, is_exact, shared);
-        self.serve_stream(shared);
-        self.send_queued(shared);
+    #[inline(always)]
+    pub(crate) fn receive_stream(&mut self, receive: Slot, unit: Unit, shared: &mut Shared) {
+        let only_waits =
+            !receive.completion.buffer.is_empty() && self.stream.is_dry(&self.connection);
+        self.stream.post(receive, unit, shared);
+        if !only_waits {
+            self.serve_stream(shared);
+            self.send_queued(shared);
+        }
     }
 
     fn serve_stream(&mut self, shared: &mut Shared) {
@@ -260,7 +314,7 @@ impl Peer {
     }
 
     /// Gives an operation a packet. It fails if the peer must not have sent that.
-    #[inline]
+    #[inline(never)]
     pub(super) fn on_event(
         &mut self,
         id: OperationId,

@@ -1,10 +1,12 @@
 //! Completion levels, flushes and fences: learning how far earlier operations have come.
 
+use std::task::Poll;
+
 use ucrux_uct::{Error, Result};
 
 use super::{Step, Turn};
 use crate::{
-    connection::{Connection, Stop},
+    connection::{Connection, Lane, Stop},
     wire::{self, Question},
 };
 
@@ -34,6 +36,13 @@ impl Order {
             Question::Put => order.emulated != order.applied,
             Question::Fence => order.emulated != order.applied || connection.sending.rendezvous > 0,
         }
+    }
+
+    /// Does a flush of the accesses on an open connection, and tells whether that is over already.
+    pub(crate) fn try_flush(connection: &Connection) -> bool {
+        let is_flushed = |lane: &Lane| lane.endpoint.flush(None) == Ok(Poll::Ready(()));
+        !Self::must_ask(Question::Flush, connection)
+            && connection.link.lanes().all(|(_, lane)| is_flushed(lane))
     }
 
     /// Whether everything that a fence orders is in the main lane, so that the lane's own fence does.

@@ -39,6 +39,8 @@ use crate::{
 /// The state of one operation that outlives its call.
 pub(crate) enum Protocol {
     Send(send::Send),
+    /// A short send that has left, and waits to hear of its match.
+    Synchronous,
     Fetch(rendezvous::Fetch),
     Transfer(rma::Transfer),
     Serve(rma::Serve),
@@ -105,6 +107,7 @@ impl Protocol {
     pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
         match self {
             Self::Send(send) => send.advance(turn),
+            Self::Synchronous => Ok(Step::Wait),
             Self::Fetch(fetch) => fetch.advance(turn),
             Self::Transfer(transfer) => transfer.advance(turn),
             Self::Serve(serve) => serve.advance(turn),
@@ -134,9 +137,7 @@ impl Protocol {
             Self::Transfer(transfer) => transfer.on_ack(result, turn),
             Self::Atomic(atomic) => atomic.on_ack(result.map(|()| ack.value.get()), turn),
             Self::Flush(flush) => flush.on_ack(result, turn),
-            Self::Serve(_) | Self::Barrier | Self::Answer(_) | Self::Close(_) => {
-                Err(Error::Protocol)
-            }
+            _ => Err(Error::Protocol),
         }
     }
 
@@ -194,7 +195,7 @@ impl Protocol {
             Self::Close(_) if connection.link.state == State::Ended(Error::PeerClosed) => {
                 return Ok(());
             }
-            Self::Atomic(_) | Self::Barrier | Self::Close(_) => {}
+            Self::Synchronous | Self::Atomic(_) | Self::Barrier | Self::Close(_) => {}
         }
         result
     }

@@ -1,18 +1,36 @@
 //! A connection's byte stream at its receiver. Each send is a message; here their bounds vanish.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, num::NonZeroUsize};
 
 use ucrux_uct::{Error, Result};
 
 use super::rendezvous::{Fetch, Rts};
 use crate::{
     Page,
+    buffer::copy_start,
     connection::{Connection, State},
     credit::Charge,
     engine::Shared,
     request::Slot,
     wire,
 };
+
+/// Short messages that queue up behind another share a segment of this size.
+const SHARED_SEGMENT: usize = 2048;
+
+/// A receive that is not full is over once it has a multiple of this many bytes, and at least one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Unit(pub(crate) NonZeroUsize);
+
+impl Unit {
+    pub(crate) const BYTE: Self = Self(NonZeroUsize::MIN);
+    pub(crate) const ALL: Self = Self(NonZeroUsize::MAX);
+
+    #[inline(always)]
+    fn is_met_by(self, len: usize) -> bool {
+        len > 0 && (self == Self::BYTE || len % self.0 == 0)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Stream {
@@ -26,7 +44,7 @@ pub(crate) struct Stream {
 
 /// What is kept of the oldest receive while an operation fetches into it.
 struct Fetching {
-    is_exact: bool,
+    unit: Unit,
     is_canceled: bool,
 }
 
@@ -45,27 +63,42 @@ enum Bytes {
 /// Its completion's `len` is how many bytes it has.
 struct Receive {
     request: Slot,
-    /// Whether it waits until it is full, and not just for some bytes.
-    is_exact: bool,
+    unit: Unit,
     result: Result<()>,
 }
 
 impl Receive {
     /// How many more bytes it takes, of the `available` that are next.
     fn room_for(&mut self, available: usize) -> usize {
-        let wanted = if self.is_exact { usize::MAX } else { available };
+        let wanted = if self.unit == Unit::BYTE {
+            available
+        } else {
+            usize::MAX
+        };
         self.result = self.result.and(self.request.buffer().fit(wanted));
         available.min(self.request.buffer().len() - self.request.completion.len)
     }
 
     /// Copies as many of `bytes` as it takes, and returns how many.
+    #[inline(always)]
     fn take(&mut self, bytes: &[u8]) -> usize {
+        let completion = &mut self.request.completion;
+        if completion.len == 0 && completion.buffer.store_plain(bytes) {
+            completion.len = bytes.len();
+            return bytes.len();
+        }
+        self.take_part(bytes)
+    }
+
+    #[inline(never)]
+    fn take_part(&mut self, bytes: &[u8]) -> usize {
         let (len, offset) = (self.room_for(bytes.len()), self.request.completion.len);
         self.result = (self.result).and(self.request.buffer().write(offset, &bytes[..len]));
         self.request.completion.len += len;
         len
     }
 
+    #[inline(always)]
     fn is_full(&self) -> bool {
         let completion = &self.request.completion;
         let has_room =
@@ -73,10 +106,12 @@ impl Receive {
         self.result.is_err() || !has_room
     }
 
+    #[inline(always)]
     fn is_satisfied(&self) -> bool {
-        self.is_full() || (!self.is_exact && self.request.completion.len > 0)
+        self.is_full() || self.unit.is_met_by(self.request.completion.len)
     }
 
+    #[inline(always)]
     fn complete(mut self, shared: &mut Shared) {
         self.request.completion.result = self.result;
         shared.requests.receives.give_back();
@@ -89,17 +124,53 @@ impl Stream {
         !self.segments.is_empty()
     }
 
-    /// Queues a receive. Call [`serve`](Self::serve) next.
-    pub(crate) fn post(&mut self, request: Slot, is_exact: bool, shared: &mut Shared) {
+    /// Whether a receive with room would only wait.
+    #[inline(always)]
+    pub(crate) fn is_dry(&self, from: &Connection) -> bool {
+        let is_open = from.link.state == State::Open && !from.holds.was_released();
+        is_open && !self.has_bytes() && !self.is_cut_short
+    }
+
+    /// Queues a receive. Call [`serve`](Self::serve) next, unless it is [dry](Self::is_dry).
+    #[inline(always)]
+    pub(crate) fn post(&mut self, request: Slot, unit: Unit, shared: &mut Shared) {
         shared.requests.receives.take();
         let result = Ok(());
         self.receives.push_back(Receive {
             request,
-            is_exact,
+            unit,
             result,
         });
     }
 
+    /// Copies the oldest bytes to `into`, if they satisfy a receive now. Returns how many.
+    #[inline(always)]
+    pub(crate) fn try_receive(
+        &mut self,
+        into: &mut [u8],
+        unit: Unit,
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Option<usize> {
+        let is_alone = self.segments.len() == 1;
+        let segment = self.segments.front_mut()?;
+        let (Bytes::Here(bytes), None) = (&segment.bytes, &self.fetching) else {
+            return None;
+        };
+        let rest = &bytes[segment.used..];
+        let len = rest.len().min(into.len());
+        if len < into.len() && !(is_alone && unit.is_met_by(len)) {
+            return None;
+        }
+        copy_start(&rest[..len], into);
+        segment.used += len;
+        if len == rest.len() {
+            self.drop_segment(from, shared);
+        }
+        Some(len)
+    }
+
+    #[inline(always)]
     pub(crate) fn on_bytes(
         &mut self,
         mut bytes: &[u8],
@@ -118,13 +189,38 @@ impl Stream {
                 receive.complete(shared);
             }
         }
-        if !bytes.is_empty() {
-            self.segments.push_back(Segment {
-                bytes: Bytes::Here(shared.spare.copy_of(bytes)?),
-                used: 0,
-                charge: from.receiving.charge(bytes.len(), &mut shared.budget)?,
-            });
+        match self.segments.back_mut().map(|it| &mut it.bytes) {
+            _ if bytes.is_empty() => {}
+            Some(Bytes::Here(last)) if last.capacity() - last.len() >= bytes.len() => {
+                last.extend_from_slice(bytes);
+            }
+            _ => self.add_segment(bytes, from, shared)?,
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add_segment(
+        &mut self,
+        bytes: &[u8],
+        from: &mut Connection,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        // Over the budget, the peer must be charged for each message that it has paid credit for.
+        let is_shared =
+            self.has_bytes() && bytes.len() <= SHARED_SEGMENT / 8 && !shared.budget.is_exceeded();
+        let room = if is_shared {
+            SHARED_SEGMENT
+        } else {
+            bytes.len()
+        };
+        let mut copy = shared.spare.with_capacity(room)?;
+        copy.extend_from_slice(bytes);
+        self.segments.push_back(Segment {
+            bytes: Bytes::Here(copy),
+            used: 0,
+            charge: from.receiving.charge(room, &mut shared.budget)?,
+        });
         Ok(())
     }
 
@@ -194,7 +290,7 @@ impl Stream {
                             self.drop_segment(from, shared);
                         }
                         self.fetching = Some(Fetching {
-                            is_exact: receive.is_exact,
+                            unit: receive.unit,
                             is_canceled: false,
                         });
                         return Some((receive.request, fetch));
@@ -269,7 +365,7 @@ impl Stream {
         let fetching = self.fetching.take().expect("a receive was fetching");
         let mut receive = Receive {
             request,
-            is_exact: fetching.is_exact,
+            unit: fetching.unit,
             result: moved.map(drop),
         };
         if fetching.is_canceled && !receive.is_satisfied() {

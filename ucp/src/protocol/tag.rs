@@ -225,6 +225,10 @@ impl Tags {
             return self.keep(message, ack, payload, from, shared);
         };
         acknowledge(ack, from, shared);
+        if receive.fill(payload) {
+            shared.requests.complete_filled(receive, message);
+            return Ok(());
+        }
         let moved = receive.buffer().store(payload);
         (shared.requests).complete_receive(receive, Some(message), moved);
         Ok(())

@@ -39,7 +39,7 @@ enum Reporting {
     /// From the slot, once that is filled in.
     FromSlot,
     /// As an [`Outcome`], which takes a request that has one completion and reports success. One that
-    /// is due like this is a send that was over at once.
+    /// is due like this is a send that has succeeded.
     Direct,
     /// The same, for a receive that is due with its message in the slot and the bytes in its buffer.
     Received,
@@ -300,6 +300,15 @@ impl Requests {
             self.due.push_back(slot);
         } else {
             self.report_send_now(slot);
+        }
+    }
+
+    /// Reports a send that has succeeded.
+    #[inline(always)]
+    pub(crate) fn complete_send(&mut self, slot: Slot) {
+        match slot.reporting == Reporting::Direct && slot.has_callback() {
+            true => _ = self.due.push_back(slot),
+            false => self.report_send_now(slot),
         }
     }
 

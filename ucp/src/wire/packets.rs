@@ -197,6 +197,12 @@ packets! {
         code: u8,
         width: u8,
     }
+
+    /// A whole tagged message that asks for an `Ack` once a receive has matched it.
+    Synchronous = 20 {
+        tag: U64,
+        operation: U64,
+    }
 }
 
 /// The values of [`Message::channel`].

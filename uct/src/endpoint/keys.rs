@@ -18,6 +18,9 @@ impl EndpointRef {
         key.check_domain(&self.iface.md)?;
         if let Some(memory) = self.iface.driver()?.mapped_memory() {
             key.support(memory.reach(self.id, key.at(0))?);
+            if let Some(region) = memory.attach(self.id, key.at(0)) {
+                key.attach(region);
+            }
         }
         Ok(())
     }

@@ -6,8 +6,8 @@
 use std::{any::Any, sync::OnceLock};
 
 use crate::{
-    Capabilities, Error, Md, MemoryType, Region, Result, SetupError,
-    transport::{KeyHandle, MappedRegion, Registration, envelope::Kind},
+    Capabilities, Error, Md, MemoryType, Region, Result, SetupError, Span,
+    transport::{AttachedRegion, KeyHandle, MappedRegion, Registration, envelope::Kind},
 };
 
 /// A key holds the index of its memory type.
@@ -67,6 +67,7 @@ pub struct RemoteKey {
     /// The part of that which the access rights allow.
     allowed: Capabilities,
     handle: KeyHandle,
+    attached: AttachedRegion,
     pub(crate) mapped: OnceLock<MappedRegion>,
     md: Md,
 }
@@ -100,6 +101,7 @@ impl RemoteKey {
             supported,
             allowed: supported & access.operations(),
             handle,
+            attached: AttachedRegion::default(),
             mapped: OnceLock::new(),
             md: md.clone(),
         })
@@ -108,6 +110,10 @@ impl RemoteKey {
     pub(crate) fn support(&mut self, operations: Capabilities) {
         self.supported |= operations;
         self.allowed = self.supported & self.access.operations();
+    }
+
+    pub(crate) fn attach(&mut self, region: AttachedRegion) {
+        self.attached = region.within(self.access, self.len);
     }
 
     pub(crate) fn check_domain(&self, md: &Md) -> Result<()> {
@@ -181,6 +187,14 @@ impl<'a> Remote<'a> {
     #[inline]
     pub fn key_attachment<T: Any>(self) -> Option<&'a T> {
         self.key.handle.attachment.as_ref()?.downcast_ref()
+    }
+
+    /// The next `len` bytes, if [extending](crate::EndpointRef::extend_key) the key has mapped them
+    /// and their owner still grants `right`. Use them at once. No endpoint orders or counts that.
+    #[inline(always)]
+    #[doc(hidden)]
+    pub fn attached(self, right: Access, len: usize) -> Option<Span<'a>> {
+        self.key.attached.bytes(right, self.offset, len)
     }
 
     /// The bytes from here to the region's end.

@@ -102,7 +102,7 @@ impl<'a> Span<'a> {
 
     /// Applies `atomic` to the word at the start, and returns its old value; `Misaligned` if the
     /// word is.
-    #[inline]
+    #[inline(always)]
     pub fn atomic(self, atomic: Atomic) -> Result<u64> {
         let word = self.slice(..atomic.width())?;
         if !word.start.addr().is_multiple_of(word.len) {

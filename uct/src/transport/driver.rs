@@ -379,6 +379,16 @@ pub trait MappedMemory {
         Ok(Capabilities::empty())
     }
 
+    /// The region at `remote`, for its key to keep, if accesses to it need nothing but its guard.
+    #[allow(unused_variables)]
+    fn attach(
+        &mut self,
+        endpoint: EndpointId,
+        remote: Remote<'_>,
+    ) -> Option<super::AttachedRegion> {
+        None
+    }
+
     /// Maps the whole region at `remote`, after the checks of a get.
     #[allow(unused_variables)]
     fn map(

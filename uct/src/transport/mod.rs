@@ -9,6 +9,7 @@
 //! The traits grow only by methods that have defaults. Items that the documentation hides are fast
 //! paths and test hooks of the built-in transports, and may change in any release.
 
+mod attached;
 mod cross_memory;
 mod domain;
 mod driver;
@@ -25,6 +26,7 @@ mod window;
 
 use std::any::Any;
 
+pub use attached::AttachedRegion;
 pub use cross_memory::{CrossMemory, Lent};
 pub use domain::{KeyHandle, MdDriver, Registration, Transport};
 pub use driver::{IfaceDriver, MappedMemory, MappedRegion, Readiness};

@@ -88,6 +88,11 @@ impl<W: Word, const PLACES: usize> LabelPage<W, PLACES> {
             .ok_or(Error::InvalidKey)
     }
 
+    /// The word that [`check`](Self::check) reads.
+    pub(super) fn secret(&self) -> &W {
+        &self.label[0]
+    }
+
     pub(super) fn withdraw(&self) {
         self.label[0].store(0, Relaxed);
         W::full_fence();

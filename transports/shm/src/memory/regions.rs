@@ -1,12 +1,18 @@
 //! The initiator's side of access to mapped regions: a peer's, mapped on first use.
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    sync::Arc,
+};
 
 use ahash::AHashMap;
 use rustix::fs::OFlags;
 use ucrux_ucs::sys::{Mapping, page_size};
-use ucrux_uct::{Access, Error, Result, SetupError, Span, transport::MappedRegion};
+use ucrux_uct::{
+    Access, Error, Result, SetupError, Span,
+    transport::{AttachedRegion, MappedRegion},
+};
 
 use super::{
     FileRef, file,
@@ -14,6 +20,7 @@ use super::{
 };
 
 /// How many of one peer's regions stay mapped. Beyond that, all are unmapped and mapped anew.
+/// As many more may be attached to keys.
 const MAX_MAPPED: usize = 256;
 
 /// How the files with a peer's regions are reached.
@@ -78,7 +85,7 @@ impl RegionFiles {
             start: first_page.as_ptr().wrapping_add(lead),
             len,
             access: Access::from_bits_truncate(label.access as u8),
-            entry,
+            entry: Arc::new(entry),
             of_file,
         })
     }
@@ -89,7 +96,8 @@ impl RegionFiles {
         if !region.access.contains(Access::READ) {
             return Err(Error::AccessDenied.into());
         }
-        let mapping = region.of_file.unwrap_or(region.entry);
+        let mapping = region.of_file.or(Arc::into_inner(region.entry));
+        let mapping = mapping.expect("it was just mapped");
         if region.access == Access::READ {
             // SAFETY: the user gets only a raw pointer.
             let protected = unsafe { mapping.make_read_only() };
@@ -109,7 +117,7 @@ struct Region {
     len: usize,
     access: Access,
     /// The label's page and, unless they are a file's, the bytes.
-    entry: Mapping,
+    entry: Arc<Mapping>,
     of_file: Option<Mapping>,
 }
 
@@ -132,6 +140,8 @@ pub(crate) struct MappedRegions {
     others: AHashMap<[u64; 2], Region>,
     /// This process's id, once a region is mapped.
     pid: u32,
+    /// Each attached region holds a clone.
+    attached: Arc<()>,
 }
 
 impl MappedRegions {
@@ -157,6 +167,19 @@ impl MappedRegions {
             self.others.insert(previous.key, previous);
         }
         Ok(())
+    }
+
+    /// The region of `key`, if that is selected and not a file's, whose accesses must be listed.
+    pub(crate) fn attach(&self, key: [u64; 2]) -> Option<AttachedRegion> {
+        let region = self.recent.as_ref().filter(|it| it.key == key)?;
+        if region.of_file.is_some() || Arc::strong_count(&self.attached) > MAX_MAPPED {
+            return None;
+        }
+        let bytes = region.bytes(Access::empty()).ok()?;
+        let guard = LabelPage::of(&region.entry).secret();
+        let mapping = Arc::new((Arc::clone(&region.entry), Arc::clone(&self.attached)));
+        // SAFETY: the mapping holds both. A revocation replaces the pages, and unmaps nothing here.
+        Some(unsafe { AttachedRegion::new(bytes, region.access, guard, key[1], mapping) })
     }
 
     /// Lends `action` the whole selected region, if its owner still grants `right` on it.

@@ -3,7 +3,7 @@
 
 use ucrux_uct::{
     Access, Capabilities, Error, LoanKey, Memory, Remote, Result, SetupError, Span,
-    transport::{CrossMemory, EndpointId, Lent, MappedMemory, MappedRegion},
+    transport::{AttachedRegion, CrossMemory, EndpointId, Lent, MappedMemory, MappedRegion},
 };
 
 use super::{Endpoints, Outbound};
@@ -112,6 +112,13 @@ impl MappedMemory for Endpoints {
             }
             _ => Ok(Capabilities::empty()),
         }
+    }
+
+    fn attach(&mut self, id: EndpointId, remote: Remote<'_>) -> Option<AttachedRegion> {
+        let Key::Allocated(key) = Key::of(remote) else {
+            return None;
+        };
+        self.connected(id).ok()?.regions().ok()?.0.attach(key)
     }
 
     fn map(&mut self, id: EndpointId, remote: Remote<'_>) -> Result<MappedRegion, SetupError> {

@@ -109,8 +109,9 @@ static void only_a_request_has_a_callback(void) {
     CHECK(ucp_tag_recv_nbx(far, landed, 8, 4, ALL, WITH_CALLBACK(0)) == NULL && calls == 0);
     send_unexpected(4, 8);
     void *request = ucp_tag_recv_nbx(far, landed, 8, 4, ALL, WITH_CALLBACK(UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
-    CHECK(UCS_PTR_IS_PTR(request) && calls == 1 && last_info.length == 8);
+    CHECK(UCS_PTR_IS_PTR(request));
     OK(await(request));
+    CHECK(calls == 1 && last_info.length == 8);
 }
 
 static void free_drops_the_callback_and_release_keeps_it(void) {
