@@ -206,11 +206,12 @@ impl EndpointRef {
         self.start_flush(Covers::Memory, notify)
     }
 
-    /// Does a [`flush_memory`](Self::flush_memory) within this call, or returns false.
+    /// Does a [`flush_memory`](Self::flush_memory) within this call, or returns false. It overtakes no
+    /// callback.
     #[doc(hidden)]
     pub fn try_flush_memory(&self) -> bool {
-        let engine = self.core.engine.borrow();
-        engine.peers.get(self.peer).is_some_and(Peer::try_flush)
+        let Engine { peers, shared, .. } = &*self.core.engine.borrow();
+        !shared.requests.has_due() && peers.get(self.peer).is_some_and(Peer::try_flush)
     }
 
     fn start_flush(&self, covers: Covers, notify: Notify) -> Result<()> {

@@ -118,21 +118,17 @@ impl EndpointRef {
         self.send_message(Channel::Stream, &[], buffer.into(), notify)
     }
 
-    /// Like [`try_send`](Self::try_send), for an active message without a header.
+    /// Like [`try_send`](Self::try_send), for an active message.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn try_am_send(&self, id: u16, bytes: &[u8]) -> bool {
+    pub fn try_am_send(&self, id: u16, header: &[u8], bytes: &[u8]) -> bool {
         let channel = Channel::Active {
             handler: id,
             word: 0,
             protocol: AmProtocol::Eager,
         };
-        channel.send_now(
-            &[],
-            bytes,
-            self.peer,
-            &mut self.core.engine.borrow_mut().peers,
-        )
+        let peers = &mut self.core.engine.borrow_mut().peers;
+        header.len() <= MAX_AM_HEADER && channel.send_now(header, bytes, self.peer, peers)
     }
 
     /// Like [`try_send`](Self::try_send), for the stream.

@@ -346,7 +346,8 @@ impl WorkerRef {
     #[doc(hidden)]
     pub fn try_flush_memory(&self) -> bool {
         let Engine { peers, shared, .. } = &*self.0.engine.borrow();
-        !shared.is_closed && peers.iter().all(|it| !it.has_traffic() || it.try_flush())
+        !(shared.is_closed || shared.requests.has_due())
+            && peers.iter().all(|it| !it.has_traffic() || it.try_flush())
     }
 
     fn flush_peers(&self, covers: Covers, notify: Notify) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Active messages, with handlers of the old style and the new.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_uint, hint::cold_path, ptr};
+use std::{ffi::c_uint, hint::cold_path};
 
 use ucrux::ucp::{ActiveMessage, AmProtocol, Error};
 
@@ -12,8 +12,9 @@ use crate::{
     datatype::{self, Direction, Start},
     endpoint::Endpoint,
     held::Data,
+    inbox::{Callback, Handler},
     request::{Kind, NO_INFO},
-    status::{IN_PROGRESS, OK, Result, Status, StatusPtr, invalid, status_of},
+    status::{OK, Result, Status, StatusPtr, invalid, status_of},
     worker::Worker,
 };
 
@@ -30,62 +31,6 @@ fn handler_id(id: c_uint, wants_reply: bool) -> Result<u16> {
     }
 }
 
-#[derive(Clone, Copy)]
-enum Callback {
-    Old(AmCallback),
-    New(AmRecvCallback),
-}
-
-#[derive(Clone, Copy)]
-struct Handler {
-    worker: &'static Worker,
-    callback: Callback,
-    arg: Opaque,
-    /// Whether it must be free to keep every message's data.
-    keeps_data: bool,
-}
-
-impl Handler {
-    #[inline(always)]
-    fn run(self, message: ActiveMessage<'_>, wants_reply: bool) {
-        let worker = self.worker.enter();
-        let reply = wants_reply.then(|| worker.endpoints.of(message.source(), &worker));
-        let (header, len) = (message.header_bytes(), message.body_len());
-        let call = |data, attributes: u64| match self.callback {
-            Callback::Old(callback) => {
-                let flags = if attributes == 0 {
-                    0
-                } else {
-                    UCP_CB_PARAM_FLAG_DATA
-                };
-                callback(self.arg, data, len, reply, flags)
-            }
-            Callback::New(callback) => {
-                let params = ucp_am_recv_param_t {
-                    recv_attr: attributes | reply.map_or(0, |_| UCP_AM_RECV_ATTR_FIELD_REPLY_EP),
-                    reply_ep: reply.map_or(ptr::null(), ptr::from_ref),
-                };
-                callback(self.arg, header.as_ptr(), header.len(), data, len, &params)
-            }
-        };
-        let (data, attributes) = if message.is_rendezvous() {
-            let data = Data::AtSender(Box::new(message.into_claim()));
-            (worker.held.keep(data), UCP_AM_RECV_ATTR_FLAG_RNDV)
-        } else if self.keeps_data || !worker.held.is_aligned(&message) {
-            (
-                worker.held.keep_bytes(message.into_vec()),
-                UCP_AM_RECV_ATTR_FLAG_DATA,
-            )
-        } else {
-            call(message.as_ptr(), 0);
-            return;
-        };
-        if call(data, attributes) != IN_PROGRESS {
-            worker.held.take(data);
-        }
-    }
-}
-
 fn set_handler(
     worker: &'static Worker,
     id: c_uint,
@@ -93,23 +38,27 @@ fn set_handler(
     arg: Opaque,
     flags: u32,
 ) -> Result {
-    let ucp = &worker.enter().ucp;
+    let entered = worker.enter();
+    let handler = callback.map(|callback| Handler {
+        id,
+        callback,
+        arg,
+        keeps_data: flags & UCP_AM_FLAG_PERSISTENT_DATA != 0,
+    });
+    entered.inbox.redirect(id, handler, &entered);
     for wants_reply in [false, true] {
         let id = handler_id(id, wants_reply)?;
-        let Some(callback) = callback else {
-            ucp.clear_am_handler(id);
+        let Some(handler) = handler else {
+            entered.ucp.clear_am_handler(id);
             continue;
         };
-        let handler = Handler {
-            worker,
-            callback,
-            arg,
-            keeps_data: flags & UCP_AM_FLAG_PERSISTENT_DATA != 0,
+        let run = move |message: ActiveMessage<'_>| {
+            let entered = worker.enter_from_progress();
+            (entered.inbox).receive(&handler, wants_reply, message, &entered);
         };
-        let run = move |message: ActiveMessage<'_>| handler.run(message, wants_reply);
-        match callback {
-            Callback::Old(_) => ucp.set_am_handler(id, run),
-            Callback::New(_) => ucp.set_am_recv_handler(id, run),
+        match handler.callback {
+            Callback::Old(_) => entered.ucp.set_am_handler(id, run),
+            Callback::New(_) => entered.ucp.set_am_recv_handler(id, run),
         }
     }
     Ok(())
@@ -155,7 +104,7 @@ pub(crate) extern "C" fn ucp_am_send_nbx(
         && (header_len == 0 && id <= MAX_ID && !call.has_flag(UCP_AM_SEND_FLAG_RNDV))
         && let Some(plain) = start.on_host(count, params)
         && let Ok(id) = handler_id(id, call.has_flag(UCP_AM_SEND_FLAG_REPLY))
-        && endpoint.try_am_send(id, plain.bytes())
+        && endpoint.try_am_send(id, &[], plain.bytes())
     {
         return StatusPtr::DONE;
     }
@@ -183,15 +132,15 @@ fn send_any(
         } else {
             AmProtocol::Auto
         };
-        if header_len == 0
-            && protocol != AmProtocol::Rendezvous
+        // SAFETY: the header is that long.
+        let header = unsafe { c::array(header, header_len) };
+        if protocol != AmProtocol::Rendezvous
             && let Some(plain) = start.plain(count, &call)
-            && endpoint.am_inject(id, 0, plain.bytes()).is_ok()
+            && (endpoint.try_am_send(id, header, plain.bytes())
+                || (header.is_empty() && endpoint.am_inject(id, 0, plain.bytes()).is_ok()))
         {
             return Ok(call.over(Kind::Plain, OK, NO_INFO));
         }
-        // SAFETY: the header is that long.
-        let header = unsafe { c::array(header, header_len) };
         let buffer = start.buffer(count, Direction::Pack, &call)?;
         call.run(Kind::Plain, |notify| {
             endpoint.am_send_with(id, header, buffer, protocol, notify)

@@ -118,7 +118,7 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// Has `start` begin an operation that reports to the worker's queue.
+    /// Has `start` begin an operation whose request finishes in progress.
     #[inline(always)]
     pub(crate) fn run<E: Into<Status>>(
         &self,
@@ -126,19 +126,8 @@ impl<'a> Call<'a> {
         start: impl FnOnce(Notify) -> std::result::Result<(), E>,
     ) -> Result<StatusPtr> {
         let request = self.request()?;
-        start(self.requests.queue.notify(request.context())).map_err(E::into)?;
-        // A callback within the call is allowed then, but ucxx's rendezvous does not survive one.
-        let over = (!self.needs_request()).then(|| self.requests.take_completion(request));
-        Ok(match over.flatten() {
-            Some(completion) => {
-                let (status, info) = kind.outcome(completion);
-                self.over(kind, status, info)
-            }
-            None => {
-                self.requests.await_queued();
-                self.pending(request, kind)
-            }
-        })
+        start(self.requests.notify(kind, request)).map_err(E::into)?;
+        Ok(self.pending(request, kind))
     }
 }
 

@@ -1,10 +1,7 @@
 //! `ucp_datatype_t`, and the buffers that it describes.
 #![allow(unsafe_code)]
 
-use std::{
-    ops::Range,
-    ptr::{self, NonNull},
-};
+use std::ptr::{self, NonNull};
 
 use ucrux::ucp::{self, Buffer, Error};
 
@@ -127,9 +124,8 @@ fn is_on_gpu(start: *const u8, params: Params, worker: &Worker) -> bool {
 /// A handle of the bytes' registration spares a card another.
 fn stretch(start: *mut u8, len: usize, call: &Call) -> Result<Buffer> {
     let registered = call.params.memh().get().flatten().and_then(|memh| {
-        let offset = start.addr().checked_sub(memh.region.as_ptr().addr())?;
-        let range: Range<usize> = offset..offset.checked_add(len)?;
-        memh.region.buffer(range).ok()
+        let offset = memh.offset_of(start, len)?;
+        memh.region.buffer(offset..offset + len).ok()
     });
     match (registered, &call.entered.worker.context.gpu) {
         (Some(buffer), _) => Ok(buffer),

@@ -135,8 +135,8 @@ fn lend(endpoint: &Rc<Endpoint>) -> &'static Endpoint {
 
 fn report_end(worker: &'static Worker, peer: PeerId, cause: Error) {
     let worker = worker.enter();
-    // As in UCX, the operations fail first. Their callbacks may close the endpoint.
-    worker.requests.finish_queued();
+    // A handler may close the endpoint.
+    worker.inbox.deliver_all(&worker);
     let endpoint = worker.endpoints.0.borrow().get(&peer).map(lend);
     let created = endpoint.and_then(|it| Some((it, it.created.borrow().as_ref()?.on_error)));
     match created {
@@ -196,6 +196,7 @@ extern "C" fn ucp_ep_create(
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_ep_close_nbx(endpoint: Handle, params: Params) -> StatusPtr {
     let (call, peer) = (Call::new(endpoint.worker, params), endpoint.peer());
+    call.batcher.start(&call.requests);
     let is_forced = call.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
     let close = |notify| {
         let endpoint = call.endpoints.remove(peer).ok_or(Error::Closed)?;

@@ -10,6 +10,7 @@
 pub mod abi;
 mod active;
 mod atomic;
+mod batch;
 mod c;
 mod call;
 mod compat;
@@ -19,6 +20,7 @@ mod datatype;
 mod endpoint;
 mod gpu;
 mod held;
+mod inbox;
 mod listener;
 mod lock;
 mod memory;

@@ -78,6 +78,14 @@ fn allocate_in_place_of(
     Ok(context.ucp.allocate_at(address, len, access)?)
 }
 
+impl Memh {
+    /// Where the `len` bytes at `start` lie in the region, if they do.
+    pub(crate) fn offset_of(&self, start: *const u8, len: usize) -> Option<usize> {
+        let offset = start.addr().checked_sub(self.region.as_ptr().addr())?;
+        (offset.checked_add(len)? <= self.region.len()).then_some(offset)
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn ucp_mem_map(
     context: &Context,

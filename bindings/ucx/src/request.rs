@@ -7,14 +7,13 @@
 use std::{
     alloc::{self, Layout},
     cell::{Cell, RefCell},
-    collections::VecDeque,
     ffi::{c_int, c_void},
     ptr::{self, NonNull},
     rc::Rc,
     sync::atomic::{AtomicI8, Ordering},
 };
 
-use ucrux::ucp::{self, Completion, CompletionQueue, Error};
+use ucrux::ucp::{self, Completion, Error, Notify};
 
 use crate::{
     abi::*,
@@ -40,6 +39,8 @@ pub(crate) enum Kind {
     Length,
     /// An atomic, whose word goes to the reply buffer.
     Fetch(NonNull<u8>),
+    /// A put or a get of a [batch](crate::batch), after this other one.
+    Batched(Option<Request>),
     /// A close, which succeeds if the peer has left first; if forced, always.
     Close {
         is_forced: bool,
@@ -84,7 +85,7 @@ impl Request {
 
     /// The word by which its operation's completion finds it.
     #[inline(always)]
-    pub(crate) fn context(self) -> u64 {
+    fn context(self) -> u64 {
         self.0.as_ptr().expose_provenance() as u64
     }
 
@@ -144,6 +145,16 @@ impl Request {
         if let Some(worker) = released_to {
             worker.enter().requests.pool.give_back(self);
         }
+    }
+
+    /// Finishes the batch that it is the last of, in order.
+    pub(crate) fn finish_batch(self, status: Status) {
+        let earlier = |it: &Self| match it.header().kind {
+            Kind::Batched(earlier) => earlier,
+            _ => None,
+        };
+        let batch: Vec<_> = std::iter::successors(Some(self), earlier).collect();
+        (batch.into_iter().rev()).for_each(|it| it.finish(Kind::Plain, status, NO_INFO));
     }
 
     fn of(completion: &Completion) -> Self {
@@ -285,104 +296,67 @@ impl Drop for Pool {
     }
 }
 
-/// A worker's requests, and the ways by which completions reach them.
+/// A worker's requests, and the callbacks by which completions reach them.
 pub(crate) struct Requests {
     pub(crate) pool: Pool,
-    /// Tagged messages and streams call back directly.
-    pub(crate) sent: ucp::Callback,
-    pub(crate) received: ucp::Callback,
-    pub(crate) streamed: ucp::Callback,
-    /// The others take a queue, which shows an operation that is over within its own call.
-    pub(crate) queue: CompletionQueue,
-    /// Those that were taken from the queue while looking for another.
-    overtaken: RefCell<VecDeque<Completion>>,
-    /// How many unfinished requests report to the queue.
-    queued: Cell<usize>,
+    /// The usual kinds each have one, which is compiled for that alone.
+    plain: ucp::Callback,
+    received: ucp::Callback,
+    any: ucp::Callback,
     is_disowned: Rc<Cell<bool>>,
 }
 
 impl Requests {
     pub(crate) fn new(area: PrivateArea) -> Self {
         let is_disowned = Rc::new(Cell::new(false));
-        let [for_sends, for_receives, for_streams] = [(); 3].map(|()| Rc::clone(&is_disowned));
+        let [for_plain, for_received, for_any] = [(); 3].map(|()| Rc::clone(&is_disowned));
         Self {
             pool: Pool {
                 area,
                 first_free: Cell::new(None),
                 all: RefCell::default(),
             },
-            sent: ucp::Callback::new(
+            plain: ucp::Callback::new(
                 #[inline(always)]
-                move |it| finish_unless(&for_sends, Kind::Plain, it),
+                move |it| finish_unless(&for_plain, Some(Kind::Plain), it),
             ),
             received: ucp::Callback::new(
                 #[inline(always)]
-                move |it| finish_unless(&for_receives, Kind::TagReceive, it),
+                move |it| finish_unless(&for_received, Some(Kind::TagReceive), it),
             ),
-            streamed: ucp::Callback::new(move |it| finish_unless(&for_streams, Kind::Length, it)),
-            queue: CompletionQueue::new(usize::MAX),
-            overtaken: RefCell::default(),
-            queued: Cell::new(0),
+            any: ucp::Callback::new(move |it| finish_unless(&for_any, None, it)),
             is_disowned,
         }
+    }
+
+    /// Has an operation's completion finish `request`.
+    #[inline(always)]
+    pub(crate) fn notify(&self, kind: Kind, request: Request) -> Notify {
+        let callback = match kind {
+            Kind::Plain => &self.plain,
+            Kind::TagReceive => &self.received,
+            _ => &self.any,
+        };
+        callback.notify(request.context())
     }
 
     /// Leaves alone the requests that the worker's end cancels. The caller's own may be gone.
     pub(crate) fn disown(&self) {
         self.is_disowned.set(true);
     }
-
-    /// The completion of the operation that was just started with `request`, if that is over.
-    #[inline]
-    pub(crate) fn take_completion(&self, request: Request) -> Option<Completion> {
-        while let Some(completion) = self.queue.pop() {
-            if completion.context == request.context() {
-                return Some(completion);
-            }
-            self.overtaken.borrow_mut().push_back(completion);
-        }
-        None
-    }
-
-    /// Notes a request that progress must finish from the queue.
-    #[inline]
-    pub(crate) fn await_queued(&self) {
-        self.queued.update(|count| count + 1);
-    }
-
-    pub(crate) fn has_queued(&self) -> bool {
-        !(self.queue.is_empty() && self.overtaken.borrow().is_empty())
-    }
-
-    /// Finishes the requests whose completions are in the queue, and counts them.
-    #[inline(always)]
-    pub(crate) fn finish_queued(&self) -> usize {
-        match self.queued.get() {
-            0 => 0,
-            _ => self.drain(),
-        }
-    }
-
-    #[inline(never)]
-    fn drain(&self) -> usize {
-        let next = || (self.overtaken.borrow_mut().pop_front()).or_else(|| self.queue.pop());
-        let finish = |completion| {
-            self.queued.update(|count| count - 1);
-            let request = Request::of(&completion);
-            let kind = request.header().kind;
-            let (status, info) = kind.outcome(completion);
-            request.finish(kind, status, info);
-        };
-        std::iter::from_fn(next).map(finish).count()
-    }
 }
 
+/// Without a `kind`, the request tells its own.
 #[inline(always)]
-fn finish_unless(is_disowned: &Cell<bool>, kind: Kind, completion: Completion) {
+fn finish_unless(is_disowned: &Cell<bool>, kind: Option<Kind>, completion: Completion) {
     if completion.result.is_ok() || !is_disowned.get() {
         let request = Request::of(&completion);
+        let kind = kind.unwrap_or_else(|| request.header().kind);
         let (status, info) = kind.outcome(completion);
-        request.finish(kind, status, info);
+        match kind {
+            Kind::Batched(_) => request.finish_batch(status),
+            _ => request.finish(kind, status, info),
+        }
     }
 }
 

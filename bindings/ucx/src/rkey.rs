@@ -4,7 +4,7 @@
 
 use std::{borrow::Cow, ffi::c_int, ptr};
 
-use ucrux::ucp::{Error, PeerId, Remote, RemoteKey};
+use ucrux::ucp::{Access, Error, PeerId, Remote, RemoteKey};
 
 use crate::{
     abi::*,
@@ -32,7 +32,7 @@ impl Rkey {
     /// The key for `endpoint`. UCX lets any endpoint to the region's owner use it.
     #[inline(always)]
     pub(crate) fn key_for(&self, endpoint: &Endpoint) -> Result<Cow<'_, RemoteKey>> {
-        match ptr::eq(self.worker, endpoint.worker) && self.peer == endpoint.peer() {
+        match self.is_for(endpoint) {
             true => Ok(Cow::Borrowed(&self.key)),
             false => self.unpack_again(endpoint).map(Cow::Owned),
         }
@@ -42,6 +42,28 @@ impl Rkey {
     #[inline(always)]
     pub(crate) fn at(&self, address: u64) -> Remote<'_> {
         self.key.at(self.offset_of(address))
+    }
+
+    pub(crate) fn start(&self) -> Remote<'_> {
+        self.key.at(0)
+    }
+
+    /// The offset of `len` bytes at `address`, if it was unpacked for `endpoint` and allows the access.
+    pub(crate) fn offset_for(
+        &self,
+        endpoint: &Endpoint,
+        right: Access,
+        address: u64,
+        len: usize,
+    ) -> Option<u64> {
+        let offset = self.offset_of(address);
+        let is_inside = offset.checked_add(len as u64)? <= self.key.len() as u64;
+        (self.is_for(endpoint) && self.key.access().contains(right) && is_inside).then_some(offset)
+    }
+
+    #[inline(always)]
+    fn is_for(&self, endpoint: &Endpoint) -> bool {
+        ptr::eq(self.worker, endpoint.worker) && self.peer == endpoint.peer()
     }
 
     #[cold]

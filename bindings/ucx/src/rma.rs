@@ -3,7 +3,7 @@
 
 use std::hint::cold_path;
 
-use ucrux::ucp::Remote;
+use ucrux::ucp::{self, Access, Notify, Remote};
 
 use crate::{
     call::{Call, Params},
@@ -33,26 +33,67 @@ pub(crate) fn access_at(
     })
 }
 
-/// The same for a put or a get. One of no bytes succeeds, whatever its address and key.
+/// Starts a put if `right` is `WRITE`, and otherwise a get. One of no bytes succeeds, whatever its
+/// address and key.
 #[inline(always)]
 fn transfer(
+    right: Access,
     endpoint: &Endpoint,
-    count: usize,
-    address: u64,
-    rkey: Option<&Rkey>,
-    call: &Call,
-    access: impl FnOnce(Remote<'_>) -> Result<StatusPtr>,
+    (start, count): (Start, usize),
+    (address, rkey): (u64, Option<&Rkey>),
+    params: Params,
 ) -> StatusPtr {
-    match (rkey, count) {
-        (_, 0) => call.over(Kind::Plain, OK, NO_INFO),
-        (None, _) => invalid("a put or a get needs a remote key").into(),
-        (Some(rkey), _) => access_at(endpoint, address, rkey, call, access),
+    let (call, is_put) = (Call::new(endpoint.worker, params), right == Access::WRITE);
+    let rkey = match (rkey, count) {
+        (_, 0) => return call.over(Kind::Plain, OK, NO_INFO),
+        (None, _) => return invalid("a put or a get needs a remote key").into(),
+        (Some(rkey), _) => rkey,
+    };
+    access_at(endpoint, address, rkey, &call, |at| {
+        if let Some(mut plain) = start.plain(count, &call) {
+            let is_over = match is_put {
+                true => endpoint.try_put(plain.bytes(), at),
+                false => endpoint.try_get(plain.bytes_mut(), at),
+            };
+            let batch = || (call.batcher).add((right, plain), endpoint, (address, rkey), &call);
+            if let Some(pending) = (!is_over).then(batch).flatten() {
+                return Ok(pending);
+            }
+            if is_over || (is_put && endpoint.put_inject(plain.bytes(), at).is_ok()) {
+                return Ok(call.over(Kind::Plain, OK, NO_INFO));
+            }
+        }
+        let direction = if is_put {
+            Direction::Pack
+        } else {
+            Direction::Unpack
+        };
+        let buffer = start.buffer(count, direction, &call)?;
+        call.run(Kind::Plain, |notify| match is_put {
+            true => endpoint.put(buffer, at, notify),
+            false => endpoint.get(buffer, at, notify),
+        })
+    })
+}
+
+#[inline(always)]
+fn flush(
+    call: &Call,
+    try_flush: impl FnOnce() -> bool,
+    start: impl FnOnce(Notify) -> ucp::Result<()>,
+) -> StatusPtr {
+    call.batcher.start(&call.requests);
+    if try_flush() {
+        return call.over(Kind::Plain, OK, NO_INFO);
     }
+    StatusPtr::of(|| call.run(Kind::Plain, start))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_fence(worker: &'static Worker) -> Status {
-    worker.enter().fences.update(|count| count + 1);
+    let entered = worker.enter();
+    entered.batcher.start(&entered.requests);
+    entered.fences.update(|count| count + 1);
     OK
 }
 
@@ -85,17 +126,13 @@ fn put_any(
     rkey: Option<&Rkey>,
     params: Params,
 ) -> StatusPtr {
-    let call = Call::new(endpoint.worker, params);
-    transfer(endpoint, count, address, rkey, &call, |to| {
-        if let Some(plain) = start.plain(count, &call)
-            && (endpoint.try_put(plain.bytes(), to)
-                || endpoint.put_inject(plain.bytes(), to).is_ok())
-        {
-            return Ok(call.over(Kind::Plain, OK, NO_INFO));
-        }
-        let buffer = start.buffer(count, Direction::Pack, &call)?;
-        call.run(Kind::Plain, |notify| endpoint.put(buffer, to, notify))
-    })
+    transfer(
+        Access::WRITE,
+        endpoint,
+        (start, count),
+        (address, rkey),
+        params,
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -107,25 +144,23 @@ pub(crate) extern "C" fn ucp_get_nbx(
     rkey: Option<&Rkey>,
     params: Params,
 ) -> StatusPtr {
-    let call = Call::new(endpoint.worker, params);
-    transfer(endpoint, count, address, rkey, &call, |from| {
-        if let Some(mut plain) = start.plain(count, &call)
-            && endpoint.try_get(plain.bytes_mut(), from)
-        {
-            return Ok(call.over(Kind::Plain, OK, NO_INFO));
-        }
-        let buffer = start.buffer(count, Direction::Unpack, &call)?;
-        call.run(Kind::Plain, |notify| endpoint.get(buffer, from, notify))
-    })
+    transfer(
+        Access::READ,
+        endpoint,
+        (start, count),
+        (address, rkey),
+        params,
+    )
 }
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_ep_flush_nbx(endpoint: &Endpoint, params: Params) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
-    if endpoint.try_flush_memory() {
-        return call.over(Kind::Plain, OK, NO_INFO);
-    }
-    StatusPtr::of(|| call.run(Kind::Plain, |notify| endpoint.flush_memory(notify)))
+    flush(
+        &call,
+        || endpoint.try_flush_memory(),
+        |it| endpoint.flush_memory(it),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -134,8 +169,9 @@ pub(crate) extern "C" fn ucp_worker_flush_nbx(
     params: Params,
 ) -> StatusPtr {
     let call = Call::new(worker, params);
-    if call.ucp.try_flush_memory() {
-        return call.over(Kind::Plain, OK, NO_INFO);
-    }
-    StatusPtr::of(|| call.run(Kind::Plain, |notify| call.ucp.flush_memory(notify)))
+    flush(
+        &call,
+        || call.ucp.try_flush_memory(),
+        |it| call.ucp.flush_memory(it),
+    )
 }

@@ -38,6 +38,9 @@ pub(crate) extern "C" fn ucp_stream_send_nbx(
 fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
+        if (start.plain(count, &call)).is_some_and(|it| endpoint.try_stream_send(it.bytes())) {
+            return Ok(call.over(Kind::Plain, OK, NO_INFO));
+        }
         let buffer = start.buffer(count, Direction::Pack, &call)?;
         call.run(Kind::Plain, |notify| endpoint.stream_send(buffer, notify))
     })
@@ -77,10 +80,9 @@ pub(crate) fn receive(
     }
     StatusPtr::of(|| {
         let buffer = start.buffer(count, Direction::Unpack, &call)?;
-        let request = call.request()?;
-        let notify = call.requests.streamed.notify(request.context());
-        endpoint.stream_recv_units(buffer, unit, notify)?;
-        Ok(call.pending(request, Kind::Length))
+        call.run(Kind::Length, |it| {
+            endpoint.stream_recv_units(buffer, unit, it)
+        })
     })
 }
 

@@ -71,7 +71,7 @@ fn send_any(
         }
         let buffer = start.buffer(count, Direction::Pack, &call)?;
         let request = call.request()?;
-        let notify = call.requests.sent.notify(request.context());
+        let notify = call.requests.notify(Kind::Plain, request);
         Ok(
             match endpoint.send_immediate(tag, buffer, notify)?.is_ready() {
                 true => call.over(Kind::Plain, OK, NO_INFO),
@@ -92,10 +92,9 @@ pub(crate) extern "C" fn ucp_tag_send_sync_nbx(
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
         let buffer = start.buffer(count, Direction::Pack, &call)?;
-        let request = call.request()?;
-        let notify = call.requests.sent.notify(request.context());
-        endpoint.send(tag, buffer, notify.at(Level::Matched))?;
-        Ok(call.pending(request, Kind::Plain))
+        call.run(Kind::Plain, |it| {
+            endpoint.send(tag, buffer, it.at(Level::Matched))
+        })
     })
 }
 
@@ -171,10 +170,11 @@ fn receive_any(
 
 #[inline(always)]
 fn post(buffer: Buffer, selector: Selector, call: &Call) -> Result<StatusPtr> {
-    let request = call.request()?;
-    let notify = call.requests.received.notify(request.context());
-    call.ucp.recv(selector, buffer, notify)?;
-    Ok(call.pending(request, Kind::TagReceive))
+    call.run(
+        Kind::TagReceive,
+        #[inline(always)]
+        |notify| call.ucp.recv(selector, buffer, notify).map(drop),
+    )
 }
 
 /// A message that is only looked at has a handle that nothing may use.

@@ -4,7 +4,7 @@
 use std::{
     ffi::c_int,
     os::fd::{AsRawFd, BorrowedFd, RawFd},
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use rustix::{
@@ -31,13 +31,16 @@ fn this_thread() -> usize {
 pub(crate) struct Wakeup {
     handle: WakeHandle,
     descriptor: RawFd,
-    /// The thread that has armed a shared worker.
+    /// The thread that has armed the worker, until the next progress call.
     sleeper: AtomicUsize,
+    /// Whether the program may poll the descriptor itself.
+    is_exposed: AtomicBool,
 }
 
 impl Wakeup {
     pub(crate) fn new(worker: &ucp::Worker, params: Masked<ucp_worker_params_t>) -> Result<Self> {
-        if let Some(set @ 0..) = params.event_fd().get() {
+        let set = params.event_fd().get().filter(|&set| set >= 0);
+        if let Some(set) = set {
             // SAFETY: the program keeps its descriptor open during the call.
             let set = unsafe { BorrowedFd::borrow_raw(set) };
             let data = epoll::EventData::new_u64(params.user_data().get().unwrap_or(0));
@@ -48,6 +51,7 @@ impl Wakeup {
             handle: worker.wake_handle(),
             descriptor: worker.as_raw_fd(),
             sleeper: AtomicUsize::new(NOBODY),
+            is_exposed: set.is_some().into(),
         })
     }
 
@@ -61,7 +65,18 @@ impl Wakeup {
 
     #[cold]
     fn rouse(&self) {
-        if self.sleeper.swap(NOBODY, Relaxed) != this_thread() {
+        if self.sleeper.load(Relaxed) != this_thread() {
+            self.sleeper.store(NOBODY, Relaxed);
+            self.handle.wake();
+        }
+    }
+
+    /// Progress undoes the arming. UCX's descriptor then stays readable until the next, and ucxx counts on
+    /// that: it arms only once.
+    pub(crate) fn after_progress(&self) {
+        let sleeper = self.sleeper.load(Relaxed);
+        self.sleeper.store(NOBODY, Relaxed);
+        if sleeper != NOBODY && (sleeper != this_thread() || self.is_exposed.load(Relaxed)) {
             self.handle.wake();
         }
     }
@@ -69,6 +84,7 @@ impl Wakeup {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_get_efd(worker: &Worker, out: Out<c_int>) -> Status {
+    worker.wakeup.is_exposed.store(true, Relaxed);
     out.write(worker.wakeup.descriptor);
     OK
 }
@@ -76,12 +92,14 @@ extern "C" fn ucp_worker_get_efd(worker: &Worker, out: Out<c_int>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_arm(worker: &'static Worker) -> Status {
     let entered = worker.enter();
-    let armed = match entered.requests.has_queued() {
+    entered.batcher.start(&entered.requests);
+    let armed = match entered.batcher.has_refused() || !entered.inbox.is_empty() {
         true => Err(Error::Busy),
         false => entered.ucp.arm(),
     };
-    if armed.is_ok() && worker.is_shared() {
+    if armed.is_ok() {
         worker.wakeup.sleeper.store(this_thread(), Relaxed);
+        entered.defer();
     }
     armed.into()
 }

@@ -7,10 +7,12 @@ use ucrux::ucp::{self, Error, MAX_AM_HEADER, SetupError, WorkerAddress};
 
 use crate::{
     abi::*,
+    batch::Batcher,
     c::{self, Closing, Copied, File, Out, Packed},
     context::Context,
     endpoint::Endpoints,
     held::Held,
+    inbox::Inbox,
     lock::Lock,
     request::{self, Requests},
     status::{OK, Result, Status, status_of},
@@ -37,6 +39,23 @@ pub(crate) struct State {
     pub(crate) requests: Requests,
     /// How often `ucp_worker_fence` was called.
     pub(crate) fences: Cell<u64>,
+    pub(crate) batcher: Batcher,
+    pub(crate) inbox: Inbox,
+    progress_calls: Cell<u64>,
+    /// Whether progress has work of this library's, beside ucp's.
+    has_deferred: Cell<bool>,
+}
+
+impl State {
+    #[inline(always)]
+    pub(crate) fn progress_calls(&self) -> u64 {
+        self.progress_calls.get()
+    }
+
+    #[inline(always)]
+    pub(crate) fn defer(&self) {
+        self.has_deferred.set(true);
+    }
 }
 
 pub(crate) struct Entered {
@@ -58,7 +77,14 @@ impl Worker {
         (!self.is_shared()).then_some(Entered { worker, lock })
     }
 
-    /// The same, if every pointer is the host's too.
+    /// For a callback of ucp's, which runs in a call that has entered it already.
+    #[inline(always)]
+    pub(crate) fn enter_from_progress(&'static self) -> Entered {
+        let (worker, lock) = (self, None);
+        Entered { worker, lock }
+    }
+
+    /// Like [`enter_unshared`](Self::enter_unshared), if every pointer is the host's too.
     #[inline(always)]
     pub(crate) fn enter_simple(&'static self) -> Option<Entered> {
         let (worker, lock) = (self, None);
@@ -116,6 +142,10 @@ extern "C" fn ucp_worker_create(
                 held: Held::new(params.am_alignment().get())?,
                 requests: Requests::new(context.private_area),
                 fences: Cell::new(0),
+                batcher: Batcher::default(),
+                inbox: Inbox::default(),
+                progress_calls: Cell::new(1),
+                has_deferred: Cell::new(false),
             },
             context,
             thread_mode,
@@ -129,6 +159,7 @@ extern "C" fn ucp_worker_create(
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_destroy(worker: Closing<Worker>) {
+    worker.state.batcher.start(&worker.state.requests);
     worker.state.requests.disown();
     // Its last callbacks still use the worker.
     worker.state.ucp.close();
@@ -149,9 +180,28 @@ pub(crate) extern "C" fn ucp_worker_progress(worker: &'static Worker) -> c_uint 
 
 #[inline(always)]
 fn progress(entered: &Entered) -> c_uint {
-    let work = entered.ucp.progress() + entered.requests.finish_queued();
-    entered.rouse_other_thread();
+    let mut work = entered.ucp.progress();
+    if entered.has_deferred.get() {
+        work += do_deferred(entered.worker);
+    }
+    entered.progress_calls.update(|calls| calls + 1);
     work as c_uint
+}
+
+#[cold]
+fn do_deferred(worker: &'static Worker) -> usize {
+    let entered = worker.enter();
+    let State {
+        requests, inbox, ..
+    } = &*entered;
+    worker.wakeup.after_progress();
+    let started = usize::from(entered.batcher.start(requests));
+    entered.has_deferred.set(false);
+    let work = started + entered.batcher.fail_refused() + inbox.deliver_next(&entered);
+    if !inbox.is_empty() {
+        entered.defer();
+    }
+    work
 }
 
 #[unsafe(no_mangle)]

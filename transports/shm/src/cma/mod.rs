@@ -174,25 +174,24 @@ impl Cma {
     /// The record that `key` names, if it is for `borrower`.
     fn look_up(&mut self, key @ [_, serial]: LoanKey, borrower: u64) -> Result<Record, SetupError> {
         let (at, mut record) = (self.record_at(key)?, Record::default());
-        let (mut gate, mut before, mut after) = (0u64, 0u64, 0u64);
-        // The gate comes first, so that any later revocation shuts it. The serial is read on both
-        // sides of the record, in case the slot changes meanwhile.
+        let (mut gate, mut after) = (0u64, 0u64);
+        // The gate comes first, so that any later revocation shuts it. The serial is read again
+        // last, in case the slot changes meanwhile.
         let pieces = [
             (
                 bytes_of(&raw mut gate),
                 self.table.wrapping_add(GATE as u64),
             ),
-            (bytes_of(&raw mut before), at),
             (bytes_of(&raw mut record), at),
             (bytes_of(&raw mut after), at),
         ];
-        // SAFETY: the four are ours, and any bytes are valid for them.
+        // SAFETY: the three are ours, and any bytes are valid for them.
         unsafe { self.process.read(pieces) }.map_err(failed)?;
         if std::mem::replace(&mut self.gate, gate) != gate {
             self.regions.clear();
         }
         let is_granted = serial != 0
-            && [before, after] == [serial; 2]
+            && [record.serial, after] == [serial; 2]
             && record.borrower == borrower
             && record.address.checked_add(record.len).is_some();
         (is_granted.then_some(record)).ok_or_else(|| Error::InvalidKey.into())

@@ -17,6 +17,9 @@ use crate::{
 
 /// From this length on, the sender's help with a single copy is worth its system calls and packets.
 const SHARED_COPY_FROM: usize = 32 << 10;
+/// The sender starts later, and a write costs it more than a read would. So the receiver takes this
+/// part of the message on top of its half.
+const RECEIVERS_LEAD: usize = 32;
 /// The halves meet at a multiple of this in the receiver's memory, so they share no cache line.
 const HALVES_ALIGNMENT: usize = 4096;
 
@@ -168,8 +171,8 @@ impl Fetch {
     fn start_single_copy(&mut self, source: LoanKey, turn: &mut Turn<'_>) -> Result<()> {
         let (buffer, mut ours) = (turn.request.buffer(), self.page);
         if ours.len >= SHARED_COPY_FROM {
-            let middle = buffer.as_ptr().addr() + ours.local + ours.len / 2;
-            let half = ours.len / 2 - middle % HALVES_ALIGNMENT;
+            let share = ours.len / 2 + ours.len / RECEIVERS_LEAD;
+            let half = share - (buffer.as_ptr().addr() + ours.local + share) % HALVES_ALIGNMENT;
             let theirs = buffer.share(ours.local + half..ours.local + ours.len);
             let lane = &turn.connection.link.lane(LaneId::MAIN).endpoint;
             // Without a loan, this side copies everything.

@@ -17,6 +17,11 @@ use crate::{
 /// already; and beats staging it, if it is a device's.
 const READ_IN_PLACE_FROM: usize = 16 << 10;
 
+/// Below this length, two copies through a ring are as fast as the kernel's one, and twice as fast between
+/// distant cores. That holds only for a few peers, which each have a ring and a core to spare.
+const SINGLE_COPY_FROM: usize = 1 << 20;
+const FEW_PEERS: usize = 16;
+
 pub(crate) struct Sender {
     len: usize,
     exposure: Option<Exposure>,
@@ -247,11 +252,17 @@ fn lend(
     connection: &Connection,
     shared: &Shared,
 ) -> Result<Option<Loan>, SetupError> {
-    if buffer.is_on_device() || !connection.has_loans(shared)? {
+    let lane = connection.link.lane(LaneId::MAIN);
+    let stated = (shared.settings().rndv_thresh).on(shared.resource(lane.ends.local));
+    let prefers_packets =
+        buffer.len() < SINGLE_COPY_FROM && stated.is_none() && shared.expected_peers() <= FEW_PEERS;
+    if buffer.is_on_device() || prefers_packets || !connection.has_loans(shared)? {
         return Ok(None);
     }
-    let lane = &connection.link.lane(LaneId::MAIN).endpoint;
-    (lane.lend(buffer.share(0..buffer.len()), Access::READ)).map(Some)
+    (lane
+        .endpoint
+        .lend(buffer.share(0..buffer.len()), Access::READ))
+    .map(Some)
 }
 
 fn refused_by_peer() -> SetupError {

@@ -269,6 +269,49 @@ static void active_messages_can_be_kept(void) {
     UNTIL(calls == 1);
 }
 
+static int is_sent;
+
+static void note_send(void *, ucs_status_t, void *) {
+    is_sent = 1;
+}
+
+static ucs_status_t count_after_send(void *, const void *, size_t, void *, size_t, const ucp_am_recv_param_t *) {
+    CHECK(is_sent);
+    calls++;
+    return UCS_OK;
+}
+
+/* MPICH uses one request for a query and its reply, and waits for counts of messages to equal a number. */
+static void replies_come_after_the_sends_callback_and_one_at_a_time(void) {
+    ucp_am_handler_param_t handler = {.field_mask = 5, .id = 5, .cb = count_after_send};
+    OK(ucp_worker_set_am_recv_handler(near, &handler));
+    kept.data = NULL;
+    void *send = ucp_am_send_nbx(out, 3, "head", 5, sent, 20000,
+                                 PARAMS(FIELD(FLAGS) | FIELD(CALLBACK), .flags = UCP_AM_SEND_FLAG_RNDV, .cb.send = note_send));
+    UNTIL(kept.data);
+    ucp_am_data_release(far, kept.data);
+    for (int i = 0; i < 3; i++)
+        CHECK(!UCS_PTR_IS_ERR(ucp_am_send_nbx(back, 5, NULL, 0, sent, 8, PLAIN)));
+    for (int i = 0; i < 1000; i++)
+        ucp_worker_progress(far);
+    UNTIL(calls > 0);
+    CHECK(calls == 1);
+    UNTIL(calls == 3);
+    OK(await(send));
+}
+
+static void a_stream_receive_ends_between_elements(void) {
+    size_t len = 0;
+    OK(await(ucp_stream_send_nbx(out, sent, 6, PLAIN)));
+    void *request = ucp_stream_recv_nbx(back, landed, 5, &len, PARAMS(FIELD(DATATYPE), .datatype = ucp_dt_make_contig(4)));
+    for (int i = 0; i < 1000; i++)
+        ucp_worker_progress(near), ucp_worker_progress(far);
+    OK(await(ucp_stream_send_nbx(out, sent + 6, 2, PLAIN)));
+    UNTIL(ucp_stream_recv_request_test(request, &len) == UCS_OK);
+    CHECK(len == 8 && memcmp(sent, landed, 8) == 0);
+    ucp_request_free(request);
+}
+
 static void a_stream_keeps_no_bounds(void) {
     size_t len;
     ucp_stream_poll_ep_t readable;
@@ -322,6 +365,46 @@ static void remote_memory_is_named_by_address(void) {
     }
 }
 
+static void count_access(void *request, ucs_status_t status, void *) {
+    OK(status);
+    calls++;
+    ucp_request_free(request);
+}
+
+/* As NIXL moves pages: many accesses that name their registration, and then a flush. */
+static void a_flush_ends_a_burst_of_accesses(void) {
+    enum { PAGE = 1024, PAGES = LONG / PAGE };
+    static char pool[LONG];
+    char *areas[] = {pool, sent, landed};
+    ucp_mem_h memhs[3];
+    ucp_rkey_h rkey;
+    void *packed;
+    size_t len;
+    for (int i = 0; i < 3; i++)
+        OK(ucp_mem_map(context, &(ucp_mem_map_params_t){.field_mask = 3, .address = areas[i], .length = LONG}, &memhs[i]));
+    OK(ucp_rkey_pack(context, memhs[0], &packed, &len));
+    OK(ucp_ep_rkey_unpack(out, packed, &rkey));
+    ucp_rkey_buffer_release(packed);
+    memset(landed, 0, LONG);
+    for (int is_get = 0; is_get < 2; is_get++) {
+        ucp_request_param_t *params = PARAMS(FIELD(MEMH) | FIELD(CALLBACK), .memh = memhs[1 + is_get], .cb.send = count_access);
+        calls = 0;
+        for (int page = 0; page < PAGES; page++) {
+            uint64_t at = (uintptr_t)pool + (PAGES - 1 - page) * PAGE;
+            void *request = is_get ? ucp_get_nbx(out, landed + page * PAGE, PAGE, at, rkey, params)
+                                   : ucp_put_nbx(out, sent + page * PAGE, PAGE, at, rkey, params);
+            CHECK(!UCS_PTR_IS_ERR(request));
+            calls += request == NULL;
+        }
+        OK(await(ucp_ep_flush_nbx(out, PLAIN)));
+        CHECK(memcmp(pool, sent + LONG - PAGE, PAGE) == 0 && (!is_get || memcmp(sent, landed, LONG) == 0));
+        UNTIL(calls == PAGES);
+    }
+    ucp_rkey_destroy(rkey);
+    for (int i = 0; i < 3; i++)
+        OK(ucp_mem_unmap(context, memhs[i]));
+}
+
 static void the_descriptor_wakes_for_a_message_or_a_signal(void) {
     struct pollfd watched = {.events = POLLIN};
     OK(ucp_worker_get_efd(far, &watched.fd));
@@ -329,11 +412,14 @@ static void the_descriptor_wakes_for_a_message_or_a_signal(void) {
     OK(ucp_worker_signal(far));
     CHECK(poll(&watched, 1, 20000) == 1);
     UNTIL(ucp_worker_arm(far) == UCS_OK);
-    void *send = ucp_tag_send_nbx(out, sent, 8, 10, PLAIN);
-    ucp_worker_progress(near);
-    CHECK(poll(&watched, 1, 20000) == 1);
-    OK(await(ucp_tag_recv_nbx(far, landed, 8, 10, ALL, PLAIN)));
-    OK(await(send));
+    /* ucxx arms only once. */
+    for (int round = 0; round < 3; round++) {
+        void *send = ucp_tag_send_nbx(out, sent, 8, 10, PLAIN);
+        ucp_worker_progress(near);
+        CHECK(poll(&watched, 1, 20000) == 1);
+        OK(await(ucp_tag_recv_nbx(far, landed, 8, 10, ALL, PLAIN)));
+        OK(await(send));
+    }
 }
 
 static void on_request(ucp_conn_request_h request, void *arg) {
@@ -429,7 +515,10 @@ int main(void) {
     RUN(a_removed_message_matches_nothing_else);
     RUN(datatypes_meet_and_are_finished_once);
     RUN(active_messages_can_be_kept);
+    RUN(replies_come_after_the_sends_callback_and_one_at_a_time);
+    RUN(a_stream_receive_ends_between_elements);
     RUN(a_stream_keeps_no_bounds);
+    RUN(a_flush_ends_a_burst_of_accesses);
     RUN(remote_memory_is_named_by_address);
     RUN(the_descriptor_wakes_for_a_message_or_a_signal);
     RUN(a_listener_rejects_or_accepts_and_hears_of_a_close);
