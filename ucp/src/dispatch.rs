@@ -228,13 +228,15 @@ impl Core {
     /// Runs callbacks after each packet, so that one which posts a receive is in time for the next.
     #[inline(always)]
     fn on_packet(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
-        let delivery = self.engine.borrow_mut().on_packet(kind, resource, packet);
         // The callback of a send comes before the handler of its reply.
         if self.has_due() {
             self.call_back_due();
         }
-        if let Some(delivery) = delivery {
-            self.deliver(delivery);
+        let delivery = self.engine.borrow_mut().on_packet(kind, resource, packet);
+        match delivery {
+            Some(delivery) => self.deliver(delivery),
+            None if self.has_due() => _ = self.call_back_due(),
+            None => {}
         }
     }
 

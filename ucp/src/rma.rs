@@ -87,12 +87,14 @@ impl EndpointRef {
     /// The `len` bytes at `at`, if they are mapped here, and no operation waits that an access to them
     /// would overtake.
     #[inline(always)]
+    #[allow(unsafe_code)]
     fn attached<'k>(&self, at: Remote<'k>, right: Access, len: usize) -> Option<Span<'k>> {
         let (key, engine) = (at.key?, self.core.engine.borrow_mut());
         (key.check_holder(engine.shared.address.worker, self.peer)).ok()?;
         engine.peers.get(self.peer).filter(|it| it.is_clear())?;
         let offset = at.offset.wrapping_sub(key.origin()) as usize;
-        key.known_route()?.key.at(offset).attached(right, len)
+        // SAFETY: each caller makes one access with that right, at once.
+        unsafe { key.known_route()?.key.at(offset).attached(right, len) }
     }
 
     /// Does a [`put`](Self::put) at the level `Local` within this call, or returns false. That takes a

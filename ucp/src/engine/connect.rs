@@ -82,11 +82,12 @@ impl Engine {
                 return (self.peers[id].connection).send_withdrawal(hello.from, &mut self.shared);
             }
             if let Err(error) = self.peers.replace(id, &self.shared) {
-                tracing::warn!("cannot connect to a peer: {error}");
+                return tracing::warn!("cannot connect to a peer: {error}");
             }
         }
         let early = (hello.alias).filter(|&it| hello.is_held() && self.peers.is_first_hold(it));
-        if let (false, Some(alias)) = (self.route_hello(hello, resource), early) {
+        let is_live = self.route_hello(hello, resource);
+        if let (false, Some(alias)) = (is_live, early) {
             self.take_early_packets(alias, resource);
         }
     }

@@ -216,7 +216,7 @@ impl Engine {
         let (shared, mut counters) = (&self.shared, Counters::default());
         let operations = self.peers.iter().map(|peer| peer.operations.len());
         for (name, value) in [
-            ("peers", (shared.peer_count - self.peers.lingering()) as u64),
+            ("peers", shared.peer_count as u64),
             ("sends", shared.requests.sends.used() as u64),
             ("receives", shared.requests.receives.used() as u64),
             ("requests", operations.sum::<usize>() as u64),

@@ -86,18 +86,17 @@ impl Peers {
     }
 
     /// Keeps an ended connection for the early packets that its peer sends until it hears of the end.
+    /// It does not count as a peer meanwhile.
     pub(super) fn linger(&mut self, id: PeerId, shared: &mut Shared) {
         self[id].lingers = true;
         self.lingering.push_back(id);
+        shared.peer_count -= 1;
         if self.lingering.len() > MAX_LINGERING {
             let oldest = self.lingering.pop_front().expect("it is not empty");
             self[oldest].lingers = false;
+            shared.peer_count += 1;
             self[oldest].connection.wake(shared);
         }
-    }
-
-    pub(super) fn lingering(&self) -> usize {
-        self.lingering.len()
     }
 
     /// Gives up an endpoint. `request` comes back if its connection is forgotten.

@@ -206,7 +206,7 @@ impl Stream {
         from: &mut Connection,
         shared: &mut Shared,
     ) -> Result<()> {
-        // Over the budget, the peer must be charged for each message that it has paid credit for.
+        // Over the budget, a segment costs the peer no more than the credit that it has spent.
         let is_shared =
             self.has_bytes() && bytes.len() <= SHARED_SEGMENT / 8 && !shared.budget.is_exceeded();
         let room = if is_shared {

@@ -382,6 +382,7 @@ impl Requests {
             let (buffer, notify) = (whole.buffer().split_front(len), whole.notify());
             let mut part = self.acquire(Operation::Receive, buffer, notify);
             (part.receive.multi, part.receive.serial) = (whole.receive.multi.clone(), 0);
+            part.reporting = Reporting::FromSlot;
             part
         })
     }

@@ -190,10 +190,15 @@ impl<'a> Remote<'a> {
     }
 
     /// The next `len` bytes, if [extending](crate::EndpointRef::extend_key) the key has mapped them
-    /// and their owner still grants `right`. Use them at once. No endpoint orders or counts that.
+    /// and their owner still grants `right`. No endpoint orders or counts an access to them.
+    ///
+    /// # Safety
+    ///
+    /// Use them at once, and only as `right` allows: nothing checks again.
     #[inline(always)]
     #[doc(hidden)]
-    pub fn attached(self, right: Access, len: usize) -> Option<Span<'a>> {
+    #[allow(unsafe_code)]
+    pub unsafe fn attached(self, right: Access, len: usize) -> Option<Span<'a>> {
         self.key.attached.bytes(right, self.offset, len)
     }
 

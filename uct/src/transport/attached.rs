@@ -55,7 +55,7 @@ impl AttachedRegion {
 
     #[inline(always)]
     pub(crate) fn bytes(&self, right: Access, offset: usize, len: usize) -> Option<Span<'_>> {
-        if !self.access.intersects(right) || offset.checked_add(len)? > self.len {
+        if right.is_empty() || !self.access.contains(right) || offset.checked_add(len)? > self.len {
             return None;
         }
         // SAFETY: only `new` grants a right, and its caller has vouched for the guard and the bytes.

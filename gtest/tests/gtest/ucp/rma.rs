@@ -492,3 +492,27 @@ pub(crate) fn guarded_memory_is_only_for_trusted_peers(target: &Target) {
         back.set_trusted(true);
     }
 }
+
+#[test]
+fn accesses_within_their_calls_keep_to_bounds_rights_and_revocation() {
+    let duo = Duo::new(&super::fixture::only("shm", "memory"));
+    let (region, key) = duo.window(16, true);
+    let read_only = duo.receiver.context.allocate(16, Access::READ).unwrap();
+    let weak_key = duo.endpoint.unpack_key(&read_only.pack_key()).unwrap();
+    for key in [&key, &weak_key] {
+        (duo.endpoint.get(vec![0], key.at(0), duo.sent.notify(0))).unwrap();
+        duo.next_sent().result.unwrap();
+    }
+    let (endpoint, mut word) = (&duo.endpoint, [0; 8]);
+    assert!(endpoint.try_put(&5u64.to_ne_bytes(), key.at(8)));
+    assert_eq!(endpoint.try_atomic(AtomicOp::Add(2u64), key.at(8)), Some(5));
+    assert!(endpoint.try_get(&mut word, key.at(8)) && word == 7u64.to_ne_bytes());
+
+    assert!(!endpoint.try_put(&word, key.at(9)) && !endpoint.try_put(&word, key.at(u64::MAX)));
+    assert_eq!(endpoint.try_atomic(AtomicOp::Add(2u64), key.at(4)), None);
+    assert!(
+        endpoint.try_get(&mut word, weak_key.at(0)) && !endpoint.try_put(&word, weak_key.at(0))
+    );
+    region.revoke().unwrap();
+    assert!(!endpoint.try_put(&word, key.at(0)) && !endpoint.try_get(&mut word, key.at(0)));
+}

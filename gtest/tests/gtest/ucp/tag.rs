@@ -441,3 +441,20 @@ pub(crate) fn redirected_receives_keep_their_order(target: &Target) {
         assert_eq!(duo.next_received().context, context);
     }
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_multi_receive_into_the_callers_memory_says_that_more_come() {
+    let mut bytes = [0u8; 16];
+    let duo = Duo::new(&super::fixture::only("shm", "memory"));
+    // SAFETY: the bytes outlast the workers, and nothing else touches them meanwhile.
+    let buffer = unsafe { ucrux::ucp::Buffer::from_raw(bytes.as_mut_ptr(), bytes.len()) };
+    (duo.receiver
+        .recv_multi(1, buffer, 8, duo.receiver.notify(0)))
+    .unwrap();
+    for more in [true, false] {
+        duo.retry(|| duo.endpoint.inject(1, &[7; 8])).unwrap();
+        assert_eq!(duo.next_received().more, more);
+    }
+    duo.assert_at_rest();
+}

@@ -1,6 +1,8 @@
 //! The sending side of a rendezvous.
 
-use ucrux_uct::{self as uct, Access, Error, Loan, LoanKey, MemoryType, Result, SetupError};
+use ucrux_uct::{
+    self as uct, Access, Capabilities, Error, Loan, LoanKey, MemoryType, Result, SetupError,
+};
 use zerocopy::little_endian::U64;
 
 use super::{Source, fall_back, note_refusal};
@@ -100,6 +102,9 @@ impl Sender {
 
     fn expose(&mut self, turn: &mut Turn<'_>) -> Result<Vec<u8>> {
         let (buffer, shared) = (turn.request.buffer(), &mut *turn.shared);
+        if prefers_packets(buffer, turn.connection, shared) {
+            return Ok(Vec::new());
+        }
         match lend(buffer, turn.connection, shared) {
             Ok(Some(loan)) => {
                 let source = Source::Loan(loan.key()).to_bytes();
@@ -252,17 +257,20 @@ fn lend(
     connection: &Connection,
     shared: &Shared,
 ) -> Result<Option<Loan>, SetupError> {
-    let lane = connection.link.lane(LaneId::MAIN);
-    let stated = (shared.settings().rndv_thresh).on(shared.resource(lane.ends.local));
-    let prefers_packets =
-        buffer.len() < SINGLE_COPY_FROM && stated.is_none() && shared.expected_peers() <= FEW_PEERS;
-    if buffer.is_on_device() || prefers_packets || !connection.has_loans(shared)? {
+    if buffer.is_on_device() || !connection.has_loans(shared)? {
         return Ok(None);
     }
-    (lane
-        .endpoint
-        .lend(buffer.share(0..buffer.len()), Access::READ))
-    .map(Some)
+    let lane = &connection.link.lane(LaneId::MAIN).endpoint;
+    (lane.lend(buffer.share(0..buffer.len()), Access::READ)).map(Some)
+}
+
+/// Whether packets are faster for `buffer` than the single copy that the path offers.
+fn prefers_packets(buffer: &Buffer, connection: &Connection, shared: &Shared) -> bool {
+    let resource = shared.resource(connection.link.lane(LaneId::MAIN).ends.local);
+    (buffer.len() < SINGLE_COPY_FROM && !buffer.is_on_device())
+        && resource.has(Capabilities::LOANS)
+        && shared.settings().rndv_thresh.on(resource).is_none()
+        && shared.expected_peers() <= FEW_PEERS
 }
 
 fn refused_by_peer() -> SetupError {
