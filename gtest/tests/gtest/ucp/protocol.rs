@@ -133,7 +133,7 @@ fn forged_loans(canary: &[u8]) -> [[u64; 2]; 4] {
 
 #[test]
 fn no_packet_makes_a_sender_write_what_was_not_lent() {
-    const LEN: usize = 600_000;
+    const LEN: usize = 2_000_000;
     let (node, canary) = (node(), vec![0; LEN]);
     let (mock, endpoint) = Mock::connected(&node);
     for loan in forged_loans(&canary) {
