@@ -39,7 +39,7 @@
 //! | `rdma` | yes | The transports `dc_mlx5`, `rc_mlx5` and `rc_verbs` |
 //! | `softnic` | yes | The software adapter `softnic0:1`, as a device of those three |
 //! | `cuda` | yes | GPU memory, and the transports `cuda_copy` and `cuda_ipc` |
-//! | `tokio` | no | Lets an `AsyncWorker` sleep in tokio's reactor |
+//! | `tokio` | no | Workers that tokio drives, and byte streams with its traits |
 //!
 //! What this crate's documentation shows is the stable API. Hidden items, `testing` features, and
 //! whatever else the `ucrux-*` packages export may change in any release.

@@ -37,12 +37,14 @@
 //!
 //! # Async and threads
 //!
-//! An [`AsyncWorker`] offers the operations as futures. A [`WorkerHandle`] offers them to any
-//! thread, as [events](event), with the worker on a progress thread of its own.
+//! A [`WorkerHandle`] offers the operations to any task or thread, as [events](event) that can be
+//! awaited. An [`AsyncWorker`] offers them to the tasks of one thread, and takes no lock.
 
+#[cfg(feature = "tokio")]
+pub use ucrux_async::Stream;
 pub use ucrux_async::{
-    AsyncEndpoint, AsyncListener, AsyncWorker, EndpointHandle, Idle, ListenerHandle, Request,
-    WorkerHandle,
+    AsyncEndpoint, AsyncListener, AsyncWorker, EndpointHandle, Idle, ListenerHandle, Message,
+    Request, WorkerHandle,
 };
 pub use ucrux_ucp::*;
 

@@ -1,27 +1,32 @@
 //! Futures, shared workers and events, over the protocol layer of ucrux.
 //!
-//! An [`AsyncWorker`] offers a worker's operations as futures. A [`WorkerHandle`] offers them to any
-//! thread, as [events](event), with the worker on a progress thread of its own.
+//! An [`AsyncWorker`] offers a worker's operations to the tasks of one thread, and takes no lock. A
+//! [`WorkerHandle`] offers them to any task or thread, as [events](event).
 //!
 //! Programs reach these items through `ucrux::ucp`.
 
 mod backlog;
 pub mod event;
-mod future;
-mod threaded;
+mod idle;
+mod local;
+mod operations;
+mod shared;
 
-pub use future::{AsyncEndpoint, AsyncListener, AsyncWorker, Idle, Request};
-pub use threaded::{EndpointHandle, ListenerHandle, WorkerHandle};
+pub use idle::Idle;
+pub use local::{AsyncEndpoint, AsyncListener, AsyncWorker, Request};
+#[cfg(feature = "tokio")]
+pub use shared::Stream;
+pub use shared::{EndpointHandle, ListenerHandle, Message, WorkerHandle};
 
 use ucrux_ucp::{Context, Error, SetupError, Threading};
 
-/// Checks that the context's hints allow `what`, which starts a thread.
-fn allow_thread(context: &Context, what: &str) -> Result<(), SetupError> {
+/// Checks that the context's hints allow `what`, which involves other threads.
+fn allow_threads(context: &Context, what: &str) -> Result<(), SetupError> {
     if context.offer().provides.threading == Threading::Multiple {
         return Ok(());
     }
     let message = format!(
-        "{what} needs a thread, which the hint threading = Single rules out; ask for Multiple"
+        "{what} needs threads, which the hint threading = Single rules out; ask for Multiple"
     );
     Err(SetupError::new(Error::Unsupported, message))
 }

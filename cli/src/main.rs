@@ -69,12 +69,16 @@ fn main() -> ExitCode {
     let Err(failure) = outcome else {
         return ExitCode::SUCCESS;
     };
-    let _ = io::stderr().write_all(format!("error: {failure}\n").as_bytes());
+    report(&failure);
     ExitCode::from(if failure.is_usage() {
         BAD_USAGE
     } else {
         FAILED
     })
+}
+
+fn report(failure: &ucrux_bench::Failure) {
+    let _ = io::stderr().write_all(format!("error: {failure}\n").as_bytes());
 }
 
 /// Starts the log, and gives every transport with the environment's settings.

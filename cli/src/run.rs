@@ -1,6 +1,14 @@
 //! `ucrux run`: becomes another program, with ucrux preloaded in place of UCX.
 
-use std::{env, ffi::OsString, fs, os::unix::process::CommandExt, path::PathBuf, process::Command};
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    fs,
+    io::ErrorKind,
+    os::unix::{ffi::OsStrExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{self, Command},
+};
 
 use ucrux_bench::{Failure, Result};
 use ucrux_softnic_launcher::{append_for_loader, suits_loader};
@@ -35,7 +43,7 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    /// Returns only if the program does not start, so that signals and the exit status are its own.
+    /// Returns only if the library is missing, so that signals and the exit status are its own.
     pub(crate) fn run(self) -> Result<()> {
         let (program, arguments) = (&self.command[0], &self.command[1..]);
         let mut command = Command::new(program);
@@ -45,15 +53,33 @@ impl Args {
             append_for_loader(&mut command, "LD_LIBRARY_PATH", [stand_ins]);
         }
         // Unlike a search path, a preload beats an RPATH and a wheel's hashed name.
-        append_for_loader(&mut command, "LD_PRELOAD", [library]);
+        command.env("LD_PRELOAD", preloads(&library));
         for (synonyms, value) in OPEN_MPI {
             if synonyms.iter().all(|it| env::var_os(it).is_none()) {
                 command.env(synonyms[0], value);
             }
         }
         let error = command.args(arguments).exec();
-        Err(Failure::os(format_args!("run {program:?}"), error))
+        // The statuses are those of a shell, and of `env`.
+        let status = if error.kind() == ErrorKind::NotFound {
+            127
+        } else {
+            126
+        };
+        crate::report(&Failure::os(format_args!("run {program:?}"), error));
+        process::exit(status)
     }
+}
+
+/// The user's preloads stay first, as a sanitizer must. A libucp among them would beat `library`, and goes.
+fn preloads(library: &Path) -> OsString {
+    let inherited = env::var_os("LD_PRELOAD").unwrap_or_default();
+    let is_kept = |it: &&OsStr| {
+        (Path::new(it).file_name()).is_some_and(|name| !name.as_bytes().starts_with(b"libucp"))
+    };
+    let entries = inherited.as_bytes().split(|byte| b" :".contains(byte));
+    let kept = entries.map(OsStr::from_bytes).filter(is_kept);
+    (kept.chain([library.as_os_str()]).collect::<Vec<_>>()).join(":".as_ref())
 }
 
 /// A real libucs must not be hidden, since UCC and UCX's tools need much more of it.

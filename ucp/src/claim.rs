@@ -43,10 +43,10 @@ impl Claim {
     }
 
     fn take(&mut self, buffer: Buffer, notify: Notify) -> Result<(), Rejected> {
-        let mut engine = self.worker.0.engine.borrow_mut();
+        let mut engine = self.worker.0.enter();
         let Engine { peers, shared, .. } = &mut *engine;
         let is_open = (!shared.is_closed).then_some(()).ok_or(Error::Closed);
-        if let Err(error) = is_open.and(shared.check_memory(&buffer)) {
+        if let Err(error) = is_open.and(shared.check_memory(Operation::Receive, &buffer)) {
             return Err(Rejected { error, buffer });
         }
         if let Some(kept) = self.kept.take() {
@@ -59,8 +59,9 @@ impl Claim {
     }
 
     /// Discards the message. The sender of a rendezvous fails with `error`.
-    pub(crate) fn refuse(mut self, error: Error) {
-        let Engine { peers, shared, .. } = &mut *self.worker.0.engine.borrow_mut();
+    #[doc(hidden)]
+    pub fn refuse(mut self, error: Error) {
+        let Engine { peers, shared, .. } = &mut *self.worker.0.enter();
         if let Some(kept) = self.kept.take() {
             kept.refuse(error, self.message.source, peers, shared);
         }

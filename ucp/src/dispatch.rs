@@ -2,10 +2,11 @@
 
 use std::{
     borrow::Cow,
-    cell::{RefCell, RefMut},
+    cell::{Cell, RefCell, RefMut},
     hint::cold_path,
     mem,
     rc::Rc,
+    task::Waker,
     time::Instant,
 };
 
@@ -40,6 +41,8 @@ pub(crate) struct Core {
     pub(crate) sockets: RefCell<Option<Box<Sockets>>>,
     /// The settings, with the options that were set on the worker.
     pub(crate) config: RefCell<Config>,
+    /// The task that has armed the worker, and sleeps.
+    sleeper: Cell<Option<Waker>>,
 }
 
 #[derive(Default)]
@@ -58,11 +61,34 @@ impl Core {
             engine: RefCell::new(Engine::new(shared)),
             handlers: RefCell::default(),
             sockets: RefCell::default(),
+            sleeper: Cell::new(None),
         });
         let shared = &mut core.engine.borrow_mut().shared;
         shared.attach(Rc::downgrade(&core));
         ResourceId::present(&shared.ifaces).for_each(|(id, iface)| core.listen_to(id, iface));
         Rc::clone(&core)
+    }
+
+    /// Borrows the engine for a call that may leave work to progress. Arming does not cover that work.
+    #[inline(always)]
+    pub(crate) fn enter(&self) -> RefMut<'_, Engine> {
+        self.take_sleeper().into_iter().for_each(Waker::wake);
+        self.engine.borrow_mut()
+    }
+
+    /// The usual send does not [enter](Self::enter). With its queue suspended it takes a path that does.
+    pub(crate) fn set_sleeper(&self, task: Waker) {
+        if self.sleeper.replace(Some(task)).is_none() {
+            self.engine.borrow().shared.requests.sends.suspend();
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_sleeper(&self) -> Option<Waker> {
+        let task = self.sleeper.take()?;
+        cold_path();
+        self.engine.borrow().shared.requests.sends.resume();
+        Some(task)
     }
 
     /// Sets an interface's handlers. They keep the core alive until the worker drops the interface.

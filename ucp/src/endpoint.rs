@@ -87,7 +87,7 @@ impl WorkerRef {
         address: &WorkerAddress,
         options: &EndpointOptions,
     ) -> Result<Endpoint, SetupError> {
-        let peer = self.0.engine.borrow_mut().connect(address, options)?;
+        let peer = self.0.enter().connect(address, options)?;
         self.own(peer, options)
     }
 
@@ -142,11 +142,23 @@ impl Endpoint {
         }
     }
 
+    /// Like [`close`](Self::close), but `notify` does not wait for sends that no receive has matched. They
+    /// go on for as long as the worker does. The connection must be [separate](EndpointOptions::separate).
+    #[doc(hidden)]
+    pub fn close_without_unmatched(self, notify: Notify) {
+        let engine = self.core.engine.borrow();
+        let has_unmatched = engine.peers.get(self.peer).is_some_and(Peer::awaits_match);
+        drop(engine);
+        if !(has_unmatched && self.start_flush(Covers::Matched, notify.clone()).is_ok()) {
+            self.close(notify);
+        }
+    }
+
     fn release(&mut self, notify: Notify) {
         if self.origin.take().is_none_or(sys::Origin::is_inherited) {
             return;
         }
-        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *self.core.enter();
         let slot = (shared.requests).acquire(Operation::Close, Buffer::default(), notify);
         let refused = match shared.is_closed {
             true => Some(slot),
@@ -224,7 +236,7 @@ impl EndpointRef {
     /// Makes operations after this call take effect at the peer after those before it. That covers
     /// notices, and the bytes of each message whose receive was posted. It never waits for a receive.
     pub fn fence(&self) -> Result<()> {
-        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *self.core.enter();
         peers.usable(self.peer, shared)?.fence(shared)
     }
 
@@ -232,7 +244,7 @@ impl EndpointRef {
     /// [`fence`](Self::fence), it therefore waits for the receive of a long message.
     #[doc(hidden)]
     pub fn barrier(&self) -> Result<()> {
-        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *self.core.enter();
         peers.usable(self.peer, shared)?.barrier(shared);
         Ok(())
     }
@@ -241,7 +253,7 @@ impl EndpointRef {
     /// operations complete as `Canceled` as soon as their buffers can no longer be touched. Other
     /// connections to the same worker carry on; see [`EndpointOptions::separate`].
     pub fn abort(&self) {
-        self.core.engine.borrow_mut().abort(self.peer);
+        self.core.enter().abort(self.peer);
     }
 
     /// Sets whether this worker applies the peer's emulated accesses. It starts out doing so unless it
@@ -281,7 +293,7 @@ impl EndpointRef {
         len: usize,
         send: impl FnOnce(&mut Connection, &mut Shared) -> Result<()>,
     ) -> Result<()> {
-        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *self.core.enter();
         if len > shared.max_inject {
             return Err(Error::TooLong);
         }
@@ -294,11 +306,11 @@ impl EndpointRef {
         slot: Slot,
         protocol: impl FnOnce(&Connection, &mut Shared) -> Result<Protocol>,
     ) -> Result<(), Rejected> {
-        let mut engine = self.core.engine.borrow_mut();
+        let mut engine = self.core.enter();
         let Engine { peers, shared, .. } = &mut *engine;
         let admitted = peers.usable(self.peer, shared).and_then(|peer| {
             let protocol = protocol(&peer.connection, shared)?;
-            shared.check_memory(&slot.completion.buffer)?;
+            shared.check_memory(slot.completion.operation, &slot.completion.buffer)?;
             shared.requests.sends.make_room()?;
             slot.make_room().map(|()| (peer, protocol))
         });

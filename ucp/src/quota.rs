@@ -10,6 +10,8 @@ use crate::headroom;
 pub(crate) const MAX_QUEUE: usize = 1 << 28;
 /// How many places a queue has before memory is first checked.
 const FIRST_PLACES: usize = 1024;
+/// More places than any queue has.
+const SUSPENSION: isize = 2 * MAX_QUEUE as isize;
 /// What the tables that hold an operation may take for each when they double.
 pub(crate) const GROWTH_PER_OPERATION: usize = 768;
 
@@ -80,6 +82,21 @@ impl Quota {
 
     pub(crate) fn used(&self) -> usize {
         self.granted.get().wrapping_sub_signed(self.left.get())
+    }
+
+    /// Makes [`has_room`](Self::has_room) false until [`resume`](Self::resume), before which nobody may
+    /// make room.
+    pub(crate) fn suspend(&self) {
+        self.grant(-SUSPENSION);
+    }
+
+    pub(crate) fn resume(&self) {
+        self.grant(SUSPENSION);
+    }
+
+    fn grant(&self, places: isize) {
+        self.left.update(|left| left + places);
+        (self.granted).update(|granted| granted.wrapping_add_signed(places));
     }
 
     /// Leaves no room, ever.

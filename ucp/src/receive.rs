@@ -26,7 +26,7 @@ pub(crate) fn admit(receive: &Request, shared: &Shared) -> Result<()> {
         true => Error::Closed,
         false => it,
     })?;
-    shared.check_memory(&receive.completion.buffer)
+    shared.check_memory(Operation::Receive, &receive.completion.buffer)
 }
 
 #[inline(always)]
@@ -111,7 +111,7 @@ impl WorkerRef {
             peers,
             tags,
             shared,
-        } = &mut *self.0.engine.borrow_mut();
+        } = &mut *self.0.enter();
         tags.try_receive(&selector, into, peers, shared)
     }
 
@@ -148,7 +148,7 @@ impl WorkerRef {
     /// Posts a receive that may be refused, or find its message here already.
     #[inline(never)]
     fn post(&self, mut receive: Slot) -> Result<ReceiveId, Rejected> {
-        let mut engine = self.0.engine.borrow_mut();
+        let mut engine = self.0.enter();
         let selector = &receive.receive.selector;
         let unopened = (selector.source).filter(|&source| !is_open(source, &engine.peers));
         let admitted = admit(&receive, &engine.shared).and_then(|()| match unopened {
@@ -187,7 +187,7 @@ impl WorkerRef {
     /// buffer comes back now. It is not for a [`recv_multi`](Self::recv_multi).
     #[doc(hidden)]
     pub fn take_back(&self, context: u64) -> Option<Buffer> {
-        let mut engine = self.0.engine.borrow_mut();
+        let mut engine = self.0.enter();
         let receive = engine.tags.unpost(Label::Context(context))?;
         engine.shared.requests.receives.give_back();
         let (buffer, _sink) = engine.shared.requests.withdraw(receive);
@@ -196,7 +196,7 @@ impl WorkerRef {
     }
 
     fn withdraw(&self, label: Label) -> bool {
-        let Engine { tags, shared, .. } = &mut *self.0.engine.borrow_mut();
+        let Engine { tags, shared, .. } = &mut *self.0.enter();
         tags.withdraw(label, Error::Canceled, &mut shared.requests)
     }
 
@@ -206,7 +206,7 @@ impl WorkerRef {
     ///
     /// It does nothing to a receive that is complete; give that to [`put_back`](Self::put_back).
     pub fn abandon(&self, ReceiveId(serial): ReceiveId) {
-        self.0.engine.borrow_mut().abandon(serial);
+        self.0.enter().abandon(serial);
     }
 
     /// Makes the message of one of this worker's completed receives matchable again, ahead of those
@@ -227,7 +227,7 @@ impl WorkerRef {
                 peers,
                 tags,
                 shared,
-            } = &mut *self.0.engine.borrow_mut();
+            } = &mut *self.0.enter();
             tags.put_back(message, Unexpected::of_bytes(bytes, shared), peers, shared);
         }
         Ok(())
@@ -238,7 +238,7 @@ impl WorkerRef {
     #[doc(hidden)]
     pub fn redirect_receives(&self, old: PeerId, new: PeerId) {
         if old != new {
-            self.0.engine.borrow_mut().tags.redirect(old, new);
+            self.0.enter().tags.redirect(old, new);
         }
     }
 
@@ -258,7 +258,7 @@ impl WorkerRef {
     /// Discards the messages of `peer` that wait for a receive, and returns how many there were. Once
     /// the peer has ended, the rest of its stream goes too, and the worker holds nothing more of it.
     pub fn discard_from(&self, peer: PeerId) -> usize {
-        self.0.engine.borrow_mut().discard_from(peer)
+        self.0.enter().discard_from(peer)
     }
 
     /// The peers whose streams have bytes that no receive has taken.

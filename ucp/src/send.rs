@@ -45,7 +45,7 @@ impl EndpointRef {
     ) -> Result<Poll<Buffer>, Rejected> {
         let channel = Channel::Matched(envelope.into());
         let buffer = buffer.into();
-        let mut engine = self.core.engine.borrow_mut();
+        let mut engine = self.core.enter();
         if let Some(bytes) = buffer.as_slice()
             && notify.level.unwrap_or(engine.shared.default_level) == Level::Local
             && channel.send_now(&[], bytes, self.peer, &mut engine.peers)
@@ -116,6 +116,13 @@ impl EndpointRef {
     #[inline]
     pub fn stream_send(&self, buffer: impl Into<Buffer>, notify: Notify) -> Result<(), Rejected> {
         self.send_message(Channel::Stream, &[], buffer.into(), notify)
+    }
+
+    /// Ends this side's direction of the stream, and leaves the other open. Once the peer has the earlier
+    /// bytes, its stream receives complete as `PeerClosed`.
+    pub fn stream_shutdown(&self, notify: Notify) -> Result<()> {
+        let slot = (self.core).acquire(Operation::Send, Buffer::default(), notify);
+        Ok(self.start_operation(slot, Channel::StreamEnd, &[])?)
     }
 
     /// Like [`try_send`](Self::try_send), for an active message.
@@ -192,7 +199,7 @@ impl EndpointRef {
         let mut engine = self.core.engine.borrow_mut();
         let Engine { peers, shared, .. } = &mut *engine;
         let (buffer, notify) = ManuallyDrop::into_inner(given);
-        let slot = if buffer.is_plain()
+        let slot = if buffer.as_slice().is_some()
             && notify.level.unwrap_or(shared.default_level) == Level::Local
             && shared.requests.sends.has_room()
             && notify.has_room()
@@ -249,7 +256,7 @@ impl EndpointRef {
     /// Sends a short tagged message at the level `Matched` now, or gives `slot` back.
     #[inline(always)]
     fn send_synchronous(&self, slot: Slot, channel: Channel) -> Option<Slot> {
-        let Engine { peers, shared, .. } = &mut *self.core.engine.borrow_mut();
+        let Engine { peers, shared, .. } = &mut *self.core.enter();
         if slot.level == Some(Level::Matched)
             && let Channel::Matched(envelope) = channel
             && envelope.flags == Envelope::TAGGED
@@ -271,7 +278,7 @@ impl EndpointRef {
         if let Some(peer) = peers.get_mut(self.peer)
             && peer.connection.link.gathers
             && peer.operations.none_waits()
-            && let Some(bytes) = buffer.as_slice().filter(|_| buffer.is_plain())
+            && let Some(bytes) = buffer.as_slice()
             && slot.level.unwrap_or(shared.default_level) == Level::Local
             && (shared.requests.sends.has_room() && slot.make_room().is_ok())
             && channel.is_short(header.len(), bytes.len(), &peer.connection)

@@ -57,7 +57,7 @@ impl EndpointRef {
     }
 
     fn receive_stream(&self, buffer: Buffer, unit: Unit, notify: Notify) -> Result<(), Rejected> {
-        let mut engine = self.core.engine.borrow_mut();
+        let mut engine = self.core.enter();
         let Engine { peers, shared, .. } = &mut *engine;
         let slot = shared.requests.acquire(Operation::Receive, buffer, notify);
         let peer = (peers.of_endpoint(self.peer)).filter(|it| !it.connection.is_closing());

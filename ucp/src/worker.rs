@@ -8,6 +8,7 @@ use std::{
     ops::Deref,
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
     rc::Rc,
+    task::Waker,
     time::{Duration, Instant},
 };
 
@@ -142,7 +143,7 @@ impl Worker {
         if self.origin.is_inherited() || core.engine.borrow().shared.is_closed {
             return;
         }
-        let ifaces = core.engine.borrow_mut().shut_down();
+        let ifaces = core.enter().shut_down();
         drop((ifaces, core.sockets.take()));
         self.transports.close();
         let _progress = self.transports.begin_progress();
@@ -186,6 +187,13 @@ impl Worker {
     /// `Busy` if there is work or a wake-up already, or inside a callback: do not sleep.
     pub fn arm(&self) -> Result<()> {
         self.transports.arm_until(self.next_deadline()?)
+    }
+
+    /// Like [`arm`](Self::arm), and `task` is woken by the next call that leaves work to progress, on
+    /// whichever handle. Before calling progress, [take it back](WorkerRef::take_sleeper).
+    #[doc(hidden)]
+    pub fn arm_for(&self, task: &Waker) -> Result<()> {
+        self.arm().map(|()| self.0.set_sleeper(task.clone()))
     }
 
     /// Sleeps until there may be work, a [`WakeHandle`] is used, or `timeout` passes. It runs no
@@ -351,7 +359,7 @@ impl WorkerRef {
     }
 
     fn flush_peers(&self, covers: Covers, notify: Notify) -> Result<()> {
-        let mut engine = self.0.engine.borrow_mut();
+        let mut engine = self.0.enter();
         let Engine { peers, shared, .. } = &mut *engine;
         if shared.is_closed {
             return Err(Error::Closed);
@@ -382,6 +390,13 @@ impl WorkerRef {
             peer.start(engine::Origin::Worker, part, flush, shared);
         }
         Ok(())
+    }
+
+    /// The task that has [armed](Worker::arm_for) the worker, unless a call has woken it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn take_sleeper(&self) -> Option<Waker> {
+        self.0.take_sleeper()
     }
 
     /// Whether a peer's operation waits for an answer that has found no room to leave yet.

@@ -114,6 +114,7 @@ impl SetupError {
                 Error::OutOfMemory,
                 "; ask for less, or check `ulimit -v` and the sysctl vm.max_map_count",
             ),
+            Some(libc::EADDRINUSE) => (Error::Busy, "; stop its user, or choose another"),
             _ => (Error::Io, ""),
         };
         Self::new(kind, format_args!("cannot {action}: {error}{fix}"))
@@ -134,5 +135,46 @@ impl From<Error> for SetupError {
 impl From<ucrux_config::ConfigError> for SetupError {
     fn from(error: ucrux_config::ConfigError) -> Self {
         Self::new(Error::InvalidArgument, error)
+    }
+}
+
+impl From<Error> for io::ErrorKind {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::NoResource | Error::Busy => Self::ResourceBusy,
+            Error::InvalidArgument
+            | Error::TooLong
+            | Error::InvalidAddress
+            | Error::InvalidKey
+            | Error::OutOfRange
+            | Error::Misaligned => Self::InvalidInput,
+            Error::Unsupported => Self::Unsupported,
+            Error::OutOfMemory => Self::OutOfMemory,
+            Error::LimitReached => Self::QuotaExceeded,
+            Error::NoDevice => Self::NotFound,
+            Error::VersionMismatch | Error::Protocol | Error::Truncated => Self::InvalidData,
+            Error::Unreachable | Error::Rejected => Self::ConnectionRefused,
+            Error::AccessDenied => Self::PermissionDenied,
+            Error::Canceled => Self::ConnectionAborted,
+            Error::Closed => Self::NotConnected,
+            Error::PeerClosed => Self::BrokenPipe,
+            Error::ConnectionReset => Self::ConnectionReset,
+            Error::TimedOut => Self::TimedOut,
+            Error::Io => Self::Other,
+        }
+    }
+}
+
+/// `downcast` gives the original back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.into(), error)
+    }
+}
+
+/// `downcast` gives the original back.
+impl From<SetupError> for io::Error {
+    fn from(error: SetupError) -> Self {
+        Self::new(error.kind.into(), error)
     }
 }

@@ -37,7 +37,7 @@ impl<T: AtomicWord> AtomicOp<T> {
 }
 
 /// The widths of atomics: `u32` and `u64`.
-pub trait AtomicWord: Copy + Into<u64> + sealed::Narrow {}
+pub trait AtomicWord: Copy + Into<u64> + Send + 'static + sealed::Narrow {}
 
 impl AtomicWord for u32 {}
 impl AtomicWord for u64 {}

@@ -4,10 +4,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt, mem,
     sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
-    thread::{self, JoinHandle, ThreadId},
+    thread::{self, JoinHandle},
 };
 
-use super::{Event, EventSettings, Trigger};
+use super::{Event, EventSettings, Home, Trigger};
 use ucrux_ucs::{lock, sys::Origin};
 
 /// Runs the callbacks of its events, oldest event first. Dropping it shuts it down.
@@ -24,13 +24,28 @@ pub struct EventHandler {
 
 /// An event of any type.
 pub(super) trait Held: Send + Sync {
+    fn id(&self) -> u64;
+
     /// Runs the callbacks that are due, and returns their number.
     fn dispatch(self: Arc<Self>) -> usize;
+
+    fn has_callbacks(&self) -> bool;
+
+    /// What the handler's thread waits on while this is the oldest event.
+    fn wakes_handler(&self) -> &Condvar;
+}
+
+/// What a pass over the events leaves.
+pub(super) struct Pass {
+    pub(super) callbacks_run: usize,
+    /// The oldest event that still has callbacks.
+    pub(super) oldest: Option<Arc<dyn Held>>,
 }
 
 pub(super) struct Registry {
     wants_thread: bool,
     pub(super) table: Mutex<Table>,
+    /// What the thread waits on while no event has callbacks.
     work: Condvar,
 }
 
@@ -41,7 +56,10 @@ pub(super) struct Table {
     /// The held events that have a callback to run, so that a pass skips the rest.
     due: BTreeSet<u64>,
     thread: Option<JoinHandle<()>>,
-    pub(super) asleep: bool,
+    /// The event that the thread sleeps on.
+    pub(super) awaited: Option<Arc<dyn Held>>,
+    /// Whether the thread must make another pass before it sleeps.
+    is_woken: bool,
     closed: bool,
 }
 
@@ -62,17 +80,16 @@ impl EventHandler {
 
     /// A queued event whose callbacks this handler runs.
     pub fn event<T: Send + 'static>(&self) -> (Event<T>, Trigger<T>) {
-        Event::new(Some(Arc::clone(&self.registry)), None)
+        self.home().event()
     }
 
-    /// Like [`event`](Self::event), for work that only `thread` does.
-    pub(crate) fn event_on<T: Send + 'static>(&self, thread: ThreadId) -> (Event<T>, Trigger<T>) {
-        Event::new(Some(Arc::clone(&self.registry)), Some(thread))
+    pub(crate) fn home<T: Send + 'static>(&self) -> Home<T> {
+        Home::new(Some(Arc::clone(&self.registry)))
     }
 
     /// Runs the callbacks that are due on this thread, and returns their number. It never sleeps.
     pub fn process(&self) -> usize {
-        self.registry.pass()
+        self.registry.pass().callbacks_run
     }
 
     /// How many events it holds.
@@ -101,8 +118,7 @@ impl EventHandler {
             return;
         }
         let thread = table.thread.take();
-        drop(table);
-        self.registry.work.notify_one();
+        self.registry.wake(table);
         match thread {
             None => self.registry.last_pass(),
             Some(thread) if thread.thread().id() == thread::current().id() => {}
@@ -113,7 +129,7 @@ impl EventHandler {
 
 impl Registry {
     /// Returns false if nothing here would run the event's callbacks.
-    pub(super) fn hold(self: &Arc<Self>, id: u64, event: Arc<dyn Held>) -> bool {
+    pub(super) fn hold(self: &Arc<Self>, event: Arc<dyn Held>) -> bool {
         let mut table = self.lock();
         if table.closed {
             return false;
@@ -133,7 +149,11 @@ impl Registry {
                 }
             }
         }
+        let id = event.id();
         table.held.insert(id, event);
+        if table.awaited.as_ref().is_none_or(|it| it.id() > id) {
+            self.wake(table);
+        }
         true
     }
 
@@ -144,24 +164,45 @@ impl Registry {
             return false;
         }
         table.due.insert(id);
-        if mem::take(&mut table.asleep) {
-            drop(table);
-            self.work.notify_one();
-        }
+        self.wake(table);
         true
     }
 
     /// The caller has the event too, so nothing is destroyed under the lock.
     pub(super) fn release(&self, id: u64) {
-        self.lock().held.remove(&id);
+        let mut table = self.lock();
+        table.held.remove(&id);
+        if table.awaited.as_ref().is_none_or(|it| it.id() == id) {
+            self.wake(table);
+        }
     }
 
-    fn pass(&self) -> usize {
+    fn wake(&self, mut table: MutexGuard<'_, Table>) {
+        if !mem::replace(&mut table.is_woken, true) {
+            self.condition(&table.awaited).notify_one();
+        }
+    }
+
+    fn condition<'a>(&'a self, event: &'a Option<Arc<dyn Held>>) -> &'a Condvar {
+        event.as_ref().map_or(&self.work, |it| it.wakes_handler())
+    }
+
+    pub(super) fn pass(&self) -> Pass {
         let mut table = self.lock();
         let due = mem::take(&mut table.due).into_iter();
         let events: Vec<_> = due.filter_map(|it| table.held.get(&it).cloned()).collect();
         drop(table);
-        events.into_iter().map(Held::dispatch).sum()
+        Pass {
+            callbacks_run: events.into_iter().map(Held::dispatch).sum(),
+            oldest: self.oldest(),
+        }
+    }
+
+    /// An event whose last callback is running on another thread is held, and has none left.
+    fn oldest(&self) -> Option<Arc<dyn Held>> {
+        let first_from = |id| Some(Arc::clone(self.lock().held.range(id..).next()?.1));
+        std::iter::successors(first_from(0), |it| first_from(it.id() + 1))
+            .find(|it| it.has_callbacks())
     }
 
     fn last_pass(&self) {
@@ -172,20 +213,18 @@ impl Registry {
     }
 
     fn serve(&self) {
-        while self.sleep() {
-            self.pass();
-        }
+        while self.sleep_on(self.pass().oldest) {}
         self.last_pass();
     }
 
-    /// Returns true when an event is due, and false on shutdown.
-    fn sleep(&self) -> bool {
-        let is_idle = |table: &mut Table| {
-            table.asleep = table.due.is_empty() && !table.closed;
-            table.asleep
-        };
-        let woken = self.work.wait_while(self.lock(), is_idle);
-        !woken.unwrap_or_else(PoisonError::into_inner).closed
+    /// Returns true when another pass is needed, and false on shutdown.
+    fn sleep_on(&self, oldest: Option<Arc<dyn Held>>) -> bool {
+        let mut table = self.lock();
+        table.awaited.clone_from(&oldest);
+        let woken = self.condition(&oldest).wait_while(table, |it| !it.is_woken);
+        let mut table = woken.unwrap_or_else(PoisonError::into_inner);
+        (table.awaited, table.is_woken) = (None, false);
+        !table.closed
     }
 
     fn lock(&self) -> MutexGuard<'_, Table> {

@@ -18,11 +18,14 @@
 //! ```
 
 mod handler;
+mod spares;
 mod state;
 #[cfg(test)]
 mod tests;
 
 pub use handler::EventHandler;
+pub(crate) use spares::Spares;
+pub(crate) use state::{Abandon, Home};
 pub use state::{Event, State, Trigger};
 
 ucrux_config::settings! {

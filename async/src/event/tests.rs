@@ -35,8 +35,9 @@ fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
-fn wait_for_sleep(handler: &EventHandler) {
-    wait_until(|| lock(&handler.registry.table).asleep);
+fn wait_for_sleep_on<T: Send + 'static>(event: &Event<T>, handler: &EventHandler) {
+    let awaited = || Some(lock(&handler.registry.table).awaited.as_ref()?.id());
+    wait_until(|| awaited() == Some(event.id()));
 }
 
 /// Which callbacks ran.
@@ -148,6 +149,47 @@ fn a_pass_takes_the_oldest_event_first() {
 }
 
 #[test]
+fn a_pass_returns_the_oldest_event_that_still_has_callbacks() {
+    let handler = Arc::new(manual());
+    let oldest = {
+        let handler = Arc::clone(&handler);
+        move || handler.registry.pass().oldest.map(|it| it.id())
+    };
+    let [_bare, first, second, third] = [(); 4].map(|()| handler.event::<()>());
+    assert_eq!(oldest(), None);
+    third.0.on_complete(|_| {});
+    first.0.on_submitted(|_| {});
+    let (tell, told) = mpsc::channel();
+    let nested = oldest.clone();
+    second.0.on_complete(move |_| tell.send(nested()).unwrap());
+    assert_eq!(oldest(), Some(first.0.id()));
+
+    first.1.submit();
+    assert_eq!(oldest(), Some(second.0.id()), "the first has none left");
+    drop(second.1);
+    assert_eq!(oldest(), Some(third.0.id()));
+    assert_eq!(
+        told.try_recv(),
+        Ok(Some(third.0.id())),
+        "while its last ran"
+    );
+    drop(third.1);
+    assert_eq!(oldest(), None);
+}
+
+#[test]
+fn the_thread_moves_to_whichever_event_is_oldest() {
+    let handler = threaded();
+    let [old, young] = [(); 2].map(|()| handler.event::<()>());
+    young.0.on_complete(|_| {});
+    wait_for_sleep_on(&young.0, &handler);
+    old.0.on_complete(|_| {});
+    wait_for_sleep_on(&old.0, &handler);
+    drop(old);
+    wait_for_sleep_on(&young.0, &handler);
+}
+
+#[test]
 fn it_sleeps_on_the_oldest_event_and_wakes_for_new_work() {
     let (handler, log) = (threaded(), Log::new());
     let (oldest, trigger) = handler.event();
@@ -172,7 +214,7 @@ fn it_sleeps_on_the_oldest_event_and_wakes_for_new_work() {
     younger.on_complete(log.note("younger"));
     overtake.complete(Ok(()), ());
     assert_eq!(log.next(), "younger");
-    wait_for_sleep(&handler);
+    wait_for_sleep_on(&oldest, &handler);
     trigger.complete(Ok(()), ());
     assert_eq!(log.next(), "oldest");
     wait_until(|| handler.held() == 0);
@@ -183,7 +225,7 @@ fn shutdown_wakes_it_and_releases_unfinished_events() {
     let (handler, log) = (threaded(), Log::new());
     let (event, trigger) = handler.event();
     event.on_complete(log.note("before"));
-    wait_for_sleep(&handler);
+    wait_for_sleep_on(&event, &handler);
     handler.shutdown();
     event.on_complete(log.note("after"));
     assert_eq!((handler.has_thread(), handler.held()), (false, 0));

@@ -53,7 +53,7 @@ pub(crate) struct Batcher {
 
 impl Batcher {
     /// Takes an access that names its registration, unless it is the first since a progress call. That
-    /// one may be alone, and must not wait.
+    /// one may be alone, and must not wait. With `None`, the access goes by itself, and so gets any error.
     pub(crate) fn add(
         &self,
         (right, bytes): (Access, Plain),
@@ -76,7 +76,7 @@ impl Batcher {
         if (self.open.borrow().as_ref()).is_some_and(|it| it.route != route) {
             self.start(&call.requests);
         }
-        // The program may fill a new request in, and call this library meanwhile.
+        // This may run the program's `request_init`, which may call this library; so borrow afterwards.
         let request = call.request().ok()?;
         let mut open = self.open.borrow_mut();
         let batch = match &mut *open {

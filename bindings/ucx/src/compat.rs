@@ -25,8 +25,8 @@ use crate::{
 /// Parameters with each member that these calls set, all without effect.
 #[inline(always)]
 fn defaults() -> ucp_request_param_t {
-    /// The members up to `reply_buffer`.
-    const MEMBERS: u32 = 0x3f;
+    /// The six members from `request` to `reply_buffer`, which have the lowest bits.
+    const MEMBERS: u32 = (1 << 6) - 1;
     ucp_request_param_t {
         op_attr_mask: MEMBERS,
         flags: 0,

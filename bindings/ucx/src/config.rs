@@ -145,20 +145,3 @@ extern "C" fn ucp_config_print(config: &Config, to: File, title: Text, flags: c_
         }
     }
 }
-
-/// Some programs log through UCX, and link libucp alone. The arguments of `format` are left out.
-#[unsafe(no_mangle)]
-extern "C" fn ucs_log_dispatch(
-    file: Text,
-    line: c_uint,
-    _function: Text,
-    level: c_uint,
-    _component: c::Opaque,
-    format: Text,
-) {
-    let [file, format] = [&file, &format].map(|it| it.get().unwrap_or_default());
-    match level {
-        ..=crate::abi::UCS_LOG_LEVEL_WARN => tracing::warn!("{file}:{line}: {format:?}"),
-        _ => tracing::debug!("{file}:{line}: {format:?}"),
-    }
-}

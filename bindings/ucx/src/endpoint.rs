@@ -153,6 +153,9 @@ fn connect(worker: &Entered, params: Masked<ucp_ep_params_t>) -> Result<Created>
     if params.flags().get().unwrap_or(0) & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 {
         return Err(unsupported("client ids"));
     }
+    if params.mask() & UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR != 0 {
+        return Err(unsupported("choosing an endpoint's local socket address"));
+    }
     if let Some(address) = params.sockaddr().get() {
         return Ok(worker.ucp.connect_socket(address.get()?, &options)?.into());
     }
@@ -196,6 +199,7 @@ extern "C" fn ucp_ep_create(
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_ep_close_nbx(endpoint: Handle, params: Params) -> StatusPtr {
     let (call, peer) = (Call::new(endpoint.worker, params), endpoint.peer());
+    call.inbox.settle(peer, &call.entered);
     call.batcher.start(&call.requests);
     let is_forced = call.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
     let close = |notify| {
@@ -204,7 +208,7 @@ pub(crate) extern "C" fn ucp_ep_close_nbx(endpoint: Handle, params: Params) -> S
             endpoint.abort();
         }
         match endpoint.created.take() {
-            Some(created) => created.owner.close(notify),
+            Some(created) => created.owner.close_without_unmatched(notify),
             None => endpoint.flush(notify)?,
         }
         Ok::<_, Error>(())

@@ -17,11 +17,12 @@ const DRIVER: &str = "libcuda.so.1";
 const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 const CU_MEMORYTYPE_DEVICE: c_uint = 2;
 
-type PointerAttribute = extern "C" fn(out: &mut c_uint, attribute: c_int, address: u64) -> c_int;
+type PointerAttributes =
+    extern "C" fn(count: c_uint, attribute: &c_int, out: &mut &mut c_uint, address: u64) -> c_int;
 
 pub(crate) struct Gpu {
     /// It starts nothing, and fails at once until the program has started CUDA.
-    pointer_attribute: PointerAttribute,
+    pointer_attributes: PointerAttributes,
     /// `None` unless the context is open for CUDA memory.
     cuda: Option<Cuda>,
     _driver: Library,
@@ -45,7 +46,7 @@ impl Gpu {
         let gpu = open(0).and_then(|driver| {
             Some(Self {
                 // SAFETY: that is its type, and the library stays loaded beside it.
-                pointer_attribute: *unsafe { driver.get("cuPointerGetAttribute") }.ok()?,
+                pointer_attributes: *unsafe { driver.get("cuPointerGetAttributes") }.ok()?,
                 cuda: context.as_ref().and_then(|_| Cuda::get().ok()),
                 _driver: driver,
             })
@@ -57,7 +58,12 @@ impl Gpu {
     #[cold]
     pub(crate) fn holds(&self, address: *const u8) -> bool {
         let (mut kind, address) = (0, address.addr() as u64);
-        (self.pointer_attribute)(&mut kind, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) == 0
+        (self.pointer_attributes)(
+            1,
+            &CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+            &mut &mut kind,
+            address,
+        ) == 0
             && kind == CU_MEMORYTYPE_DEVICE
     }
 

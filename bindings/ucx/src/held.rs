@@ -1,12 +1,15 @@
 //! The data of active messages and streams that a program holds, by the pointer that it was given.
 
-use std::{cell::RefCell, collections::HashMap};
+use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
 use ucrux::ucp::Claim;
 
 use crate::status::{Result, invalid};
 
 const MAX_ALIGNMENT: usize = 1 << 20;
+
+/// That of an active message. Programs read it for as long as they hold the data.
+pub(crate) type Header = Rc<[u8]>;
 
 pub(crate) enum Data {
     /// The bytes from `offset` on.
@@ -16,7 +19,7 @@ pub(crate) enum Data {
 }
 
 pub(crate) struct Held {
-    by_address: RefCell<HashMap<usize, Data>>,
+    by_address: RefCell<HashMap<usize, (Data, Header)>>,
     /// What the program asks of an active message's data.
     alignment: usize,
 }
@@ -40,30 +43,30 @@ impl Held {
     }
 
     /// Keeps `bytes`, or an aligned copy.
-    pub(crate) fn keep_bytes(&self, bytes: Vec<u8>) -> *const u8 {
+    pub(crate) fn keep_bytes(&self, bytes: Vec<u8>, header: Header) -> *const u8 {
         if bytes.capacity() > 0 && self.is_aligned(&bytes) {
-            return self.keep(Data::Here { bytes, offset: 0 });
+            return self.keep(Data::Here { bytes, offset: 0 }, header);
         }
         let mut copy: Vec<u8> = Vec::with_capacity(bytes.len() + self.alignment);
         let offset = copy.as_ptr().addr().wrapping_neg() % self.alignment;
         copy.resize(offset, 0);
         copy.extend(bytes);
-        self.keep(Data::Here {
-            bytes: copy,
-            offset,
-        })
+        let bytes = copy;
+        self.keep(Data::Here { bytes, offset }, header)
     }
 
-    pub(crate) fn keep(&self, data: Data) -> *const u8 {
+    pub(crate) fn keep(&self, data: Data, header: Header) -> *const u8 {
         let pointer = match &data {
             Data::Here { bytes, offset } => bytes.as_ptr().wrapping_add(*offset),
             Data::AtSender(claim) => (&raw const **claim).cast(),
         };
-        self.by_address.borrow_mut().insert(pointer.addr(), data);
+        self.by_address
+            .borrow_mut()
+            .insert(pointer.addr(), (data, header));
         pointer
     }
 
     pub(crate) fn take(&self, pointer: *const u8) -> Option<Data> {
-        self.by_address.borrow_mut().remove(&pointer.addr())
+        Some(self.by_address.borrow_mut().remove(&pointer.addr())?.0)
     }
 }

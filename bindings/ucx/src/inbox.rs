@@ -8,15 +8,16 @@ use std::{
     collections::VecDeque,
     ffi::c_uint,
     ptr,
+    rc::Rc,
 };
 
-use ucrux::ucp::{ActiveMessage, PeerId};
+use ucrux::ucp::{ActiveMessage, Error, PeerId};
 
 use crate::{
     abi::*,
     c::Opaque,
-    held::Data,
-    status::{IN_PROGRESS, Status},
+    held::{Data, Header},
+    status::{IN_PROGRESS, OK, Status},
     worker::Entered,
 };
 
@@ -67,32 +68,45 @@ impl Handler {
 }
 
 /// A message whose data is [held](crate::held).
-struct Kept<Header> {
+struct Kept {
     handler: Handler,
-    reply_to: Option<PeerId>,
+    source: PeerId,
+    wants_reply: bool,
+    /// Its handler may let go of the data, and still read this.
     header: Header,
     data: (*const u8, usize),
     attributes: u64,
 }
 
-impl<'a, Header: From<&'a [u8]> + AsRef<[u8]>> Kept<Header> {
+impl Kept {
     fn new(
         handler: Handler,
-        reply_to: Option<PeerId>,
-        message: ActiveMessage<'a>,
+        wants_reply: bool,
+        message: ActiveMessage<'_>,
         worker: &Entered,
     ) -> Self {
-        let (header, len) = (message.header_bytes().into(), message.body_len());
+        let (source, len) = (message.source(), message.body_len());
+        let header = match message.header_bytes() {
+            // An empty one needs no allocation.
+            [] => Rc::clone(&worker.inbox.no_header),
+            bytes => bytes.into(),
+        };
         let (data, attributes) = if message.is_rendezvous() {
             let data = Data::AtSender(Box::new(message.into_claim()));
-            (worker.held.keep(data), UCP_AM_RECV_ATTR_FLAG_RNDV)
+            (
+                worker.held.keep(data, Rc::clone(&header)),
+                UCP_AM_RECV_ATTR_FLAG_RNDV,
+            )
         } else {
-            let data = worker.held.keep_bytes(message.into_vec());
+            let data = worker
+                .held
+                .keep_bytes(message.into_vec(), Rc::clone(&header));
             (data, UCP_AM_RECV_ATTR_FLAG_DATA)
         };
         Self {
             handler,
-            reply_to,
+            source,
+            wants_reply,
             header,
             data: (data, len),
             attributes,
@@ -100,21 +114,28 @@ impl<'a, Header: From<&'a [u8]> + AsRef<[u8]>> Kept<Header> {
     }
 
     fn deliver(self, worker: &Entered) {
-        let (header, data) = (self.header.as_ref(), self.data);
-        if (self.handler).call(self.reply_to, header, data, self.attributes, worker) != IN_PROGRESS
+        let reply_to = self.wants_reply.then_some(self.source);
+        let status =
+            (self.handler).call(reply_to, &self.header, self.data, self.attributes, worker);
+        if status != IN_PROGRESS
+            && let Some(Data::AtSender(claim)) = worker.held.take(self.data.0)
+            && status != OK
         {
-            worker.held.take(data.0);
+            claim.refuse(Error::Rejected);
         }
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    waiting: RefCell<VecDeque<Kept<Box<[u8]>>>>,
+    waiting: RefCell<VecDeque<Kept>>,
     /// The number of the last progress call that has run a handler.
     last_call: Cell<u64>,
     /// Set by a stream of messages, until a progress call brings none.
     is_flooded: Cell<bool>,
+    /// Set while the handler of a message that has waited runs.
+    is_delivering: Cell<bool>,
+    no_header: Header,
 }
 
 impl Inbox {
@@ -130,24 +151,26 @@ impl Inbox {
         message: ActiveMessage<'_>,
         worker: &Entered,
     ) {
-        let reply_to = wants_reply.then(|| message.source());
         let calls_since = worker.progress_calls() - self.last_call.get();
         self.is_flooded.update(|it| it && calls_since <= 1);
         let is_next = self.is_flooded.get() || (calls_since > 0 && self.is_empty());
         if !is_next {
-            return self.hold(Kept::new(*handler, reply_to, message, worker), worker);
+            return self.hold(Kept::new(*handler, wants_reply, message, worker), worker);
         }
         self.last_call.set(worker.progress_calls());
         let body: &[u8] = &message;
         if message.is_rendezvous() || handler.keeps_data || !worker.held.is_aligned(body) {
-            return Kept::<&[u8]>::new(*handler, reply_to, message, worker).deliver(worker);
+            return Kept::new(*handler, wants_reply, message, worker).deliver(worker);
         }
-        let data = (body.as_ptr(), body.len());
+        let (data, reply_to) = (
+            (body.as_ptr(), body.len()),
+            wants_reply.then(|| message.source()),
+        );
         handler.call(reply_to, message.header_bytes(), data, 0, worker);
     }
 
     #[inline(never)]
-    fn hold(&self, message: Kept<Box<[u8]>>, worker: &Entered) {
+    fn hold(&self, message: Kept, worker: &Entered) {
         self.waiting.borrow_mut().push_back(message);
         worker.defer();
         if self.waiting.borrow().len() > MAX_WAITING {
@@ -174,8 +197,31 @@ impl Inbox {
             return false;
         };
         self.last_call.set(worker.progress_calls());
-        oldest.deliver(worker);
+        self.deliver(oldest, worker);
         true
+    }
+
+    fn deliver(&self, message: Kept, worker: &Entered) {
+        let was_delivering = self.is_delivering.replace(true);
+        message.deliver(worker);
+        self.is_delivering.set(was_delivering);
+    }
+
+    /// Deals with the waiting messages that would be given `peer`'s endpoint, which is about to close.
+    /// On UCX they have been handled by now, unless it is a handler before them that closes it; then
+    /// they are dropped.
+    pub(crate) fn settle(&self, peer: PeerId, worker: &Entered) {
+        let take_next = || {
+            let mut waiting = self.waiting.borrow_mut();
+            let place = (waiting.iter()).position(|it| it.source == peer && it.wants_reply)?;
+            waiting.remove(place)
+        };
+        for message in std::iter::from_fn(take_next) {
+            match self.is_delivering.get() {
+                true => drop(worker.held.take(message.data.0)),
+                false => self.deliver(message, worker),
+            }
+        }
     }
 
     /// Gives the waiting messages for `id` to `handler`, or drops them.

@@ -23,6 +23,7 @@ mod held;
 mod inbox;
 mod listener;
 mod lock;
+mod log;
 mod memory;
 mod request;
 mod rkey;

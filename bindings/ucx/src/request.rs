@@ -344,6 +344,11 @@ impl Requests {
     pub(crate) fn disown(&self) {
         self.is_disowned.set(true);
     }
+
+    /// What [`disown`](Self::disown) sets.
+    pub(crate) fn disowned(&self) -> Rc<Cell<bool>> {
+        Rc::clone(&self.is_disowned)
+    }
 }
 
 /// Without a `kind`, the request tells its own.

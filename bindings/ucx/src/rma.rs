@@ -55,11 +55,15 @@ fn transfer(
                 true => endpoint.try_put(plain.bytes(), at),
                 false => endpoint.try_get(plain.bytes_mut(), at),
             };
-            let batch = || (call.batcher).add((right, plain), endpoint, (address, rkey), &call);
-            if let Some(pending) = (!is_over).then(batch).flatten() {
+            if is_over {
+                return Ok(call.over(Kind::Plain, OK, NO_INFO));
+            }
+            if let Some(pending) =
+                (call.batcher).add((right, plain), endpoint, (address, rkey), &call)
+            {
                 return Ok(pending);
             }
-            if is_over || (is_put && endpoint.put_inject(plain.bytes(), at).is_ok()) {
+            if is_put && endpoint.put_inject(plain.bytes(), at).is_ok() {
                 return Ok(call.over(Kind::Plain, OK, NO_INFO));
             }
         }

@@ -1,21 +1,25 @@
 //! Byte streams.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_uint, hint::cold_path, mem::MaybeUninit, num::NonZeroUsize};
+use std::{cell::Cell, ffi::c_uint, hint::cold_path, mem::MaybeUninit, num::NonZeroUsize, rc::Rc};
+
+use ucrux::ucp::{Buffer, Callback, CompletionQueue, Error};
 
 use crate::{
     abi::{UCP_STREAM_RECV_FLAG_WAITALL, ucp_stream_poll_ep_t, ucp_tag_recv_info_t},
     c::{self, Out},
     call::{Call, Params},
-    datatype::{Datatype, Direction, Start},
+    datatype::{Datatype, Direction, Plain, Start},
     endpoint::Endpoint,
     request::{Kind, NO_INFO},
-    status::{OK, Status, StatusPtr},
+    status::{OK, Result, Status, StatusPtr},
     worker::Worker,
 };
 
 /// The most that `ucp_stream_recv_data_nb` gives at once.
 const PIECE_LEN: usize = 8 << 10;
+/// No transport needs a rendezvous for this many bytes.
+const EAGER_LEN: usize = 64 << 10;
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_stream_send_nbx(
@@ -38,12 +42,44 @@ pub(crate) extern "C" fn ucp_stream_send_nbx(
 fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
-        if (start.plain(count, &call)).is_some_and(|it| endpoint.try_stream_send(it.bytes())) {
-            return Ok(call.over(Kind::Plain, OK, NO_INFO));
+        match start.plain(count, &call) {
+            Some(plain) if plain.len > EAGER_LEN => return send_in_parts(endpoint, plain, &call),
+            Some(plain) if endpoint.try_stream_send(plain.bytes()) => {
+                return Ok(call.over(Kind::Plain, OK, NO_INFO));
+            }
+            _ => {}
         }
         let buffer = start.buffer(count, Direction::Pack, &call)?;
         call.run(Kind::Plain, |notify| endpoint.stream_send(buffer, notify))
     })
+}
+
+/// On UCX no stream send waits for its receive, so two peers may both send before they receive.
+fn send_in_parts(endpoint: &Endpoint, whole: Plain, call: &Call) -> Result<StatusPtr> {
+    let request = call.request()?;
+    let (unfinished, result) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(Ok(()))));
+    let each = Callback::new({
+        let (unfinished, result) = (Rc::clone(&unfinished), Rc::clone(&result));
+        let is_disowned = call.requests.disowned();
+        move |part| {
+            result.set(result.get().and(part.result));
+            unfinished.update(|count| count - 1);
+            if unfinished.get() == 0 && !is_disowned.get() {
+                request.finish(Kind::Plain, result.get().into(), NO_INFO);
+            }
+        }
+    });
+    let send = |offset: usize| {
+        let part: Buffer = (whole.buffer()).slice(offset..whole.len.min(offset + EAGER_LEN))?;
+        endpoint.stream_send(part, each.notify(0))?;
+        unfinished.update(|count| count + 1);
+        Ok::<_, Error>(())
+    };
+    result.set((0..whole.len).step_by(EAGER_LEN).try_for_each(send));
+    if unfinished.get() == 0 {
+        result.get()?;
+    }
+    Ok(call.pending(request, Kind::Plain))
 }
 
 #[unsafe(no_mangle)]
@@ -66,6 +102,11 @@ pub(crate) fn receive(
     params: Params,
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
+    if endpoint.stream_fetch.borrow().is_some() {
+        cold_path();
+        tracing::error!("ucp_stream_recv_data_nb is fetching the next bytes; take them with it");
+        return Status::from(Error::Busy).into();
+    }
     let element_len = params.datatype().get().and_then(Datatype::element_len);
     let unit = match call.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) {
         true => NonZeroUsize::MAX,
@@ -92,7 +133,7 @@ extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, len: Out<usize>) -> S
     StatusPtr::of(|| {
         let mut fetch = endpoint.stream_fetch.borrow_mut();
         if fetch.is_none() && endpoint.has_stream_bytes() {
-            let queue = ucrux::ucp::CompletionQueue::new(1);
+            let queue = CompletionQueue::new(1);
             endpoint.stream_recv(vec![0; PIECE_LEN], queue.notify(0))?;
             *fetch = Some(queue);
         }
@@ -102,7 +143,7 @@ extern "C" fn ucp_stream_recv_data_nb(endpoint: &Endpoint, len: Out<usize>) -> S
         *fetch = None;
         let bytes = completion.into_vec().map_err(Status::from)?;
         len.write(bytes.len());
-        Ok(StatusPtr::to(worker.held.keep_bytes(bytes)))
+        Ok(StatusPtr::to(worker.held.keep_bytes(bytes, Rc::default())))
     })
 }
 

@@ -3,7 +3,7 @@
 
 use std::{ffi::c_int, hint::cold_path, ptr::NonNull};
 
-use ucrux::ucp::{Buffer, Claim, Level, MessageInfo, Selector};
+use ucrux::ucp::{Buffer, Claim, Error, Level, MessageInfo, Selector};
 
 use crate::{
     abi::ucp_tag_recv_info_t,
@@ -66,7 +66,12 @@ fn send_any(
         if call.must_not_wait()
             && let Some(plain) = start.plain(count, &call)
         {
-            endpoint.inject(tag, plain.bytes())?;
+            endpoint
+                .inject(tag, plain.bytes())
+                .map_err(|error| match error {
+                    Error::TooLong => Error::NoResource,
+                    error => error,
+                })?;
             return Ok(StatusPtr::DONE);
         }
         let buffer = start.buffer(count, Direction::Pack, &call)?;

@@ -63,6 +63,8 @@ pub(crate) struct Entered {
     lock: Option<&'static Lock>,
 }
 
+/// [`enter`](Self::enter) is always right. The other ways in are for the hottest calls, which try one
+/// first: each proves that no lock is needed, so that none is tested for on the way out.
 impl Worker {
     #[inline(always)]
     pub(crate) fn enter(&'static self) -> Entered {
@@ -70,7 +72,7 @@ impl Worker {
         Entered { worker: self, lock }
     }
 
-    /// Enters it if it has no lock. The compiler then drops every test of that.
+    /// Enters it if it has no lock.
     #[inline(always)]
     pub(crate) fn enter_unshared(&'static self) -> Option<Entered> {
         let (worker, lock) = (self, None);

@@ -33,6 +33,28 @@ fn the_exit_status_is_the_programs() {
     let mut command = Command::new(install("run-status", true));
     let status = command.args(["run", "sh", "-c", "exit 7"]).status();
     assert_eq!(status.unwrap().code(), Some(7));
+    for (program, status) in [("/no/such/program", 127), ("/etc/passwd", 126)] {
+        let output = Command::new(command.get_program())
+            .args(["run", program])
+            .output();
+        assert_eq!(output.unwrap().status.code(), Some(status));
+    }
+}
+
+#[test]
+fn another_libucp_is_not_preloaded() {
+    let ucrux = install("run-preload", true);
+    let mut command = Command::new(&ucrux);
+    command.env("LD_PRELOAD", "/opt/ucx/libucp.so.0 libm.so.6");
+    let output = command
+        .args(["run", "printenv", "LD_PRELOAD"])
+        .output()
+        .unwrap();
+    let expected = format!(
+        "libm.so.6:{}\n",
+        ucrux.with_file_name("libucp.so").display()
+    );
+    assert_eq!(String::from_utf8_lossy(&output.stdout), expected);
 }
 
 #[test]

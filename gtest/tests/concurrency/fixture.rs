@@ -2,6 +2,7 @@
 
 use std::{
     future::pending,
+    net::{Ipv4Addr, SocketAddr, SocketAddrV4},
     panic,
     pin::Pin,
     sync::{
@@ -16,8 +17,10 @@ use std::{
 
 use ucrux::{
     config::Config,
-    ucp::{AsyncWorker, Context, Features},
+    ucp::{AsyncWorker, Context, EndpointHandle, Features, WorkerHandle},
 };
+
+pub(crate) const LOOPBACK: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0));
 
 pub(crate) fn context(settings: &[(&str, &str)]) -> Context {
     let mut config = Config::default();
@@ -48,6 +51,47 @@ pub(crate) fn bounded(case: impl FnOnce() + Send + 'static) {
     let outcome = ended.recv_timeout(4 * deadline());
     assert_ne!(outcome, Err(RecvTimeoutError::Timeout), "the case hangs");
     thread.join().unwrap_or_else(|it| panic::resume_unwind(it));
+}
+
+/// Runs `case` as a task of a multi-threaded runtime, which also shows that it is `Send`.
+pub(crate) fn on_threads(case: impl Future<Output = ()> + Send + 'static) {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    let runtime = runtime.worker_threads(3).enable_all().build().unwrap();
+    let outcome = runtime.block_on(runtime.spawn(case));
+    outcome.unwrap_or_else(|it| panic::resume_unwind(it.into_panic()));
+}
+
+/// One end of a connection between workers that tokio drives.
+pub(crate) struct Side {
+    pub(crate) context: Context,
+    pub(crate) worker: WorkerHandle,
+    pub(crate) endpoint: EndpointHandle,
+}
+
+impl Side {
+    /// A client and a server, which have met at a listener.
+    pub(crate) async fn pair(context: &Context) -> [Self; 2] {
+        let [ours, theirs] = [(); 2].map(|()| WorkerHandle::on_tokio(context).unwrap());
+        let listener = theirs.listen(LOOPBACK, &Default::default()).unwrap();
+        let (client, server) = tokio::join!(ours.dial(listener.address()), listener.accept());
+        [(ours, client.unwrap()), (theirs, server.unwrap())].map(|(worker, endpoint)| Self {
+            context: context.clone(),
+            worker,
+            endpoint,
+        })
+    }
+
+    pub(crate) fn counter(&self, name: &str) -> u64 {
+        self.worker.counters().unwrap().get(name).unwrap()
+    }
+}
+
+pub(crate) async fn until(mut condition: impl FnMut() -> bool) {
+    let end = std::time::Instant::now() + deadline();
+    while !condition() {
+        assert!(std::time::Instant::now() < end, "the wait timed out");
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
 }
 
 struct Flag(AtomicBool);

@@ -12,8 +12,8 @@ use std::{
 
 use tokio::{runtime, task};
 use ucrux::ucp::{
-    Access, AsyncEndpoint, AsyncWorker, AtomicOp, Context, Error, Idle, Selector, WorkerHandle,
-    event::Event,
+    Access, AsyncEndpoint, AsyncWorker, AtomicOp, Context, EndpointRef, Error, Idle, Notify,
+    Selector, WorkerHandle, event::Event,
 };
 
 use crate::{
@@ -115,6 +115,23 @@ fn work_started_after_arming_wakes_the_driver(context: &Context) {
     wakes("cancel", &mut || receive = None);
     wakes("recv_vec", &mut || {
         Task::new(async { drop(worker.recv_vec(1, 1).await) }).poll()
+    });
+    let kept = same.with(EndpointRef::clone);
+    wakes("a kept endpoint's send", &mut || {
+        kept.send(3, vec![0; 8], Notify::once(drop)).unwrap()
+    });
+    while kept.worker().peek(3).is_none() {
+        wakes("a kept endpoint's flush", &mut || {
+            kept.flush(Notify::none()).unwrap()
+        });
+    }
+    wakes("a kept worker's receive", &mut || {
+        kept.worker()
+            .recv(3, vec![0; 8], Notify::once(drop))
+            .unwrap();
+    });
+    wakes("a kept endpoint's flush", &mut || {
+        kept.flush(Notify::none()).unwrap()
     });
     drop(same);
     wakes("close", &mut || endpoint = None);

@@ -1,14 +1,17 @@
 //! Connecting by socket address, from tasks and from threads.
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::{collections::BTreeSet, io, net::TcpListener, time::Duration};
 
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::{
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 use ucrux::ucp::{
     AsyncWorker, EndpointOptions, Error, Level, ListenerOptions, Selector, WorkerHandle,
 };
 
-use crate::fixture::{Task, bounded, context};
-
-const LOOPBACK: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0));
+use crate::fixture::{LOOPBACK, Task, bounded, context, on_threads};
 
 fn pair() -> (AsyncWorker, WorkerHandle) {
     let context = context(&[("TLS", "shm,tcp"), ("NET_DEVICES", "lo")]);
@@ -77,5 +80,79 @@ fn a_thread_accepts_a_task() {
         assert_eq!(accept.take().unwrap().peer(), source);
         drop(listener);
         assert_eq!(unanswered.wait(), Err(Error::Canceled));
+    });
+}
+
+fn on_shm() -> WorkerHandle {
+    WorkerHandle::on_tokio(&context(&[("TLS", "shm")])).unwrap()
+}
+
+#[test]
+fn dialling_fails_if_nobody_listens() {
+    bounded(|| {
+        on_threads(async {
+            let address = TcpListener::bind(LOOPBACK).unwrap().local_addr().unwrap();
+            let error = io::Error::from(on_shm().dial(address).await.unwrap_err());
+            assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
+            assert!(error.to_string().contains(&address.to_string()), "{error}");
+        });
+    });
+}
+
+#[test]
+fn a_dropped_accept_loses_no_client() {
+    bounded(|| {
+        on_threads(async {
+            let (client, server) = (on_shm(), on_shm());
+            let listener = server.listen(LOOPBACK, &Default::default()).unwrap();
+            assert!(timeout(Duration::ZERO, listener.accept()).await.is_err());
+            let unseen = listener.accept();
+            let first = client.dial(listener.address()).await.unwrap();
+            first.send(7, "first").await.unwrap();
+            drop(unseen);
+            let accepted = listener.accept().await.unwrap();
+            assert_eq!(accepted.recv().await.unwrap().bytes, b"first");
+            assert!(accepted.remote_address().unwrap().ip().is_loopback());
+            assert_eq!(first.remote_address(), Some(listener.address()));
+        });
+    });
+}
+
+#[test]
+fn a_burst_of_clients_waits_its_turn() {
+    const CLIENTS: u64 = 5_000;
+    let mut files = getrlimit(Resource::Nofile);
+    if files.maximum.is_some_and(|it| it < 4 * CLIENTS) {
+        return ucrux_testkit::skip("this test needs a hard limit of 20,000 open files");
+    }
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).unwrap();
+    bounded(|| {
+        on_threads(async {
+            let (client, server) = (on_shm(), on_shm());
+            let listener = server.listen(LOOPBACK, &Default::default()).unwrap();
+            let address = listener.address();
+            let greet = |number| {
+                let client = client.clone();
+                async move {
+                    let endpoint = client.dial(address).await.unwrap();
+                    endpoint.call(number, "hello").await.unwrap()
+                }
+            };
+            let clients: JoinSet<_> = (0..CLIENTS).map(greet).collect();
+            sleep(Duration::from_millis(500)).await;
+            let mut sessions = JoinSet::new();
+            for _ in 0..CLIENTS {
+                let endpoint = listener.accept().await.unwrap();
+                sessions.spawn(async move {
+                    let tag = endpoint.recv().await.unwrap().tag;
+                    endpoint.send(tag, "welcome").await.unwrap();
+                    tag
+                });
+            }
+            assert!(clients.join_all().await.iter().all(|it| it == b"welcome"));
+            let greeted: BTreeSet<_> = sessions.join_all().await.into_iter().collect();
+            assert_eq!(greeted.len() as u64, CLIENTS);
+        });
     });
 }

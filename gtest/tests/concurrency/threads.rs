@@ -1,13 +1,8 @@
 //! Handles, the progress thread and events.
 
 use std::{
-    sync::{
-        Arc, Barrier,
-        atomic::{AtomicUsize, Ordering::SeqCst},
-        mpsc,
-    },
+    sync::{Arc, Barrier, mpsc},
     thread,
-    time::Duration,
 };
 
 use ucrux::ucp::{
@@ -214,56 +209,40 @@ fn the_last_handle_may_be_dropped_on_either_of_its_threads() {
     });
 }
 
-/// How many calls may be queued for a progress thread.
-const QUEUE: usize = 16 << 10;
-
 #[test]
-fn a_thread_that_outruns_the_progress_thread_waits_for_it() {
+fn a_call_does_not_wait_for_a_worker_that_is_in_use() {
     bounded(|| {
         let mut options = WorkerOptions::default();
-        options.receive_queue = QUEUE;
+        options.receive_queue = 20_000;
         let worker = WorkerHandle::spawn_with(&context(&[("TLS", "self")]), &options).unwrap();
-        let ((resume, paused), posted) = (mpsc::channel::<()>(), AtomicUsize::new(0));
-        let pause = worker.execute(move |_| paused.recv());
-        while pause.state() == State::Queued {
-            thread::yield_now();
-        }
-        thread::scope(|scope| {
-            let flood = scope.spawn(|| {
-                for _ in 0..QUEUE {
-                    worker.recv(1, vec![]);
-                    posted.fetch_add(1, SeqCst);
-                }
-                worker.recv(1, vec![0; 8])
-            });
-            while posted.load(SeqCst) < QUEUE {
-                thread::sleep(Duration::from_millis(1));
-            }
-            thread::sleep(Duration::from_millis(50));
-            let has_waited = !flood.is_finished();
-            drop(resume);
-            let last = flood.join().unwrap();
-            assert!(has_waited);
-            worker.execute(|_| ()).wait().unwrap();
-            assert_eq!(last.state(), State::Complete, "it was accepted");
-            assert_eq!(last.wait(), Err(Error::NoResource));
-            assert_eq!(last.take().unwrap().buffer.len(), 8);
-        });
+        let (resume, paused) = mpsc::channel::<()>();
+        worker.execute(move |_| paused.recv());
+        let _posted: Vec<_> = (0..20_000).map(|_| worker.recv(1, vec![])).collect();
+        let last = worker.recv(1, vec![0; 8]);
+        assert_eq!(last.state(), State::Queued);
+        drop(resume);
+        assert_eq!(last.wait(), Err(Error::NoResource));
+        assert_eq!(last.take().unwrap().buffer.len(), 8);
     });
 }
 
 #[test]
-fn progress_threads_that_flood_each_other_do_not_deadlock() {
+fn progress_threads_that_call_each_other_do_not_deadlock() {
     bounded(|| {
         let (workers, both) = ([(); 2].map(|()| shm()), Arc::new(Barrier::new(2)));
-        let floods = [0, 1].map(|from| {
+        let calls = [0, 1].map(|from| {
             let (other, both) = (workers[1 - from].clone(), Arc::clone(&both));
             workers[from].execute(move |_| {
                 both.wait();
-                (0..=QUEUE).for_each(|_| drop(other.execute(|_| ())));
+                let flush = other.flush();
+                both.wait();
+                flush
             })
         });
-        floods.iter().for_each(|flood| flood.wait().unwrap());
+        for call in calls {
+            call.wait().unwrap();
+            finish(call.take().unwrap());
+        }
     });
 }
 

@@ -110,6 +110,7 @@ impl Buffer {
 
     #[inline(never)]
     fn store_elsewhere(&mut self, bytes: &[u8]) -> Result<usize> {
+        self.check_writable()?;
         self.fit(bytes.len())?;
         self.write(0, bytes).map(|()| bytes.len().min(self.len))
     }
@@ -156,6 +157,11 @@ impl Buffer {
         self.lend();
         let start = NonNull::new(self.start.wrapping_add(range.start)).expect("never null");
         let bytes = NonNull::slice_from_raw_parts(start, range.len());
+        if let Owner::ReadOnly(whole) = &*self.owner {
+            let offset = self.start.addr() - whole.as_ptr().addr();
+            // SAFETY: no operation that writes its buffer accepts this one.
+            return unsafe { whole.share(offset + range.start..offset + range.end) };
+        }
         match self.memory() {
             Some((memory, _)) if memory.len() == range.len() => memory.clone(),
             Some((memory, offset)) => Memory::from_allocation(Part {
@@ -207,8 +213,8 @@ impl Buffer {
             Owner::Caller | Owner::UpTo(_) => Owner::Caller,
             Owner::Lent(memory) | Owner::Memory(memory) => Owner::Memory(Arc::clone(memory)),
             Owner::Region(region) => Owner::Region(Arc::clone(region)),
-            Owner::Vec(_) | Owner::List(_) | Owner::Generic(_) => {
-                unreachable!("lent, and contiguous")
+            Owner::Vec(_) | Owner::ReadOnly(_) | Owner::List(_) | Owner::Generic(_) => {
+                unreachable!("lent, writable and contiguous")
             }
         };
         let (start, len) = (self.start, len.min(self.len));

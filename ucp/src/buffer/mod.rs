@@ -3,6 +3,7 @@
 
 mod access;
 mod generic;
+mod read_only;
 
 use std::{
     any::Any,
@@ -15,7 +16,9 @@ use std::{
 
 pub(crate) use access::copy_start;
 pub use generic::Datatype;
+use read_only::ReadOnly;
 use ucrux_uct::{Error, Memory, MemoryType, Result};
+use zerocopy::FromZeros;
 
 use crate::{Completion, Operation, region::Registered};
 
@@ -23,6 +26,9 @@ use crate::{Completion, Operation, region::Registered};
 ///
 /// A `Vec<u8>`, [`Memory`] or [`Region`](crate::Region) becomes one without being copied. A receive
 /// or get fills at most the buffer's length, and never changes that length.
+///
+/// So does `bytes::Bytes`, an `Arc<[u8]>` or a static slice. Such a buffer is read-only: a receive or
+/// get refuses it as `InvalidArgument`.
 pub struct Buffer {
     /// Meaningless unless it is contiguous.
     start: *mut u8,
@@ -38,6 +44,7 @@ enum Owner {
     /// The caller of `from_raw`; or nobody, for an empty buffer.
     Caller,
     Vec(Vec<u8>),
+    ReadOnly(ReadOnly),
     /// A vector that a transport may hold too, for now.
     Lent(Arc<Memory>),
     Memory(Arc<Memory>),
@@ -208,11 +215,15 @@ impl Buffer {
         }
     }
 
-    /// The bytes, if nothing else can reach them: the buffer is a vector, or raw.
+    /// The bytes, if nothing else can write them: the buffer is a vector, read-only, or raw.
     #[inline]
     pub fn as_slice(&self) -> Option<&[u8]> {
-        // SAFETY: a vector is ours alone, and the caller of `from_raw` vouches for raw bytes.
-        (self.is_plain()).then(|| unsafe { std::slice::from_raw_parts(self.start, self.len) })
+        let is_still = matches!(
+            *self.owner,
+            Owner::Caller | Owner::Vec(_) | Owner::ReadOnly(_)
+        );
+        // SAFETY: nothing else writes an owner's bytes, and the caller of `from_raw` vouches for raw ones.
+        is_still.then(|| unsafe { std::slice::from_raw_parts(self.start, self.len) })
     }
 
     /// Where the bytes live. A list is on a device if any part is.
@@ -281,6 +292,15 @@ impl Buffer {
         matches!(*self.owner, Owner::Caller | Owner::Vec(_))
     }
 
+    /// Fails if any part is read-only.
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        match &*self.owner {
+            Owner::ReadOnly(_) => Err(Error::InvalidArgument),
+            Owner::List(list) => list.parts.iter().try_for_each(Self::check_writable),
+            _ => Ok(()),
+        }
+    }
+
     #[inline]
     pub(crate) fn is_on_device(&self) -> bool {
         self.memory_type() != MemoryType::Host
@@ -302,11 +322,9 @@ impl Buffer {
     }
 }
 
+/// Large vectors come untouched from the system, so this takes no time in proportion to `len`.
 fn zeroed(len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    (bytes.try_reserve_exact(len)).map_err(|_| Error::OutOfMemory)?;
-    bytes.resize(len, 0);
-    Ok(bytes)
+    u8::new_vec_zeroed(len).map_err(|_| Error::OutOfMemory)
 }
 
 impl List {

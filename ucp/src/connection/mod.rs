@@ -43,6 +43,8 @@ pub(crate) struct Connection {
     is_closing: bool,
     /// Set from a message's first packet to its last. No other message may come between them.
     pub(crate) is_in_message: bool,
+    /// Whether this turn has made a single copy.
+    pub(crate) has_copied: bool,
     /// Whether it is among the peers that the next progress call looks at.
     pub(crate) is_woken: bool,
     /// Whether it has opened, or an operation was tried on it.
@@ -79,6 +81,7 @@ impl Connection {
             link: Link::new(peer, WireId::random(peer.index())?),
             is_closing: false,
             is_in_message: false,
+            has_copied: false,
             is_woken: false,
             is_in_use: false,
             is_held_back: false,

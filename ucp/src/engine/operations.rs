@@ -6,7 +6,10 @@ use slab::Slab;
 use ucrux_uct::Result;
 
 use super::Transfers;
-use crate::{protocol::Protocol, request::Slot};
+use crate::{
+    protocol::{Protocol, send::Send},
+    request::Slot,
+};
 
 /// An operation's slot, under a serial number that exposes a stale id. It is never zero.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -214,9 +217,26 @@ impl Operations {
         }
     }
 
-    /// Takes the operation that [`front`](Self::front) gave out of its queue.
-    pub(super) fn dequeue(&mut self, queue: Queue) {
-        if let Some(id) = self.queues[queue as usize].pop_front() {
+    /// The second in line, if it is a message that [may pass](Send::may_pass) the first.
+    pub(super) fn overtaker(&self) -> Option<OperationId> {
+        let send_at = |place| -> Option<(OperationId, &Send)> {
+            let id: OperationId = *self.queues[Queue::Ordered as usize].get(place)?;
+            let operation = self.table.get(id.slot());
+            match &operation
+                .filter(|it| it.id == id && it.result.is_none())?
+                .protocol
+            {
+                Protocol::Send(send) => Some((id, send)),
+                _ => None,
+            }
+        };
+        let ((_, first), (id, second)) = (send_at(0)?, send_at(1)?);
+        second.may_pass(first).then_some(id)
+    }
+
+    /// Takes an operation that has had its turn out of its queue.
+    pub(super) fn dequeue_at(&mut self, queue: Queue, place: usize) {
+        if let Some(id) = self.queues[queue as usize].remove(place) {
             let operation = &mut self.table[id.slot()];
             operation.gets_turns = false;
             if operation.protocol.has_more_to_send() {

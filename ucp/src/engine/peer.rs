@@ -1,5 +1,7 @@
 //! One peer: its connection, and the operations that take turns on it as far as its lanes have room.
 
+use std::mem;
+
 use ucrux_uct::{self as uct, Error, Result};
 
 use super::{
@@ -7,7 +9,7 @@ use super::{
     operations::{self, Operations, Queue},
 };
 use crate::{
-    MessageInfo, Operation, PeerId,
+    Level, MessageInfo, Operation, PeerId,
     connection::UnsentAbort,
     connection::{Connection, LaneId, State, Stop},
     headroom::Headroom,
@@ -84,6 +86,12 @@ impl Peer {
     /// Whether a worker's flush concerns it.
     pub(crate) fn has_traffic(&self) -> bool {
         self.connection.link.ensure_alive().is_ok() && !self.connection.is_unused()
+    }
+
+    /// Whether a send may be waiting for the peer's receive.
+    pub(crate) fn awaits_match(&self) -> bool {
+        let is_synchronous = |it: &operations::Operation| it.request.level == Some(Level::Matched);
+        self.connection.sending.rendezvous > 0 || !self.operations.ids(is_synchronous).is_empty()
     }
 
     /// Whether a flush would be over at once.
@@ -201,6 +209,11 @@ impl Peer {
         self.serve_stream(shared);
         self.send_queued(shared);
         Ok(())
+    }
+
+    pub(crate) fn on_stream_end(&mut self, shared: &mut Shared) {
+        self.stream.has_ended = true;
+        self.serve_stream(shared);
     }
 
     #[inline(always)]
@@ -480,6 +493,8 @@ impl Peer {
     fn take_turns(&mut self, shared: &mut Shared) -> Result<bool, LaneId> {
         for _ in 0..ROUNDS {
             match self.round(shared) {
+                // One such copy takes as long as many rounds of packets.
+                Ok(true) if mem::take(&mut self.connection.has_copied) => break,
                 Ok(true) => {}
                 Ok(false) => return Ok(false),
                 Err(Stop::Full(lane)) => return Err(lane),
@@ -497,7 +512,7 @@ impl Peer {
             return Ok(false);
         }
         self.connection.link.flush_control()?;
-        let mut has_advanced = false;
+        let mut has_advanced = self.connection.is_in_message && self.overtake(shared)?;
         for queue in Queue::ALL {
             let Some(id) = self.operations.front(queue) else {
                 continue;
@@ -507,7 +522,7 @@ impl Peer {
                 (step, _) => step,
             };
             if !matches!(step, Step::Again | Step::Hold) {
-                self.operations.dequeue(queue);
+                self.operations.dequeue_at(queue, 0);
             }
             match step {
                 Step::Defer => self.operations.enqueue(id, Queue::Flushes),
@@ -521,6 +536,20 @@ impl Peer {
         self.connection.link.flush_control()?;
         has_advanced |= self.serve_watchers(shared)?;
         Ok(has_advanced && self.operations.want_turns())
+    }
+
+    /// Sends the short messages that stand right behind one in mid-transfer. Tells whether there were any.
+    #[cold]
+    fn overtake(&mut self, shared: &mut Shared) -> Result<bool, Stop> {
+        let mut has_sent = false;
+        while let Some(id) = self.operations.overtaker()
+            && self.step(id, shared)? == Step::Done
+        {
+            self.operations.dequeue_at(Queue::Ordered, 1);
+            self.conclude(id, Ok(()), shared);
+            has_sent = true;
+        }
+        Ok(has_sent)
     }
 
     /// Tells whether any watcher has finished.

@@ -7,7 +7,7 @@ use ucrux_uct::{self as uct, Error, MemoryType, Result, SetupError};
 
 use super::{deferred::Deferred, spare::Spare, transfers::Callbacks};
 use crate::{
-    Buffer, Context, Level, WorkerAddress, WorkerOptions,
+    Buffer, Context, Level, Operation, WorkerAddress, WorkerOptions,
     address::{Entry, ID_MASK},
     context::{Resource, ResourceId},
     credit::Budget,
@@ -156,11 +156,14 @@ impl Shared {
     }
 
     #[inline(always)]
-    pub(crate) fn check_memory(&self, buffer: &Buffer) -> Result<()> {
-        match buffer.is_plain() {
-            true => Ok(()),
-            false => self.check_memory_type(buffer.memory_type()),
+    pub(crate) fn check_memory(&self, operation: Operation, buffer: &Buffer) -> Result<()> {
+        if buffer.is_plain() {
+            return Ok(());
         }
+        if let Operation::Receive | Operation::Get = operation {
+            buffer.check_writable()?;
+        }
+        self.check_memory_type(buffer.memory_type())
     }
 
     /// Checks that there is memory to queue a copy of a header, which may be far larger than what a

@@ -74,7 +74,7 @@ impl Worker {
         options: &EndpointOptions,
     ) -> Result<Endpoint, SetupError> {
         greeting::check_token(&options.token)?;
-        let (peer, wire_id) = self.0.engine.borrow_mut().expect_peer()?;
+        let (peer, wire_id) = self.0.enter().expect_peer()?;
         let greeting = Greeting {
             wire_id,
             address: self.address(),
@@ -95,7 +95,7 @@ impl Worker {
         &self,
         action: impl FnOnce(&mut Sockets) -> Result<R, SetupError>,
     ) -> Result<R, SetupError> {
-        self.0.engine.borrow_mut().shared.deferred.poll_sockets();
+        self.0.enter().shared.deferred.poll_sockets();
         let mut sockets = self.0.sockets.borrow_mut();
         match &mut *sockets {
             Some(sockets) => action(sockets),
@@ -108,6 +108,14 @@ impl Listener {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// While it is paused, new clients wait in the system's queue. Those that it has taken from there
+    /// still reach the handler.
+    pub fn set_paused(&self, is_paused: bool) {
+        if let Some(sockets) = &mut *self.worker.0.sockets.borrow_mut() {
+            sockets.set_paused(self.key, is_paused);
+        }
     }
 }
 
@@ -126,7 +134,7 @@ impl ConnectionRequest {
     /// Like [`accept`](Self::accept), for a worker other than the listener's.
     pub fn accept_on(mut self, worker: &WorkerRef) -> Result<Endpoint, SetupError> {
         let Greeting { wire_id, address } = self.greeting.clone();
-        let mut engine = worker.0.engine.borrow_mut();
+        let mut engine = worker.0.enter();
         if let Some(socket) = &self.socket {
             socket::offer(socket, &address, false, &engine.shared);
         }

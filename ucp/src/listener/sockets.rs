@@ -56,9 +56,18 @@ struct Listening {
     token: Vec<u8>,
     handler: Rc<RefCell<OnRequest>>,
     rests_until: Option<Instant>,
+    /// The poller has the socket unless it rests or is paused.
+    is_paused: bool,
     /// Since when it has failed to accept.
     fails_since: Option<Instant>,
     spare: SpareDescriptor,
+}
+
+impl Listening {
+    fn watch(&mut self, poller: &Poller, key: usize, now: impl Fn() -> Instant) {
+        let added = poller.add(&self.socket, key as u64, Interest::Read);
+        self.rests_until = added.err().map(|_| now() + REST);
+    }
 }
 
 impl Entry {
@@ -71,7 +80,7 @@ impl Entry {
 
     fn deadline(&self) -> Option<Instant> {
         match self {
-            Self::Listening(listening) => listening.rests_until,
+            Self::Listening(listening) => listening.rests_until.filter(|_| !listening.is_paused),
             Self::Caller { deadline, .. } => Some(*deadline),
             Self::Dialing(_) => None,
         }
@@ -112,6 +121,7 @@ impl Sockets {
             token: token.into(),
             handler: Rc::clone(handler),
             rests_until: None,
+            is_paused: false,
             fails_since: None,
             spare: SpareDescriptor::new().map_err(|error| SetupError::os("listen", error))?,
         };
@@ -127,6 +137,18 @@ impl Sockets {
             self.remove(caller);
         }
         self.remove(key)
+    }
+
+    pub(super) fn set_paused(&mut self, key: usize, is_paused: bool) {
+        if let Entry::Listening(listening) = &mut self.entries[key]
+            && std::mem::replace(&mut listening.is_paused, is_paused) != is_paused
+            && listening.rests_until.is_none()
+        {
+            match is_paused {
+                true => self.poller.remove(&listening.socket),
+                false => listening.watch(&self.poller, key, Instant::now),
+            }
+        }
     }
 
     fn keys(&self, wanted: impl Fn(&Entry) -> bool) -> Vec<usize> {
@@ -192,12 +214,7 @@ impl Sockets {
         };
         for key in self.keys(is_over) {
             match &mut self.entries[key] {
-                Entry::Listening(listening) => {
-                    let added = self
-                        .poller
-                        .add(&listening.socket, key as u64, Interest::Read);
-                    listening.rests_until = added.err().map(|_| now + REST);
-                }
+                Entry::Listening(listening) => listening.watch(&self.poller, key, || now),
                 Entry::Caller { .. } => {
                     requests.extend(self.hear(key, core, engine));
                     if self.entries.contains(key) {

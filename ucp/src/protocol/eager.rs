@@ -19,13 +19,20 @@ pub(crate) enum Channel {
         protocol: AmProtocol,
     },
     Stream,
+    StreamEnd,
 }
 
 impl Channel {
-    /// Whether its eager messages cost credit. An active message never waits at its receiver.
+    /// Whether its eager messages cost credit. The others never wait at their receiver.
     #[inline(always)]
     pub(crate) fn takes_credit(&self) -> bool {
-        !matches!(self, Self::Active { .. })
+        matches!(self, Self::Matched(_) | Self::Stream)
+    }
+
+    /// Whether its short messages may go between the fragments of an earlier message for a receive.
+    /// That takes a packet without the general header.
+    pub(crate) fn goes_between_fragments(&self) -> bool {
+        matches!(self, Self::Matched(it) if it.is_tagged() || it.data().is_none())
     }
 
     /// A copy that is made where it is needed. Passing the original to a call, even one that is rarely
@@ -45,6 +52,7 @@ impl Channel {
             Self::Matched(envelope) => (channel::UNTAGGED, 0, envelope),
             Self::Active { handler, word, .. } => (channel::ACTIVE, handler, word.into()),
             Self::Stream => (channel::STREAM, 0, Envelope::untagged()),
+            Self::StreamEnd => (channel::STREAM_END, 0, Envelope::untagged()),
         };
         wire::Message {
             channel,

@@ -124,6 +124,9 @@ pub(crate) enum Covers {
     Everything,
     /// Puts, gets and atomics.
     Memory,
+    /// Those, and the messages whose receives are posted, unless the peer has closed its endpoint. No
+    /// fence may follow it.
+    Matched,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -139,6 +142,7 @@ impl Flush {
     pub(crate) fn new(covers: Covers, connection: &Connection) -> Self {
         let (kind, question) = match connection.holds.has_said_goodbye() {
             true => (Kind::AfterGoodbye, None),
+            false if covers == Covers::Matched => (Kind::Flush(covers), Some(Question::Fence)),
             false => (Kind::Flush(covers), Some(Question::Flush)),
         };
         let confirmation = Confirmation::new(question, true);
@@ -161,6 +165,16 @@ impl Flush {
             // Asked any later, the peer would answer with the refusals of accesses that follow.
             self.confirmation.ask(turn)?;
             return Ok(Step::Defer);
+        }
+        if self.kind == Kind::Flush(Covers::Matched) {
+            // A peer that has closed its endpoint may never call progress again.
+            let has_left = turn.connection.holds.was_released();
+            let step = self.confirmation.advance(turn)?;
+            return Ok(if has_left || step == Step::Done {
+                Step::Done
+            } else {
+                Step::Watch
+            });
         }
         if !self.is_fence() {
             return self.confirmation.advance(turn);

@@ -82,6 +82,10 @@ pub(crate) fn on_message<'a>(
         (channel::ACTIVE, rts) => Some(Destination::Handler(Assembly::new(head, rts, shared)?)),
         (channel::STREAM, Some(rts)) => return peer.on_stream_rts(rts, shared).map(|()| None),
         (channel::STREAM, None) => Some(Destination::Stream),
+        (channel::STREAM_END, None) if total == 0 => {
+            peer.on_stream_end(shared);
+            None
+        }
         (channel::TAGGED | channel::UNTAGGED, rts) => {
             let message = tags.arrival(envelope_of(&head), len, peer.connection.peer());
             let ack = has(flags::ACK_MATCH).then_some(head.operation);
@@ -92,7 +96,7 @@ pub(crate) fn on_message<'a>(
         }
         _ => return Err(Error::Protocol),
     };
-    if head.channel != channel::ACTIVE {
+    if !matches!(head.channel, channel::ACTIVE | channel::STREAM_END) {
         peer.connection.take_credit(len, shared)?;
     }
     let Some(destination) = destination else {

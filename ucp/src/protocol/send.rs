@@ -98,12 +98,18 @@ impl Send {
         let connection = &mut *turn.connection;
         if let (Some(bytes), Level::Local | Level::Transmitted) = (buffer.as_slice(), level)
             && self.channel.is_short(self.header.len(), len, connection)
-            && !connection.is_in_message
+            && (!connection.is_in_message
+                || level == Level::Local
+                    && self.channel.goes_between_fragments()
+                    && !self.is_notice)
         {
             let sent = self.channel.send(&self.header, &bytes[..len], connection);
             sent.map_err(|error| connection.link.stop(LaneId::MAIN, error))?;
             self.end_sending(Confirmation::new(None, level > Level::Local), connection);
             return Ok(true);
+        }
+        if connection.is_in_message {
+            return Ok(false);
         }
         let is_long = len > 0 && len >= Sender::threshold(buffer, connection, turn.shared);
         let has_credit = !self.channel.takes_credit() || connection.sending.covers(len);
@@ -177,6 +183,14 @@ impl Send {
         };
         (head.flags, self.awaited_acks) = (head.flags | ack, ack.count_ones());
         Ok(body)
+    }
+
+    /// Whether it may go between the fragments of `earlier`, should it be short. The receiver has
+    /// matched that one by its first packet.
+    pub(crate) fn may_pass(&self, earlier: &Self) -> bool {
+        matches!(earlier.phase, Phase::Sending(Content { first: None, .. }))
+            && matches!(earlier.channel, Channel::Matched(_))
+            && self.channel.goes_between_fragments()
     }
 
     pub(super) fn is_rendezvous(&self) -> bool {

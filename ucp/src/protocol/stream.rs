@@ -40,6 +40,8 @@ pub(crate) struct Stream {
     fetching: Option<Fetching>,
     /// Whether bytes were lost or refused, so that none after them may be received.
     is_cut_short: bool,
+    /// Whether the peer has said that no more bytes follow.
+    pub(crate) has_ended: bool,
 }
 
 /// What is kept of the oldest receive while an operation fetches into it.
@@ -128,7 +130,7 @@ impl Stream {
     #[inline(always)]
     pub(crate) fn is_dry(&self, from: &Connection) -> bool {
         let is_open = from.link.state == State::Open && !from.holds.was_released();
-        is_open && !self.has_bytes() && !self.is_cut_short
+        is_open && !self.has_bytes() && !self.is_cut_short && !self.has_ended
     }
 
     /// Queues a receive. Call [`serve`](Self::serve) next, unless it is [dry](Self::is_dry).
@@ -259,7 +261,9 @@ impl Stream {
                 return None;
             };
             self.fill(&mut receive, from, shared);
+            let is_read = self.has_ended && !self.has_bytes() && !self.is_cut_short;
             let ended = match from.link.state {
+                _ if is_read => Some(Error::PeerClosed),
                 State::Ended(cause) => Some(cause),
                 _ if self.has_bytes() => None,
                 _ if self.is_cut_short => Some(Error::ConnectionReset),

@@ -151,7 +151,7 @@ pub(crate) fn short_len(len: usize) -> U16 {
 pub(crate) struct Status(u8);
 
 impl Status {
-    const ERRORS: [Error; 8] = [
+    const ERRORS: [Error; 9] = [
         Error::InvalidKey,
         Error::OutOfRange,
         Error::Misaligned,
@@ -160,6 +160,7 @@ impl Status {
         Error::OutOfMemory,
         Error::Io,
         Error::ConnectionReset,
+        Error::Rejected,
     ];
 
     pub(crate) fn of(result: Result<()>) -> Self {

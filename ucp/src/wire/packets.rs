@@ -211,6 +211,8 @@ pub(crate) mod channel {
     pub(crate) const TAGGED: u8 = 1;
     pub(crate) const ACTIVE: u8 = 2;
     pub(crate) const STREAM: u8 = 3;
+    /// No bytes follow in the sender's stream. It takes no credit.
+    pub(crate) const STREAM_END: u8 = 4;
 }
 
 /// The bits of [`Message::flags`].

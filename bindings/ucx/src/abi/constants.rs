@@ -46,6 +46,7 @@ constants! {
         UCP_AM_RECV_ATTR_FLAG_DATA = 1 << 16,
         UCP_AM_RECV_ATTR_FLAG_RNDV = 1 << 17,
         UCP_MEMH_PACK_FLAG_EXPORT = 1,
+        UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR = 1 << 8,
     }
     c_uint {
         UCS_THREAD_MODE_SINGLE = 0,

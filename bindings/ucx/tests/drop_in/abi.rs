@@ -15,7 +15,8 @@ use crate::fixture::{library, scratch};
 const HEADER: &str = "ucp/api/ucp.h";
 
 /// What Debian's UCX 1.13 lacks, or numbers otherwise.
-const NEWER: [&str; 10] = [
+const NEWER: [&str; 11] = [
+    "PARAM_FIELD_LOCAL_SOCK_ADDR",
     "MEMH_PACK",
     "memh_pack",
     "transport",

@@ -14,7 +14,7 @@ fn build(name: &str, test: &str) -> Option<PathBuf> {
         Command::new("cc"),
         &executable,
         &[source],
-        &["-lucp", "-lucs"],
+        &["-lucp", "-lucs", "-pthread"],
     );
     Some(executable)
 }
@@ -42,6 +42,32 @@ fn rules_hold_over_tcp() {
 #[test]
 fn rules_hold_over_dc_on_softnic() {
     rules_hold_as_on_ucx(DC);
+}
+
+#[test]
+fn threads_a_fork_and_a_killed_peer_do_no_harm() {
+    for transport in [SHM, TCP] {
+        if let (Some(program), Some(mut command)) =
+            (build("faults.c", "faults"), on_ucrux(transport))
+        {
+            let log = output_of(command.arg(program));
+            assert_processes_on_ucrux(&log, 1);
+            assert!(log.contains("all checks passed"), "{log}");
+        }
+    }
+}
+
+#[test]
+fn a_tools_error_is_logged_with_its_arguments() {
+    if let (true, Some(mut command)) = (has("command -v ucx_perftest", "ucx-utils"), on_ucrux(SHM))
+    {
+        let output = command
+            .args(["ucx_perftest", "127.0.0.1", "-t", "tag_bw"])
+            .output()
+            .unwrap();
+        let log = String::from_utf8_lossy(&output.stderr);
+        assert!(log.contains("Connection refused"), "{output:?}");
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use ucrux_uct::{Access, Error, Loan, LoanKey, Result};
 use zerocopy::little_endian::U64;
 
-use super::{Rts, Source, fall_back, note_refusal};
+use super::{MAX_SINGLE_COPY, Rts, Source, fall_back, note_refusal};
 use crate::{
     Page,
     connection::{Connection, LaneId, Stop},
@@ -103,7 +103,8 @@ impl Fetch {
                 awaits_write,
                 has_failed,
             } => {
-                if let Some(page) = unread.peek(usize::MAX).filter(|_| !*has_failed) {
+                if let Some(page) = unread.peek(MAX_SINGLE_COPY).filter(|_| !*has_failed) {
+                    turn.connection.has_copied = true;
                     let into = turn.request.buffer().span(page.local, page.len)?;
                     let lane = &turn.connection.link.lane(LaneId::MAIN).endpoint;
                     match lane.read_loan(into, *source, page.remote as usize) {

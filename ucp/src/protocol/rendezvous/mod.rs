@@ -16,6 +16,9 @@ use zerocopy::{IntoBytes, little_endian::U64};
 
 use crate::{connection::Connection, context::ResourceId, engine::Shared, wire};
 
+/// The most bytes that a single copy moves in one turn, during which later messages wait.
+const MAX_SINGLE_COPY: usize = 1 << 20;
+
 /// A rendezvous that has arrived.
 pub(crate) struct Rts {
     /// The sender's.

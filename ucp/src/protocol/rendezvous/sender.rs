@@ -5,7 +5,7 @@ use ucrux_uct::{
 };
 use zerocopy::little_endian::U64;
 
-use super::{Source, fall_back, note_refusal};
+use super::{MAX_SINGLE_COPY, Source, fall_back, note_refusal};
 use crate::{
     Buffer, Level, Page,
     connection::{Connection, LaneId, Stop},
@@ -161,7 +161,8 @@ impl Sender {
                 }
             }
             State::Writing { to, loan, pages } => {
-                let page = pages.peek(usize::MAX).expect("the range is not empty");
+                let page = pages.peek(MAX_SINGLE_COPY).expect("the range is not empty");
+                turn.connection.has_copied = true;
                 let from = turn.request.buffer().span(page.local, page.len)?;
                 let lane = &turn.connection.link.lane(LaneId::MAIN).endpoint;
                 let written = lane.write_loan(from, *loan, page.remote as usize);

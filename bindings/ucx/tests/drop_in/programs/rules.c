@@ -2,28 +2,9 @@
 
 #include <arpa/inet.h>
 #include <poll.h>
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
-#include <ucp/api/ucp.h>
 
-#define CHECK(condition)                                             \
-    do {                                                             \
-        if (!(condition)) {                                          \
-            fprintf(stderr, "line %d: %s\n", __LINE__, #condition); \
-            exit(1);                                                 \
-        }                                                            \
-    } while (0)
-#define OK(call) CHECK((call) == UCS_OK)
-#define UNTIL(condition)                                   \
-    for (time_t end = time(NULL) + 20; !(condition);) {    \
-        CHECK(time(NULL) < end);                           \
-        ucp_worker_progress(near), ucp_worker_progress(far); \
-    }
-#define PARAMS(mask, ...) (&(ucp_request_param_t){.op_attr_mask = (mask), __VA_ARGS__})
-#define FIELD(name) UCP_OP_ATTR_FIELD_##name
-#define PLAIN PARAMS(0, .flags = 0)
-#define ALL UINT64_MAX
+#include "pair.h"
 
 enum { LONG = 3 << 20, MARK = 0x5eed };
 
@@ -31,9 +12,6 @@ struct private_area {
     int mark, uses;
 };
 
-static ucp_context_h context;
-static ucp_worker_h near, far;
-static ucp_ep_h out, back;
 static char sent[LONG], landed[LONG];
 static int inits, cleanups, calls;
 static ucs_status_t last_status;
@@ -58,15 +36,6 @@ static void on_receive(void *, ucs_status_t status, const ucp_tag_recv_info_t *i
 
 #define WITH_CALLBACK(mask) \
     PARAMS(FIELD(CALLBACK) | FIELD(USER_DATA) | (mask), .cb.recv = on_receive, .user_data = &calls)
-
-static ucs_status_t await(ucs_status_ptr_t request) {
-    if (!UCS_PTR_IS_PTR(request))
-        return UCS_PTR_STATUS(request);
-    UNTIL(ucp_request_check_status(request) != UCS_INPROGRESS);
-    ucs_status_t status = ucp_request_check_status(request);
-    ucp_request_free(request);
-    return status;
-}
 
 static void send_unexpected(ucp_tag_t tag, size_t len) {
     ucp_tag_recv_info_t info;
@@ -223,13 +192,14 @@ static void datatypes_meet_and_are_finished_once(void) {
 static struct {
     void *data;
     size_t len;
+    const void *header;
     ucp_am_recv_param_t params;
 } kept;
 
 static ucs_status_t keep(void *arg, const void *header, size_t header_len, void *data, size_t len,
                          const ucp_am_recv_param_t *params) {
     CHECK(arg == &kept && header_len == 5 && memcmp(header, "head", 5) == 0);
-    kept.data = data, kept.len = len, kept.params = *params;
+    kept.header = header, kept.data = data, kept.len = len, kept.params = *params;
     return UCS_INPROGRESS;
 }
 
@@ -256,6 +226,11 @@ static void active_messages_can_be_kept(void) {
         CHECK(kept.len == len && kept.params.reply_ep == back);
         CHECK(kept.params.recv_attr & (is_rendezvous ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA));
         memset(landed, 0, len);
+        for (int i = 0; i < 100; i++) {
+            send_unexpected(12, 4000);
+            OK(await(ucp_tag_recv_nbx(far, landed + LONG - 4000, 4000, 12, ALL, PLAIN)));
+        }
+        CHECK(memcmp(kept.header, "head", 5) == 0);
         if (is_received) {
             OK(await(ucp_am_recv_data_nbx(far, kept.data, landed, len, PLAIN)));
             CHECK(memcmp(sent, landed, len) == 0);
@@ -267,6 +242,16 @@ static void active_messages_can_be_kept(void) {
     OK(ucp_worker_set_am_handler(far, 4, take_whole, NULL, UCP_AM_FLAG_WHOLE_MSG));
     OK(await(ucp_am_send_nb(out, 4, sent, LONG, ucp_dt_make_contig(1), on_send, 0)));
     UNTIL(calls == 1);
+}
+
+static ucs_status_t reject(void *, const void *, size_t, void *, size_t, const ucp_am_recv_param_t *) {
+    return UCS_ERR_REJECTED;
+}
+
+static void a_handlers_refusal_fails_the_rendezvous(void) {
+    OK(ucp_worker_set_am_recv_handler(far, &(ucp_am_handler_param_t){.field_mask = 5, .id = 6, .cb = reject}));
+    ucp_request_param_t *rendezvous = PARAMS(FIELD(FLAGS), .flags = UCP_AM_SEND_FLAG_RNDV);
+    CHECK(await(ucp_am_send_nbx(out, 6, NULL, 0, sent, LONG, rendezvous)) == UCS_ERR_REJECTED);
 }
 
 static int is_sent;
@@ -312,12 +297,11 @@ static void a_stream_receive_ends_between_elements(void) {
     ucp_request_free(request);
 }
 
-static void a_stream_keeps_no_bounds(void) {
+static void a_stream_keeps_no_bounds_and_needs_no_receive(void) {
     size_t len;
     ucp_stream_poll_ep_t readable;
-    void *send = ucp_stream_send_nbx(out, sent, LONG, PLAIN);
+    OK(await(ucp_stream_send_nbx(out, sent, LONG, PLAIN)));
     OK(await(ucp_stream_recv_nbx(back, landed, LONG, &len, PARAMS(FIELD(FLAGS), .flags = UCP_STREAM_RECV_FLAG_WAITALL))));
-    OK(await(send));
     CHECK(memcmp(sent, landed, LONG) == 0 && !ucp_stream_recv_data_nb(back, &len));
     OK(await(ucp_stream_send_nbx(out, sent, 10, PLAIN)));
     UNTIL(ucp_stream_worker_poll(far, &readable, 1, 0) == 1);
@@ -480,17 +464,11 @@ static void a_listener_rejects_or_accepts_and_hears_of_a_close(void) {
     ucp_listener_destroy(listener);
 }
 
-static ucp_ep_h connect_to(ucp_worker_h from, ucp_worker_h to, void *user_data) {
-    ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_USER_DATA, .user_data = user_data};
-    ucp_address_t *address;
-    ucp_ep_h endpoint;
-    size_t len;
-    OK(ucp_worker_get_address(to, &address, &len));
-    params.address = address;
-    OK(ucp_ep_create(from, &params, &endpoint));
-    ucp_worker_release_address(to, address);
-    return endpoint;
+/* An MPI program may cancel a send, which does nothing, and then finalize. */
+static void a_close_does_not_wait_for_a_receive(void) {
+    ucp_request_free(ucp_tag_send_nbx(out, sent, LONG, 13, PLAIN));
+    ucp_request_free(ucp_tag_send_sync_nbx(out, sent, 8, 13, PLAIN));
+    OK(await(ucp_ep_close_nbx(out, PLAIN)));
 }
 
 #define RUN(rule) (calls = 0, rule(), puts("kept: " #rule))
@@ -498,13 +476,9 @@ static ucp_ep_h connect_to(ucp_worker_h from, ucp_worker_h to, void *user_data) 
 int main(void) {
     ucp_params_t params = {.field_mask = 0xf, .features = 0x7f, .request_size = sizeof(struct private_area),
                            .request_init = init_request, .request_cleanup = clean_request};
-    ucp_worker_params_t single = {.field_mask = 0};
     for (int i = 0; i < LONG; i++)
         sent[i] = 1 + i % 251;
-    OK(ucp_init(&params, NULL, &context));
-    OK(ucp_worker_create(context, &single, &near));
-    OK(ucp_worker_create(context, &single, &far));
-    out = connect_to(near, far, &out), back = connect_to(far, near, &back);
+    open_pair(&params, UCS_THREAD_MODE_SINGLE);
 
     RUN(reuse_leaves_the_private_area_alone);
     RUN(the_callers_request_holds_an_immediate_outcome);
@@ -515,17 +489,19 @@ int main(void) {
     RUN(a_removed_message_matches_nothing_else);
     RUN(datatypes_meet_and_are_finished_once);
     RUN(active_messages_can_be_kept);
+    RUN(a_handlers_refusal_fails_the_rendezvous);
     RUN(replies_come_after_the_sends_callback_and_one_at_a_time);
     RUN(a_stream_receive_ends_between_elements);
-    RUN(a_stream_keeps_no_bounds);
+    RUN(a_stream_keeps_no_bounds_and_needs_no_receive);
     RUN(a_flush_ends_a_burst_of_accesses);
     RUN(remote_memory_is_named_by_address);
     RUN(the_descriptor_wakes_for_a_message_or_a_signal);
     RUN(a_listener_rejects_or_accepts_and_hears_of_a_close);
+    RUN(a_close_does_not_wait_for_a_receive);
 
-    OK(await(ucp_ep_close_nbx(out, PLAIN)));
     OK(await(ucp_ep_close_nbx(back, PLAIN)));
     ucp_worker_destroy(near), ucp_worker_destroy(far);
     ucp_cleanup(context);
-    CHECK(cleanups == inits);
+    /* UCX leaks the requests of the two sends that were never matched. */
+    CHECK(cleanups == inits - (getenv("LD_PRELOAD") ? 0 : 2));
 }

@@ -7,8 +7,8 @@ use ucrux_ucp::{Error, SetupError};
 use super::{AsyncEndpoint, request::Tracker};
 use crate::backlog::Backlog;
 
-/// Keeps up to 512 clients waiting until they are accepted. Dropping it rejects those, and leaves
-/// connections open.
+/// Keeps clients waiting until they are accepted. Dropping it turns those away, and leaves connections
+/// open.
 pub struct AsyncListener {
     pub(super) tracker: Rc<Tracker>,
     pub(super) backlog: Backlog,

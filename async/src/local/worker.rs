@@ -15,12 +15,11 @@ use ucrux_ucp::{
     SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef,
 };
 
-use super::{
-    AsyncEndpoint, AsyncListener, Idle, Request,
-    idle::{self, Watcher},
-    request::Tracker,
+use super::{AsyncEndpoint, AsyncListener, Request, request::Tracker};
+use crate::{
+    backlog::Backlog,
+    idle::{self, Idle, Watcher, cannot_sleep},
 };
-use crate::backlog::Backlog;
 
 /// A [`Worker`] whose operations are futures. It and they stay on one thread.
 ///
@@ -80,7 +79,7 @@ impl AsyncWorker {
         match idle {
             Idle::Spin => self.drive(None, main).await,
             Idle::Thread => {
-                crate::allow_thread(&self.worker.context(), "Idle::Thread")?;
+                crate::allow_threads(&self.worker.context(), "Idle::Thread")?;
                 let _turn = self.take_turn()?;
                 let watcher = Watcher::start(&self.worker).map_err(cannot_sleep)?;
                 let mut reactor = |context: &mut task::Context<'_>| {
@@ -102,13 +101,10 @@ impl AsyncWorker {
     /// edge-triggered, and may be `Ready` needlessly.
     pub async fn run_with<F: Future>(
         &self,
-        mut poll_readable: impl FnMut(&mut task::Context<'_>) -> Poll<io::Result<()>>,
+        poll_readable: impl FnMut(&mut task::Context<'_>) -> Poll<io::Result<()>>,
         main: F,
     ) -> Result<F::Output, SetupError> {
-        let mut reactor = |context: &mut task::Context<'_>| match poll_readable(context) {
-            Poll::Pending => idle::poll_level(self.as_fd()),
-            ready => ready,
-        };
+        let mut reactor = idle::level_triggered(poll_readable, self.as_fd());
         self.drive(Some(&mut reactor), main).await
     }
 
@@ -116,7 +112,7 @@ impl AsyncWorker {
     pub fn block_on<F: Future>(&self, main: F) -> Result<F::Output, SetupError> {
         let mut reactor = |_: &mut task::Context<'_>| Poll::Pending;
         let driven = self.drive(Some(&mut reactor), main);
-        idle::block_on(&self.worker, driven).map_err(cannot_sleep)?
+        idle::block_on(self.as_fd(), self.worker.wake_handle(), driven).map_err(cannot_sleep)?
     }
 
     fn take_turn(&self) -> Result<impl Drop, SetupError> {
@@ -126,7 +122,7 @@ impl AsyncWorker {
         }
         Ok(scopeguard::guard((), |()| {
             self.driven.set(false);
-            self.tracker.0.driver.take();
+            self.worker.take_sleeper();
         }))
     }
 
@@ -148,7 +144,7 @@ impl AsyncWorker {
         let tracker = &self.tracker.0;
         let mut main = pin!(main);
         future::poll_fn(|context| {
-            tracker.driver.take();
+            self.worker.take_sleeper();
             let outcome = main.as_mut().poll(context);
             // Also after `main` has ended, since a transport may hold its last messages until then.
             let was_idle = self.worker.progress() + tracker.collect() == 0;
@@ -176,11 +172,10 @@ impl AsyncWorker {
         reactor: &mut Reactor<'_>,
         context: &mut task::Context<'_>,
     ) -> Result<bool, SetupError> {
-        match self.worker.arm() {
+        match self.worker.arm_for(context.waker()) {
             Err(Error::Busy) => return Ok(false),
             armed => armed?,
         }
-        self.tracker.0.driver.set(Some(context.waker().clone()));
         Ok(reactor(context).map_err(cannot_sleep)?.is_pending())
     }
 
@@ -200,7 +195,7 @@ impl AsyncWorker {
         address: &WorkerAddress,
         options: &EndpointOptions,
     ) -> Result<AsyncEndpoint, SetupError> {
-        let owner = self.with(|worker| worker.connect_with(address, options))?;
+        let owner = self.worker.connect_with(address, options)?;
         Ok(AsyncEndpoint::owning(&self.tracker.0, owner))
     }
 
@@ -210,7 +205,7 @@ impl AsyncWorker {
         address: SocketAddr,
         options: &EndpointOptions,
     ) -> Result<AsyncEndpoint, SetupError> {
-        let owner = self.with(|_| self.worker.connect_socket(address, options))?;
+        let owner = self.worker.connect_socket(address, options)?;
         Ok(AsyncEndpoint::owning(&self.tracker.0, owner))
     }
 
@@ -220,7 +215,7 @@ impl AsyncWorker {
         address: SocketAddr,
         options: &ListenerOptions,
     ) -> Result<AsyncListener, SetupError> {
-        let backlog = self.with(|_| Backlog::open(&self.worker, address, options))?;
+        let backlog = Backlog::open(&self.worker, address, options)?;
         let tracker = Rc::clone(&self.tracker.0);
         Ok(AsyncListener { tracker, backlog })
     }
@@ -250,11 +245,9 @@ impl AsyncWorker {
         (self.tracker.0).start(Operation::Flush, |notify| Ok(self.worker.flush(notify)?))
     }
 
-    /// Lends the worker for calls that do not wait, such as setting handlers, and has the driving
-    /// task follow them up. It does not hear of calls on a handle that is kept and used outside
-    /// this and the worker's callbacks.
+    /// Lends the worker for calls that do not wait, such as setting handlers. Whatever they
+    /// start wakes the driving task, also through a handle that is kept.
     pub fn with<T>(&self, call: impl FnOnce(&WorkerRef) -> T) -> T {
-        let _wake = scopeguard::guard((), |()| self.tracker.0.wake_driver());
         call(&self.worker)
     }
 
@@ -264,10 +257,6 @@ impl AsyncWorker {
     pub async fn until<T>(&self, mut condition: impl FnMut(&WorkerRef) -> Option<T>) -> T {
         self.tracker.0.until(|| condition(&self.worker)).await
     }
-}
-
-fn cannot_sleep(error: io::Error) -> SetupError {
-    SetupError::os("sleep on the worker's descriptor", error)
 }
 
 /// The descriptor to register for [`AsyncWorker::run_with`]. Only poll it for reading.

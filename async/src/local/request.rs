@@ -41,8 +41,6 @@ pub(super) struct Tracker {
     /// Unlike a callback it has each completion at once, so a dropped receive is never between the
     /// worker and its slot.
     completions: CompletionQueue,
-    /// The driving task, while it sleeps.
-    pub(super) driver: Cell<Option<Waker>>,
     /// The tasks that wait for a condition.
     observers: RefCell<Slab<Option<Waker>>>,
     closed: Cell<bool>,
@@ -54,7 +52,6 @@ impl Tracker {
             worker,
             slots: RefCell::default(),
             completions: CompletionQueue::new(usize::MAX),
-            driver: Cell::new(None),
             observers: RefCell::default(),
             closed: Cell::new(false),
         })
@@ -66,22 +63,19 @@ impl Tracker {
         (completions.map(|it| finish(&self.slots, it.context as usize, it))).count()
     }
 
-    /// Must accompany every call into the worker: arming does not cover what is started after it.
-    pub(super) fn wake_driver(&self) {
-        self.driver.take().into_iter().for_each(Waker::wake);
-    }
-
     pub(super) fn start(
         self: &Rc<Self>,
         operation: Operation,
         submit: impl FnOnce(Notify) -> Result<(), Rejected>,
     ) -> Request {
+        // A send is fastest on a worker that is awake.
+        self.worker.take_sleeper().into_iter().for_each(Waker::wake);
         let slot = (self.slots.borrow_mut()).insert(Slot::Running(operation, None));
         match submit(self.completions.notify(slot as u64)) {
             Err(refusal) => finish(&self.slots, slot, refusal.into_completion(operation)),
             // No driver is coming to collect it.
             Ok(()) if self.closed.get() => drop(self.collect()),
-            Ok(()) => self.wake_driver(),
+            Ok(()) => {}
         }
         Request {
             tracker: Rc::clone(self),
@@ -108,7 +102,6 @@ impl Tracker {
             drop(task);
         });
         std::future::poll_fn(|context| {
-            self.wake_driver();
             let Some(value) = condition() else {
                 let task = context.waker().clone();
                 let _replaced = self.observers.borrow_mut()[key].replace(task);
@@ -173,13 +166,7 @@ impl Request {
     ///
     /// Other operations end early only by [`abort`](super::AsyncEndpoint::abort).
     pub fn cancel(&mut self) -> bool {
-        let cancelled = self
-            .receive
-            .is_some_and(|id| self.tracker.worker.cancel(id));
-        if cancelled {
-            self.tracker.wake_driver();
-        }
-        cancelled
+        (self.receive).is_some_and(|id| self.tracker.worker.cancel(id))
     }
 }
 
@@ -210,7 +197,6 @@ impl Drop for Request {
         let tracker = &self.tracker;
         if self.receive.is_some() {
             tracker.collect();
-            tracker.wake_driver();
         }
         let previous = mem::replace(&mut tracker.slots.borrow_mut()[index], Slot::Abandoned);
         match (previous, self.receive) {

@@ -13,10 +13,10 @@ use std::{
 };
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use ucrux_ucp::{WakeHandle, Worker};
+use ucrux_ucp::{SetupError, WakeHandle, Worker};
 use ucrux_ucs::{lock, sys::Origin};
 
-/// What [`AsyncWorker::run`](super::AsyncWorker::run) does when there is no work.
+/// What [`AsyncWorker::run`](crate::AsyncWorker::run) does when there is no work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Idle {
@@ -35,19 +35,29 @@ fn wait_readable(descriptor: BorrowedFd<'_>, timeout: Option<&Timespec>) -> io::
     Ok(rustix::io::retry_on_intr(|| poll(&mut watched, timeout))? > 0)
 }
 
-/// Ready if `descriptor` is readable now. An edge-triggered reactor does not report one that has
-/// stayed so since its last wake-up.
-pub(super) fn poll_level(descriptor: BorrowedFd<'_>) -> Poll<io::Result<()>> {
-    match wait_readable(descriptor, Some(&Timespec::default())) {
-        Ok(false) => Poll::Pending,
-        outcome => Poll::Ready(outcome.map(drop)),
+pub(crate) fn cannot_sleep(error: io::Error) -> SetupError {
+    SetupError::os("sleep on the worker's descriptor", error)
+}
+
+/// Makes `reactor` ready whenever `descriptor` is readable. An edge-triggered one does not report a
+/// descriptor that has stayed so since its last wake-up.
+pub(crate) fn level_triggered(
+    mut reactor: impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
+    descriptor: impl AsFd,
+) -> impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>> {
+    move |context| match reactor(context) {
+        Poll::Pending => match wait_readable(descriptor.as_fd(), Some(&Timespec::default())) {
+            Ok(false) => Poll::Pending,
+            outcome => Poll::Ready(outcome.map(drop)),
+        },
+        ready => ready,
     }
 }
 
 /// Registers `descriptor` with the current runtime, for as long as the closure lives.
 #[cfg(feature = "tokio")]
 #[allow(unsafe_code)]
-pub(super) fn tokio_reactor(
+pub(crate) fn tokio_reactor(
     descriptor: BorrowedFd<'_>,
 ) -> io::Result<impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>> + use<>> {
     use tokio::io::{Interest, unix::AsyncFd};
@@ -64,7 +74,7 @@ pub(super) fn tokio_reactor(
 }
 
 /// A thread that wakes a task when a worker's descriptor is readable.
-pub(super) struct Watcher {
+pub(crate) struct Watcher {
     orders: Arc<Orders>,
     worker: WakeHandle,
     thread: Option<JoinHandle<()>>,
@@ -84,7 +94,7 @@ struct Order {
 }
 
 impl Watcher {
-    pub(super) fn start(worker: &Worker) -> io::Result<Self> {
+    pub(crate) fn start(worker: &Worker) -> io::Result<Self> {
         let descriptor = worker.as_fd().try_clone_to_owned()?;
         let orders = Arc::<Orders>::default();
         let theirs = Arc::clone(&orders);
@@ -98,7 +108,7 @@ impl Watcher {
     }
 
     /// Wakes `task` once, as soon as the descriptor is readable.
-    pub(super) fn watch(&self, task: &Waker) {
+    pub(crate) fn watch(&self, task: &Waker) {
         let task = task.clone();
         let replaced = lock(&self.orders.current).task.replace(task);
         if replaced.is_none() {
@@ -158,11 +168,15 @@ impl Wake for Alarm {
     }
 }
 
-/// Runs a future that arms `worker` before it goes idle, sleeping on the descriptor in between.
-pub(super) fn block_on<F: Future>(worker: &Worker, future: F) -> io::Result<F::Output> {
+/// Runs a future that arms `worker` before it goes idle, sleeping on its `descriptor` in between.
+pub(crate) fn block_on<F: Future>(
+    descriptor: BorrowedFd<'_>,
+    worker: WakeHandle,
+    future: F,
+) -> io::Result<F::Output> {
     let alarm = Arc::new(Alarm {
         state: AtomicU8::new(AWAKE),
-        worker: worker.wake_handle(),
+        worker,
     });
     let waker = Waker::from(Arc::clone(&alarm));
     let mut future = pin!(future);
@@ -171,7 +185,7 @@ pub(super) fn block_on<F: Future>(worker: &Worker, future: F) -> io::Result<F::O
             return Ok(output);
         }
         if alarm.state.swap(ASLEEP, Ordering::AcqRel) == AWAKE {
-            wait_readable(worker.as_fd(), None)?;
+            wait_readable(descriptor, None)?;
         }
         alarm.state.swap(AWAKE, Ordering::AcqRel);
     }
