@@ -1,4 +1,4 @@
-//! Copying a few bytes without a call.
+//! Copying messages: a few bytes without a call, and a few pages without `rep movsb`.
 #![allow(unsafe_code)]
 
 use std::{mem::MaybeUninit, ptr::copy_nonoverlapping};
@@ -38,9 +38,31 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
             _ => {
                 // The call's cost in saved registers then falls on this branch alone.
                 std::hint::cold_path();
-                copy_nonoverlapping(bytes.as_ptr(), to, len);
+                copy_long(bytes, to);
             }
         }
+    }
+}
+
+/// From just above this length, glibc copies with `rep movsb`. Between the caches of two AMD cores that is
+/// slower than its vector loop, by a tenth of a page's latency.
+const VECTOR_COPY: usize = 2 << 10;
+/// Beyond this, the two are level.
+const MAX_IN_PARTS: usize = 16 << 10;
+
+/// # Safety
+///
+/// As for [`copy_short`].
+#[inline(never)]
+unsafe fn copy_long(bytes: &[u8], to: *mut u8) {
+    let part_len = if bytes.len() <= MAX_IN_PARTS {
+        VECTOR_COPY
+    } else {
+        bytes.len()
+    };
+    for (index, part) in bytes.chunks(part_len).enumerate() {
+        // SAFETY: the parts make up `bytes`, for which `to` has room.
+        unsafe { copy_nonoverlapping(part.as_ptr(), to.add(index * part_len), part.len()) };
     }
 }
 

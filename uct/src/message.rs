@@ -130,7 +130,9 @@ impl<'a> Writer<'a> {
     pub fn put(&mut self, bytes: &[u8]) {
         match self.advance(bytes.len()) {
             // SAFETY: `advance` found room in a buffer that is exclusively ours.
-            Some(to) if bytes.len() < STREAMED_FROM => unsafe { copy_short(bytes, to) },
+            Some(to) if bytes.len() < STREAMED_FROM || !self.streams => unsafe {
+                copy_short(bytes, to)
+            },
             // SAFETY: as above.
             Some(to) => unsafe { self.copy(bytes.as_ptr(), to, bytes.len()) },
             None => {}

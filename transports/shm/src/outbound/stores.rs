@@ -20,7 +20,7 @@ const MARGIN: f32 = 1.25;
 #[derive(Default)]
 pub(crate) struct Stores {
     was_long: bool,
-    streams: bool,
+    pub(super) streams: bool,
     turn: u8,
     /// Recent seconds per byte: by ordinary stores, and by streaming. Zero until known.
     costs: [f32; 2],

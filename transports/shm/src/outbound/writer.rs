@@ -13,11 +13,15 @@ use super::stores::Stores;
 use crate::{
     memory::RingMemory,
     ring::{
-        Producer, Signal,
+        LARGE, Producer, Signal,
         record::{self, HEADER},
         spaced,
     },
 };
+
+/// The longest message after which the lines for a next one are taken early: a page and some headers.
+/// Longer ones come in bulk, where that only delays the copy.
+const MAX_EXPECTED: usize = 4096 + 64;
 
 /// The core keeps messages within the domain's limit, and the ring's is at least that.
 pub(super) struct RingWriter {
@@ -120,6 +124,8 @@ impl RingWriter {
         if spaced::LENGTHS.contains(&sent.0) {
             self.ring.expect(sent.0);
             self.open_window(true);
+        } else if (LARGE..=MAX_EXPECTED).contains(&sent.0) && !self.stores.streams {
+            self.ring.expect(sent.0);
         }
         Ok(sent)
     }
