@@ -19,7 +19,7 @@ use crate::{
     active::OnMessage,
     completion::Outcome,
     context::ResourceId,
-    engine::{Engine, Shared},
+    engine::{Engine, Shared, Whole},
     listener::Sockets,
     protocol::active::Delivery,
     request::{List, Request, Slot},
@@ -112,8 +112,8 @@ impl Core {
                 Kind::Untagged => handle!(Kind::Untagged, on_message),
                 Kind::Active => handle!(Kind::Active, on_packet),
                 Kind::Stream => handle!(Kind::Stream, on_packet),
-                Kind::Synchronous => handle!(Kind::Synchronous, on_packet),
-                Kind::Ack => handle!(Kind::Ack, on_packet),
+                Kind::Synchronous => handle!(Kind::Synchronous, on_message),
+                Kind::Ack => handle!(Kind::Ack, on_ack),
                 _ => handle!(kind, on_any_packet),
             }
         }
@@ -160,7 +160,12 @@ impl Core {
         let resource = ResourceId(message.label());
         if message.id != Kind::Tagged.id() || !self.receive(Kind::Tagged, resource, message.bytes) {
             cold_path();
+            let is_ack = message.id == Kind::Ack.id();
             message.deliver();
+            // A reply often follows the word that its request was matched.
+            if is_ack {
+                transports.expect_lone_message();
+            }
         }
         (1, true)
     }
@@ -204,17 +209,46 @@ impl Core {
         }
     }
 
-    /// Handles such a packet if the engine [accepts](Engine::accept) it, and tells whether it did.
+    #[inline(always)]
+    fn on_ack(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
+        let mut engine = self.engine.borrow_mut();
+        // Callbacks that are due already come first.
+        let is_next = !engine.shared.requests.has_due();
+        match is_next
+            .then(|| engine.accept_ack(resource, packet))
+            .flatten()
+        {
+            Some(sent) if sent.is_direct() => report(&self.engine, engine, sent, Outcome::Sent),
+            Some(sent) => engine.shared.requests.complete_send(sent),
+            None => {
+                drop(engine);
+                self.on_any_packet(kind, resource, packet);
+            }
+        }
+    }
+
+    /// Handles a whole message's packet if the engine [accepts](Engine::accept) it, and tells whether it did.
     #[inline(always)]
     fn receive(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) -> bool {
         let cell = &self.engine;
         let mut engine = cell.borrow_mut();
-        let Some((envelope, source, payload)) = engine.accept(kind, resource, packet) else {
+        let Some((
+            Whole {
+                envelope,
+                ack,
+                payload,
+            },
+            source,
+        )) = engine.accept(kind, resource, packet)
+        else {
             return false;
         };
         let Engine { tags, shared, .. } = &mut *engine;
         let filled = tags.fill_posted(envelope, payload, source, &mut shared.requests);
         if let Some((receive, message)) = filled {
+            if let Some(operation) = ack {
+                engine.acknowledge(operation, source);
+            }
             report(cell, engine, receive, Outcome::Received(message));
             return true;
         }
@@ -222,24 +256,39 @@ impl Core {
         drop(engine);
         match kind {
             Kind::Tagged => self.match_tagged(envelope.tag, source, payload),
-            _ => self.match_any(Envelope { ..envelope }, source, payload),
+            _ => self.match_any(
+                Whole {
+                    envelope: Envelope { ..envelope },
+                    ack,
+                    payload,
+                },
+                source,
+            ),
         }
         true
     }
 
     #[inline(never)]
     fn match_tagged(self: &Rc<Self>, tag: u64, source: PeerId, payload: &[u8]) {
-        self.match_whole(Envelope::tagged(tag), source, payload);
+        let (envelope, ack) = (Envelope::tagged(tag), None);
+        self.match_whole(
+            Whole {
+                envelope,
+                ack,
+                payload,
+            },
+            source,
+        );
     }
 
     #[inline(never)]
-    fn match_any(self: &Rc<Self>, envelope: Envelope, source: PeerId, payload: &[u8]) {
-        self.match_whole(envelope, source, payload);
+    fn match_any(self: &Rc<Self>, whole: Whole<'_>, source: PeerId) {
+        self.match_whole(whole, source);
     }
 
     #[inline(always)]
-    fn match_whole(&self, envelope: Envelope, source: PeerId, payload: &[u8]) {
-        (self.engine.borrow_mut()).match_whole(envelope, source, payload);
+    fn match_whole(&self, whole: Whole<'_>, source: PeerId) {
+        (self.engine.borrow_mut()).match_whole(whole, source);
         if self.has_due() {
             self.call_back_due();
         }

@@ -97,9 +97,11 @@ pub(crate) extern "C" fn ucp_tag_send_sync_nbx(
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
         let buffer = start.buffer(count, Direction::Pack, &call)?;
-        call.run(Kind::Plain, |it| {
-            endpoint.send(tag, buffer, it.at(Level::Matched))
-        })
+        call.run(
+            Kind::Plain,
+            #[inline(always)]
+            |it| endpoint.send(tag, buffer, it.at(Level::Matched)),
+        )
     })
 }
 

@@ -20,6 +20,7 @@ use std::{
 };
 
 pub(crate) use operations::{OperationId, Origin};
+pub(crate) use packets::Whole;
 pub(crate) use peer::Peer;
 pub(crate) use peers::Peers;
 pub(crate) use shared::Shared;

@@ -27,6 +27,20 @@ impl OperationId {
     fn slot(self) -> usize {
         self.0 as u32 as usize
     }
+
+    fn of(number: u64, slot: usize) -> Self {
+        Self(u64::from((number as u32).max(1)) << 32 | slot as u64)
+    }
+}
+
+/// Marks the slot in the id of a [`Synchronous`] send. The table never has as many.
+const SYNCHRONOUS: usize = 1 << 31;
+
+/// A short send that has left, and waits to hear of its match. It takes no turns, so it is kept apart from
+/// the far larger [`Operation`]s.
+struct Synchronous {
+    number: u64,
+    request: Slot,
 }
 
 /// Who has started an operation.
@@ -77,6 +91,7 @@ pub(crate) struct Operations {
     /// They may hold ids of operations that have failed.
     queues: [VecDeque<OperationId>; Queue::ALL.len()],
     table: Slab<Operation>,
+    synchronous: Slab<Synchronous>,
     started: u64,
     /// How many were started by this side, and how many of those are closes.
     own: usize,
@@ -89,12 +104,12 @@ pub(crate) struct Operations {
 
 impl Operations {
     pub(crate) fn len(&self) -> usize {
-        self.table.len()
+        self.table.len() + self.synchronous.len()
     }
 
     /// How many the peer has started.
     pub(super) fn of_peer(&self) -> usize {
-        self.table.len() - self.own
+        self.len() - self.own
     }
 
     /// Whether a new operation of this side would be first in line.
@@ -110,7 +125,7 @@ impl Operations {
     }
 
     pub(super) fn has_any_but_closes(&self) -> bool {
-        self.table.len() > self.closes
+        self.len() > self.closes
     }
 
     /// Whether any operation of this side has left the line, and is unfinished.
@@ -118,11 +133,58 @@ impl Operations {
         self.own - self.closes > self.queues[Queue::Ordered as usize].len()
     }
 
-    /// The id that [`insert`](Self::insert) will give.
+    /// The id that [`add_synchronous`](Self::add_synchronous) will give its send.
     #[inline(always)]
-    pub(super) fn next_id(&self) -> OperationId {
-        let generation = (self.started as u32).wrapping_add(1).max(1);
-        OperationId(u64::from(generation) << 32 | self.table.vacant_key() as u64)
+    pub(super) fn next_synchronous(&self) -> OperationId {
+        OperationId::of(
+            self.started + 1,
+            SYNCHRONOUS | self.synchronous.vacant_key(),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn add_synchronous(&mut self, request: Slot) {
+        (self.started, self.own) = (self.started + 1, self.own + 1);
+        let number = self.started;
+        self.synchronous.insert(Synchronous { number, request });
+    }
+
+    #[inline(always)]
+    pub(super) fn take_synchronous(&mut self, id: OperationId) -> Option<Slot> {
+        let key = id.slot() ^ SYNCHRONOUS;
+        let number = self.synchronous.get(key)?.number;
+        (OperationId::of(number, id.slot()) == id).then(|| {
+            self.count_own_end(number);
+            self.synchronous.remove(key).request
+        })
+    }
+
+    /// Whether there is any but short synchronous sends.
+    #[inline(always)]
+    pub(super) fn has_others(&self) -> bool {
+        !self.table.is_empty()
+    }
+
+    pub(super) fn has_synchronous(&self) -> bool {
+        !self.synchronous.is_empty()
+    }
+
+    /// Makes operations of the synchronous sends, so that they fail in order with the others. Their ids
+    /// change, so the connection must have ended.
+    pub(super) fn absorb_synchronous(&mut self) {
+        for Synchronous { number, request } in self.synchronous.drain() {
+            self.table.insert(Operation {
+                id: OperationId::of(number, self.table.vacant_key()),
+                number,
+                origin: Origin::User,
+                gets_turns: false,
+                result: None,
+                earlier: 0,
+                request,
+                protocol: Protocol::Synchronous,
+                transfers: Transfers::default(),
+            });
+        }
     }
 
     #[inline(always)]
@@ -132,8 +194,8 @@ impl Operations {
         request: Slot,
         protocol: Protocol,
     ) -> OperationId {
-        let id = self.next_id();
         self.started += 1;
+        let id = OperationId::of(self.started, self.table.vacant_key());
         self.closes += usize::from(matches!(protocol, Protocol::Close(_)));
         self.table.insert(Operation {
             id,
@@ -156,19 +218,23 @@ impl Operations {
         self.watchers.retain(|&watcher| watcher != id);
         self.closes -= usize::from(matches!(removed.protocol, Protocol::Close(_)));
         if removed.origin != Origin::Peer {
-            self.own -= 1;
             if !self.unsent.is_empty() {
                 self.unsent.remove(&removed.number);
             }
-            for watcher in &self.watchers {
-                let watcher = &mut self.table[watcher.slot()];
-                if matches!(watcher.protocol, Protocol::Close(_)) && watcher.number > removed.number
-                {
-                    watcher.earlier -= 1;
-                }
-            }
+            self.count_own_end(removed.number);
         }
         removed
+    }
+
+    #[inline(always)]
+    fn count_own_end(&mut self, number: u64) {
+        self.own -= 1;
+        for watcher in &self.watchers {
+            let watcher = &mut self.table[watcher.slot()];
+            if matches!(watcher.protocol, Protocol::Close(_)) && watcher.number > number {
+                watcher.earlier -= 1;
+            }
+        }
     }
 
     #[inline(always)]

@@ -9,8 +9,17 @@ use crate::{
     connection::Connection,
     context::ResourceId,
     protocol::{Protocol, active::Delivery, flush::Answer, incoming, rma::Serve, tag::Tags},
+    request::Slot,
     wire::{self, Kind, Prefix, take},
 };
+
+/// A message for a receive, which is all in one packet.
+pub(crate) struct Whole<'a> {
+    pub(crate) envelope: Envelope,
+    /// The sender's operation, if that waits to hear of the match.
+    pub(crate) ack: Option<U64>,
+    pub(crate) payload: &'a [u8],
+}
 
 impl Engine {
     /// Counts a packet if it is the usual one: a whole message for a receive, next on its connection,
@@ -21,26 +30,52 @@ impl Engine {
         kind: Kind,
         resource: ResourceId,
         packet: &'a [u8],
-    ) -> Option<(Envelope, PeerId, &'a [u8])> {
-        let (prefix, envelope, payload) = split_whole(kind, packet)?;
+    ) -> Option<(Whole<'a>, PeerId)> {
+        let (prefix, whole) = split_whole(kind, packet)?;
         let Connection {
             link, receiving, ..
         } = &mut self.peers.at(prefix.index())?.connection;
-        if !link.expects(prefix, resource) || !receiving.spend_without_review(payload.len()) {
+        if !link.expects(prefix, resource) || !receiving.spend_without_review(whole.payload.len()) {
             return None;
         }
         link.count_received();
-        Some((envelope, link.peer, payload))
+        Some((whole, link.peer))
     }
 
     /// Matches the message of a packet that was [accepted](Self::accept), or keeps it.
     #[inline(always)]
-    pub(crate) fn match_whole(&mut self, envelope: Envelope, source: PeerId, payload: &[u8]) {
+    pub(crate) fn match_whole(&mut self, whole: Whole<'_>, source: PeerId) {
+        let Whole {
+            envelope,
+            ack,
+            payload,
+        } = whole;
         let message = self.tags.arrival(envelope, payload.len(), source);
         let from = &mut self.peers[source].connection;
-        if let Err(cause) = (self.tags).on_whole(message, None, payload, from, &mut self.shared) {
+        if let Err(cause) = (self.tags).on_whole(message, ack, payload, from, &mut self.shared) {
             self.cut_off(source, cause);
         }
+    }
+
+    /// Tells `source` that a receive has matched the message of its `operation`.
+    #[inline(always)]
+    pub(crate) fn acknowledge(&mut self, operation: U64, source: PeerId) {
+        let ack = wire::Ack::new(operation, Ok(()));
+        (self.peers[source].connection).send_control(ack, &mut self.shared);
+    }
+
+    /// Handles an `Ack` if it ends a short synchronous send, and nothing else waits on its connection.
+    /// Gives the send, for the caller to report.
+    #[inline(always)]
+    pub(crate) fn accept_ack(&mut self, resource: ResourceId, mut packet: &[u8]) -> Option<Slot> {
+        let prefix = Prefix(take::<U64>(&mut packet).ok()?.get());
+        let peer = self.peers.at(prefix.index())?;
+        if !peer.connection.link.expects(prefix, resource) || peer.operations.has_others() {
+            return None;
+        }
+        let sent = peer.take_matched(take(&mut packet).ok()?, &mut self.shared)?;
+        peer.connection.link.count_received();
+        Some(sent)
     }
 
     /// Handles any packet that arrived on `resource`. Gives an active message that is ready with it.
@@ -109,23 +144,21 @@ fn route<'a>(
     tags: &mut Tags,
     shared: &mut Shared,
 ) -> Result<Option<Delivery<'a>>> {
-    if let Some(envelope) = take_envelope(kind, &mut payload)? {
+    if let Some(Whole {
+        envelope,
+        ack,
+        payload,
+    }) = take_whole(kind, payload)?
+    {
         let connection = &mut peer.connection;
         let message = tags.arrival(envelope, payload.len(), connection.peer());
-        tags.on_whole(message, None, payload, connection, shared)?;
+        tags.on_whole(message, ack, payload, connection, shared)?;
         return connection.take_credit(payload.len(), shared).map(|()| None);
     }
     match kind {
         Kind::Active => {
             let (packet, source) = (take(&mut payload)?, peer.connection.peer());
             Ok(Some(Delivery::short(packet, payload, source)))
-        }
-        Kind::Synchronous => {
-            let (wire::Synchronous { tag, operation }, from) =
-                (take(&mut payload)?, &mut peer.connection);
-            let message = tags.arrival(Envelope::tagged(tag.get()), payload.len(), from.peer());
-            tags.on_whole(message, Some(operation), payload, from, shared)?;
-            from.take_credit(payload.len(), shared).map(|()| None)
         }
         Kind::Ack => {
             peer.on_ack(take(&mut payload)?, shared)?;
@@ -144,27 +177,44 @@ fn route<'a>(
 
 /// The parts of a packet that is a whole message for a receive.
 #[inline(always)]
-fn split_whole(kind: Kind, mut packet: &[u8]) -> Option<(Prefix, Envelope, &[u8])> {
+fn split_whole(kind: Kind, mut packet: &[u8]) -> Option<(Prefix, Whole<'_>)> {
     if kind == Kind::Tagged {
         // Taken together, they need one check of the length.
         let [prefix, tag] = take::<[U64; 2]>(&mut packet).ok()?;
-        return Some((Prefix(prefix.get()), tag.get().into(), packet));
+        let (envelope, ack, payload) = (tag.get().into(), None, packet);
+        return Some((
+            Prefix(prefix.get()),
+            Whole {
+                envelope,
+                ack,
+                payload,
+            },
+        ));
     }
     let prefix = Prefix(take::<U64>(&mut packet).ok()?.get());
-    Some((prefix, take_envelope(kind, &mut packet).ok()??, packet))
+    Some((prefix, take_whole(kind, packet).ok()??))
 }
 
-/// Takes the envelope off a packet, if its kind is a whole message for a receive.
+/// Reads what follows a packet's prefix, if its kind is a whole message for a receive.
 #[inline(always)]
-fn take_envelope(kind: Kind, payload: &mut &[u8]) -> Result<Option<Envelope>> {
-    Ok(Some(match kind {
-        Kind::Tagged => Envelope::tagged(take::<wire::Tagged>(payload)?.tag.get()),
+fn take_whole(kind: Kind, mut payload: &[u8]) -> Result<Option<Whole<'_>>> {
+    let (envelope, ack) = match kind {
+        Kind::Tagged => (take::<wire::Tagged>(&mut payload)?.tag.get().into(), None),
         Kind::TaggedData => {
-            let wire::TaggedData { tag, data } = take(payload)?;
-            Envelope::tagged(tag.get()).with_data(data.get())
+            let wire::TaggedData { tag, data } = take(&mut payload)?;
+            (Envelope::tagged(tag.get()).with_data(data.get()), None)
         }
-        Kind::Untagged => Envelope::untagged(),
+        Kind::Untagged => (Envelope::untagged(), None),
+        Kind::Synchronous => {
+            let wire::Synchronous { tag, operation } = take(&mut payload)?;
+            (tag.get().into(), Some(operation))
+        }
         _ => return Ok(None),
+    };
+    Ok(Some(Whole {
+        envelope,
+        ack,
+        payload,
     }))
 }
 

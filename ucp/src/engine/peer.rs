@@ -91,7 +91,9 @@ impl Peer {
     /// Whether a send may be waiting for the peer's receive.
     pub(crate) fn awaits_match(&self) -> bool {
         let is_synchronous = |it: &operations::Operation| it.request.level == Some(Level::Matched);
-        self.connection.sending.rendezvous > 0 || !self.operations.ids(is_synchronous).is_empty()
+        self.connection.sending.rendezvous > 0
+            || self.operations.has_synchronous()
+            || !self.operations.ids(is_synchronous).is_empty()
     }
 
     /// Whether a flush would be over at once.
@@ -124,7 +126,10 @@ impl Peer {
         shared: &mut Shared,
     ) -> Option<Slot> {
         let (connection, buffer) = (&mut self.connection, &request.completion.buffer);
-        let (tag, operation) = (tag.into(), self.operations.next_id().to_bits().into());
+        let (tag, operation) = (
+            tag.into(),
+            self.operations.next_synchronous().to_bits().into(),
+        );
         let packet = wire::Synchronous { tag, operation };
         let is_sent = buffer.as_slice().is_some_and(|bytes| {
             self.operations.none_waits()
@@ -137,21 +142,29 @@ impl Peer {
         }
         connection.sending.spend(buffer.len());
         shared.requests.sends.take();
-        (self.operations).insert(Origin::User, request, Protocol::Synchronous);
+        self.operations.add_synchronous(request);
         None
     }
 
-    #[inline(always)]
     pub(super) fn on_ack(&mut self, ack: wire::Ack, shared: &mut Shared) -> Result<()> {
-        let id = OperationId::from_bits(ack.operation.get());
-        let operation = self.operations.get_mut(id);
-        if !operation.is_some_and(|it| matches!(it.protocol, Protocol::Synchronous)) {
-            return self.on_event(id, shared, |it, turn| it.on_ack(ack, turn));
+        match self.take_matched(ack, shared) {
+            Some(request) => shared.requests.complete_send(request),
+            None => {
+                let id = OperationId::from_bits(ack.operation.get());
+                self.on_event(id, shared, |it, turn| it.on_ack(ack, turn))?;
+            }
         }
-        ack.status.result().map_err(|_| Error::Protocol)?;
-        shared.requests.sends.give_back();
-        (shared.requests).complete_send(self.operations.remove(id).request);
         Ok(())
+    }
+
+    /// The short synchronous send that `ack` ends, for the caller to report.
+    #[inline(always)]
+    pub(super) fn take_matched(&mut self, ack: wire::Ack, shared: &mut Shared) -> Option<Slot> {
+        ack.status.result().ok()?;
+        let request =
+            (self.operations).take_synchronous(OperationId::from_bits(ack.operation.get()))?;
+        shared.requests.sends.give_back();
+        Some(request)
     }
 
     /// Queues what the peer has asked for, behind the earlier replies.
@@ -613,6 +626,7 @@ impl Peer {
         }
         let unsent = self.connection.end(cause, shared);
         self.operations.clear_queues();
+        self.operations.absorb_synchronous();
         Incoming::fail(&mut self.incoming, cause, shared);
         let is_unfinished = |it: &operations::Operation| {
             // One that only waits to take its buffer back has its result.

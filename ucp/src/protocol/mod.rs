@@ -39,7 +39,7 @@ use crate::{
 /// The state of one operation that outlives its call.
 pub(crate) enum Protocol {
     Send(send::Send),
-    /// A short send that has left, and waits to hear of its match.
+    /// A short send that was waiting to hear of its match when the connection ended.
     Synchronous,
     Fetch(rendezvous::Fetch),
     Transfer(rma::Transfer),

@@ -92,6 +92,12 @@ impl Request {
         self.sink.is_some() && !self.errors_only
     }
 
+    /// Whether it can be [reported](Self::report) with an outcome that is not in its slot.
+    #[inline(always)]
+    pub(crate) fn is_direct(&self) -> bool {
+        self.reporting == Reporting::Direct
+    }
+
     /// Makes a receive stay posted while it has `least` bytes of room.
     pub(crate) fn make_multi(&mut self, least: usize) {
         (self.reporting, self.receive.multi) = (Reporting::FromSlot, Some(Rc::new(least)));

@@ -120,6 +120,12 @@ impl Watch {
         is_silent
     }
 
+    /// Treats the next message as one that ends a silence.
+    #[inline(always)]
+    pub(crate) fn expect_lone_message(&self) {
+        self.was_silent.set(true);
+    }
+
     /// Takes a message that ends a silence, or follows a send. That one is usually alone, and looking
     /// for another would fetch a cache line from the sender, and delay the reply by that much. Any other
     /// is left to a poll, which takes many at once.

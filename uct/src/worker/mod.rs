@@ -252,6 +252,12 @@ impl Progress<'_> {
         self.0.watch.is_silent()
     }
 
+    /// Has [`take_message`](Self::take_message) take the next one, although one came right before it.
+    #[inline(always)]
+    pub fn expect_lone_message(&self) {
+        self.0.watch.expect_lone_message();
+    }
+
     /// Takes the watched interface's next message, if that is likely to be alone.
     #[inline(always)]
     #[allow(unsafe_code)]
