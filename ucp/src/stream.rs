@@ -56,6 +56,15 @@ impl EndpointRef {
         (engine.peers.get(self.peer)).is_some_and(|it| it.stream.has_bytes())
     }
 
+    /// Whether the peer has said that no more bytes follow, by shutting the stream down or by closing its
+    /// endpoint. A worker that is dropped does not.
+    #[doc(hidden)]
+    pub fn has_stream_ended(&self) -> bool {
+        let engine = self.core.engine.borrow();
+        (engine.peers.get(self.peer))
+            .is_none_or(|it| it.stream.has_ended || it.connection.holds.was_released())
+    }
+
     fn receive_stream(&self, buffer: Buffer, unit: Unit, notify: Notify) -> Result<(), Rejected> {
         let mut engine = self.core.enter();
         let Engine { peers, shared, .. } = &mut *engine;

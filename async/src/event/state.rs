@@ -85,8 +85,8 @@ struct Inner<T> {
     held: bool,
     /// Whether a thread ever slept here, which spares the other events a system call.
     awaited: bool,
-    /// Whether its end was seen, or is wanted by a callback, or was declined.
-    is_seen: bool,
+    /// Whether its value is spoken for: its end was seen, a callback gets it, or it is to be discarded.
+    is_claimed: bool,
     tasks: SmallVec<[Waker; 1]>,
 }
 
@@ -100,13 +100,13 @@ impl<T> Inner<T> {
             dispatching: false,
             held: false,
             awaited: false,
-            is_seen: false,
+            is_claimed: false,
             tasks: SmallVec::new(),
         }
     }
 
     fn show_result(&mut self) -> Option<Result<()>> {
-        self.is_seen |= self.result.is_some();
+        self.is_claimed |= self.result.is_some();
         self.result
     }
 
@@ -209,7 +209,17 @@ impl<T: Send + 'static> Event<T> {
         future::poll_fn(|context| self.poll_completed(context)).await
     }
 
-    pub(crate) fn poll_completed(&self, context: &Context<'_>) -> Poll<Result<()>> {
+    /// A task whose events are all complete still yields now and then, as on tokio's own sockets.
+    pub(crate) fn poll_completed(&self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        #[cfg(feature = "tokio")]
+        let budget = ready!(tokio::task::coop::poll_proceed(context));
+        let result = ready!(self.poll_result(context));
+        #[cfg(feature = "tokio")]
+        budget.made_progress();
+        Poll::Ready(result)
+    }
+
+    fn poll_result(&self, context: &Context<'_>) -> Poll<Result<()>> {
         if let Some(result) = self.result() {
             return Poll::Ready(result);
         }
@@ -223,7 +233,7 @@ impl<T: Send + 'static> Event<T> {
 
     /// Has its value dropped with it, rather than go to another.
     pub(crate) fn discard_on_drop(&self) {
-        self.lock().is_seen = true;
+        self.lock().is_claimed = true;
     }
 
     /// Runs `callback` when the work has started. If it has, and no earlier callback is still to
@@ -243,7 +253,7 @@ impl<T: Send + 'static> Event<T> {
         let is_in_hand = inner.has_due();
         let place = inner.callbacks.partition_point(|(it, _)| *it <= state);
         inner.callbacks.insert(place, (state, callback));
-        inner.is_seen = true;
+        inner.is_claimed = true;
         if state > inner.state {
             if let Some(registry) = self.0.home.registry.as_ref().filter(|_| !inner.held) {
                 inner.held = registry.hold(self.0.clone());
@@ -313,7 +323,8 @@ impl<T: Send + 'static> Shared<T> {
         if !self.is_dropped(&inner) {
             inner.value = value.take();
         }
-        let (tasks, awaited, is_seen) = (mem::take(&mut inner.tasks), inner.awaited, inner.is_seen);
+        let (tasks, awaited, is_claimed) =
+            (mem::take(&mut inner.tasks), inner.awaited, inner.is_claimed);
         let is_ours = self.hand_over_due(inner);
         if awaited {
             self.completed.notify_all();
@@ -322,7 +333,7 @@ impl<T: Send + 'static> Shared<T> {
         if is_ours {
             self.handle().dispatch();
         }
-        value.filter(|_| !is_seen)
+        value.filter(|_| !is_claimed)
     }
 
     /// Tells the handler of callbacks that are due. Returns true if the caller must run them instead.
@@ -419,9 +430,9 @@ impl<T> Drop for Event<T> {
         if !self.0.is_dropped(&inner) {
             return;
         }
-        let (value, is_seen) = (inner.value.take(), inner.is_seen);
+        let (value, is_claimed) = (inner.value.take(), inner.is_claimed);
         drop(inner);
-        if let Some(owner) = self.0.home.on_abandon.as_ref().filter(|_| !is_seen) {
+        if let Some(owner) = self.0.home.on_abandon.as_ref().filter(|_| !is_claimed) {
             owner.abandon(self.0.id, value);
         }
     }

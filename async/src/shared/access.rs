@@ -1,10 +1,11 @@
 //! The lock around a shared worker, and the queue of the calls that found it taken.
 //!
-//! A call never sleeps on the lock. It tries for a moment, and then leaves a command for the driver. So
-//! it may come from a handler, a waker or another worker's callback, and cannot deadlock.
+//! An operation never sleeps on the lock. It tries for a moment, and then leaves a command for the driver.
+//! So it may come from a handler, a waker or another worker's callback.
 #![allow(unsafe_code)]
 
 use std::{
+    cell::Cell,
     hint, mem,
     ops::{Deref, DerefMut},
     panic::{self, AssertUnwindSafe},
@@ -17,7 +18,7 @@ use std::{
 };
 
 use ucrux_ucp::{Error, Result};
-use ucrux_ucs::lock;
+use ucrux_ucs::{lock, sys::Origin};
 
 use super::host::Host;
 
@@ -27,26 +28,32 @@ const ATTEMPTS: usize = 256;
 /// It gets `Closed` if the worker has stopped, so that it can still give a buffer back.
 type Command = Box<dyn FnOnce(Result<&mut Host>) + Send>;
 
-#[derive(Default)]
+thread_local! {
+    /// How many workers' locks this thread has. Its address names the thread.
+    static LOCKS_HELD: Cell<usize> = const { Cell::new(0) };
+}
+
 pub(super) struct Access {
-    /// `None` once stopped.
     slot: Mutex<Slot>,
     /// The thread that has the lock, or zero.
     holder: AtomicUsize,
     queue: Mutex<Queue>,
     /// Whether the queue has commands or is closed. A call then goes there too, to keep its order.
     must_queue: AtomicBool,
+    /// A forked child has neither the worker's memory nor the threads that hold the locks.
+    origin: Origin,
 }
 
 #[derive(Default)]
 pub(super) struct Slot {
+    /// `None` once stopped.
     host: Option<Host>,
     /// Whether a call has entered since the driver last did.
     was_used: bool,
 }
 
 // SAFETY: a host is not `Send` for its `Rc`s, all clones of which are inside it, and are used only under
-// the lock. The exception is what `WorkerHandle::execute` lends to a user's closure, which may keep it in
+// the lock; a transport's driver promises that too. The exception is what `WorkerHandle::execute` lends to a user's closure, which may keep it in
 // a thread-local, or set handlers that are not `Send`. Such closures and handlers run only on the progress
 // thread, where no foreign code runs outside the lock until that thread has taken the host out for good.
 unsafe impl Send for Slot {}
@@ -64,7 +71,7 @@ struct Queue {
 pub(super) enum Turn {
     Busy,
     Idle,
-    /// The worker's descriptor, or else the driver's waker, tells of the next work.
+    /// The worker's descriptor tells of the next work.
     Armed,
     Closed,
 }
@@ -76,11 +83,29 @@ pub(super) struct Entered<'a> {
 }
 
 fn this_thread() -> usize {
-    thread_local!(static PLACE: u8 = const { 0 });
-    PLACE.with(|place| ptr::from_ref(place).addr())
+    LOCKS_HELD.with(|count| ptr::from_ref(count).addr())
+}
+
+/// Whether this thread is in a handler or a closure of any shared worker.
+pub(super) fn is_in_any_worker() -> bool {
+    LOCKS_HELD.get() > 0
 }
 
 impl Access {
+    pub(super) fn new() -> Self {
+        Self {
+            slot: Mutex::default(),
+            holder: AtomicUsize::new(0),
+            queue: Mutex::default(),
+            must_queue: AtomicBool::new(false),
+            origin: Origin::current(),
+        }
+    }
+
+    pub(super) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+
     pub(super) fn install(&self, host: Host) {
         lock(&self.slot).host = Some(host);
     }
@@ -92,10 +117,14 @@ impl Access {
     fn enter<'a>(&'a self, slot: MutexGuard<'a, Slot>) -> Option<Entered<'a>> {
         slot.host.as_ref()?;
         self.holder.store(this_thread(), Relaxed);
+        LOCKS_HELD.set(LOCKS_HELD.get() + 1);
         Some(Entered { slot, access: self })
     }
 
     fn try_enter(&self) -> Option<Entered<'_>> {
+        if self.is_inherited() {
+            return None;
+        }
         for _ in 0..ATTEMPTS {
             if self.must_queue.load(Relaxed) || self.is_held_by_this_thread() {
                 return None;
@@ -124,7 +153,8 @@ impl Access {
     /// Runs the queued commands and then `call`, after waiting for the lock. No command may need the
     /// progress thread, and this thread must not hold the lock.
     pub(super) fn wait_and_call<T>(&self, call: impl FnOnce(&mut Host) -> T) -> Result<T> {
-        let mut host = self.enter(lock(&self.slot)).ok_or(Error::Closed)?;
+        let entered = (!self.is_inherited()).then(|| self.enter(lock(&self.slot)));
+        let mut host = entered.flatten().ok_or(Error::Closed)?;
         // Whoever queued them has woken the driver, but it may be armed again by now.
         let driver = host.worker.take_sleeper();
         driver.into_iter().for_each(Waker::wake);
@@ -142,11 +172,10 @@ impl Access {
     /// Leaves `command` to the driver.
     pub(super) fn enqueue(&self, command: impl FnOnce(Result<&mut Host>) + Send + 'static) {
         let command = Box::new(command);
-        let mut queue = lock(&self.queue);
-        if queue.is_closed {
-            drop(queue);
+        let queue = (!self.is_inherited()).then(|| lock(&self.queue));
+        let Some(mut queue) = queue.filter(|it| !it.is_closed) else {
             return command(Err(Error::Closed));
-        }
+        };
         queue.commands.push(command);
         self.wake_driver(queue);
     }
@@ -197,6 +226,9 @@ impl Access {
 
     /// Refuses the commands that are left, and drops the host. Only the driver may call it.
     pub(super) fn stop(&self) {
+        if self.is_inherited() {
+            return;
+        }
         self.close();
         let host = lock(&self.slot).host.take();
         let rest = mem::take(&mut lock(&self.queue).commands);
@@ -254,6 +286,7 @@ impl DerefMut for Entered<'_> {
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
         self.access.holder.store(0, Relaxed);
+        LOCKS_HELD.set(LOCKS_HELD.get() - 1);
     }
 }
 

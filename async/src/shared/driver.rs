@@ -4,12 +4,12 @@ use std::{
     future, io,
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, mpsc},
-    task::{Context, Poll},
+    task::{Context, Poll, Wake, Waker},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
-use ucrux_ucp::{Error, SetupError, Worker};
+use ucrux_ucp::{Error, SetupError, WakeHandle, Worker};
 
 use super::access::{Access, Turn};
 use crate::idle::{self, cannot_sleep};
@@ -17,34 +17,43 @@ use crate::idle::{self, cannot_sleep};
 /// How long it polls after its last work. An answer often comes sooner than a sleep would end.
 const POLLING_TIME: Duration = Duration::from_micros(50);
 
+/// Wakes the driver through the worker's descriptor. Waking its task would put that on the caller's
+/// thread, where tokio lets no other take it while the caller computes.
+struct Bell(WakeHandle);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.0.wake();
+    }
+}
+
 /// Goes on until the worker is closed. `reactor` is ready when its descriptor is readable, and `pause`
 /// lets others run between two turns.
 async fn drive<F: Future>(
-    access: &Access,
+    (access, worker): (&Access, WakeHandle),
     mut reactor: impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
     pause: impl Fn() -> F,
-) {
-    let mut last_work = Instant::now();
+) -> io::Result<()> {
+    let (bell, mut last_work) = (Waker::from(Arc::new(Bell(worker))), Instant::now());
     loop {
         let turn = future::poll_fn(|context| {
             let may_sleep = last_work.elapsed() > POLLING_TIME;
-            match access.turn(may_sleep.then_some(context.waker()))? {
+            match access.turn(may_sleep.then_some(&bell))? {
                 Turn::Armed => reactor(context).map(|it| it.map(|()| Turn::Idle)),
                 turn => Poll::Ready(io::Result::Ok(turn)),
             }
         });
-        match turn.await {
-            Ok(Turn::Busy) => last_work = Instant::now(),
-            Ok(Turn::Idle | Turn::Armed) => {}
-            Ok(Turn::Closed) => return,
-            Err(error) => return report_stop(error),
+        match turn.await? {
+            Turn::Busy => last_work = Instant::now(),
+            Turn::Idle | Turn::Armed => {}
+            Turn::Closed => return Ok(()),
         }
         pause().await;
     }
 }
 
 fn report_stop(error: io::Error) {
-    tracing::error!("a shared worker stops: {}", cannot_sleep(error));
+    tracing::error!("a shared worker has stopped: {}", cannot_sleep(error));
 }
 
 fn descriptor_of(worker: &Worker) -> Result<OwnedFd, SetupError> {
@@ -65,11 +74,18 @@ pub(super) fn on_thread<T: Send + 'static>(
             Ok(opened) => opened,
             Err(error) => return drop(tell.send(Err(error))),
         };
-        let _stop = scopeguard::guard((), |()| access.stop());
+        let stop = scopeguard::guard((), |()| access.stop());
         let wake = worker.wake_handle();
         let _ = tell.send(Ok(install(worker)));
-        let driving = drive(&access, |_| Poll::Pending, async || thread::yield_now());
-        idle::block_on(descriptor.as_fd(), wake, driving).unwrap_or_else(report_stop);
+        let driving = drive(
+            (&access, wake.clone()),
+            |_| Poll::Pending,
+            async || thread::yield_now(),
+        );
+        let outcome = idle::block_on(descriptor.as_fd(), wake, driving);
+        // Logging runs foreign code, which must not on this thread while others can use the worker.
+        drop(stop);
+        outcome.flatten().unwrap_or_else(report_stop);
     };
     let builder = thread::Builder::new().name("ucrux-progress".into());
     let thread =
@@ -91,12 +107,13 @@ pub(super) fn on_tokio<T>(
     })?;
     let descriptor = descriptor_of(&worker)?;
     let reactor = idle::tokio_reactor(descriptor.as_fd()).map_err(cannot_sleep)?;
-    let installed = install(worker);
+    let (wake, installed) = (worker.wake_handle(), install(worker));
     // It stops also if the runtime ends first, and drops the task.
     let access = scopeguard::guard(access, |it| it.stop());
     runtime.spawn(async move {
         let reactor = idle::level_triggered(reactor, descriptor);
-        drive(&access, reactor, tokio::task::yield_now).await;
+        let driving = drive((&access, wake), reactor, tokio::task::yield_now);
+        driving.await.unwrap_or_else(report_stop);
         // Stopping may wait for a transport's last bytes to leave.
         tokio::task::spawn_blocking(|| drop(access));
     });

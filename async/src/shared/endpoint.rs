@@ -1,12 +1,11 @@
 //! The handle to a connection of a shared worker.
 
 use std::{
-    fmt,
+    collections::VecDeque,
+    fmt, future,
     net::SocketAddr,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
+    task::Poll,
 };
 
 use slab::Slab;
@@ -16,11 +15,15 @@ use ucrux_ucp::{
 };
 use ucrux_ucs::lock;
 
-use super::{WorkerHandle, host::Started};
+use super::{
+    WorkerHandle,
+    host::{Host, Started},
+};
 use crate::{event::Event, operations::endpoint_operations};
 
 /// The longest message that an endpoint's own receives take. It bounds what a peer can have allocated.
 const MAX_MESSAGE: usize = 1 << 30;
+const MAX_ABANDONED: usize = 16 << 10;
 
 /// A connection of a [`WorkerHandle`], which any number of tasks and threads can use at once. Clones are
 /// the same endpoint, and dropping the last [closes](Self::close) it.
@@ -33,10 +36,10 @@ struct Connection {
     remote_address: Option<SocketAddr>,
     /// Where the host keeps the endpoint, while this keeps the connection open.
     owned: Mutex<Option<usize>>,
-    /// Whether the peer's messages are received through it.
-    has_received: AtomicBool,
+    /// The ids of the receives that discard the latest abandoned calls' replies.
+    abandoned: Mutex<VecDeque<u64>>,
     #[cfg(feature = "tokio")]
-    reader: Mutex<super::stream::Reader>,
+    stream: super::stream::Ends,
 }
 
 /// What [`EndpointHandle::recv`] gives.
@@ -107,18 +110,33 @@ impl EndpointHandle {
     }
 
     /// Waits until it is [ready](Self::ready), sends `request`, and gives the peer's next message with the
-    /// same tag. Give each call a tag of its own.
+    /// same tag. Give each call a tag of its own, a retry too.
     ///
     /// Dropping the future abandons the call. If the request has started it is sent whole, and its reply
-    /// is discarded when it comes, which releases the sender.
+    /// is discarded when it comes, which releases the sender. That holds for an endpoint's last 16,384
+    /// abandoned calls.
     pub async fn call(&self, tag: u64, request: impl Into<Buffer>) -> Result<Vec<u8>> {
         if !self.0.worker.unawaited().leaves_all_ready() {
             self.ready().await?;
         }
         let reply = self.receive(tag.into());
         reply.discard_on_drop();
-        (self.send(tag, request).await).inspect_err(|_| self.0.worker.cancel(&reply))?;
-        reply.await?.into_vec()
+        let on_drop = scopeguard::guard(reply.id(), |id| self.note_abandoned(id));
+        let sent = self.send(tag, request);
+        // A peer may answer a long request without receiving it.
+        let outcome = future::poll_fn(|context| {
+            if sent.result().is_none() {
+                let _ = sent.poll_completed(context);
+            }
+            match (reply.poll_completed(context), sent.result()) {
+                (Poll::Pending, Some(Err(cause))) => Poll::Ready(Err(cause)),
+                (replied, _) => replied,
+            }
+        });
+        let outcome = outcome.await;
+        scopeguard::ScopeGuard::into_inner(on_drop);
+        outcome.inspect_err(|_| self.0.worker.cancel(&reply))?;
+        reply.take().ok_or(Error::Canceled)?.into_vec()
     }
 
     /// Discards the peer's next message with `tag`, now or when it comes, and so releases its sender.
@@ -137,7 +155,7 @@ impl EndpointHandle {
     /// 8 MiB. Await it before each send that is not awaited to its end. Dropping the event loses nothing.
     pub fn ready(&self) -> Event<()> {
         let (worker, peer) = (&self.0.worker, self.peer());
-        worker.start(&worker.home(), move |host, trigger| {
+        worker.command(&worker.home(), move |host, trigger| {
             host.back_pressure.when_ready(peer, trigger);
         })
     }
@@ -151,10 +169,9 @@ impl EndpointHandle {
     /// Gives up the endpoint, for all clones, as [`Endpoint::close`] does. One that does not keep its
     /// connection open only flushes it. Dropping the event loses only its result.
     ///
-    /// If the two sides met at a listener, and messages were received through this endpoint, those that
-    /// are left are discarded.
+    /// If the two sides met at a listener, the peer's messages that nobody has received are discarded.
     pub fn close(self) -> Event<Completion> {
-        self.0.close().unwrap_or_else(|| self.flush())
+        self.0.close(true).unwrap_or_else(|| self.flush())
     }
 
     /// Ends the connection without waiting. Its operations complete as `Canceled`, with their buffers.
@@ -190,12 +207,29 @@ impl EndpointHandle {
     }
 
     #[cfg(feature = "tokio")]
-    pub(super) fn reader(&self) -> &Mutex<super::stream::Reader> {
-        &self.0.reader
+    pub(super) fn stream_ends(&self) -> &super::stream::Ends {
+        &self.0.stream
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(super) fn worker(&self) -> &WorkerHandle {
+        &self.0.worker
+    }
+
+    /// A reply may never come, so only so many receives are left waiting.
+    fn note_abandoned(&self, receive: u64) {
+        let mut abandoned = lock(&self.0.abandoned);
+        abandoned.push_back(receive);
+        let oldest = (abandoned.len() > MAX_ABANDONED).then(|| abandoned.pop_front());
+        drop(abandoned);
+        if let Some(id) = oldest.flatten() {
+            self.0
+                .worker
+                .post(move |host| _ = host.worker.cancel_by_context(id));
+        }
     }
 
     fn receive(&self, selector: Selector) -> Event<Completion> {
-        self.0.has_received.store(true, Relaxed);
         (self.0.worker).recv(selector.source(self.peer()), Buffer::up_to(MAX_MESSAGE))
     }
 
@@ -227,39 +261,31 @@ impl Connection {
             peer,
             remote_address: None,
             owned: Mutex::default(),
-            has_received: AtomicBool::new(false),
+            abandoned: Mutex::default(),
             #[cfg(feature = "tokio")]
-            reader: Mutex::default(),
+            stream: Default::default(),
         }
     }
 
     /// `None` unless it keeps the connection open.
-    fn close(&self) -> Option<Event<Completion>> {
-        let (key, peer) = (lock(&self.owned).take()?, self.peer);
-        // Any other connection may have more endpoints, or be received from through the worker.
-        let discards = self.remote_address.is_some() && self.has_received.load(Relaxed);
-        let close = (self.worker).submit(
-            Operation::Close,
-            Buffer::default(),
-            move |host, _, notify| {
-                if discards {
-                    host.worker.discard_from(peer);
-                }
-                host.endpoints.remove(key).close(notify);
-                Ok(if discards {
-                    Started::Discarding(peer)
-                } else {
-                    Started::Other
-                })
-            },
-        );
-        Some(close)
+    fn close(&self, keeps_worker: bool) -> Option<Event<Completion>> {
+        let key = lock(&self.owned).take()?;
+        // Any other connection may have more endpoints.
+        let discards = self.remote_address.map(|_| self.peer);
+        let worker = keeps_worker.then(|| self.worker.clone());
+        let close = move |host: &mut Host, _, notify| {
+            discards.inspect(|&peer| _ = host.worker.discard_from(peer));
+            host.endpoints.remove(key).close(notify);
+            Ok(Started::Close { discards, worker })
+        };
+        Some((self.worker).submit(Operation::Close, Buffer::default(), close))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.close();
+        // Dropping the last handle of a thread's worker stops it before that returns.
+        self.close(self.worker.is_on_tokio());
     }
 }
 

@@ -7,7 +7,7 @@ use ucrux_ucp::{
     Worker,
 };
 
-use super::{back_pressure::BackPressure, listener::Reception};
+use super::{WorkerHandle, back_pressure::BackPressure, listener::Reception};
 use crate::event::{Home, Spares, Trigger};
 
 /// Dropping it completes every operation.
@@ -27,9 +27,10 @@ pub(super) struct Host {
 }
 
 /// What must be known of an unfinished operation.
-#[derive(Clone, Copy)]
 pub(super) enum Started {
     Receive(ReceiveId),
+    #[cfg(feature = "tokio")]
+    StreamReceive(PeerId),
     /// An operation on a connection, with a buffer of `len` bytes.
     Transfer {
         peer: PeerId,
@@ -40,8 +41,12 @@ pub(super) enum Started {
         peer: PeerId,
         len: usize,
     },
-    /// A close, after which this peer's messages are discarded.
-    Discarding(PeerId),
+    Close {
+        /// The peer whose messages are discarded afterwards.
+        discards: Option<PeerId>,
+        /// Keeps the worker from stopping under it.
+        worker: Option<WorkerHandle>,
+    },
     Other,
 }
 
@@ -84,14 +89,26 @@ impl Host {
     /// Gives the completions to their events, and returns how many there were.
     pub(super) fn collect(&mut self) -> usize {
         let mut count = 0;
-        while let Some(completion) = self.completions.pop() {
+        #[cfg_attr(not(feature = "tokio"), allow(unused_mut))]
+        while let Some(mut completion) = self.completions.pop() {
             count += 1;
             let Some((trigger, started)) = self.running.remove(&completion.context) else {
                 continue;
             };
             match started {
                 Started::Unawaited { peer, len } => self.back_pressure.remove(peer, len),
-                Started::Discarding(peer) => drop(self.worker.discard_from(peer)),
+                Started::Close {
+                    discards: Some(peer),
+                    ..
+                } => drop(self.worker.discard_from(peer)),
+                // A worker that stops cancels its writes, so that is no end of file.
+                #[cfg(feature = "tokio")]
+                Started::StreamReceive(peer)
+                    if completion.result == Err(ucrux_ucp::Error::PeerClosed)
+                        && !self.worker.endpoint(peer).has_stream_ended() =>
+                {
+                    completion.result = Err(ucrux_ucp::Error::ConnectionReset);
+                }
                 _ => {}
             }
             let unwanted = self.spares.finish(trigger, completion.result, completion);
@@ -108,6 +125,9 @@ impl Host {
                 Started::Transfer { peer, len } => {
                     self.back_pressure.add(peer, len);
                     *started = Started::Unawaited { peer, len };
+                }
+                Started::Close { ref mut worker, .. } => {
+                    drop(worker.take_if(|it| !it.is_on_tokio()))
                 }
                 _ => {}
             }
@@ -131,6 +151,8 @@ pub(super) fn refuse(operation: Operation, refusal: Rejected, trigger: Trigger<C
 
 impl Drop for Host {
     fn drop(&mut self) {
+        // Each says goodbye, unless it has unfinished operations.
+        self.endpoints.clear();
         self.worker.close();
         self.collect();
     }

@@ -135,12 +135,14 @@ impl ListenerHandle {
     /// the event loses no client.
     pub fn accept(&self) -> Event<EndpointHandle> {
         let key = self.0.key;
-        self.0.worker.start(&self.0.accepts, move |host, trigger| {
-            if let Some(listener) = host.listeners.get_mut(&key) {
-                listener.accepts.push_back(trigger);
-                listener.pair(&mut host.endpoints);
-            }
-        })
+        self.0
+            .worker
+            .command(&self.0.accepts, move |host, trigger| {
+                if let Some(listener) = host.listeners.get_mut(&key) {
+                    listener.accepts.push_back(trigger);
+                    listener.pair(&mut host.endpoints);
+                }
+            })
     }
 }
 

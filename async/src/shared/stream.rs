@@ -7,6 +7,10 @@ use std::{
     mem,
     ops::Range,
     pin::Pin,
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
 };
 
@@ -14,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use ucrux_ucp::{Buffer, Completion, Error, Operation};
 use ucrux_ucs::lock;
 
-use super::EndpointHandle;
+use super::{EndpointHandle, host::Started};
 use crate::event::Event;
 
 /// The most bytes in one send or receive. No transport needs a rendezvous for as many.
@@ -27,7 +31,7 @@ const LEAST_COST: usize = 512;
 /// An endpoint's byte stream, for whatever takes a `TcpStream`. It keeps the endpoint open.
 ///
 /// A read or a write that is dropped unfinished has moved nothing. Bytes that were written are sent even
-/// if the stream is dropped, and bytes that were not read stay for the endpoint's next stream. Shutting
+/// if the stream is dropped, for as long as the worker runs; and bytes that were not read stay for the endpoint's next stream. Shutting
 /// it down ends this side's direction only; so does closing the endpoint, for the peer's reads.
 pub struct Stream {
     endpoint: EndpointHandle,
@@ -36,12 +40,17 @@ pub struct Stream {
     unfinished: usize,
     /// The vector of a finished write.
     spare: Vec<u8>,
-    is_shut_down: bool,
 }
 
-/// The reading side. The endpoint keeps it, since its receive cannot be taken back.
+/// What all of an endpoint's streams share. A receive cannot be taken back, so it outlasts its stream.
 #[derive(Default)]
-pub(super) struct Reader {
+pub(super) struct Ends {
+    reader: Mutex<Reader>,
+    is_shut_down: AtomicBool,
+}
+
+#[derive(Default)]
+struct Reader {
     /// While there is one, it has the vector.
     receive: Option<Event<Completion>>,
     bytes: Vec<u8>,
@@ -50,13 +59,19 @@ pub(super) struct Reader {
 
 impl Reader {
     /// Waits until some bytes are unread, or the stream has ended.
-    fn poll_fill(&mut self, from: &EndpointHandle, context: &Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_fill(
+        &mut self,
+        from: &EndpointHandle,
+        context: &mut Context<'_>,
+    ) -> Poll<io::Result<()>> {
         let receive = self.receive.get_or_insert_with(|| {
             self.bytes.resize(CHUNK, 0);
-            let buffer = mem::take(&mut self.bytes).into();
-            let receive = from.start(Operation::Receive, buffer, |it, buffer, notify| {
-                it.stream_recv(buffer, notify)
-            });
+            let (buffer, peer) = (mem::take(&mut self.bytes).into(), from.peer());
+            let receive =
+                (from.worker()).submit(Operation::Receive, buffer, move |host, buffer, notify| {
+                    host.worker.endpoint(peer).stream_recv(buffer, notify)?;
+                    Ok(Started::StreamReceive(peer))
+                });
             receive.discard_on_drop();
             receive
         });
@@ -79,7 +94,6 @@ impl Stream {
             writes: VecDeque::new(),
             unfinished: 0,
             spare: Vec::new(),
-            is_shut_down: false,
         }
     }
 
@@ -89,7 +103,7 @@ impl Stream {
     }
 
     /// Takes the results of finished writes, and waits while the others hold more than `most` bytes.
-    fn poll_writes(&mut self, most: usize, context: &Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_writes(&mut self, most: usize, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         while let Some((write, cost)) = self.writes.front() {
             let result = match write.result() {
                 Some(result) => result,
@@ -116,7 +130,7 @@ impl AsyncRead for Stream {
         context: &mut Context<'_>,
         into: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let reader = &mut *lock(self.endpoint.reader());
+        let reader = &mut *lock(&self.endpoint.stream_ends().reader);
         if reader.unread.is_empty() && into.remaining() > 0 {
             ready!(reader.poll_fill(&self.endpoint, context))?;
         }
@@ -143,7 +157,7 @@ impl AsyncWrite for Stream {
         context: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if self.is_shut_down {
+        if self.endpoint.stream_ends().is_shut_down.load(Relaxed) {
             let error = io::Error::new(io::ErrorKind::BrokenPipe, "the stream was shut down");
             return Poll::Ready(Err(error));
         }
@@ -173,12 +187,16 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.is_shut_down {
+        let is_shut_down = &self.endpoint.stream_ends().is_shut_down;
+        if !is_shut_down.load(Relaxed) {
             ready!(self.poll_writes(0, context))?;
             let end = (self.endpoint).start(Operation::Send, Buffer::default(), |it, _, notify| {
                 Ok(it.stream_shutdown(notify)?)
             });
-            self.is_shut_down = true;
+            self.endpoint
+                .stream_ends()
+                .is_shut_down
+                .store(true, Relaxed);
             self.add_write(end, 0);
         }
         match ready!(self.poll_writes(0, context)) {

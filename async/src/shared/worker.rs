@@ -11,11 +11,11 @@ use ucrux_ucp::{
     Buffer, Completion, Context, Counters, Endpoint, EndpointOptions, Error, Notify, Operation,
     PeerId, Rejected, Selector, SetupError, Worker, WorkerAddress, WorkerOptions, WorkerRef,
 };
-use ucrux_ucs::{lock, sys::Origin};
+use ucrux_ucs::lock;
 
 use super::{
     EndpointHandle,
-    access::Access,
+    access::{self, Access},
     back_pressure::{BackPressure, Total},
     driver,
     host::{self, Host, Started},
@@ -40,7 +40,6 @@ struct Owner {
     /// That of the progress thread. `None` if a task drives the worker.
     thread_id: Option<ThreadId>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    origin: Origin,
 }
 
 impl WorkerHandle {
@@ -104,11 +103,11 @@ impl WorkerHandle {
         &self.0.events
     }
 
-    /// Connects as [`WorkerRef::connect`] does, without waiting for the peer.
+    /// Connects as [`WorkerRef::connect`] does. It waits while the worker is in use, but not for the peer.
     ///
     /// # Errors
     ///
-    /// Also `Closed` after a shutdown, and `Busy` inside one of this worker's handlers or closures.
+    /// Also `Closed` after a shutdown, and `Busy` inside a worker's handler or closure.
     pub fn connect(&self, address: &WorkerAddress) -> Result<EndpointHandle, SetupError> {
         self.connect_with(address, &EndpointOptions::default())
     }
@@ -139,8 +138,13 @@ impl WorkerHandle {
     ///
     /// `Unreachable` if nobody listens, and `Rejected` if the server says no.
     pub async fn dial(&self, address: SocketAddr) -> Result<EndpointHandle, SetupError> {
-        let endpoint = self.connect_socket(address, &EndpointOptions::default())?;
-        endpoint.connected().await
+        let worker = self.clone();
+        let dialling = self.command(&self.home(), move |host, trigger| {
+            let endpoint = (host.worker).connect_socket(address, &EndpointOptions::default());
+            let handle = endpoint.map(|it| EndpointHandle::owning(worker, it, &mut host.endpoints));
+            trigger.complete(Ok(()), handle);
+        });
+        dialling.await??.connected().await
     }
 
     fn open(
@@ -225,7 +229,7 @@ impl WorkerHandle {
         &self,
         call: impl FnOnce(&WorkerRef) -> T + Send + 'static,
     ) -> Event<T> {
-        if self.0.thread_id.is_none() {
+        if self.is_on_tokio() {
             tracing::error!("execute needs a progress thread; make the worker with `spawn`");
             let (event, trigger) = self.home().event();
             trigger.fail(Error::Unsupported);
@@ -245,6 +249,10 @@ impl WorkerHandle {
         home(&self.0.events, self.0.thread_id)
     }
 
+    pub(super) fn is_on_tokio(&self) -> bool {
+        self.0.thread_id.is_none()
+    }
+
     pub(super) fn access(&self) -> &Arc<Access> {
         &self.0.access
     }
@@ -258,7 +266,7 @@ impl WorkerHandle {
     }
 
     /// Gives `work` the trigger of an event of `home`, in order with the operations.
-    pub(super) fn start<T: Send + 'static>(
+    pub(super) fn command<T: Send + 'static>(
         &self,
         home: &Home<T>,
         work: impl FnOnce(&mut Host, Trigger<T>) + Send + 'static,
@@ -288,12 +296,13 @@ impl WorkerHandle {
         call: impl FnOnce(&mut Host) -> T + Send + 'static,
     ) -> Result<T, SetupError> {
         let access = &self.0.access;
-        if access.is_held_by_this_thread() {
-            let message = "a worker's handler or closure cannot wait for that worker; make this \
+        // Two handlers that each waited for the other's worker would wait for ever.
+        if access.is_held_by_this_thread() || (self.is_on_tokio() && access::is_in_any_worker()) {
+            let message = "a worker's handler or closure cannot wait for a worker; make this \
                            call elsewhere";
             return Err(SetupError::new(Error::Busy, message));
         }
-        if self.0.thread_id.is_none() {
+        if self.is_on_tokio() {
             return Ok(access.wait_and_call(call)?);
         }
         access.try_call(call, |it, host| it(host)).or_else(|call| {
@@ -372,7 +381,7 @@ impl Owner {
     fn prepare(context: &Context) -> Result<(Arc<Access>, EventHandler), SetupError> {
         crate::allow_threads(context, "a WorkerHandle")?;
         let settings = context.transports().config().read()?;
-        Ok((Arc::default(), EventHandler::new(&settings)))
+        Ok((Arc::new(Access::new()), EventHandler::new(&settings)))
     }
 
     fn install(
@@ -395,13 +404,12 @@ impl Owner {
             unawaited,
             thread_id,
             thread: Mutex::default(),
-            origin: Origin::current(),
         }
     }
 
     fn shutdown(&self) {
         // A forked child has no copy of the driver, and must not wake the parent's.
-        if self.origin.is_inherited() {
+        if self.access.is_inherited() {
             return;
         }
         self.access.close();
@@ -420,7 +428,7 @@ impl Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         self.shutdown();
-        if self.origin.is_inherited() {
+        if self.access.is_inherited() {
             mem::forget(mem::take(&mut self.thread));
         }
     }

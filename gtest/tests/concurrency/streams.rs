@@ -19,7 +19,12 @@ crate::between_tokio_workers! {
     shutting_down_ends_one_direction,
     a_dropped_read_or_stream_loses_no_bytes,
     a_broken_connection_is_no_end_of_file,
+    what_was_written_outlasts_the_last_handle,
+    a_stopped_writer_never_gives_a_short_file,
 }
+
+/// Two writes, which at the tests' rendezvous threshold wait for their reads.
+const UNFINISHED: usize = 128 << 10;
 
 fn pattern(len: usize) -> Vec<u8> {
     (0..len).map(|it| (it % 251) as u8).collect()
@@ -65,7 +70,13 @@ async fn shutting_down_ends_one_direction([client, server]: [Side; 2]) {
     stream.write_all(&pattern(2 << 20)).await.unwrap();
     stream.shutdown().await.unwrap();
     assert_eq!(
-        stream.write(b"x").await.unwrap_err().kind(),
+        client
+            .endpoint
+            .stream()
+            .write(b"x")
+            .await
+            .unwrap_err()
+            .kind(),
         ErrorKind::BrokenPipe
     );
     stream.read_to_end(&mut back).await.unwrap();
@@ -94,4 +105,31 @@ async fn a_broken_connection_is_no_end_of_file([client, server]: [Side; 2]) {
         stream.read_u8().await.unwrap_err().kind(),
         ErrorKind::ConnectionReset
     );
+}
+
+async fn what_was_written_outlasts_the_last_handle([client, server]: [Side; 2]) {
+    let (mut stream, mut all) = (client.endpoint.stream(), Vec::new());
+    drop(client);
+    stream.write_all(&pattern(UNFINISHED)).await.unwrap();
+    drop(stream);
+    server
+        .endpoint
+        .stream()
+        .read_to_end(&mut all)
+        .await
+        .unwrap();
+    assert!(all == pattern(UNFINISHED));
+}
+
+async fn a_stopped_writer_never_gives_a_short_file([client, server]: [Side; 2]) {
+    client
+        .endpoint
+        .stream()
+        .write_all(&pattern(UNFINISHED))
+        .await
+        .unwrap();
+    client.worker.shutdown();
+    let mut stream = server.endpoint.stream();
+    let error = stream.read_to_end(&mut Vec::new()).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::ConnectionReset);
 }

@@ -20,6 +20,8 @@ crate::between_tokio_workers! {
     read_only_buffers_are_sent_in_place_and_never_written,
     bytes_that_nobody_awaits_hold_up_calls,
     a_handler_may_reply,
+    the_last_handles_close_delivers_what_was_sent,
+    a_call_takes_a_reply_that_comes_before_its_request_is_received,
 }
 
 const _: () = {
@@ -73,8 +75,7 @@ async fn closing_discards_what_the_peer_has_left([client, server]: [Side; 2]) {
     }
     client.endpoint.flush().await.unwrap();
     drop(client);
-    assert_eq!(server.endpoint.recv().await.unwrap().tag, 0);
-    until(|| server.counter("unexpected_bytes") >= 9 * SHORT as u64).await;
+    until(|| server.counter("unexpected_bytes") >= 10 * SHORT as u64).await;
     let Side {
         worker, endpoint, ..
     } = server;
@@ -124,6 +125,27 @@ async fn bytes_that_nobody_awaits_hold_up_calls([client, server]: [Side; 2]) {
     assert_eq!(client.counter("receives"), 0, "the call had started");
     server.endpoint.discard_next(1);
     ready.await.unwrap();
+}
+
+async fn the_last_handles_close_delivers_what_was_sent([client, server]: [Side; 2]) {
+    drop(client.worker);
+    let (sent, closed) = (
+        client.endpoint.send(1, vec![7; LONG]),
+        client.endpoint.close(),
+    );
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    assert!(server.endpoint.recv_tag(1).await == Ok(vec![7; LONG]));
+    assert!(sent.await.is_ok() && closed.await.is_ok());
+}
+
+async fn a_call_takes_a_reply_that_comes_before_its_request_is_received(
+    [client, server]: [Side; 2],
+) {
+    server.endpoint.send(1, "too long").await.unwrap();
+    assert_eq!(
+        client.endpoint.call(1, vec![7; LONG]).await.unwrap(),
+        b"too long"
+    );
 }
 
 async fn a_handler_may_reply([client, server]: [Side; 2]) {
@@ -186,6 +208,34 @@ fn a_short_message_overtakes_a_long_one_in_mid_transfer() {
             });
         });
     }
+}
+
+#[test]
+fn calls_that_are_never_answered_leave_a_bounded_number_of_receives() {
+    bounded(|| {
+        on_this_thread(async {
+            let [client, server] = Side::pair(&context(&[("TLS", "shm")])).await;
+            for tag in 0..17_000 {
+                tokio::select! {
+                    _ = client.endpoint.call(tag, "anybody?") => panic!("nobody answers"),
+                    request = server.endpoint.recv() => assert_eq!(request.unwrap().tag, tag),
+                }
+            }
+            assert_eq!(client.counter("receives"), 16_384);
+        });
+    });
+}
+
+#[test]
+fn a_task_whose_operations_are_all_over_at_once_still_yields() {
+    on_this_thread(async {
+        let worker = WorkerHandle::on_tokio(&context(&[("TLS", "self")])).unwrap();
+        let other = tokio::spawn(async {});
+        for _ in 0..1_000 {
+            worker.flush().await.unwrap();
+        }
+        assert!(other.is_finished());
+    });
 }
 
 #[test]

@@ -49,6 +49,9 @@ pub enum Readiness {
 /// Once an operation is reported complete, or the driver is dropped, nothing touches the
 /// operation's memory any more. A driver that cannot stop its device calls
 /// [`Host::leak_operations`](super::Host::leak_operations).
+///
+/// A shared worker calls it from any thread, one at a time. So what it holds that is not `Send`, such as
+/// an `Rc`, it may share only with the same worker's other parts, and never with a thread-local.
 #[allow(unused_variables)]
 pub unsafe trait IfaceDriver: Any {
     /// Appends the transport's part of the interface's address.

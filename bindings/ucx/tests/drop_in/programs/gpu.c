@@ -24,6 +24,8 @@ int main(int argc, char **) {
     CUDA("cuInit", 0);
     CUDA("cuDevicePrimaryCtxRetain", &cuda_context, 0);
     CUDA("cuCtxPushCurrent_v2", cuda_context);
+    /* The stand-in allocates only in the relaxed mode. */
+    CUDA("cuThreadExchangeStreamCaptureMode", &(unsigned){2});
     CUDA("cuMemAlloc_v2", &first, (size_t)LONG);
     CUDA("cuMemAlloc_v2", &second, (size_t)LONG);
     open_pair(&(ucp_params_t){.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG},
