@@ -1,6 +1,6 @@
 //! Active messages, which run a handler at the peer instead of matching a receive.
 
-use std::{borrow::Cow, cell::RefCell, fmt, ops::Deref, rc::Rc};
+use std::{cell::RefCell, fmt, ops::Deref, rc::Rc};
 
 use ucrux_uct::Error;
 
@@ -31,24 +31,30 @@ pub struct ActiveMessage<'a> {
     pub(crate) source: PeerId,
     pub(crate) word: u64,
     pub(crate) header: &'a [u8],
-    pub(crate) body: &'a mut dyn Body,
+    pub(crate) body: Body<'a>,
     pub(crate) claim: Option<Claim>,
 }
 
-/// Hides the lifetime of a borrowed packet, which a mutable reference would pin down.
-pub(crate) trait Body {
-    fn get(&self) -> &[u8];
-    fn take(&mut self) -> Vec<u8>;
+pub(crate) enum Body<'a> {
+    InPacket(&'a [u8]),
+    /// Put together from fragments. The worker uses the vector again, unless the handler takes it.
+    Assembled(&'a mut Vec<u8>),
 }
 
-impl Body for Cow<'_, [u8]> {
-    #[inline]
+impl Body<'_> {
+    #[inline(always)]
     fn get(&self) -> &[u8] {
-        self
+        match self {
+            Self::InPacket(bytes) => bytes,
+            Self::Assembled(bytes) => bytes,
+        }
     }
 
-    fn take(&mut self) -> Vec<u8> {
-        std::mem::take(self).into_owned()
+    fn take(self) -> Vec<u8> {
+        match self {
+            Self::InPacket(bytes) => bytes.to_vec(),
+            Self::Assembled(bytes) => std::mem::take(bytes),
+        }
     }
 }
 

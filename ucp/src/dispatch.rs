@@ -16,7 +16,7 @@ use ucrux_uct::{self as uct, Error};
 
 use crate::{
     ActiveMessage, Buffer, Claim, Envelope, Notify, Operation, PeerId, Rejected, WorkerRef,
-    active::OnMessage,
+    active::{Body, OnMessage},
     completion::Outcome,
     context::ResourceId,
     engine::{Engine, Shared, Whole},
@@ -160,11 +160,9 @@ impl Core {
         let resource = ResourceId(message.label());
         if message.id != Kind::Tagged.id() || !self.receive(Kind::Tagged, resource, message.bytes) {
             cold_path();
-            let is_ack = message.id == Kind::Ack.id();
-            message.deliver();
-            // A reply often follows the word that its request was matched.
-            if is_ack {
-                transports.expect_lone_message();
+            match message.id == Kind::Active.id() {
+                true => self.on_active(ResourceId(message.label()), message.bytes),
+                false => message.deliver(),
             }
         }
         (1, true)
@@ -207,6 +205,11 @@ impl Core {
         if self.has_due() || !self.receive(kind, resource, packet) {
             self.on_any_packet(kind, resource, packet);
         }
+    }
+
+    #[inline(never)]
+    fn on_active(self: &Rc<Self>, resource: ResourceId, packet: &[u8]) {
+        self.on_packet(Kind::Active, resource, packet);
     }
 
     #[inline(always)]
@@ -366,7 +369,10 @@ impl Core {
                     source,
                     word,
                     header: &header,
-                    body: &mut body,
+                    body: match &mut body {
+                        Cow::Borrowed(bytes) => Body::InPacket(bytes),
+                        Cow::Owned(bytes) => Body::Assembled(bytes),
+                    },
                     claim,
                 });
             }

@@ -75,7 +75,7 @@ impl Gpu {
     pub(crate) unsafe fn memory(&self, start: *const u8, len: usize) -> Result<Memory> {
         let cuda = self.cuda.ok_or_else(|| {
             let message = "a buffer is in GPU memory, and this context is not open for that; load \
-                           CUDA before ucp_init, and let TLS allow cuda_copy";
+                           CUDA before ucp_init, set UCRUX_CUDA_ENABLE=y, and let TLS allow cuda_copy";
             SetupError::new(Error::Unsupported, message)
         })?;
         // SAFETY: the caller vouches for the bytes.

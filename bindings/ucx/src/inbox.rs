@@ -7,7 +7,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
     ffi::c_uint,
-    ptr,
+    mem, ptr,
     rc::Rc,
 };
 
@@ -167,6 +167,8 @@ impl Inbox {
             wants_reply.then(|| message.source()),
         );
         handler.call(reply_to, message.header_bytes(), data, 0, worker);
+        // Only a rendezvous owns anything, and the compiler makes a call to find that out.
+        mem::forget(message);
     }
 
     #[inline(never)]

@@ -84,6 +84,11 @@ impl Deferred {
         self
     }
 
+    #[inline(always)]
+    pub(super) fn expect_lone_message(&self) {
+        self.rest.iter().for_each(RestHandle::expect_lone_message);
+    }
+
     pub(crate) fn poll_sockets(&mut self) {
         self.has_sockets = true;
     }

@@ -75,6 +75,10 @@ impl Engine {
         }
         let sent = peer.take_matched(take(&mut packet).ok()?, &mut self.shared)?;
         peer.connection.link.count_received();
+        // A reply often follows the word that its request was matched.
+        if peer.operations.len() == 0 {
+            self.shared.deferred.expect_lone_message();
+        }
         Some(sent)
     }
 

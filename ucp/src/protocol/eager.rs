@@ -46,6 +46,7 @@ impl Channel {
     }
 
     /// The general header for a message with these lengths.
+    #[inline(always)]
     pub(crate) fn head(&self, header_len: usize, len: usize) -> wire::Message {
         let (channel, handler, envelope) = match *self {
             Self::Matched(envelope) if envelope.is_tagged() => (channel::TAGGED, 0, envelope),

@@ -121,7 +121,7 @@ impl Watch {
     }
 
     /// Treats the next message as one that ends a silence.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn expect_lone_message(&self) {
         self.was_silent.set(true);
     }

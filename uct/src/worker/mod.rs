@@ -206,6 +206,12 @@ impl RestHandle {
     pub fn end(&self) {
         self.0.rest.end();
     }
+
+    /// Has the next message [taken alone](Progress::take_message), although one came right before it.
+    #[inline]
+    pub fn expect_lone_message(&self) {
+        self.0.watch.expect_lone_message();
+    }
 }
 
 impl fmt::Debug for RestHandle {
@@ -250,12 +256,6 @@ impl Progress<'_> {
     #[inline(always)]
     pub fn is_silent(&self) -> bool {
         self.0.watch.is_silent()
-    }
-
-    /// Has [`take_message`](Self::take_message) take the next one, although one came right before it.
-    #[inline(always)]
-    pub fn expect_lone_message(&self) {
-        self.0.watch.expect_lone_message();
     }
 
     /// Takes the watched interface's next message, if that is likely to be alone.
