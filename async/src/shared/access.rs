@@ -18,7 +18,7 @@ use std::{
 };
 
 use ucrux_ucp::{Error, Result};
-use ucrux_ucs::{lock, sys::Origin};
+use ucrux_ucs::{lock, sys::Generation};
 
 use super::host::Host;
 
@@ -41,7 +41,7 @@ pub(super) struct Access {
     /// Whether the queue has commands or is closed. A call then goes there too, to keep its order.
     must_queue: AtomicBool,
     /// A forked child has neither the worker's memory nor the threads that hold the locks.
-    origin: Origin,
+    generation: Generation,
 }
 
 #[derive(Default)]
@@ -98,12 +98,12 @@ impl Access {
             holder: AtomicUsize::new(0),
             queue: Mutex::default(),
             must_queue: AtomicBool::new(false),
-            origin: Origin::current(),
+            generation: Generation::current(),
         }
     }
 
     pub(super) fn is_inherited(&self) -> bool {
-        self.origin.is_inherited()
+        self.generation.is_inherited()
     }
 
     pub(super) fn install(&self, host: Host) {

@@ -2,6 +2,7 @@
 
 mod address;
 mod descriptor;
+mod forks;
 mod host;
 mod mapping;
 mod memory;
@@ -13,6 +14,7 @@ mod spare;
 
 pub use address::{resolve, resolve_host, split_port};
 pub use descriptor::Descriptor;
+pub use forks::Generation;
 pub use host::{boot_id, namespace_id};
 pub use mapping::{Mapping, page_size};
 pub use memory::{memory_limit, memory_per_processor};
