@@ -71,7 +71,7 @@ struct Queue {
 pub(super) enum Turn {
     Busy,
     Idle,
-    /// The worker's descriptor tells of the next work.
+    /// The worker's descriptor, or else the waker, tells of the next work.
     Armed,
     Closed,
 }

@@ -17,13 +17,24 @@ use crate::idle::{self, cannot_sleep};
 /// How long it polls after its last work. An answer often comes sooner than a sleep would end.
 const POLLING_TIME: Duration = Duration::from_micros(50);
 
-/// Wakes the driver through the worker's descriptor. Waking its task would put that on the caller's
-/// thread, where tokio lets no other take it while the caller computes.
-struct Bell(WakeHandle);
+/// A sleep that is shorter than this is a gap in steady traffic.
+const SHORT_SLEEP: Duration = Duration::from_millis(1);
+
+/// Wakes the driver. Waking its task puts that on the caller's thread, which nearly doubles the rate of
+/// steady traffic; but tokio lets no other thread take it from there while the caller computes. So after
+/// a longer sleep, it goes through the worker's descriptor.
+struct Bell {
+    task: Waker,
+    worker: WakeHandle,
+    asleep_since: Instant,
+}
 
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
-        self.0.wake();
+        match self.asleep_since.elapsed() < SHORT_SLEEP {
+            true => self.task.wake_by_ref(),
+            false => self.worker.wake(),
+        }
     }
 }
 
@@ -34,11 +45,18 @@ async fn drive<F: Future>(
     mut reactor: impl FnMut(&mut Context<'_>) -> Poll<io::Result<()>>,
     pause: impl Fn() -> F,
 ) -> io::Result<()> {
-    let (bell, mut last_work) = (Waker::from(Arc::new(Bell(worker))), Instant::now());
+    let mut last_work = Instant::now();
     loop {
         let turn = future::poll_fn(|context| {
-            let may_sleep = last_work.elapsed() > POLLING_TIME;
-            match access.turn(may_sleep.then_some(&bell))? {
+            let now = Instant::now();
+            let bell = (now - last_work > POLLING_TIME).then(|| {
+                Waker::from(Arc::new(Bell {
+                    task: context.waker().clone(),
+                    worker: worker.clone(),
+                    asleep_since: now,
+                }))
+            });
+            match access.turn(bell.as_ref())? {
                 Turn::Armed => reactor(context).map(|it| it.map(|()| Turn::Idle)),
                 turn => Poll::Ready(io::Result::Ok(turn)),
             }
