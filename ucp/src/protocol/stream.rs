@@ -182,6 +182,10 @@ impl Stream {
         if self.is_cut_short {
             return Ok(());
         }
+        // The program may be about to post another receive, and then the next packet needs no segment.
+        if bytes.len() > SHARED_SEGMENT && self.receives.len() <= 1 {
+            from.pause_delivery(shared);
+        }
         while !bytes.is_empty()
             && self.fetching.is_none()
             && let Some(receive) = self.receives.front_mut()
