@@ -128,7 +128,10 @@ async fn a_stopped_writer_never_gives_a_short_file([client, server]: [Side; 2]) 
         .write_all(&pattern(UNFINISHED))
         .await
         .unwrap();
+    let unfinished = client.worker.recv(1, Vec::new());
     client.worker.shutdown();
+    // Until the worker has stopped, the writes could still be fetched.
+    unfinished.await.unwrap_err();
     let mut stream = server.endpoint.stream();
     let error = stream.read_to_end(&mut Vec::new()).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
