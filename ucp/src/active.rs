@@ -150,8 +150,9 @@ impl fmt::Debug for ActiveMessage<'_> {
 
 impl WorkerRef {
     /// Calls `handler` with each whole active message for `id`. One peer's messages arrive in order,
-    /// whatever their sizes. A message without a handler is dropped, logged and counted. So is one
-    /// that comes by rendezvous, whose send then fails as `Unsupported`.
+    /// whatever their sizes. A message without a handler is dropped, logged and counted; if it is a
+    /// rendezvous, its send fails as `InvalidArgument`. This handler takes no rendezvous, whose send
+    /// fails as `Unsupported`.
     pub fn set_am_handler(&self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + 'static) {
         self.replace_am_handler(id, Some((false, Box::new(handler))));
     }

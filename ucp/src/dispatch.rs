@@ -21,7 +21,7 @@ use crate::{
     context::ResourceId,
     engine::{Engine, Shared, Whole},
     listener::Sockets,
-    protocol::active::Delivery,
+    protocol::{active::Delivery, tag::acknowledge},
     request::{List, Request, Slot},
     wire::{Hello, Kind},
 };
@@ -246,11 +246,15 @@ impl Core {
         else {
             return false;
         };
-        let Engine { tags, shared, .. } = &mut *engine;
+        let Engine {
+            peers,
+            tags,
+            shared,
+        } = &mut *engine;
         let filled = tags.fill_posted(envelope, payload, source, &mut shared.requests);
         if let Some((receive, message)) = filled {
-            if let Some(operation) = ack {
-                engine.acknowledge(operation, source);
+            if ack.is_some() {
+                acknowledge(ack, &mut peers[source].connection, shared);
             }
             report(cell, engine, receive, Outcome::Received(message));
             return true;
@@ -376,21 +380,27 @@ impl Core {
                     claim,
                 });
             }
-            handler => self.drop_unhandled(id, claim.filter(|_| handler.is_some())),
+            handler => self.drop_unhandled(id, handler.is_some(), claim),
         }
         if let Cow::Owned(bytes) = body {
             (self.engine.borrow_mut().shared.spare).recycle_assembly(bytes);
         }
     }
 
-    /// `refused` is a rendezvous whose handler takes only whole messages.
+    /// If it `has_handler`, that takes only whole messages.
     #[cold]
-    fn drop_unhandled(&self, id: u16, refused: Option<Claim>) {
+    fn drop_unhandled(&self, id: u16, has_handler: bool, rendezvous: Option<Claim>) {
         let is_logged = self.engine.borrow_mut().shared.count_dropped();
-        let problem = match refused.map(|claim| claim.refuse(Error::Unsupported)) {
-            Some(()) => "came by rendezvous; set its handler with set_am_recv_handler",
-            None => "has no handler",
+        let (problem, error) = match has_handler {
+            true => (
+                "came by rendezvous; set its handler with set_am_recv_handler",
+                Error::Unsupported,
+            ),
+            false => ("has no handler", Error::InvalidArgument),
         };
+        if let Some(claim) = rendezvous {
+            claim.refuse(error);
+        }
         if is_logged {
             tracing::warn!(id, "dropped an active message that {problem}");
         }

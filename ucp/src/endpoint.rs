@@ -6,7 +6,7 @@ use ucrux_ucs::sys;
 use ucrux_uct::{EndpointState, Error, Result, SetupError};
 
 use crate::{
-    Buffer, Notify, Operation, Paths, PeerId, Rejected, WorkerAddress, WorkerRef,
+    Buffer, Notify, Operation, Path, Paths, PeerId, Rejected, WorkerAddress, WorkerRef,
     connection::{Connection, report},
     dispatch::Core,
     engine::{Engine, Origin, Peer, Shared},
@@ -154,6 +154,26 @@ impl Endpoint {
         }
     }
 
+    /// Gives up this endpoint without waiting for the peer. It [aborts](EndpointRef::abort) the connection,
+    /// unless nothing is under way and the peer has an endpoint on it, which then goes on working.
+    #[doc(hidden)]
+    pub fn close_forcibly(self, notify: Notify) {
+        let engine = self.core.engine.borrow();
+        let spares_peer = engine
+            .peers
+            .get(self.peer)
+            .is_some_and(Peer::is_only_of_use_to_peer);
+        drop(engine);
+        if !spares_peer {
+            self.abort();
+            return self.close(notify);
+        }
+        let slot = (self.core).acquire(Operation::Close, Buffer::default(), notify);
+        let core = Rc::clone(&self.core);
+        drop(self);
+        core.enter().shared.requests.complete(slot);
+    }
+
     fn release(&mut self, notify: Notify) {
         if self.origin.take().is_none_or(sys::Origin::is_inherited) {
             return;
@@ -191,6 +211,12 @@ impl EndpointRef {
     /// The paths that it uses, and why the others lost.
     pub fn paths(&self) -> Paths {
         (self.inspect(|connection, shared| report::paths(connection, shared))).unwrap_or_default()
+    }
+
+    /// The path that its wire-up tries first, or has taken.
+    #[doc(hidden)]
+    pub fn best_path(&self) -> Option<Path> {
+        self.inspect(|connection, shared| report::best_path(connection, shared))?
     }
 
     /// How long `len` bytes would take on the best path, by its transport's own figures.

@@ -207,6 +207,11 @@ impl Callback {
     pub fn notify(&self, context: u64) -> Notify {
         Notify::to(&self.0, context)
     }
+
+    #[inline(always)]
+    pub(crate) fn has_room(&self) -> bool {
+        self.0.has_room()
+    }
 }
 
 impl fmt::Debug for Callback {

@@ -5,8 +5,8 @@ use std::{hint::cold_path, mem::ManuallyDrop};
 use ucrux_uct::{Error, Result};
 
 use crate::{
-    Buffer, Claim, Completion, MessageInfo, Notify, Operation, PeerId, Rejected, Selector,
-    WorkerRef,
+    Buffer, Callback, Claim, Completion, MessageInfo, Notify, Operation, PeerId, Rejected,
+    Selector, WorkerRef,
     connection::State,
     engine::{Engine, Peers, Shared},
     matching::Label,
@@ -32,6 +32,18 @@ pub(crate) fn admit(receive: &Request, shared: &Shared) -> Result<()> {
 #[inline(always)]
 fn is_open(source: PeerId, peers: &Peers) -> bool {
     (peers.get(source)).is_some_and(|it| it.connection.link.state == State::Open)
+}
+
+/// A free slot for a receive, if it has room and will only wait.
+#[inline(always)]
+fn slot_to_wait_in(selector: &Selector, engine: &mut Engine) -> Option<Slot> {
+    let requests = &mut engine.shared.requests;
+    let only_waits = requests.receives.has_room()
+        && engine.tags.only_waits(selector)
+        && selector
+            .source
+            .is_none_or(|source| is_open(source, &engine.peers));
+    only_waits.then(|| requests.try_take_free())?
 }
 
 /// Checks a receive that names a peer whose connection is not open. Gives the cause of the peer's
@@ -72,31 +84,48 @@ impl WorkerRef {
     ) -> Result<ReceiveId, Rejected> {
         let (selector, given) = (selector.into(), ManuallyDrop::new((buffer.into(), notify)));
         let mut engine = self.0.engine.borrow_mut();
-        let Engine {
-            peers,
-            tags,
-            shared,
-        } = &mut *engine;
         let (buffer, notify) = ManuallyDrop::into_inner(given);
-        let requests = &mut shared.requests;
-        let may_wait = requests.receives.has_room()
-            && notify.has_room()
-            && buffer.is_plain()
-            && !tags.has_unexpected(selector.tagged)
-            && selector.source.is_none_or(|source| is_open(source, peers));
-        if !may_wait {
+        let is_usual = notify.has_room() && buffer.is_plain();
+        let Some(mut receive) = is_usual
+            .then(|| slot_to_wait_in(&selector, &mut engine))
+            .flatten()
+        else {
             cold_path();
-            let mut receive = requests.acquire(Operation::Receive, buffer, notify);
+            let mut receive = (engine.shared.requests).acquire(Operation::Receive, buffer, notify);
             receive.receive.selector = selector;
             drop(engine);
             return self.post(receive);
+        };
+        receive.start(Operation::Receive, buffer, notify);
+        let Engine { tags, shared, .. } = &mut *engine;
+        Ok(ReceiveId(tags.enqueue(
+            selector,
+            receive,
+            &shared.requests.receives,
+        )))
+    }
+
+    /// The usual case of [`recv`](Self::recv), in which no message waits. In any other it only drops
+    /// `buffer`, and returns false. It makes no call, so its caller need save no registers.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_post(
+        &self,
+        selector: Selector,
+        buffer: Buffer,
+        to: &Callback,
+        context: u64,
+    ) -> bool {
+        if let Ok(mut engine) = self.0.engine.try_borrow_mut()
+            && (to.has_room() && buffer.is_plain())
+            && let Some(mut receive) = slot_to_wait_in(&selector, &mut engine)
+        {
+            receive.start(Operation::Receive, buffer, to.notify(context));
+            let Engine { tags, shared, .. } = &mut *engine;
+            tags.enqueue(selector, receive, &shared.requests.receives);
+            return true;
         }
-        let staged = requests.stage(Operation::Receive, buffer, notify);
-        staged.receive.selector = selector;
-        let mut receive = requests.take_staged();
-        let serial = tags.admit(&mut receive, &requests.receives);
-        tags.enqueue(&selector, receive);
-        Ok(ReceiveId(serial))
+        false
     }
 
     /// Receives, now or not at all, the message that [`recv`](Self::recv) would take. It has no
@@ -113,13 +142,6 @@ impl WorkerRef {
             shared,
         } = &mut *self.0.enter();
         tags.try_receive(&selector, into, peers, shared)
-    }
-
-    /// Whether any tagged message waits for a receive.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub fn has_unexpected(&self) -> bool {
-        self.0.engine.borrow_mut().tags.has_unexpected(true)
     }
 
     /// Receives messages one after another into `buffer`, until less than `least` bytes are left.

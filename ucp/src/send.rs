@@ -98,14 +98,28 @@ impl EndpointRef {
         protocol: AmProtocol,
         notify: Notify,
     ) -> Result<(), Rejected> {
-        let buffer = buffer.into();
+        self.am_send_with_word(id, 0, header, buffer.into(), protocol, notify)
+    }
+
+    /// Like [`am_send_with`](Self::am_send_with), with the word of [`am_send`](Self::am_send) too.
+    #[doc(hidden)]
+    #[inline]
+    pub fn am_send_with_word(
+        &self,
+        id: u16,
+        word: u64,
+        header: &[u8],
+        buffer: Buffer,
+        protocol: AmProtocol,
+        notify: Notify,
+    ) -> Result<(), Rejected> {
         if header.len() > MAX_AM_HEADER {
             let error = Error::TooLong;
             return Err(Rejected { error, buffer });
         }
         let channel = Channel::Active {
             handler: id,
-            word: 0,
+            word,
             protocol,
         };
         self.send_message(channel, header, buffer, notify)
@@ -128,10 +142,10 @@ impl EndpointRef {
     /// Like [`try_send`](Self::try_send), for an active message.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn try_am_send(&self, id: u16, header: &[u8], bytes: &[u8]) -> bool {
+    pub fn try_am_send(&self, id: u16, word: u64, header: &[u8], bytes: &[u8]) -> bool {
         let channel = Channel::Active {
             handler: id,
-            word: 0,
+            word,
             protocol: AmProtocol::Eager,
         };
         let peers = &mut self.core.engine.borrow_mut().peers;

@@ -18,17 +18,16 @@ use crate::{
     worker::Worker,
 };
 
-const MAX_ID: c_uint = 32767;
-
-/// An id has two of ucp's: the odd one is for senders that want a reply.
 #[inline(always)]
-fn handler_id(id: c_uint, wants_reply: bool) -> Result<u16> {
-    match id {
-        ..=MAX_ID => Ok(2 * id as u16 + u16::from(wants_reply)),
-        _ => Err(invalid(format_args!(
-            "active message id {id} is above {MAX_ID}"
-        ))),
-    }
+fn handler_id(id: c_uint) -> Result<u16> {
+    (id.try_into())
+        .map_err(|_| invalid(format_args!("active message id {id} is above {}", u16::MAX)))
+}
+
+/// A message's header word tells whether its sender wants a reply.
+#[inline(always)]
+fn header_word(call: &Call) -> u64 {
+    call.has_flag(UCP_AM_SEND_FLAG_REPLY).into()
 }
 
 fn set_handler(
@@ -46,20 +45,18 @@ fn set_handler(
         keeps_data: flags & UCP_AM_FLAG_PERSISTENT_DATA != 0,
     });
     entered.inbox.redirect(id, handler, &entered);
-    for wants_reply in [false, true] {
-        let id = handler_id(id, wants_reply)?;
-        let Some(handler) = handler else {
-            entered.ucp.clear_am_handler(id);
-            continue;
-        };
-        let run = move |message: ActiveMessage<'_>| {
-            let entered = worker.enter_from_progress();
-            (entered.inbox).receive(&handler, wants_reply, message, &entered);
-        };
-        match handler.callback {
-            Callback::Old(_) => entered.ucp.set_am_handler(id, run),
-            Callback::New(_) => entered.ucp.set_am_recv_handler(id, run),
-        }
+    let id = handler_id(id)?;
+    let Some(handler) = handler else {
+        entered.ucp.clear_am_handler(id);
+        return Ok(());
+    };
+    let run = move |message: ActiveMessage<'_>| {
+        let (entered, wants_reply) = (worker.enter_from_progress(), message.header() != 0);
+        (entered.inbox).receive(&handler, wants_reply, message, &entered);
+    };
+    match handler.callback {
+        Callback::Old(_) => entered.ucp.set_am_handler(id, run),
+        Callback::New(_) => entered.ucp.set_am_recv_handler(id, run),
     }
     Ok(())
 }
@@ -101,10 +98,10 @@ pub(crate) extern "C" fn ucp_am_send_nbx(
     params: Params,
 ) -> StatusPtr {
     if let Some(call) = Call::usual(endpoint.worker, params)
-        && (header_len == 0 && id <= MAX_ID && !call.has_flag(UCP_AM_SEND_FLAG_RNDV))
+        && (header_len == 0 && !call.has_flag(UCP_AM_SEND_FLAG_RNDV))
         && let Some(plain) = start.on_host(count, params)
-        && let Ok(id) = handler_id(id, call.has_flag(UCP_AM_SEND_FLAG_REPLY))
-        && endpoint.try_am_send(id, &[], plain.bytes())
+        && let Ok(id) = u16::try_from(id)
+        && endpoint.try_am_send(id, header_word(&call), &[], plain.bytes())
     {
         return StatusPtr::DONE;
     }
@@ -124,7 +121,7 @@ fn send_any(
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
-        let id = handler_id(id, call.has_flag(UCP_AM_SEND_FLAG_REPLY))?;
+        let (id, word) = (handler_id(id)?, header_word(&call));
         let protocol = if call.has_flag(UCP_AM_SEND_FLAG_RNDV) {
             AmProtocol::Rendezvous
         } else if call.has_flag(UCP_AM_SEND_FLAG_EAGER) {
@@ -136,14 +133,14 @@ fn send_any(
         let header = unsafe { c::array(header, header_len) };
         if protocol != AmProtocol::Rendezvous
             && let Some(plain) = start.plain(count, &call)
-            && (endpoint.try_am_send(id, header, plain.bytes())
-                || (header.is_empty() && endpoint.am_inject(id, 0, plain.bytes()).is_ok()))
+            && (endpoint.try_am_send(id, word, header, plain.bytes())
+                || (header.is_empty() && endpoint.am_inject(id, word, plain.bytes()).is_ok()))
         {
             return Ok(call.over(Kind::Plain, OK, NO_INFO));
         }
         let buffer = start.buffer(count, Direction::Pack, &call)?;
         call.run(Kind::Plain, |notify| {
-            endpoint.am_send_with(id, header, buffer, protocol, notify)
+            endpoint.am_send_with_word(id, word, header, buffer, protocol, notify)
         })
     })
 }
@@ -162,8 +159,9 @@ extern "C" fn ucp_am_recv_data_nbx(
         match call.held.take(data) {
             Some(Data::AtSender(claim)) => call.run(Kind::Length, |it| claim.recv(buffer, it)),
             Some(Data::Here { bytes, offset }) => {
-                let length = buffer.store(&bytes[offset..])?;
-                datatype::finish(buffer)?;
+                let stored = buffer.store(&bytes[offset..]);
+                datatype::finish(buffer, stored.map(drop))?;
+                let length = stored?;
                 let result = (offset + length == bytes.len())
                     .then_some(())
                     .ok_or(Error::Truncated);

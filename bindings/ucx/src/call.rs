@@ -63,7 +63,13 @@ impl<'a> Call<'a> {
             cold_path();
             return Err(Error::NoResource.into());
         }
-        (self.callers_request()).map_or_else(|| self.requests.pool.next(), Ok)
+        (self.ready_request()).map_or_else(|| self.requests.pool.grow(), Ok)
+    }
+
+    /// The same, if it needs no allocation.
+    #[inline(always)]
+    pub(crate) fn ready_request(&self) -> Option<Request> {
+        (self.callers_request()).or_else(|| self.requests.pool.next())
     }
 
     #[inline(always)]

@@ -1,7 +1,12 @@
 //! `ucp_datatype_t`, and the buffers that it describes.
 #![allow(unsafe_code)]
 
-use std::ptr::{self, NonNull};
+use std::{
+    cell::Cell,
+    panic,
+    ptr::{self, NonNull},
+    sync::Once,
+};
 
 use ucrux::ucp::{self, Buffer, Error};
 
@@ -181,6 +186,7 @@ impl Generic {
             ops: self.ops,
             state: start(self.context, buffer, count),
             rest: None,
+            refusal: None,
         })
     }
 }
@@ -192,37 +198,62 @@ struct Packing {
     /// The bytes from the first piece that was refused as truncated, and their offset. MPICH refuses
     /// one that ends inside an element, so they are unpacked together at the end.
     rest: Option<(usize, Vec<u8>)>,
+    /// What `unpack` has failed with. ucp knows that only as `Io`.
+    refusal: Option<Status>,
+}
+
+thread_local! {
+    static IS_PACKING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs a program's `pack` or `unpack`. One that calls its worker finds that borrowed, which ends the
+/// process: a check that returned an error instead would slow every call.
+fn explaining_misuse<R>(call: impl FnOnce() -> R) -> R {
+    static EXPLAIN: Once = Once::new();
+    EXPLAIN.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| match IS_PACKING.get() {
+            true => eprintln!(
+                "ucrux: a datatype's pack or unpack has called the worker that runs it; make that \
+                 call from the request's callback"
+            ),
+            false => usual(info),
+        }));
+    });
+    let was_packing = IS_PACKING.replace(true);
+    let result = call();
+    IS_PACKING.set(was_packing);
+    result
 }
 
 impl Packing {
-    fn unpack_now(&self, offset: usize, bytes: &[u8]) -> ucp::Result<()> {
+    fn unpack_now(&self, offset: usize, bytes: &[u8]) -> Result {
         let unpack = self.ops.unpack.ok_or(Error::Unsupported)?;
-        match unpack(self.state, offset, bytes.as_ptr(), bytes.len()).0 {
-            UCS_OK => Ok(()),
-            UCS_ERR_MESSAGE_TRUNCATED => Err(Error::Truncated),
-            _ => Err(Error::Io),
+        match explaining_misuse(|| unpack(self.state, offset, bytes.as_ptr(), bytes.len())) {
+            OK => Ok(()),
+            failure => Err(failure),
         }
     }
 }
 
-/// Ends the use of an operation's buffer, which a generic datatype may still fail.
+/// Ends the use of the buffer of an operation with this `result`, which a generic datatype may change.
 #[inline(always)]
-pub(crate) fn finish(buffer: Buffer) -> ucp::Result<()> {
+pub(crate) fn finish(buffer: Buffer, result: ucp::Result<()>) -> Result {
     #[inline(never)]
-    fn finish_any(buffer: Buffer) -> ucp::Result<()> {
-        match &buffer.into_datatype() {
-            Ok(
-                it @ Packing {
-                    rest: Some((offset, bytes)),
-                    ..
-                },
-            ) => it.unpack_now(*offset, bytes),
-            _ => Ok(()),
+    fn finish_any(buffer: Buffer, result: ucp::Result<()>) -> Result {
+        let packing = buffer.into_datatype::<Packing>();
+        let unpacked = packing.as_ref().map_or(Ok(()), |it| match &it.rest {
+            Some((offset, bytes)) => it.unpack_now(*offset, bytes),
+            None => it.refusal.map_or(Ok(()), Err),
+        });
+        match result {
+            Ok(()) | Err(Error::Io) if unpacked.is_err() => unpacked,
+            _ => Ok(result?),
         }
     }
     match buffer.as_slice() {
-        Some(_) => Ok(()),
-        None => finish_any(buffer),
+        Some(_) => Ok(result?),
+        None => finish_any(buffer, result),
     }
 }
 
@@ -236,7 +267,9 @@ impl ucp::Datatype for Packing {
 
     fn pack(&mut self, offset: usize, into: &mut [u8]) -> ucp::Result<usize> {
         let pack = self.ops.pack.ok_or(Error::Unsupported)?;
-        Ok(pack(self.state, offset, into.as_mut_ptr(), into.len()))
+        Ok(explaining_misuse(|| {
+            pack(self.state, offset, into.as_mut_ptr(), into.len())
+        }))
     }
 
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> ucp::Result<()> {
@@ -246,8 +279,11 @@ impl ucp::Datatype for Packing {
         let (_, rest) = match &mut self.rest {
             Some(rest) => rest,
             None => match self.unpack_now(offset, bytes) {
-                Err(Error::Truncated) => self.rest.insert((offset, Vec::new())),
-                unpacked => return unpacked,
+                Err(Status(UCS_ERR_MESSAGE_TRUNCATED)) => self.rest.insert((offset, Vec::new())),
+                unpacked => {
+                    self.refusal = self.refusal.or(unpacked.err());
+                    return unpacked.map_err(|_| Error::Io);
+                }
             },
         };
         (rest.try_reserve(bytes.len())).map_err(|_| Error::OutOfMemory)?;

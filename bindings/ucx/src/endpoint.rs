@@ -68,7 +68,7 @@ impl Endpoint {
     }
 
     fn path(&self) -> Option<&[CString; 2]> {
-        let path = self.paths().messages?;
+        let path = self.paths().messages.or_else(|| self.best_path())?;
         let names = [path.transport, &path.device].map(|it| CString::new(it).unwrap_or_default());
         Some(self.path.get_or_init(|| names))
     }
@@ -204,12 +204,15 @@ pub(crate) extern "C" fn ucp_ep_close_nbx(endpoint: Handle, params: Params) -> S
     let is_forced = call.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
     let close = |notify| {
         let endpoint = call.endpoints.remove(peer).ok_or(Error::Closed)?;
-        if is_forced {
-            endpoint.abort();
-        }
         match endpoint.created.take() {
+            Some(created) if is_forced => created.owner.close_forcibly(notify),
             Some(created) => created.owner.close_without_unmatched(notify),
-            None => endpoint.flush(notify)?,
+            None => {
+                if is_forced {
+                    endpoint.abort();
+                }
+                endpoint.flush(notify)?;
+            }
         }
         Ok::<_, Error>(())
     };

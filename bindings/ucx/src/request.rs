@@ -8,12 +8,13 @@ use std::{
     alloc::{self, Layout},
     cell::{Cell, RefCell},
     ffi::{c_int, c_void},
+    mem::MaybeUninit,
     ptr::{self, NonNull},
     rc::Rc,
     sync::atomic::{AtomicI8, Ordering},
 };
 
-use ucrux::ucp::{self, Completion, Error, Notify};
+use ucrux::ucp::{self, Buffer, Completion, Error, Notify, Selector};
 
 use crate::{
     abi::*,
@@ -52,7 +53,8 @@ struct Header {
     kind: Kind,
     callback: Cell<Option<Callback>>,
     user_data: Opaque,
-    info: Cell<ucp_tag_recv_info_t>,
+    /// Set with the final status.
+    info: Cell<MaybeUninit<ucp_tag_recv_info_t>>,
     /// The worker whose pool it is from.
     pool: Option<&'static Worker>,
     /// Whether the program has let go of it unfinished.
@@ -106,7 +108,7 @@ impl Request {
             kind,
             callback: Cell::new(params.cb().get().flatten()),
             user_data: params.user_data().get().unwrap_or_default(),
-            info: Cell::new(NO_INFO),
+            info: Cell::new(MaybeUninit::uninit()),
             pool,
             is_released: Cell::new(false),
             status: AtomicI8::new(UCS_INPROGRESS),
@@ -120,30 +122,53 @@ impl Request {
         Status(self.header().status.load(Ordering::Acquire))
     }
 
+    #[inline(always)]
+    fn outcome(self) -> Option<(Status, ucp_tag_recv_info_t)> {
+        let status = Some(self.status()).filter(|&it| it != IN_PROGRESS)?;
+        // SAFETY: `record` has stored it before the status.
+        Some((status, unsafe { self.header().info.get().assume_init() }))
+    }
+
     /// Stores the outcome without calling back.
     #[inline(always)]
     pub(crate) fn record(self, status: Status, info: ucp_tag_recv_info_t) {
-        self.header().info.set(info);
+        self.header().info.set(MaybeUninit::new(info));
         self.header().status.store(status.0, Ordering::Release);
     }
 
     /// Call it with the worker entered.
     #[inline(always)]
     pub(crate) fn finish(self, kind: Kind, status: Status, info: ucp_tag_recv_info_t) {
+        #[cold]
+        fn finish_released(request: Request, status: Status, tag: u64, length: usize) {
+            let (pool, info) = (
+                request.header().pool,
+                ucp_tag_recv_info_t {
+                    sender_tag: tag,
+                    length,
+                },
+            );
+            request.call_back(request.header().kind, status, info);
+            pool.inspect(|worker| worker.enter().requests.pool.give_back(request));
+        }
+        match self.header().is_released.get() {
+            true => finish_released(self, status, info.sender_tag, info.length),
+            false => self.call_back(kind, status, info),
+        }
+    }
+
+    #[inline(always)]
+    fn call_back(self, kind: Kind, status: Status, info: ucp_tag_recv_info_t) {
         let header = self.header();
         let (callback, user_data) = (header.callback.get(), header.user_data.0.cast_const());
-        let released_to = header.pool.filter(|_| header.is_released.get());
+        let first = match kind {
+            Kind::TagReceive => header.info.as_ptr().cast_const().cast(),
+            Kind::Length => ptr::without_provenance(info.length),
+            _ => user_data,
+        };
         self.record(status, info);
         if let Some(callback) = callback {
-            let first = match kind {
-                Kind::TagReceive => (&raw const info).cast(),
-                Kind::Length => ptr::without_provenance(info.length),
-                _ => user_data,
-            };
             callback(self, status, first, user_data);
-        }
-        if let Some(worker) = released_to {
-            worker.enter().requests.pool.give_back(self);
         }
     }
 
@@ -195,12 +220,9 @@ impl Kind {
     /// What C is told of `completion`. A generic datatype is finished by then.
     #[inline(always)]
     pub(crate) fn outcome(self, completion: Completion) -> (Status, ucp_tag_recv_info_t) {
-        let result = match (
-            self,
-            completion.result.and(datatype::finish(completion.buffer)),
-        ) {
+        let result = match (self, datatype::finish(completion.buffer, completion.result)) {
             (Self::Close { is_forced: true }, _) => Ok(()),
-            (Self::Close { .. }, Err(Error::PeerClosed)) => Ok(()),
+            (Self::Close { .. }, _) if completion.result == Err(Error::PeerClosed) => Ok(()),
             (Self::Fetch(reply), Ok(())) => {
                 // SAFETY: the reply buffer is as wide as the atomic, and lasts until it is over.
                 unsafe { write_reply(reply, completion.len, completion.fetched) };
@@ -215,7 +237,7 @@ impl Kind {
                 _ => completion.len,
             },
         };
-        (result.into(), info)
+        (result.err().unwrap_or(OK), info)
     }
 }
 
@@ -253,8 +275,8 @@ pub(crate) struct Pool {
 impl Pool {
     /// The request that [`take`](Self::take) will give.
     #[inline(always)]
-    pub(crate) fn next(&self) -> Result<Request> {
-        self.first_free.get().map_or_else(|| self.grow(), Ok)
+    pub(crate) fn next(&self) -> Option<Request> {
+        self.first_free.get()
     }
 
     #[inline(always)]
@@ -269,8 +291,9 @@ impl Pool {
         unsafe { (request.0.sub(1).cast()).write(self.first_free.replace(Some(request))) };
     }
 
+    /// Makes a request that is the [next](Self::next).
     #[cold]
-    fn grow(&self) -> Result<Request> {
+    pub(crate) fn grow(&self) -> Result<Request> {
         // SAFETY: the layout has at least a header.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(self.area.layout) });
         // SAFETY: likewise.
@@ -340,6 +363,18 @@ impl Requests {
         callback.notify(request.context())
     }
 
+    /// Posts a receive that finishes `request`, if that is [the usual case](ucp::WorkerRef::try_post).
+    #[inline(always)]
+    pub(crate) fn try_post(
+        &self,
+        on: &ucp::WorkerRef,
+        selector: Selector,
+        buffer: Buffer,
+        request: Request,
+    ) -> bool {
+        on.try_post(selector, buffer, &self.received, request.context())
+    }
+
     /// Leaves alone the requests that the worker's end cancels. The caller's own may be gone.
     pub(crate) fn disown(&self) {
         self.is_disowned.set(true);
@@ -377,11 +412,11 @@ extern "C" fn ucp_request_is_completed(request: Request) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_test(request: Request, info: Option<Out<ucp_tag_recv_info_t>>) -> Status {
-    let status = request.status();
-    if let (Some(info), Kind::TagReceive) = (info, request.header().kind)
-        && status != IN_PROGRESS
-    {
-        info.write(request.header().info.get());
+    let Some((status, received)) = request.outcome() else {
+        return IN_PROGRESS;
+    };
+    if let (Some(info), Kind::TagReceive) = (info, request.header().kind) {
+        info.write(received);
     }
     status
 }
@@ -396,11 +431,10 @@ extern "C" fn ucp_tag_recv_request_test(
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_stream_recv_request_test(request: Request, len: Out<usize>) -> Status {
-    let status = request.status();
-    if status != IN_PROGRESS {
-        len.write(request.header().info.get().length);
-    }
-    status
+    request.outcome().map_or(IN_PROGRESS, |(status, info)| {
+        len.write(info.length);
+        status
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -3,7 +3,7 @@
 
 use std::{ffi::c_int, hint::cold_path, ptr::NonNull};
 
-use ucrux::ucp::{Buffer, Claim, Error, Level, MessageInfo, Selector};
+use ucrux::ucp::{Claim, Error, Level, MessageInfo, Selector};
 
 use crate::{
     abi::ucp_tag_recv_info_t,
@@ -12,7 +12,7 @@ use crate::{
     datatype::{Direction, Plain, Start},
     endpoint::Endpoint,
     request::{Kind, NO_INFO},
-    status::{OK, Result, StatusPtr},
+    status::{OK, StatusPtr},
     worker::Worker,
 };
 
@@ -54,7 +54,7 @@ pub(crate) fn send(
 }
 
 #[inline(never)]
-fn send_any(
+extern "C" fn send_any(
     endpoint: &Endpoint,
     start: Start,
     count: usize,
@@ -128,15 +128,17 @@ pub(crate) fn receive(
 ) -> StatusPtr {
     if let Some(entered) = worker.enter_simple()
         && let Some(plain) = start.on_host(count, params)
-        && !params.memh().is_there()
+        && let call = (Call { entered, params })
+        && !(params.memh().is_there() || call.must_not_wait())
+        && let Some(request) = call.ready_request()
+        && (call.requests).try_post(
+            &call.ucp,
+            Selector::masked(tag, mask),
+            plain.buffer(),
+            request,
+        )
     {
-        let (call, selector) = (Call { entered, params }, Selector::masked(tag, mask));
-        if !call.ucp.has_unexpected() {
-            return StatusPtr::of(|| post(plain.buffer(), selector, &call));
-        }
-        if let Some(over) = try_receive(plain, selector, &call) {
-            return over;
-        }
+        return call.pending(request, Kind::TagReceive);
     }
     cold_path();
     receive_any(worker, start, count, tag, mask, params)
@@ -154,7 +156,7 @@ fn try_receive(mut plain: Plain, selector: Selector, call: &Call) -> Option<Stat
 }
 
 #[inline(never)]
-fn receive_any(
+extern "C" fn receive_any(
     worker: &'static Worker,
     start: Start,
     count: usize,
@@ -166,22 +168,14 @@ fn receive_any(
     let over = (start.plain(count, &call)).and_then(|it| try_receive(it, selector, &call));
     over.unwrap_or_else(|| {
         StatusPtr::of(|| {
-            post(
-                start.buffer(count, Direction::Unpack, &call)?,
-                selector,
-                &call,
+            let buffer = start.buffer(count, Direction::Unpack, &call)?;
+            call.run(
+                Kind::TagReceive,
+                #[inline(always)]
+                |notify| call.ucp.recv(selector, buffer, notify).map(drop),
             )
         })
     })
-}
-
-#[inline(always)]
-fn post(buffer: Buffer, selector: Selector, call: &Call) -> Result<StatusPtr> {
-    call.run(
-        Kind::TagReceive,
-        #[inline(always)]
-        |notify| call.ucp.recv(selector, buffer, notify).map(drop),
-    )
 }
 
 /// A message that is only looked at has a handle that nothing may use.

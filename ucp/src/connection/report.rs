@@ -52,6 +52,11 @@ fn unused(local: ResourceId, connection: &Connection, shared: &Shared) -> Option
     })
 }
 
+pub(crate) fn best_path(connection: &Connection, shared: &Shared) -> Option<Path> {
+    let best = connection.wireup.as_ref()?.candidates.remaining().next()?;
+    Some(path(best.ends.local, Method::Packets, shared))
+}
+
 pub(crate) fn estimate_seconds(
     len: usize,
     connection: &Connection,

@@ -149,19 +149,24 @@ impl Operations {
         self.synchronous.insert(Synchronous { number, request });
     }
 
+    /// Whether `id` is that of a short synchronous send which still waits.
+    #[inline(always)]
+    pub(super) fn is_synchronous(&self, id: OperationId) -> bool {
+        let send = self.synchronous.get(id.slot() ^ SYNCHRONOUS);
+        send.is_some_and(|it| OperationId::of(it.number, id.slot()) == id)
+    }
+
     #[inline(always)]
     pub(super) fn take_synchronous(&mut self, id: OperationId) -> Option<Slot> {
-        let key = id.slot() ^ SYNCHRONOUS;
-        let number = self.synchronous.get(key)?.number;
-        (OperationId::of(number, id.slot()) == id).then(|| {
-            self.count_own_end(number);
-            self.synchronous.remove(key).request
+        self.is_synchronous(id).then(|| {
+            let send = self.synchronous.remove(id.slot() ^ SYNCHRONOUS);
+            self.count_own_end(send.number);
+            send.request
         })
     }
 
-    /// Whether there is any but short synchronous sends.
     #[inline(always)]
-    pub(super) fn has_others(&self) -> bool {
+    pub(super) fn has_any_but_synchronous(&self) -> bool {
         !self.table.is_empty()
     }
 

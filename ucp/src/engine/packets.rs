@@ -10,7 +10,7 @@ use crate::{
     context::ResourceId,
     protocol::{Protocol, active::Delivery, flush::Answer, incoming, rma::Serve, tag::Tags},
     request::Slot,
-    wire::{self, Kind, Prefix, take},
+    wire::{self, Kind, Prefix, Question, take},
 };
 
 /// A message for a receive, which is all in one packet.
@@ -57,20 +57,15 @@ impl Engine {
         }
     }
 
-    /// Tells `source` that a receive has matched the message of its `operation`.
-    #[inline(always)]
-    pub(crate) fn acknowledge(&mut self, operation: U64, source: PeerId) {
-        let ack = wire::Ack::new(operation, Ok(()));
-        (self.peers[source].connection).send_control(ack, &mut self.shared);
-    }
-
     /// Handles an `Ack` if it ends a short synchronous send, and nothing else waits on its connection.
     /// Gives the send, for the caller to report.
     #[inline(always)]
     pub(crate) fn accept_ack(&mut self, resource: ResourceId, mut packet: &[u8]) -> Option<Slot> {
         let prefix = Prefix(take::<U64>(&mut packet).ok()?.get());
         let peer = self.peers.at(prefix.index())?;
-        if !peer.connection.link.expects(prefix, resource) || peer.operations.has_others() {
+        if !peer.connection.link.expects(prefix, resource)
+            || peer.operations.has_any_but_synchronous()
+        {
             return None;
         }
         let sent = peer.take_matched(take(&mut packet).ok()?, &mut self.shared)?;
@@ -247,6 +242,9 @@ fn route_to_peer(
         Kind::Query => {
             let query: wire::Query = take(&mut payload)?;
             let question = query.question()?;
+            if question == Question::Close {
+                connection.holds.hear_of_close();
+            }
             let ack = peer.target.answer(question, query.operation, shared);
             let answer = Answer::new(ack, question, &mut connection.order)?;
             peer.reply(Protocol::Answer(answer), shared);

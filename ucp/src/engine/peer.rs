@@ -96,6 +96,11 @@ impl Peer {
             || !self.operations.ids(is_synchronous).is_empty()
     }
 
+    /// Whether the peer has an endpoint, and ending the connection would cancel nothing here.
+    pub(crate) fn is_only_of_use_to_peer(&self) -> bool {
+        self.connection.holds.by_peer() && self.is_clear() && self.operations.len() == 0
+    }
+
     /// Whether a flush would be over at once.
     pub(crate) fn try_flush(&self) -> bool {
         self.is_clear() && self.operations.len() == 0 && Order::try_flush(&self.connection)
@@ -151,6 +156,10 @@ impl Peer {
             Some(request) => shared.requests.complete_send(request),
             None => {
                 let id = OperationId::from_bits(ack.operation.get());
+                // No receiver refuses a message that it has whole.
+                if self.operations.is_synchronous(id) {
+                    return Err(Error::Protocol);
+                }
                 self.on_event(id, shared, |it, turn| it.on_ack(ack, turn))?;
             }
         }

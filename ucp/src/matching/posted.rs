@@ -142,22 +142,33 @@ impl PostedQueue {
     /// Adds a receive whose serial is above all others of its selector.
     #[inline(always)]
     pub(crate) fn push(&mut self, slot: Slot) {
-        self.push_as(&{ slot.receive.selector }, slot);
-    }
-
-    /// Like [`push`](Self::push), for a caller that has the receive's selector in registers.
-    #[inline(always)]
-    pub(crate) fn push_as(&mut self, selector: &Selector, slot: Slot) {
-        debug_assert_eq!(*selector, slot.receive.selector);
-        let (shape, key) = Shape::of(selector);
-        let place = self.list_mut(self.bucket_of(key)).push_back(slot);
-        self.room -= 1;
-        if self.room == 0 {
-            return self.note_added(place);
-        }
-        if (shape.mask ^ self.uniform.mask) | (shape.source_mask ^ self.uniform.source_mask) != 0 {
+        let selector = slot.receive.selector;
+        let is_usual = self.is_usual(&selector);
+        let place = self.insert(&selector, slot);
+        if !is_usual {
             self.note_added(place);
         }
+    }
+
+    /// Whether a receive with `selector` changes nothing but its bucket.
+    #[inline(always)]
+    pub(crate) fn is_usual(&self, selector: &Selector) -> bool {
+        self.room > 1 && Shape::of(selector).0 == self.uniform
+    }
+
+    /// Like [`push`](Self::push), for a [usual](Self::is_usual) receive whose selector the caller has
+    /// in registers.
+    #[inline(always)]
+    pub(crate) fn push_usual(&mut self, selector: &Selector, slot: Slot) {
+        debug_assert!(self.is_usual(selector) && *selector == slot.receive.selector);
+        self.insert(selector, slot);
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, selector: &Selector, slot: Slot) -> Place {
+        self.room -= 1;
+        let bucket = self.bucket_of(Shape::of(selector).1);
+        self.list_mut(bucket).push_back(slot)
     }
 
     #[cold]

@@ -25,6 +25,8 @@ pub(crate) struct Holds {
     /// of those leaves the connection alone.
     changes: u32,
     has_said_goodbye: bool,
+    /// The peer's count when it closed its endpoint with sends unmatched, which keep its hold.
+    closed_at: Option<u32>,
 }
 
 impl Holds {
@@ -51,6 +53,15 @@ impl Holds {
     /// Whether the peer has closed its endpoint, and made no other.
     pub(crate) fn was_released(&self) -> bool {
         self.theirs > 0 && !self.by_peer()
+    }
+
+    /// The same, even if its unmatched sends keep its hold.
+    pub(crate) fn has_peer_closed(&self) -> bool {
+        self.was_released() || self.closed_at == Some(self.theirs)
+    }
+
+    pub(crate) fn hear_of_close(&mut self) {
+        self.closed_at = Some(self.theirs);
     }
 
     /// Whether both sides have released it, so that neither will say goodbye unless told to.

@@ -34,6 +34,7 @@ impl Order {
             Question::Delivery => true,
             Question::Flush => order.emulated != order.flushed,
             Question::Put => order.emulated != order.applied,
+            Question::Close => true,
             Question::Fence => order.emulated != order.applied || connection.sending.rendezvous > 0,
         }
     }
@@ -142,7 +143,7 @@ impl Flush {
     pub(crate) fn new(covers: Covers, connection: &Connection) -> Self {
         let (kind, question) = match connection.holds.has_said_goodbye() {
             true => (Kind::AfterGoodbye, None),
-            false if covers == Covers::Matched => (Kind::Flush(covers), Some(Question::Fence)),
+            false if covers == Covers::Matched => (Kind::Flush(covers), Some(Question::Close)),
             false => (Kind::Flush(covers), Some(Question::Flush)),
         };
         let confirmation = Confirmation::new(question, true);
@@ -168,7 +169,7 @@ impl Flush {
         }
         if self.kind == Kind::Flush(Covers::Matched) {
             // A peer that has closed its endpoint may never call progress again.
-            let has_left = turn.connection.holds.was_released();
+            let has_left = turn.connection.holds.has_peer_closed();
             let step = self.confirmation.advance(turn)?;
             return Ok(if has_left || step == Step::Done {
                 Step::Done
@@ -208,7 +209,7 @@ pub(crate) struct Answer {
 
 impl Answer {
     pub(crate) fn new(ack: wire::Ack, question: Question, order: &mut Order) -> Result<Self> {
-        let is_to_fence = question == Question::Fence;
+        let is_to_fence = matches!(question, Question::Fence | Question::Close);
         // A fence holds up its sender's next one.
         if is_to_fence && std::mem::replace(&mut order.is_fenced, true) {
             return Err(Error::Protocol);

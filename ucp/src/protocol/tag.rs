@@ -133,8 +133,13 @@ impl Unexpected {
     }
 }
 
+/// Tells the sender that a receive has matched the message of its `operation`, if it has asked.
 #[inline(always)]
-fn acknowledge(operation: Option<U64>, connection: &mut Connection, shared: &mut Shared) {
+pub(crate) fn acknowledge(
+    operation: Option<U64>,
+    connection: &mut Connection,
+    shared: &mut Shared,
+) {
     if let Some(operation) = operation {
         connection.send_control(wire::Ack::new(operation, Ok(())), shared);
     }
@@ -325,11 +330,6 @@ impl Tags {
         self.last_receive
     }
 
-    #[inline(always)]
-    pub(crate) fn has_unexpected(&mut self, is_tagged: bool) -> bool {
-        !self.queues(is_tagged).unexpected.is_empty()
-    }
-
     /// Whether the program has taken an unexpected message since this was last asked, and more wait.
     #[inline(always)]
     pub(crate) fn take_draining(&mut self) -> bool {
@@ -338,12 +338,20 @@ impl Tags {
         untagged.unexpected.take_draining() | tagged.unexpected.take_draining()
     }
 
-    /// Queues a receive that no unexpected message matches.
+    /// Whether a receive with `selector` can have no message yet, and is [usual](PostedQueue::is_usual).
     #[inline(always)]
-    pub(crate) fn enqueue(&mut self, selector: &Selector, receive: Slot) {
-        self.queues(selector.tagged)
-            .posted
-            .push_as(selector, receive);
+    pub(crate) fn only_waits(&mut self, selector: &Selector) -> bool {
+        let Queues { posted, unexpected } = self.queues(selector.tagged);
+        unexpected.is_empty() && posted.is_usual(selector)
+    }
+
+    /// Admits and queues a receive that [only waits](Self::only_waits), and gives its serial.
+    #[inline(always)]
+    pub(crate) fn enqueue(&mut self, selector: Selector, mut receive: Slot, quota: &Quota) -> u64 {
+        receive.receive.selector = selector;
+        let serial = self.admit(&mut receive, quota);
+        (self.queues(selector.tagged).posted).push_usual(&selector, receive);
+        serial
     }
 
     /// Gives a receive the oldest message that its selector takes, or else queues it.

@@ -240,9 +240,15 @@ impl<T: Default> Pool<T> {
 
     #[inline(always)]
     pub(crate) fn take_next(&mut self) -> Box<Node<T>> {
+        (self.try_take()).unwrap_or_else(|| mem::replace(&mut self.next, Node::blank()))
+    }
+
+    /// Like [`take_next`](Self::take_next), unless that would allocate.
+    #[inline(always)]
+    pub(crate) fn try_take(&mut self) -> Option<Box<Node<T>>> {
         // SAFETY: `put` made the link from a box, and the node that has it leaves the pool here.
-        let following = (self.next.next).map(|node| unsafe { Box::from_raw(node.as_ptr()) });
-        mem::replace(&mut self.next, following.unwrap_or_else(Node::blank))
+        let following = unsafe { Box::from_raw(self.next.next?.as_ptr()) };
+        Some(mem::replace(&mut self.next, following))
     }
 
     #[inline(always)]

@@ -76,6 +76,20 @@ impl Default for Request {
 }
 
 impl Request {
+    /// Fills a free slot.
+    #[inline(always)]
+    pub(crate) fn start(&mut self, operation: Operation, buffer: Buffer, notify: Notify) {
+        self.reporting = match notify.sink.is_some() && !notify.errors_only {
+            true => Reporting::Direct,
+            false => Reporting::FromSlot,
+        };
+        // What they replace owns nothing.
+        mem::forget(mem::replace(self.buffer(), buffer));
+        mem::forget(mem::replace(&mut self.sink, notify.sink));
+        (self.level, self.errors_only) = (notify.level, notify.errors_only);
+        (self.completion.operation, self.completion.context) = (operation, notify.context);
+    }
+
     #[inline(always)]
     pub(crate) fn buffer(&mut self) -> &mut Buffer {
         &mut self.completion.buffer
@@ -218,15 +232,7 @@ impl Requests {
         notify: Notify,
     ) -> &mut Request {
         let request = self.free.next();
-        request.reporting = match notify.sink.is_some() && !notify.errors_only {
-            true => Reporting::Direct,
-            false => Reporting::FromSlot,
-        };
-        // What they replace owns nothing.
-        mem::forget(mem::replace(request.buffer(), buffer));
-        mem::forget(mem::replace(&mut request.sink, notify.sink));
-        (request.level, request.errors_only) = (notify.level, notify.errors_only);
-        (request.completion.operation, request.completion.context) = (operation, notify.context);
+        request.start(operation, buffer, notify);
         request
     }
 
@@ -239,6 +245,12 @@ impl Requests {
     pub(crate) fn acquire(&mut self, operation: Operation, buffer: Buffer, notify: Notify) -> Slot {
         self.stage(operation, buffer, notify);
         self.take_staged()
+    }
+
+    /// A free slot, if one needs no allocation.
+    #[inline(always)]
+    pub(crate) fn try_take_free(&mut self) -> Option<Slot> {
+        self.free.try_take()
     }
 
     /// The only request that is due, if that is a send that was over at once.

@@ -246,12 +246,14 @@ pub(crate) enum Question {
     Put,
     /// Like `Delivery`, including the bytes of each rendezvous that a receive has matched.
     Fence,
+    /// Like `Fence`, from a side that has closed its endpoint. Once answered, it may stop calling progress.
+    Close,
 }
 
 impl Query {
     pub(crate) fn question(&self) -> Result<Question> {
-        use Question::{Delivery, Fence, Flush, Put};
-        let known = [Delivery, Flush, Put, Fence].get(usize::from(self.question));
+        use Question::{Close, Delivery, Fence, Flush, Put};
+        let known = [Delivery, Flush, Put, Fence, Close].get(usize::from(self.question));
         known.copied().ok_or(Error::Protocol)
     }
 }

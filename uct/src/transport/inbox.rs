@@ -122,24 +122,25 @@ impl Inbox {
                 std::slice::from_raw_parts(run.start, len)
             }));
         }
+        // A long message is handled alone, so that the loop for short ones has nothing to decide.
+        let count = if len >= PREFETCHED_FROM {
+            prefetch(run.start.wrapping_add(stride), len);
+            1
+        } else {
+            run.count
+        };
         let mut start = run.start;
-        let mut taken = 0;
-        while taken < run.count {
-            taken += 1;
-            if len >= PREFETCHED_FROM && taken < run.count {
-                prefetch(start.wrapping_add(stride), len);
-            }
-            let inbox = &mut *self;
-            let on_panic = scopeguard::guard((), move |()| inbox.advance(taken, stride));
+        // It also runs if the handler panics.
+        let mut taken = scopeguard::guard(0, |taken| self.advance(taken, stride));
+        loop {
+            *taken += 1;
             // SAFETY: as above.
             handler(Message(unsafe { std::slice::from_raw_parts(start, len) }));
-            scopeguard::ScopeGuard::into_inner(on_panic);
-            if stop.get() {
+            if *taken == count || stop.get() {
                 break;
             }
             start = start.wrapping_add(stride);
         }
-        self.advance(taken, stride);
     }
 
     #[inline(always)]

@@ -205,7 +205,7 @@ impl Target {
     ) -> wire::Ack {
         self.write_batch(shared);
         let refusal = match question {
-            Question::Delivery | Question::Fence => None,
+            Question::Delivery | Question::Fence | Question::Close => None,
             Question::Flush => self.earlier_refusal.take().or(self.refusal.take()),
             Question::Put => self.refusal.take_if(|_| self.operation == operation),
         };
