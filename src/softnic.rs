@@ -2,13 +2,17 @@
 
 use ucrux_config::Settings as _;
 use ucrux_ib::Emulator;
-use ucrux_softnic::{MLX5DV, Settings, VERBS, configure};
+use ucrux_softnic::{MLX5DV, Settings, VERBS, active_ports, configure};
 
-/// The software adapter `softnic0:1`, for an RDMA transport's `with_emulator`.
+/// The software adapter, whose first port is `softnic0:1`, for an RDMA transport's `with_emulator`.
 #[allow(unsafe_code)]
 // SAFETY: the software adapter implements the two libraries.
 pub static SOFTNIC: Emulator = unsafe {
-    Emulator::new("softnic0:1", &VERBS, &MLX5DV, Settings::GROUP, |config| {
-        config.read().map(|settings| configure(&settings))
-    })
+    Emulator::new(
+        |config| config.read().map(|settings| active_ports(&settings)),
+        &VERBS,
+        &MLX5DV,
+        Settings::GROUP,
+        |config| config.read().map(|settings| configure(&settings)),
+    )
 };

@@ -145,6 +145,21 @@ fn ibv_devinfo_shows_an_active_port_of_either_link_layer() {
 }
 
 #[test]
+fn ibv_devinfo_shows_each_device_and_a_port_that_is_down() {
+    if has("ibv_devinfo") {
+        let directory = scratch("down-ports");
+        fs::create_dir_all(&directory).unwrap();
+        fs::write(directory.join("softnic1"), "").unwrap();
+        let mut command = softnic("ibv_devinfo");
+        command.env("UCRUX_SOFTNIC_DEVICES", "cx5,cx5,cx5");
+        let output = run(command.env("UCRUX_SOFTNIC_DOWN_DIR", directory)).succeeded();
+        let words = output.split_whitespace();
+        let states: Vec<_> = words.filter(|word| word.starts_with("PORT_")).collect();
+        assert_eq!(states, ["PORT_ACTIVE", "PORT_DOWN", "PORT_ACTIVE"]);
+    }
+}
+
+#[test]
 fn the_verbs_examples_pass_their_own_checks() {
     if can_pair("ibv_rc_pingpong") {
         for (args, link_layer) in [

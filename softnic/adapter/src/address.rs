@@ -9,14 +9,16 @@ use ucrux_rdma_core_sys::{
 
 use crate::layout::av;
 use crate::memory::BigEndian;
+use crate::model::Model;
 use crate::os::{EHOSTUNREACH, Errno};
 use crate::report::{Violation, ensure};
 
 /// The kind of network that a port is attached to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LinkLayer {
     /// Peers are named by LID, and optionally by GID too.
+    #[default]
     InfiniBand,
     /// RoCE: peers are named by GID and MAC address.
     Ethernet,
@@ -62,6 +64,7 @@ const GRH_PRESENT: u32 = 1 << 30;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Port {
     pub(crate) link_layer: LinkLayer,
+    pub(crate) model: Model,
     pub(crate) node_id: NodeId,
     /// Part of the MAC and GIDs, to tell a port from an earlier one at the same node id.
     pub(crate) salt: u8,

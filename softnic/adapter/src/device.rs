@@ -1,54 +1,38 @@
 //! A card as `ibv_get_device_list` presents it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ffi::c_char;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ucrux_rdma_core_sys::{IBV_NODE_CA, IBV_TRANSPORT_IB, ibv_device};
 
 use crate::card::Card;
+use crate::lock;
+use crate::options::Options;
 use crate::os::{EIO, ENOMEM, Errno};
 use crate::report::Report;
 use crate::threaded::{self, Service};
-use crate::{DEVICE_NAME, LinkLayer, lock};
-
-/// What distinguishes one threaded device from another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Options {
-    /// The port's link layer.
-    pub link_layer: LinkLayer,
-    /// Whether to print work requests and completions.
-    pub trace: bool,
-    /// The directory that stands in for the device's in sysfs.
-    pub sysfs_path: &'static [u8],
-}
-
-impl Options {
-    /// InfiniBand, no trace, and nothing in sysfs.
-    pub const DEFAULT: Self = Self {
-        link_layer: LinkLayer::InfiniBand,
-        trace: false,
-        sysfs_path: b"",
-    };
-}
 
 thread_local! {
-    static SELECTED: Cell<Options> = const { Cell::new(Options::DEFAULT) };
-    /// A stepped device that is listed in place of the threaded one.
+    static SELECTED: RefCell<Options> = RefCell::default();
+    /// A stepped device that is listed in place of the threaded ones.
     pub(crate) static SUBSTITUTE: RefCell<Option<Arc<Device>>> = const { RefCell::new(None) };
 }
 
-/// Chooses the device that this thread lists from now on.
+/// Chooses the devices that this thread lists from now on.
 pub fn select(options: Options) {
     SELECTED.set(options);
 }
 
-/// The device that this thread lists.
-pub(crate) fn listed() -> Arc<Device> {
-    SUBSTITUTE
-        .with_borrow(Clone::clone)
-        .unwrap_or_else(|| threaded::device(SELECTED.get()))
+/// The devices that this thread lists.
+pub(crate) fn listed() -> Vec<Arc<Device>> {
+    match SUBSTITUTE.with_borrow(Clone::clone) {
+        Some(device) => vec![device],
+        None => SELECTED.with_borrow(threaded::devices),
+    }
 }
 
 #[repr(C)]
@@ -65,16 +49,23 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(crate) fn new(mut card: Card, sysfs_path: &[u8], service: Option<Service>) -> Arc<Self> {
+    pub(crate) fn new(
+        mut card: Card,
+        name: &str,
+        sysfs_dir: Option<&Path>,
+        service: Option<Service>,
+    ) -> Arc<Self> {
         let mut raw = ibv_device {
             node_type: IBV_NODE_CA,
             transport_type: IBV_TRANSPORT_IB,
             ..Default::default()
         };
-        copy_c_string(&mut raw.name, DEVICE_NAME.as_bytes());
-        copy_c_string(&mut raw.dev_name, DEVICE_NAME.as_bytes());
-        copy_c_string(&mut raw.dev_path, sysfs_path);
-        copy_c_string(&mut raw.ibdev_path, sysfs_path);
+        copy_c_string(&mut raw.name, name.as_bytes());
+        copy_c_string(&mut raw.dev_name, name.as_bytes());
+        if let Some(path) = sysfs_dir.map(|directory| directory.join(name)) {
+            copy_c_string(&mut raw.dev_path, path.as_os_str().as_bytes());
+            copy_c_string(&mut raw.ibdev_path, path.as_os_str().as_bytes());
+        }
         Arc::new(Self {
             raw,
             guid: 0x0253_4e00 << 32 | card.shared.random.next() >> 24,

@@ -1,7 +1,7 @@
 //! A ConnectX adapter in software, behind the ABI of libibverbs and libmlx5.
 //!
-//! [`VERBS`] and [`MLX5DV`] stand in for the tables that the real libraries fill, and list one
-//! device, `softnic0`, with one port. The crate has three layers:
+//! [`VERBS`] and [`MLX5DV`] stand in for the tables that the real libraries fill, and list the
+//! devices `softnic0`, `softnic1` and so on, each with one port. The crate has three layers:
 //!
 //! - `verbs` plays the libraries and the kernel: it creates objects, and offers the ordinary
 //!   `ibv_post_send` and `ibv_poll_cq` on top of the same rings that direct verbs expose.
@@ -18,6 +18,8 @@ mod device;
 mod events;
 mod layout;
 mod memory;
+mod model;
+mod options;
 mod os;
 mod random;
 mod report;
@@ -31,23 +33,21 @@ mod verbs;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::LinkLayer;
+pub use model::{Model, Models};
 #[cfg(feature = "settings")]
 #[doc(hidden)]
-pub use settings::{Settings, configure};
+pub use settings::{Settings, active_ports, configure};
 #[cfg(feature = "testing")]
 pub use stepped::{Adapter, Chaos, Fabric, Message};
 #[doc(hidden)]
 pub use threaded::violations;
 pub use verbs::{MLX5DV, VERBS};
 
-/// The device's name.
-#[doc(hidden)]
-pub const DEVICE_NAME: &str = "softnic0";
-
 /// What the drop-in libraries need. Not part of the API.
 #[doc(hidden)]
 pub mod drop_in {
-    pub use crate::device::{Options, select};
+    pub use crate::device::select;
+    pub use crate::options::Options;
 
     /// Where this crate's sources are.
     pub const SOURCE_DIR: Option<&str> = option_env!("CARGO_MANIFEST_DIR");

@@ -11,9 +11,10 @@ use crate::address::{NodeId, Port};
 use crate::card::packet::{Body, Packet, Request};
 use crate::card::{Card, Injected};
 use crate::device::{Device, SUBSTITUTE};
+use crate::options::device_name;
 use crate::random::Random;
 use crate::report::Report;
-use crate::{LinkLayer, lock};
+use crate::{LinkLayer, Model, lock};
 
 /// Small, so that modest messages take several packets and so overtake each other.
 const SEGMENT: u32 = 4096;
@@ -147,17 +148,24 @@ impl Fabric {
 
     /// Attaches another card. Any number of contexts may share one.
     pub fn add_adapter(&self) -> Adapter {
+        self.add_adapter_of(Model::default())
+    }
+
+    /// Attaches a card of another kind.
+    pub fn add_adapter_of(&self, model: Model) -> Adapter {
         let mut state = lock(&self.state);
         let node_id = state.nodes.len() as NodeId + 1;
         let port = Port {
             link_layer: state.link_layer,
+            model,
             node_id,
             salt: state.random.next() as u8,
         };
         let random = Random::from_seed(state.random.next());
         let device = Device::new(
             Card::new(port, SEGMENT, random, self.report.clone()),
-            b"",
+            &device_name(0),
+            None,
             None,
         );
         state.nodes.push(Node {
@@ -201,14 +209,23 @@ impl Fabric {
     ///
     /// Returns false when there is nothing left to do until more is posted.
     pub fn step(&self) -> bool {
-        lock(&self.state).step()
+        lock(&self.state).step(Duration::MAX)
+    }
+
+    /// Steps until `time` has passed on the fabric's clock. Other ways of stepping move that clock
+    /// straight to the next timer when nothing else happens.
+    pub fn run_for(&self, time: Duration) {
+        let mut state = lock(&self.state);
+        let end = state.now + time;
+        while state.now < end && state.step(end) {}
+        state.now = state.now.max(end);
     }
 
     /// Steps until nothing is left but retries that get nowhere, such as towards an empty queue.
     pub fn settle(&self) {
         let mut state = lock(&self.state);
         let (mut progress, mut idle_steps) = (state.progress_count(), 0);
-        while idle_steps < MAX_IDLE_STEPS && state.step() {
+        while idle_steps < MAX_IDLE_STEPS && state.step(Duration::MAX) {
             let before = std::mem::replace(&mut progress, state.progress_count());
             idle_steps = if progress == before {
                 idle_steps + 1
@@ -253,6 +270,11 @@ impl Adapter {
         self.device.card_to_run().shared.locks_left = count;
     }
 
+    /// Takes the port down or brings it back. Traffic goes on if it returns within the retry time.
+    pub fn set_port_down(&self, is_down: bool) {
+        self.device.card_to_run().set_port_down(is_down);
+    }
+
     /// Stops or resumes the card. Requests to it wait, and do not time out.
     pub fn pause(&self, paused: bool) {
         lock(&self.fabric.state).nodes[usize::from(self.node_id) - 1].is_paused = paused;
@@ -263,7 +285,7 @@ impl Adapter {
         lock(&self.fabric.state).nodes[usize::from(self.node_id) - 1].is_dead = false;
     }
 
-    /// Cuts the card off. Requests to it, and its own, fail with retries exhausted.
+    /// Cuts the card off. Requests to it, and its own, fail after their retry time.
     pub fn kill(&self) {
         let mut state = lock(&self.fabric.state);
         let node = &mut state.nodes[usize::from(self.node_id) - 1];
@@ -295,7 +317,8 @@ impl State {
             .filter(|node| !node.is_dead)
     }
 
-    fn step(&mut self) -> bool {
+    /// The clock skips no further than `limit`.
+    fn step(&mut self, limit: Duration) -> bool {
         self.now += STEP;
         let (mut is_busy, mut next_timer) = (false, None);
         for index in 0..self.nodes.len() {
@@ -318,7 +341,7 @@ impl State {
         }
         is_busy |= self.deliver();
         if let Some(time) = next_timer.filter(|_| !is_busy) {
-            self.now = self.now.max(time);
+            self.now = self.now.max(time.min(limit));
         }
         is_busy || next_timer.is_some()
     }

@@ -15,8 +15,14 @@ unsafe extern "C" {
     fn faccessat(directory: i32, path: *const c_char, mode: i32, flags: i32) -> i32;
 }
 
-/// The device's sysfs directory, which the launcher has made beside this library.
-pub(crate) fn sysfs_directory() -> &'static CStr {
+/// The directory of all devices, which the launcher has made beside this library.
+pub(crate) fn class_directory() -> &'static Path {
+    let first = Path::new(OsStr::from_bytes(sysfs_directory().to_bytes()));
+    first.parent().unwrap_or(first)
+}
+
+/// The first device's sysfs directory.
+fn sysfs_directory() -> &'static CStr {
     static DIRECTORY: OnceLock<CString> = OnceLock::new();
     DIRECTORY.get_or_init(|| {
         let mut info = [null(); 4];
@@ -73,7 +79,10 @@ unsafe extern "C" fn ibv_read_sysfs_file(
 /// `path` is null or a C string.
 unsafe fn redirect(path: *const c_char) -> *const c_char {
     // SAFETY: the caller's contract.
-    let is_node = !path.is_null() && unsafe { CStr::from_ptr(path) } == c"/dev/infiniband/softnic0";
+    let is_node = !path.is_null()
+        && unsafe { CStr::from_ptr(path) }
+            .to_bytes()
+            .starts_with(b"/dev/infiniband/softnic");
     if is_node { c"/dev/null".as_ptr() } else { path }
 }
 

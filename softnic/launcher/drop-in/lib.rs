@@ -98,22 +98,24 @@ export! {
 /// The launcher has checked the settings, and passes them on in their plainest spelling.
 fn options() -> Options {
     let setting = |name| std::env::var(name).unwrap_or_default();
+    let is_set = |name| matches!(&*setting(name).to_lowercase(), "y" | "yes" | "on" | "1");
+    let down_dir = std::env::var_os("UCRUX_SOFTNIC_DOWN_DIR").filter(|it| !it.is_empty());
     Options {
+        devices: setting("UCRUX_SOFTNIC_DEVICES").parse().unwrap_or_default(),
         link_layer: setting("UCRUX_SOFTNIC_LINK_LAYER")
             .parse()
-            .unwrap_or(Options::DEFAULT.link_layer),
-        trace: matches!(
-            &*setting("UCRUX_SOFTNIC_TRACE").to_lowercase(),
-            "y" | "yes" | "on" | "1"
-        ),
-        sysfs_path: files::sysfs_directory().to_bytes(),
+            .unwrap_or_default(),
+        down_dir: down_dir.map(Into::into),
+        full_retries: is_set("UCRUX_SOFTNIC_FULL_RETRIES"),
+        trace: is_set("UCRUX_SOFTNIC_TRACE"),
+        sysfs_dir: Some(files::class_directory().into()),
     }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_get_device_list(count: *mut i32) -> *mut *mut ibv_device {
     static OPTIONS: OnceLock<Options> = OnceLock::new();
-    select(*OPTIONS.get_or_init(options));
+    select(OPTIONS.get_or_init(options).clone());
     // SAFETY: the contract is passed on.
     unsafe { (VERBS.get_device_list)(count) }
 }

@@ -25,13 +25,8 @@ const LIBRARIES: [(&str, &[u8]); 2] = [
     ),
 ];
 
-/// The directory doubles as a ConnectX-5's PCI function in sysfs, with the verbs device below it.
-const VERBS_DEVICE: &str = "infiniband/softnic0";
-const SYSFS: [(&str, &[u8]); 3] = [
-    ("vendor", b"0x15b3\n"),
-    ("device", b"0x1017\n"),
-    ("infiniband/softnic0/board_id", b"softnic\n"),
-];
+/// The directory doubles as a ConnectX-5's PCI function in sysfs, with the verbs devices below it.
+const SYSFS: [(&str, &[u8]); 2] = [("vendor", b"0x15b3\n"), ("device", b"0x1017\n")];
 
 const UCX_INDIRECT_ATOMIC: &str = "UCX_IB_INDIRECT_ATOMIC";
 
@@ -41,7 +36,7 @@ const UCX_INDIRECT_ATOMIC: &str = "UCX_IB_INDIRECT_ATOMIC";
 /// If the libraries cannot be unpacked under `$XDG_CACHE_HOME` or `~/.cache`.
 pub fn prepare(command: &mut Command, settings: &Settings) -> Result<()> {
     let directory = cache_directory()?.join(concat!("ucrux/softnic-", env!("DROP_IN_HASH")));
-    unpack(&directory).map_err(|error| {
+    unpack(&directory, settings).map_err(|error| {
         let message = format!(
             "cannot unpack the adapter's libraries into {directory:?}: {error}; \
              set XDG_CACHE_HOME to another directory"
@@ -50,11 +45,16 @@ pub fn prepare(command: &mut Command, settings: &Settings) -> Result<()> {
     })?;
     let libraries = LIBRARIES.map(|(name, _)| directory.join(name));
     append_for_loader(command, "LD_PRELOAD", libraries);
-    command.env("UCRUX_SOFTNIC_LINK_LAYER", settings.link_layer.to_string());
-    command.env(
-        "UCRUX_SOFTNIC_TRACE",
-        if settings.trace { "y" } else { "n" },
-    );
+    let flag = |is_set| if is_set { "y" } else { "n" }.to_owned();
+    for (name, value) in [
+        ("DEVICES", settings.devices.to_string()),
+        ("LINK_LAYER", settings.link_layer.to_string()),
+        ("DOWN_DIR", settings.down_dir.clone()),
+        ("FULL_RETRIES", flag(settings.full_retries)),
+        ("TRACE", flag(settings.trace)),
+    ] {
+        command.env(format!("UCRUX_SOFTNIC_{name}"), value);
+    }
     // Without DEVX, UCX 1.22 has no indirect keys, yet offsets its atomics as if it had.
     if env::var_os(UCX_INDIRECT_ATOMIC).is_none() {
         command.env(UCX_INDIRECT_ATOMIC, "n");
@@ -100,19 +100,23 @@ fn cache_directory() -> Result<PathBuf> {
         })
 }
 
-fn unpack(directory: &Path) -> Result<()> {
+fn unpack(directory: &Path, settings: &Settings) -> Result<()> {
     // A device's sysfs path has a fixed size.
     if directory.as_os_str().len() > 200 || !suits_loader(directory) {
         let message = "the path must have at most 200 bytes, and no space, colon or dollar sign";
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }
-    fs::create_dir_all(directory.join(VERBS_DEVICE))?;
-    match symlink("../..", directory.join(VERBS_DEVICE).join("device")) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-        _ => {}
+    let files = LIBRARIES.into_iter().chain(SYSFS);
+    let mut files: Vec<_> = files.map(|(name, it)| (directory.join(name), it)).collect();
+    for name in settings.options().device_names() {
+        let device = directory.join("infiniband").join(name);
+        fs::create_dir_all(&device)?;
+        match symlink("../..", device.join("device")) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+            _ => files.push((device.join("board_id"), b"softnic\n")),
+        }
     }
-    for (name, contents) in LIBRARIES.into_iter().chain(SYSFS) {
-        let path = directory.join(name);
+    for (path, contents) in files {
         if !fs::read(&path).is_ok_and(|found| found == contents) {
             // Others may be starting too, or running: none must see a file change or half written.
             let writer = (std::process::id(), std::thread::current().id());

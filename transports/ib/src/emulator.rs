@@ -7,7 +7,7 @@ use ucrux_rdma_core_sys::Verbs;
 /// A software adapter that an RDMA transport can list beside the system's cards.
 #[derive(Debug)]
 pub struct Emulator {
-    pub(crate) port: &'static str,
+    pub(crate) ports: fn(&Config) -> Result<Vec<String>, ConfigError>,
     pub(crate) verbs: &'static Verbs,
     pub(crate) mlx5: &'static Mlx5dv,
     pub(crate) settings: &'static Group,
@@ -15,8 +15,8 @@ pub struct Emulator {
 }
 
 impl Emulator {
-    /// An adapter whose one port is named `port`, as in `softnic0:1`. `configure` applies its
-    /// `settings` before that port is opened.
+    /// An adapter whose active `ports` have names such as `softnic0:1`. `configure` applies its
+    /// `settings` before one of them is opened.
     ///
     /// # Safety
     ///
@@ -24,14 +24,14 @@ impl Emulator {
     #[doc(hidden)]
     #[allow(unsafe_code)]
     pub const unsafe fn new(
-        port: &'static str,
+        ports: fn(&Config) -> Result<Vec<String>, ConfigError>,
         verbs: &'static Verbs,
         mlx5: &'static Mlx5dv,
         settings: &'static Group,
         configure: fn(&Config) -> Result<(), ConfigError>,
     ) -> Self {
         Self {
-            port,
+            ports,
             verbs,
             mlx5,
             settings,

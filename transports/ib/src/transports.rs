@@ -35,7 +35,7 @@ impl DcMlx5 {
         Self::default()
     }
 
-    /// The same, with the port of `emulator` among its devices.
+    /// The same, with the ports of `emulator` among its devices.
     pub fn with_emulator(emulator: &'static Emulator) -> Self {
         Self {
             emulator: Some(emulator),
@@ -88,7 +88,7 @@ impl RcMlx5 {
         Self::default()
     }
 
-    /// The same, with the port of `emulator` among its devices.
+    /// The same, with the ports of `emulator` among its devices.
     pub fn with_emulator(emulator: &'static Emulator) -> Self {
         Self {
             emulator: Some(emulator),
@@ -134,7 +134,7 @@ impl RcVerbs {
         Self::default()
     }
 
-    /// The same, with the port of `emulator` among its devices.
+    /// The same, with the ports of `emulator` among its devices.
     pub fn with_emulator(emulator: &'static Emulator) -> Self {
         Self {
             emulator: Some(emulator),

@@ -3,6 +3,7 @@
 mod closing;
 mod dc;
 mod flow;
+mod ports;
 mod queues;
 mod rc;
 mod scene;

@@ -10,6 +10,7 @@ pub(crate) mod queue_pair;
 pub(crate) mod receive_queue;
 pub(crate) mod requester;
 mod responder;
+mod retry;
 pub(crate) mod send_queue;
 mod transitions;
 pub(crate) mod wqe;
@@ -19,15 +20,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ucrux_rdma_core_sys::ibv_qp_attr;
+use ucrux_rdma_core_sys::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, ibv_qp_attr};
 
-use self::completion::{Completion, CompletionQueue, syndrome};
+use self::completion::{Completion, CompletionQueue};
 use self::keys::Keys;
 use self::packet::{Body, Packet, Reply};
 use self::queue_pair::QueuePair;
 use self::receive_queue::ReceiveQueue;
 pub(crate) use self::responder::Injected;
 use crate::address::{NodeId, Port};
+use crate::events::Notifier;
 use crate::memory::QueueMemory;
 use crate::os::{EINVAL, Errno};
 use crate::random::Random;
@@ -45,6 +47,9 @@ pub(crate) type Owner = u32;
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub(crate) port: Port,
+    pub(crate) is_port_down: bool,
+    /// Whether a dead target is retried for the whole retry time, however long that is.
+    pub(crate) full_retries: bool,
     pub(crate) now: Duration,
     /// The most payload in one packet.
     pub(crate) segment: u32,
@@ -105,6 +110,10 @@ pub(crate) struct Card {
     /// For each requester whose last packet was refused, that packet's epoch. Later packets of the
     /// same epoch are dropped.
     refused: BTreeMap<(NodeId, u32), u64>,
+    /// Each open context, which hears of the port's changes.
+    contexts: BTreeMap<Owner, Notifier>,
+    /// Replies that found the port down. A responder would repeat them once it is back.
+    missed_replies: Vec<Packet>,
     last_number: u32,
 }
 
@@ -115,6 +124,8 @@ impl Card {
             last_number: random.next() as u32,
             shared: Shared {
                 port,
+                is_port_down: false,
+                full_retries: true,
                 now: Duration::ZERO,
                 segment,
                 trace: false,
@@ -132,6 +143,8 @@ impl Card {
             registers: Vec::new(),
             active: BTreeSet::new(),
             refused: BTreeMap::new(),
+            contexts: BTreeMap::new(),
+            missed_replies: Vec::new(),
         }
     }
 
@@ -197,6 +210,26 @@ impl Card {
         });
     }
 
+    pub(crate) fn add_owner(&mut self, owner: Owner, port_events: Notifier) {
+        self.contexts.insert(owner, port_events);
+    }
+
+    /// Takes the port down or brings it back. Queue pairs keep their state, as on a card.
+    pub(crate) fn set_port_down(&mut self, is_down: bool) {
+        if std::mem::replace(&mut self.shared.is_port_down, is_down) == is_down {
+            return;
+        }
+        let event = if is_down {
+            IBV_EVENT_PORT_ERR
+        } else {
+            IBV_EVENT_PORT_ACTIVE
+        };
+        self.contexts.values().for_each(|it| it.raise(event));
+        for reply in std::mem::take(&mut self.missed_replies) {
+            self.receive(reply, Injected::Nothing);
+        }
+    }
+
     /// Destroys what a closing context left behind, as the kernel does.
     pub(crate) fn remove_owner(&mut self, owner: Owner) {
         let owned = self
@@ -213,6 +246,7 @@ impl Card {
             .shared_queues
             .retain(|_, queue| queue.owner != owner);
         self.shared.keys.remove_owner(owner);
+        self.contexts.remove(&owner);
     }
 
     /// Puts a queue pair or DCT in error as a hardware fault would. False if there is none such.
@@ -281,11 +315,11 @@ impl Card {
         });
     }
 
-    /// Whether any work request whose doorbell was rung is unfinished.
+    /// Whether any work request whose doorbell was rung is unfinished, and has a target that answers.
     pub(crate) fn has_work(&mut self) -> bool {
         self.read_send_doorbells();
         let mut active = self.active.iter().flat_map(|it| self.queue_pairs.get(it));
-        active.any(QueuePair::is_busy)
+        active.any(|qp| qp.is_busy() && !qp.requester.timer.is_running())
     }
 
     /// When the first queue pair that is waiting to retry may do so.
@@ -294,13 +328,14 @@ impl Card {
             .active
             .iter()
             .filter_map(|number| self.queue_pairs.get(number));
-        active.filter_map(|qp| qp.requester.retry_at).min()
+        active.filter_map(|qp| qp.requester.timer.expiry()).min()
     }
 
     pub(crate) fn receive(&mut self, packet: Packet, injected: Injected) {
         let source = (packet.from, packet.requester);
         let request = match &packet.body {
             Body::Request(request) => request,
+            Body::Reply(_) if self.shared.is_port_down => return self.missed_replies.push(packet),
             &Body::Reply(reply) => {
                 if let Some(qp) = self.queue_pairs.get_mut(&packet.requester) {
                     qp.take_reply(reply, &packet, &mut self.shared);
@@ -323,6 +358,7 @@ impl Card {
             .get_mut(&request.target)
             .filter(|_| addressed)
         {
+            _ if self.shared.is_port_down => Err(Reply::PortDown),
             Some(qp) => {
                 let result =
                     qp.respond(source, request, &packet.payload, injected, &mut self.shared);
@@ -331,7 +367,7 @@ impl Card {
                 }
                 result
             }
-            None => Err(Reply::Failed(syndrome::RETRIES_EXHAUSTED)),
+            None => Err(Reply::Unreachable),
         };
         if request.is_datagram() {
             return;
@@ -357,7 +393,7 @@ impl Card {
         });
     }
 
-    /// No reply will come from `node_id`: fails the requests that wait for one.
+    /// No reply will come from `node_id`: the requests that wait for one will fail.
     pub(crate) fn lose_responder(&mut self, node_id: NodeId) {
         for number in &self.active {
             if let Some(qp) = self.queue_pairs.get_mut(number) {

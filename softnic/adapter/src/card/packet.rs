@@ -66,6 +66,10 @@ pub(crate) enum Reply {
     ReceiverNotReady(u8),
     /// The target is not yet connected. Hardware would drop the packet in silence.
     NotConnected,
+    /// The target's port is down. Hardware would never see the packet.
+    PortDown,
+    /// There is no such target, or it does not know the requester. Hardware would say nothing.
+    Unreachable,
     /// The requester fails with this syndrome.
     Failed(u8),
 }
@@ -115,6 +119,8 @@ impl Packet {
             Body::Reply(Reply::ReceiverNotReady(timer)) => put!(bytes: 3u8, timer),
             Body::Reply(Reply::NotConnected) => put!(bytes: 4u8),
             Body::Reply(Reply::Failed(syndrome)) => put!(bytes: 5u8, syndrome),
+            Body::Reply(Reply::PortDown) => put!(bytes: 6u8),
+            Body::Reply(Reply::Unreachable) => put!(bytes: 7u8),
         }
         bytes.extend_from_slice(&self.payload);
     }
@@ -161,6 +167,8 @@ impl Packet {
             3 => Body::Reply(Reply::ReceiverNotReady(take!(bytes: u8))),
             4 => Body::Reply(Reply::NotConnected),
             5 => Body::Reply(Reply::Failed(take!(bytes: u8))),
+            6 => Body::Reply(Reply::PortDown),
+            7 => Body::Reply(Reply::Unreachable),
             _ => return None,
         };
         if let Body::Request(request) = &body {

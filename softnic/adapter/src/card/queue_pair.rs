@@ -9,6 +9,7 @@ use ucrux_rdma_core_sys::{
 use super::receive_queue::ReceiveQueue;
 use super::requester::Requester;
 use super::responder::{Incoming, Source};
+use super::retry::RetryTimer;
 use super::send_queue::{SendQueue, SendRing};
 use super::wqe::Target;
 use super::{Owner, Shared};
@@ -145,6 +146,7 @@ impl QueuePair {
             return;
         }
         self.attr.qp_state = IBV_QPS_ERR;
+        self.requester.timer = RetryTimer::default();
         self.restart(shared);
         self.is_draining = !self.incoming.is_empty();
         if !self.is_draining {

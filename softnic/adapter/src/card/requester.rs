@@ -13,7 +13,8 @@ use super::Shared;
 use super::completion::{Completion, kind, syndrome};
 use super::keys::scatter;
 use super::packet::{Body, Packet, Reply, Request};
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, Transport};
+use super::retry::{self, Next, RetryTimer};
 use super::wqe::{Control, Decoded, MAX_WQE, Operation, Target, flag, opcode};
 use crate::address::NodeId;
 use crate::report::Violation;
@@ -21,8 +22,10 @@ use crate::report::Violation;
 /// Unanswered bytes per queue pair, with a packet counted as no less than `SMALL_PACKET`.
 const WINDOW: u32 = 256 << 10;
 const SMALL_PACKET: u32 = 4 << 10;
-/// How often a target that is not yet connected is tried, until the retry time is used up.
-const CONNECT_INTERVAL: Duration = Duration::from_millis(1);
+/// No silent target is tried more often, and one that is not yet connected is tried this often.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(1);
+/// Without full retries, a request to a dead target fails at once if it would take longer.
+const LONGEST_USUAL_WAIT: Duration = Duration::from_secs(1);
 const UNLIMITED_RNR_RETRIES: u8 = 7;
 
 #[derive(Debug)]
@@ -47,33 +50,24 @@ pub(super) struct Requester {
     unanswered: u32,
     unanswered_fetches: u8,
     rnr_retries: u8,
-    unconnected_since: Option<Duration>,
-    pub(super) retry_at: Option<Duration>,
+    pub(super) timer: RetryTimer,
     /// The send queue was misused beyond recovery.
     pub(super) is_broken: bool,
-}
-
-/// Decodes `min_rnr_timer`: 10, 20, 30, 40, 60, 80, 120 µs and so on, with 0 the longest.
-fn rnr_delay(code: u8) -> Duration {
-    let tens = match code & 31 {
-        0 => 1 << 16,
-        1 => 1,
-        code => (2 + u64::from(code & 1)) << (code / 2 - 1),
-    };
-    Duration::from_micros(10 * tens)
 }
 
 impl QueuePair {
     /// Sends as much as ordering and the window allow.
     pub(super) fn issue(&mut self, shared: &mut Shared) {
-        if self
-            .requester
-            .retry_at
-            .is_some_and(|time| time > shared.now)
-        {
-            return;
+        match self.requester.timer.next(shared.now) {
+            Next::Wait => return,
+            Next::GiveUp => return self.finish(Some(syndrome::RETRIES_EXHAUSTED), &[], shared),
+            Next::Send => {}
         }
-        self.requester.retry_at = None;
+        // Datagrams are sent all the same, and lost.
+        let is_cut_off = shared.is_port_down && self.spec.transport != Transport::Ud;
+        if is_cut_off && self.requester.unanswered > 0 {
+            return self.await_timeout(shared);
+        }
         while !self.is_failed()
             && (self.requester.issued < self.requester.works.len() || self.fetch(shared))
         {
@@ -95,6 +89,9 @@ impl QueuePair {
                 || (opcode::fetches(work.control.opcode) && state.unanswered_fetches >= fetch_limit)
             {
                 return;
+            }
+            if is_cut_off {
+                return self.await_timeout(shared);
             }
             if let Err(violation) = self.send_packet(target, shared) {
                 let work = &mut self.requester.works[self.requester.issued];
@@ -198,7 +195,9 @@ impl QueuePair {
         state.target = target;
         state.unanswered += len.max(SMALL_PACKET);
         state.unanswered_fetches += u8::from(fetches);
-        self.transmit(Body::Request(request), payload, shared);
+        if !shared.is_port_down {
+            self.transmit(Body::Request(request), payload, shared);
+        }
         if request.is_datagram() {
             self.take_answer(&[], shared);
         }
@@ -223,32 +222,40 @@ impl QueuePair {
         if packet.epoch != state.epoch || state.unanswered == 0 {
             return;
         }
-        let delay = match reply {
+        match reply {
             Reply::Done => return self.take_answer(&packet.payload, shared),
-            Reply::Failed(syndrome) => Err(syndrome),
+            Reply::Failed(syndrome) => return self.finish(Some(syndrome), &[], shared),
+            Reply::Unreachable => return self.lose_target(shared),
             Reply::ReceiverNotReady(code) => {
                 let limit = self.attr.rnr_retry;
                 state.rnr_retries = state.rnr_retries.saturating_add(1);
-                (limit == UNLIMITED_RNR_RETRIES || state.rnr_retries <= limit)
-                    .then(|| rnr_delay(code))
-                    .ok_or(syndrome::RNR_RETRIES_EXHAUSTED)
+                if limit != UNLIMITED_RNR_RETRIES && state.rnr_retries > limit {
+                    return self.finish(Some(syndrome::RNR_RETRIES_EXHAUSTED), &[], shared);
+                }
+                state.timer.note_answer();
+                state.timer.pause_until(shared.now + retry::rnr_delay(code));
             }
             Reply::NotConnected => {
-                let waited = shared.now - *state.unconnected_since.get_or_insert(shared.now);
-                let timeout = Duration::from_nanos(4096 << self.attr.timeout);
-                (self.attr.timeout == 0 || waited < timeout * (u32::from(self.attr.retry_cnt) + 1))
-                    .then_some(CONNECT_INTERVAL)
-                    .ok_or(syndrome::RETRIES_EXHAUSTED)
+                (state.timer).note_silence(shared.now, SHORTEST_INTERVAL, &self.attr);
             }
-        };
-        match delay {
-            Ok(delay) => {
-                shared.trace(format_args!("{} retries after {reply:?}", self.spec.name));
-                self.restart(shared);
-                self.requester.retry_at = Some(shared.now + delay);
-            }
-            Err(syndrome) => self.finish(Some(syndrome), &[], shared),
+            Reply::PortDown => self.await_timeout(shared),
         }
+        shared.trace(format_args!("{} retries after {reply:?}", self.spec.name));
+        self.restart(shared);
+    }
+
+    fn await_timeout(&mut self, shared: &Shared) {
+        let interval = retry::timeout(&self.attr).max(SHORTEST_INTERVAL);
+        (self.requester.timer).note_silence(shared.now, interval, &self.attr);
+    }
+
+    /// The target is gone for good, so the retry time passes with nothing sent.
+    fn lose_target(&mut self, shared: &mut Shared) {
+        if !shared.full_retries && retry::retry_time(&self.attr) > LONGEST_USUAL_WAIT {
+            return self.finish(Some(syndrome::RETRIES_EXHAUSTED), &[], shared);
+        }
+        self.restart(shared);
+        (self.requester.timer).note_silence(shared.now, Duration::MAX, &self.attr);
     }
 
     /// The oldest packet was accepted, and `data` is what it fetched.
@@ -266,6 +273,7 @@ impl QueuePair {
         let (offset, len) = (*answered, shared.segment.min(operation.len - *answered));
         let fetches = opcode::fetches(control.opcode);
         *answered += len;
+        state.timer = RetryTimer::default();
         state.unanswered -= len.max(SMALL_PACKET);
         state.unanswered_fetches -= u8::from(fetches);
         if data.len() != if fetches { len as usize } else { 0 } {
@@ -311,7 +319,7 @@ impl QueuePair {
             return;
         };
         state.issued = state.issued.saturating_sub(1);
-        (state.rnr_retries, state.unconnected_since) = (0, None);
+        state.rnr_retries = 0;
         self.retire(&work.control, work.operation.len, fault, scattered, shared);
     }
 
@@ -360,11 +368,8 @@ impl QueuePair {
     /// Forgets everything under way, so that the oldest unfinished request is next.
     pub(super) fn restart(&mut self, shared: &mut Shared) {
         let state = &self.requester;
-        if state
-            .works
-            .get(state.issued)
-            .is_some_and(|work| work.sent > 0)
-        {
+        let is_half_sent = (state.works.get(state.issued)).is_some_and(|work| work.sent > 0);
+        if is_half_sent || state.works.front().is_some_and(|work| work.answered > 0) {
             self.transmit(
                 Body::Abandon {
                     target: state.target.number,
@@ -378,21 +383,12 @@ impl QueuePair {
             (work.sent, work.answered) = (0, 0);
         }
         (state.issued, state.unanswered, state.unanswered_fetches) = (0, 0, 0);
-        (state.epoch, state.retry_at) = (shared.next_epoch(), None);
+        state.epoch = shared.next_epoch();
     }
 
     pub(super) fn lose_responder(&mut self, node_id: NodeId, shared: &mut Shared) {
         if self.requester.unanswered > 0 && self.requester.target.path.node_id == node_id {
-            self.finish(Some(syndrome::RETRIES_EXHAUSTED), &[], shared);
+            self.lose_target(shared);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn rnr_delays_are_those_of_the_manual_page() {
-        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 31].map(|code| super::rnr_delay(code).as_micros());
-        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 491_520]);
     }
 }

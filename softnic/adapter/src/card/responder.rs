@@ -37,8 +37,6 @@ pub(super) struct Incoming {
 /// The room before a datagram in its buffer. It is left empty, even if the route was global.
 const ROUTE_HEADER: usize = 40;
 
-/// Hardware would say nothing, and the requester would run out of retries.
-const UNREACHABLE: Reply = Reply::Failed(syndrome::RETRIES_EXHAUSTED);
 const INVALID: Reply = Reply::Failed(syndrome::INVALID_REQUEST);
 const FORBIDDEN: Reply = Reply::Failed(syndrome::REMOTE_ACCESS);
 
@@ -123,9 +121,9 @@ impl QueuePair {
                 shared
                     .report
                     .violation(self.spec.name, Violation::new("rq_psn", rule));
-                Err(UNREACHABLE)
+                Err(Reply::Unreachable)
             }
-            _ => Err(UNREACHABLE),
+            _ => Err(Reply::Unreachable),
         }
     }
 
@@ -223,7 +221,8 @@ impl QueuePair {
         let entry = match self.incoming.remove(&source) {
             None if request.offset == 0 => self.take_entry(injected, shared)?,
             None => return Err(INVALID),
-            Some(Incoming { entry, received }) if received == request.offset => entry,
+            // After an outage the requester starts the message again.
+            Some(Incoming { entry, received }) if [0, received].contains(&request.offset) => entry,
             Some(Incoming { entry, .. }) => {
                 self.fail_receive(&entry, syndrome::ABORTED, shared);
                 return Err(INVALID);

@@ -6,14 +6,15 @@ mod process;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use self::links::Links;
-pub(crate) use self::process::device;
+pub(crate) use self::process::devices;
 pub use self::process::violations;
-use crate::card::Injected;
+use crate::card::{Card, Injected};
 use crate::device::Device;
 use crate::lock;
 use crate::os::{self, Errno, PollFd, errno_of};
@@ -23,10 +24,14 @@ use crate::os::{self, Errno, PollFd, errno_of};
 const SHORTEST_SLEEP: Duration = Duration::from_micros(15);
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 const IDLE_FRACTION: u32 = 8;
+/// How often the thread looks for the file that takes the port down.
+const PORT_CHECK_PERIOD: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub(crate) struct Service {
     generation: u32,
+    /// The port is down while this file exists.
+    down_file: Option<PathBuf>,
     running: Mutex<Option<Running>>,
 }
 
@@ -38,8 +43,9 @@ struct Running {
 }
 
 impl Service {
-    fn new() -> Self {
+    fn new(down_file: Option<PathBuf>) -> Self {
         Self {
+            down_file,
             generation: process::generation(),
             running: Mutex::new(None),
         }
@@ -48,6 +54,12 @@ impl Service {
     /// Whether this process is a fork of the one that the device belongs to.
     pub(crate) fn is_inherited(&self) -> bool {
         self.generation != process::generation()
+    }
+
+    fn update_port(&self, card: &mut Card) {
+        if let Some(file) = &self.down_file {
+            card.set_port_down(file.exists());
+        }
     }
 
     /// Counts a new context. The first gives the port a fresh address and starts the thread.
@@ -59,6 +71,7 @@ impl Service {
         }
         let stop = Arc::new(os::semaphore()?);
         let links = Links::claim_node_id(&mut device.card()?.shared).map_err(errno_of)?;
+        self.update_port(&mut *device.card()?);
         let (device, stopped) = (device.clone(), stop.clone());
         let builder = thread::Builder::new().name("softnic".into());
         let thread = os::without_signals(|| builder.spawn(move || run(&device, links, &stopped)));
@@ -89,7 +102,7 @@ fn run(device: &Device, mut links: Links, stop: &File) {
     os::prefer_prompt_wakeups();
     let started = Instant::now();
     let (mut last_work, mut sleep) = (Duration::ZERO, Duration::ZERO);
-    let mut poll_fds = Vec::new();
+    let (mut poll_fds, mut next_port_check) = (Vec::new(), Duration::ZERO);
     loop {
         poll_fds.clear();
         poll_fds.push(PollFd::new(stop.as_raw_fd(), false));
@@ -101,6 +114,10 @@ fn run(device: &Device, mut links: Links, stop: &File) {
         let mut card = device.card_to_run();
         let (now, progress_count) = (started.elapsed(), card.shared.progress_count);
         card.shared.now = now;
+        if let Some(service) = device.service.as_ref().filter(|_| now >= next_port_check) {
+            next_port_check = now + PORT_CHECK_PERIOD;
+            service.update_port(&mut card);
+        }
         links.receive(&poll_fds[1..], &mut card);
         card.advance(|| false);
         let mut worked_locally = false;

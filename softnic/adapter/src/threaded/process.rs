@@ -15,7 +15,9 @@ use super::Service;
 use crate::address::Port;
 use crate::card::Card;
 use crate::card::packet::MAX_PAYLOAD;
-use crate::device::{Device, Options};
+use crate::device::Device;
+use crate::model::Model;
+use crate::options::Options;
 use crate::random::Random;
 use crate::{lock, os};
 
@@ -86,22 +88,31 @@ pub(super) fn generation() -> u32 {
     GENERATION.load(Ordering::Relaxed)
 }
 
-/// This process's device with these options.
-pub(crate) fn device(options: Options) -> Arc<Device> {
+/// This process's devices with these options.
+pub(crate) fn devices(options: &Options) -> Vec<Arc<Device>> {
     let mut process = process();
-    if let Some((_, device)) = process.devices.iter().find(|(known, _)| *known == options) {
-        return device.clone();
+    if !process.devices.iter().any(|(known, _)| known == options) {
+        for (name, &model) in options.device_names().zip(&options.devices.list) {
+            let device = new_device(options, &name, model);
+            process.devices.push((options.clone(), device));
+        }
     }
+    let found = process.devices.iter().filter(|(known, _)| known == options);
+    found.map(|(_, device)| device.clone()).collect()
+}
+
+fn new_device(options: &Options, name: &str, model: Model) -> Arc<Device> {
     let port = Port {
         link_layer: options.link_layer,
+        model,
         node_id: 0,
         salt: 0,
     };
     let mut card = Card::new(port, MAX_PAYLOAD, Random::from_entropy(), Arc::default());
     card.shared.trace = options.trace;
-    let device = Device::new(card, options.sysfs_path, Some(Service::new()));
-    process.devices.push((options, device.clone()));
-    device
+    card.shared.full_retries = options.full_retries;
+    let service = Service::new(options.down_file(name));
+    Device::new(card, name, options.sysfs_dir.as_deref(), Some(service))
 }
 
 /// The violations so far on this process's threaded devices. Each was also printed.

@@ -13,11 +13,17 @@ use crate::address::{GID_TABLE_LEN, PORT, Port};
 use crate::card::{MAX_MESSAGE, MAX_READS, Owner};
 use crate::device::{self, Device, copy_c_string};
 use crate::events::{EventQueue, Notifier};
+use crate::model::MAX_DEVICES;
 use crate::os::{EBUSY, EINVAL, ENODATA, Errno};
 use crate::report::Violation;
 
 const CONNECTX_5: u32 = 4119;
 const MELLANOX: u32 = 0x02c9;
+const PHYS_POLLING: u8 = 2;
+const PHYS_LINK_UP: u8 = 5;
+
+/// A null ends it.
+type DeviceList = [*mut ibv_device; MAX_DEVICES + 1];
 
 pub(super) struct Context {
     pub(super) device: Arc<Device>,
@@ -75,18 +81,23 @@ impl Context {
 }
 
 pub(super) unsafe extern "C" fn get_device_list(count: *mut i32) -> *mut *mut ibv_device {
+    let devices = device::listed();
     // SAFETY: the verb's contract; the count is optional.
     if let Some(count) = unsafe { count.as_mut() } {
-        *count = 1;
+        *count = devices.len() as i32;
     }
     // A threaded device lives as long as the process, and a stepped one as long as its fabric.
-    Box::into_raw(Box::new([device::listed().as_raw(), null_mut()])).cast()
+    let mut list: DeviceList = [null_mut(); MAX_DEVICES + 1];
+    for (slot, device) in list.iter_mut().zip(&devices) {
+        *slot = device.as_raw();
+    }
+    Box::into_raw(Box::new(list)).cast()
 }
 
 pub(super) unsafe extern "C" fn free_device_list(list: *mut *mut ibv_device) {
     if !list.is_null() {
         // SAFETY: the verb's contract; `get_device_list` made it from this type.
-        drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_device; 2]>()) });
+        drop(unsafe { Box::from_raw(list.cast::<DeviceList>()) });
     }
 }
 
@@ -112,6 +123,9 @@ pub(super) unsafe extern "C" fn open_device(raw: *mut ibv_device) -> *mut ibv_co
             service.acquire(&device)?;
         }
         let port = device.card()?.shared.port;
+        // In a port's event, its number stands where an object's address does in others.
+        let (queue, object) = (events.clone(), PORT.into());
+        device.card()?.add_owner(owner, Notifier { queue, object });
         let ops = ibv_context_ops {
             poll_cq: Some(poll::poll_cq),
             req_notify_cq: Some(cq::req_notify_cq),
@@ -235,8 +249,15 @@ pub(super) unsafe extern "C" fn query_port(
             ),
             false => (IBV_LINK_LAYER_INFINIBAND, 0, 0, IBV_MTU_4096),
         };
+        // SAFETY: the verb's contract.
+        let is_down = unsafe { share(context) }.device.card()?.shared.is_port_down;
+        let (state, phys_state) = match is_down {
+            true => (IBV_PORT_DOWN, PHYS_POLLING),
+            false => (IBV_PORT_ACTIVE, PHYS_LINK_UP),
+        };
+        let (active_width, active_speed) = port.model.width_and_speed();
         let state = ibv_port_attr {
-            state: IBV_PORT_ACTIVE,
+            state,
             max_mtu: IBV_MTU_4096,
             active_mtu,
             gid_tbl_len: GID_TABLE_LEN as i32,
@@ -246,10 +267,9 @@ pub(super) unsafe extern "C" fn query_port(
             lid: port.lid(),
             sm_lid: port.lid().min(1),
             max_vl_num: 1,
-            // The codes for four lanes, for 25 Gb/s each, and for a link that is up.
-            active_width: 2,
-            active_speed: 32,
-            phys_state: 5,
+            active_width,
+            active_speed,
+            phys_state,
             link_layer,
             flags,
             ..Default::default()
@@ -341,6 +361,11 @@ pub(super) unsafe extern "C" fn get_async_event(
 }
 
 pub(super) unsafe extern "C" fn ack_async_event(event: *mut ibv_async_event) {
+    // SAFETY: the verb's contract.
+    if let IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE = unsafe { (*event).event_type } {
+        // It names no context, and libibverbs keeps no count of it.
+        return;
+    }
     // SAFETY: the verb's contract; every object that has events starts with its context.
     let (object, context) = unsafe { ((*event).element, share(*(*event).element.cast())) };
     if let Err(violation) = context.events.acknowledge(object.addr(), 1) {

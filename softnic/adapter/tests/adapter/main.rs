@@ -6,5 +6,6 @@ mod connected;
 mod direct;
 mod dynamic;
 mod host;
+mod ports;
 mod processes;
 mod rules;

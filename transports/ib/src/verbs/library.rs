@@ -122,18 +122,17 @@ pub(crate) fn discover(
         }
         Err(error) => tracing::debug!("no RDMA cards: {error}"),
     }
-    let emulated = emulator.map(|it| it.port);
-    // The system's libraries list it too if they are the emulator's drop-ins.
-    if let Some(port) = emulated.filter(|port| !names.iter().any(|name| name == port)) {
-        names.push(port.into());
-    }
+    let emulated = emulator.map_or(Ok(Vec::new()), |it| (it.ports)(config))?;
+    // The system's libraries list them too if they are the emulator's drop-ins.
+    names.retain(|name| !emulated.contains(name));
+    names.extend_from_slice(&emulated);
     if names.is_empty() {
         let message = "no suitable RDMA device has an active port; see `ibv_devinfo`";
         return Err(SetupError::new(Error::NoDevice, message));
     }
     let describe = |name: String| {
         let mut device = Device::new(name);
-        device.emulated = emulated == Some(&device.name);
+        device.emulated = emulated.contains(&device.name);
         device
     };
     Ok(names.into_iter().map(describe).collect())
@@ -172,7 +171,7 @@ pub(crate) fn open_port(
     let libraries = Library::system(needs).into_iter();
     for library in libraries.chain(emulator.map(|it| Library::emulated(needs, it))) {
         if let Some((_, context)) = library.open(|name| name == device).pop() {
-            return Port::open(library, context?, number, &config.read()?);
+            return Port::open(library, context?, (name, number), &config.read()?);
         }
     }
     Err(absent())

@@ -21,6 +21,8 @@ const FULL_MEMBER: u16 = 0x8000;
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 
 pub(crate) struct Port {
+    /// As in `mlx5_0:1`.
+    pub(crate) name: String,
     pub(crate) pd: Owned<ibv_pd>,
     pub(crate) context: Arc<Context>,
     pub(crate) library: Library,
@@ -51,7 +53,7 @@ impl Port {
     pub(super) fn open(
         library: Library,
         context: Arc<Context>,
-        number: u8,
+        (name, number): (&str, u8),
         settings: &DeviceSettings,
     ) -> Result<Self, SetupError> {
         let attributes = context.query_port(number)?;
@@ -62,6 +64,7 @@ impl Port {
             context.own("allocate a protection domain", pd, context.verbs.dealloc_pd)?
         };
         Ok(Self {
+            name: name.into(),
             pd,
             device: context.query_device()?,
             gid: gid::choose(&context, number, &attributes, settings.gid_index.value())?,
@@ -156,7 +159,7 @@ impl Port {
     /// Gives the device up. Each of its interfaces then fails all its endpoints.
     pub(crate) fn mark_failed(&self, reason: impl std::fmt::Display) {
         if !self.failed.swap(true, Ordering::Relaxed) {
-            tracing::error!("the RDMA device has failed: {reason}");
+            tracing::error!("the RDMA device {} has failed: {reason}", self.name);
         }
     }
 
@@ -164,6 +167,20 @@ impl Port {
     pub(crate) fn has_failed(&self) -> bool {
         self.take_events();
         self.failed.load(Ordering::Relaxed)
+    }
+
+    fn log_change(&self, event: u32) {
+        let name = &self.name;
+        let changed = match event {
+            IBV_EVENT_PORT_ERR => return tracing::warn!("the RDMA port {name} went down"),
+            IBV_EVENT_PORT_ACTIVE => return tracing::info!("the RDMA port {name} is up again"),
+            IBV_EVENT_LID_CHANGE => "LID",
+            IBV_EVENT_GID_CHANGE => "GID table",
+            _ => "partition table",
+        };
+        tracing::warn!(
+            "the {changed} of the RDMA port {name} has changed; if its peers time out, open it again"
+        );
     }
 
     /// A queue's errors also show in its completions, so those events are only logged.
@@ -177,7 +194,16 @@ impl Port {
                 }
                 // SAFETY: the event names a queue pair, which lives until it is acknowledged.
                 IBV_EVENT_QP_LAST_WQE_REACHED => unsafe { Qp::mark_drained(event.element.cast()) },
-                IBV_EVENT_PORT_ERR => tracing::warn!("an RDMA port went down"),
+                // The number is the `int` at the start of a union.
+                IBV_EVENT_PORT_ERR
+                | IBV_EVENT_PORT_ACTIVE
+                | IBV_EVENT_LID_CHANGE
+                | IBV_EVENT_GID_CHANGE
+                | IBV_EVENT_PKEY_CHANGE
+                    if event.element.addr() as u8 == self.number =>
+                {
+                    self.log_change(event.event_type)
+                }
                 event => tracing::debug!(event, "the RDMA device reported an event"),
             }
             // SAFETY: the event was just taken.

@@ -5,15 +5,19 @@ use std::{rc::Rc, time::Duration};
 
 use ucrux_config::{Config, Settings as _};
 use ucrux_ib::{DcMlx5, Emulator, RcMlx5, RcVerbs, testing::Internals};
-use ucrux_softnic::{Adapter, Fabric, LinkLayer, MLX5DV, Settings, VERBS, configure};
+use ucrux_softnic::{Adapter, Fabric, LinkLayer, MLX5DV, Settings, VERBS, active_ports, configure};
 use ucrux_uct::{Capabilities, Context, Endpoint, Iface, Md, Worker};
 
 #[allow(unsafe_code)]
 // SAFETY: the software adapter implements the two libraries.
 static SOFTNIC: Emulator = unsafe {
-    Emulator::new("softnic0:1", &VERBS, &MLX5DV, Settings::GROUP, |config| {
-        config.read().map(|settings| configure(&settings))
-    })
+    Emulator::new(
+        |config| config.read().map(|settings| active_ports(&settings)),
+        &VERBS,
+        &MLX5DV,
+        Settings::GROUP,
+        |config| config.read().map(|settings| configure(&settings)),
+    )
 };
 
 pub(crate) const TRANSPORTS: [&str; 3] = ["dc_mlx5", "rc_mlx5", "rc_verbs"];
@@ -103,6 +107,19 @@ impl Cluster {
             md,
             adapter,
         }
+    }
+
+    /// Lets `time` pass for the fabric and `nodes` alike.
+    pub(crate) fn run_for(&self, time: Duration, nodes: &[&Node]) {
+        const SLICE: Duration = Duration::from_millis(10);
+        for _ in 0..time.div_duration_f64(SLICE).ceil() as u32 {
+            self.fabric.run_for(SLICE);
+            for node in nodes {
+                node.pass_time(SLICE);
+                node.progress();
+            }
+        }
+        assert_eq!(self.fabric.violations(), [""; 0]);
     }
 
     /// Runs the fabric and `nodes` for long enough that whatever can happen does.

@@ -3,5 +3,6 @@
 mod cluster;
 mod faults;
 mod locked_memory;
+mod ports;
 mod simulation;
 mod strangers;

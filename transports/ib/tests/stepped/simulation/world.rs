@@ -39,7 +39,7 @@ pub(super) struct World {
 }
 
 fn settings(random: &mut Rng) -> String {
-    let choices: [(&str, &[&str]); 16] = [
+    let choices: [(&str, &[&str]); 17] = [
         ("DC_NUM_DCI", &["1", "2", "3"]),
         ("DC_TX_POLICY", &["dcs", "dcs_quota", "rand"]),
         ("DC_QUOTA", &["1", "4", "32"]),
@@ -51,6 +51,7 @@ fn settings(random: &mut Rng) -> String {
         ("IB_TX_INLINE_RESP", &["0", "32", "64"]),
         ("RC_FC_ENABLE", &["y", "y", "y", "n"]),
         ("RC_FC_WND_SIZE", &["1", "2", "5", "15"]),
+        ("RC_TIMEOUT", &["100us", "2ms"]),
         ("RC_TX_MAX_BB", &["1", "5", "inf", "inf"]),
         ("RC_TX_NUM_GET_BYTES", &["1", "200", "inf"]),
         ("RC_TX_POLL_ALWAYS", &["y", "n"]),

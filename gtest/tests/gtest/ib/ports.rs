@@ -1,0 +1,57 @@
+//! Several software adapters, whose ports a file takes down.
+
+use std::{fs, path::Path, rc::Rc, task::Poll};
+
+use ucrux::uct::{EndpointState, Error};
+use ucrux_gtest::{Pair, Progress, Target};
+
+use super::scene::send;
+
+fn assert_delivers(pair: &Pair) {
+    pair.retry(|| send(&pair.endpoint)).unwrap();
+    pair.wait_until(|| pair.endpoint.flush(None).unwrap() == Poll::Ready(()));
+}
+
+fn one_port_fails_alone_and_returns(transport: &str) {
+    let name = format!("ports-{transport}-{}", std::process::id());
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    fs::create_dir_all(&directory).unwrap();
+    let [first, second] = ["softnic0:1", "softnic1:1"].map(|device| {
+        Target::new(transport, device)
+            .with("SOFTNIC_DEVICES", "cx5,cx5+rate=25")
+            .with("SOFTNIC_DOWN_DIR", directory.display())
+            .with("RC_TIMEOUT", "8ms")
+    });
+    let rates = [&first, &second].map(|it| it.attributes().bandwidth * 8e-9);
+    assert_eq!(rates.map(f64::round), [100.0, 25.0]);
+    let (healthy, cut) = (first.pair(), second.pair());
+    assert_delivers(&cut);
+
+    fs::write(directory.join("softnic1"), "").unwrap();
+    cut.wait_until(|| !cut.endpoint.state().is_alive());
+    assert_eq!(cut.endpoint.state(), EndpointState::Failed(Error::TimedOut));
+    assert_delivers(&healthy);
+    let found = first.context().discover().into_iter();
+    let listed = found.filter(|it| it.transport == transport);
+    let mut listed = listed.flat_map(|it| it.devices.unwrap());
+    assert!(listed.all(|device| device.name != "softnic1:1"));
+
+    fs::remove_dir_all(&directory).unwrap();
+    // The port is back once the adapter's thread has looked, and until then connections fail.
+    cut.wait_until(|| {
+        let pair = Pair::new(Rc::clone(&cut.sender), Rc::clone(&cut.receiver));
+        let sent = pair.retry(|| send(&pair.endpoint));
+        pair.wait_until(|| pair.endpoint.flush(None) != Ok(Poll::Pending));
+        sent.is_ok() && pair.endpoint.state() == EndpointState::Connected
+    });
+}
+
+#[test]
+fn dc() {
+    one_port_fails_alone_and_returns("dc_mlx5");
+}
+
+#[test]
+fn rc() {
+    one_port_fails_alone_and_returns("rc_mlx5");
+}
