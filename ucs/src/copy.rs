@@ -1,7 +1,11 @@
 //! Copying messages: a few bytes without a call, and a few pages without `rep movsb`.
 #![allow(unsafe_code)]
 
-use std::{mem::MaybeUninit, ptr::copy_nonoverlapping};
+use std::{
+    mem::MaybeUninit,
+    ptr::copy_nonoverlapping,
+    sync::atomic::{Ordering, compiler_fence},
+};
 
 /// Copies `bytes` to `to`. Up to 64 bytes move inline, as two overlapping blocks.
 ///
@@ -41,6 +45,30 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
                 copy_long(bytes, to);
             }
         }
+    }
+}
+
+/// Like [`copy_short`], for a reader that polls the first cache line. Up to a few lines are written from
+/// the end, or the reader would take that one back while the others are fetched.
+///
+/// # Safety
+///
+/// As for [`copy_short`].
+#[inline(always)]
+pub unsafe fn copy_end_first(bytes: &[u8], to: *mut u8) {
+    const BLOCK: usize = 16;
+    let mut end = bytes.len();
+    // SAFETY: each block lies in `bytes`; the caller vouches for `to`.
+    unsafe {
+        if (8..=BLOCK).contains(&end) || !(2 * BLOCK + 1..=16 * BLOCK).contains(&end) {
+            return copy_short(bytes, to);
+        }
+        while end > BLOCK {
+            end -= BLOCK;
+            copy_nonoverlapping(bytes.as_ptr().add(end), to.add(end), BLOCK);
+            compiler_fence(Ordering::Release);
+        }
+        copy_nonoverlapping(bytes.as_ptr(), to, BLOCK);
     }
 }
 

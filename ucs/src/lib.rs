@@ -23,6 +23,6 @@ pub mod sys;
 
 #[doc(hidden)]
 pub use {
-    copy::{copy_short, join},
+    copy::{copy_end_first, copy_short, join},
     lock::lock,
 };

@@ -151,7 +151,7 @@ pub(crate) fn short_len(len: usize) -> U16 {
 pub(crate) struct Status(u8);
 
 impl Status {
-    const ERRORS: [Error; 9] = [
+    const ERRORS: [Error; 10] = [
         Error::InvalidKey,
         Error::OutOfRange,
         Error::Misaligned,
@@ -161,6 +161,7 @@ impl Status {
         Error::Io,
         Error::ConnectionReset,
         Error::Rejected,
+        Error::InvalidArgument,
     ];
 
     pub(crate) fn of(result: Result<()>) -> Self {

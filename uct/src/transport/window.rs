@@ -11,7 +11,7 @@ use std::{
     rc::Rc,
 };
 
-use ucrux_ucs::{copy_short, racy};
+use ucrux_ucs::{copy_end_first, racy};
 
 use super::{EndpointId, Host};
 use crate::{AmId, iface::Counter};
@@ -146,8 +146,8 @@ impl Window {
         // SAFETY: the message fits, so the window is open, and its driver vouches for the memory and
         // for `commit`.
         unsafe {
+            copy_end_first(payload, to.add(head.len()));
             ptr::copy_nonoverlapping(head.as_ptr(), to, head.len());
-            copy_short(payload, to.add(head.len()));
             let (commit, context) = self.commit.get();
             Some(commit(&self.next, len, id, context) != 0)
         }

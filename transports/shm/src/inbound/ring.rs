@@ -7,6 +7,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Acquire},
 };
 
+use ucrux_ucs::racy::prefetch_for_read;
 use ucrux_uct::transport::{Arrival, EndpointId, Inbox};
 
 use crate::{
@@ -129,6 +130,8 @@ impl InboundRing {
                 return ring.take_any(next);
             };
             next.set(place.byte_add(footprint));
+            // A record's second cache line then travels while its handler is found.
+            prefetch_for_read(place.cast::<u8>().add(footprint - 1));
             Some(Arrival {
                 start: NonNull::new_unchecked(place.byte_add(record::HEADER).cast_mut().cast()),
                 len_and_id: header as usize,
