@@ -33,6 +33,8 @@ mod verbs;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::LinkLayer;
+#[cfg(feature = "testing")]
+pub use card::Usage;
 pub use model::{Model, Models};
 #[cfg(feature = "settings")]
 #[doc(hidden)]

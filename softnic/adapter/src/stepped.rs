@@ -9,7 +9,7 @@ use ucrux_rdma_core_sys::ibv_device;
 
 use crate::address::{NodeId, Port};
 use crate::card::packet::{Body, Packet, Request};
-use crate::card::{Card, Injected};
+use crate::card::{Card, Injected, Usage};
 use crate::device::{Device, SUBSTITUTE};
 use crate::options::device_name;
 use crate::random::Random;
@@ -268,6 +268,11 @@ impl Adapter {
     /// kernel does at `RLIMIT_MEMLOCK`. `None` lifts the limit.
     pub fn limit_locking(&self, count: Option<u32>) {
         self.device.card_to_run().shared.locks_left = count;
+    }
+
+    /// What has been asked of the card so far.
+    pub fn usage(&self) -> Usage {
+        self.device.card_to_run().shared.usage
     }
 
     /// Takes the port down or brings it back. Traffic goes on if it returns within the retry time.

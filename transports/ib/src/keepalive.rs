@@ -10,6 +10,9 @@ use ucrux_ucs::arbiter::RoundRobin;
 use crate::{local_peers::LocalPeers, settings::ReliableSettings};
 
 const PROBES_PER_TICK: u32 = 512;
+/// Beyond this many peers on other hosts, a round takes another interval for each as many. The
+/// probes of a whole job then grow with its size, not with the square of it.
+const REMOTE_PROBES_PER_INTERVAL: u32 = 256;
 /// How soon a sleeping worker goes on with an unfinished round.
 const RESUME_AFTER: Duration = Duration::from_millis(50);
 
@@ -103,11 +106,16 @@ impl Keepalive {
 
     pub(crate) fn tick(&mut self, now: Instant) {
         self.budget = PROBES_PER_TICK;
-        for round in &mut self.rounds {
+        for (round, per_interval) in self
+            .rounds
+            .iter_mut()
+            .zip([u32::MAX, REMOTE_PROBES_PER_INTERVAL])
+        {
             let Some(period) = round.period.filter(|_| round.count > 0) else {
                 round.next_start = None;
                 continue;
             };
+            let period = period * round.count.div_ceil(per_interval);
             if now >= *round.next_start.get_or_insert(now + period) && round.left == 0 {
                 (round.left, round.next_start) = (round.count, Some(now + period));
             }
@@ -159,6 +167,21 @@ mod tests {
     use ucrux_config::Config;
 
     use super::*;
+
+    #[test]
+    fn remote_probes_stay_bounded_as_peers_grow() {
+        for (peers, expected) in [(10, 10 * 120), (256, 256 * 120), (10_240, 256 * 120)] {
+            let mut keepalive = Keepalive::new(&Config::default().read().unwrap());
+            (0..peers).for_each(|peer| keepalive.watch(peer, Locality::OtherHost));
+            let (start, mut probes) = (Instant::now(), 0);
+            // Two minutes, and the rest of the last round.
+            for tick in 0..121 * 20 {
+                keepalive.tick(start + Duration::from_millis(50) * tick);
+                probes += std::iter::from_fn(|| keepalive.next_due()).count();
+            }
+            assert_eq!(probes, expected, "{peers} peers");
+        }
+    }
 
     #[test]
     fn a_crowd_is_probed_in_turn_within_the_budget() {

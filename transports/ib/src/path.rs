@@ -271,11 +271,16 @@ fn fit_receive_queue(ib: &mut IbSettings, pool: &BlockPoolSettings) {
 }
 
 /// The nearest code; `n` stands for 4.096 µs × 2ⁿ, and 0 would mean never.
-fn encode_timeout(timeout: Duration) -> u8 {
+pub(crate) fn encode_timeout(timeout: Duration) -> u8 {
     (timeout.as_secs_f64() / 4.096e-6)
         .log2()
         .round()
         .clamp(1.0, 31.0) as u8
+}
+
+/// How long a queue pair with these `attributes` goes on sending to a peer that does not answer.
+pub(crate) fn retry_time(attributes: &ibv_qp_attr) -> Duration {
+    Duration::from_nanos(4096 << attributes.timeout) * (u32::from(attributes.retry_cnt) + 1)
 }
 
 /// The first code whose delay is at least `delay`. They run 10, 20, 30, 40, 60, 80, 120 µs and so

@@ -157,7 +157,8 @@ ucrux_config::settings! {
         /// Look for finished sends in every progress call. With n, a call that found a message may
         /// leave that to the next.
         tx_poll_always: bool = "n";
-        /// How often a peer on another host is probed; inf is never.
+        /// How often a peer on another host is probed; inf is never. It is taken once for each 256
+        /// such peers.
         keepalive_interval: Limit<Duration> = "1s", check = check_interval;
         /// How often a peer on this host is probed; inf is never.
         local_keepalive_interval: Limit<Duration> = "50ms", check = check_interval;

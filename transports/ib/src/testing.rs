@@ -204,7 +204,7 @@ impl Internals<'_> {
             let sq = driver.scheme.sq(endpoint_id(endpoint)).expect("it has a queue");
             sq.ring.qp().query(IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT)
         });
-        Duration::from_nanos(4096 << attributes.timeout) * (u32::from(attributes.retry_cnt) + 1)
+        crate::path::retry_time(&attributes)
     }
 
     /// Acts as if the device had reported its own death.

@@ -43,6 +43,17 @@ pub(crate) const REGISTER_HALF: usize = 256;
 /// Identifies the context that made an object.
 pub(crate) type Owner = u32;
 
+/// What a program has asked of a card that would be slow on a real one.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(feature = "testing"), allow(unreachable_pub))]
+#[non_exhaustive]
+pub struct Usage {
+    /// Calls of `ibv_modify_qp`, each a command to the firmware.
+    pub state_changes: u64,
+    /// Calls of `ibv_create_ah`, each of which may wait a second for a RoCE neighbour.
+    pub resolutions: u64,
+}
+
 /// What every queue pair works with.
 #[derive(Debug)]
 pub(crate) struct Shared {
@@ -56,6 +67,7 @@ pub(crate) struct Shared {
     pub(crate) trace: bool,
     /// How many more regions and queues may be made before the locked-memory limit, if there is one.
     pub(crate) locks_left: Option<u32>,
+    pub(crate) usage: Usage,
     pub(crate) report: Arc<Report>,
     pub(crate) random: Random,
     pub(crate) keys: Keys,
@@ -130,6 +142,7 @@ impl Card {
                 segment,
                 trace: false,
                 locks_left: None,
+                usage: Usage::default(),
                 report,
                 last_epoch: random.next() >> 1,
                 random,
@@ -192,6 +205,7 @@ impl Card {
         attr: &ibv_qp_attr,
         mask: u32,
     ) -> Result<(), Errno> {
+        self.shared.usage.state_changes += 1;
         // A doorbell rung before the change must not be taken for one rung after it.
         self.read_send_doorbells();
         let qp = self.queue_pairs.get_mut(&number).ok_or(EINVAL)?;

@@ -251,6 +251,7 @@ pub(super) unsafe extern "C" fn create_ah(pd: *mut ibv_pd, attr: *mut ibv_ah_att
     let (domain, attr) = unsafe { (Handle::<Domain>::share(pd), &*attr) };
     object(|| {
         let context = &domain.context;
+        context.device.card()?.shared.usage.resolutions += 1;
         context
             .port
             .check_source(attr)

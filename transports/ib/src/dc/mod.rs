@@ -134,7 +134,7 @@ impl Scheme for Dc {
     fn open(mut resources: Resources, settings: &DcSettings) -> Result<Self, SetupError> {
         let requests =
             u32::from(settings.num_dci) * resources.path.ib.tx_queue_len + Monitor::QUEUE_LEN;
-        let mut adapter = Mlx5::open(&mut resources, Mlx5::completions_for(requests))?;
+        let mut adapter = Mlx5::open(&mut resources, Mlx5::dci_completions(requests))?;
         let (path, key) = (&*resources.path, random_secret()?);
         let target = adapter.create_dct(path, key)?;
         let mut pool = Pool::new(&mut adapter, path, settings)?;
@@ -368,6 +368,10 @@ impl Scheme for Dc {
         peers.any(|peer| !Deliveries::is_in_this_process(peer))
     }
 
+    fn silent_peers(&self) -> u64 {
+        self.monitor.suspected
+    }
+
     fn advance_close(&mut self, hurry: bool) -> bool {
         (hurry || self.monitor.closing || self.pool.is_idle())
             && self.send_goodbyes()
@@ -376,7 +380,7 @@ impl Scheme for Dc {
 
     fn abort(&mut self) {
         let pool = self.pool.dcis.iter_mut().map(|dci| &mut dci.initiator);
-        for queue in pool.chain([&mut self.monitor.initiator]) {
+        for queue in pool.chain(self.monitor.initiators()) {
             queue.sq.abort(&mut self.resources);
             queue.mark_broken();
         }
@@ -399,6 +403,7 @@ impl Scheme for Dc {
                 ("tx_pure_grant", self.grants.tx_pure_grant),
                 ("dcis_held", self.pool.top as u64),
                 ("dci_resets", self.resets),
+                ("suspected", self.monitor.suspected),
                 ("peers", self.peers.len() as u64),
             ],
         };

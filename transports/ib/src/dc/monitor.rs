@@ -1,12 +1,22 @@
-//! Keepalive probes and connection notices, on a DCI that is kept for them.
+//! Keepalive probes and connection notices, on DCIs that are kept for them.
 //!
 //! Each remote interface is probed, however many endpoints lead to it. A target knows nothing of
 //! its initiators, so they introduce themselves with a hello; that lets it say goodbye when it
 //! closes, which is all that tells a close from a death.
+//!
+//! A DCI works in order, so a silent peer holds up all others for its retry time. Hence there are
+//! two. The *quick* one gives up after one short timeout, and its peer becomes a *suspect*. Suspects
+//! are tried again in turn, on the quick DCI whenever that is idle and on the *patient* one, which
+//! has the usual retries. A suspect is dead once it has been silent on either for that retry time,
+//! or on another host for as long as an outage may last.
 
-use std::collections::VecDeque;
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use ucrux_rdma_core_sys::ibv_qp_attr;
+use ucrux_ucs::arbiter::RoundRobin;
 use ucrux_uct::{Error, SetupError};
 use zerocopy::IntoBytes;
 
@@ -16,38 +26,135 @@ use super::{
     pool::Initiator,
 };
 use crate::{
+    driver::Resources,
     keepalive::Locality,
     mlx5::Mlx5,
-    path::{OUTAGE, Path},
-    queue::{Completed, Fault, Request},
+    path::{OUTAGE, Path, encode_timeout, retry_time},
+    queue::{Completed, Destination, Fault, Request},
     wire::Notice,
 };
 
+/// How long the quick DCI waits. A card may round it up.
+const QUICK_TIMEOUT: Duration = Duration::from_millis(33);
+/// How often a peer must be silent on the quick DCI before it is given up, or its goodbye is.
+const MIN_ATTEMPTS: u32 = 3;
+
+/// A peer's run of unanswered attempts.
+#[derive(Clone, Copy)]
+pub(super) struct Silence {
+    /// When the first of them failed.
+    since: Instant,
+    attempts: u32,
+}
+
+/// A work request of the monitor's.
+#[derive(Clone, Copy)]
+struct Attempt {
+    peer: u32,
+    /// `None` for a probe.
+    notice: Option<Notice>,
+    posted_at: Instant,
+}
+
+/// One of the monitor's DCIs.
+struct ControlQueue {
+    initiator: Initiator,
+    attributes: ibv_qp_attr,
+    /// Oldest first.
+    in_flight: VecDeque<Attempt>,
+}
+
+impl ControlQueue {
+    fn new(
+        adapter: &mut Mlx5,
+        path: &Path,
+        len: u32,
+        attributes: ibv_qp_attr,
+    ) -> Result<Self, SetupError> {
+        Ok(Self {
+            initiator: Initiator::new(adapter, path, len, attributes)?,
+            attributes,
+            in_flight: VecDeque::with_capacity(Mlx5::dci_completions(len) as usize),
+        })
+    }
+
+    fn is_free(&self) -> bool {
+        self.in_flight.is_empty() && self.initiator.sq.has_room()
+    }
+
+    fn post(&mut self, resources: &Resources, to: &Destination, attempt: Attempt, body: &Greeting) {
+        let request =
+            (attempt.notice).map_or(Request::probe(), |it| Request::notice(it, body.as_bytes()));
+        (self.initiator.sq).post(resources, Some(to), request, None, true);
+        self.in_flight.push_back(attempt);
+    }
+
+    fn retire(&mut self, done: Completed, resources: &mut Resources) -> Attempt {
+        self.initiator.sq.retire(done, Ok(()), resources);
+        if self.initiator.broken || done.fault.is_some() {
+            self.initiator.recover(&resources.path, self.attributes);
+        }
+        (self.in_flight.pop_front()).expect("a control message is in flight")
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    Quick,
+    Patient,
+}
+
 pub(super) struct Monitor {
-    pub(super) initiator: Initiator,
-    /// The work in flight, oldest first: for whom, and the notice unless it is a probe.
-    in_flight: VecDeque<(u32, Option<Notice>)>,
+    quick: ControlQueue,
+    patient: ControlQueue,
+    /// Those with no attempt in flight.
+    suspects: RoundRobin,
+    /// How many peers have become suspects.
+    pub(super) suspected: u64,
     pub(super) closing: bool,
 }
 
 impl Monitor {
-    pub(super) const QUEUE_LEN: u32 = 32;
+    const QUICK_LEN: u32 = 32;
+    const PATIENT_LEN: u32 = 4;
+    /// The work requests of both DCIs.
+    pub(super) const QUEUE_LEN: u32 = Self::QUICK_LEN + Self::PATIENT_LEN;
 
     pub(super) fn new(adapter: &mut Mlx5, path: &Path) -> Result<Self, SetupError> {
+        // A peer that has stopped receiving must not hold up the others either. Unlike other work,
+        // a probe or a notice can be repeated.
+        let patient = ibv_qp_attr {
+            rnr_retry: 2,
+            timeout: path.timeout_code(Locality::ThisHost),
+            ..path.qp_attributes()
+        };
+        let quick = ibv_qp_attr {
+            retry_cnt: 0,
+            timeout: patient.timeout.min(encode_timeout(QUICK_TIMEOUT)),
+            ..patient
+        };
         Ok(Self {
-            initiator: Initiator::new(adapter, path, Self::QUEUE_LEN, Self::attributes(path))?,
-            in_flight: VecDeque::with_capacity(Mlx5::completions_for(Self::QUEUE_LEN) as usize),
+            quick: ControlQueue::new(adapter, path, Self::QUICK_LEN, quick)?,
+            patient: ControlQueue::new(adapter, path, Self::PATIENT_LEN, patient)?,
+            suspects: RoundRobin::default(),
+            suspected: 0,
             closing: false,
         })
     }
 
-    /// A peer that has stopped receiving must not hold up the probes of all others, nor a silent one
-    /// for long. Unlike other work, a probe can be repeated.
-    fn attributes(path: &Path) -> ibv_qp_attr {
-        ibv_qp_attr {
-            rnr_retry: 2,
-            timeout: path.timeout_code(Locality::ThisHost),
-            ..path.qp_attributes()
+    pub(super) fn initiators(&mut self) -> [&mut Initiator; 2] {
+        [&mut self.quick.initiator, &mut self.patient.initiator]
+    }
+
+    /// The patient DCI's retry time.
+    fn patience(&self) -> Duration {
+        retry_time(&self.patient.attributes)
+    }
+
+    fn queue(&mut self, pace: Pace) -> &mut ControlQueue {
+        match pace {
+            Pace::Quick => &mut self.quick,
+            Pace::Patient => &mut self.patient,
         }
     }
 }
@@ -74,9 +181,11 @@ impl Dc {
     /// Follows any change to a peer: sets its probe interval, sends a notice that is due, or
     /// removes its entry.
     pub(super) fn review_peer(&mut self, key: u32) {
-        let peer = &self.peers[key];
+        let peer = &mut self.peers[key];
         if !peer.is_connected() {
+            peer.silence = None;
             self.resources.keepalive.forget(key);
+            self.monitor.suspects.remove(key);
             if peer.is_unused() {
                 self.peers.remove(key);
             }
@@ -96,70 +205,116 @@ impl Dc {
     }
 
     pub(super) fn post_control(&mut self) {
-        while self.monitor.initiator.sq.has_room()
+        while self.monitor.quick.initiator.sq.has_room()
             && let Some(key) = self.resources.keepalive.next_due()
         {
-            if std::mem::replace(&mut self.peers[key].has_control_in_flight, true) {
-                continue;
+            let peer = &self.peers[key];
+            if !peer.has_control_in_flight && peer.silence.is_none() {
+                self.post_attempt(key, Pace::Quick);
             }
-            let notice = self.owed_notice(key);
-            let body = self.greeting();
-            let request = notice.map_or(Request::probe(), |notice| {
-                Request::notice(notice, body.as_bytes())
-            });
-            let to = Some(&self.peers[key].route.destination);
-            self.monitor
-                .initiator
-                .sq
-                .post(&self.resources, to, request, None, true);
-            self.monitor.in_flight.push_back((key, notice));
         }
+        if self.monitor.patient.is_free()
+            && let Some(key) = self.monitor.suspects.front()
+            && self.has_time_for_patience(key)
+        {
+            self.monitor.suspects.remove(key);
+            self.post_attempt(key, Pace::Patient);
+        }
+        if self.monitor.quick.is_free()
+            && let Some(key) = self.monitor.suspects.pop_front()
+        {
+            self.post_attempt(key, Pace::Quick);
+        }
+    }
+
+    /// How long a peer may be silent.
+    fn silence_limit(&self, key: u32) -> Duration {
+        let peer = &self.peers[key];
+        let may_be_cut_off = peer.locality == Locality::OtherHost
+            && peer.greeted
+            && !peer.endpoints.is_empty()
+            && self.resources.path.reliable.timeout.value().is_none();
+        match (self.monitor.closing, may_be_cut_off) {
+            (true, _) => Duration::ZERO,
+            (false, true) => OUTAGE,
+            (false, false) => self.monitor.patience(),
+        }
+    }
+
+    /// Whether an attempt on the patient DCI would end within a suspect's limit.
+    fn has_time_for_patience(&self, key: u32) -> bool {
+        let silence = self.peers[key].silence.expect("a suspect has been silent");
+        let lasted = match silence.attempts {
+            1 => Duration::ZERO,
+            _ => self.resources.now - silence.since,
+        };
+        lasted + self.monitor.patience() <= self.silence_limit(key)
+    }
+
+    fn post_attempt(&mut self, key: u32, pace: Pace) {
+        let attempt = Attempt {
+            peer: key,
+            notice: self.owed_notice(key),
+            posted_at: self.resources.now,
+        };
+        let (body, peer) = (self.greeting(), &mut self.peers[key]);
+        peer.has_control_in_flight = true;
+        let queue = self.monitor.queue(pace);
+        queue.post(&self.resources, &peer.route.destination, attempt, &body);
     }
 
     #[inline(never)]
     pub(super) fn on_control_done(&mut self, done: Completed) {
-        let Monitor {
-            initiator,
-            in_flight,
-            closing,
-        } = &mut self.monitor;
-        let (key, notice) = in_flight
-            .pop_front()
-            .expect("a control message is in flight");
-        initiator.sq.retire(done, Ok(()), &mut self.resources);
-        if initiator.broken || done.fault.is_some() {
-            let path = &self.resources.path;
-            initiator.recover(path, Monitor::attributes(path));
-        }
-        let peer = &mut self.peers[key];
+        let is_quick = done.qpn == self.monitor.quick.initiator.qpn;
+        let pace = if is_quick { Pace::Quick } else { Pace::Patient };
+        let attempt = self.monitor.queue(pace).retire(done, &mut self.resources);
+        let (key, peer) = (attempt.peer, &mut self.peers[attempt.peer]);
         peer.has_control_in_flight = false;
         if matches!(done.fault, None | Some(Fault::NotReady)) {
-            peer.silent_since = None;
+            peer.silence = None;
         }
-        let may_be_cut_off = peer.locality == Locality::OtherHost
-            && !peer.endpoints.is_empty()
-            && !*closing
-            && self.resources.path.reliable.timeout.value().is_none();
-        let now = self.resources.now;
-        match (done.fault, notice) {
+        let is_greeted = peer.greeted;
+        let failure = |fault: Fault| {
+            if is_greeted {
+                fault.into()
+            } else {
+                Error::Unreachable
+            }
+        };
+        let mut end = None;
+        match (done.fault, attempt.notice) {
             (None, Some(Notice::Hello)) => peer.greeted = true,
             (None | Some(Fault::NotReady), Some(Notice::Leave)) => peer.greeted = false,
-            (None, Some(Notice::Goodbye)) => return self.finish_control(key, Some(Error::Closed)),
+            (None, Some(Notice::Goodbye)) => end = Some(Error::Closed),
             (None, _) => {}
             // The peer is alive but has no receive buffer. The hello is tried again with its next
             // probe.
-            (Some(Fault::NotReady), _) if !*closing && peer.is_connected() => {
+            (Some(Fault::NotReady), _) if !self.monitor.closing && peer.is_connected() => {
                 return self.post_control();
             }
             (Some(Fault::Flushed | Fault::NotReady), _) => self.resources.keepalive.probe_now(key),
-            (Some(_), _) if !peer.greeted => {
-                return self.finish_control(key, Some(Error::Unreachable));
-            }
-            (Some(Fault::Silence), _)
-                if may_be_cut_off && now - *peer.silent_since.get_or_insert(now) < OUTAGE => {}
-            (Some(fault), _) => return self.finish_control(key, Some(fault.into())),
+            (Some(Fault::Silence), _) if !self.note_silence(attempt, pace) => {}
+            (Some(fault), _) => end = Some(failure(fault)),
         }
-        self.finish_control(key, None);
+        if self.peers[key].silence.is_some() {
+            self.monitor.suspects.push_back(key);
+        }
+        self.finish_control(key, end);
+    }
+
+    /// Counts an attempt that got no answer, and tells whether the peer is to be given up.
+    fn note_silence(&mut self, attempt: Attempt, pace: Pace) -> bool {
+        let (limit, since) = (self.silence_limit(attempt.peer), self.resources.now);
+        let silence = &mut self.peers[attempt.peer].silence;
+        let silence = silence.get_or_insert(Silence { since, attempts: 0 });
+        silence.attempts = silence.attempts.saturating_add(1);
+        self.monitor.suspected += u64::from(silence.attempts == 1);
+        // A worker may have computed for long before it read this, so the time of posting counts.
+        let lasted = attempt.posted_at.saturating_duration_since(silence.since);
+        match pace {
+            Pace::Quick => silence.attempts >= MIN_ATTEMPTS && lasted >= limit,
+            Pace::Patient => lasted + self.monitor.patience() >= limit,
+        }
     }
 
     fn finish_control(&mut self, key: u32, end: Option<Error>) {
@@ -185,9 +340,15 @@ impl Dc {
                     self.cancel_work(id);
                 }
             }
-            // A card would wait seconds for the dead peer's answer, delaying the other probes.
-            if self.peers[key].has_control_in_flight {
-                self.monitor.initiator.flush_work();
+            // The quick DCI is left to time out, which takes one reset for any number of peers.
+            if self
+                .monitor
+                .patient
+                .in_flight
+                .iter()
+                .any(|it| it.peer == key)
+            {
+                self.monitor.patient.initiator.flush_work();
             }
             self.flush_grants_to(key);
         }
@@ -222,6 +383,7 @@ impl Dc {
     /// Starts to send a goodbye to every peer, and returns whether all have it.
     pub(super) fn send_goodbyes(&mut self) -> bool {
         if !std::mem::replace(&mut self.monitor.closing, true) {
+            self.monitor.patient.initiator.flush_work();
             self.peers
                 .keys()
                 .into_iter()

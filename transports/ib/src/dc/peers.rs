@@ -3,7 +3,6 @@
 use std::{
     ops::{Index, IndexMut},
     rc::Rc,
-    time::Instant,
 };
 
 use ahash::AHashMap;
@@ -11,7 +10,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 use ucrux_uct::{Error, SetupError};
 
-use super::notice::Contact;
+use super::{monitor::Silence, notice::Contact};
 use crate::{keepalive::Locality, mlx5, path::Path, queue::Destination};
 
 /// What an endpoint needs of its peer to send, one pointer away.
@@ -35,8 +34,8 @@ pub(super) struct Peer {
     pub(super) watching: bool,
     /// Whether the monitor has a work request in flight for it.
     pub(super) has_control_in_flight: bool,
-    /// When the first of the probes that it has not answered failed.
-    pub(super) silent_since: Option<Instant>,
+    /// Present while it is a suspect.
+    pub(super) silence: Option<Silence>,
     /// How it ended. Its address then leads to a new entry.
     pub(super) ended: Option<Error>,
 }
@@ -94,7 +93,7 @@ impl Peers {
             greeted: false,
             watching: false,
             has_control_in_flight: false,
-            silent_since: None,
+            silence: None,
             ended: None,
         }) as u32;
         self.by_contact.insert(contact, key);

@@ -96,6 +96,7 @@ impl<S: Scheme> Driver<S> {
             && let Some(arrival) = self.adapter().next_arrival()
         {
             arrivals += 1;
+            self.scheme.on_arrival(arrival.qpn);
             if !arrival.tag.is_plain() {
                 // SAFETY: the bytes stay until the next poll.
                 let body = unsafe { &*arrival.bytes };
@@ -242,13 +243,16 @@ impl<S: Scheme> Drop for Driver<S> {
         let stated = self.resources().path.reliable.linger.value();
         let linger = stated.unwrap_or(LINGER);
         let (start, mut elapsed) = (Instant::now(), Duration::ZERO);
-        let mut delivered_at = Duration::ZERO;
+        let (mut delivered_at, mut silent_peers) = (Duration::ZERO, self.scheme.silent_peers());
         while elapsed.saturating_sub(delivered_at) < linger && !self.poll_state.dead {
             let work = self.poll_into(None);
             let has_arrival = self.adapter().has_arrival();
+            // The time that dead peers cost is not taken from the goodbyes to live ones.
+            let was_held_up =
+                std::mem::replace(&mut silent_peers, self.scheme.silent_peers()) != silent_peers;
             // A receiver with no free buffer may take any time. The device ends the wait for one
             // that is dead.
-            if stated.is_none() && self.scheme.is_delivering() {
+            if stated.is_none() && (was_held_up || self.scheme.is_delivering()) {
                 delivered_at = elapsed;
             }
             let hurry = elapsed.saturating_sub(delivered_at) > linger / 2;

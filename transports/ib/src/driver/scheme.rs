@@ -170,6 +170,10 @@ pub(crate) trait Scheme: Sized + 'static {
 
     fn pending_drained(&mut self, id: EndpointId) {}
 
+    /// Notes that something came through the queue pair `qpn`. It must be cheap.
+    #[inline(always)]
+    fn on_arrival(&mut self, qpn: u32) {}
+
     /// Acts on an arrival that is not a plain message. If it is a message, it is delivered too.
     fn on_control(&mut self, tag: Tag, qpn: u32, body: &[u8]);
 
@@ -194,6 +198,11 @@ pub(crate) trait Scheme: Sized + 'static {
     /// Whether work is in flight to another process that is not known to have gone. A receiver in
     /// this process may be unable to make room until the close has returned.
     fn is_delivering(&self) -> bool;
+
+    /// How many peers have held up the notices to others by their silence.
+    fn silent_peers(&self) -> u64 {
+        0
+    }
 
     /// Advances the interface's close, and returns whether it is complete. With `hurry`, goodbyes
     /// no longer wait for the sends in flight.

@@ -69,9 +69,10 @@ fn thread_domain(port: &Port) -> Result<(Owned<ibv_pd>, Owned<ibv_td>), SetupErr
 }
 
 impl Mlx5 {
-    /// The send completions that a ring for `len` work requests can have outstanding.
-    pub(crate) fn completions_for(len: u32) -> u32 {
-        len * MAX_BLOCKS
+    /// The send completions that a DCI for `len` work requests can have outstanding. With its
+    /// address, none is shorter than two blocks.
+    pub(crate) fn dci_completions(len: u32) -> u32 {
+        len * MAX_BLOCKS / 2
     }
 
     /// A DC initiator for `len` work requests, in the state RESET.

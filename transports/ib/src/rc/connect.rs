@@ -1,6 +1,6 @@
 //! Creating and pairing connections.
 
-use std::ops::Deref;
+use std::{ops::Deref, time::Duration};
 
 use ucrux_config::{Config, Settings};
 use ucrux_rdma_core_sys::*;
@@ -21,6 +21,8 @@ use crate::{
 };
 
 const MAX_24_BITS: u32 = 0xff_ffff;
+/// How long a partner may take to connect its side, if nothing is sent to it meanwhile.
+const CONNECT_WINDOW: Duration = Duration::from_secs(120);
 
 /// What follows the port's address in an endpoint's.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -116,6 +118,8 @@ impl<A: Adapter> Rc<A> {
         qp.enter(IBV_QPS_RTR, attributes, route | receiver)?;
         qp.start_sending(attributes)?;
         link.state = State::Open;
+        link.probes_from = Some(self.resources.now + CONNECT_WINDOW);
+        self.unconfirmed += 1;
         link.leaves_the_process = theirs.process != self.resources.process;
         self.resources.keepalive.watch(key, locality);
         if locality == Locality::ThisHost {

@@ -1,5 +1,7 @@
 //! One reliable connection: its queue pair, its window, and the control messages that it owes.
 
+use std::time::Instant;
+
 use ucrux_uct::{AmId, Counters, Error, transport::EndpointId};
 
 use crate::{
@@ -64,6 +66,8 @@ pub(crate) struct Link<R> {
     /// The first packet sequence number, which a stranger would have to guess.
     pub(super) psn: u32,
     pub(super) leaves_the_process: bool,
+    /// Until the partner is known to have connected too: when probes start all the same.
+    pub(super) probes_from: Option<Instant>,
     pub(super) no_cred: u64,
     pub(super) sent: FlowCounters,
     pub(super) received: FlowCounters,
@@ -83,6 +87,7 @@ impl<R: Ring> Link<R> {
             probe_at: None,
             psn,
             leaves_the_process: false,
+            probes_from: None,
             no_cred: 0,
             sent: FlowCounters::default(),
             received: FlowCounters::default(),

@@ -43,6 +43,8 @@ pub(crate) struct Rc<A: Adapter> {
     /// Links whose control messages wait for room in the completion queue.
     pub(crate) control_waiters: RoundRobin,
     closing: Closing<A::Ring>,
+    /// How many open links have a partner that may not have connected yet.
+    unconfirmed: u32,
     /// Tells the interfaces of one port apart.
     identity: u64,
     adapter: A,
@@ -83,6 +85,7 @@ impl<A: Adapter> Rc<A> {
 
     /// Ends an open link, and reports that to uct unless uct cancelled it.
     fn end(&mut self, key: u32, cause: Error) {
+        self.confirm(key);
         let link = &mut self.links[key as usize];
         if link.state != State::Open {
             return;
@@ -107,10 +110,20 @@ impl<A: Adapter> Rc<A> {
     /// long before the timeout.
     fn probe_due_links(&mut self) {
         while let Some(key) = self.resources.keepalive.next_due() {
-            if !self.links[key as usize].is_probing() {
+            let link = &self.links[key as usize];
+            // A partner that has not connected is silent, and one probe would break the link.
+            let is_early = link.probes_from.is_some_and(|it| self.resources.now < it);
+            if !link.is_probing() && (!is_early || link.sq.next() != 0) {
+                self.confirm(key);
                 self.update_link(key, PendingControl::PROBE);
             }
         }
+    }
+
+    /// Stops holding the link's probes back.
+    fn confirm(&mut self, key: u32) {
+        let link = &mut self.links[key as usize];
+        self.unconfirmed -= u32::from(link.probes_from.take().is_some());
     }
 }
 
@@ -142,6 +155,7 @@ impl<A: Adapter> Scheme for Rc<A> {
             },
             control_waiters: RoundRobin::default(),
             closing: Closing::default(),
+            unconfirmed: 0,
             identity: random_secret()?,
             adapter: A::open(&mut resources, capacity as u32)?,
             resources,
@@ -182,6 +196,7 @@ impl<A: Adapter> Scheme for Rc<A> {
             return;
         };
         self.resources.keepalive.forget(key);
+        self.confirm(key);
         let link = &mut self.links[key as usize];
         (link.endpoint, link.control) = (None, PendingControl::empty());
         match link.state {
@@ -272,6 +287,15 @@ impl<A: Adapter> Scheme for Rc<A> {
             Readiness::Ready
         } else {
             Readiness::EndpointBusy
+        }
+    }
+
+    #[inline(always)]
+    fn on_arrival(&mut self, qpn: u32) {
+        if self.unconfirmed > 0
+            && let Some(&key) = self.by_qpn.get(&qpn)
+        {
+            self.confirm(key);
         }
     }
 

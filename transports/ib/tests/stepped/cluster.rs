@@ -22,7 +22,7 @@ static SOFTNIC: Emulator = unsafe {
 
 pub(crate) const TRANSPORTS: [&str; 3] = ["dc_mlx5", "rc_mlx5", "rc_verbs"];
 
-/// An interface with an adapter and a worker of its own. Its clock stands still by itself.
+/// An interface with a worker of its own. Its clock stands still by itself.
 pub(crate) struct Node {
     pub(crate) iface: Iface,
     pub(crate) worker: Rc<Worker>,
@@ -90,7 +90,10 @@ impl Cluster {
     }
 
     pub(crate) fn node(&self) -> Node {
-        let adapter = self.fabric.add_adapter();
+        self.node_on(&self.fabric.add_adapter())
+    }
+
+    pub(crate) fn node_on(&self, adapter: &Adapter) -> Node {
         let md = adapter
             .listed(|| self.context.open_md(self.transport, "softnic0:1"))
             .unwrap();
@@ -105,7 +108,7 @@ impl Cluster {
             iface,
             worker,
             md,
-            adapter,
+            adapter: adapter.clone(),
         }
     }
 

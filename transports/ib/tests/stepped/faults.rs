@@ -233,6 +233,7 @@ fn an_idle_peer_s_death_is_noticed_in_one_interval_and_its_close_is_no_failure()
         let cluster = Cluster::new(transport, 1, "IB_RX_QUEUE_LEN=31");
         let [a, dead, closed, live] = [(); 4].map(|()| cluster.node());
         let ends = [&dead, &dead, &closed, &live].map(|peer| a.connect(peer));
+        (ends.iter()).for_each(|(endpoint, _)| send(endpoint).unwrap());
         cluster.settle(&[&a]);
         dead.adapter.kill();
         drop(closed);
@@ -403,7 +404,7 @@ fn work_in_flight_survives_the_wrap_of_the_queues_indices() {
 }
 
 /// `address` with another hash of the host. `after_port` bytes follow the port's part.
-fn on_another_host(address: &Address, after_port: usize) -> Address {
+pub(crate) fn on_another_host(address: &Address, after_port: usize) -> Address {
     let mut bytes = address.as_bytes().to_vec();
     *bytes.iter_mut().nth_back(after_port).unwrap() ^= 0x80;
     Address::from_bytes(&bytes).unwrap()

@@ -1,6 +1,7 @@
 //! The drivers on a fabric that is stepped from a seed: chosen faults, and random ones.
 
 mod cluster;
+mod deaths;
 mod faults;
 mod locked_memory;
 mod ports;
