@@ -159,6 +159,15 @@ fn ibv_devinfo_shows_each_device_and_a_port_that_is_down() {
     }
 }
 
+/// Under the launcher, ucrux finds the adapters as it would find cards.
+#[test]
+fn a_port_without_dc_is_listed_for_rc_alone() {
+    let mut command = softnic(&format!("{} info", env!("CARGO_BIN_EXE_ucrux")));
+    let output = run(command.env("UCRUX_SOFTNIC_DEVICES", "cx5,cx5+no_dc")).succeeded();
+    let counts = ["softnic0:1", "softnic1:1"].map(|port| output.matches(port).count());
+    assert_eq!(counts, [3, 2], "{output}");
+}
+
 #[test]
 fn the_verbs_examples_pass_their_own_checks() {
     if can_pair("ibv_rc_pingpong") {

@@ -10,7 +10,8 @@ use ucrux_gtest::{Entity, Target};
 use ucrux_ib::testing::Internals;
 
 /// softnic's InfiniBand port: LID, GID, partition, segment size, and host with MTU and GID type.
-const PORT: &str = "*3412 fe80000000000000 *0002c90300001234 ff7f 8000 *1400";
+const PORT: &str = "*3412 fe80000000000000 *0002c90300001234 ffff 7f00 *1400";
+const PORT_VERSION_1: &str = "3412 fe80000000000000 0002c90300001234 ff7f 8000 1400";
 const PROCESS: &str = "*00000000 *0000000000000000";
 
 /// Each byte of the envelope around `body`, and whether it is the same in every run.
@@ -40,7 +41,11 @@ fn compare(written: &[u8], kind: u8, entity: &Entity, body: &str) -> Vec<u8> {
     let sample = sample(
         kind,
         transport,
-        if transport == "shm" { 3 } else { 1 },
+        match transport {
+            "shm" => 3,
+            "dc_mlx5" | "rc_mlx5" | "rc_verbs" => 2,
+            _ => 1,
+        },
         body,
     );
     let agrees = |(&byte, &(golden, is_fixed)): (&u8, &(u8, bool))| byte == golden || !is_fixed;
@@ -122,6 +127,20 @@ fn tcp() {
 fn dc_mlx5() {
     let address = format!("{PORT} *563412 *1100000000000000");
     check(on_softnic("dc_mlx5"), &address, Ok(()), "*55000000");
+}
+
+#[test]
+fn the_first_version_of_an_rdma_address_is_refused() {
+    for (transport, rest) in [("dc_mlx5", "563412"), ("rc_mlx5", ""), ("rc_verbs", "")] {
+        let body = format!("{PORT_VERSION_1} {rest} 1100000000000000");
+        let (bytes, _): (Vec<_>, Vec<_>) = sample(b'i', transport, 1, &body).into_iter().unzip();
+        let (entity, address) = (
+            on_softnic(transport).entity(),
+            Address::from_bytes(&bytes).unwrap(),
+        );
+        let error = entity.iface.check_reachable(&address).unwrap_err();
+        assert_eq!(error.kind(), Error::VersionMismatch);
+    }
 }
 
 #[test]

@@ -81,6 +81,25 @@ pub(crate) struct Path {
     pub(crate) service_level: u8,
 }
 
+/// What a sender and its target must have in common.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Origin {
+    pub(crate) subnet: u8,
+    pub(crate) dc_version: u8,
+    pub(crate) pkey: u16,
+}
+
+impl Origin {
+    /// There are no routers, and two limited members of a partition cannot talk.
+    pub(crate) fn reaches(&self, target: &Self, is_dc: bool) -> bool {
+        const FULL_MEMBER: u16 = 0x8000;
+        self.subnet == target.subnet
+            && (self.pkey ^ target.pkey) & !FULL_MEMBER == 0
+            && (self.pkey | target.pkey) & FULL_MEMBER != 0
+            && (!is_dc || self.dc_version == target.dc_version)
+    }
+}
+
 impl Port {
     fn host(&self) -> u32 {
         u32::from(self.salt) << 16 | u32::from(self.node_id)
@@ -88,6 +107,15 @@ impl Port {
 
     pub(crate) fn is_ethernet(&self) -> bool {
         self.link_layer == LinkLayer::Ethernet
+    }
+
+    /// What the packets of a queue pair with this partition index say of their source.
+    pub(crate) fn origin(&self, pkey_index: u16) -> Origin {
+        Origin {
+            subnet: self.model.subnet,
+            dc_version: self.model.dc_version(),
+            pkey: self.model.pkeys[usize::from(pkey_index)],
+        }
     }
 
     pub(crate) fn lid(&self) -> u16 {
@@ -104,6 +132,9 @@ impl Port {
             (LinkLayer::Ethernet, 3) => (IPV4_PREFIX, IBV_GID_TYPE_ROCE_V2),
             _ => return None,
         };
+        // An InfiniBand subnet has a prefix of its own, and an IPv4 one a first byte.
+        let shift = if prefix == IPV4_PREFIX { 24 } else { 64 };
+        let prefix = prefix + (u128::from(self.model.subnet) << shift);
         Some((prefix | u128::from(self.host()), kind))
     }
 

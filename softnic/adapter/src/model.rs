@@ -17,12 +17,26 @@ const RATES: [(u16, u8, u8); 6] = [
 /// One device, parsed from a card's name and its properties, as in `cx5+rate=25`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Model {
+    is_connectx_4: bool,
+    pub(crate) has_dc: bool,
+    /// Whether writes are placed out of order, as under adaptive routing.
+    pub(crate) reorders: bool,
+    pub(crate) subnet: u8,
+    /// The partition table. Unused entries are zero.
+    pub(crate) pkeys: [u16; 4],
     rate: (u16, u8, u8),
 }
 
 impl Default for Model {
     fn default() -> Self {
-        Self { rate: RATES[3] }
+        Self {
+            is_connectx_4: false,
+            has_dc: true,
+            reorders: false,
+            subnet: 0,
+            pkeys: [0xffff, 0, 0, 0],
+            rate: RATES[3],
+        }
     }
 }
 
@@ -32,21 +46,50 @@ impl Model {
         (self.rate.1, self.rate.2)
     }
 
+    /// The PCI device id.
+    pub(crate) fn part_id(&self) -> u32 {
+        if self.is_connectx_4 { 4115 } else { 4119 }
+    }
+
+    /// Cards of different versions do not understand each other's DC packets.
+    pub(crate) fn dc_version(&self) -> u8 {
+        if self.is_connectx_4 { 1 } else { 2 }
+    }
+
+    /// The length of the partition table.
+    pub(crate) fn pkey_count(&self) -> u16 {
+        self.pkeys.iter().rposition(|&key| key != 0).unwrap_or(0) as u16 + 1
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let (mut model, mut words) = (Self::default(), text.trim().split('+'));
-        if words.next()? != "cx5" {
-            return None;
-        }
+        model.is_connectx_4 = match words.next()? {
+            "cx4" => true,
+            "cx5" => false,
+            _ => return None,
+        };
         for word in words {
             match word.split_once('=').unwrap_or((word, "")) {
                 ("rate", rate) => {
                     model.rate = RATES.into_iter().find(|it| rate.parse() == Ok(it.0))?;
                 }
+                ("no_dc", "") => model.has_dc = false,
+                ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
+                ("subnet", number) => model.subnet = number.parse().ok()?,
+                ("pkeys", keys) => model.pkeys = parse_pkeys(keys)?,
                 _ => return None,
             }
         }
         Some(model)
     }
+}
+
+fn parse_pkeys(text: &str) -> Option<[u16; 4]> {
+    let mut table = [0; 4];
+    for (index, key) in text.split('/').enumerate() {
+        *table.get_mut(index)? = u16::from_str_radix(key.strip_prefix("0x")?, 16).ok()?;
+    }
+    Some(table)
 }
 
 impl FromStr for Model {
@@ -65,8 +108,9 @@ pub struct Models {
 }
 
 impl Models {
-    pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx5 and then \
-        any of +rate=10|25|50|100|200|400";
+    pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
+        then any of +rate=10|25|50|100|200|400, +no_dc, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, \
+        +reorder";
 }
 
 impl Default for Models {
@@ -106,7 +150,16 @@ mod tests {
         let codes: Vec<_> = models.list.iter().map(Model::width_and_speed).collect();
         assert_eq!(codes, [(2, 32), (1, 32)]);
         let too_many = ["cx5"; 17].join(",");
-        for text in ["", "cx5,", "cx9", "cx5+", "cx5+rate=7", &too_many] {
+        for text in [
+            "",
+            "cx5,",
+            "cx9",
+            "cx5+",
+            "cx5+rate=7",
+            "cx4+reorder",
+            "cx5+pkeys=1",
+            &too_many,
+        ] {
             assert!(text.parse::<Models>().is_err(), "{text}");
         }
     }

@@ -128,10 +128,16 @@ unsafe extern "C" fn ibv_get_device_name(device: *mut ibv_device) -> *const c_ch
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_get_pkey_index(context: Context, port: u8, wanted: u16) -> i32 {
-    let mut only = 0;
-    // SAFETY: the function's contract.
-    let status = unsafe { (VERBS.query_pkey)(context, port, 0, &mut only) };
-    if status == 0 && only == wanted { 0 } else { -1 }
+    let mut key = 0;
+    for index in 0.. {
+        // SAFETY: the function's contract.
+        if unsafe { (VERBS.query_pkey)(context, port, index, &mut key) } != 0 {
+            break;
+        } else if key == wanted {
+            return index;
+        }
+    }
+    -1
 }
 
 /// # Safety

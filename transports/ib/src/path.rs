@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_e
 use crate::{
     keepalive::Locality,
     settings::{IbSettings, Mtu, ReliableSettings, SEG_UNIT},
-    verbs::Port,
+    verbs::{FULL_MEMBER, Port},
     wire,
 };
 
@@ -26,6 +26,9 @@ const ROCE_TRAFFIC_CLASS: u8 = 106;
 
 /// How long a peer on another host may be silent and still live, unless `RC_TIMEOUT` is set.
 pub(crate) const OUTAGE: Duration = Duration::from_secs(60);
+
+/// Marks a card whose DC, if it has any, is of the first version.
+const FIRST_DC: u16 = 0x8000;
 
 /// Where a port is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,7 +43,9 @@ pub(crate) struct Location {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PortAddress {
     pub(crate) location: Location,
+    /// With its membership bit.
     pkey: u16,
+    pub(crate) has_first_dc: bool,
     seg_size: usize,
     /// A hash. Two hosts with the same one only probe each other more often.
     host: u16,
@@ -54,7 +59,7 @@ pub(crate) struct PortAddress {
 struct WirePort {
     location: Location,
     pkey: U16,
-    /// The segment size, in units of 64 bytes.
+    /// The segment size in units of 64 bytes, less one, and [`FIRST_DC`].
     seg_units: U16,
     /// From the top: the host in 11 bits, the MTU in 3 and the GID's type in 2.
     bits: U16,
@@ -66,7 +71,10 @@ impl PortAddress {
         let port = WirePort {
             location: self.location,
             pkey: self.pkey.into(),
-            seg_units: U16::new((self.seg_size / SEG_UNIT) as u16),
+            seg_units: U16::new(
+                (self.seg_size / SEG_UNIT - 1) as u16
+                    | if self.has_first_dc { FIRST_DC } else { 0 },
+            ),
             bits: bits.into(),
         };
         address.extend(port.as_bytes());
@@ -81,7 +89,8 @@ impl PortAddress {
         Ok(Self {
             location: port.location,
             pkey: port.pkey.get(),
-            seg_size: usize::from(port.seg_units.get()) * SEG_UNIT,
+            has_first_dc: port.seg_units.get() & FIRST_DC != 0,
+            seg_size: (usize::from(port.seg_units.get() & !FIRST_DC) + 1) * SEG_UNIT,
             host: bits >> 5,
             mtu,
             gid_type,
@@ -90,6 +99,11 @@ impl PortAddress {
 
     pub(crate) fn mtu_bytes(&self) -> usize {
         128 << self.mtu
+    }
+
+    /// On InfiniBand, the subnet prefix.
+    fn subnet(&self) -> u64 {
+        (u128::from_be_bytes(self.location.gid) >> 64) as u64
     }
 
     fn network(&self) -> &'static str {
@@ -154,6 +168,7 @@ impl Path {
             location: Location { lid, gid },
             gid_type: port.gid.gid_type as u8,
             pkey,
+            has_first_dc: port.is_before_connectx_5(),
             mtu: mtu as u8,
             seg_size: ib.seg_size.0,
             // Without `/proc`, peers count as remote.
@@ -178,9 +193,19 @@ impl Path {
         let problem = if ours.network() != theirs.network() {
             let (ours, theirs) = (ours.network(), theirs.network());
             format!("the peer is on {theirs} and this port on {ours}; check IB_GID_INDEX")
-        } else if ours.pkey != theirs.pkey {
+        } else if !self.port.is_roce() && ours.subnet() != theirs.subnet() {
+            let (ours, theirs) = (ours.subnet(), theirs.subnet());
+            format!(
+                "the peer is on subnet {theirs:#x} and this port on {ours:#x}; name a port of its subnet in NET_DEVICES"
+            )
+        } else if (ours.pkey ^ theirs.pkey) & !FULL_MEMBER != 0 {
             let (ours, theirs) = (ours.pkey, theirs.pkey);
             format!("the peer is in partition {theirs:#x} and this port in {ours:#x}; set IB_PKEY")
+        } else if (ours.pkey | theirs.pkey) & FULL_MEMBER == 0 {
+            let pkey = ours.pkey;
+            format!(
+                "both ports are limited members of partition {pkey:#x}; set IB_PKEY to one with a full member"
+            )
         } else if ours.seg_size != theirs.seg_size {
             let (ours, theirs) = (ours.seg_size, theirs.seg_size);
             format!("the peer has buffers of {theirs} bytes, not {ours}; set IB_SEG_SIZE alike")
@@ -197,11 +222,13 @@ impl Path {
     /// The way to the port at `to`.
     pub(crate) fn route(&self, to: Location) -> ibv_ah_attr {
         let (port, ib) = (&self.port, &self.ib);
-        let other_subnet = to.gid[..8] != self.address.location.gid[..8];
         let required = port.is_roce() || port.attributes.flags & IBV_QPF_GRH_REQUIRED != 0;
-        let is_global = ib.is_global || required || other_subnet;
+        let is_global = ib.is_global || required;
         let is_roce_v2 = port.gid.gid_type == IBV_GID_TYPE_ROCE_V2;
-        let usual_class = if is_roce_v2 { ROCE_TRAFFIC_CLASS } else { 0 };
+        let usual_class = match is_roce_v2 {
+            true => port.traffic_class.unwrap_or(ROCE_TRAFFIC_CLASS),
+            false => 0,
+        };
         ibv_ah_attr {
             grh: ibv_global_route {
                 dgid: ibv_gid { raw: to.gid },
@@ -299,13 +326,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_one_keeps_its_bytes() {
+    fn version_two_keeps_its_bytes() {
         let address = PortAddress {
             location: Location {
                 lid: 0x0201.into(),
                 gid: [3; 16],
             },
-            pkey: 0x7fff,
+            pkey: 0x8001,
+            has_first_dc: true,
             seg_size: 8192,
             host: 0x401,
             mtu: 5,
@@ -315,7 +343,7 @@ mod tests {
         address.pack(&mut bytes);
         assert_eq!(
             bytes,
-            [&[1, 2][..], &[3; 16], &[0xff, 0x7f, 0x80, 0, 0x36, 0x80]].concat()
+            [&[1, 2][..], &[3; 16], &[1, 0x80, 0x7f, 0x80, 0x36, 0x80]].concat()
         );
     }
 

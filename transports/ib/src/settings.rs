@@ -40,7 +40,8 @@ ucrux_config::choices! {
     pub(crate) enum FenceMode {
         /// As `weak`.
         Auto = "auto",
-        /// The next work request waits for earlier gets and atomics. The rest is in order anyway.
+        /// The next work request waits for earlier gets and atomics, and for puts too where the
+        /// transport can ask for that and the card may reorder them.
         Weak = "weak",
         /// A fence does nothing.
         None = "none",
@@ -109,9 +110,10 @@ ucrux_config::settings! {
         gpu_direct_rdma: Ternary = "try";
         /// The service level; auto is 0.
         sl: Auto<u8> = "auto", check = |sl: &Auto<u8>| allow(sl.unwrap_or(0) < 16, "0 to 15");
-        /// The partition key; auto is the port's first.
+        /// The partition key; auto is the port's first with full membership, or else its first.
         pkey: Auto<u16> = "auto";
-        /// The traffic class of routed packets; auto is 106 (DSCP 26, ECN) on RoCE v2, else 0.
+        /// The traffic class of routed packets; on RoCE v2, auto is the port's global class or
+        /// else 106 (DSCP 26, ECN), and elsewhere 0.
         traffic_class: Auto<u8> = "auto";
         /// The hop limit of routed packets.
         hop_limit: u8 = "255";

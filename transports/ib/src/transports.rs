@@ -15,12 +15,13 @@ use crate::{
     domain::Domain,
     driver::Scheme,
     gpu_direct,
-    mlx5::Mlx5,
+    mlx5::{Mlx5, try_dc},
     path::Path,
     plain::{self, Plain},
     rc::{self, Rc},
     settings::*,
     verbs::{Needs, discover, open_port},
+    wire,
 };
 
 /// The transport `dc_mlx5`: any number of endpoints share a few send queues of an mlx5 card.
@@ -48,6 +49,10 @@ impl Transport for DcMlx5 {
         "dc_mlx5"
     }
 
+    fn format_version(&self) -> u8 {
+        wire::VERSION
+    }
+
     fn aliases(&self) -> &'static [&'static str] {
         &["dc", "dc_x", "ib"]
     }
@@ -60,14 +65,14 @@ impl Transport for DcMlx5 {
     }
 
     fn devices(&self, config: &Config) -> Result<Vec<Device>, SetupError> {
-        discover(config, Needs::Mlx5, self.emulator)
+        discover(config, Needs::Dc, self.emulator)
     }
 
     fn open(&self, device: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
         let config = setup.config();
         let (DcIb(ib), DcReliable(reliable)) = (config.read()?, config.read()?);
         open::<Dc>(
-            Needs::Mlx5,
+            Needs::Dc,
             self.emulator,
             device,
             setup,
@@ -99,6 +104,10 @@ impl RcMlx5 {
 impl Transport for RcMlx5 {
     fn name(&self) -> &'static str {
         "rc_mlx5"
+    }
+
+    fn format_version(&self) -> u8 {
+        wire::VERSION
     }
 
     fn aliases(&self) -> &'static [&'static str] {
@@ -147,6 +156,10 @@ impl Transport for RcVerbs {
         "rc_verbs"
     }
 
+    fn format_version(&self) -> u8 {
+        wire::VERSION
+    }
+
     fn aliases(&self) -> &'static [&'static str] {
         &["rc", "rc_v", "ib"]
     }
@@ -189,6 +202,9 @@ fn open<S: Scheme>(
     (ib, reliable, settings): (IbSettings, ReliableSettings, S::Settings),
 ) -> Result<Box<dyn MdDriver>, SetupError> {
     let port = open_port(setup.config(), needs, emulator, &device.name)?;
+    if needs == Needs::Dc {
+        try_dc(&port)?;
+    }
     let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma != Ternary::No);
     let mut path = Path::new(port, ib, reliable, setup)?;
     if needs == Needs::Verbs {

@@ -5,6 +5,7 @@
 
 pub(crate) mod completion;
 pub(crate) mod keys;
+mod late_writes;
 pub(crate) mod packet;
 pub(crate) mod queue_pair;
 pub(crate) mod receive_queue;
@@ -24,10 +25,12 @@ use ucrux_rdma_core_sys::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, ibv_qp_attr
 
 use self::completion::{Completion, CompletionQueue};
 use self::keys::Keys;
+use self::late_writes::LateWrites;
 use self::packet::{Body, Packet, Reply};
 use self::queue_pair::QueuePair;
 use self::receive_queue::ReceiveQueue;
 pub(crate) use self::responder::Injected;
+use self::wqe::opcode;
 use crate::address::{NodeId, Port};
 use crate::events::Notifier;
 use crate::memory::QueueMemory;
@@ -77,10 +80,21 @@ pub(crate) struct Shared {
     pub(crate) outbox: Vec<Packet>,
     /// Counts completions and accepted packets, so that a runner can tell work from waiting.
     pub(crate) progress_count: u64,
+    late_writes: LateWrites,
     last_epoch: u64,
 }
 
 impl Shared {
+    fn place_writes(&mut self) {
+        self.late_writes.place(&mut self.outbox);
+    }
+
+    /// Once this returns, the card no longer touches the key's memory.
+    pub(crate) fn remove_key(&mut self, key: u32) {
+        self.place_writes();
+        self.keys.remove(key);
+    }
+
     fn trace(&self, line: fmt::Arguments<'_>) {
         if self.trace {
             report::print(line);
@@ -151,6 +165,7 @@ impl Card {
                 shared_queues: BTreeMap::new(),
                 outbox: Vec::new(),
                 progress_count: 0,
+                late_writes: LateWrites::default(),
             },
             queue_pairs: BTreeMap::new(),
             registers: Vec::new(),
@@ -259,6 +274,7 @@ impl Card {
         self.shared
             .shared_queues
             .retain(|_, queue| queue.owner != owner);
+        self.shared.place_writes();
         self.shared.keys.remove_owner(owner);
         self.contexts.remove(&owner);
     }
@@ -313,6 +329,7 @@ impl Card {
 
     /// Reads doorbells, and lets each active queue pair work unless `hold_back` says to wait.
     pub(crate) fn advance(&mut self, mut hold_back: impl FnMut() -> bool) {
+        self.shared.place_writes();
         self.read_send_doorbells();
         for (&number, queue) in &mut self.shared.completion_queues {
             if let Err(violation) = queue.read_doorbell() {
@@ -366,6 +383,10 @@ impl Card {
         if self.refused.get(&source) == Some(&packet.epoch) {
             return;
         }
+        // A message's completion still follows the writes before it.
+        if request.opcode != opcode::WRITE && !opcode::fetches(request.opcode) {
+            self.shared.place_writes();
+        }
         let addressed = self.shared.port.accepts(&request.path);
         let result = match self
             .queue_pairs
@@ -398,13 +419,14 @@ impl Card {
             }
         };
         let (from, to) = (packet.to, packet.from);
-        self.shared.outbox.push(Packet {
+        let reply = Packet {
             from,
             to,
             body: Body::Reply(reply),
             payload,
             ..packet
-        });
+        };
+        (self.shared.late_writes).reply(reply, &mut self.shared.outbox);
     }
 
     /// No reply will come from `node_id`: the requests that wait for one will fail.

@@ -1,7 +1,7 @@
 //! What cards send each other, and its form between processes.
 
 use super::wqe::Credential;
-use crate::address::{NodeId, Path};
+use crate::address::{NodeId, Origin, Path};
 
 /// The most payload that a packet from another process may carry.
 pub(crate) const MAX_PAYLOAD: u32 = 64 << 10;
@@ -32,6 +32,7 @@ pub(crate) enum Body {
 /// Bytes `offset..offset + len` of an operation on `total` bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Request {
+    pub(crate) origin: Origin,
     pub(crate) path: Path,
     pub(crate) target: u32,
     pub(crate) credential: Credential,
@@ -99,11 +100,13 @@ impl Packet {
         match &self.body {
             Body::Request(request) => {
                 let Request {
+                    origin,
                     path,
                     operands: [a, b, c, d],
                     ..
                 } = request;
-                put!(bytes: 0u8, path.mac, path.gid, path.service_level, request.target);
+                put!(bytes: 0u8, origin.subnet, origin.dc_version, origin.pkey);
+                put!(bytes: path.mac, path.gid, path.service_level, request.target);
                 match request.credential {
                     Credential::Connection => put!(bytes: 0u8),
                     Credential::DcKey(key) => put!(bytes: 1u8, key),
@@ -131,6 +134,11 @@ impl Packet {
         let (requester, epoch) = (take!(bytes: u32), take!(bytes: u64));
         let body = match take!(bytes: u8) {
             0 => Body::Request(Request {
+                origin: Origin {
+                    subnet: take!(bytes: u8),
+                    dc_version: take!(bytes: u8),
+                    pkey: take!(bytes: u16),
+                },
                 path: Path {
                     node_id: to,
                     mac: take!(bytes: u64),
@@ -199,6 +207,11 @@ mod tests {
 
     fn write(offset: u32, total: u32) -> Packet {
         let request = Request {
+            origin: Origin {
+                subnet: 18,
+                dc_version: 19,
+                pkey: 20,
+            },
             path: Path {
                 node_id: 2,
                 mac: 3,

@@ -82,9 +82,10 @@ impl QueuePair {
             }
             let target = work.operation.target.unwrap_or(self.peer);
             let is_fenced = work.control.flags & flag::ANY_FENCE != 0 && work.sent == 0;
+            let is_strong = is_fenced && work.control.flags & flag::ANY_FENCE == flag::STRONG_ORDER;
             let fetch_limit = self.attr.max_rd_atomic.max(1);
             if state.unanswered >= WINDOW
-                || (state.unanswered > 0 && target != state.target)
+                || (state.unanswered > 0 && (is_strong || target != state.target))
                 || (is_fenced && state.unanswered_fetches > 0)
                 || (opcode::fetches(work.control.opcode) && state.unanswered_fetches >= fetch_limit)
             {
@@ -176,6 +177,7 @@ impl QueuePair {
             }
         }
         let request = Request {
+            origin: shared.port.origin(self.attr.pkey_index),
             path: target.path,
             target: target.number,
             credential: target.credential,

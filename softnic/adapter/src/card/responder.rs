@@ -98,6 +98,12 @@ impl QueuePair {
     }
 
     fn admit(&self, source: Source, request: &Request, shared: &Shared) -> Result<(), Reply> {
+        let own = shared.port.origin(self.attr.pkey_index);
+        let is_dc = matches!(request.credential, Credential::DcKey(_));
+        // A queue pair has no partition before INIT.
+        if self.attr.qp_state != IBV_QPS_RESET && !request.origin.reaches(&own, is_dc) {
+            return Err(Reply::Unreachable);
+        }
         match (self.spec.transport, request.credential, self.attr.qp_state) {
             (Transport::Dct { key }, Credential::DcKey(shown), IBV_QPS_RTR) if key == shown => {
                 Ok(())
@@ -177,8 +183,12 @@ impl QueuePair {
         let entry = notifies
             .then(|| self.take_entry(injected, shared))
             .transpose()?;
-        if let Some(part) = part {
-            part.write(payload);
+        match part {
+            Some(part) if shared.port.model.reorders && request.opcode == opcode::WRITE => {
+                shared.late_writes.add(part, payload);
+            }
+            Some(part) => part.write(payload),
+            None => {}
         }
         if let Some(entry) = entry {
             self.complete_receive(&entry, source, request, &[], shared);

@@ -137,7 +137,7 @@ impl QueuePair {
         }
         merge! {
             IBV_QP_ACCESS_FLAGS: qp_access_flags in 0..=0x1f,
-            IBV_QP_PKEY_INDEX: pkey_index in 0..=0,
+            IBV_QP_PKEY_INDEX: pkey_index in 0..port.model.pkey_count(),
             IBV_QP_PORT: port_num in PORT..=PORT,
             IBV_QP_PATH_MTU: path_mtu in IBV_MTU_256..=IBV_MTU_4096,
             IBV_QP_TIMEOUT: timeout in 0..=31,

@@ -64,6 +64,8 @@ pub(crate) mod opcode {
 pub(crate) mod flag {
     pub(crate) const SOLICITED: u8 = 0x02;
     pub(crate) const SIGNALLED: u8 = 0x08;
+    /// Waits for all earlier requests, where other fences wait only for reads and atomics.
+    pub(crate) const STRONG_ORDER: u8 = 0x60;
     pub(crate) const FENCE: u8 = 0x80;
     pub(crate) const ANY_FENCE: u8 = 0xe0;
 }

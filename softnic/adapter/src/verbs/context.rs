@@ -17,7 +17,6 @@ use crate::model::MAX_DEVICES;
 use crate::os::{EBUSY, EINVAL, ENODATA, Errno};
 use crate::report::Violation;
 
-const CONNECTX_5: u32 = 4119;
 const MELLANOX: u32 = 0x02c9;
 const PHYS_POLLING: u8 = 2;
 const PHYS_LINK_UP: u8 = 5;
@@ -186,7 +185,8 @@ pub(super) unsafe extern "C" fn query_device(
     attr: *mut ibv_device_attr,
 ) -> i32 {
     // SAFETY: the verb's contract.
-    let guid = unsafe { share(context) }.device.guid.to_be();
+    let context = unsafe { share(context) };
+    let (guid, model) = (context.device.guid.to_be(), context.port.model);
     let (many, reads) = (1 << 22, MAX_READS.into());
     let mut limits = ibv_device_attr {
         node_guid: guid,
@@ -194,7 +194,7 @@ pub(super) unsafe extern "C" fn query_device(
         max_mr_size: u64::MAX,
         page_size_cap: !0xfff,
         vendor_id: MELLANOX,
-        vendor_part_id: CONNECTX_5,
+        vendor_part_id: model.part_id(),
         max_qp: 1 << 17,
         max_qp_wr: qp_attributes::MAX_BLOCKS as i32,
         device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
@@ -212,7 +212,7 @@ pub(super) unsafe extern "C" fn query_device(
         max_srq: many,
         max_srq_wr: srq::MAX_ENTRIES as i32 - 1,
         max_srq_sge: 31,
-        max_pkeys: 1,
+        max_pkeys: model.pkey_count(),
         local_ca_ack_delay: 16,
         phys_port_cnt: 1,
         ..Default::default()
@@ -263,7 +263,7 @@ pub(super) unsafe extern "C" fn query_port(
             gid_tbl_len: GID_TABLE_LEN as i32,
             port_cap_flags,
             max_msg_sz: MAX_MESSAGE,
-            pkey_tbl_len: 1,
+            pkey_tbl_len: port.model.pkey_count(),
             lid: port.lid(),
             sm_lid: port.lid().min(1),
             max_vl_num: 1,
@@ -288,8 +288,10 @@ pub(super) unsafe extern "C" fn query_pkey(
 ) -> i32 {
     // SAFETY: the verb's contract.
     minus_one(|| unsafe {
-        port(context, number.into())?;
-        (index == 0).then(|| key.write(0xffff)).ok_or(EINVAL)
+        let model = port(context, number.into())?.model;
+        let table = &model.pkeys[..model.pkey_count().into()];
+        key.write(table.get(index as usize).ok_or(EINVAL)?.to_be());
+        Ok(())
     })
 }
 

@@ -239,8 +239,7 @@ pub(super) unsafe extern "C" fn dereg_mr(registration: *mut ibv_mr) -> i32 {
             .device
             .card()?
             .shared
-            .keys
-            .remove(registration.key);
+            .remove_key(registration.key);
         registration.release();
         Ok(())
     })

@@ -19,7 +19,7 @@ use crate::card::send_queue::SendRing;
 use crate::card::wqe::BLOCK;
 use crate::lock;
 use crate::memory::QueueMemory;
-use crate::os::{EINVAL, Errno};
+use crate::os::{EINVAL, EOPNOTSUPP, Errno};
 use crate::report::{Name, Violation};
 
 /// The objects that a queue pair is built on.
@@ -106,6 +106,10 @@ pub(super) unsafe extern "C" fn create_direct_qp(
     };
     object(|| {
         let (transport, flags) = classify(init, &direct.unwrap_or_default())?;
+        if matches!(transport, Transport::Dci | Transport::Dct { .. }) && !context.port.model.has_dc
+        {
+            return Err(EOPNOTSUPP);
+        }
         let refuse =
             |violation| context.refuse(format_args!("new {}", transport.label()), violation);
         check(init, transport, flags).map_err(refuse)?;

@@ -10,6 +10,7 @@ mod endpoint;
 mod express;
 mod grants;
 mod monitor;
+mod neighbours;
 mod notice;
 mod peers;
 mod pool;
@@ -88,6 +89,11 @@ impl Dc {
         } = wire::read(&mut address)?;
         let target = u32::from_le_bytes([low, middle, high, 0]);
         address.finish()?;
+        if port.has_first_dc != path.address.has_first_dc {
+            let message =
+                "a ConnectX-4 and a later card have different versions of DC; use rc_mlx5";
+            return Err(SetupError::new(Error::Unreachable, message));
+        }
         // Unlike a connection, a DCI cannot adapt to each peer.
         if port.mtu != path.address.mtu {
             let (ours, theirs) = (path.address.mtu_bytes(), port.mtu_bytes());
@@ -181,7 +187,7 @@ impl Scheme for Dc {
 
     fn connect(&mut self, id: EndpointId, address: Reader<'_>) -> Result<(), SetupError> {
         let (contact, locality) = self.unpack_address(address)?;
-        let key = self.peers.find_or_add(contact, &self.resources.path)?;
+        let key = self.peers.find_or_add(contact, &self.resources)?;
         let peer = &mut self.peers[key];
         let endpoint = Endpoint {
             route: peer.route.clone(),

@@ -162,7 +162,7 @@ impl Monitor {
 impl Dc {
     /// Finds or adds the entry of a peer that sent a notice.
     pub(super) fn add_peer(&mut self, contact: Contact) -> Option<u32> {
-        let peer = self.peers.find_or_add(contact, &self.resources.path);
+        let peer = self.peers.find_or_add(contact, &self.resources);
         peer.inspect_err(|error| tracing::debug!("cannot answer a peer: {error}"))
             .ok()
     }

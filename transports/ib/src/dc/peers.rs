@@ -10,8 +10,8 @@ use slab::Slab;
 use smallvec::SmallVec;
 use ucrux_uct::{Error, SetupError};
 
-use super::{monitor::Silence, notice::Contact};
-use crate::{keepalive::Locality, mlx5, path::Path, queue::Destination};
+use super::{monitor::Silence, neighbours::Neighbours, notice::Contact};
+use crate::{driver::Resources, keepalive::Locality, queue::Destination};
 
 /// What an endpoint needs of its peer to send, one pointer away.
 pub(super) struct Route {
@@ -58,6 +58,7 @@ impl Peer {
 pub(super) struct Peers {
     entries: Slab<Peer>,
     by_contact: AHashMap<Contact, u32>,
+    neighbours: Neighbours,
 }
 
 impl Peers {
@@ -77,12 +78,19 @@ impl Peers {
         self.by_contact.get(contact).copied()
     }
 
-    pub(super) fn find_or_add(&mut self, contact: Contact, path: &Path) -> Result<u32, SetupError> {
+    pub(super) fn find_or_add(
+        &mut self,
+        contact: Contact,
+        resources: &Resources,
+    ) -> Result<u32, SetupError> {
         if let Some(key) = self.find(&contact) {
             return Ok(key);
         }
         let (target, secret) = (contact.target.get(), contact.key.get());
-        let destination = mlx5::resolve(path, contact.location(), target, secret)?;
+        let destination = self
+            .neighbours
+            .resolve(contact.location(), &resources.path, resources.read_clock())?
+            .to_target(target, secret);
         let peer = self.entries.vacant_key() as u32;
         let key = self.entries.insert(Peer {
             route: Rc::new(Route { destination, peer }),

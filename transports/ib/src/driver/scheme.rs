@@ -63,6 +63,11 @@ impl Resources {
         })
     }
 
+    /// The time, for calls outside progress, which may come long after the last tick.
+    pub(crate) fn read_clock(&self) -> Instant {
+        self.now.max(Instant::now())
+    }
+
     #[inline(always)]
     pub(crate) fn may_send(&self) -> bool {
         self.reads_left > 0

@@ -1,9 +1,10 @@
 //! Creating queue pairs and address vectors.
 
-use std::rc::Rc;
+use std::{ptr::null_mut, rc::Rc};
 
 use ucrux_mlx5_sys::*;
 use ucrux_rdma_core_sys::*;
+use ucrux_ucs::sys::random_secret;
 use ucrux_uct::SetupError;
 
 use super::{
@@ -84,19 +85,8 @@ impl Mlx5 {
     pub(crate) fn create_dct(&self, path: &Path, key: u64) -> Result<Qp, SetupError> {
         let mut attributes = self.qp_attributes(path.port.pd.as_ptr(), IBV_QPT_DRIVER);
         attributes.send_cq = attributes.recv_cq;
-        let mut vendor = scatter_flags(path.ib.rx_inline.0 > 0, false);
-        vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
-        vendor.dc_init_attr = mlx5dv_dc_init_attr {
-            dc_type: MLX5DV_DCTYPE_DCT,
-            dct_access_key: key,
-        };
-        let action = "create a DC target (a card without DC can still use rc_mlx5)";
-        let qp = create_qp(&path.port, action, attributes, vendor)?;
-        let attributes = path.qp_attributes();
-        qp.initialize(attributes, IBV_QP_ACCESS_FLAGS)?;
-        let mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
-        qp.enter(IBV_QPS_RTR, attributes, mask)?;
-        Ok(qp)
+        let vendor = scatter_flags(path.ib.rx_inline.0 > 0, false);
+        create_dct(&path.port, (attributes, vendor), key, path.qp_attributes())
     }
 
     pub(super) fn create_ring(
@@ -116,7 +106,7 @@ impl Mlx5 {
         (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (len, 1);
         let mut vendor = scatter_flags(is_dci || ib.rx_inline.0 > 0, ib.tx_inline_resp.0 > 0);
         if is_dci {
-            (attributes.qp_type, attributes.srq) = (IBV_QPT_DRIVER, std::ptr::null_mut());
+            (attributes.qp_type, attributes.srq) = (IBV_QPT_DRIVER, null_mut());
             vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
             vendor.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
         }
@@ -131,7 +121,14 @@ impl Mlx5 {
         unsafe {
             query_layout(port, objects, MLX5DV_OBJ_QP)?;
             let register = self.doorbells.find(layout.bf);
-            Mlx5Ring::new(qp, &layout, register, len * MAX_BLOCKS, is_dci)
+            Mlx5Ring::new(
+                qp,
+                &layout,
+                register,
+                len * MAX_BLOCKS,
+                is_dci,
+                wqe::Fence::of(port),
+            )
         }
     }
 
@@ -146,6 +143,63 @@ impl Mlx5 {
             ..Default::default()
         }
     }
+}
+
+fn create_dct(
+    port: &Port,
+    (queues, mut vendor): (ibv_qp_init_attr_ex, mlx5dv_qp_init_attr),
+    key: u64,
+    attributes: ibv_qp_attr,
+) -> Result<Qp, SetupError> {
+    vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
+    vendor.dc_init_attr = mlx5dv_dc_init_attr {
+        dc_type: MLX5DV_DCTYPE_DCT,
+        dct_access_key: key,
+    };
+    let action = "create a DC target (a card without DC can still use rc_mlx5)";
+    let qp = create_qp(port, action, queues, vendor)?;
+    qp.initialize(attributes, IBV_QP_ACCESS_FLAGS)?;
+    let mask = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER;
+    qp.enter(IBV_QPS_RTR, attributes, mask)?;
+    Ok(qp)
+}
+
+/// Makes a DC target and destroys it. Without DEVX, nothing else tells whether a port has DC: some
+/// virtual functions and bonds lack it.
+pub(crate) fn try_dc(port: &Port) -> Result<(), SetupError> {
+    let (context, verbs) = (&port.context, port.context.verbs);
+    // SAFETY: the context is open.
+    let cq = unsafe {
+        let cq = (verbs.create_cq)(context.as_ptr(), 1, null_mut(), null_mut(), 0);
+        context.own("create a completion queue", cq, verbs.destroy_cq)?
+    };
+    let srq = port.create_srq(1)?;
+    let queues = ibv_qp_init_attr_ex {
+        send_cq: cq.as_ptr(),
+        recv_cq: cq.as_ptr(),
+        srq: srq.as_ptr(),
+        qp_type: IBV_QPT_DRIVER,
+        comp_mask: IBV_QP_INIT_ATTR_PD,
+        pd: port.pd.as_ptr(),
+        ..Default::default()
+    };
+    let mut attributes = ibv_qp_attr {
+        port_num: port.number,
+        path_mtu: port.attributes.active_mtu,
+        min_rnr_timer: 1,
+        ..Default::default()
+    };
+    let route = &mut attributes.ah_attr;
+    (route.port_num, route.is_global) = (port.number, 1);
+    (route.grh.dgid, route.grh.sgid_index) = (port.gid.gid, port.gid.gid_index as u8);
+    route.grh.hop_limit = 1;
+    create_dct(
+        port,
+        (queues, Default::default()),
+        random_secret()?,
+        attributes,
+    )
+    .map(drop)
 }
 
 /// Which data may arrive inside completions. Replies can only if messages can.
@@ -177,25 +231,32 @@ fn create_qp(
     }
 }
 
-/// The address vector of the DC `target` on the port at `to`. On RoCE this finds the next hop.
-pub(crate) fn resolve(
-    path: &Path,
-    to: Location,
-    target: u32,
-    key: u64,
-) -> Result<Destination, SetupError> {
-    let (port, verbs) = (&path.port, path.port.context.verbs);
-    let mut layout = mlx5dv_ah::default();
-    // SAFETY: the protection domain is live, and so is the handle while its vector is read.
-    unsafe {
-        let handle = (verbs.create_ah)(port.pd.as_ptr(), &mut path.route(to));
-        let handle = (port.context).own("find a route to the peer", handle, verbs.destroy_ah)?;
-        let objects = mlx5dv_obj {
-            ah_in: handle.as_ptr(),
-            ah_out: &mut layout,
-            ..Default::default()
-        };
-        query_layout(port, objects, MLX5DV_OBJ_AH)?;
-        Ok(wqe::destination(layout.av.read(), target, key))
+/// The address vector of a port.
+#[derive(Clone, Copy)]
+pub(crate) struct Vector(mlx5_wqe_av);
+
+impl Vector {
+    /// On RoCE this finds the next hop, for which the kernel may wait a second.
+    pub(crate) fn resolve(path: &Path, to: Location) -> Result<Self, SetupError> {
+        let (port, verbs) = (&path.port, path.port.context.verbs);
+        let mut layout = mlx5dv_ah::default();
+        // SAFETY: the protection domain is live, and so is the handle while its vector is read.
+        unsafe {
+            let handle = (verbs.create_ah)(port.pd.as_ptr(), &mut path.route(to));
+            let handle =
+                (port.context).own("find a route to the peer", handle, verbs.destroy_ah)?;
+            let objects = mlx5dv_obj {
+                ah_in: handle.as_ptr(),
+                ah_out: &mut layout,
+                ..Default::default()
+            };
+            query_layout(port, objects, MLX5DV_OBJ_AH)?;
+            Ok(Self(layout.av.read()))
+        }
+    }
+
+    /// The way to one DC target on that port.
+    pub(crate) fn to_target(self, target: u32, key: u64) -> Destination {
+        wqe::destination(self.0, target, key)
     }
 }

@@ -18,7 +18,7 @@ use std::{
 
 use cq::{CompletionQueue, Entry};
 use create::Doorbells;
-pub(crate) use create::resolve;
+pub(crate) use create::{Vector, try_dc};
 pub(crate) use ring::Mlx5Ring;
 use srq::ReceiveQueue;
 use ucrux_mlx5_sys::*;

@@ -7,7 +7,7 @@ use ucrux_uct::{Error, SetupError, Span};
 
 use super::{
     barrier::{self, Wide},
-    wqe::{self, MAX_WQE, QpnField, ReplyLayout, UNIT},
+    wqe::{self, Fence, MAX_WQE, QpnField, ReplyLayout, UNIT},
 };
 use crate::{
     queue::{Destination, Ring, SendQueue, Work},
@@ -94,6 +94,7 @@ pub(crate) struct Mlx5Ring {
     scratch: Box<Scratch>,
     capacity: u16,
     addressed: bool,
+    fence: Fence,
     qp: Qp,
 }
 
@@ -109,6 +110,7 @@ impl Mlx5Ring {
         register: Rc<Register>,
         blocks: u32,
         addressed: bool,
+        fence: Fence,
     ) -> Result<Self, SetupError> {
         let count = layout.sq.wqe_cnt;
         if layout.sq.stride as usize != BLOCK || !count.is_power_of_two() || count <= RESERVE {
@@ -126,6 +128,7 @@ impl Mlx5Ring {
             scratch: Box::new(Scratch([0; MAX_WQE])),
             capacity: (count.min(blocks) - RESERVE) as u16,
             addressed,
+            fence,
             qp,
         })
     }
@@ -213,7 +216,7 @@ impl Ring for Mlx5Ring {
         // SAFETY: either place has room for the longest work request, and the caller vouches that
         // the device is done with it.
         unsafe {
-            let blocks = wqe::encode(wqe, index, self.qpn, work).div_ceil(BLOCK / UNIT);
+            let blocks = wqe::encode(wqe, index, self.qpn, self.fence, work).div_ceil(BLOCK / UNIT);
             if may_wrap {
                 self.copy_from_scratch(index, blocks);
                 wqe = self.scratch.0.as_mut_ptr();

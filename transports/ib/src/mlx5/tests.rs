@@ -72,7 +72,15 @@ fn encode(request: Request<'_>, addressed: bool, signal: bool, fence: bool) -> S
     };
     let mut room = Room([0; MAX_WQE]);
     // SAFETY: the room is aligned and long enough.
-    let units = unsafe { wqe::encode(room.0.as_mut_ptr(), 0xfedc, QpnField::new(0x12_3456), work) };
+    let units = unsafe {
+        wqe::encode(
+            room.0.as_mut_ptr(),
+            0xfedc,
+            QpnField::new(0x12_3456),
+            wqe::Fence::WEAK,
+            work,
+        )
+    };
     if let (
         Request::Send(
             tag,
@@ -201,6 +209,10 @@ fn work_requests_match_the_header_s_inline_functions() {
     for (request, segments, ending) in &cases {
         for (addressed, signal, fence, flags) in variants {
             ours.push(encode(*request, addressed, signal, fence));
+            let flags = match request {
+                Request::Nop => format!("{flags} | MLX5_WQE_CTRL_FENCE"),
+                _ => flags.to_owned(),
+            };
             calls.push(format!(
                 "start({}); {segments} finish({ending}, {flags});\n",
                 u8::from(addressed)

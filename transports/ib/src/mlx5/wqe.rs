@@ -8,6 +8,7 @@ use super::barrier::Wide;
 use crate::{
     domain::Shape,
     queue::{Destination, Payload, Request, Segment, Target, Work},
+    verbs::Port,
     wire::Tag,
 };
 
@@ -60,13 +61,39 @@ impl QpnField {
     }
 }
 
+/// The fence mode of a control segment.
+#[derive(Clone, Copy)]
+pub(super) struct Fence(u8);
+
+impl Fence {
+    /// Waits for earlier gets and atomics.
+    pub(super) const WEAK: Self = Self(MLX5_WQE_CTRL_FENCE);
+    /// Waits for puts too. `mlx5dv.h` has no name for it; Linux's is `MLX5_FENCE_MODE_STRONG_ORDERING`.
+    const STRONG: Self = Self(3 << 5);
+
+    /// From ConnectX-5 on, adaptive routing may place puts out of order. Only DEVX tells if it does.
+    pub(super) fn of(port: &Port) -> Self {
+        if port.is_before_connectx_5() {
+            Self::WEAK
+        } else {
+            Self::STRONG
+        }
+    }
+}
+
 /// Writes `work` at `wqe`, and returns its length in units.
 ///
 /// # Safety
 ///
 /// `wqe` is aligned to a unit and writable for [`MAX_WQE`] bytes.
 #[inline(always)]
-pub(super) unsafe fn encode(wqe: *mut u8, index: u16, qpn: QpnField, work: Work<'_>) -> usize {
+pub(super) unsafe fn encode(
+    wqe: *mut u8,
+    index: u16,
+    qpn: QpnField,
+    fence: Fence,
+    work: Work<'_>,
+) -> usize {
     let mut cursor = Cursor { wqe, len: UNIT };
     if let Some(destination) = work.destination {
         cursor.put(*destination);
@@ -94,7 +121,13 @@ pub(super) unsafe fn encode(wqe: *mut u8, index: u16, qpn: QpnField, work: Work<
     };
     let units = cursor.len / UNIT;
     let flag = |set: bool, bit: u8| if set { bit } else { 0 };
-    let flags = flag(work.signal, MLX5_WQE_CTRL_CQ_UPDATE) | flag(work.fence, MLX5_WQE_CTRL_FENCE);
+    let fence = match (work.fence, work.request) {
+        (true, _) => fence.0,
+        // Its completion stands for those of the gets before it.
+        (false, Request::Nop) => Fence::WEAK.0,
+        (false, _) => 0,
+    };
+    let flags = flag(work.signal, MLX5_WQE_CTRL_CQ_UPDATE) | fence;
     // SAFETY: the first unit was left for it.
     unsafe {
         wqe.cast::<Control>()

@@ -113,6 +113,6 @@ pub(crate) struct Work<'a> {
     pub(crate) destination: Option<&'a Destination>,
     /// Report its success too.
     pub(crate) signal: bool,
-    /// Start it only when earlier gets and atomics are over.
+    /// Start it only when earlier work that it could overtake is over.
     pub(crate) fence: bool,
 }

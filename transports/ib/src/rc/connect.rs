@@ -118,7 +118,7 @@ impl<A: Adapter> Rc<A> {
         qp.enter(IBV_QPS_RTR, attributes, route | receiver)?;
         qp.start_sending(attributes)?;
         link.state = State::Open;
-        link.probes_from = Some(self.resources.now + CONNECT_WINDOW);
+        link.probes_from = Some(self.resources.read_clock() + CONNECT_WINDOW);
         self.unconfirmed += 1;
         link.leaves_the_process = theirs.process != self.resources.process;
         self.resources.keepalive.watch(key, locality);

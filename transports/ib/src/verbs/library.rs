@@ -13,14 +13,16 @@ use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
 use ucrux_ucs::logging::warn_once;
 use ucrux_uct::{Device, Error, SetupError};
 
-use super::{Context, ForkGuard, Port, check, failure};
-use crate::{Emulator, settings::DeviceSettings};
+use super::{Context, ForkGuard, Port, check};
+use crate::{Emulator, mlx5::try_dc, settings::DeviceSettings};
 
 /// What a transport needs of a device.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Needs {
     Verbs,
     Mlx5,
+    /// An mlx5 card that can make a DC target.
+    Dc,
 }
 
 /// The function tables behind a device: all that tells a card from the software adapter.
@@ -35,7 +37,7 @@ impl Library {
     fn system(needs: Needs) -> Result<Self, SetupError> {
         let missing = |reason| SetupError::new(Error::NoDevice, reason);
         let verbs = Verbs::system().map_err(missing)?;
-        let mlx5 = (needs == Needs::Mlx5).then(Mlx5dv::system);
+        let mlx5 = (needs != Needs::Verbs).then(Mlx5dv::system);
         let mlx5 = mlx5.transpose().map_err(missing)?;
         Ok(Self { verbs, mlx5 })
     }
@@ -43,7 +45,7 @@ impl Library {
     fn emulated(needs: Needs, emulator: &Emulator) -> Self {
         Self {
             verbs: emulator.verbs,
-            mlx5: (needs == Needs::Mlx5).then_some(emulator.mlx5),
+            mlx5: (needs != Needs::Verbs).then_some(emulator.mlx5),
         }
     }
 
@@ -81,7 +83,8 @@ impl Library {
     unsafe fn open_device(self, device: *mut ibv_device) -> Result<Arc<Context>, SetupError> {
         // SAFETY: the caller vouches for the device.
         let raw = NonNull::new(unsafe { (self.verbs.open_device)(device) });
-        let raw = raw.ok_or_else(|| failure("open the RDMA device", io::Error::last_os_error()))?;
+        let raw =
+            raw.ok_or_else(|| SetupError::os("open the RDMA device", io::Error::last_os_error()))?;
         let (verbs, wedged) = (self.verbs, AtomicBool::new(false));
         // SAFETY: the context is live, and drops the guard before it closes the device.
         let fork_guard = unsafe { ForkGuard::new(raw.as_ref().cmd_fd) };
@@ -101,31 +104,51 @@ pub(crate) fn discover(
     emulator: Option<&Emulator>,
 ) -> Result<Vec<Device>, SetupError> {
     let settings: DeviceSettings = config.read()?;
-    if needs == Needs::Mlx5 && settings.mlx5_dv == Ternary::No {
+    if needs != Needs::Verbs && settings.mlx5_dv == Ternary::No {
         let message = "direct verbs are turned off; unset IB_MLX5_DV";
         return Err(SetupError::new(Error::NoDevice, message));
     }
-    let mut names = Vec::new();
+    let (mut names, mut without_dc) = (Vec::new(), Vec::new());
     match Library::system(needs) {
         Ok(library) => {
             prepare_for_fork(library, settings.fork_init)?;
             for (name, context) in library.open(|_| true) {
-                match context.and_then(|context| active_ports(&context)) {
-                    Ok(ports) => names.extend(ports.iter().map(|port| format!("{name}:{port}"))),
+                let lacks_dc = |context: &Arc<Context>, port: &str, number| {
+                    let port = Port::open(library, Arc::clone(context), (port, number), &settings);
+                    let trial = port.and_then(|port| try_dc(&port));
+                    trial.is_err_and(|error| error.kind() == Error::Unsupported)
+                };
+                match context.and_then(|context| Ok((active_ports(&context)?, context))) {
+                    Ok((numbers, context)) => {
+                        for number in numbers {
+                            let port = format!("{name}:{number}");
+                            if needs == Needs::Dc && lacks_dc(&context, &port, number) {
+                                tracing::debug!("{port} has no DC");
+                                without_dc.push(port);
+                            } else {
+                                names.push(port);
+                            }
+                        }
+                    }
                     Err(error) => warn_once(format_args!("{name:?} is left out: {error}")),
                 }
             }
         }
         Err(error) if emulator.is_none() => return Err(error),
-        Err(error) if needs == Needs::Mlx5 && settings.mlx5_dv == Ternary::Yes => {
+        Err(error) if needs != Needs::Verbs && settings.mlx5_dv == Ternary::Yes => {
             return Err(error);
         }
         Err(error) => tracing::debug!("no RDMA cards: {error}"),
     }
-    let emulated = emulator.map_or(Ok(Vec::new()), |it| (it.ports)(config))?;
+    let mut emulated = emulator.map_or(Ok(Vec::new()), |it| (it.ports)(config))?;
     // The system's libraries list them too if they are the emulator's drop-ins.
+    emulated.retain(|name| !without_dc.contains(name));
     names.retain(|name| !emulated.contains(name));
     names.extend_from_slice(&emulated);
+    if names.is_empty() && !without_dc.is_empty() {
+        let message = format!("there is no DC on {}; use rc_mlx5", without_dc.join(", "));
+        return Err(SetupError::new(Error::NoDevice, message));
+    }
     if names.is_empty() {
         let message = "no suitable RDMA device has an active port; see `ibv_devinfo`";
         return Err(SetupError::new(Error::NoDevice, message));

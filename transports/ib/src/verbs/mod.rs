@@ -7,6 +7,7 @@ mod gid;
 mod library;
 mod port;
 mod qp;
+mod sysfs;
 
 use std::{
     fmt::Display,
@@ -22,7 +23,7 @@ use std::{
 pub(crate) use channel::Channel;
 use fork::ForkGuard;
 pub(crate) use library::{Library, Needs, discover, open_port};
-pub(crate) use port::Port;
+pub(crate) use port::{FULL_MEMBER, Port};
 pub(crate) use qp::Qp;
 use ucrux_rdma_core_sys::{Verbs, ibv_context};
 use ucrux_uct::{Error, SetupError};
@@ -136,10 +137,20 @@ pub(crate) fn check(action: impl Display, code: i32) -> Result<(), SetupError> {
     }
 }
 
-/// Rings and registered memory are locked, so a verb's "out of memory" is nearly always that limit.
+/// Rings and registered memory are locked, so where that is limited, a verb's "out of memory" is
+/// nearly always the limit.
 pub(crate) fn failure(action: impl Display, error: io::Error) -> SetupError {
+    explain(action, error, memlock_limit())
+}
+
+fn memlock_limit() -> Option<u64> {
+    rustix::process::getrlimit(rustix::process::Resource::Memlock).current
+}
+
+fn explain(action: impl Display, error: io::Error, limit: Option<u64>) -> SetupError {
     match error.raw_os_error() {
-        Some(libc::ENOMEM | libc::EPERM) => memlock_failure(format_args!("{action}: {error}")),
+        Some(libc::EPERM) if limit.is_none() => SetupError::os(action, error),
+        Some(libc::ENOMEM | libc::EPERM) => out_of_memory(format_args!("{action}: {error}"), limit),
         Some(libc::EOPNOTSUPP) => {
             let message = format!("cannot {action}: the device or its driver lacks the feature");
             SetupError::new(Error::Unsupported, message)
@@ -149,12 +160,20 @@ pub(crate) fn failure(action: impl Display, error: io::Error) -> SetupError {
 }
 
 pub(crate) fn memlock_failure(action: impl Display) -> SetupError {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-    let limit = limit.map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
-    let message = format!(
-        "cannot {action}; the locked-memory limit (RLIMIT_MEMLOCK) is {limit}, raise it with \
-         `ulimit -l unlimited` or lower IB_RX_QUEUE_LEN"
-    );
+    out_of_memory(action, memlock_limit())
+}
+
+fn out_of_memory(action: impl Display, limit: Option<u64>) -> SetupError {
+    let message = match limit.map(|bytes| bytes >> 10) {
+        Some(limit) => format!(
+            "cannot {action}; the locked-memory limit (RLIMIT_MEMLOCK) is {limit} KiB, raise it \
+             with `ulimit -l unlimited`"
+        ),
+        None => format!(
+            "cannot {action}; `ulimit -l` (RLIMIT_MEMLOCK) is not the cause, so the host, its \
+             control group or the card is out of memory or queues; see the kernel's log"
+        ),
+    };
     SetupError::new(Error::LimitReached, message)
 }
 
@@ -168,6 +187,17 @@ fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<(), SetupError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_locked_memory_limit_is_blamed_only_if_there_is_one() {
+        for code in [libc::ENOMEM, libc::EPERM] {
+            let blames = [Some(1 << 20), None].map(|limit| {
+                let error = explain("create a queue", io::Error::from_raw_os_error(code), limit);
+                error.to_string().contains("raise it")
+            });
+            assert_eq!(blames, [true, false]);
+        }
+    }
 
     #[test]
     fn a_limit_is_named_with_its_fix() {

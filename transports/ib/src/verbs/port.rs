@@ -1,7 +1,9 @@
 //! One port of an open device, with its protection domain.
 
 use std::{
-    os::fd::BorrowedFd,
+    ffi::{CStr, OsStr},
+    os::{fd::BorrowedFd, unix::ffi::OsStrExt},
+    path::PathBuf,
     ptr::NonNull,
     sync::{
         Arc,
@@ -12,13 +14,15 @@ use std::{
 use ucrux_rdma_core_sys::*;
 use ucrux_uct::{Error, SetupError};
 
-use super::{Context, Library, Owned, Qp, check, gid, set_nonblocking};
+use super::{Context, Library, Owned, Qp, check, gid, set_nonblocking, sysfs};
 use crate::settings::DeviceSettings;
 
 /// The bit of a partition key that marks full membership.
-const FULL_MEMBER: u16 = 0x8000;
+pub(crate) const FULL_MEMBER: u16 = 0x8000;
 
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+/// The PCI ids of Connect-IB, ConnectX-4 and ConnectX-4 Lx, each with its virtual function's.
+const BEFORE_CONNECTX_5: std::ops::RangeInclusive<u32> = 4113..=4118;
 
 pub(crate) struct Port {
     /// As in `mlx5_0:1`.
@@ -30,6 +34,9 @@ pub(crate) struct Port {
     pub(crate) device: ibv_device_attr,
     pub(crate) attributes: ibv_port_attr,
     pub(crate) gid: ibv_gid_entry,
+    /// The class that the administrator has set for all of the port's RoCE traffic.
+    pub(crate) traffic_class: Option<u8>,
+    sysfs: PathBuf,
     failed: AtomicBool,
 }
 
@@ -63,7 +70,12 @@ impl Port {
             let pd = (context.verbs.alloc_pd)(context.as_ptr());
             context.own("allocate a protection domain", pd, context.verbs.dealloc_pd)?
         };
+        // SAFETY: an open context keeps its device, whose path ends in NUL.
+        let sysfs = unsafe { CStr::from_ptr((*(*context.as_ptr()).device).ibdev_path.as_ptr()) };
+        let sysfs = PathBuf::from(OsStr::from_bytes(sysfs.to_bytes()));
         Ok(Self {
+            traffic_class: sysfs::traffic_class(&sysfs, number),
+            sysfs,
             name: name.into(),
             pd,
             device: context.query_device()?,
@@ -84,6 +96,11 @@ impl Port {
         self.device.atomic_cap != IBV_ATOMIC_NONE
     }
 
+    /// Whether an mlx5 card speaks the first version of DC, and places all data in order.
+    pub(crate) fn is_before_connectx_5(&self) -> bool {
+        BEFORE_CONNECTX_5.contains(&self.device.vendor_part_id)
+    }
+
     /// The highest retry count. Soft-RoCE takes 7 to mean for ever, which would hide a dead peer.
     pub(crate) fn max_retries(&self) -> u8 {
         match self.device.vendor_id {
@@ -98,28 +115,33 @@ impl Port {
         IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics
     }
 
-    /// The link's rate in bytes per second.
+    /// The rate in bytes per second, of all links of a bond together.
     pub(crate) fn bandwidth(&self) -> f64 {
         let pick = |table: &[f64], bit: u8| table.get(bit.trailing_zeros() as usize).copied();
         let width = pick(&[1.0, 4.0, 8.0, 12.0, 2.0], self.attributes.active_width);
         let speeds = [2.0, 4.0, 8.0, 10.0, 13.6, 25.0, 50.0, 100.0];
         let gigabits = pick(&speeds, self.attributes.active_speed);
-        width.unwrap_or(4.0) * gigabits.unwrap_or(100.0) * 1e9 / 8.0
+        let links = sysfs::bonded_links(&self.sysfs, self.number, self.gid.gid_index);
+        f64::from(links) * width.unwrap_or(4.0) * gigabits.unwrap_or(100.0) * 1e9 / 8.0
     }
 
-    /// The index and value of the partition key `wanted`, or else of the first.
+    /// The index and value of a key of the partition `wanted`, or else of any. Full membership comes
+    /// first, since limited members cannot reach each other.
     pub(crate) fn find_pkey(&self, wanted: Option<u16>) -> Result<(u16, u16), SetupError> {
-        let found = (0..self.attributes.pkey_tbl_len).find_map(|index| {
+        let mut found = (0..self.attributes.pkey_tbl_len).filter_map(|index| {
             let (context, mut key) = (&self.context, 0);
             // SAFETY: the context is open.
             let code = unsafe {
                 (context.verbs.query_pkey)(context.as_ptr(), self.number, index.into(), &mut key)
             };
-            let key = u16::from_be(key) & !FULL_MEMBER;
-            let suits = wanted.map_or(key != 0, |wanted| wanted & !FULL_MEMBER == key);
-            (code == 0 && suits).then_some((index, key))
+            let partition = u16::from_be(key) & !FULL_MEMBER;
+            let suits = wanted.map_or(partition != 0, |wanted| wanted & !FULL_MEMBER == partition);
+            (code == 0 && suits).then_some((index, u16::from_be(key)))
         });
-        found.ok_or_else(|| {
+        let is_full = |(_, key): &(u16, u16)| key & FULL_MEMBER != 0;
+        let first = found.next();
+        let full = first.filter(is_full).or_else(|| found.find(is_full));
+        full.or(first).ok_or_else(|| {
             let message = "the port is not in that partition; set IB_PKEY to one that it is in";
             SetupError::new(Error::InvalidArgument, message)
         })
@@ -136,11 +158,18 @@ impl Port {
         len: usize,
         rights: u32,
     ) -> Result<Owned<ibv_mr>, SetupError> {
-        let (verbs, rights) = (self.context.verbs, rights | IBV_ACCESS_LOCAL_WRITE);
-        let action = format!("register {len} bytes");
+        let (verbs, action) = (self.context.verbs, format!("register {len} bytes"));
         // SAFETY: the domain is live, and the caller vouches for the range.
         unsafe {
-            let mr = (verbs.reg_mr)(self.pd.as_ptr(), start.as_ptr().cast(), len, rights);
+            let register = |it| (verbs.reg_mr)(self.pd.as_ptr(), start.as_ptr().cast(), len, it);
+            let mut mr = register(rights | IBV_ACCESS_LOCAL_WRITE);
+            // Pages that cannot be pinned for writing may still be a source.
+            if mr.is_null()
+                && rights & !IBV_ACCESS_REMOTE_READ == 0
+                && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+            {
+                mr = register(rights);
+            }
             self.context.own(&action, mr, verbs.dereg_mr)
         }
     }

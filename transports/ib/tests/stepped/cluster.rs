@@ -6,7 +6,7 @@ use std::{rc::Rc, time::Duration};
 use ucrux_config::{Config, Settings as _};
 use ucrux_ib::{DcMlx5, Emulator, RcMlx5, RcVerbs, testing::Internals};
 use ucrux_softnic::{Adapter, Fabric, LinkLayer, MLX5DV, Settings, VERBS, active_ports, configure};
-use ucrux_uct::{Capabilities, Context, Endpoint, Iface, Md, Worker};
+use ucrux_uct::{Capabilities, Context, Endpoint, Iface, Md, SetupError, Worker};
 
 #[allow(unsafe_code)]
 // SAFETY: the software adapter implements the two libraries.
@@ -93,10 +93,17 @@ impl Cluster {
         self.node_on(&self.fabric.add_adapter())
     }
 
+    /// A node on a device such as `cx4+no_dc`.
+    pub(crate) fn node_of(&self, model: &str) -> Node {
+        self.node_on(&self.fabric.add_adapter_of(model.parse().unwrap()))
+    }
+
+    pub(crate) fn open_md(&self, adapter: &Adapter) -> Result<Md, SetupError> {
+        adapter.listed(|| self.context.open_md(self.transport, "softnic0:1"))
+    }
+
     pub(crate) fn node_on(&self, adapter: &Adapter) -> Node {
-        let md = adapter
-            .listed(|| self.context.open_md(self.transport, "softnic0:1"))
-            .unwrap();
+        let md = self.open_md(adapter).unwrap();
         let worker = Rc::new(Worker::new(&self.context).unwrap());
         let iface = worker.open_iface(&md).unwrap();
         let (fabric, mut steps) = (self.fabric.clone(), 0..100);

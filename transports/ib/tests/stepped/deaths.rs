@@ -129,7 +129,7 @@ fn an_rc_partner_that_never_connects_is_given_up() {
     let [a, b] = [(); 2].map(|()| cluster.node());
     let [(early, _), (_never, far)] = [&a, &b].map(|it| it.iface.create_endpoint().unwrap());
     early.connect_to(&far).unwrap();
-    for (time, expected) in [(100, EndpointState::Connected), (11, TIMED_OUT)] {
+    for (time, expected) in [(90, EndpointState::Connected), (60, TIMED_OUT)] {
         a.pass_time(seconds(time));
         cluster.run_for(seconds(9), &[&a]);
         assert_eq!(early.state(), expected);

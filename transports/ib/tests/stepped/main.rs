@@ -1,5 +1,6 @@
 //! The drivers on a fabric that is stepped from a seed: chosen faults, and random ones.
 
+mod cards;
 mod cluster;
 mod deaths;
 mod faults;
