@@ -11,8 +11,9 @@ use ucrux_rdma_core_sys::{IBV_NODE_CA, IBV_TRANSPORT_IB, ibv_device};
 
 use crate::card::Card;
 use crate::lock;
+use crate::locked::Charge;
 use crate::options::Options;
-use crate::os::{EIO, ENOMEM, Errno};
+use crate::os::{EIO, Errno};
 use crate::report::Report;
 use crate::threaded::{self, Service};
 
@@ -91,12 +92,9 @@ impl Device {
         Ok(card)
     }
 
-    /// Stands for the kernel locking the pages of a new region or queue.
-    pub(crate) fn lock_pages(&self) -> Result<(), Errno> {
-        if let Some(left) = &mut self.card()?.shared.locks_left {
-            *left = left.checked_sub(1).ok_or(ENOMEM)?;
-        }
-        Ok(())
+    /// Stands for the kernel locking the pages of a new region, or with `start` 0 those of a queue.
+    pub(crate) fn lock_pages(&self, start: usize, len: usize) -> Result<Charge, Errno> {
+        Charge::new(&self.card()?.shared.locked, start, len)
     }
 
     /// The card, for whatever runs it.

@@ -17,6 +17,7 @@ mod card;
 mod device;
 mod events;
 mod layout;
+mod locked;
 mod memory;
 mod model;
 mod options;

@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
-use crate::os::{ENOMEM, Errno};
+use crate::os::{self, ENOMEM, Errno};
 
 /// Big-endian fields at byte offsets.
 pub(crate) trait BigEndian {
@@ -150,12 +150,17 @@ impl Drop for QueueMemory {
     }
 }
 
-/// Copies where the compiler cannot see it, since the program may touch its memory during a
-/// transfer. With Rust's own copies, that race would be undefined.
+/// Copies as far as both ranges are mapped. The compiler must not see it, since the program may
+/// touch its memory during a transfer, and with Rust's own copies that race would be undefined.
 ///
 /// # Safety
-/// `from` is readable and `to` writable for `len` bytes.
-unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
+/// Whatever is mapped at `to` may be written. Where a sandbox keeps the kernel from copying, both
+/// ranges are mapped.
+unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) -> usize {
+    // SAFETY: the caller's contract.
+    if let Some(copied) = unsafe { os::checked_copy(from, to, len) } {
+        return copied;
+    }
     type Copier = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     unsafe extern "C" {
         fn memmove(to: *mut c_void, from: *const c_void, len: usize) -> *mut c_void;
@@ -163,9 +168,13 @@ unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) {
     static COPIER: Copier = memmove;
     // SAFETY: the static is initialized, and the caller vouches for the ranges.
     unsafe { ptr::read_volatile(&COPIER)(to.cast(), from.cast(), len) };
+    len
 }
 
 /// A range of the program's memory that the card may touch.
+///
+/// A card goes on using the pages of a range that is unmapped, unseen by the program. Here writes to
+/// such a range are dropped, and it reads as zeros.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dma {
     start: usize,
@@ -174,8 +183,8 @@ pub(crate) struct Dma {
 
 impl Dma {
     /// # Safety
-    /// The range must stay mapped, with the rights that it is used with, while this or any part of
-    /// it is used.
+    /// Whatever is mapped at the range may be read and written as its key allows, while this or any
+    /// part of it is used. A word is not unmapped in the middle of an access to it.
     pub(crate) unsafe fn new(start: usize, len: usize) -> Self {
         Self { start, len }
     }
@@ -197,31 +206,36 @@ impl Dma {
     }
 
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
-        bytes.reserve(self.len);
-        // SAFETY: the range is mapped, and the bytes copied fill the room just reserved.
-        unsafe {
-            racy_copy(
-                self.as_ptr(0),
-                bytes.as_mut_ptr().add(bytes.len()),
-                self.len,
-            );
-            bytes.set_len(bytes.len() + self.len);
-        }
+        let start = bytes.len();
+        bytes.resize(start + self.len, 0);
+        // SAFETY: the room was just made.
+        unsafe { racy_copy(self.as_ptr(0), bytes[start..].as_mut_ptr(), self.len) };
+    }
+
+    fn is_end_mapped(&self) -> bool {
+        // SAFETY: the copy goes to a temporary.
+        self.len > 0 && unsafe { racy_copy(self.as_ptr(self.len - 1), &mut 0, 1) } == 1
     }
 
     /// Fills the range, its end last, since programs poll there for the arrival of a write.
     pub(crate) fn write(&self, bytes: &[u8]) {
         assert_eq!(bytes.len(), self.len);
-        let ends_aligned = (self.start + self.len).is_multiple_of(8);
-        // SAFETY: the range is mapped and as long as `bytes`, and a whole word is aligned.
+        let ends_in_word = self.len >= 8 && (self.start + self.len).is_multiple_of(8);
+        let (body, end) = bytes.split_at(self.len.saturating_sub(if ends_in_word { 8 } else { 1 }));
+        // SAFETY: the range is as long as `bytes`, its end is mapped, and a whole word is aligned.
         unsafe {
-            if let Some((body, word)) = bytes.split_last_chunk().filter(|_| ends_aligned) {
+            if !body.is_empty() {
                 racy_copy(body.as_ptr(), self.as_ptr(0), body.len());
-                AtomicU64::from_ptr(self.as_ptr(body.len()))
-                    .store(u64::from_ne_bytes(*word), Ordering::Release);
-            } else if let Some((&last, body)) = bytes.split_last() {
-                racy_copy(body.as_ptr(), self.as_ptr(0), body.len());
-                AtomicU8::from_ptr(self.as_ptr(body.len())).store(last, Ordering::Release);
+            }
+            if !self.is_end_mapped() {
+                return;
+            }
+            match end.try_into() {
+                Ok(word) => AtomicU64::from_ptr(self.as_ptr(body.len()))
+                    .store(u64::from_ne_bytes(word), Ordering::Release),
+                Err(_) => {
+                    AtomicU8::from_ptr(self.as_ptr(body.len())).store(end[0], Ordering::Release)
+                }
             }
         }
     }
@@ -232,6 +246,7 @@ impl Dma {
         // SAFETY: the range is mapped, and each arm has checked its size and alignment.
         unsafe {
             match self.len {
+                4 | 8 if !self.is_end_mapped() => Some(0),
                 4 if self.start.is_multiple_of(4) => AtomicU32::from_ptr(self.as_ptr(0))
                     .fetch_update(order, order, |old| Some(change(old.into()) as u32))
                     .ok()

@@ -15,6 +15,8 @@ pub struct Options {
     pub down_dir: Option<PathBuf>,
     /// Whether a dead peer is retried for the whole retry time, however long that is.
     pub full_retries: bool,
+    /// The most bytes that all devices together may lock.
+    pub memlock: Option<usize>,
     /// Whether to print work requests and completions.
     pub trace: bool,
     /// The directory that stands in for `/sys/class/infiniband`.

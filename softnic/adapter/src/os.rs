@@ -49,6 +49,14 @@ unsafe extern "C" {
     fn madvise(address: *mut c_void, len: usize, advice: i32) -> i32;
     fn pthread_sigmask(how: i32, set: *const SignalSet, old: *mut SignalSet) -> i32;
     fn syscall(number: c_long, ...) -> c_long;
+    fn process_vm_readv(
+        pid: i32,
+        local: *const [usize; 2],
+        local_count: c_ulong,
+        remote: *const [usize; 2],
+        remote_count: c_ulong,
+        flags: c_ulong,
+    ) -> isize;
     pub(crate) fn close(fd: RawFd) -> i32;
 }
 
@@ -135,6 +143,22 @@ pub(crate) fn could_pin(start: usize, len: usize, writable: bool) -> bool {
         };
         msync(page, end - first_page, MS_ASYNC) == 0 && !(writable && read_only())
     }
+}
+
+/// Has the kernel copy within this process, as far as both ranges are mapped for that. Returns how
+/// many bytes it copied, or `None` where a sandbox forbids the call.
+///
+/// # Safety
+/// Whatever is mapped at `to` may be written.
+pub(crate) unsafe fn checked_copy(from: *const u8, to: *mut u8, len: usize) -> Option<usize> {
+    let (from, to) = (
+        [from.expose_provenance(), len],
+        [to.expose_provenance(), len],
+    );
+    // SAFETY: each array is an `iovec`, and the caller vouches for the write.
+    let copied = unsafe { process_vm_readv(std::process::id() as i32, &to, 1, &from, 1, 0) };
+    let is_unmapped = || errno_of(io::Error::last_os_error()) == EFAULT;
+    (copied.try_into().ok()).or_else(|| is_unmapped().then_some(0))
 }
 
 /// Runs `spawn` with signals blocked, so that its thread never takes one of the program's.

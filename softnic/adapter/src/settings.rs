@@ -1,6 +1,6 @@
 //! The adapter's settings.
 
-use ucrux_config::Value;
+use ucrux_config::{Bytes, Limit, Value};
 
 use crate::device::select;
 use crate::options::Options;
@@ -18,6 +18,8 @@ ucrux_config::settings! {
         /// Retry a dead peer for as long as a card would. With n, a request whose retry time is
         /// over a second fails at once.
         full_retries: bool = "n";
+        /// Refuse regions and queues beyond so many bytes, as the kernel does at `ulimit -l`.
+        memlock: Limit<Bytes> = "inf";
         /// Print every work request and completion, decoded, on standard error.
         trace: bool = "n";
     }
@@ -31,6 +33,7 @@ impl Settings {
             link_layer: self.link_layer,
             down_dir: (!self.down_dir.is_empty()).then(|| self.down_dir.clone().into()),
             full_retries: self.full_retries,
+            memlock: self.memlock.value().map(|bytes| bytes.0),
             trace: self.trace,
             sysfs_dir: None,
         }

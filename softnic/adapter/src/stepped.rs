@@ -264,10 +264,15 @@ impl Adapter {
         self.device.card_to_run().shared.trace = trace;
     }
 
-    /// Lets `count` more regions and queues be made, and then refuses them with `ENOMEM`, as the
-    /// kernel does at `RLIMIT_MEMLOCK`. `None` lifts the limit.
-    pub fn limit_locking(&self, count: Option<u32>) {
-        self.device.card_to_run().shared.locks_left = count;
+    /// The bytes of the regions and queues on this card.
+    pub fn locked(&self) -> usize {
+        lock(&self.device.card_to_run().shared.locked).bytes
+    }
+
+    /// Refuses regions and queues with `ENOMEM` beyond so many bytes in all, as the kernel does at
+    /// `RLIMIT_MEMLOCK`. `None` lifts the limit.
+    pub fn limit_locking(&self, bytes: Option<usize>) {
+        lock(&self.device.card_to_run().shared.locked).limit = bytes;
     }
 
     /// What has been asked of the card so far.

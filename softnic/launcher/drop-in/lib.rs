@@ -107,6 +107,7 @@ fn options() -> Options {
             .unwrap_or_default(),
         down_dir: down_dir.map(Into::into),
         full_retries: is_set("UCRUX_SOFTNIC_FULL_RETRIES"),
+        memlock: setting("UCRUX_SOFTNIC_MEMLOCK").parse().ok(),
         trace: is_set("UCRUX_SOFTNIC_TRACE"),
         sysfs_dir: Some(files::class_directory().into()),
     }

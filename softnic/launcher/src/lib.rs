@@ -51,6 +51,13 @@ pub fn prepare(command: &mut Command, settings: &Settings) -> Result<()> {
         ("LINK_LAYER", settings.link_layer.to_string()),
         ("DOWN_DIR", settings.down_dir.clone()),
         ("FULL_RETRIES", flag(settings.full_retries)),
+        (
+            "MEMLOCK",
+            settings
+                .options()
+                .memlock
+                .map_or("inf".into(), |it| it.to_string()),
+        ),
         ("TRACE", flag(settings.trace)),
     ] {
         command.env(format!("UCRUX_SOFTNIC_{name}"), value);

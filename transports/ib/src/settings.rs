@@ -90,7 +90,7 @@ ucrux_config::settings! {
         }, for_ucx = check_ucx_segment;
         /// Work requests of the largest size that a send queue holds.
         tx_queue_len: u32 = "256", check = |len: &u32| allow((4..=4096).contains(len), "4 to 4096");
-        /// Buffers in an interface's shared receive queue.
+        /// Buffers in an interface's shared receive queue, once it has traffic.
         rx_queue_len: u32 = "4095", check = |len: &u32| {
             allow((1..=32767).contains(len), "1 to 32767")
         };

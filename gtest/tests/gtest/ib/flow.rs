@@ -16,10 +16,8 @@ fn general(target: &Target, enabled: bool) {
     e1.inside().set_flow(enabled, 8, 4, hard);
     e1.send(8);
     assert_eq!(send(&e1.ep), if enabled { REFUSED } else { Ok(()) });
-    if enabled {
-        scene.granted(e1);
-        e1.send(1);
-    }
+    scene.granted(e1);
+    e1.send(1);
     e1.inside().set_flow(true, 8, 4, hard);
     scene.drain();
 }

@@ -1,7 +1,9 @@
 //! Settings that cannot work, and peers whose settings differ.
 
-use ucrux::uct::{Error, Worker};
-use ucrux_gtest::{Progress, Stream, Target};
+use std::rc::Rc;
+
+use ucrux::uct::{Access, Error, Worker};
+use ucrux_gtest::{Pair, Progress, Stream, Target};
 
 use super::on_device;
 
@@ -62,4 +64,24 @@ fn any_segment_size_is_cut_from_blocks() {
     let stream = Stream::to(&pair.receiver, 0);
     (0..50).for_each(|_| pair.retry(|| stream.send_large(&pair.endpoint)).unwrap());
     pair.wait_until(|| stream.is_delivered());
+}
+
+/// The same account holds all three transports of the port.
+#[test]
+fn every_transport_opens_and_works_under_the_usual_locked_memory_limit() {
+    let entities = ["dc_mlx5", "rc_mlx5", "rc_verbs"].map(|transport| {
+        Rc::new(
+            Target::new(transport, "softnic0:1")
+                .with("SOFTNIC_MEMLOCK", "8m")
+                .entity(),
+        )
+    });
+    let error = entities[0].md.allocate(5 << 20, Access::READ).unwrap_err();
+    assert_eq!(error.kind(), Error::LimitReached);
+    for entity in &entities {
+        let pair = Pair::new(Rc::clone(entity), Rc::clone(entity));
+        let stream = Stream::to(&pair.receiver, 0);
+        stream.send_many(&pair, &pair.endpoint, 1000);
+        pair.wait_until(|| stream.is_delivered());
+    }
 }

@@ -18,7 +18,7 @@ pub(crate) mod wqe;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ucrux_rdma_core_sys::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, ibv_qp_attr};
@@ -33,6 +33,7 @@ pub(crate) use self::responder::Injected;
 use self::wqe::opcode;
 use crate::address::{NodeId, Port};
 use crate::events::Notifier;
+use crate::locked::LockedMemory;
 use crate::memory::QueueMemory;
 use crate::os::{EINVAL, Errno};
 use crate::random::Random;
@@ -68,8 +69,7 @@ pub(crate) struct Shared {
     /// The most payload in one packet.
     pub(crate) segment: u32,
     pub(crate) trace: bool,
-    /// How many more regions and queues may be made before the locked-memory limit, if there is one.
-    pub(crate) locks_left: Option<u32>,
+    pub(crate) locked: Arc<Mutex<LockedMemory>>,
     pub(crate) usage: Usage,
     pub(crate) report: Arc<Report>,
     pub(crate) random: Random,
@@ -155,7 +155,7 @@ impl Card {
                 now: Duration::ZERO,
                 segment,
                 trace: false,
-                locks_left: None,
+                locked: Arc::default(),
                 usage: Usage::default(),
                 report,
                 last_epoch: random.next() >> 1,

@@ -16,6 +16,7 @@ use crate::address::Port;
 use crate::card::Card;
 use crate::card::packet::MAX_PAYLOAD;
 use crate::device::Device;
+use crate::locked::LockedMemory;
 use crate::model::Model;
 use crate::options::Options;
 use crate::random::Random;
@@ -92,8 +93,12 @@ pub(super) fn generation() -> u32 {
 pub(crate) fn devices(options: &Options) -> Vec<Arc<Device>> {
     let mut process = process();
     if !process.devices.iter().any(|(known, _)| known == options) {
+        let locked = Arc::new(Mutex::new(LockedMemory {
+            bytes: 0,
+            limit: options.memlock,
+        }));
         for (name, &model) in options.device_names().zip(&options.devices.list) {
-            let device = new_device(options, &name, model);
+            let device = new_device(options, &name, model, locked.clone());
             process.devices.push((options.clone(), device));
         }
     }
@@ -101,7 +106,12 @@ pub(crate) fn devices(options: &Options) -> Vec<Arc<Device>> {
     found.map(|(_, device)| device.clone()).collect()
 }
 
-fn new_device(options: &Options, name: &str, model: Model) -> Arc<Device> {
+fn new_device(
+    options: &Options,
+    name: &str,
+    model: Model,
+    locked: Arc<Mutex<LockedMemory>>,
+) -> Arc<Device> {
     let port = Port {
         link_layer: options.link_layer,
         model,
@@ -109,6 +119,7 @@ fn new_device(options: &Options, name: &str, model: Model) -> Arc<Device> {
         salt: 0,
     };
     let mut card = Card::new(port, MAX_PAYLOAD, Random::from_entropy(), Arc::default());
+    card.shared.locked = locked;
     card.shared.trace = options.trace;
     card.shared.full_retries = options.full_retries;
     let service = Service::new(options.down_file(name));

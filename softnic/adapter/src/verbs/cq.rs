@@ -17,6 +17,7 @@ use crate::card::completion::{
 };
 use crate::events::{EventQueue, Notifier};
 use crate::lock;
+use crate::locked::Charge;
 use crate::os::{EOPNOTSUPP, Errno};
 use crate::report::{Name, Violation, ensure};
 
@@ -39,6 +40,7 @@ pub(super) struct Cq {
     channel: Option<Arc<Handle<Channel>>>,
     user_data: usize,
     events_read: AtomicU32,
+    _charge: Charge,
 }
 
 /// Room for the `ibv_cq_ex` that callers of the extended constructors take this for.
@@ -165,8 +167,9 @@ fn create(
     stride: u16,
     channel: Option<Arc<Handle<Channel>>>,
 ) -> Result<*mut ibv_cq, Errno> {
-    context.device.lock_pages()?;
-    let ring = CompletionRing::new((attr.cqe + 1).next_power_of_two(), stride.into())?;
+    let count = (attr.cqe + 1).next_power_of_two();
+    let _charge = (context.device).lock_pages(0, count as usize * usize::from(stride))?;
+    let ring = CompletionRing::new(count, stride.into())?;
     let mut card = context.device.card()?;
     let number = card.next_number();
     let raw = ibv_cq {
@@ -185,6 +188,7 @@ fn create(
         channel,
         user_data: attr.cq_context.expose_provenance(),
         events_read: AtomicU32::new(0),
+        _charge,
     };
     let cq = Handle::new(RawCq(raw, [0; 32]), state);
     let errors = context.notifier(cq.raw());

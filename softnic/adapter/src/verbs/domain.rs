@@ -11,6 +11,7 @@ use super::{object, status};
 use crate::address::VECTOR_LEN;
 use crate::card::REGISTER_HALF;
 use crate::card::keys::Region;
+use crate::locked::Charge;
 use crate::memory::{Dma, QueueMemory};
 use crate::os::{self, EFAULT, EINVAL, EOPNOTSUPP, Errno};
 use crate::report::{Name, Violation};
@@ -52,6 +53,7 @@ impl Object for ThreadDomain {
 struct Registration {
     domain: Arc<Handle<Domain>>,
     key: u32,
+    _charge: Charge,
 }
 
 impl Object for Registration {
@@ -203,9 +205,9 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
         } else if !os::could_pin(start, length, writable) {
             return Err(EFAULT);
         }
-        context.device.lock_pages()?;
-        // SAFETY: the program keeps registered memory mapped, and the card uses it only while the
-        // key exists and with the rights given here.
+        let _charge = context.device.lock_pages(start, length)?;
+        // SAFETY: the program gives the card these addresses, which it uses only while the key
+        // exists and with the rights given here.
         let memory = unsafe { Dma::new(start, length) };
         let region = Region {
             owner: context.owner,
@@ -225,7 +227,15 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
             lkey: key,
             rkey: key,
         };
-        Ok(Handle::new(raw, Registration { domain, key }).publish())
+        Ok(Handle::new(
+            raw,
+            Registration {
+                domain,
+                key,
+                _charge,
+            },
+        )
+        .publish())
     })
 }
 

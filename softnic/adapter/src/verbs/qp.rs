@@ -18,6 +18,7 @@ use crate::card::receive_queue::{ReceiveQueue, ReceiveRing};
 use crate::card::send_queue::SendRing;
 use crate::card::wqe::BLOCK;
 use crate::lock;
+use crate::locked::Charge;
 use crate::memory::QueueMemory;
 use crate::os::{EINVAL, EOPNOTSUPP, Errno};
 use crate::report::{Name, Violation};
@@ -38,6 +39,7 @@ pub(super) struct Qp {
     cap: ibv_qp_cap,
     signals_all: bool,
     parents: Parents,
+    _charge: Charge,
 }
 
 impl Object for Qp {
@@ -133,7 +135,6 @@ pub(super) unsafe extern "C" fn create_direct_qp(
                 "it and both CQs must be of this context",
             )));
         }
-        context.device.lock_pages()?;
         let record = QueueMemory::new(8)?;
         let count = size_send_queue(&mut init.cap, transport).map_err(refuse)?;
         let blocks = QueueMemory::new(count as usize * BLOCK)?;
@@ -169,6 +170,8 @@ fn create(
     own_receives: Option<ReceiveRing>,
 ) -> Result<*mut ibv_qp, Errno> {
     let (context, domain) = (parents.domain.context.clone(), parents.domain.number);
+    let receive_bytes = (own_receives.as_ref()).map_or(0, |it| it.count as usize * it.stride);
+    let _charge = (context.device).lock_pages(0, ring.count as usize * BLOCK + receive_bytes)?;
     let register = parents.domain.register()?;
     let (is_dct, signals_all) = (
         matches!(transport, Transport::Dct { .. }),
@@ -233,6 +236,7 @@ fn create(
         cap: init.cap,
         signals_all,
         parents,
+        _charge,
     };
     let qp = Handle::new(raw, state);
     let spec = Spec {

@@ -9,6 +9,7 @@ use super::handle::{Handle, Object};
 use super::post::Receiver;
 use super::{object, status};
 use crate::card::receive_queue::{MAX_STRIDE, ReceiveQueue, ReceiveRing};
+use crate::locked::Charge;
 use crate::memory::QueueMemory;
 use crate::os::Errno;
 use crate::report::{Name, Violation, ensure};
@@ -19,6 +20,7 @@ pub(super) struct Srq {
     pub(super) number: u32,
     pub(super) receiver: Arc<Mutex<Receiver>>,
     domain: Arc<Handle<Domain>>,
+    _charge: Charge,
 }
 
 impl Object for Srq {
@@ -74,7 +76,7 @@ pub(super) unsafe extern "C" fn create_srq(
         let context = domain.context.clone();
         let shape = shape(init.attr.max_wr, init.attr.max_sge, true);
         let shape = shape.map_err(|violation| context.refuse("ibv_create_srq", violation))?;
-        context.device.lock_pages()?;
+        let _charge = context.device.lock_pages(0, shape.0 as usize * shape.1)?;
         let ring = ring(shape, QueueMemory::new(8)?, true)?;
         for index in 1..ring.count as u16 {
             ring.set_link(index - 1, index);
@@ -99,6 +101,7 @@ pub(super) unsafe extern "C" fn create_srq(
                 number,
                 receiver,
                 domain,
+                _charge,
             },
         )
         .publish())

@@ -9,3 +9,4 @@ mod host;
 mod ports;
 mod processes;
 mod rules;
+mod unmapped;

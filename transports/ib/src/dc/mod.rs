@@ -50,6 +50,9 @@ use crate::{
     wire::{self, Notice, Tag},
 };
 
+/// The receive buffers of an interface that has had no traffic. Anyone may send to it at any time.
+const EARLY_RECEIVE_BYTES: usize = 512 << 10;
+
 /// What follows the port's address in an interface's.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -141,6 +144,10 @@ impl Scheme for Dc {
         let requests =
             u32::from(settings.num_dci) * resources.path.ib.tx_queue_len + Monitor::QUEUE_LEN;
         let mut adapter = Mlx5::open(&mut resources, Mlx5::dci_completions(requests))?;
+        let early = (EARLY_RECEIVE_BYTES / resources.buffers.size()).saturating_sub(1);
+        let early = early.min(adapter.missing_receive_buffers());
+        let early = (0..early).map(|_| resources.buffers.take_permanent());
+        adapter.add_receive_buffers(early.collect::<Result<_, _>>()?);
         let (path, key) = (&*resources.path, random_secret()?);
         let target = adapter.create_dct(path, key)?;
         let mut pool = Pool::new(&mut adapter, path, settings)?;

@@ -168,7 +168,7 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
     }
 
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
-        self.poll_state.ensure_alive()?;
+        self.prepare_to_connect()?;
         self.scheme.connect(endpoint, peer).map(Poll::Ready)
     }
 
@@ -177,7 +177,7 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         endpoint: EndpointId,
         address: &mut Vec<u8>,
     ) -> Result<(), SetupError> {
-        self.poll_state.ensure_alive()?;
+        self.prepare_to_connect()?;
         self.scheme.create_endpoint(endpoint, address)
     }
 

@@ -37,6 +37,8 @@ pub(super) struct PollState {
     /// read, even if new ones never stop coming.
     polls_left: u32,
     next_health_check: Instant,
+    /// Whether the receive queue has been filled, which waits for the first traffic.
+    is_in_use: bool,
     dead: bool,
 }
 
@@ -48,11 +50,12 @@ impl PollState {
             deferred: None,
             polls_left: 0,
             next_health_check: resources.now,
+            is_in_use: false,
             dead: false,
         }
     }
 
-    pub(super) fn ensure_alive(&self) -> Result<(), SetupError> {
+    fn ensure_alive(&self) -> Result<(), SetupError> {
         let message = "the RDMA device has failed; see the kernel's log, and open it again";
         if self.dead {
             Err(SetupError::new(Error::Io, message))
@@ -66,6 +69,36 @@ impl<S: Scheme> Driver<S> {
     #[inline(always)]
     fn adapter(&mut self) -> &mut S::Adapter {
         self.scheme.shared_mut().1
+    }
+
+    /// Fills the receive queue. Until then an interface locks little memory.
+    #[cold]
+    fn enter_use(&mut self) {
+        self.poll_state.is_in_use = true;
+        let (resources, adapter) = self.scheme.shared_mut();
+        let buffers = (resources.buffers).take_many(adapter.missing_receive_buffers());
+        adapter.add_receive_buffers(buffers);
+    }
+
+    /// Tells of a receive queue that could not be filled, which is an error in strict mode.
+    fn report_short_queue(&self) -> Result<(), SetupError> {
+        let (resources, adapter) = self.scheme.shared();
+        if adapter.missing_receive_buffers() == 0 {
+            return Ok(());
+        }
+        let port = &resources.path.port.name;
+        resources.path.setup.fall_back(&format!(
+            "not all receive buffers of {port} can be locked, so its senders may have to wait; \
+             raise `ulimit -l` or lower IB_RX_QUEUE_LEN"
+        ))
+    }
+
+    pub(super) fn prepare_to_connect(&mut self) -> Result<(), SetupError> {
+        self.poll_state.ensure_alive()?;
+        if !self.poll_state.is_in_use {
+            self.enter_use();
+        }
+        self.report_short_queue()
     }
 
     /// Without an inbox, messages are dropped.
@@ -89,6 +122,11 @@ impl<S: Scheme> Driver<S> {
     fn receive_and_reap(&mut self, mut inbox: Option<&mut Inbox>) -> usize {
         if self.poll_state.dead {
             return 0;
+        }
+        if !self.poll_state.is_in_use && inbox.is_some() {
+            self.enter_use();
+            // In strict mode the next connection fails instead.
+            let _ = self.report_short_queue();
         }
         self.adapter().recycle();
         let (mut arrivals, mut work) = (0, 0);

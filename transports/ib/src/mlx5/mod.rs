@@ -29,7 +29,7 @@ use crate::{
     domain::Shape,
     driver::Resources,
     path::Path,
-    queue::{Adapter, Arrival, Completed},
+    queue::{Adapter, Arrival, Buffer, Completed},
     verbs::{Channel, Port, check},
     wire::Tag,
 };
@@ -83,6 +83,14 @@ unsafe impl Adapter for Mlx5 {
             completions,
             channel,
         })
+    }
+
+    fn add_receive_buffers(&mut self, buffers: Vec<Buffer>) {
+        self.receive_queue.add(buffers);
+    }
+
+    fn missing_receive_buffers(&self) -> usize {
+        self.receive_queue.missing()
     }
 
     fn create_rc_ring(&mut self, path: &Path) -> Result<Mlx5Ring, SetupError> {

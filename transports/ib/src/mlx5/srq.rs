@@ -15,13 +15,15 @@ use crate::{driver::Resources, queue::Buffer, verbs::Owned};
 pub(super) struct ReceiveQueue {
     start: *mut u8,
     stride: usize,
+    len: u16,
     tail: u16,
     /// The running count of entries linked, and the part of it that the device was told.
     linked: u16,
     posted: u16,
     batch: u16,
+    max_batch: u16,
     record: *mut u32,
-    buffers: Box<[Buffer]>,
+    buffers: Vec<Buffer>,
     buffer_size: usize,
     srq: Owned<ibv_srq>,
 }
@@ -40,25 +42,44 @@ impl ReceiveQueue {
         // SAFETY: the queue is live.
         unsafe { query_layout(port, objects, MLX5DV_OBJ_SRQ) }?;
 
-        let len = wanted.min(layout.tail) as u16;
         let mut queue = Self {
             start: layout.buf.cast(),
             stride: layout.stride as usize,
+            len: wanted.min(layout.tail) as u16,
             tail: 0,
             linked: 0,
             posted: 0,
-            batch: path.ib.rx_max_batch.min(len / 4).max(1),
+            batch: 1,
+            max_batch: path.ib.rx_max_batch,
             record: layout.dbrec,
-            buffers: (0..=len)
-                .map(|_| buffers.take_permanent())
-                .collect::<Result<_, _>>()?,
+            buffers: vec![buffers.take_permanent()?],
             buffer_size: buffers.size(),
             srq,
         };
-        (0..=len).for_each(|index| queue.attach_buffer(index));
-        (1..=len).for_each(|index| queue.link(index));
-        queue.post();
+        queue.attach_buffer(0);
+        queue.add(vec![buffers.take_permanent()?]);
         Ok(queue)
+    }
+
+    /// How many entries have no buffer yet.
+    pub(super) fn missing(&self) -> usize {
+        usize::from(self.len) + 1 - self.buffers.len()
+    }
+
+    /// Gives each buffer an entry, and posts them.
+    pub(super) fn add(&mut self, buffers: Vec<Buffer>) {
+        assert!(buffers.len() <= self.missing());
+        for buffer in buffers {
+            let index = self.buffers.len() as u16;
+            self.buffers.push(buffer);
+            self.attach_buffer(index);
+            self.link(index);
+        }
+        self.batch = self
+            .max_batch
+            .min((self.buffers.len() - 1) as u16 / 4)
+            .max(1);
+        self.post();
     }
 
     pub(super) fn as_ptr(&self) -> *mut ibv_srq {
@@ -67,7 +88,7 @@ impl ReceiveQueue {
 
     /// The most entries that the device has at once.
     pub(super) fn len(&self) -> u32 {
-        self.buffers.len() as u32 - 1
+        self.len.into()
     }
 
     #[inline(always)]

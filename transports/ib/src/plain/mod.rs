@@ -26,7 +26,7 @@ use crate::{
     domain::Shape,
     driver::Resources,
     path::Path,
-    queue::{Adapter, Arrival, Completed, Fault},
+    queue::{Adapter, Arrival, Buffer, Completed, Fault},
     verbs::Channel,
     wire::Tag,
 };
@@ -90,6 +90,16 @@ unsafe impl Adapter for Plain {
             channel,
             path,
         })
+    }
+
+    fn add_receive_buffers(&mut self, buffers: Vec<Buffer>) {
+        if let Err(error) = self.receive_queue.add(buffers) {
+            self.path.port.mark_failed(error);
+        }
+    }
+
+    fn missing_receive_buffers(&self) -> usize {
+        self.receive_queue.missing()
     }
 
     fn create_rc_ring(&mut self, path: &Path) -> Result<PlainRing, SetupError> {

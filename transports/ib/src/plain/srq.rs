@@ -8,33 +8,51 @@ use ucrux_uct::SetupError;
 use super::ring::describe;
 use crate::{
     driver::Resources,
-    queue::Segment,
+    queue::{Buffer, Segment},
     verbs::{Owned, check},
 };
 
 pub(super) struct ReceiveQueue {
-    buffers: Box<[Segment]>,
+    buffers: Vec<Segment>,
+    buffer_size: usize,
+    len: usize,
     /// The buffers that the device does not have.
     reclaimed: Vec<usize>,
     batch: usize,
+    max_batch: usize,
     srq: Owned<ibv_srq>,
 }
 
 impl ReceiveQueue {
     pub(super) fn new(resources: &mut Resources) -> Result<Self, SetupError> {
         let Resources { path, buffers, .. } = resources;
-        let (len, size) = (path.ib.receive_buffers(), buffers.size());
+        let len = path.ib.receive_buffers();
+        let first = buffers.take_permanent()?;
         let mut queue = Self {
-            buffers: (0..len)
-                .map(|_| buffers.take_permanent().map(|buffer| buffer.segment(size)))
-                .collect::<Result<_, _>>()?,
-            reclaimed: (0..len as usize).collect(),
-            batch: usize::from(path.ib.rx_max_batch)
-                .min(len as usize / 4)
-                .max(1),
+            buffers: Vec::new(),
+            buffer_size: buffers.size(),
+            len: len as usize,
+            reclaimed: Vec::new(),
+            batch: 1,
+            max_batch: path.ib.rx_max_batch.into(),
             srq: path.port.create_srq(len)?,
         };
-        queue.post().map(|()| queue)
+        queue.add(vec![first]).map(|()| queue)
+    }
+
+    /// How many more buffers it has room for.
+    pub(super) fn missing(&self) -> usize {
+        self.len - self.buffers.len()
+    }
+
+    pub(super) fn add(&mut self, buffers: Vec<Buffer>) -> Result<(), SetupError> {
+        let first = self.buffers.len();
+        (self.buffers).extend(buffers.iter().map(|it| it.segment(self.buffer_size)));
+        // Reclaiming never allocates.
+        self.reclaimed.reserve(self.buffers.len());
+        self.reclaimed.extend(first..self.buffers.len());
+        self.batch = self.max_batch.min(self.buffers.len() / 4).max(1);
+        self.post()
     }
 
     pub(super) fn as_ptr(&self) -> *mut ibv_srq {

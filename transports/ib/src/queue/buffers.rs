@@ -2,15 +2,14 @@
 
 use std::{mem::ManuallyDrop, sync::Arc};
 
-use ucrux_rdma_core_sys::ibv_mr;
-use ucrux_ucs::block_pool::{Block, BlockPool};
+use ucrux_ucs::block_pool::BlockPool;
 use ucrux_uct::{Error, Result, SetupError};
 
-use super::Segment;
-use crate::{
-    path::Path,
-    verbs::{Owned, memlock_failure},
-};
+use super::{Segment, chunk::Chunk};
+use crate::{path::Path, verbs::memlock_failure};
+
+const SMALLEST_GROWTH: usize = 64 << 10;
+const LARGEST_GROWTH: usize = 1 << 20;
 
 /// The sole right to one buffer. Its memory belongs to the [`Buffers`].
 pub(crate) struct Buffer {
@@ -32,7 +31,7 @@ impl Buffer {
     }
 }
 
-/// Blocks of the registered pool, each cut into as many buffers as fit.
+/// Registered blocks of the pool, each cut into as many buffers as fit.
 pub(crate) struct Buffers {
     free: Vec<Buffer>,
     /// Send buffers that are out.
@@ -44,25 +43,20 @@ pub(crate) struct Buffers {
 }
 
 struct Backing {
-    blocks: Vec<Block<Owned<ibv_mr>>>,
-    pool: BlockPool<Owned<ibv_mr>>,
+    chunks: Vec<Chunk>,
+    pool: BlockPool<()>,
 }
 
 impl Buffers {
     pub(crate) fn new(path: &Arc<Path>) -> Result<Self, SetupError> {
-        let registrar = Arc::clone(path);
-        let pool = BlockPool::new(&path.pool, move |start, len| {
-            // SAFETY: the pool drops a region's key before it unmaps it, and peers get no rights.
-            let region = unsafe { registrar.port.register(start, len, 0) };
-            region.map_err(|error| error.kind())
-        });
-        let (blocks, pool) = (Vec::new(), pool.map_err(explain)?);
+        let pool = BlockPool::new(&path.pool, |_, _| Ok(()));
+        let (chunks, pool) = (Vec::new(), pool.map_err(explain)?);
         Ok(Self {
             free: Vec::new(),
             lent: 0,
             max_lent: path.ib.tx_max_bufs.unwrap_or(u32::MAX),
             size: path.ib.seg_size.0,
-            memory: ManuallyDrop::new(Backing { blocks, pool }),
+            memory: ManuallyDrop::new(Backing { chunks, pool }),
             path: Arc::clone(path),
         })
     }
@@ -83,6 +77,23 @@ impl Buffers {
             self.grow().map_err(explain)?;
         }
         Ok(self.free.pop().expect("there are two"))
+    }
+
+    /// Up to `wanted` buffers that are never given back. If the locked-memory limit does not allow
+    /// them all, it leaves most of what it does allow to sends, queues and the user's memory.
+    pub(crate) fn take_many(&mut self, wanted: usize) -> Vec<Buffer> {
+        let mut counts = std::iter::successors(Some(wanted), |count| Some(count / 2))
+            .take_while(|&count| count > 0);
+        let chunk = match counts.find_map(|count| Some((count, self.register(count).ok()?))) {
+            Some((count, chunk)) if count < wanted => {
+                drop(chunk);
+                self.register(count / 4).ok()
+            }
+            found => found.map(|(_, chunk)| chunk),
+        };
+        let mut buffers = chunk.map_or_else(Vec::new, |chunk| self.keep(chunk));
+        self.free.extend(buffers.drain(wanted.min(buffers.len())..));
+        buffers
     }
 
     /// Whether [`next`](Self::next) would succeed.
@@ -127,15 +138,25 @@ impl Buffers {
         false
     }
 
+    /// Doubles the send buffers, within bounds.
     fn grow(&mut self) -> Result<()> {
-        let mut block = self.memory.pool.alloc(self.size)?;
-        // SAFETY: the block keeps its region registered.
-        let key = unsafe { (*block.key().as_ptr()).lkey };
-        let (first, size) = (block.as_mut_ptr(), self.size);
-        let starts = (0..block.len() / size).map(|index| first.wrapping_add(index * size));
-        self.free.extend(starts.map(|start| Buffer { start, key }));
-        self.memory.blocks.push(block);
+        let bytes = (self.lent as usize * self.size).clamp(SMALLEST_GROWTH, LARGEST_GROWTH);
+        let chunk = self.register(bytes / self.size)?;
+        let buffers = self.keep(chunk);
+        self.free.extend(buffers);
         Ok(())
+    }
+
+    fn register(&self, count: usize) -> Result<Chunk> {
+        Chunk::new(&self.memory.pool, &self.path.port, self.size, count)
+    }
+
+    fn keep(&mut self, mut chunk: Chunk) -> Vec<Buffer> {
+        let buffers = chunk.cut(self.size).into_iter();
+        self.memory.chunks.push(chunk);
+        buffers
+            .map(|Segment { start, key, .. }| Buffer { start, key })
+            .collect()
     }
 }
 

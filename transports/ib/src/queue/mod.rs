@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod buffers;
+mod chunk;
 mod send_queue;
 mod work;
 
@@ -80,8 +81,14 @@ pub(crate) unsafe trait Adapter: Sized + 'static {
     /// What fits in a work request of a connected queue pair.
     fn rc_shape(path: &Path) -> Shape;
 
-    /// Fills the receive queue, and makes room for that many send `completions`.
+    /// Makes a receive queue with one buffer, and room for that many send `completions`.
     fn open(resources: &mut Resources, completions: u32) -> Result<Self, SetupError>;
+
+    /// Posts more receive buffers, up to the queue's length in all. No arrival has been taken yet.
+    fn add_receive_buffers(&mut self, buffers: Vec<Buffer>);
+
+    /// How many more buffers the receive queue has room for.
+    fn missing_receive_buffers(&self) -> usize;
 
     /// A reliable-connection queue pair in the state RESET. It is dropped before the adapter.
     fn create_rc_ring(&mut self, path: &Path) -> Result<Self::Ring, SetupError>;

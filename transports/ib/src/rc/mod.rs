@@ -143,7 +143,8 @@ impl<A: Adapter> Scheme for Rc<A> {
         let soft = Some(settings.fc_soft_thresh);
         let soft = soft.filter(|&soft| soft > resources.path.reliable.fc_hard_thresh);
         resources.flow = Flow::new(&resources.path, soft);
-        let capacity = (settings.tx_cq_len as i32).min(resources.path.port.device.max_cqe);
+        // The library adds an entry, and then rounds up to a power of two.
+        let capacity = (settings.tx_cq_len as i32 - 1).min(resources.path.port.device.max_cqe);
         Ok(Self {
             endpoints: EndpointMap::default(),
             links: Slab::new(),

@@ -175,6 +175,8 @@ fn a_grant_for_a_peer_that_has_closed_holds_up_no_other() {
         let window = "IB_RX_QUEUE_LEN=255 RC_FC_WND_SIZE=80 RC_FC_HARD_THRESH=0.9";
         let (cluster, [b, gone, live]) = dc(&format!("{window} DC_TX_POLICY={policy}"));
         let _received = count_messages(&b);
+        // This fills its receive queue.
+        let _back = b.connect(&live);
         let [(first, _), (second, _)] = [&gone, &live].map(|node| node.connect(&b));
         (0..80).for_each(|_| send(&first).unwrap());
         cluster.settle(&[&gone]);

@@ -1,4 +1,4 @@
-//! The locked-memory limit, reached at each region and queue in turn.
+//! The locked-memory limit, and how much an interface locks.
 
 use ucrux_uct::{Access, Error, SetupError};
 
@@ -16,7 +16,8 @@ fn reach_the_limit(transports: &[&'static str], make: fn(&Node) -> Result<(), Se
         let received = [&a, &b].map(count_messages);
         cluster.settle(&[&a, &b]);
         let refusals = (0..100).position(|allowed| {
-            a.adapter.limit_locking(Some(allowed));
+            a.adapter
+                .limit_locking(Some(a.adapter.locked() + allowed * (32 << 10)));
             let Err(error) = make(&a) else {
                 return true;
             };
@@ -54,4 +55,50 @@ fn a_connection_is_refused() {
     reach_the_limit(&["rc_mlx5", "rc_verbs"], |node| {
         node.iface.create_endpoint().map(drop)
     });
+}
+
+#[test]
+fn a_port_s_interfaces_lock_under_4_mib_until_they_have_traffic() {
+    let idle = TRANSPORTS.map(|transport| {
+        let cluster = Cluster::new(transport, 0, "");
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let idle = b.adapter.locked();
+        let (endpoint, _partner) = a.connect(&b);
+        send(&endpoint).unwrap();
+        cluster.settle(&[&a, &b]);
+        assert!([&a, &b].iter().all(|it| it.adapter.locked() > 32 << 20));
+        idle
+    });
+    assert!(idle.iter().sum::<usize>() < 4 << 20, "{idle:?}");
+}
+
+#[test]
+fn under_the_usual_limit_messages_flow_and_room_is_left() {
+    for transport in TRANSPORTS {
+        let cluster = Cluster::new(transport, 0, "");
+        let [a, b] = [(); 2].map(|()| {
+            let adapter = cluster.fabric.add_adapter();
+            adapter.limit_locking(Some(8 << 20));
+            cluster.node_on(&adapter)
+        });
+        let ((endpoint, _partner), received) = (a.connect(&b), count_messages(&b));
+        let mut sent = 0;
+        while sent < 1000 {
+            while send(&endpoint).is_ok() {
+                sent += 1;
+            }
+            cluster.settle(&[&a, &b]);
+        }
+        assert_eq!(received.get(), sent, "{transport}");
+        b.md.allocate(4 << 20, Access::READ).unwrap();
+    }
+}
+
+#[test]
+fn strict_mode_refuses_to_connect_with_a_short_receive_queue() {
+    let cluster = Cluster::new("rc_mlx5", 0, "STRICT=y");
+    let node = cluster.node();
+    node.adapter.limit_locking(Some(8 << 20));
+    let error = node.iface.create_endpoint().unwrap_err();
+    assert!(error.to_string().contains("ulimit -l"), "{error}");
 }
