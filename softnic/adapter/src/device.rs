@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ffi::c_char;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use ucrux_rdma_core_sys::{IBV_NODE_CA, IBV_TRANSPORT_IB, ibv_device};
@@ -47,6 +47,8 @@ pub(crate) struct Device {
     pub(crate) service: Option<Service>,
     card: Mutex<Card>,
     waiting_for_card: AtomicUsize,
+    /// Makes the next `ibv_post_send` fail.
+    pub(crate) refuses_send: AtomicBool,
 }
 
 impl Device {
@@ -74,6 +76,7 @@ impl Device {
             service,
             card: Mutex::new(card),
             waiting_for_card: AtomicUsize::new(0),
+            refuses_send: AtomicBool::new(false),
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -273,6 +274,11 @@ impl Adapter {
     /// `RLIMIT_MEMLOCK`. `None` lifts the limit.
     pub fn limit_locking(&self, bytes: Option<usize>) {
         lock(&self.device.card_to_run().shared.locked).limit = bytes;
+    }
+
+    /// Has the next `ibv_post_send` fail with `EINVAL`, as some providers' do in the error state.
+    pub fn refuse_next_send(&self) {
+        self.device.refuses_send.store(true, Ordering::Relaxed);
     }
 
     /// What has been asked of the card so far.

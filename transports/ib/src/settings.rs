@@ -190,8 +190,9 @@ ucrux_config::settings! {
 
     /// Dynamic connections (DC)
     pub(crate) struct DcSettings in ["DC_MLX5_", "DC_"] {
-        /// Initiator queues (DCIs) that an interface's endpoints share.
-        num_dci: u16 = "8", check = |count: &u16| allow((1..=1024).contains(count), "1 to 1024");
+        /// Most initiator queues (DCIs) that an interface's endpoints share. Those beyond 8 are
+        /// made when they are needed.
+        num_dci: u16 = "32", check = |count: &u16| allow((1..=1024).contains(count), "1 to 1024");
         /// How endpoints share them.
         tx_policy: Policy = "dcs_quota";
         /// The 64-byte blocks that an endpoint may post in one turn while others wait.
@@ -219,6 +220,7 @@ ucrux_config::inherit! {
     /// The queue and path settings as `dc_mlx5` reads them.
     pub(crate) struct DcIb(IbSettings) in ["DC_MLX5_", "DC_", "RC_"] {
         tx_queue_len = "128";
+        tx_inline_resp = "32";
     }
     /// The reliability settings as `dc_mlx5` reads them.
     pub(crate) struct DcReliable(ReliableSettings) in ["DC_MLX5_", "DC_"] {}

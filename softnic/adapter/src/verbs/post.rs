@@ -305,6 +305,8 @@ pub(super) unsafe extern "C" fn post_send(
         post_chain(first, bad, |wr| {
             if !matches!(qp.transport, Transport::Rc | Transport::Ud) {
                 return Err(EOPNOTSUPP);
+            } else if qp.take_refusal() {
+                return Err(EINVAL);
             }
             let buffers = buffers(wr.sg_list, wr.num_sge, sender.cap.max_send_sge as usize);
             sender

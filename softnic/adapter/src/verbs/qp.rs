@@ -1,6 +1,7 @@
 //! Creating RC and UD queue pairs, DCIs and DCTs, and changing their state.
 
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use ucrux_mlx5_sys::*;
@@ -47,6 +48,12 @@ impl Object for Qp {
 }
 
 impl Qp {
+    /// Whether a test has asked that this post fail.
+    pub(super) fn take_refusal(&self) -> bool {
+        let device = &self.parents.domain.context.device;
+        device.refuses_send.swap(false, Ordering::Relaxed)
+    }
+
     fn cqs(&self) -> [&Cq; 2] {
         [&self.parents.send_cq, &self.parents.receive_cq]
     }

@@ -141,9 +141,9 @@ impl Scheme for Dc {
     }
 
     fn open(mut resources: Resources, settings: &DcSettings) -> Result<Self, SetupError> {
-        let requests =
-            u32::from(settings.num_dci) * resources.path.ib.tx_queue_len + Monitor::QUEUE_LEN;
-        let mut adapter = Mlx5::open(&mut resources, Mlx5::dci_completions(requests))?;
+        let each = Mlx5::dci_completions(resources.path.ib.tx_queue_len);
+        let completions = u32::from(settings.num_dci) * each + Monitor::completions();
+        let mut adapter = Mlx5::open(&mut resources, completions)?;
         let early = (EARLY_RECEIVE_BYTES / resources.buffers.size()).saturating_sub(1);
         let early = early.min(adapter.missing_receive_buffers());
         let early = (0..early).map(|_| resources.buffers.take_permanent());
@@ -155,7 +155,7 @@ impl Scheme for Dc {
         Ok(Self {
             deliveries: Deliveries::new(contact),
             monitor: Monitor::new(&mut adapter, path)?,
-            stalls: Stalls::new(pool.dcis.len(), resources.now),
+            stalls: Stalls::new(settings.num_dci.into(), resources.now),
             endpoints: EndpointMap::default(),
             peers: Peers::default(),
             waiters: RoundRobin::default(),
@@ -362,13 +362,15 @@ impl Scheme for Dc {
 
     fn tick(&mut self) {
         self.reclaim_idle_dcis();
+        self.pool.grow(&mut self.adapter, &self.resources.path);
         self.repeat_overdue_requests();
         self.probe_stalled_dcis();
         self.post_control();
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.requests.deadline()
+        let growth = self.pool.is_short().then_some(self.resources.now);
+        growth.or(self.requests.deadline())
     }
 
     fn is_delivering(&self) -> bool {
@@ -414,6 +416,7 @@ impl Scheme for Dc {
             None => &[
                 ("rx_hard_req", self.grants.rx_hard_req),
                 ("tx_pure_grant", self.grants.tx_pure_grant),
+                ("dcis", self.pool.dcis.len() as u64),
                 ("dcis_held", self.pool.top as u64),
                 ("dci_resets", self.resets),
                 ("suspected", self.monitor.suspected),

@@ -115,10 +115,13 @@ pub(super) struct Monitor {
 }
 
 impl Monitor {
-    const QUICK_LEN: u32 = 32;
+    const QUICK_LEN: u32 = 16;
     const PATIENT_LEN: u32 = 4;
-    /// The work requests of both DCIs.
-    pub(super) const QUEUE_LEN: u32 = Self::QUICK_LEN + Self::PATIENT_LEN;
+
+    /// The most completions that its DCIs have outstanding.
+    pub(super) fn completions() -> u32 {
+        Mlx5::dci_completions(Self::QUICK_LEN) + Mlx5::dci_completions(Self::PATIENT_LEN)
+    }
 
     pub(super) fn new(adapter: &mut Mlx5, path: &Path) -> Result<Self, SetupError> {
         // A peer that has stopped receiving must not hold up the others either. Unlike other work,

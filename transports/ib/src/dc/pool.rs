@@ -19,6 +19,9 @@ use crate::{
 /// Stands for the DCI of an endpoint that has none.
 pub(crate) const NO_DCI: u16 = u16::MAX;
 
+/// How many DCIs are made before any is missed.
+const FIRST_DCIS: u16 = 8;
+
 /// A DC initiator's queue.
 pub(crate) struct Initiator {
     pub(crate) sq: SendQueue<Mlx5Ring>,
@@ -100,11 +103,14 @@ pub(crate) struct Dci {
 }
 
 pub(crate) struct Pool {
-    pub(crate) dcis: Box<[Dci]>,
+    pub(crate) dcis: Vec<Dci>,
     /// The free DCIs are those from `top` on. The last one released is the next one taken, which
     /// keeps few of them warm, in this cache and in the card's.
-    pub(crate) stack: Box<[u16]>,
+    pub(crate) stack: Vec<u16>,
     pub(crate) top: usize,
+    /// The most DCIs that it may grow to.
+    pub(crate) limit: u16,
+    is_short: bool,
     /// A guess of the DCI by the low byte of its number.
     hints: [u16; 256],
     pub(super) policy: Policy,
@@ -118,26 +124,12 @@ impl Pool {
         path: &Path,
         settings: &DcSettings,
     ) -> Result<Self, SetupError> {
-        let create = |_| {
-            Ok(Dci {
-                initiator: Initiator::new(
-                    adapter,
-                    path,
-                    path.ib.tx_queue_len,
-                    path.qp_attributes(),
-                )?,
-                owner: None,
-                taken_at: 0,
-                senders: VecDeque::new(),
-                parked: VecDeque::new(),
-            })
-        };
         let mut pool = Self {
-            dcis: (0..settings.num_dci)
-                .map(create)
-                .collect::<Result<_, SetupError>>()?,
-            stack: (0..settings.num_dci).collect(),
+            dcis: Vec::new(),
+            stack: Vec::new(),
             top: 0,
+            limit: settings.num_dci,
+            is_short: false,
             hints: [0; 256],
             policy: settings.tx_policy,
             quota: settings.quota,
@@ -146,17 +138,61 @@ impl Pool {
                 seed => seed,
             }),
         };
-        // A short send never allocates, so there is room for every sender from the start.
-        let shared = pool.is_shared();
-        for (index, dci) in (0..).zip(&mut pool.dcis) {
-            pool.hints[usize::from(dci.initiator.qpn as u8)] = index;
-            dci.senders.reserve(if shared {
-                dci.initiator.sq.capacity as usize + 2
-            } else {
-                0
-            });
-        }
+        // An endpoint keeps a shared DCI for life, so all must be there to draw from.
+        let count = if pool.is_shared() {
+            pool.limit
+        } else {
+            pool.limit.min(FIRST_DCIS)
+        };
+        (0..count).try_for_each(|_| pool.add(adapter, path))?;
         Ok(pool)
+    }
+
+    fn add(&mut self, adapter: &mut Mlx5, path: &Path) -> Result<(), SetupError> {
+        let initiator = Initiator::new(adapter, path, path.ib.tx_queue_len, path.qp_attributes())?;
+        // A short send never allocates, so there is room for every sender from the start.
+        let senders = if self.is_shared() {
+            initiator.sq.capacity as usize + 2
+        } else {
+            0
+        };
+        let index = self.dcis.len() as u16;
+        self.hints[usize::from(initiator.qpn as u8)] = index;
+        self.stack.push(index);
+        self.dcis.push(Dci {
+            initiator,
+            owner: None,
+            taken_at: 0,
+            senders: VecDeque::with_capacity(senders),
+            parked: VecDeque::new(),
+        });
+        Ok(())
+    }
+
+    /// Notes that an endpoint or a grant found no DCI.
+    pub(super) fn note_shortage(&mut self) {
+        self.is_short = self.dcis.len() < self.limit.into();
+    }
+
+    /// Whether [`grow`](Self::grow) may have something to do.
+    pub(super) fn is_short(&self) -> bool {
+        self.is_short
+    }
+
+    /// Adds a DCI if one was missed since the last call, and none has come free. That takes commands to
+    /// the card's firmware, so it is left to ticks.
+    pub(super) fn grow(&mut self, adapter: &mut Mlx5, path: &Path) {
+        if std::mem::take(&mut self.is_short)
+            && self.next_free().is_none()
+            && let Err(error) = self.add(adapter, path)
+        {
+            self.limit = self.dcis.len() as u16;
+            tracing::warn!(
+                "{} makes do with {} DCIs: {error}",
+                path.port.name,
+                self.limit
+            );
+        }
     }
 
     #[inline(always)]

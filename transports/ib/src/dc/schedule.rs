@@ -38,7 +38,11 @@ impl Dc {
             self.serve();
         }
         match self.endpoints[id].dci {
-            NO_DCI => self.pool.next_free().is_some(),
+            NO_DCI if self.pool.next_free().is_some() => true,
+            NO_DCI => {
+                self.pool.note_shortage();
+                false
+            }
             index => self.may_use(index),
         }
     }
@@ -146,6 +150,10 @@ impl Dc {
             any_parked |= !self.pool[index].parked.is_empty();
         }
         work += self.assign_dcis();
+        if !self.waiters.is_empty() || (self.grants.dci == NO_DCI && !self.grants.queue.is_empty())
+        {
+            self.pool.note_shortage();
+        }
         self.backlog = any_parked || !self.waiters.is_empty() || !self.grants.queue.is_empty();
         work
     }

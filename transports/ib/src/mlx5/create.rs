@@ -9,7 +9,7 @@ use ucrux_uct::SetupError;
 
 use super::{
     Mlx5, Mlx5Ring, direct, query_layout,
-    ring::{MAX_BLOCKS, Register},
+    ring::{MAX_BLOCKS, RESERVE, Register},
     wqe,
 };
 use crate::{
@@ -71,9 +71,10 @@ fn thread_domain(port: &Port) -> Result<(Owned<ibv_pd>, Owned<ibv_td>), SetupErr
 
 impl Mlx5 {
     /// The send completions that a DCI for `len` work requests can have outstanding. With its
-    /// address, none is shorter than two blocks.
+    /// address, none is shorter than two blocks. The last credit admits a request for a grant and a
+    /// message.
     pub(crate) fn dci_completions(len: u32) -> u32 {
-        len * MAX_BLOCKS / 2
+        (len * MAX_BLOCKS - RESERVE) / 2 + 2
     }
 
     /// A DC initiator for `len` work requests, in the state RESET.

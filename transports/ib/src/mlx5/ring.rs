@@ -20,7 +20,7 @@ pub(super) const MAX_BLOCKS: u32 = (MAX_WQE / BLOCK) as u32;
 /// Blocks that are kept out of the credits: 3 because the last credit admits a work request of four
 /// blocks, 2 for a grant request posted before it, and 3 because a completion gives only the first
 /// block of its work request.
-const RESERVE: u32 = 8;
+pub(super) const RESERVE: u32 = 8;
 
 type Block = [Wide; 4];
 

@@ -8,6 +8,7 @@ mod ring;
 mod srq;
 
 use std::{
+    cell::Cell,
     os::fd::{AsFd, BorrowedFd},
     ptr::slice_from_raw_parts,
     rc::Rc,
@@ -37,6 +38,7 @@ const AM_HEADER: usize = 128;
 /// The queues that one interface's queue pairs share.
 pub(crate) struct Plain {
     retired: Rc<Retired>,
+    any_refused: Rc<Cell<bool>>,
     receive_queue: ReceiveQueue,
     arrivals: CompletionQueue,
     completions: CompletionQueue,
@@ -84,6 +86,7 @@ unsafe impl Adapter for Plain {
         let (channel, buffers) = (Channel::new(&path.port)?, path.ib.receive_buffers());
         Ok(Self {
             retired: Rc::new(Retired::new(buffers as usize)),
+            any_refused: Rc::default(),
             receive_queue: ReceiveQueue::new(resources)?,
             arrivals: CompletionQueue::new(&path.port, Some(&channel), buffers)?,
             completions: CompletionQueue::new(&path.port, Some(&channel), completions)?,
@@ -110,7 +113,12 @@ unsafe impl Adapter for Plain {
             ..Default::default()
         };
         let qp = create::queue_pair(path, queues, path.max_inline)?;
-        Ok(PlainRing::new(qp, &self.path, &self.retired))
+        Ok(PlainRing::new(
+            qp,
+            &self.path,
+            &self.retired,
+            &self.any_refused,
+        ))
     }
 
     #[inline]
@@ -153,6 +161,11 @@ unsafe impl Adapter for Plain {
             fault: (entry.status != IBV_WC_SUCCESS).then(|| fault(entry)),
             inline_reply: None,
         })
+    }
+
+    #[inline]
+    fn take_refusal(&mut self) -> bool {
+        self.any_refused.take()
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {

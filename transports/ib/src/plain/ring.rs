@@ -1,6 +1,6 @@
 //! A send queue, in which every work request takes one slot.
 
-use std::{mem::ManuallyDrop, ptr::null_mut, rc::Rc, sync::Arc};
+use std::{cell::Cell, mem::ManuallyDrop, ptr::null_mut, rc::Rc, sync::Arc};
 
 use smallvec::SmallVec;
 use ucrux_rdma_core_sys::*;
@@ -9,7 +9,7 @@ use ucrux_uct::{AtomicOp, transport::Atomic};
 use super::retired::Retired;
 use crate::{
     path::Path,
-    queue::{Payload, Request, Ring, Segment, Target, Work},
+    queue::{Payload, Refusal, Request, Ring, Segment, Target, Work},
     verbs::{Qp, check},
 };
 
@@ -19,24 +19,38 @@ pub(super) const MAX_SEGMENTS: usize = 8;
 pub(crate) struct PlainRing {
     qp: ManuallyDrop<Qp>,
     retired: Rc<Retired>,
+    last_signalled: Option<u16>,
+    is_refused: bool,
+    /// Tells the adapter of work that will not complete.
+    any_refused: Rc<Cell<bool>>,
     path: Arc<Path>,
 }
 
 impl PlainRing {
-    pub(super) fn new(qp: Qp, path: &Arc<Path>, retired: &Rc<Retired>) -> Self {
+    pub(super) fn new(
+        qp: Qp,
+        path: &Arc<Path>,
+        retired: &Rc<Retired>,
+        any_refused: &Rc<Cell<bool>>,
+    ) -> Self {
         Self {
             qp: ManuallyDrop::new(qp),
             retired: Rc::clone(retired),
+            last_signalled: None,
+            is_refused: false,
+            any_refused: Rc::clone(any_refused),
             path: Arc::clone(path),
         }
     }
 
-    /// The request was within every limit and will never complete, so the device cannot be trusted.
+    /// Stops the queue pair, so that the work which it did take ends soon.
     #[cold]
-    fn refused(&self, code: i32) {
+    fn note_refusal(&mut self, code: i32) {
         if let Err(error) = check("post a work request", code) {
-            self.path.port.mark_failed(error);
+            tracing::warn!("a connection on {} fails: {error}", self.path.port.name);
         }
+        self.qp.flush();
+        self.is_refused = true;
     }
 }
 
@@ -83,13 +97,25 @@ impl Ring for PlainRing {
             | flag(work.fence, IBV_SEND_FENCE);
         (wr.sg_list, wr.num_sge) = (segments.as_mut_ptr(), segments.len() as i32);
         wr.wr_id = index.into();
-        // SAFETY: the queue pair is live, the call copies the inline bytes, and the caller vouches
-        // for the rest.
-        let code = unsafe { ibv_post_send(self.qp.0.as_ptr(), &mut wr, &mut null_mut()) };
-        if code != 0 {
-            self.refused(code);
+        if !self.is_refused {
+            // SAFETY: the queue pair is live, the call copies the inline bytes, and the caller vouches
+            // for the rest.
+            match unsafe { ibv_post_send(self.qp.0.as_ptr(), &mut wr, &mut null_mut()) } {
+                0 if work.signal => self.last_signalled = Some(index),
+                0 => {}
+                code => self.note_refusal(code),
+            }
+        }
+        if self.is_refused {
+            self.any_refused.set(true);
         }
         1
+    }
+
+    #[inline(always)]
+    fn refusal(&self) -> Option<Refusal> {
+        let last_signalled = self.last_signalled;
+        self.is_refused.then_some(Refusal { last_signalled })
     }
 }
 

@@ -66,6 +66,13 @@ pub(crate) struct Completed {
     pub(crate) inline_reply: Option<*const [u8]>,
 }
 
+/// What is left of a send queue after the device has refused a work request.
+#[derive(Clone, Copy)]
+pub(crate) struct Refusal {
+    /// The last signalled work request that it took. Once that is over, it uses no user's memory.
+    pub(crate) last_signalled: Option<u16>,
+}
+
 /// One interface's shared receive queue and its two completion queues.
 ///
 /// # Safety
@@ -103,6 +110,12 @@ pub(crate) unsafe trait Adapter: Sized + 'static {
 
     fn next_completion(&mut self) -> Option<Completed>;
 
+    /// Whether any of its rings has had a [`refusal`](Ring::refusal) since the last call.
+    #[inline(always)]
+    fn take_refusal(&mut self) -> bool {
+        false
+    }
+
     fn descriptor(&self) -> BorrowedFd<'_>;
 
     /// Has the next arrival or completion make the descriptor readable; `Busy` if one is there.
@@ -125,6 +138,12 @@ pub(crate) trait Ring {
     ///
     /// The ring has room, and the memory that `work` names stays valid until it is completed.
     unsafe fn post(&mut self, index: u16, work: Work<'_>) -> u16;
+
+    /// Present once the device has refused a work request. That one and all later ones never complete.
+    #[inline(always)]
+    fn refusal(&self) -> Option<Refusal> {
+        None
+    }
 
     /// Moves the inline `reply` to where the work request at `index` wanted it.
     ///

@@ -29,7 +29,7 @@ use crate::{
     driver::{Resources, Scheme, Traffic},
     flow::Flow,
     path::Path,
-    queue::{Adapter, Completed, Ring},
+    queue::{Adapter, Completed, Fault, Refusal, Ring},
     settings::RcSettings,
     wire::{Notice, Tag},
 };
@@ -103,6 +103,26 @@ impl<A: Adapter> Rc<A> {
     fn flush_work(&mut self, key: u32) {
         self.links[key as usize].sq.ring.qp().flush();
         self.update_link(key, PendingControl::SIGNAL);
+    }
+
+    /// Fails the work that the device has refused on a link, once what it did take is over. Returns
+    /// whether there was any.
+    #[cold]
+    fn fail_refused_work(&mut self, key: u32) -> bool {
+        let Some(Link { sq, .. }) = self.links.get(key as usize) else {
+            return false;
+        };
+        let is_over = |it: Refusal| it.last_signalled.is_none_or(|index| !sq.is_pending(index));
+        if sq.is_idle() || !sq.ring.refusal().is_some_and(is_over) {
+            return false;
+        }
+        self.on_completion(Completed {
+            qpn: sq.ring.qp().number(),
+            index: sq.newest(),
+            fault: Some(Fault::Local),
+            inline_reply: None,
+        });
+        true
     }
 
     /// Probes the links that are due, except those whose newest work request is a probe in flight.
@@ -344,6 +364,11 @@ impl<A: Adapter> Scheme for Rc<A> {
             return false;
         };
         let link = &mut self.links[key as usize];
+        let is_refused = link.sq.ring.refusal().is_some();
+        if is_refused && !link.sq.is_pending(done.index) {
+            // Unsignalled work may be flushed after the refused work behind it has failed.
+            return false;
+        }
         let failure = done.fault.map(|fault| match (link.endpoint, link.state) {
             (None, _) => Error::Canceled,
             (_, State::Ended(cause)) => cause,
@@ -365,6 +390,9 @@ impl<A: Adapter> Scheme for Rc<A> {
         } else if !link.control.is_empty() || link.endpoint.is_none() {
             self.update_link(key, PendingControl::empty());
         }
+        if is_refused {
+            self.fail_refused_work(key);
+        }
         !was_flushed || was_full
     }
 
@@ -380,7 +408,13 @@ impl<A: Adapter> Scheme for Rc<A> {
         {
             self.update_link(key, PendingControl::empty());
         }
-        0
+        if !self.adapter.take_refusal() {
+            return 0;
+        }
+        let keys: Vec<_> = self.links.iter().map(|(key, _)| key as u32).collect();
+        keys.into_iter()
+            .filter(|&key| self.fail_refused_work(key))
+            .count()
     }
 
     fn tick(&mut self) {

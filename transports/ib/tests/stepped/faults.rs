@@ -338,6 +338,96 @@ fn only_the_policy_without_a_quota_starves() {
 }
 
 #[test]
+fn dcis_are_added_only_while_slow_peers_hold_them_all() {
+    let (cluster, [a, slow, live]) = dc("");
+    let held: Vec<_> = (0..33).map(|_| a.connect(&slow).0).collect();
+    let ((other, _), received) = (a.connect(&live), count_messages(&live));
+    let send_soon = |endpoint: &EndpointRef| {
+        let once = Pending::new(|endpoint| send(endpoint).map_or(Step::Blocked, |()| Step::Done));
+        send(endpoint)
+            .or_else(|_| endpoint.pending_add(&once))
+            .unwrap();
+    };
+    held[..20].iter().for_each(|it| send_soon(it));
+    cluster.settle(&[&a, &slow]);
+    cluster.run_for(INTERVAL, &[&a, &slow]);
+    assert_eq!(a.counter("dcis"), 8);
+
+    slow.adapter.pause(true);
+    held[..20]
+        .iter()
+        .chain([&other])
+        .for_each(|it| send_soon(it));
+    cluster.run_for(Duration::from_secs(1), &[&a, &live]);
+    assert_eq!((a.counter("dcis"), received.get()), (21, 1));
+    held[20..].iter().for_each(|it| send_soon(it));
+    cluster.run_for(Duration::from_secs(1), &[&a]);
+    assert_eq!(a.counter("dcis"), 32);
+
+    slow.adapter.pause(false);
+    cluster.settle(&[&a, &slow]);
+    assert_eq!(a.counter("dcis_held"), 0);
+}
+
+#[test]
+fn a_pool_that_cannot_grow_makes_do() {
+    let (cluster, [a, slow, _]) = dc("");
+    let endpoints: Vec<_> = (0..9).map(|_| a.connect(&slow).0).collect();
+    cluster.settle(&[&a, &slow]);
+    slow.adapter.pause(true);
+    a.adapter.limit_locking(Some(a.adapter.locked()));
+    assert_eq!(endpoints.iter().filter(|it| send(it).is_ok()).count(), 8);
+    cluster.run_for(INTERVAL, &[&a]);
+    slow.adapter.pause(false);
+    cluster.settle(&[&a, &slow]);
+    assert_eq!((a.counter("dcis"), send(&endpoints[8])), (8, Ok(())));
+}
+
+/// Some providers refuse work for a queue pair that has failed.
+#[test]
+fn a_refused_post_fails_only_its_own_connection() {
+    for seed in 0..16 {
+        let cluster = Cluster::new("rc_verbs", seed, "IB_RX_QUEUE_LEN=31");
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let [(doomed, _first), (other, _second)] = [(); 2].map(|()| a.connect(&b));
+        let region = b.md.allocate(8, Access::READ).unwrap();
+        let key = a.md.unpack_key(&region.pack_key()).unwrap();
+        let gets = [(); 3].map(|()| Completion::new());
+        cluster.fabric.set_chaos(Chaos {
+            delay: 0.5,
+            rnr: 0.0,
+        });
+        for (index, done) in gets.iter().enumerate() {
+            send(&doomed).unwrap();
+            if index == seed as usize % 2 {
+                (0..seed / 2).for_each(|_| _ = cluster.fabric.step());
+                a.adapter.refuse_next_send();
+            }
+            assert_eq!(
+                doomed.get_short(&mut [0; 8], key.at(0), done),
+                Ok(Poll::Pending)
+            );
+        }
+        cluster.settle(&[&a, &b]);
+        assert!(gets[0].status().is_ready(), "seed {seed}");
+        assert!(
+            gets[1..]
+                .iter()
+                .all(|it| it.status() == Poll::Ready(Err(Error::Io)))
+        );
+        assert_eq!(doomed.state(), EndpointState::Failed(Error::Io));
+        drop(doomed);
+
+        let received = count_messages(&b);
+        a.pass_time(Duration::from_secs(1));
+        send(&other).unwrap();
+        cluster.settle(&[&a, &b]);
+        let left = ["queue_pairs", "tx_buffers"].map(|name| a.counter(name));
+        assert_eq!((received.get(), left), (1, [1, 0]), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_request_that_never_sends_does_not_keep_its_dci() {
     let (cluster, [a, b, _]) = dc("DC_NUM_DCI=1");
     let ([first, stuck, last], received) = ([(); 3].map(|()| a.connect(&b).0), count_messages(&b));

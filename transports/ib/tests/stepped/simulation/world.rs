@@ -40,7 +40,7 @@ pub(super) struct World {
 
 fn settings(random: &mut Rng) -> String {
     let choices: [(&str, &[&str]); 17] = [
-        ("DC_NUM_DCI", &["1", "2", "3"]),
+        ("DC_NUM_DCI", &["1", "2", "3", "12"]),
         ("DC_TX_POLICY", &["dcs", "dcs_quota", "rand"]),
         ("DC_QUOTA", &["1", "4", "32"]),
         ("DC_FC_HARD_REQ_TIMEOUT", &["30ms", "1s"]),
