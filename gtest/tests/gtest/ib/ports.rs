@@ -1,11 +1,23 @@
 //! Several software adapters, whose ports a file takes down.
 
-use std::{fs, path::Path, rc::Rc, task::Poll};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    rc::Rc,
+    task::Poll,
+};
 
 use ucrux::uct::{EndpointState, Error};
-use ucrux_gtest::{Pair, Progress, Target};
+use ucrux_gtest::{Pair, Progress, Target, cases, logged};
 
 use super::scene::send;
+
+fn new_directory(purpose: &str) -> PathBuf {
+    let name = format!("ports-{purpose}-{}", std::process::id());
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    fs::create_dir_all(&directory).unwrap();
+    directory
+}
 
 fn assert_delivers(pair: &Pair) {
     pair.retry(|| send(&pair.endpoint)).unwrap();
@@ -13,9 +25,7 @@ fn assert_delivers(pair: &Pair) {
 }
 
 fn one_port_fails_alone_and_returns(transport: &str) {
-    let name = format!("ports-{transport}-{}", std::process::id());
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    fs::create_dir_all(&directory).unwrap();
+    let directory = new_directory(transport);
     let [first, second] = ["softnic0:1", "softnic1:1"].map(|device| {
         Target::new(transport, device)
             .with("SOFTNIC_DEVICES", "cx5,cx5+rate=25")
@@ -54,4 +64,21 @@ fn dc() {
 #[test]
 fn rc() {
     one_port_fails_alone_and_returns("rc_mlx5");
+}
+
+mod log {
+    use super::*;
+    cases!(Target::new("dc_mlx5", "softnic0:1"), super: a_warning_names_the_port);
+}
+
+fn a_warning_names_the_port(target: &Target) {
+    target.isolated(|target, _| {
+        let directory = new_directory("warning");
+        let entity = target
+            .with("SOFTNIC_DOWN_DIR", directory.display())
+            .entity();
+        fs::write(directory.join("softnic0"), "").unwrap();
+        ().wait_until(|| logged(|| _ = entity.progress()).contains("softnic0:1 went down"));
+        fs::remove_dir_all(&directory).unwrap();
+    });
 }

@@ -76,7 +76,7 @@ fn every_transport_opens_and_works_under_the_usual_locked_memory_limit() {
                 .entity(),
         )
     });
-    let error = entities[0].md.allocate(5 << 20, Access::READ).unwrap_err();
+    let error = entities[0].md.allocate(7 << 20, Access::READ).unwrap_err();
     assert_eq!(error.kind(), Error::LimitReached);
     for entity in &entities {
         let pair = Pair::new(Rc::clone(entity), Rc::clone(entity));

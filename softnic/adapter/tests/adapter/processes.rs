@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use ucrux_rdma_core_sys::*;
 use ucrux_softnic::VERBS;
+use ucrux_softnic::drop_in::{Options, select};
 
 use crate::host::{Host, MEMORY, pattern};
 
@@ -190,4 +191,23 @@ fn one_device_serves_two_contexts_of_a_process() {
     assert_eq!((wait(&b).wr_id, wait(&a).wr_id), (5, 6));
     assert!(b.bytes(0, 100_000) == pattern(100_000));
     assert_eq!(ucrux_softnic::violations(), [""; 0]);
+}
+
+/// `ibv_srq_pingpong` destroys its queues while its peer still sends, and counts on this wait.
+#[test]
+fn a_dead_target_takes_a_short_retry_time_and_a_long_one_if_asked() {
+    for (full_retries, timeout) in [(false, 14), (true, 18)] {
+        select(Options {
+            full_retries,
+            ..Options::default()
+        });
+        let (mut a, b) = (Host::open(), Host::open());
+        (a.attr.timeout, a.attr.retry_cnt) = (timeout, 0);
+        a.connect(b.address(), b.number());
+        drop(b);
+        let start = Instant::now();
+        a.send(1, &[]);
+        assert_eq!(wait(&a).status, IBV_WC_RETRY_EXC_ERR);
+        assert!(start.elapsed() >= Duration::from_nanos(4096 << timeout));
+    }
 }
