@@ -57,7 +57,7 @@ fn every_prefix_and_choice_is_still_accepted() {
         ("ATOMIC_MODE", "cpu guess device"),
         ("IB_PATH_MTU", "default 256 512 1024 2048 4096"),
         ("RC_FENCE", "auto weak none"),
-        ("DC_TX_POLICY", "dcs lifo dcs_quota rand"),
+        ("DC_TX_POLICY", "dcs lifo dcs_quota dcs_hybrid rand hw_dcs"),
         ("SOFTNIC_LINK_LAYER", "ib eth"),
     ] {
         for choice in choices.split(' ') {

@@ -44,7 +44,7 @@ pub use settings::{Settings, active_ports, configure};
 pub use stepped::{Adapter, Chaos, Fabric, Message};
 #[doc(hidden)]
 pub use threaded::violations;
-pub use verbs::{MLX5DV, VERBS};
+pub use verbs::{MLX5DV, VERBS, dci_stream_id_reset};
 
 /// What the drop-in libraries need. Not part of the API.
 #[doc(hidden)]

@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) const MAX_DEVICES: usize = 16;
+/// The most stream channels of a DCI, and the most of them in error, as powers of two.
+pub(crate) const LOG_MAX_STREAMS: [u8; 2] = [6, 4];
 /// Link rates in Gb/s, each with its codes for `active_width` and `active_speed`.
 const RATES: [(u16, u8, u8); 6] = [
     (10, 1, 8),
@@ -19,6 +21,8 @@ const RATES: [(u16, u8, u8); 6] = [
 pub struct Model {
     is_connectx_4: bool,
     pub(crate) has_dc: bool,
+    /// Whether its DCIs can have stream channels.
+    pub(crate) has_streams: bool,
     /// Whether writes are placed out of order, as under adaptive routing.
     pub(crate) reorders: bool,
     pub(crate) subnet: u8,
@@ -32,6 +36,7 @@ impl Default for Model {
         Self {
             is_connectx_4: false,
             has_dc: true,
+            has_streams: false,
             reorders: false,
             subnet: 0,
             pkeys: [0xffff, 0, 0, 0],
@@ -75,6 +80,7 @@ impl Model {
                 }
                 ("no_dc", "") => model.has_dc = false,
                 ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
+                ("streams", "") if !model.is_connectx_4 => model.has_streams = true,
                 ("subnet", number) => model.subnet = number.parse().ok()?,
                 ("pkeys", keys) => model.pkeys = parse_pkeys(keys)?,
                 _ => return None,
@@ -110,7 +116,7 @@ pub struct Models {
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
         then any of +rate=10|25|50|100|200|400, +no_dc, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, \
-        +reorder";
+        +reorder and +streams";
 }
 
 impl Default for Models {

@@ -76,7 +76,7 @@ struct Node {
 
 /// Packets that stay in order: one queue pair's requests to one card, or the replies to them.
 struct Flow {
-    key: (NodeId, NodeId, u32, bool),
+    key: (NodeId, NodeId, (u32, u8), bool),
     packets: VecDeque<Packet>,
 }
 
@@ -370,7 +370,8 @@ impl State {
                     card.lose_responder(packet.to);
                     continue;
                 }
-                let key = (packet.from, packet.to, packet.requester, packet.is_reply());
+                let source = (packet.requester, packet.channel);
+                let key = (packet.from, packet.to, source, packet.is_reply());
                 match self.flows.iter_mut().find(|flow| flow.key == key) {
                     Some(flow) => flow.packets.push_back(packet),
                     None => self.flows.push(Flow {

@@ -225,6 +225,12 @@ unsafe extern "C" fn ibv_reg_buf_mr(
     unsafe { (VERBS.reg_mr)(pd, start, len, rights) }
 }
 
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mlx5dv_dci_stream_id_reset(qp: *mut ibv_qp, stream: u16) -> i32 {
+    // SAFETY: the contract is passed on.
+    unsafe { ucrux_softnic::dci_stream_id_reset(qp, stream) }
+}
+
 /// No page is pinned, so a fork needs no preparation.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_is_fork_initialized() -> u32 {

@@ -63,9 +63,13 @@ ucrux_config::choices! {
         /// An endpoint takes the initiator that was released last, and holds it until it is idle.
         Dcs = "dcs" | "lifo",
         /// The same, but it stops sending after a quota if others wait.
-        DcsQuota = "dcs_quota" ~ "dcs_hybrid" ~ "hw_dcs",
+        DcsQuota = "dcs_quota",
+        /// The same, but an endpoint that finds none free uses a channel of one more, as in `hw_dcs`.
+        DcsHybrid = "dcs_hybrid",
         /// Each endpoint shares one initiator, drawn at random, for life.
         Random = "rand",
+        /// All endpoints share one initiator, and take its stream channels in turn.
+        HwDcs = "hw_dcs",
     }
 }
 
@@ -195,6 +199,9 @@ ucrux_config::settings! {
         num_dci: u16 = "32", check = |count: &u16| allow((1..=1024).contains(count), "1 to 1024");
         /// How endpoints share them.
         tx_policy: Policy = "dcs_quota";
+        /// The stream channels of the shared initiator of hw_dcs and dcs_hybrid. It is rounded up to
+        /// a power of two, within the card's limit and 256.
+        num_dci_channels: u32 = "32", check = |count: &u32| allow(*count > 0, "at least 1");
         /// The 64-byte blocks that an endpoint may post in one turn while others wait.
         quota: u16 = "32", check = |quota: &u16| allow((1..=16384).contains(quota), "1 to 16384");
         /// The seed with which the policy rand draws initiators; 0 is a new one each time.

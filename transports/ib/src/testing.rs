@@ -69,7 +69,7 @@ impl Exposed for Dc {
             sq.available = if blocked { 0 } else { sq.capacity };
         }
         self.pool.top = if blocked { self.pool.stack.len() } else { 0 };
-        self.pool.limit = self.pool.dcis.len() as u16;
+        self.pool.limit = self.pool.stack.len() as u16;
     }
 
     fn queued_grants(&self) -> usize {

@@ -70,7 +70,7 @@ macro_rules! under_each {
     )+};
 }
 
-under_each!(dcs dcs_quota rand);
+under_each!(dcs dcs_quota dcs_hybrid rand hw_dcs);
 
 /// Checks that the endpoint has no DCI, sends, and checks that it then holds the stack's `position`.
 #[track_caller]
@@ -192,7 +192,7 @@ fn rand_dci_many_eps(target: &Target) {
         target.with("DC_TX_POLICY", "rand").entity(),
     );
     let inside = Internals(&third.iface);
-    let count = 2 * inside.stack().len();
+    let count = 2 * third.counter("dcis") as usize;
     let endpoints: Vec<_> = (0..count).map(|_| third.connect(&scene.e2)).collect();
     assert!(
         endpoints
@@ -212,7 +212,7 @@ fn rand_dci_many_eps(target: &Target) {
 fn rand_dci_pending_purge(target: &Target) {
     let scene = Scene::new(&target.with("DC_TX_POLICY", "rand"));
     let inside = scene.e1.inside();
-    let endpoints = scene.endpoints(5 * inside.stack().len());
+    let endpoints = scene.endpoints(5 * scene.e1.counter("dcis") as usize);
     for endpoint in &endpoints {
         let dci = inside.dci(endpoint).unwrap();
         let available = inside.dci_queue(dci).available;

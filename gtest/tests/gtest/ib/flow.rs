@@ -106,6 +106,12 @@ pub(super) fn fc_disabled_pending_no_dci(target: &Target) {
         assert_eq!(refused, None);
         exhaust(&endpoints[0]);
         &endpoints[0]
+    } else if e1.counter("dci_channels") > 1 {
+        // Those beyond the eighth overflow, until the shared DCI is full.
+        assert_eq!(refused, None);
+        exhaust(&endpoints[8]);
+        assert_eq!(send(&e1.ep), REFUSED);
+        &e1.ep
     } else {
         assert_eq!(refused, Some(8));
         &endpoints[8]

@@ -28,7 +28,8 @@ fn on_device(transport: &str) -> Target {
 }
 
 fn dc_with(policy: &str) -> Target {
-    on_device("dc_mlx5").with("DC_TX_POLICY", policy)
+    let target = on_device("dc_mlx5").with("DC_TX_POLICY", policy);
+    target.with("SOFTNIC_DEVICES", "cx5+streams")
 }
 
 conformance!(rc_mlx5: on_device("rc_mlx5"));
@@ -36,6 +37,9 @@ conformance!(dc_mlx5_dcs_quota: dc_with("dcs_quota"));
 // These two also vary the link layer, and where small payloads land.
 conformance!(dc_mlx5_dcs: dc_with("dcs").with("SOFTNIC_LINK_LAYER", "eth"));
 conformance!(dc_mlx5_rand: dc_with("rand").with("IB_RX_INLINE", 0).with("IB_TX_INLINE_RESP", 0));
+conformance!(dc_mlx5_hw_dcs: dc_with("hw_dcs"));
+// With one DCI to take, a second endpoint overflows to the shared one.
+conformance!(dc_mlx5_dcs_hybrid: dc_with("dcs_hybrid").with("DC_NUM_DCI", 1));
 
 macro_rules! closing {
     ($($name:ident: $target:expr;)+) => {$(
@@ -53,4 +57,5 @@ closing! {
     closing_rc: on_device("rc_mlx5");
     closing_dc: dc_with("dcs_quota");
     closing_dc_rand: dc_with("rand");
+    closing_dc_hw_dcs: dc_with("hw_dcs");
 }

@@ -25,7 +25,8 @@ fn a_bad_setting_is_named() {
     let dc = on_device("dc_mlx5");
     for (name, value) in [
         ("DC_NUM_DCI", "0"),
-        ("DC_TX_POLICY", "hw_dcs"),
+        ("DC_TX_POLICY", "hash"),
+        ("DC_NUM_DCI_CHANNELS", "0"),
         ("DC_FC_HARD_REQ_TIMEOUT", "auto"),
         ("IB_SEG_SIZE", "100"),
         ("IB_GID_INDEX", "200"),

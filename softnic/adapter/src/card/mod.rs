@@ -9,6 +9,7 @@ mod late_writes;
 pub(crate) mod packet;
 pub(crate) mod queue_pair;
 pub(crate) mod receive_queue;
+mod reorder;
 pub(crate) mod requester;
 mod responder;
 mod retry;
@@ -21,7 +22,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ucrux_rdma_core_sys::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, ibv_qp_attr};
+use ucrux_rdma_core_sys::{IBV_EVENT_PORT_ACTIVE, IBV_EVENT_PORT_ERR, IBV_QPS_RTS, ibv_qp_attr};
 
 use self::completion::{Completion, CompletionQueue};
 use self::keys::Keys;
@@ -35,7 +36,7 @@ use crate::address::{NodeId, Port};
 use crate::events::Notifier;
 use crate::locked::LockedMemory;
 use crate::memory::QueueMemory;
-use crate::os::{EINVAL, Errno};
+use crate::os::{EINVAL, EOPNOTSUPP, Errno};
 use crate::random::Random;
 use crate::report::{self, Name, Report, Violation};
 
@@ -135,7 +136,7 @@ pub(crate) struct Card {
     active: BTreeSet<u32>,
     /// For each requester whose last packet was refused, that packet's epoch. Later packets of the
     /// same epoch are dropped.
-    refused: BTreeMap<(NodeId, u32), u64>,
+    refused: BTreeMap<responder::Source, u64>,
     /// Each open context, which hears of the port's changes.
     contexts: BTreeMap<Owner, Notifier>,
     /// Replies that found the port down. A responder would repeat them once it is back.
@@ -226,6 +227,19 @@ impl Card {
         let qp = self.queue_pairs.get_mut(&number).ok_or(EINVAL)?;
         self.active.insert(number);
         qp.modify(attr, mask, &mut self.shared)
+    }
+
+    pub(crate) fn reset_stream(&mut self, number: u32, stream: u16) -> Result<(), Errno> {
+        self.shared.usage.state_changes += 1;
+        let qp = self.queue_pairs.get_mut(&number).ok_or(EINVAL)?;
+        if !self.shared.port.model.has_streams || qp.attr.qp_state != IBV_QPS_RTS {
+            return Err(EOPNOTSUPP);
+        }
+        qp.spec.streams.ok_or(EINVAL)?;
+        qp.reset_stream(stream).map_err(|violation| {
+            self.shared.report.violation(qp.spec.name, violation);
+            EINVAL
+        })
     }
 
     pub(crate) fn remove_queue_pair(&mut self, number: u32) {
@@ -350,7 +364,7 @@ impl Card {
     pub(crate) fn has_work(&mut self) -> bool {
         self.read_send_doorbells();
         let mut active = self.active.iter().flat_map(|it| self.queue_pairs.get(it));
-        active.any(|qp| qp.is_busy() && !qp.requester.timer.is_running())
+        active.any(QueuePair::has_work)
     }
 
     /// When the first queue pair that is waiting to retry may do so.
@@ -359,11 +373,11 @@ impl Card {
             .active
             .iter()
             .filter_map(|number| self.queue_pairs.get(number));
-        active.filter_map(|qp| qp.requester.timer.expiry()).min()
+        active.filter_map(QueuePair::next_timer).min()
     }
 
     pub(crate) fn receive(&mut self, packet: Packet, injected: Injected) {
-        let source = (packet.from, packet.requester);
+        let source = (packet.from, packet.requester, packet.channel);
         let request = match &packet.body {
             Body::Request(request) => request,
             Body::Reply(_) if self.shared.is_port_down => return self.missed_replies.push(packet),

@@ -12,6 +12,8 @@ pub(crate) struct Packet {
     pub(crate) to: NodeId,
     /// The queue pair that sent the request.
     pub(crate) requester: u32,
+    /// Its stream channel.
+    pub(crate) channel: u8,
     /// Changes whenever the requester starts over, which outdates everything still under way.
     pub(crate) epoch: u64,
     pub(crate) body: Body,
@@ -96,7 +98,7 @@ impl Packet {
     }
 
     pub(crate) fn encode(&self, bytes: &mut Vec<u8>) {
-        put!(bytes: self.from, self.to, self.requester, self.epoch);
+        put!(bytes: self.from, self.to, self.requester, self.channel, self.epoch);
         match &self.body {
             Body::Request(request) => {
                 let Request {
@@ -131,7 +133,8 @@ impl Packet {
     /// `None` if the bytes are no packet, or their lengths contradict each other.
     pub(crate) fn decode(mut bytes: &[u8]) -> Option<Self> {
         let (from, to) = (take!(bytes: u16), take!(bytes: u16));
-        let (requester, epoch) = (take!(bytes: u32), take!(bytes: u64));
+        let (requester, channel) = (take!(bytes: u32), take!(bytes: u8));
+        let epoch = take!(bytes: u64);
         let body = match take!(bytes: u8) {
             0 => Body::Request(Request {
                 origin: Origin {
@@ -194,6 +197,7 @@ impl Packet {
             from,
             to,
             requester,
+            channel,
             epoch,
             body,
             payload: bytes.to_vec(),
@@ -236,6 +240,7 @@ mod tests {
             from: 1,
             to: 2,
             requester: 16,
+            channel: 21,
             epoch: 17,
             body,
             payload,

@@ -2,7 +2,8 @@
 //! completions.
 //!
 //! Packets are pipelined and answered in order. After a refusal the responder drops the rest of
-//! that epoch, and the requester starts a new one from its oldest unfinished request.
+//! that epoch, and the requester starts a new one from its oldest unfinished request. Each stream
+//! channel of a DCI has a requester of its own, and any other queue pair has one.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,10 +15,11 @@ use super::completion::{Completion, kind, syndrome};
 use super::keys::scatter;
 use super::packet::{Body, Packet, Reply, Request};
 use super::queue_pair::{QueuePair, Transport};
+use super::reorder::Finished;
 use super::retry::{self, Next, RetryTimer};
 use super::wqe::{Control, Decoded, MAX_WQE, Operation, Target, flag, opcode};
 use crate::address::NodeId;
-use crate::report::Violation;
+use crate::report::{Violation, ensure};
 
 /// Unanswered bytes per queue pair, with a packet counted as no less than `SMALL_PACKET`.
 const WINDOW: u32 = 256 << 10;
@@ -51,33 +53,55 @@ pub(super) struct Requester {
     unanswered_fetches: u8,
     rnr_retries: u8,
     pub(super) timer: RetryTimer,
-    /// The send queue was misused beyond recovery.
-    pub(super) is_broken: bool,
+    /// A request has failed, so later ones are flushed.
+    is_errored: bool,
+}
+
+impl Requester {
+    /// Whether it has work for a target that answers.
+    pub(super) fn is_working(&self) -> bool {
+        !self.works.is_empty() && !self.timer.is_running()
+    }
 }
 
 impl QueuePair {
     /// Sends as much as ordering and the window allow.
     pub(super) fn issue(&mut self, shared: &mut Shared) {
-        match self.requester.timer.next(shared.now) {
+        // A channel that waits must not hide the requests behind its own.
+        while self.requesters.len() > 1 && self.fetch(shared) {}
+        for channel in 0..self.requesters.len() {
+            self.issue_on(channel, shared);
+            if self.requesters[channel].is_errored {
+                self.flush_channel(channel, shared);
+            }
+        }
+    }
+
+    fn issue_on(&mut self, channel: usize, shared: &mut Shared) {
+        match self.requesters[channel].timer.next(shared.now) {
             Next::Wait => return,
-            Next::GiveUp => return self.finish(Some(syndrome::RETRIES_EXHAUSTED), &[], shared),
+            Next::GiveUp => {
+                return self.finish(channel, Some(syndrome::RETRIES_EXHAUSTED), &[], shared);
+            }
             Next::Send => {}
         }
         // Datagrams are sent all the same, and lost.
         let is_cut_off = shared.is_port_down && self.spec.transport != Transport::Ud;
-        if is_cut_off && self.requester.unanswered > 0 {
-            return self.await_timeout(shared);
+        if is_cut_off && self.requesters[channel].unanswered > 0 {
+            return self.await_timeout(channel, shared);
         }
         while !self.is_failed()
-            && (self.requester.issued < self.requester.works.len() || self.fetch(shared))
+            && !self.requesters[channel].is_errored
+            && (self.requesters[channel].issued < self.requesters[channel].works.len()
+                || self.fetch(shared))
         {
-            let state = &self.requester;
+            let state = &self.requesters[channel];
             let work = &state.works[state.issued];
             if work.fault.is_some() || work.control.opcode == opcode::NOP {
                 if state.unanswered > 0 {
                     return;
                 }
-                self.finish(work.fault, &[], shared);
+                self.finish(channel, work.fault, &[], shared);
                 continue;
             }
             let target = work.operation.target.unwrap_or(self.peer);
@@ -92,15 +116,20 @@ impl QueuePair {
                 return;
             }
             if is_cut_off {
-                return self.await_timeout(shared);
+                return self.await_timeout(channel, shared);
             }
-            if let Err(violation) = self.send_packet(target, shared) {
-                let work = &mut self.requester.works[self.requester.issued];
+            if let Err(violation) = self.send_packet(channel, target, shared) {
+                let state = &mut self.requesters[channel];
+                let work = &mut state.works[state.issued];
                 work.fault = Some(syndrome::LOCAL_PROTECTION);
                 let position = work.control.position;
                 self.report_request(position, violation, shared);
             }
         }
+    }
+
+    fn channel_of(&self, stream: u16) -> usize {
+        usize::from(stream) % self.requesters.len()
     }
 
     fn report_request(&self, position: u16, violation: Violation, shared: &Shared) {
@@ -117,17 +146,17 @@ impl QueuePair {
         };
         let name = self.spec.name;
 
-        let (operation, fault) =
-            match Operation::decode(&control, bytes, name.1, self.spec.transport, &shared.port) {
-                Ok(operation) => {
-                    shared.trace(format_args!("{name} wqe {}", Decoded(&control, &operation)));
-                    (operation, None)
-                }
-                Err(violation) => {
-                    self.report_request(control.position, violation, shared);
-                    (Operation::default(), Some(syndrome::LOCAL_OPERATION))
-                }
-            };
+        let (operation, fault) = match Operation::decode(&control, bytes, &self.spec, &shared.port)
+        {
+            Ok(operation) => {
+                shared.trace(format_args!("{name} wqe {}", Decoded(&control, &operation)));
+                (operation, None)
+            }
+            Err(violation) => {
+                self.report_request(control.position, violation, shared);
+                (Operation::default(), Some(syndrome::LOCAL_OPERATION))
+            }
+        };
         let sequence = self.attr.sq_psn;
         self.attr.sq_psn = sequence.wrapping_add((control.opcode != opcode::NOP).into());
         let work = Work {
@@ -138,13 +167,19 @@ impl QueuePair {
             sent: 0,
             answered: 0,
         };
-        self.requester.works.push_back(work);
+        let channel = self.channel_of(control.stream);
+        self.requesters[channel].works.push_back(work);
         true
     }
 
     /// Sends the next piece of the first request that has one. Its data is read only now.
-    fn send_packet(&mut self, target: Target, shared: &mut Shared) -> Result<(), Violation> {
-        let state = &mut self.requester;
+    fn send_packet(
+        &mut self,
+        channel: usize,
+        target: Target,
+        shared: &mut Shared,
+    ) -> Result<(), Violation> {
+        let state = &mut self.requesters[channel];
         let Work {
             control,
             operation,
@@ -198,21 +233,25 @@ impl QueuePair {
         state.unanswered += len.max(SMALL_PACKET);
         state.unanswered_fetches += u8::from(fetches);
         if !shared.is_port_down {
-            self.transmit(Body::Request(request), payload, shared);
+            self.transmit(channel, Body::Request(request), payload, shared);
         }
         if request.is_datagram() {
-            self.take_answer(&[], shared);
+            self.take_answer(channel, &[], shared);
         }
         Ok(())
     }
 
-    fn transmit(&self, body: Body, payload: Vec<u8>, shared: &mut Shared) {
-        let (from, to) = (shared.port.node_id, self.requester.target.path.node_id);
-        let (requester, epoch) = (self.spec.name.1, self.requester.epoch);
+    fn transmit(&self, channel: usize, body: Body, payload: Vec<u8>, shared: &mut Shared) {
+        let (from, to) = (
+            shared.port.node_id,
+            self.requesters[channel].target.path.node_id,
+        );
+        let (requester, epoch) = (self.spec.name.1, self.requesters[channel].epoch);
         shared.outbox.push(Packet {
             from,
             to,
             requester,
+            channel: channel as u8,
             epoch,
             body,
             payload,
@@ -220,19 +259,27 @@ impl QueuePair {
     }
 
     pub(super) fn take_reply(&mut self, reply: Reply, packet: &Packet, shared: &mut Shared) {
-        let state = &mut self.requester;
+        let channel = usize::from(packet.channel);
+        let Some(state) = self.requesters.get_mut(channel) else {
+            return;
+        };
         if packet.epoch != state.epoch || state.unanswered == 0 {
             return;
         }
         match reply {
-            Reply::Done => return self.take_answer(&packet.payload, shared),
-            Reply::Failed(syndrome) => return self.finish(Some(syndrome), &[], shared),
-            Reply::Unreachable => return self.lose_target(shared),
+            Reply::Done => return self.take_answer(channel, &packet.payload, shared),
+            Reply::Failed(syndrome) => return self.finish(channel, Some(syndrome), &[], shared),
+            Reply::Unreachable => return self.lose_target(channel, shared),
             Reply::ReceiverNotReady(code) => {
                 let limit = self.attr.rnr_retry;
                 state.rnr_retries = state.rnr_retries.saturating_add(1);
                 if limit != UNLIMITED_RNR_RETRIES && state.rnr_retries > limit {
-                    return self.finish(Some(syndrome::RNR_RETRIES_EXHAUSTED), &[], shared);
+                    return self.finish(
+                        channel,
+                        Some(syndrome::RNR_RETRIES_EXHAUSTED),
+                        &[],
+                        shared,
+                    );
                 }
                 state.timer.note_answer();
                 state.timer.pause_until(shared.now + retry::rnr_delay(code));
@@ -240,29 +287,29 @@ impl QueuePair {
             Reply::NotConnected => {
                 (state.timer).note_silence(shared.now, SHORTEST_INTERVAL, &self.attr);
             }
-            Reply::PortDown => self.await_timeout(shared),
+            Reply::PortDown => self.await_timeout(channel, shared),
         }
         shared.trace(format_args!("{} retries after {reply:?}", self.spec.name));
-        self.restart(shared);
+        self.restart(channel, shared);
     }
 
-    fn await_timeout(&mut self, shared: &Shared) {
+    fn await_timeout(&mut self, channel: usize, shared: &Shared) {
         let interval = retry::timeout(&self.attr).max(SHORTEST_INTERVAL);
-        (self.requester.timer).note_silence(shared.now, interval, &self.attr);
+        (self.requesters[channel].timer).note_silence(shared.now, interval, &self.attr);
     }
 
     /// The target is gone for good, so the retry time passes with nothing sent.
-    fn lose_target(&mut self, shared: &mut Shared) {
+    fn lose_target(&mut self, channel: usize, shared: &mut Shared) {
         if !shared.full_retries && retry::retry_time(&self.attr) > LONGEST_USUAL_WAIT {
-            return self.finish(Some(syndrome::RETRIES_EXHAUSTED), &[], shared);
+            return self.finish(channel, Some(syndrome::RETRIES_EXHAUSTED), &[], shared);
         }
-        self.restart(shared);
-        (self.requester.timer).note_silence(shared.now, Duration::MAX, &self.attr);
+        self.restart(channel, shared);
+        (self.requesters[channel].timer).note_silence(shared.now, Duration::MAX, &self.attr);
     }
 
     /// The oldest packet was accepted, and `data` is what it fetched.
-    fn take_answer(&mut self, data: &[u8], shared: &mut Shared) {
-        let state = &mut self.requester;
+    fn take_answer(&mut self, channel: usize, data: &[u8], shared: &mut Shared) {
+        let state = &mut self.requesters[channel];
         let Some(Work {
             control,
             operation,
@@ -279,11 +326,11 @@ impl QueuePair {
         state.unanswered -= len.max(SMALL_PACKET);
         state.unanswered_fetches -= u8::from(fetches);
         if data.len() != if fetches { len as usize } else { 0 } {
-            return self.finish(Some(syndrome::BAD_RESPONSE), &[], shared);
+            return self.finish(channel, Some(syndrome::BAD_RESPONSE), &[], shared);
         }
         let (is_last, position) = (*answered == operation.len, control.position);
         if operation.len <= self.spec.reply_scatter && control.flags & flag::SIGNALLED != 0 {
-            return self.finish(None, data, shared);
+            return self.finish(channel, None, data, shared);
         }
         if fetches {
             let (domain, rights) = (self.spec.domain, IBV_ACCESS_LOCAL_WRITE);
@@ -302,27 +349,79 @@ impl QueuePair {
                 },
                 Err(violation) => {
                     self.report_request(position, violation, shared);
-                    return self.finish(Some(syndrome::LOCAL_PROTECTION), &[], shared);
+                    return self.finish(channel, Some(syndrome::LOCAL_PROTECTION), &[], shared);
                 }
             }
         }
         if is_last {
-            self.finish(None, &[], shared);
+            self.finish(channel, None, &[], shared);
         }
     }
 
-    /// Completes the oldest request. A failure takes the whole queue pair with it.
-    fn finish(&mut self, fault: Option<u8>, scattered: &[u8], shared: &mut Shared) {
+    /// Finishes the channel's oldest request. A failure stops the channel.
+    fn finish(&mut self, channel: usize, fault: Option<u8>, scattered: &[u8], shared: &mut Shared) {
         if fault.is_some() {
-            self.enter_error(shared);
+            self.restart(channel, shared);
+            self.requesters[channel].timer = RetryTimer::default();
+            self.requesters[channel].is_errored = true;
         }
-        let state = &mut self.requester;
+        let state = &mut self.requesters[channel];
         let Some(work) = state.works.pop_front() else {
             return;
         };
         state.issued = state.issued.saturating_sub(1);
         state.rnr_retries = 0;
-        self.retire(&work.control, work.operation.len, fault, scattered, shared);
+        self.finished.add(Finished {
+            control: work.control,
+            len: work.operation.len,
+            fault,
+            scattered: scattered.to_vec(),
+        });
+        self.retire_finished(shared);
+    }
+
+    /// Writes the completions that are next in the queue's order. The queue pair fails with the
+    /// last errored channel that it tolerates, and whatever lies behind that counts as flushed.
+    fn retire_finished(&mut self, shared: &mut Shared) {
+        while let Some(done) = self.finished.take(self.send.oldest()) {
+            if self.is_failed() {
+                self.retire(&done.control, 0, Some(syndrome::FLUSHED), &[], shared);
+                continue;
+            }
+            if done.fault.is_some_and(|it| it != syndrome::FLUSHED) {
+                let channel = self.channel_of(done.control.stream);
+                self.errored_channels.insert(channel);
+                if self.errored_channels.len() >= self.spec.streams.map_or(1, |it| it.errored) {
+                    self.enter_error(shared);
+                }
+            }
+            self.retire(&done.control, done.len, done.fault, &done.scattered, shared);
+        }
+    }
+
+    fn flush_channel(&mut self, channel: usize, shared: &mut Shared) {
+        for work in self.requesters[channel].works.drain(..) {
+            self.finished.add(Finished {
+                control: work.control,
+                len: 0,
+                fault: Some(syndrome::FLUSHED),
+                scattered: Vec::new(),
+            });
+        }
+        self.retire_finished(shared);
+    }
+
+    /// Lets an errored channel work again.
+    pub(super) fn reset_stream(&mut self, stream: u16) -> Result<(), Violation> {
+        let channel = self.channel_of(stream);
+        let state = &mut self.requesters[channel];
+        ensure!(
+            !state.is_errored || (state.works.is_empty() && self.errored_channels.remove(&channel)),
+            "stream_id",
+            "{stream} is reset before its requests are flushed"
+        );
+        state.is_errored = false;
+        Ok(())
     }
 
     fn retire(
@@ -359,20 +458,24 @@ impl QueuePair {
     }
 
     pub(super) fn flush_sends(&mut self, shared: &mut Shared) {
+        (0..self.requesters.len()).for_each(|channel| self.flush_channel(channel, shared));
         let mut room = [0; MAX_WQE];
-        while let Some(control) = (self.requester.works.pop_front().map(|work| work.control))
-            .or_else(|| self.send.fetch(&mut room).map(|(control, _)| control))
-        {
+        while let Some((control, _)) = self.send.fetch(&mut room) {
             self.retire(&control, 0, Some(syndrome::FLUSHED), &[], shared);
         }
     }
 
-    /// Forgets everything under way, so that the oldest unfinished request is next.
-    pub(super) fn restart(&mut self, shared: &mut Shared) {
-        let state = &self.requester;
+    /// Forgets everything under way, so that each channel's oldest unfinished request is next.
+    pub(super) fn restart_all(&mut self, shared: &mut Shared) {
+        (0..self.requesters.len()).for_each(|channel| self.restart(channel, shared));
+    }
+
+    fn restart(&mut self, channel: usize, shared: &mut Shared) {
+        let state = &self.requesters[channel];
         let is_half_sent = (state.works.get(state.issued)).is_some_and(|work| work.sent > 0);
         if is_half_sent || state.works.front().is_some_and(|work| work.answered > 0) {
             self.transmit(
+                channel,
                 Body::Abandon {
                     target: state.target.number,
                 },
@@ -380,7 +483,7 @@ impl QueuePair {
                 shared,
             );
         }
-        let state = &mut self.requester;
+        let state = &mut self.requesters[channel];
         for work in &mut state.works {
             (work.sent, work.answered) = (0, 0);
         }
@@ -389,8 +492,11 @@ impl QueuePair {
     }
 
     pub(super) fn lose_responder(&mut self, node_id: NodeId, shared: &mut Shared) {
-        if self.requester.unanswered > 0 && self.requester.target.path.node_id == node_id {
-            self.lose_target(shared);
+        for channel in 0..self.requesters.len() {
+            let state = &self.requesters[channel];
+            if state.unanswered > 0 && state.target.path.node_id == node_id {
+                self.lose_target(channel, shared);
+            }
         }
     }
 }

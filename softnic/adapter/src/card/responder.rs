@@ -13,8 +13,8 @@ use crate::address::NodeId;
 use crate::memory::Dma;
 use crate::report::{Name, Violation};
 
-/// The card and queue pair that a request came from.
-pub(super) type Source = (NodeId, u32);
+/// The card, queue pair and stream channel that a request came from.
+pub(super) type Source = (NodeId, u32, u8);
 
 /// A fault that the runner attaches to a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,7 +117,7 @@ impl QueuePair {
                 Err(Reply::NotConnected)
             }
             (Transport::Rc, Credential::Connection, IBV_QPS_RTR | IBV_QPS_RTS)
-                if source == (self.peer.path.node_id, self.peer.number) =>
+                if source == (self.peer.path.node_id, self.peer.number, 0) =>
             {
                 let (ours, theirs) = (self.attr.rq_psn & INDEX_MASK, request.sequence & INDEX_MASK);
                 if ours == theirs {
@@ -318,7 +318,7 @@ impl QueuePair {
     fn complete_receive(
         &self,
         entry: &Entry,
-        (node_id, requester): Source,
+        (node_id, requester, _): Source,
         request: &Request,
         scattered: &[u8],
         shared: &mut Shared,

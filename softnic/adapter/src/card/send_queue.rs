@@ -44,6 +44,15 @@ impl SendQueue {
         self.produced == self.retired
     }
 
+    /// The position of the first request without a completion.
+    pub(super) fn oldest(&self) -> u16 {
+        self.retired
+    }
+
+    pub(super) fn has_unfetched(&self) -> bool {
+        self.produced != self.fetched
+    }
+
     /// Reads the producer index, and returns whether it moved.
     pub(super) fn read_record(&mut self) -> Result<bool, Violation> {
         let produced = self.ring.record.record(SEND_SLOT) as u16;

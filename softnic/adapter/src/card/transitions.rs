@@ -91,7 +91,7 @@ impl QueuePair {
             _ => self.attr = merged,
         }
         if mask & IBV_QP_SQ_PSN != 0 {
-            self.restart(shared);
+            self.restart_all(shared);
         }
         Ok(())
     }

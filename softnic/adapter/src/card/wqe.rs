@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::MAX_MESSAGE;
 use super::keys::Buffer;
-use super::queue_pair::Transport;
+use super::queue_pair::{Spec, Transport};
 use crate::address::{Path, Port, VECTOR_LEN};
 use crate::layout::{av, ctrl};
 use crate::memory::BigEndian;
@@ -78,6 +78,7 @@ pub(super) struct Control {
     pub(super) blocks: u16,
     pub(super) opcode: u8,
     pub(super) units: u8,
+    pub(super) stream: u16,
     pub(super) flags: u8,
     pub(super) immediate: u32,
 }
@@ -92,6 +93,7 @@ impl Control {
             blocks,
             opcode: segment[ctrl::OPCODE],
             units,
+            stream: segment.be16(ctrl::STREAM_ID),
             flags: segment[ctrl::FLAGS],
             immediate,
         }
@@ -143,15 +145,15 @@ impl<'a> Segments<'a> {
 }
 
 impl Operation {
-    /// Decodes a request of queue `number`.
+    /// Decodes a request of the queue that `spec` describes.
     pub(super) fn decode(
         control: &Control,
         bytes: &[u8],
-        number: u32,
-        transport: Transport,
+        spec: &Spec,
         port: &Port,
     ) -> Result<Self, Violation> {
-        check_control(control, bytes, number)?;
+        check_control(control, bytes, spec)?;
+        let transport = spec.transport;
         let mut operation = Self::default();
         let mut segments = Segments(&bytes[16..]);
         if control.opcode == opcode::NOP {
@@ -238,7 +240,7 @@ impl Operation {
     }
 }
 
-fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Violation> {
+fn check_control(control: &Control, bytes: &[u8], spec: &Spec) -> Result<(), Violation> {
     let Control {
         position,
         opcode,
@@ -262,7 +264,7 @@ fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Vio
         "is {index}, but the request is at block {position}"
     );
     ensure!(
-        named == number,
+        named == spec.name.1,
         "ctrl.qpn",
         "is {named:#x}, not this queue's number"
     );
@@ -292,9 +294,9 @@ fn check_control(control: &Control, bytes: &[u8], number: u32) -> Result<(), Vio
         "must be zero"
     );
     ensure!(
-        bytes.be16(ctrl::STREAM_ID) == 0,
+        control.stream == 0 || spec.streams.is_some(),
         "ctrl.stream_id",
-        "must be zero: there are no DCI streams"
+        "must be zero: the queue has no stream channels"
     );
     ensure!(
         flags & 0x11 == 0,
@@ -352,6 +354,9 @@ impl fmt::Display for Decoded<'_> {
             f,
             "{name} index={position} ds={units} flags={flags:#04x} imm={immediate:#x}"
         )?;
+        if self.0.stream != 0 {
+            write!(f, " stream={}", self.0.stream)?;
+        }
         if let Some(Target {
             path,
             number,

@@ -17,7 +17,7 @@ use crate::os::{self, PollFd};
 use crate::report;
 
 /// Part of every socket's name, so that releases with different packets never meet.
-const WIRE_VERSION: u32 = 3;
+const WIRE_VERSION: u32 = 4;
 const READ_SIZE: usize = 256 << 10;
 /// Datagrams have no window, so they are dropped when a peer is this far behind.
 const DATAGRAM_BACKLOG: usize = 16 << 20;

@@ -15,15 +15,26 @@ use crate::card::REGISTER_HALF;
 use crate::card::queue_pair::Transport;
 use crate::card::wqe::BLOCK;
 use crate::lock;
+use crate::model::LOG_MAX_STREAMS;
 use crate::os::{EINVAL, EOPNOTSUPP};
 
 pub(super) extern "C" fn is_supported(_: *mut ibv_device) -> bool {
     true
 }
 
-pub(super) unsafe extern "C" fn query_device(_: *mut ibv_context, out: *mut mlx5dv_context) -> i32 {
-    // SAFETY: the verb's contract. Later fields may not exist, and the empty mask disowns them.
-    unsafe { ((*out).version, (*out).flags, (*out).comp_mask) = (0, 0, 0) };
+pub(super) unsafe extern "C" fn query_device(
+    context: *mut ibv_context,
+    out: *mut mlx5dv_context,
+) -> i32 {
+    // SAFETY: the verb's contract. A later field exists if the mask asks for it.
+    unsafe {
+        let has_streams = super::context::share(context).port.model.has_streams;
+        ((*out).version, (*out).flags) = (0, 0);
+        (*out).comp_mask &= MLX5DV_CONTEXT_MASK_DCI_STREAMS;
+        if (*out).comp_mask != 0 {
+            (*out).dci_streams_caps = if has_streams { LOG_MAX_STREAMS } else { [0; 2] };
+        }
+    }
     0
 }
 

@@ -22,6 +22,7 @@ use std::ptr::null_mut;
 use ucrux_mlx5_sys::Mlx5dv;
 use ucrux_rdma_core_sys::{Verbs, set_errno};
 
+pub use self::qp::dci_stream_id_reset;
 use crate::os::Errno;
 
 /// What libibverbs exports, on the software adapter.

@@ -11,10 +11,10 @@ use super::cq::Cq;
 use super::domain::Domain;
 use super::handle::{Handle, Object};
 use super::post::{Queues, Receiver, Sender};
-use super::qp_attributes::{check, classify, size_send_queue};
+use super::qp_attributes::{check, classify, size_send_queue, streams};
 use super::srq::{self, Srq};
 use super::{object, status};
-use crate::card::queue_pair::{QueuePair, Receives, Spec, Transport};
+use crate::card::queue_pair::{QueuePair, Receives, Spec, Streams, Transport};
 use crate::card::receive_queue::{ReceiveQueue, ReceiveRing};
 use crate::card::send_queue::SendRing;
 use crate::card::wqe::BLOCK;
@@ -119,6 +119,7 @@ pub(super) unsafe extern "C" fn create_direct_qp(
         {
             return Err(EOPNOTSUPP);
         }
+        let streams = streams(&direct.unwrap_or_default(), transport, &context.port.model)?;
         let refuse =
             |violation| context.refuse(format_args!("new {}", transport.label()), violation);
         check(init, transport, flags).map_err(refuse)?;
@@ -155,7 +156,7 @@ pub(super) unsafe extern "C" fn create_direct_qp(
             .map_or((0, 0), |ring| (ring.count, ring.segments(0).1 as u32));
         create(
             init,
-            transport,
+            (transport, streams),
             flags,
             parents,
             SendRing {
@@ -170,7 +171,7 @@ pub(super) unsafe extern "C" fn create_direct_qp(
 
 fn create(
     init: &ibv_qp_init_attr_ex,
-    transport: Transport,
+    (transport, streams): (Transport, Option<Streams>),
     flags: u32,
     parents: Parents,
     ring: SendRing,
@@ -249,6 +250,7 @@ fn create(
     let spec = Spec {
         name,
         transport,
+        streams,
         owner: context.owner,
         domain,
         send_cq,
@@ -298,6 +300,18 @@ pub(super) unsafe extern "C" fn modify_qp(
         }
         Ok(())
     })
+}
+
+/// `mlx5dv_dci_stream_id_reset`, on the software adapter.
+///
+/// # Safety
+///
+/// `raw` is a live queue pair of this adapter.
+pub unsafe extern "C" fn dci_stream_id_reset(raw: *mut ibv_qp, stream: u16) -> i32 {
+    // SAFETY: the caller's contract.
+    let qp = unsafe { Handle::<Qp>::borrow(raw) };
+    let device = &qp.parents.domain.context.device;
+    status(|| device.card()?.reset_stream(qp.name.1, stream))
 }
 
 pub(super) unsafe extern "C" fn query_qp(

@@ -3,8 +3,9 @@
 use ucrux_mlx5_sys::*;
 use ucrux_rdma_core_sys::*;
 
-use crate::card::queue_pair::Transport;
+use crate::card::queue_pair::{Streams, Transport};
 use crate::card::wqe::{BLOCK, MAX_WQE};
+use crate::model::{LOG_MAX_STREAMS, Model};
 use crate::os::{EINVAL, EOPNOTSUPP, Errno};
 use crate::report::{Violation, ensure};
 
@@ -15,7 +16,9 @@ pub(super) fn classify(
     init: &ibv_qp_init_attr_ex,
     direct: &mlx5dv_qp_init_attr,
 ) -> Result<(Transport, u32), Errno> {
-    const MASK: u64 = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS | MLX5DV_QP_INIT_ATTR_MASK_DC;
+    const MASK: u64 = MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS
+        | MLX5DV_QP_INIT_ATTR_MASK_DC
+        | MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS;
     const FLAGS: u32 =
         MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE | MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE;
     let has = |bit| direct.comp_mask & bit != 0;
@@ -41,6 +44,32 @@ pub(super) fn classify(
         (IBV_QPT_DRIVER, _) | (_, Some(_)) => Err(EINVAL),
         _ => Err(EOPNOTSUPP),
     }
+}
+
+/// The stream channels that are asked for, if any.
+pub(super) fn streams(
+    direct: &mlx5dv_qp_init_attr,
+    transport: Transport,
+    model: &Model,
+) -> Result<Option<Streams>, Errno> {
+    if direct.comp_mask & MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS == 0 {
+        return Ok(None);
+    }
+    if !model.has_streams {
+        return Err(EOPNOTSUPP);
+    }
+    // `dci_streams` shares a union with the key.
+    let [concurrent, errored, ..] = direct.dc_init_attr.dct_access_key.to_ne_bytes();
+    if transport != Transport::Dci
+        || concurrent > LOG_MAX_STREAMS[0]
+        || errored > LOG_MAX_STREAMS[1]
+    {
+        return Err(EINVAL);
+    }
+    Ok(Some(Streams {
+        concurrent: 1 << concurrent,
+        errored: 1 << errored,
+    }))
 }
 
 pub(super) fn check(

@@ -141,7 +141,13 @@ impl Cq {
     }
 }
 
-fn create(host: &Host, cq: &Cq, srq: *mut ibv_srq, dc_type: u32) -> *mut ibv_qp {
+fn create(
+    host: &Host,
+    cq: &Cq,
+    srq: *mut ibv_srq,
+    dc_type: u32,
+    streams: Option<[u8; 2]>,
+) -> *mut ibv_qp {
     let mut init = ibv_qp_init_attr_ex {
         send_cq: cq.raw,
         recv_cq: cq.raw,
@@ -165,8 +171,13 @@ fn create(host: &Host, cq: &Cq, srq: *mut ibv_srq, dc_type: u32) -> *mut ibv_qp 
         },
         ..Default::default()
     };
+    if let Some([concurrent, errored]) = streams {
+        direct.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS;
+        direct.dc_init_attr.dct_access_key =
+            u64::from_ne_bytes([concurrent, errored, 0, 0, 0, 0, 0, 0]);
+    }
     // SAFETY: see the module's note.
-    created(unsafe { (MLX5DV.create_qp)(host.context, &mut init, &mut direct) })
+    unsafe { (MLX5DV.create_qp)(host.context, &mut init, &mut direct) }
 }
 
 pub(crate) struct Dct {
@@ -193,7 +204,7 @@ impl Dct {
         );
         assert_eq!((srq.head, srq.tail, srq.stride), (0, 7, 32));
         let cq = Cq::new(host);
-        let qp = create(host, &cq, raw, MLX5DV_DCTYPE_DCT);
+        let qp = created(create(host, &cq, raw, MLX5DV_DCTYPE_DCT, None));
         host.attr.ah_attr = host.address();
         assert_eq!(
             host.modify(qp, IBV_QPS_INIT, TO_INIT | IBV_QP_ACCESS_FLAGS),
@@ -248,8 +259,16 @@ pub(crate) struct Dci {
 
 impl Dci {
     pub(crate) fn new(host: &Host) -> Self {
+        Self::with_streams(host, None).unwrap()
+    }
+
+    /// `streams` has the logarithms of the concurrent channels and of the errored ones.
+    pub(crate) fn with_streams(host: &Host, streams: Option<[u8; 2]>) -> std::io::Result<Self> {
         let cq = Cq::new(host);
-        let qp = create(host, &cq, null_mut(), MLX5DV_DCTYPE_DCI);
+        let qp = create(host, &cq, null_mut(), MLX5DV_DCTYPE_DCI, streams);
+        if qp.is_null() {
+            return Err(std::io::Error::last_os_error());
+        }
         let mut ring = mlx5dv_qp::default();
         expose(
             mlx5dv_obj {
@@ -267,7 +286,7 @@ impl Dci {
             produced: Cell::new(0),
         };
         dci.restart(host);
-        dci
+        Ok(dci)
     }
 
     pub(crate) fn restart(&self, host: &Host) {

@@ -9,4 +9,5 @@ mod host;
 mod ports;
 mod processes;
 mod rules;
+mod streams;
 mod unmapped;

@@ -168,7 +168,7 @@ fn a_restarted_peer_refuses_the_old_key() {
 fn rubbish_on_the_wire_ends_only_its_own_connection() {
     let mut host = Host::open();
     let peer = Peer::start(&mut host);
-    let name = SocketAddr::from_abstract_name(format!("ucrux-softnic/3/{:04x}", peer.lid)).unwrap();
+    let name = SocketAddr::from_abstract_name(format!("ucrux-softnic/4/{:04x}", peer.lid)).unwrap();
     for garbage in [&[0xff; 64][..], &[3, 0, 0, 0, 1, 2, 3]] {
         let mut stranger = UnixStream::connect_addr(&name).unwrap();
         stranger

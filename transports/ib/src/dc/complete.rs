@@ -1,7 +1,8 @@
 //! Completions on the pool's DCIs, and recovery from failed ones.
 //!
-//! The first failure breaks a DCI: the device fails everything behind it too, whoever's it is.
-//! Each endpoint that loses work fails. Once the DCI is drained, it is reset and used again.
+//! The first failure breaks a DCI: the device fails everything behind it on the same stream channel,
+//! whoever's it is, and other channels finish their work. Each endpoint that loses work fails. Once
+//! the DCI is drained, it is reset and used again.
 
 use ucrux_uct::{Error, transport::EndpointId};
 
@@ -20,7 +21,8 @@ impl Dc {
     }
 
     fn complete_on(&mut self, index: u16, done: Completed) {
-        let (is_shared, dci) = (self.pool.is_shared(), &mut self.pool[index]);
+        let dci = &mut self.pool[index];
+        let is_shared = dci.is_shared();
         let sender = if is_shared {
             dci.senders.pop_front().flatten()
         } else {
@@ -46,6 +48,14 @@ impl Dc {
                 self.grants.dci = NO_DCI;
                 self.assign_dcis();
             }
+        }
+        if let Some(id) = sender.filter(|_| self.pool.is_overflow(index))
+            && self
+                .endpoints
+                .get(id)
+                .is_some_and(|it| it.last == done.index)
+        {
+            self.leave_overflow(id);
         }
         match (sender, failure) {
             (None, _) => self.on_grant_sent(done.fault),
@@ -86,7 +96,7 @@ impl Dc {
         let endpoint = &self.endpoints[id];
         let dci = self.pool.dcis.get(usize::from(endpoint.dci))?;
         let sq = &dci.initiator.sq;
-        if !self.pool.is_shared() {
+        if !dci.is_shared() {
             return (!sq.is_idle()).then_some((endpoint.dci, sq.newest()));
         }
         // The 16-bit index wraps, so it alone does not show that the request is the endpoint's.

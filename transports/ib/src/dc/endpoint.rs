@@ -50,7 +50,6 @@ pub(crate) struct DciPermit<'a> {
     pub(super) index: u16,
     pub(super) dci: &'a mut Dci,
     pub(super) stack_top: &'a mut usize,
-    pub(super) is_shared: bool,
     pub(super) resources: &'a mut Resources,
 }
 
@@ -71,15 +70,16 @@ impl Permit for DciPermit<'_> {
         let Self {
             id, endpoint, dci, ..
         } = self;
-        if endpoint.dci == NO_DCI {
+        if dci.is_shared() {
+            (endpoint.dci, endpoint.last) = (self.index, dci.initiator.sq.next());
+        } else if endpoint.dci == NO_DCI {
             endpoint.dci = self.index;
             *self.stack_top += 1;
             dci.begin_turn(Some(id));
-        } else if self.is_shared {
-            endpoint.last = dci.initiator.sq.next();
-            dci.senders.push_back(Some(id));
         }
-        (dci.initiator.sq).post(
+        let channel = dci.admit(Some(id), self.resources);
+        (dci.initiator.sq).post_on(
+            channel,
             self.resources,
             Some(&endpoint.route.destination),
             request,

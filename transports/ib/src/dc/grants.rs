@@ -203,10 +203,8 @@ impl Dc {
             if self.grants.dci == NO_DCI || !self.may_use(self.grants.dci) {
                 break;
             }
-            let (is_shared, dci) = (self.pool.is_shared(), &mut self.pool[self.grants.dci]);
-            if is_shared {
-                dci.senders.push_back(None);
-            }
+            let dci = &mut self.pool[self.grants.dci];
+            let channel = dci.admit(None, &self.resources);
             let (to, body) = (
                 &self.peers[grant.peer].route.destination,
                 grant.request_id.as_bytes(),
@@ -214,7 +212,7 @@ impl Dc {
             let request = Request::notice(Notice::Grant, body);
             dci.initiator
                 .sq
-                .post(&self.resources, Some(to), request, None, true);
+                .post_on(channel, &self.resources, Some(to), request, None, true);
             self.grants.dequeue();
             self.grants.sent.push_back(grant);
             self.grants.tx_pure_grant += 1;

@@ -4,6 +4,7 @@
 //! Two DCIs are not ordered against each other, so an endpoint changes its DCI only when it has
 //! nothing in flight.
 
+mod channels;
 mod complete;
 mod deliveries;
 mod endpoint;
@@ -13,6 +14,7 @@ mod monitor;
 mod neighbours;
 mod notice;
 mod peers;
+mod plan;
 mod pool;
 mod schedule;
 mod stalls;
@@ -28,6 +30,7 @@ use grants::{Grants, Requests};
 use monitor::Monitor;
 use notice::{Contact, GrantRequest, Greeting, RequestId};
 use peers::Peers;
+use plan::Plan;
 pub(crate) use pool::NO_DCI;
 use pool::Pool;
 use stalls::Stalls;
@@ -141,8 +144,9 @@ impl Scheme for Dc {
     }
 
     fn open(mut resources: Resources, settings: &DcSettings) -> Result<Self, SetupError> {
+        let plan = Plan::new(&resources.path.port, settings);
         let each = Mlx5::dci_completions(resources.path.ib.tx_queue_len);
-        let completions = u32::from(settings.num_dci) * each + Monitor::completions();
+        let completions = u32::from(plan.max_dcis()) * each + Monitor::completions();
         let mut adapter = Mlx5::open(&mut resources, completions)?;
         let early = (EARLY_RECEIVE_BYTES / resources.buffers.size()).saturating_sub(1);
         let early = early.min(adapter.missing_receive_buffers());
@@ -150,12 +154,12 @@ impl Scheme for Dc {
         adapter.add_receive_buffers(early.collect::<Result<_, _>>()?);
         let (path, key) = (&*resources.path, random_secret()?);
         let target = adapter.create_dct(path, key)?;
-        let mut pool = Pool::new(&mut adapter, path, settings)?;
+        let mut pool = Pool::new(&mut adapter, path, plan, settings)?;
         let contact = Contact::new(path.address.location, target.number(), key);
         Ok(Self {
             deliveries: Deliveries::new(contact),
             monitor: Monitor::new(&mut adapter, path)?,
-            stalls: Stalls::new(settings.num_dci.into(), resources.now),
+            stalls: Stalls::new(plan.max_dcis().into(), resources.now),
             endpoints: EndpointMap::default(),
             peers: Peers::default(),
             waiters: RoundRobin::default(),
@@ -276,16 +280,14 @@ impl Scheme for Dc {
     fn permit(&mut self, id: EndpointId) -> DciPermit<'_> {
         let endpoint = &mut self.endpoints[id];
         let index = match endpoint.dci {
-            NO_DCI => self
-                .pool
-                .next_free()
+            NO_DCI => (self.pool.next_free())
+                .or_else(|| self.pool.overflow())
                 .expect("the caller has checked for room"),
             index => index,
         };
         DciPermit {
             id,
             index,
-            is_shared: self.pool.is_shared(),
             dci: &mut self.pool.dcis[usize::from(index)],
             stack_top: &mut self.pool.top,
             endpoint,
@@ -316,7 +318,7 @@ impl Scheme for Dc {
 
     fn fence(&mut self, id: EndpointId) {
         if let Some(dci) = self.pool.dcis.get_mut(usize::from(self.endpoints[id].dci)) {
-            dci.initiator.sq.fence(&self.resources);
+            dci.fence(id, &self.resources);
         }
     }
 
@@ -417,6 +419,10 @@ impl Scheme for Dc {
                 ("rx_hard_req", self.grants.rx_hard_req),
                 ("tx_pure_grant", self.grants.tx_pure_grant),
                 ("dcis", self.pool.dcis.len() as u64),
+                (
+                    "dci_channels",
+                    self.pool[0].channels.as_ref().map_or(1, |it| it.len()) as u64,
+                ),
                 ("dcis_held", self.pool.top as u64),
                 ("dci_resets", self.resets),
                 ("suspected", self.monitor.suspected),

@@ -72,7 +72,7 @@ impl ControlQueue {
         attributes: ibv_qp_attr,
     ) -> Result<Self, SetupError> {
         Ok(Self {
-            initiator: Initiator::new(adapter, path, len, attributes)?,
+            initiator: Initiator::new(adapter, path, len, None, attributes)?,
             attributes,
             in_flight: VecDeque::with_capacity(Mlx5::dci_completions(len) as usize),
         })

@@ -9,8 +9,10 @@ use ucrux_rdma_core_sys::{IBV_QP_AV, IBV_QP_PATH_MTU, IBV_QPS_RTR, ibv_qp_attr};
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{SetupError, transport::EndpointId};
 
+use super::{channels::Channels, plan::Plan};
 use crate::{
-    mlx5::{Mlx5, Mlx5Ring},
+    driver::Resources,
+    mlx5::{Mlx5, Mlx5Ring, Streams},
     path::Path,
     queue::{Ring, SendQueue},
     settings::{DcSettings, Policy},
@@ -35,9 +37,10 @@ impl Initiator {
         adapter: &mut Mlx5,
         path: &Path,
         len: u32,
+        streams: Option<Streams>,
         attributes: ibv_qp_attr,
     ) -> Result<Self, SetupError> {
-        let ring = adapter.create_dci(path, len)?;
+        let ring = adapter.create_dci(path, len, streams)?;
         let (qpn, sq) = (ring.qp().number(), SendQueue::new(ring, path));
         let initiator = Self {
             sq,
@@ -96,6 +99,8 @@ pub(crate) struct Dci {
     pub(crate) owner: Option<EndpointId>,
     /// Where its holder's turn began.
     pub(super) taken_at: u16,
+    /// Present if it is shared.
+    pub(super) channels: Option<Channels>,
     /// When it is shared: whose each work request in flight is, oldest first; `None` for a grant.
     pub(super) senders: VecDeque<Option<EndpointId>>,
     /// Endpoints that wait for its credits.
@@ -103,12 +108,13 @@ pub(crate) struct Dci {
 }
 
 pub(crate) struct Pool {
+    /// The shared ones come first, and are never on the stack.
     pub(crate) dcis: Vec<Dci>,
     /// The free DCIs are those from `top` on. The last one released is the next one taken, which
     /// keeps few of them warm, in this cache and in the card's.
     pub(crate) stack: Vec<u16>,
     pub(crate) top: usize,
-    /// The most DCIs that it may grow to.
+    /// The most DCIs that the stack may grow to.
     pub(crate) limit: u16,
     is_short: bool,
     /// A guess of the DCI by the low byte of its number.
@@ -122,16 +128,17 @@ impl Pool {
     pub(super) fn new(
         adapter: &mut Mlx5,
         path: &Path,
+        plan: Plan,
         settings: &DcSettings,
     ) -> Result<Self, SetupError> {
         let mut pool = Self {
             dcis: Vec::new(),
             stack: Vec::new(),
             top: 0,
-            limit: settings.num_dci,
+            limit: plan.exclusive,
             is_short: false,
             hints: [0; 256],
-            policy: settings.tx_policy,
+            policy: plan.policy,
             quota: settings.quota,
             random: fastrand::Rng::with_seed(match settings.rand_dci_seed {
                 0 => random_secret()?,
@@ -139,39 +146,57 @@ impl Pool {
             }),
         };
         // An endpoint keeps a shared DCI for life, so all must be there to draw from.
-        let count = if pool.is_shared() {
-            pool.limit
-        } else {
-            pool.limit.min(FIRST_DCIS)
-        };
-        (0..count).try_for_each(|_| pool.add(adapter, path))?;
+        for _ in 0..plan.shared {
+            pool.add_shared(adapter, path, plan.streams)?;
+        }
+        for _ in 0..pool.limit.min(FIRST_DCIS) {
+            pool.add_exclusive(adapter, path)?;
+        }
         Ok(pool)
     }
 
-    fn add(&mut self, adapter: &mut Mlx5, path: &Path) -> Result<(), SetupError> {
-        let initiator = Initiator::new(adapter, path, path.ib.tx_queue_len, path.qp_attributes())?;
-        // A short send never allocates, so there is room for every sender from the start.
-        let senders = if self.is_shared() {
-            initiator.sq.capacity as usize + 2
-        } else {
-            0
-        };
-        let index = self.dcis.len() as u16;
+    fn add(
+        &mut self,
+        adapter: &mut Mlx5,
+        path: &Path,
+        streams: Option<Streams>,
+    ) -> Result<u16, SetupError> {
+        let (len, index) = (path.ib.tx_queue_len, self.dcis.len() as u16);
+        let initiator = Initiator::new(adapter, path, len, streams, path.qp_attributes())?;
         self.hints[usize::from(initiator.qpn as u8)] = index;
-        self.stack.push(index);
         self.dcis.push(Dci {
             initiator,
             owner: None,
             taken_at: 0,
-            senders: VecDeque::with_capacity(senders),
+            channels: None,
+            senders: VecDeque::new(),
             parked: VecDeque::new(),
         });
+        Ok(index)
+    }
+
+    fn add_exclusive(&mut self, adapter: &mut Mlx5, path: &Path) -> Result<(), SetupError> {
+        self.add(adapter, path, None)
+            .map(|index| self.stack.push(index))
+    }
+
+    fn add_shared(
+        &mut self,
+        adapter: &mut Mlx5,
+        path: &Path,
+        streams: Option<Streams>,
+    ) -> Result<(), SetupError> {
+        let index = self.add(adapter, path, streams)?;
+        let dci = &mut self[index];
+        dci.channels = Some(Channels::new(streams.map_or(1, Streams::count)));
+        // A short send never allocates, so there is room for every sender from the start.
+        dci.senders.reserve(dci.initiator.sq.capacity as usize + 2);
         Ok(())
     }
 
     /// Notes that an endpoint or a grant found no DCI.
     pub(super) fn note_shortage(&mut self) {
-        self.is_short = self.dcis.len() < self.limit.into();
+        self.is_short = self.stack.len() < self.limit.into();
     }
 
     /// Whether [`grow`](Self::grow) may have something to do.
@@ -184,9 +209,9 @@ impl Pool {
     pub(super) fn grow(&mut self, adapter: &mut Mlx5, path: &Path) {
         if std::mem::take(&mut self.is_short)
             && self.next_free().is_none()
-            && let Err(error) = self.add(adapter, path)
+            && let Err(error) = self.add_exclusive(adapter, path)
         {
-            self.limit = self.dcis.len() as u16;
+            self.limit = self.stack.len() as u16;
             tracing::warn!(
                 "{} makes do with {} DCIs: {error}",
                 path.port.name,
@@ -195,17 +220,22 @@ impl Pool {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn is_shared(&self) -> bool {
-        self.policy == Policy::Random
-    }
-
     /// The DCI that a new endpoint starts with.
     pub(super) fn assign(&mut self) -> u16 {
-        if !self.is_shared() {
-            return NO_DCI;
+        match self.policy {
+            Policy::Random | Policy::HwDcs => self.random.u16(..self.dcis.len() as u16),
+            Policy::Dcs | Policy::DcsQuota | Policy::DcsHybrid => NO_DCI,
         }
-        self.random.u16(..self.dcis.len() as u16)
+    }
+
+    /// Whether this is the shared DCI for endpoints that find none free.
+    pub(super) fn is_overflow(&self, index: u16) -> bool {
+        self.policy == Policy::DcsHybrid && index == 0
+    }
+
+    /// That DCI, if there is one and it has room.
+    pub(super) fn overflow(&self) -> Option<u16> {
+        (self.is_overflow(0) && self[0].initiator.sq.has_room()).then_some(0)
     }
 
     /// The DCI that [`take`](Self::take) would give.
@@ -255,6 +285,40 @@ impl Pool {
 }
 
 impl Dci {
+    #[inline(always)]
+    pub(super) fn is_shared(&self) -> bool {
+        self.channels.is_some()
+    }
+
+    /// Notes whose the next work request is, and returns its channel. `None` stands for a grant.
+    #[inline(always)]
+    pub(super) fn admit(&mut self, sender: Option<EndpointId>, resources: &Resources) -> u8 {
+        let Some(channels) = &mut self.channels else {
+            return 0;
+        };
+        let channel = channels.of(sender);
+        self.initiator.sq.fence_beat = channels.take_beat(channel, resources);
+        self.senders.push_back(sender);
+        channel
+    }
+
+    /// Has the endpoint's next work request wait for earlier ones.
+    pub(super) fn fence(&mut self, id: EndpointId, resources: &Resources) {
+        match &mut self.channels {
+            Some(channels) => channels.fence(id, resources),
+            None => self.initiator.sq.fence(resources),
+        }
+    }
+
+    /// The endpoint whose probe would follow stalled work on its channel.
+    pub(super) fn stalled_sender(&self) -> Option<EndpointId> {
+        match &self.channels {
+            Some(channels) if channels.len() > 1 => *self.senders.front()?,
+            Some(_) => *self.senders.back()?,
+            None => self.owner,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn begin_turn(&mut self, owner: Option<EndpointId>) {
         (self.owner, self.taken_at) = (owner, self.initiator.sq.next());

@@ -2,7 +2,8 @@
 //!
 //! An endpoint that cannot send waits in one of three places: in `waiters` for any DCI, parked at
 //! its own for credits, or, with an empty window, nowhere but in the table of requests. Freed DCIs
-//! go to grants first and then to the longest waiter, before any user code runs.
+//! go to grants first and then to the longest waiter, before any user code runs. Under
+//! `dcs_hybrid`, an endpoint that finds none free stays on the shared DCI until its work there is done.
 
 use ucrux_uct::{
     Error, Result,
@@ -24,9 +25,9 @@ impl Dc {
         let dci = &self.pool[index];
         let grants_wait = self.grants.dci == NO_DCI && !self.grants.queue.is_empty();
         let is_contended = match self.pool.policy {
-            Policy::Random => false,
+            _ if dci.is_shared() => false,
             Policy::Dcs if index != self.grants.dci => grants_wait,
-            Policy::Dcs | Policy::DcsQuota => grants_wait || !self.waiters.is_empty(),
+            _ => grants_wait || !self.waiters.is_empty(),
         };
         let spent = dci.initiator.sq.next().wrapping_sub(dci.taken_at);
         dci.initiator.sq.has_room() && !(is_contended && spent >= self.pool.quota)
@@ -41,7 +42,7 @@ impl Dc {
             NO_DCI if self.pool.next_free().is_some() => true,
             NO_DCI => {
                 self.pool.note_shortage();
-                false
+                self.waiters.is_empty() && self.pool.overflow().is_some()
             }
             index => self.may_use(index),
         }
@@ -98,9 +99,21 @@ impl Dc {
             return Readiness::EndpointBusy;
         }
         if self.endpoints[id].dci == NO_DCI && self.resources.host.has_pending(id) {
-            self.endpoints[id].dci = self.pool.take(Some(id)).expect("one is free");
+            self.give_dci(id);
         }
         Readiness::Ready
+    }
+
+    fn give_dci(&mut self, id: EndpointId) {
+        let index = self.pool.take(Some(id)).or_else(|| self.pool.overflow());
+        self.endpoints[id].dci = index.expect("one is free or has room");
+    }
+
+    /// Lets an endpoint that is done with the shared DCI of `dcs_hybrid` try for one of its own.
+    pub(super) fn leave_overflow(&mut self, id: EndpointId) {
+        if !self.endpoints[id].flags.contains(Flags::PARKED) && self.newest_work(id).is_none() {
+            self.endpoints[id].dci = NO_DCI;
+        }
     }
 
     /// Puts the endpoint in line for whatever it lacks.
@@ -122,7 +135,9 @@ impl Dc {
             self.waiters.remove(id.index());
         }
         let index = endpoint.dci;
-        if index != NO_DCI && !self.pool.is_shared() {
+        if self.pool.is_overflow(index) {
+            self.leave_overflow(id);
+        } else if index != NO_DCI && !self.pool[index].is_shared() {
             let queue = &self.pool[index].initiator;
             if queue.sq.is_idle() && !queue.broken {
                 self.release(index);
@@ -184,10 +199,11 @@ impl Dc {
         woken as usize
     }
 
-    /// Gives free DCIs to waiters.
+    /// Gives free DCIs to waiters. The shared one goes to one waiter in a call, since that one may
+    /// spend all its credits.
     pub(super) fn assign_dcis(&mut self) -> usize {
         let mut served = 0;
-        while self.pool.next_free().is_some()
+        while (self.pool.next_free().is_some() || (served == 0 && self.pool.overflow().is_some()))
             && let Some(index) = self.waiters.pop_front()
         {
             let id = self
@@ -195,7 +211,7 @@ impl Dc {
                 .id_at(index)
                 .expect("closed endpoints do not wait");
             if self.endpoints[id].dci == NO_DCI && self.wants_to_send(id) {
-                self.endpoints[id].dci = self.pool.take(Some(id)).expect("one is free");
+                self.give_dci(id);
                 self.resume(id);
                 served += 1;
             }
@@ -258,10 +274,10 @@ impl Dc {
         }
     }
 
-    /// Probes the peer of a busy DCI's newest work request, and gives the probe's index.
+    /// Probes the peer that a busy DCI waits for, and gives the probe's index.
     fn probe_on(&mut self, index: usize) -> Option<u16> {
         let dci = &self.pool.dcis[index];
-        let id = dci.senders.back().copied().unwrap_or(dci.owner)?;
+        let id = dci.stalled_sender()?;
         if self.endpoints.get(id)?.ended.is_some() || !dci.initiator.sq.has_room() {
             return None;
         }

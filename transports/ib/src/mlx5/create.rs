@@ -69,6 +69,37 @@ fn thread_domain(port: &Port) -> Result<(Owned<ibv_pd>, Owned<ibv_td>), SetupErr
     }
 }
 
+/// The stream channels of a DCI, as powers of two.
+#[derive(Clone, Copy)]
+pub(crate) struct Streams {
+    log_concurrent: u8,
+    /// The DCI fails as a whole once so many channels have.
+    log_errored: u8,
+}
+
+impl Streams {
+    /// At least `wanted` channels, or as many as the card has, if it has any.
+    pub(crate) fn fit(port: &Port, wanted: u32) -> Option<Self> {
+        let mut device = mlx5dv_context {
+            comp_mask: MLX5DV_CONTEXT_MASK_DCI_STREAMS,
+            ..Default::default()
+        };
+        // SAFETY: the context is open, and the structure has the field that the mask asks for.
+        let code = unsafe { (direct(port).query_device)(port.context.as_ptr(), &mut device) };
+        // A library that does not know the field leaves it zero.
+        let [max_concurrent, max_errored] = device.dci_streams_caps;
+        let log_concurrent = max_concurrent.min(wanted.min(256).next_power_of_two().ilog2() as u8);
+        (code == 0 && log_concurrent > 0).then_some(Self {
+            log_concurrent,
+            log_errored: max_errored.min(log_concurrent),
+        })
+    }
+
+    pub(crate) fn count(self) -> usize {
+        1 << self.log_concurrent
+    }
+}
+
 impl Mlx5 {
     /// The send completions that a DCI for `len` work requests can have outstanding. With its
     /// address, none is shorter than two blocks. The last credit admits a request for a grant and a
@@ -78,8 +109,13 @@ impl Mlx5 {
     }
 
     /// A DC initiator for `len` work requests, in the state RESET.
-    pub(crate) fn create_dci(&mut self, path: &Path, len: u32) -> Result<Mlx5Ring, SetupError> {
-        self.create_ring(path, len, true)
+    pub(crate) fn create_dci(
+        &mut self,
+        path: &Path,
+        len: u32,
+        streams: Option<Streams>,
+    ) -> Result<Mlx5Ring, SetupError> {
+        self.create_ring(path, len, true, streams)
     }
 
     /// A DC target that accepts `key`, ready to receive.
@@ -95,6 +131,7 @@ impl Mlx5 {
         path: &Path,
         len: u32,
         is_dci: bool,
+        streams: Option<Streams>,
     ) -> Result<Mlx5Ring, SetupError> {
         let Path { port, ib, .. } = path;
         let pd = self
@@ -110,6 +147,12 @@ impl Mlx5 {
             (attributes.qp_type, attributes.srq) = (IBV_QPT_DRIVER, null_mut());
             vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
             vendor.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
+        }
+        if let Some(it) = streams {
+            vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS;
+            // `dci_streams` shares a union with the key.
+            let union = [it.log_concurrent, it.log_errored, 0, 0, 0, 0, 0, 0];
+            vendor.dc_init_attr.dct_access_key = u64::from_ne_bytes(union);
         }
         let qp = create_qp(port, "create a send queue", attributes, vendor)?;
         let mut layout = mlx5dv_qp::default();

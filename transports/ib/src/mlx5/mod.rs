@@ -18,7 +18,7 @@ use std::{
 
 use cq::{CompletionQueue, Entry};
 use create::Doorbells;
-pub(crate) use create::{Vector, try_dc};
+pub(crate) use create::{Streams, Vector, try_dc};
 pub(crate) use ring::Mlx5Ring;
 use srq::ReceiveQueue;
 use ucrux_mlx5_sys::*;
@@ -94,7 +94,7 @@ unsafe impl Adapter for Mlx5 {
     }
 
     fn create_rc_ring(&mut self, path: &Path) -> Result<Mlx5Ring, SetupError> {
-        self.create_ring(path, path.ib.tx_queue_len, false)
+        self.create_ring(path, path.ib.tx_queue_len, false, None)
     }
 
     #[inline(always)]

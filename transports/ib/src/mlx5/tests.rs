@@ -67,6 +67,7 @@ fn encode(request: Request<'_>, addressed: bool, signal: bool, fence: bool) -> S
     let work = Work {
         request,
         destination: addressed.then_some(&destination),
+        channel: 0,
         signal,
         fence,
     };

@@ -130,8 +130,14 @@ pub(super) unsafe fn encode(
     let flags = flag(work.signal, MLX5_WQE_CTRL_CQ_UPDATE) | fence;
     // SAFETY: the first unit was left for it.
     unsafe {
-        wqe.cast::<Control>()
-            .write(control(index, qpn, (opcode, modifier), units, flags, imm))
+        wqe.cast::<Control>().write(control(
+            index,
+            qpn,
+            (opcode, modifier),
+            units,
+            (work.channel, flags),
+            imm,
+        ))
     };
     units
 }
@@ -157,7 +163,7 @@ pub(super) unsafe fn encode_small(
             qpn,
             opcode,
             units,
-            flags,
+            (0, flags),
             tag.to_immediate(),
         ));
         write_inline(second, Some(word), payload);
@@ -177,14 +183,14 @@ fn control(
     qpn: QpnField,
     (opcode, modifier): (u8, u8),
     units: usize,
-    flags: u8,
+    (channel, flags): (u8, u8),
     imm: u32,
 ) -> Control {
     let start = u32::from(modifier) << 24 | u32::from(index) << 8 | u32::from(opcode);
     [
         start.to_be(),
         qpn.0 | (units as u32).to_be(),
-        u32::from(flags).to_be(),
+        u32::from_ne_bytes([0, 0, channel, flags]),
         imm,
     ]
 }

@@ -152,6 +152,20 @@ impl<R: Ring> SendQueue<R> {
         record: Option<Record>,
         signal: bool,
     ) {
+        self.post_on(0, resources, destination, request, record, signal);
+    }
+
+    /// The same on a stream channel of a DCI.
+    #[inline(always)]
+    pub(crate) fn post_on(
+        &mut self,
+        channel: u8,
+        resources: &Resources,
+        destination: Option<&Destination>,
+        request: Request<'_>,
+        record: Option<Record>,
+        signal: bool,
+    ) {
         debug_assert!(signal || record.is_none());
         let fence =
             std::mem::replace(&mut self.fence_beat, resources.fence_beat) != resources.fence_beat;
@@ -160,6 +174,7 @@ impl<R: Ring> SendQueue<R> {
             Work {
                 request,
                 destination,
+                channel,
                 signal,
                 fence,
             },

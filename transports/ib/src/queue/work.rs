@@ -111,6 +111,8 @@ pub(crate) struct Work<'a> {
     pub(crate) request: Request<'a>,
     /// For a DC initiator.
     pub(crate) destination: Option<&'a Destination>,
+    /// The initiator's stream channel.
+    pub(crate) channel: u8,
     /// Report its success too.
     pub(crate) signal: bool,
     /// Start it only when earlier work that it could overtake is over.

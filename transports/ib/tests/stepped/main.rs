@@ -8,3 +8,4 @@ mod locked_memory;
 mod ports;
 mod simulation;
 mod strangers;
+mod streams;

@@ -39,9 +39,13 @@ pub(super) struct World {
 }
 
 fn settings(random: &mut Rng) -> String {
-    let choices: [(&str, &[&str]); 17] = [
+    let choices: [(&str, &[&str]); 18] = [
         ("DC_NUM_DCI", &["1", "2", "3", "12"]),
-        ("DC_TX_POLICY", &["dcs", "dcs_quota", "rand"]),
+        (
+            "DC_TX_POLICY",
+            &["dcs", "dcs_quota", "dcs_hybrid", "rand", "hw_dcs"],
+        ),
+        ("DC_NUM_DCI_CHANNELS", &["1", "2", "32"]),
         ("DC_QUOTA", &["1", "4", "32"]),
         ("DC_FC_HARD_REQ_TIMEOUT", &["30ms", "1s"]),
         ("IB_TX_QUEUE_LEN", &["4", "8"]),
@@ -77,7 +81,10 @@ impl World {
             open: Vec::new(),
             members: Vec::new(),
             is_dc,
-            shares_dcis: is_dc && settings.contains("=rand"),
+            shares_dcis: is_dc
+                && ["=rand", "=hw_dcs", "=dcs_hybrid"]
+                    .iter()
+                    .any(|it| settings.contains(it)),
             has_faults: random.usize(..3) > 0,
             settings,
             random,
@@ -89,7 +96,7 @@ impl World {
     }
 
     fn add_member(&mut self) {
-        let (node, lines) = (self.cluster.node(), Rc::clone(&self.lines));
+        let (node, lines) = (self.cluster.node_of("cx5+streams"), Rc::clone(&self.lines));
         node.iface.set_am_handler(ID, move |message| {
             let (header, bytes) = message.split_header().unwrap();
             lines.borrow()[(header >> 32) as usize].receive(header, bytes);
@@ -257,7 +264,7 @@ impl World {
                 let _ = endpoint.cancel(None);
             }
             3 if self.is_dc => {
-                let dci = self.random.usize(..node.inside().stack().len()) as u16;
+                let dci = self.random.u16(..node.counter("dcis") as u16);
                 assert!(
                     self.cluster
                         .fabric
@@ -401,9 +408,10 @@ impl World {
             if self.is_dc {
                 let mut stack = node.inside().stack();
                 stack.sort_unstable();
-                for (expected, dci) in (0..).zip(stack) {
-                    let queue = node.inside().dci_queue(dci);
-                    assert_eq!((dci, queue.available), (expected, queue.capacity));
+                let count = node.counter("dcis") as u16;
+                assert!((count - stack.len() as u16..count).eq(stack));
+                for queue in (0..count).map(|dci| node.inside().dci_queue(dci)) {
+                    assert_eq!(queue.available, queue.capacity);
                 }
             }
         }
