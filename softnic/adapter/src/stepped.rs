@@ -270,6 +270,12 @@ impl Adapter {
         lock(&self.device.card_to_run().shared.locked).bytes
     }
 
+    /// How many regions on this card have PCIe's relaxed ordering. It changes nothing else here.
+    pub fn relaxed_regions(&self) -> usize {
+        let flag = ucrux_rdma_core_sys::IBV_ACCESS_RELAXED_ORDERING;
+        self.device.card_to_run().shared.keys.count_with(flag)
+    }
+
     /// Refuses regions and queues with `ENOMEM` beyond so many bytes in all, as the kernel does at
     /// `RLIMIT_MEMLOCK`. `None` lifts the limit.
     pub fn limit_locking(&self, bytes: Option<usize>) {

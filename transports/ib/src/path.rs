@@ -16,8 +16,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_e
 
 use crate::{
     keepalive::Locality,
-    settings::{IbSettings, Mtu, ReliableSettings, SEG_UNIT},
-    verbs::{FULL_MEMBER, Port},
+    settings::{IbSettings, Mtu, Reachability, ReliableSettings, SEG_UNIT},
+    verbs::{FULL_MEMBER, Port, check_route},
     wire,
 };
 
@@ -213,6 +213,15 @@ impl Path {
             return Ok(theirs);
         };
         Err(SetupError::new(Error::Unreachable, problem))
+    }
+
+    /// Checks that a RoCE peer can be routed to. That takes system calls, so connecting leaves it out.
+    pub(crate) fn check_route(&self, peer: &PortAddress) -> Result<(), SetupError> {
+        // The tables route this host's own addresses through the loopback interface.
+        if self.ib.roce_reachability_mode == Reachability::All || self.is_on_this_host(peer) {
+            return Ok(());
+        }
+        check_route(&self.port.gid, peer.location.gid)
     }
 
     pub(crate) fn is_on_this_host(&self, peer: &PortAddress) -> bool {

@@ -47,6 +47,14 @@ ucrux_config::choices! {
         None = "none",
     }
 
+    /// Which RoCE v2 peers count as reachable.
+    pub(crate) enum Reachability {
+        /// Those to which the port's network interface has a route.
+        Route = "route" ~ "local_subnet",
+        /// All of them.
+        All = "all",
+    }
+
     /// The largest packet.
     pub(crate) enum Mtu {
         /// The port's active one.
@@ -83,6 +91,9 @@ ucrux_config::settings! {
         fork_init: Ternary = "try";
         /// Use the direct verbs of mlx5 cards. With n, rc_mlx5 and dc_mlx5 have no devices.
         mlx5_dv: Ternary = "try";
+        /// Use PCIe's relaxed ordering for memory that peers cannot write, where the card has it. With
+        /// auto, only on AMD's Zen processors. `y` is the same as `try`.
+        pci_relaxed_ordering: Auto<Ternary> = "auto";
     }
 
     /// InfiniBand and RoCE queues and paths
@@ -119,6 +130,9 @@ ucrux_config::settings! {
         /// The traffic class of routed packets; on RoCE v2, auto is the port's global class or
         /// else 106 (DSCP 26, ECN), and elsewhere 0.
         traffic_class: Auto<u8> = "auto";
+        /// Which RoCE v2 peers on other hosts count as reachable: those with a route from the port,
+        /// or all.
+        roce_reachability_mode: Reachability = "route";
         /// The hop limit of routed packets.
         hop_limit: u8 = "255";
         /// Send a global route header even within one InfiniBand subnet.

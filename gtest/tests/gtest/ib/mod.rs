@@ -21,10 +21,12 @@ fn on_device(transport: &str) -> Target {
         let mut devices = mlx5.flat_map(|found| found.devices).flatten();
         devices.any(|device| !device.emulated) || std::env::var_os("GTEST_DEVICE").is_some()
     });
-    if *HAS_CARD {
-        return Target::hardware(transport);
-    }
-    Target::new(transport, "softnic0:1").with("RC_MASKED_ATOMICS", "y")
+    let target = match *HAS_CARD {
+        true => Target::hardware(transport),
+        false => Target::new(transport, "softnic0:1"),
+    };
+    // On a card, this shows whether queues made through verbs accept them.
+    target.with("RC_MASKED_ATOMICS", "y")
 }
 
 fn dc_with(policy: &str) -> Target {

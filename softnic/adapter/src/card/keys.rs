@@ -66,6 +66,12 @@ impl Keys {
         self.0.remove(&key);
     }
 
+    /// How many regions have this access flag.
+    #[cfg(feature = "testing")]
+    pub(crate) fn count_with(&self, flag: u32) -> usize {
+        self.0.values().filter(|it| it.rights & flag != 0).count()
+    }
+
     pub(super) fn remove_owner(&mut self, owner: Owner) {
         self.0.retain(|_, region| region.owner != owner);
     }

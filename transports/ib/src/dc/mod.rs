@@ -46,7 +46,7 @@ use crate::{
     driver::{Resources, Scheme, Traffic},
     keepalive::Locality,
     mlx5::{self, Mlx5},
-    path::Path,
+    path::{Path, PortAddress},
     queue::{Adapter, Completed},
     settings::DcSettings,
     verbs::Qp,
@@ -86,7 +86,10 @@ pub(crate) struct Dc {
 }
 
 impl Dc {
-    fn unpack_address(&self, mut address: Reader<'_>) -> Result<(Contact, Locality), SetupError> {
+    fn unpack_address(
+        &self,
+        mut address: Reader<'_>,
+    ) -> Result<(Contact, PortAddress), SetupError> {
         let path = &*self.resources.path;
         let port = path.unpack_peer(&mut address)?;
         let TargetAddress {
@@ -107,7 +110,7 @@ impl Dc {
             return Err(SetupError::new(Error::Unreachable, message));
         }
         let contact = Contact::new(port.location, target, key.get());
-        Ok((contact, Locality::new(path.is_on_this_host(&port))))
+        Ok((contact, port))
     }
 
     fn on_notice(&mut self, notice: Notice, body: &[u8]) -> Option<()> {
@@ -193,11 +196,13 @@ impl Scheme for Dc {
     }
 
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
-        self.unpack_address(peer).map(drop)
+        let (_, port) = self.unpack_address(peer)?;
+        self.resources.path.check_route(&port)
     }
 
     fn connect(&mut self, id: EndpointId, address: Reader<'_>) -> Result<(), SetupError> {
-        let (contact, locality) = self.unpack_address(address)?;
+        let (contact, port) = self.unpack_address(address)?;
+        let locality = Locality::new(self.resources.path.is_on_this_host(&port));
         let key = self.peers.find_or_add(contact, &self.resources)?;
         let peer = &mut self.peers[key];
         let endpoint = Endpoint {

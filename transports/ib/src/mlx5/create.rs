@@ -59,7 +59,7 @@ fn thread_domain(port: &Port) -> Result<(Owned<ibv_pd>, Owned<ibv_td>), SetupErr
         let td = ibv_alloc_td(context.as_ptr(), &mut ibv_td_init_attr::default());
         let td = context.own("allocate a thread domain", td, destroy_td)?;
         let mut attributes = ibv_parent_domain_init_attr {
-            pd: port.pd.as_ptr(),
+            pd: port.pd().as_ptr(),
             td: td.as_ptr(),
             ..Default::default()
         };
@@ -120,7 +120,7 @@ impl Mlx5 {
 
     /// A DC target that accepts `key`, ready to receive.
     pub(crate) fn create_dct(&self, path: &Path, key: u64) -> Result<Qp, SetupError> {
-        let mut attributes = self.qp_attributes(path.port.pd.as_ptr(), IBV_QPT_DRIVER);
+        let mut attributes = self.qp_attributes(path.port.pd().as_ptr(), IBV_QPT_DRIVER);
         attributes.send_cq = attributes.recv_cq;
         let vendor = scatter_flags(path.ib.rx_inline.0 > 0, false);
         create_dct(&path.port, (attributes, vendor), key, path.qp_attributes())
@@ -138,7 +138,7 @@ impl Mlx5 {
             .doorbells
             .private
             .as_ref()
-            .map_or(&port.pd, |(pd, _)| pd);
+            .map_or(port.pd(), |(pd, _)| pd);
         let mut attributes = self.qp_attributes(pd.as_ptr(), IBV_QPT_RC);
         // The library allows four blocks for each of these, whatever their layout.
         (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (len, 1);
@@ -224,7 +224,7 @@ pub(crate) fn try_dc(port: &Port) -> Result<(), SetupError> {
         srq: srq.as_ptr(),
         qp_type: IBV_QPT_DRIVER,
         comp_mask: IBV_QP_INIT_ATTR_PD,
-        pd: port.pd.as_ptr(),
+        pd: port.pd().as_ptr(),
         ..Default::default()
     };
     let mut attributes = ibv_qp_attr {
@@ -286,7 +286,7 @@ impl Vector {
         let mut layout = mlx5dv_ah::default();
         // SAFETY: the protection domain is live, and so is the handle while its vector is read.
         unsafe {
-            let handle = (verbs.create_ah)(port.pd.as_ptr(), &mut path.route(to));
+            let handle = (verbs.create_ah)(port.pd().as_ptr(), &mut path.route(to));
             let handle =
                 (port.context).own("find a route to the peer", handle, verbs.destroy_ah)?;
             let objects = mlx5dv_obj {

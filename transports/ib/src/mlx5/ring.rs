@@ -59,22 +59,20 @@ impl Register {
         self.half
             .set(half.map_addr(|address| address ^ self.toggle));
         barrier::flush();
-        // SAFETY: a half holds eight bytes, or with BlueFlame the longest work request. The stores
-        // are volatile so that they stay whole and ascending.
+        // SAFETY: a half holds eight bytes, or with BlueFlame the longest work request.
         unsafe {
             if blueflame {
                 for index in 0..count {
-                    let to = half.add(index * BLOCK).cast::<Wide>();
-                    for (part, value) in block(index).into_iter().enumerate() {
-                        to.add(part).write_volatile(value);
-                    }
+                    barrier::store_line(half.cast::<Block>().add(index), block(index));
                 }
+                // No other thread writes here, and this one's next write starts with a flush.
+                barrier::stop_gathering();
             } else {
                 let [start, _] = transmute::<Wide, [u64; 2]>(block(0)[0]);
                 half.cast::<u64>().write_volatile(start);
+                barrier::flush();
             }
         }
-        barrier::flush();
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn queue_pair(
     };
     // SAFETY: the attributes name live objects of this context.
     unsafe {
-        let qp = (verbs.create_qp)(port.pd.as_ptr(), &mut attributes);
+        let qp = (verbs.create_qp)(port.pd().as_ptr(), &mut attributes);
         let qp = (port.context).own("create a queue pair", qp, verbs.destroy_qp);
         qp.map(Qp)
     }

@@ -36,7 +36,7 @@ impl<R: Ring> Closing<R> {
         if self.0.is_empty() {
             return;
         }
-        resources.path.port.take_events();
+        resources.path.port.shared.take_events();
         let is_done = |(ring, end): &mut (R, _)| ring.qp().is_drained() || resources.now >= *end;
         while self.0.pop_front_if(is_done).is_some() {}
     }

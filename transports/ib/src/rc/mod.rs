@@ -199,9 +199,10 @@ impl<A: Adapter> Scheme for Rc<A> {
     }
 
     fn check_reachable(&self, mut peer: Reader<'_>) -> Result<(), SetupError> {
-        self.resources.path.unpack_peer(&mut peer)?;
+        let port = self.resources.path.unpack_peer(&mut peer)?;
         peer.u64()?;
-        peer.finish()
+        peer.finish()?;
+        self.resources.path.check_route(&port)
     }
 
     fn create_endpoint(&mut self, id: EndpointId, address: &mut Vec<u8>) -> Result<(), SetupError> {

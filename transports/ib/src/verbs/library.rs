@@ -114,7 +114,8 @@ pub(crate) fn discover(
             prepare_for_fork(library, settings.fork_init)?;
             for (name, context) in library.open(|_| true) {
                 let lacks_dc = |context: &Arc<Context>, port: &str, number| {
-                    let port = Port::open(library, Arc::clone(context), (port, number), &settings);
+                    let port = super::Device::new(Arc::clone(context), &name)
+                        .and_then(|device| Port::open(library, device, (port, number), &settings));
                     let trial = port.and_then(|port| try_dc(&port));
                     trial.is_err_and(|error| error.kind() == Error::Unsupported)
                 };
@@ -194,7 +195,8 @@ pub(crate) fn open_port(
     let libraries = Library::system(needs).into_iter();
     for library in libraries.chain(emulator.map(|it| Library::emulated(needs, it))) {
         if let Some((_, context)) = library.open(|name| name == device).pop() {
-            return Port::open(library, context?, (name, number), &config.read()?);
+            let device = super::Device::share(context?, device, (needs, number))?;
+            return Port::open(library, device, (name, number), &config.read()?);
         }
     }
     Err(absent())

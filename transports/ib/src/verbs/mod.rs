@@ -2,11 +2,14 @@
 #![allow(unsafe_code)]
 
 mod channel;
+mod device;
 mod fork;
 mod gid;
 mod library;
+mod ordering;
 mod port;
 mod qp;
+mod route;
 mod sysfs;
 
 use std::{
@@ -21,10 +24,12 @@ use std::{
 };
 
 pub(crate) use channel::Channel;
+use device::Device;
 use fork::ForkGuard;
 pub(crate) use library::{Library, Needs, discover, open_port};
 pub(crate) use port::{FULL_MEMBER, Port};
 pub(crate) use qp::Qp;
+pub(crate) use route::check_route;
 use ucrux_rdma_core_sys::{Verbs, ibv_context};
 use ucrux_uct::{Error, SetupError};
 

@@ -1,8 +1,8 @@
-//! One port of an open device, with its protection domain.
+//! One port of an open device.
 
 use std::{
     ffi::{CStr, OsStr},
-    os::{fd::BorrowedFd, unix::ffi::OsStrExt},
+    os::unix::ffi::OsStrExt,
     path::PathBuf,
     ptr::NonNull,
     sync::{
@@ -14,7 +14,7 @@ use std::{
 use ucrux_rdma_core_sys::*;
 use ucrux_uct::{Error, SetupError};
 
-use super::{Context, Library, Owned, Qp, check, gid, set_nonblocking, sysfs};
+use super::{Context, Device, Library, Owned, check, gid, ordering::PciOrdering, sysfs};
 use crate::settings::DeviceSettings;
 
 /// The bit of a partition key that marks full membership.
@@ -27,7 +27,7 @@ const BEFORE_CONNECTX_5: std::ops::RangeInclusive<u32> = 4113..=4118;
 pub(crate) struct Port {
     /// As in `mlx5_0:1`.
     pub(crate) name: String,
-    pub(crate) pd: Owned<ibv_pd>,
+    pub(crate) shared: Arc<Device>,
     pub(crate) context: Arc<Context>,
     pub(crate) library: Library,
     pub(crate) number: u8,
@@ -36,6 +36,7 @@ pub(crate) struct Port {
     pub(crate) gid: ibv_gid_entry,
     /// The class that the administrator has set for all of the port's RoCE traffic.
     pub(crate) traffic_class: Option<u8>,
+    ordering: PciOrdering,
     sysfs: PathBuf,
     failed: AtomicBool,
 }
@@ -59,17 +60,12 @@ impl Context {
 impl Port {
     pub(super) fn open(
         library: Library,
-        context: Arc<Context>,
+        shared: Arc<Device>,
         (name, number): (&str, u8),
         settings: &DeviceSettings,
     ) -> Result<Self, SetupError> {
+        let context = Arc::clone(&shared.context);
         let attributes = context.query_port(number)?;
-        // SAFETY: the context is open, and owns its descriptor.
-        let pd = unsafe {
-            set_nonblocking(BorrowedFd::borrow_raw((*context.as_ptr()).async_fd))?;
-            let pd = (context.verbs.alloc_pd)(context.as_ptr());
-            context.own("allocate a protection domain", pd, context.verbs.dealloc_pd)?
-        };
         // SAFETY: an open context keeps its device, whose path ends in NUL.
         let sysfs = unsafe { CStr::from_ptr((*(*context.as_ptr()).device).ibdev_path.as_ptr()) };
         let sysfs = PathBuf::from(OsStr::from_bytes(sysfs.to_bytes()));
@@ -77,7 +73,8 @@ impl Port {
             traffic_class: sysfs::traffic_class(&sysfs, number),
             sysfs,
             name: name.into(),
-            pd,
+            shared,
+            ordering: PciOrdering::new(settings.pci_relaxed_ordering),
             device: context.query_device()?,
             gid: gid::choose(&context, number, &attributes, settings.gid_index.value())?,
             context,
@@ -86,6 +83,10 @@ impl Port {
             attributes,
             failed: AtomicBool::new(false),
         })
+    }
+
+    pub(crate) fn pd(&self) -> &Owned<ibv_pd> {
+        &self.shared.pd
     }
 
     pub(crate) fn is_roce(&self) -> bool {
@@ -161,7 +162,12 @@ impl Port {
         let (verbs, action) = (self.context.verbs, format!("register {len} bytes"));
         // SAFETY: the domain is live, and the caller vouches for the range.
         unsafe {
-            let register = |it| (verbs.reg_mr)(self.pd.as_ptr(), start.as_ptr().cast(), len, it);
+            let (pd, start) = (self.pd().as_ptr(), start.as_ptr().cast());
+            let register = |access| match self.ordering.flag(rights) {
+                0 => (verbs.reg_mr)(pd, start, len, access),
+                // Only this one takes optional flags, and drops those that the kernel lacks.
+                flag => (verbs.reg_mr_iova2)(pd, start, len, start.addr() as u64, access | flag),
+            };
             let mut mr = register(rights | IBV_ACCESS_LOCAL_WRITE);
             // Pages that cannot be pinned for writing may still be a source.
             if mr.is_null()
@@ -180,7 +186,7 @@ impl Port {
         (attributes.attr.max_wr, attributes.attr.max_sge) = (len, 1);
         // SAFETY: the protection domain is live.
         unsafe {
-            let srq = (verbs.create_srq)(self.pd.as_ptr(), &mut attributes);
+            let srq = (verbs.create_srq)(self.pd().as_ptr(), &mut attributes);
             (self.context).own("create a shared receive queue", srq, verbs.destroy_srq)
         }
     }
@@ -192,51 +198,8 @@ impl Port {
         }
     }
 
-    /// Whether the device has ever reported its own death.
+    /// Whether it was given up, or the device has reported its own death.
     pub(crate) fn has_failed(&self) -> bool {
-        self.take_events();
-        self.failed.load(Ordering::Relaxed)
-    }
-
-    fn log_change(&self, event: u32) {
-        let name = &self.name;
-        let changed = match event {
-            IBV_EVENT_PORT_ERR => return tracing::warn!("the RDMA port {name} went down"),
-            IBV_EVENT_PORT_ACTIVE => return tracing::info!("the RDMA port {name} is up again"),
-            IBV_EVENT_LID_CHANGE => "LID",
-            IBV_EVENT_GID_CHANGE => "GID table",
-            _ => "partition table",
-        };
-        tracing::warn!(
-            "the {changed} of the RDMA port {name} has changed; if its peers time out, open it again"
-        );
-    }
-
-    /// A queue's errors also show in its completions, so those events are only logged.
-    pub(crate) fn take_events(&self) {
-        let (verbs, mut event) = (self.context.verbs, ibv_async_event::default());
-        // SAFETY: the context is open, and its descriptor does not block.
-        while unsafe { (verbs.get_async_event)(self.context.as_ptr(), &mut event) } == 0 {
-            match event.event_type {
-                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
-                    self.mark_failed(format_args!("it reported event {}", event.event_type));
-                }
-                // SAFETY: the event names a queue pair, which lives until it is acknowledged.
-                IBV_EVENT_QP_LAST_WQE_REACHED => unsafe { Qp::mark_drained(event.element.cast()) },
-                // The number is the `int` at the start of a union.
-                IBV_EVENT_PORT_ERR
-                | IBV_EVENT_PORT_ACTIVE
-                | IBV_EVENT_LID_CHANGE
-                | IBV_EVENT_GID_CHANGE
-                | IBV_EVENT_PKEY_CHANGE
-                    if event.element.addr() as u8 == self.number =>
-                {
-                    self.log_change(event.event_type)
-                }
-                event => tracing::debug!(event, "the RDMA device reported an event"),
-            }
-            // SAFETY: the event was just taken.
-            unsafe { (verbs.ack_async_event)(&mut event) };
-        }
+        self.shared.has_failed() || self.failed.load(Ordering::Relaxed)
     }
 }

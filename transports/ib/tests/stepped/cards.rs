@@ -139,3 +139,44 @@ fn read_only_memory_can_be_a_source() {
         (Ok(Poll::Pending), &TEXT[..])
     );
 }
+
+#[test]
+fn a_devices_transports_share_a_protection_domain_but_two_openings_do_not() {
+    for (transport, expected) in [
+        ("rc_mlx5", Ok(())),
+        ("rc_verbs", Ok(())),
+        ("dc_mlx5", Err(Error::InvalidKey)),
+    ] {
+        let cluster = Cluster::new("dc_mlx5", 0, "IB_RX_QUEUE_LEN=31");
+        let [a, b] = [(); 2].map(|()| cluster.node());
+        let other = cluster.open_md_of(transport, &b.adapter).unwrap();
+        let memory = Memory::from(vec![7]);
+        let regions = [&b.md, &other].map(|md| md.register(memory.clone(), Access::READ).unwrap());
+        // A packed key ends in the card's.
+        let [mut key, foreign] = regions.each_ref().map(|it| it.pack_key().to_vec());
+        *key.last_chunk_mut::<4>().unwrap() = *foreign.last_chunk().unwrap();
+        let key = a.md.unpack_key(&key).unwrap();
+        let ((endpoint, _), done) = (a.connect(&b), Completion::new());
+        assert_eq!(
+            endpoint.get_short(&mut [0], key.at(0), &done),
+            Ok(Poll::Pending)
+        );
+        cluster.settle(&[&a, &b]);
+        assert_eq!(done.status(), Poll::Ready(expected), "{transport}");
+    }
+}
+
+#[test]
+fn pci_ordering_is_relaxed_only_where_peers_cannot_write() {
+    for (wish, expected) in [("try", [1, 1, 0, 0]), ("n", [0; 4])] {
+        let cluster = Cluster::new("dc_mlx5", 0, &format!("IB_PCI_RELAXED_ORDERING={wish}"));
+        let node = cluster.node();
+        let before = node.adapter.relaxed_regions();
+        assert_eq!(before > 0, wish == "try", "the interface's own buffers");
+        let added = [Access::empty(), Access::READ, Access::WRITE, Access::ATOMIC].map(|access| {
+            let _region = node.md.register(vec![0; 8].into(), access).unwrap();
+            node.adapter.relaxed_regions() - before
+        });
+        assert_eq!(added, expected);
+    }
+}

@@ -99,7 +99,11 @@ impl Cluster {
     }
 
     pub(crate) fn open_md(&self, adapter: &Adapter) -> Result<Md, SetupError> {
-        adapter.listed(|| self.context.open_md(self.transport, "softnic0:1"))
+        self.open_md_of(self.transport, adapter)
+    }
+
+    pub(crate) fn open_md_of(&self, transport: &str, adapter: &Adapter) -> Result<Md, SetupError> {
+        adapter.listed(|| self.context.open_md(transport, "softnic0:1"))
     }
 
     pub(crate) fn node_on(&self, adapter: &Adapter) -> Node {
