@@ -22,6 +22,7 @@ mod memory;
 mod model;
 mod options;
 mod os;
+mod pinned;
 mod random;
 mod report;
 #[cfg(feature = "settings")]
@@ -29,6 +30,7 @@ mod settings;
 #[cfg(feature = "testing")]
 mod stepped;
 mod threaded;
+mod uring;
 mod verbs;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

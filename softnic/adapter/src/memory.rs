@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use crate::os::{self, ENOMEM, Errno};
+use crate::pinned::Pinned;
 
 /// Big-endian fields at byte offsets.
 pub(crate) trait BigEndian {
@@ -173,12 +174,13 @@ unsafe fn racy_copy(from: *const u8, to: *mut u8, len: usize) -> usize {
 
 /// A range of the program's memory that the card may touch.
 ///
-/// A card goes on using the pages of a range that is unmapped, unseen by the program. Here writes to
-/// such a range are dropped, and it reads as zeros.
-#[derive(Clone, Copy, Debug)]
+/// A card goes on using the pages of a range that is unmapped, unseen by the program. Unless they
+/// are pinned here too, writes to such a range are dropped, and it reads as zeros.
+#[derive(Clone, Debug)]
 pub(crate) struct Dma {
     start: usize,
     len: usize,
+    pinned: Option<Arc<Pinned>>,
 }
 
 impl Dma {
@@ -186,7 +188,17 @@ impl Dma {
     /// Whatever is mapped at the range may be read and written as its key allows, while this or any
     /// part of it is used. A word is not unmapped in the middle of an access to it.
     pub(crate) unsafe fn new(start: usize, len: usize) -> Self {
-        Self { start, len }
+        Self {
+            start,
+            len,
+            pinned: None,
+        }
+    }
+
+    /// Has it use these pages, whatever is mapped at the range.
+    pub(crate) fn with_pages(self, pinned: Option<Pinned>) -> Self {
+        let pinned = pinned.map(Arc::new);
+        Self { pinned, ..self }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -198,6 +210,7 @@ impl Dma {
         (offset.checked_add(len)? <= self.len).then(|| Self {
             start: self.start + offset,
             len,
+            pinned: self.pinned.clone(),
         })
     }
 
@@ -208,6 +221,9 @@ impl Dma {
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
         let start = bytes.len();
         bytes.resize(start + self.len, 0);
+        if let Some(pinned) = &self.pinned {
+            return pinned.read(self.start, &mut bytes[start..]);
+        }
         // SAFETY: the room was just made.
         unsafe { racy_copy(self.as_ptr(0), bytes[start..].as_mut_ptr(), self.len) };
     }
@@ -222,6 +238,10 @@ impl Dma {
         assert_eq!(bytes.len(), self.len);
         let ends_in_word = self.len >= 8 && (self.start + self.len).is_multiple_of(8);
         let (body, end) = bytes.split_at(self.len.saturating_sub(if ends_in_word { 8 } else { 1 }));
+        if let Some(pinned) = &self.pinned {
+            pinned.write(self.start, body);
+            return pinned.write(self.start + body.len(), end);
+        }
         // SAFETY: the range is as long as `bytes`, its end is mapped, and a whole word is aligned.
         unsafe {
             if !body.is_empty() {
@@ -240,8 +260,17 @@ impl Dma {
         }
     }
 
-    /// Replaces an aligned word of 4 or 8 bytes atomically, and returns what it held.
+    /// Replaces an aligned word of 4 or 8 bytes atomically, and returns what it held. On pinned
+    /// pages that is atomic only among this card's accesses, which is all that `IBV_ATOMIC_HCA` promises.
     pub(crate) fn update(&self, change: impl Fn(u64) -> u64) -> Option<u64> {
+        if let Some(pinned) = &self.pinned {
+            let mut word = [0; 8];
+            let is_word = matches!(self.len, 4 | 8) && self.start.is_multiple_of(self.len);
+            pinned.read(self.start, is_word.then(|| &mut word[..self.len])?);
+            let old = u64::from_le_bytes(word);
+            pinned.write(self.start, &change(old).to_le_bytes()[..self.len]);
+            return Some(old);
+        }
         let order = Ordering::SeqCst;
         // SAFETY: the range is mapped, and each arm has checked its size and alignment.
         unsafe {

@@ -23,6 +23,8 @@ pub struct Model {
     pub(crate) has_dc: bool,
     /// Whether its DCIs can have stream channels.
     pub(crate) has_streams: bool,
+    /// Whether regions hold their pages, and not only their addresses.
+    pub(crate) pins: bool,
     /// Whether writes are placed out of order, as under adaptive routing.
     pub(crate) reorders: bool,
     pub(crate) subnet: u8,
@@ -37,6 +39,7 @@ impl Default for Model {
             is_connectx_4: false,
             has_dc: true,
             has_streams: false,
+            pins: false,
             reorders: false,
             subnet: 0,
             pkeys: [0xffff, 0, 0, 0],
@@ -81,6 +84,7 @@ impl Model {
                 ("no_dc", "") => model.has_dc = false,
                 ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
                 ("streams", "") if !model.is_connectx_4 => model.has_streams = true,
+                ("pin", "") => model.pins = true,
                 ("subnet", number) => model.subnet = number.parse().ok()?,
                 ("pkeys", keys) => model.pkeys = parse_pkeys(keys)?,
                 _ => return None,
@@ -115,8 +119,8 @@ pub struct Models {
 
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
-        then any of +rate=10|25|50|100|200|400, +no_dc, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, \
-        +reorder and +streams";
+        then any of +rate=10|25|50|100|200|400, +no_dc, +pin, +subnet=N, +pkeys=0xKEY/0xKEY and, \
+        on cx5, +reorder and +streams";
 }
 
 impl Default for Models {

@@ -48,7 +48,7 @@ unsafe extern "C" {
     fn msync(address: *mut c_void, len: usize, flags: i32) -> i32;
     fn madvise(address: *mut c_void, len: usize, advice: i32) -> i32;
     fn pthread_sigmask(how: i32, set: *const SignalSet, old: *mut SignalSet) -> i32;
-    fn syscall(number: c_long, ...) -> c_long;
+    pub(crate) fn syscall(number: c_long, ...) -> c_long;
     fn process_vm_readv(
         pid: i32,
         local: *const [usize; 2],

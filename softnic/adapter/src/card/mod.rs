@@ -37,6 +37,7 @@ use crate::events::Notifier;
 use crate::locked::LockedMemory;
 use crate::memory::QueueMemory;
 use crate::os::{EINVAL, EOPNOTSUPP, Errno};
+use crate::pinned::PinTable;
 use crate::random::Random;
 use crate::report::{self, Name, Report, Violation};
 
@@ -71,6 +72,8 @@ pub(crate) struct Shared {
     pub(crate) segment: u32,
     pub(crate) trace: bool,
     pub(crate) locked: Arc<Mutex<LockedMemory>>,
+    /// Made for the first region that is pinned.
+    pins: Option<Arc<Mutex<PinTable>>>,
     pub(crate) usage: Usage,
     pub(crate) report: Arc<Report>,
     pub(crate) random: Random,
@@ -88,6 +91,11 @@ pub(crate) struct Shared {
 impl Shared {
     fn place_writes(&mut self) {
         self.late_writes.place(&mut self.outbox);
+    }
+
+    pub(crate) fn pin_table(&mut self) -> Result<Arc<Mutex<PinTable>>, Errno> {
+        let table = self.pins.take().map_or_else(PinTable::new, Ok)?;
+        Ok(self.pins.insert(table).clone())
     }
 
     /// Once this returns, the card no longer touches the key's memory.
@@ -157,6 +165,7 @@ impl Card {
                 segment,
                 trace: false,
                 locked: Arc::default(),
+                pins: None,
                 usage: Usage::default(),
                 report,
                 last_epoch: random.next() >> 1,

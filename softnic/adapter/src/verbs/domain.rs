@@ -14,6 +14,7 @@ use crate::card::keys::Region;
 use crate::locked::Charge;
 use crate::memory::{Dma, QueueMemory};
 use crate::os::{self, EFAULT, EINVAL, EOPNOTSUPP, Errno};
+use crate::pinned::Pinned;
 use crate::report::{Name, Violation};
 
 /// A protection domain, or a parent domain that pairs one with a thread domain.
@@ -206,9 +207,19 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
             return Err(EFAULT);
         }
         let _charge = context.device.lock_pages(start, length)?;
+        let mut pinned = None;
+        if context.port.model.pins {
+            let table = context.device.card()?.shared.pin_table()?;
+            // SAFETY: the program gives the card these pages, for as long as the key exists.
+            pinned = match unsafe { Pinned::new(&table, start, length) } {
+                // io_uring pins only pages that can be written.
+                Err(EFAULT) if !writable => None,
+                outcome => Some(outcome?),
+            };
+        }
         // SAFETY: the program gives the card these addresses, which it uses only while the key
         // exists and with the rights given here.
-        let memory = unsafe { Dma::new(start, length) };
+        let memory = unsafe { Dma::new(start, length) }.with_pages(pinned);
         let region = Region {
             owner: context.owner,
             domain: domain.number,
