@@ -22,6 +22,7 @@ const FULL: u8 = 0xa0;
 const COMPACT: u8 = 0xc0;
 const AUXILIARY: u8 = 1;
 const ABSENT: u8 = 2;
+const FURTHER: u8 = 4;
 /// Marks a place in a compact address whose interface is only for connecting.
 const AUXILIARY_PLACE: u8 = 0x80;
 const _: () = assert!(MAX_RESOURCES <= AUXILIARY_PLACE as usize);
@@ -47,6 +48,7 @@ pub(crate) struct Entry {
     pub(crate) address: Address,
     pub(crate) device: Box<[u8]>,
     pub(crate) auxiliary: bool,
+    pub(crate) is_further: bool,
 }
 
 fn malformed() -> SetupError {
@@ -126,6 +128,7 @@ impl WorkerAddress {
                     ABSENT => None,
                     flags => Some(Entry {
                         auxiliary: flags & AUXILIARY != 0,
+                        is_further: flags & FURTHER != 0,
                         device: wire::take_field(rest)?.into(),
                         address: address(wire::take_field(rest)?)?,
                     }),
@@ -139,6 +142,7 @@ impl WorkerAddress {
                 entries.resize(entries.len().max(place + 1), None);
                 entries[place] = Some(Entry {
                     auxiliary: marked & AUXILIARY_PLACE != 0,
+                    is_further: false,
                     device: Box::default(),
                     address,
                 });
@@ -167,7 +171,7 @@ impl WorkerAddress {
                 rest.push(ABSENT);
                 continue;
             };
-            rest.push(u8::from(entry.auxiliary) * AUXILIARY);
+            rest.push(u8::from(entry.auxiliary) * AUXILIARY + u8::from(entry.is_further) * FURTHER);
             wire::put_field(&mut rest, &entry.device);
             wire::put_field(&mut rest, entry.address.as_bytes());
         }

@@ -2,13 +2,18 @@
 
 use std::{fmt, sync::Arc};
 
-use ucrux_ucs::{logging::warn_once, sys::interfaces_of_port};
+use ucrux_ucs::{
+    logging::warn_once,
+    sys::{distance_to_port, interfaces_of_port},
+};
 use ucrux_uct::{self as uct, Capabilities, Device, Error, Md, MemoryType, SetupError};
 
 use crate::{Hints, Offer, query, region::Targets, selection::Selection, settings::Settings, wire};
 
 /// Resources are numbered with a byte on the wire.
 pub(crate) const MAX_RESOURCES: usize = 63;
+/// A host may have hundreds of virtual interfaces, and each that is open costs a worker two descriptors.
+const MAX_FURTHER_DEVICES: usize = 7;
 
 /// The open transports and the registered memory that workers share. Clones are cheap.
 #[derive(Clone)]
@@ -44,9 +49,27 @@ pub(crate) struct Resource {
     pub(crate) md: Md,
     /// Whether it only introduces peers whose transports cannot introduce themselves.
     pub(crate) auxiliary: bool,
+    /// Whether it is a further device of a transport that the kernel routes. Connections are made on the best
+    /// device, and this is only a rail for them.
+    pub(crate) is_further: bool,
+    /// For a card, how far it is from the thread that opened it.
+    pub(crate) distance: (bool, usize),
 }
 
 impl Resource {
+    fn new(md: Md) -> Self {
+        let mut resource = Self {
+            md,
+            auxiliary: false,
+            is_further: false,
+            distance: (false, 0),
+        };
+        if resource.is_rdma_device() {
+            resource.distance = distance_to_port(&resource.md.device().name);
+        }
+        resource
+    }
+
     pub(crate) fn has(&self, capabilities: Capabilities) -> bool {
         self.md.attributes().capabilities.contains(capabilities)
     }
@@ -156,8 +179,9 @@ impl Context {
         let resources = &self.0.resources;
         let opened = resources.iter().map(|it| worker.open_iface(&it.md));
         let opened: Vec<_> = opened.collect();
-        let can_do_without = (resources.iter().zip(&opened))
-            .any(|(it, iface)| iface.is_ok() && !it.auxiliary && it.carries_messages());
+        let can_do_without = (resources.iter().zip(&opened)).any(|(it, iface)| {
+            iface.is_ok() && !(it.auxiliary || it.is_further) && it.carries_messages()
+        });
         let judge = |(resource, iface): (&Resource, _)| match iface {
             Ok(iface) => Ok(Some(iface)),
             Err(error) if self.0.strict || !can_do_without => Err(error),
@@ -220,7 +244,8 @@ pub(crate) fn open_resources(
             selection.allows(device)
                 && (kind == MemoryType::Host || hints.memory_types.contains(&kind))
         };
-        for device in devices.iter().filter(is_wanted) {
+        let mut devices = devices.iter().filter(is_wanted);
+        for device in &mut devices {
             let md = match transports.open_md(name, &device.name) {
                 Ok(md) => md,
                 Err(error) if transports.is_strict() => return Err(error),
@@ -230,8 +255,7 @@ pub(crate) fn open_resources(
                     continue;
                 }
             };
-            let auxiliary = false;
-            let resource = Resource { md, auxiliary };
+            let resource = Resource::new(md);
             // The kernel routes such a transport, so its best device reaches what the others do.
             let is_routed = !resource.has(Capabilities::ONE_SIDED);
             resources.push(resource);
@@ -239,6 +263,11 @@ pub(crate) fn open_resources(
                 break;
             }
         }
+        let further = devices.filter_map(|it| transports.open_further_md(name, &it.name).ok());
+        resources.extend(further.take(MAX_FURTHER_DEVICES).map(|md| Resource {
+            is_further: true,
+            ..Resource::new(md)
+        }));
     }
     resources.truncate(MAX_RESOURCES);
     if !resources.iter().any(Resource::carries_messages) {
@@ -258,7 +287,7 @@ fn open_auxiliary(
     transports: &uct::Context,
     settings: &Settings,
     resources: &[Resource],
-) -> Option<Resource> {
+) -> Vec<Resource> {
     let discovered = transports.discover();
     let selection = Selection::new(settings, &discovered);
     let named = resources
@@ -276,12 +305,21 @@ fn open_auxiliary(
         })
         .collect();
     candidates.sort_by_key(|(_, device)| !selection.allows(device));
-    let opened = candidates.into_iter().find_map(|(found, device)| {
+    let mut usable = candidates.into_iter().filter_map(|(found, device)| {
         let md = transports.open_md(found.transport, &device.name).ok()?;
-        let auxiliary = true;
-        Some(Resource { md, auxiliary }).filter(|it| it.introduces() && reaches_far(it))
+        Some(Resource {
+            auxiliary: true,
+            ..Resource::new(md)
+        })
+        .filter(|it| it.introduces() && reaches_far(it))
     });
-    if opened.is_none() {
+    let mut opened = Vec::from_iter(usable.next());
+    // A port is of no help once it is down, so each has its own.
+    if let Some(first) = opened.first().filter(|it| it.is_rdma_device()) {
+        let transport = first.md.transport();
+        opened.extend(usable.take_while(|it| it.md.transport() == transport));
+    }
+    if opened.is_empty() {
         warn_once(
             "TLS and NET_DEVICES leave nothing that can introduce workers on different hosts; \
              allow tcp, and one of its devices",

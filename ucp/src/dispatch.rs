@@ -114,6 +114,9 @@ impl Core {
                 Kind::Stream => handle!(Kind::Stream, on_packet),
                 Kind::Synchronous => handle!(Kind::Synchronous, on_message),
                 Kind::Ack => handle!(Kind::Ack, on_ack),
+                Kind::Sequenced | Kind::Probe | Kind::Echo | Kind::Pair => {
+                    handle!(kind, on_rails_packet)
+                }
                 _ => handle!(kind, on_any_packet),
             }
         }
@@ -189,7 +192,7 @@ impl Core {
         work: usize,
         now: &dyn Fn() -> Instant,
     ) -> usize {
-        if self.engine.borrow_mut().shared.deferred.needs_turn() {
+        if self.engine.borrow_mut().shared.deferred.needs_turn(now) {
             work + self.do_deferred(now, work == 0)
         } else if self.has_due() {
             work + self.call_back_due()
@@ -307,14 +310,43 @@ impl Core {
         self.on_packet(kind, resource, packet);
     }
 
-    /// Runs callbacks after each packet, so that one which posts a receive is in time for the next.
     #[inline(always)]
     fn on_packet(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
+        self.route(
+            #[inline(always)]
+            |engine| engine.on_packet(kind, resource, packet),
+        );
+    }
+
+    #[inline(never)]
+    fn on_rails_packet(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
+        let taken = self
+            .engine
+            .borrow_mut()
+            .on_rails_packet(kind, resource, packet);
+        let Some((peer, next)) = taken else {
+            return;
+        };
+        if let Some((kind, body)) = next {
+            self.route(|engine| engine.on_ordered(peer, kind, body));
+        }
+        // Any packet will do, so a handler's panic leaves these only until the peer next probes.
+        loop {
+            let Some((kind, body)) = self.engine.borrow_mut().take_overtaker(peer) else {
+                return;
+            };
+            self.route(|engine| engine.on_ordered(peer, kind, &body));
+        }
+    }
+
+    /// Runs callbacks after each packet, so that one which posts a receive is in time for the next.
+    #[inline(always)]
+    fn route<'a>(self: &Rc<Self>, handle: impl FnOnce(&mut Engine) -> Option<Delivery<'a>>) {
         // The callback of a send comes before the handler of its reply.
         if self.has_due() {
             self.call_back_due();
         }
-        let delivery = self.engine.borrow_mut().on_packet(kind, resource, packet);
+        let delivery = handle(&mut self.engine.borrow_mut());
         match delivery {
             Some(delivery) => self.deliver(delivery),
             None if self.has_due() => _ = self.call_back_due(),

@@ -51,13 +51,22 @@ pub(crate) struct Key {
     pub(crate) parts: Vec<(ResourceId, Box<[u8]>)>,
     /// Chosen at the first use, when the paths are known.
     pub(crate) route: OnceLock<Option<Route>>,
+    /// In its place on a connection with rails, one for each rail that reaches the region.
+    pub(crate) rails: OnceLock<Arc<[Route]>>,
 }
+
+/// One of the peer's resources, where the bytes start in its region, and its packed key.
+pub(crate) type KeyPart<'a> = (ResourceId, u64, &'a [u8]);
 
 /// The lane that reaches a region without emulation, at least for some operations.
 pub(crate) struct Route {
     pub(crate) lane: LaneId,
     pub(crate) resource: ResourceId,
     pub(crate) key: uct::RemoteKey,
+    /// Where the bytes that it is for start in the key's region.
+    pub(crate) base: u64,
+    /// Set on a rail that may still deliver an access after it was given up.
+    pub(crate) only_gets: bool,
 }
 
 impl Route {
@@ -65,6 +74,7 @@ impl Route {
     pub(crate) fn can(&self, right: Access) -> bool {
         self.key.capabilities().intersects(match right {
             Access::READ => Capabilities::GET_BCOPY | Capabilities::GET_ZCOPY,
+            _ if self.only_gets => Capabilities::empty(),
             _ => Capabilities::PUT_BCOPY | Capabilities::PUT_ZCOPY,
         })
     }
@@ -72,7 +82,7 @@ impl Route {
     /// Whether it can apply `atomic`, and the settings let it.
     #[inline]
     pub(crate) fn applies(&self, atomic: Capabilities, shared: &Shared) -> bool {
-        self.key.capabilities().contains(atomic)
+        (self.key.capabilities().contains(atomic) && !self.only_gets)
             && (shared
                 .resource(self.resource)
                 .has(Capabilities::CPU_ATOMICS)
@@ -82,7 +92,8 @@ impl Route {
     /// The place at `offset` of a region that starts at `origin`.
     #[inline]
     pub(crate) fn at(&self, offset: u64, origin: u64) -> uct::Remote<'_> {
-        self.key.at((offset - origin) as usize)
+        self.key
+            .at(self.base.saturating_add(offset - origin) as usize)
     }
 }
 
@@ -171,6 +182,7 @@ impl RemoteKey {
             memory_type: *memory_type.ok_or(Error::InvalidKey)?,
             parts,
             route: OnceLock::new(),
+            rails: OnceLock::new(),
         })))
     }
 
@@ -180,6 +192,13 @@ impl RemoteKey {
         (self.0.holder == (worker, peer))
             .then_some(())
             .ok_or(Error::InvalidKey)
+    }
+
+    pub(crate) fn parts(&self) -> impl Iterator<Item = KeyPart<'_>> + Clone {
+        self.0
+            .parts
+            .iter()
+            .map(|(remote, part)| (*remote, 0, &**part))
     }
 
     /// The route that an earlier use has chosen.

@@ -48,7 +48,7 @@ pub use envelope::{Envelope, MessageInfo, PeerId, Selector};
 pub use key::{Place, Remote, RemoteKey};
 pub use listener::{ConnectionRequest, Listener, ListenerOptions};
 pub use notify::{Callback, CompletionQueue, Notify};
-pub use path::{Method, Path, Paths, UnusedPath};
+pub use path::{LaneState, LaneUse, Method, Path, Paths, UnusedPath};
 pub use protocol::active::MAX_AM_HEADER;
 pub use query::{API_VERSION, Features, Hints, Offer, Threading, query};
 pub use receive::ReceiveId;

@@ -40,8 +40,37 @@ pub struct Paths {
     pub rendezvous_threshold: usize,
     /// Whether a better path was in reach, and failed.
     pub fell_back: bool,
+    /// The lanes to a peer on another host, best first, if there are several.
+    pub lanes: Vec<LaneUse>,
     /// Every other transport and device.
     pub unused: Vec<UnusedPath>,
+}
+
+/// One of several lanes to a peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LaneUse {
+    /// The transport's name.
+    pub transport: &'static str,
+    /// This side's device.
+    pub device: String,
+    /// Whether this side sends on it.
+    pub state: LaneState,
+    /// The bytes of the packets that it has carried either way, and of this side's puts and gets. A long
+    /// message that its receiver gets counts there.
+    pub bytes: u64,
+}
+
+/// Whether a lane is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LaneState {
+    /// No traffic has called for it, or the peer has never answered on it.
+    Unused,
+    /// The peer answers on it.
+    Up,
+    /// It has failed or gone silent, and is tried again while there is traffic.
+    Down,
 }
 
 /// A transport on a device that does not carry a peer's messages.
@@ -68,6 +97,21 @@ impl fmt::Display for Path {
     }
 }
 
+impl fmt::Display for LaneUse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = match self.state {
+            LaneState::Unused => "unused",
+            LaneState::Up => "up",
+            LaneState::Down => "down",
+        };
+        write!(
+            f,
+            "{}/{}: {state}, {} bytes",
+            self.transport, self.device, self.bytes
+        )
+    }
+}
+
 impl fmt::Display for UnusedPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}: {}", self.transport, self.device, self.reason)
@@ -83,6 +127,7 @@ impl fmt::Display for Paths {
             }
             _ => write!(f, "not connected")?,
         }
+        (self.lanes.iter()).try_for_each(|it| write!(f, "\nlane {it}"))?;
         (self.unused.iter()).try_for_each(|it| write!(f, "\nnot {it}"))
     }
 }

@@ -52,11 +52,15 @@ impl EndpointRef {
         key.check_holder(shared.address.worker, self.peer)?;
         let connection = &mut peers.usable(self.peer, shared)?.connection;
         connection.link.main().ok_or(Error::NoResource)?;
-        let route = connection.route(key, shared).ok_or_else(|| {
-            let message =
-                "no transport maps the peer's region; have a peer on this host allocate it";
-            SetupError::new(Error::Unsupported, message)
-        })?;
+        let has_rails = connection.link.rails.is_some();
+        let route = connection
+            .route(key, shared)
+            .filter(|_| !has_rails)
+            .ok_or_else(|| {
+                let message =
+                    "no transport maps the peer's region; have a peer on this host allocate it";
+                SetupError::new(Error::Unsupported, message)
+            })?;
         // SAFETY: the caller vouches for the accesses, and the key keeps its route.
         unsafe {
             connection

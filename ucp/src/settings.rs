@@ -40,6 +40,12 @@ ucrux_config::settings! {
         rndv_thresh: Thresholds = "auto";
         /// Puts and gets of this size or more register their buffer instead of copying it.
         zcopy_thresh: Threshold = "auto";
+        /// Over how many network devices a long message is striped.
+        max_rndv_rails: Limit<usize> = "inf";
+        /// Over how many network devices puts and gets are striped.
+        max_rma_rails: Limit<usize> = "inf";
+        /// Over how many network devices the packets of a message below `RNDV_THRESH` are striped.
+        max_eager_rails: Limit<usize> = "inf";
         /// Whether large messages are fetched with the network device's RDMA read.
         use_device_rdma: bool = "y";
         /// `cpu` keeps all atomics on a word atomic against each other, whatever their paths.

@@ -269,8 +269,8 @@ impl WorkerRef {
     /// then use the best.
     pub fn compact_address(&self) -> Result<WorkerAddress, SetupError> {
         let shared = &self.0.engine.borrow().shared;
-        let ifaces =
-            ResourceId::present(&shared.ifaces).filter(|it| shared.resource(it.0).introduces());
+        let introduces = |id| shared.resource(id).introduces() && !shared.resource(id).is_further;
+        let ifaces = ResourceId::present(&shared.ifaces).filter(|it| introduces(it.0));
         shared.address.compact(ifaces.collect())
     }
 

@@ -78,6 +78,9 @@ pub enum Error {
     /// A listener turned the connection down.
     #[error("the listener rejected the connection; check the token")]
     Rejected,
+    /// A link failed under an atomic, and its card cannot tell whether the atomic took effect.
+    #[error("a link failed under an atomic, which may or may not have taken effect; read the word")]
+    OutcomeUnknown,
     /// The system or the device failed in some other way.
     #[error("system or device error")]
     Io,
@@ -160,7 +163,7 @@ impl From<Error> for io::ErrorKind {
             Error::PeerClosed => Self::BrokenPipe,
             Error::ConnectionReset => Self::ConnectionReset,
             Error::TimedOut => Self::TimedOut,
-            Error::Io => Self::Other,
+            Error::OutcomeUnknown | Error::Io => Self::Other,
         }
     }
 }

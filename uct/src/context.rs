@@ -144,6 +144,16 @@ impl Context {
     ///
     /// `NoDevice`, listing what there is, if either name is unknown.
     pub fn open_md(&self, transport: &str, device: &str) -> Result<Md, SetupError> {
+        self.open(transport, device, false)
+    }
+
+    /// Like [`open_md`](Self::open_md), for a [further device](Setup::is_further_device).
+    #[doc(hidden)]
+    pub fn open_further_md(&self, transport: &str, device: &str) -> Result<Md, SetupError> {
+        self.open(transport, device, true)
+    }
+
+    fn open(&self, transport: &str, device: &str, is_further: bool) -> Result<Md, SetupError> {
         let is_wanted =
             |t: &&dyn Transport| t.name() == transport || t.aliases().contains(&transport);
         let Some(transport) = self.transports().find(is_wanted) else {
@@ -166,7 +176,7 @@ impl Context {
                 known,
             ));
         };
-        let setup = Setup::new(self.config().clone(), self.is_strict());
+        let setup = Setup::new(self.config().clone(), self.is_strict(), is_further);
         let driver = transport.open(device, &setup)?;
         tracing::debug!(transport = format.transport, device = ?device.name, "opened");
         Ok(Md::new(driver, format, device.clone(), setup))

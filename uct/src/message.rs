@@ -125,6 +125,20 @@ impl<'a> Writer<'a> {
         self.buffer.as_ptr().addr() + self.written
     }
 
+    /// Leaves room for at most `len` more bytes.
+    #[doc(hidden)]
+    pub fn limit_to(&mut self, len: usize) {
+        let end = self.written + len.min(self.remaining());
+        self.buffer = &mut std::mem::take(&mut self.buffer)[..end];
+    }
+
+    /// What was appended so far.
+    #[doc(hidden)]
+    pub fn written(&self) -> &[u8] {
+        // SAFETY: every byte that `advance` has passed was written.
+        unsafe { self.buffer[..self.written].assume_init_ref() }
+    }
+
     /// Appends `bytes`.
     #[inline]
     pub fn put(&mut self, bytes: &[u8]) {

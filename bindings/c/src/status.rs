@@ -68,6 +68,8 @@ pub const UCRUX_ERR_TRUNCATED: ucrux_status = -23;
 pub const UCRUX_ERR_REJECTED: ucrux_status = -24;
 /// The system or the device failed in some other way.
 pub const UCRUX_ERR_IO: ucrux_status = -25;
+/// A link failed under an atomic, and its card cannot tell whether the atomic took effect.
+pub const UCRUX_ERR_OUTCOME_UNKNOWN: ucrux_status = -26;
 
 const ERRORS: &[(ucrux_status, Error)] = &[
     (UCRUX_ERR_NO_RESOURCE, Error::NoResource),
@@ -94,6 +96,7 @@ const ERRORS: &[(ucrux_status, Error)] = &[
     (UCRUX_ERR_TRUNCATED, Error::Truncated),
     (UCRUX_ERR_REJECTED, Error::Rejected),
     (UCRUX_ERR_IO, Error::Io),
+    (UCRUX_ERR_OUTCOME_UNKNOWN, Error::OutcomeUnknown),
 ];
 
 /// Why a call failed. A plain one allocates nothing, so `NO_RESOURCE` stays cheap.

@@ -44,6 +44,7 @@ const NUMBERS: &[(Error, i32)] = &[
     (Error::Truncated, FI_ETRUNC),
     (Error::Rejected, libc::ECONNREFUSED),
     (Error::Io, libc::EIO),
+    (Error::OutcomeUnknown, libc::EIO),
 ];
 
 /// The `prov_errno` that stands for `error`.

@@ -1,12 +1,13 @@
 //! What the fuzz targets of ucp share. Its workers are on a simulated network, so no input reaches
 //! a socket.
 
-use ucrux_simulation::{MemoryAccess, Network, Profile};
+use ucrux_simulation::{Links, MemoryAccess, Network, Profile};
 use ucrux_ucp::{Endpoint, Worker};
 
 /// A network that delays nothing.
 pub fn network(memory_access: MemoryAccess) -> Network {
     let profile = Profile {
+        links: Links::One,
         memory_access,
         max_packet: 1024,
         send_queue: 4,

@@ -14,4 +14,4 @@ mod transport;
 mod world;
 
 pub use run::{Totals, simulate};
-pub use transport::{MemoryAccess, Network, Packet, Port, Profile};
+pub use transport::{Links, MemoryAccess, Network, Packet, Port, Profile};

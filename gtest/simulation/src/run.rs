@@ -10,13 +10,16 @@ use fastrand::Rng;
 use ucrux_ucp::{Callback, CompletionQueue, Error, Worker, WorkerOptions};
 
 use crate::{
-    Network, Port,
+    Links, Network, Port,
     actions::{act, active, connect, receive, stream},
     model::{NodeId, connections::SideId},
-    scenario::{CONNECT_TIMEOUT, Scenario, one_in, weighted},
-    transport::MAX_ROUNDS,
+    scenario::{CONNECT_TIMEOUT, Scenario, one_in, pick, weighted},
+    transport::{Condition, MAX_ROUNDS},
     world::{Node, World},
 };
+
+/// The ticks between two reviews of a connection's rails.
+const REVIEW: u32 = 10_000;
 
 /// How often each thing has happened in a run, by name.
 pub type Totals = BTreeMap<&'static str, u64>;
@@ -78,6 +81,32 @@ impl Run {
         let mut world = self.world.borrow_mut();
         let World { rng, scenario, .. } = &mut *world;
         let living: Vec<_> = self.living().collect();
+        if rng.u8(..100) < scenario.cut_share {
+            let link = rng.usize(..scenario.profile.links.count());
+            let conditions = [
+                Condition::Works,
+                Condition::Works,
+                Condition::Silent,
+                Condition::Broken,
+            ];
+            let choices = conditions.len() - usize::from(link == scenario.sound_link);
+            return self
+                .network
+                .set_condition(link, pick(rng, &conditions[..choices]));
+        }
+        if scenario.profile.links != Links::One && one_in(rng, 20) {
+            // Time for the rails to be reviewed, and so for a silence to be noticed.
+            let (reviews, sleeper) = (rng.u8(1..30), rng.usize(..2 * living.len()));
+            drop(world);
+            for _ in 0..reviews {
+                self.network.advance(REVIEW);
+                for _ in 0..4 {
+                    let awake = living.iter().filter(|it| it.0 != sleeper);
+                    awake.for_each(|it| _ = self.progress(it.1));
+                }
+            }
+            return;
+        }
         if rng.u8(..100) < scenario.progress_share {
             let speeds = living.iter().map(|it| scenario.nodes[it.0].speed);
             let (member, calls) = (living[weighted(rng, speeds)].1, rng.u8(1..4));
@@ -127,16 +156,22 @@ impl Run {
 
     /// Calls progress until nothing more happens, and has every worker receive all that comes.
     fn settle(&self) {
-        let mut has_waited = false;
+        // Rails come to rest only after their longest wait.
+        let (waits, wait) = match self.network.profile.links {
+            Links::One => (1, CONNECT_TIMEOUT),
+            _ => (110, REVIEW),
+        };
+        let mut waited = 0;
         for _ in 0..MAX_ROUNDS {
             let was_quiet = self.network.is_quiet();
             let work: usize = self.living().map(|(_, it)| self.progress(it)).sum();
             if work > 0 || !was_quiet || !self.network.is_quiet() || self.take_all() {
-                has_waited = false;
-            } else if std::mem::replace(&mut has_waited, true) {
+                waited = 0;
+            } else if waited == waits {
                 return;
             } else {
-                self.network.advance(CONNECT_TIMEOUT);
+                waited += 1;
+                self.network.advance(wait);
             }
         }
         panic!("livelock: the workers never come to rest");
@@ -152,6 +187,9 @@ impl Run {
     fn wind_down(&self) {
         tracing::trace!("the steps are over");
         self.world.borrow_mut().is_winding_down = true;
+        for link in 0..self.network.profile.links.count() {
+            self.network.set_condition(link, Condition::Works);
+        }
         self.settle();
         (self.living())
             .for_each(|(node, _)| receive::cancel_all(&mut self.world.borrow_mut(), node));
@@ -165,7 +203,7 @@ impl Run {
         world.memory.check_at_rest(&world.connections);
         assert_eq!(
             self.network.registrations(),
-            self.members.len(),
+            self.members.len() * self.network.profile.links.count(),
             "a loan or a registration is left"
         );
     }
@@ -203,7 +241,14 @@ impl Run {
         ]);
         for (node, member) in self.living() {
             let counters = member.worker.counters();
-            for name in ["peers", "sends", "receives", "requests", "unexpected_bytes"] {
+            for name in [
+                "peers",
+                "sends",
+                "receives",
+                "requests",
+                "unexpected_bytes",
+                "retained_bytes",
+            ] {
                 assert_eq!(counters.get(name), Some(0), "{name} of node {node}");
             }
             for name in [
@@ -213,6 +258,8 @@ impl Run {
                 "registrations",
                 "fallbacks",
                 "throttled",
+                "failovers",
+                "recoveries",
             ] {
                 *totals.entry(name).or_default() += counters.get(name).unwrap();
             }
@@ -259,9 +306,15 @@ impl Member {
             false => queue.clone().into(),
         };
         world.memory.add_region(&context);
+        // A compact address has room only for the first links.
+        let (profile, sound_link) = (world.scenario.profile, world.scenario.sound_link);
+        let compact = match profile.links {
+            Links::Alike(_) if sound_link > 0 => worker.address(),
+            _ => worker.compact_address().unwrap(),
+        };
         world.nodes.push(Node {
             worker: worker.handle(),
-            addresses: [worker.address(), worker.compact_address().unwrap()],
+            addresses: [worker.address(), compact],
             callback,
             claims: Vec::new(),
         });

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::{MemoryAccess, Profile, actions::ACTIONS};
+use crate::{Links, MemoryAccess, Profile, actions::ACTIONS};
 
 /// The least `EAGER_WINDOW` that there is, which every worker has.
 pub(crate) const WINDOW: usize = 64 << 10;
@@ -22,6 +22,10 @@ pub(crate) struct Scenario {
     /// How many in a hundred steps are progress calls, and how many payloads are long.
     pub(crate) progress_share: u8,
     pub(crate) long_share: u8,
+    /// How many in a hundred steps change a link's condition.
+    pub(crate) cut_share: u8,
+    /// A link that may go silent, and never breaks. Without one, any connection could fail.
+    pub(crate) sound_link: usize,
     pub(crate) has_deaths: bool,
     pub(crate) datatypes_fail: bool,
 }
@@ -61,14 +65,26 @@ impl Scenario {
             .map(|(weight, _)| weight * pick(rng, &[0, 0, 1, 1, 3]))
             .collect();
         weights[0] = weights[0].max(1);
+        let several = [
+            Links::Alike(2),
+            Links::Alike(3),
+            Links::PairedAndSlow(1),
+            Links::PairedAndSlow(2),
+        ];
+        let links = if one_in(rng, 2) {
+            Links::One
+        } else {
+            pick(rng, &several)
+        };
         Self {
             profile: Profile {
-                memory_access: pick(rng, &accesses),
+                links,
+                memory_access: pick(rng, &accesses[..if links == Links::One { 3 } else { 2 }]),
                 max_packet: pick(rng, &[1024, 4096, 8192]),
                 send_queue: pick(rng, &[1, 2, 8, 64]),
                 max_delay: pick(rng, &[0, 3, 20]),
                 refuses_copies: one_in(rng, 4),
-                is_inter_host: one_in(rng, 2),
+                is_inter_host: links != Links::One || one_in(rng, 2),
             },
             nodes: (0..rng.usize(2..=4))
                 .map(|_| NodeOptions::new(rng))
@@ -77,9 +93,24 @@ impl Scenario {
             weights,
             progress_share: pick(rng, &[30, 60, 85]),
             long_share: pick(rng, &[5, 30, 70]),
+            cut_share: if links == Links::One {
+                0
+            } else {
+                pick(rng, &[0, 2, 10])
+            },
+            // Pairs cannot be connected without the slow link.
+            sound_link: match links {
+                Links::PairedAndSlow(slow) => slow,
+                _ => rng.usize(..links.count()),
+            },
             has_deaths: one_in(rng, 3),
             datatypes_fail: one_in(rng, 6),
         }
+    }
+
+    /// Whether a card's atomic may be lost with its link.
+    pub(crate) fn loses_atomics(&self) -> bool {
+        self.cut_share > 0 && self.profile.memory_access == MemoryAccess::Rdma
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, ops::Deref, rc::Rc};
 
-use ucrux_simulation::{MemoryAccess, Network, Port, Profile};
+use ucrux_simulation::{Links, MemoryAccess, Network, Port, Profile};
 use ucrux_ucp::{
     Buffer, Callback, Completion, CompletionQueue, Datatype, Endpoint, EndpointOptions,
     EndpointRef, EndpointState, Error, Level, Notify, Remote, Worker, WorkerAddress,
@@ -68,6 +68,7 @@ impl Scene {
             max_delay: 20,
             refuses_copies: true,
             is_inter_host,
+            links: Links::One,
         };
         (0..128).map(move |seed| {
             let network = Network::new(profile(seed < 64), seed);

@@ -7,6 +7,7 @@
 mod child;
 mod data;
 mod member;
+mod ports;
 mod protocol;
 mod supervisor;
 mod usage;
@@ -25,6 +26,9 @@ struct Options {
     #[arg(short = 'x', long, default_value = "shm",
           value_parser = ["shm", "tcp", "dc_mlx5", "rc_mlx5", "rc_verbs"])]
     transport: String,
+    /// Gives the software adapter two ports, and takes either down now and then.
+    #[arg(long)]
+    flap: bool,
     /// Fixes the settings and each random choice, but not the processes' timing.
     #[arg(long, default_value_t = 0)]
     seed: u64,

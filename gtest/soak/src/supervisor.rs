@@ -13,6 +13,7 @@ use crate::{
     child::{Child, Event},
     data::Random,
     ensure,
+    ports::Ports,
     protocol::{Order, Report, Totals},
     usage::{self, Usage},
 };
@@ -44,6 +45,7 @@ struct Supervisor<'a> {
     options: &'a Options,
     random: Random,
     settings: Vec<(&'a str, &'a str)>,
+    ports: Option<&'a Ports>,
     next_id: u64,
     members: BTreeMap<u64, Member>,
     /// Those that were killed or told to leave, until they have exited.
@@ -58,7 +60,13 @@ struct Supervisor<'a> {
 
 pub(crate) fn run(options: &Options) -> Outcome {
     let started = Instant::now();
-    let mut supervisor = Supervisor::new(options);
+    let is_rdma = !matches!(&*options.transport, "shm" | "tcp");
+    ensure!(
+        is_rdma || !options.flap,
+        "--flap needs an RDMA transport, such as dc_mlx5"
+    );
+    let ports = options.flap.then(Ports::new).transpose()?;
+    let mut supervisor = Supervisor::new(options, ports.as_ref());
     for _ in 0..options.processes {
         supervisor.start_member()?;
     }
@@ -76,7 +84,7 @@ pub(crate) fn run(options: &Options) -> Outcome {
 }
 
 impl<'a> Supervisor<'a> {
-    fn new(options: &'a Options) -> Self {
+    fn new(options: &'a Options, ports: Option<&'a Ports>) -> Self {
         let mut random = Random::new(options.seed);
         let device = match &*options.transport {
             "shm" | "tcp" => "lo",
@@ -84,7 +92,9 @@ impl<'a> Supervisor<'a> {
         };
         let mut settings = vec![("TLS", &*options.transport), ("NET_DEVICES", device)];
         settings.extend(VARIED.map(|(name, values)| (name, random.pick(values))));
+        settings.extend(ports.iter().flat_map(|it| it.settings()));
         Self {
+            ports,
             options,
             random,
             settings,
@@ -99,6 +109,8 @@ impl<'a> Supervisor<'a> {
     }
 
     fn start_member(&mut self) -> Outcome {
+        // A member uses only the ports that are up when it starts.
+        self.ports.map_or(Ok(()), Ports::bring_up)?;
         let member = Member {
             child: Child::start(self.next_id, &self.settings, self.events.0.clone())?,
             address: None,
@@ -111,6 +123,12 @@ impl<'a> Supervisor<'a> {
     }
 
     fn disturb(&mut self) -> Outcome {
+        let have_met =
+            self.unconnected.is_empty() && self.members.values().all(|it| it.address.is_some());
+        if let Some(ports) = self.ports.filter(|_| have_met && self.random.below(2) == 0) {
+            *self.totals.entry("flaps".into()).or_default() += 1;
+            return ports.flap(self.random.below(2));
+        }
         let ids: Vec<u64> = self.members.keys().copied().collect();
         let id = self.random.pick(&ids);
         // No member may be about to connect to a dead one, whose port may belong to another process

@@ -2,9 +2,11 @@
 
 use std::process::Command;
 
-fn soak(transport: &str) {
+fn soak(options: &[&str]) -> String {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ucrux-soak"));
-    command.args(["--transport", transport, "--seconds=3", "--seed=0"]);
+    command
+        .args(["--seconds=3", "--seed=0", "--transport"])
+        .args(options);
     let output = command.output().unwrap();
     let totals = String::from_utf8_lossy(&output.stdout);
     let errors = String::from_utf8_lossy(&output.stderr);
@@ -20,19 +22,25 @@ fn soak(transport: &str) {
         assert!(totals.contains(&format!(" {done}=")), "{totals}");
     }
     assert!(totals.contains(" kills=") || totals.contains(" departures="));
+    totals.into()
 }
 
 #[test]
 fn shm() {
-    soak("shm");
+    soak(&["shm"]);
 }
 
 #[test]
 fn tcp() {
-    soak("tcp");
+    soak(&["tcp"]);
 }
 
 #[test]
 fn dc_mlx5() {
-    soak("dc_mlx5");
+    soak(&["dc_mlx5"]);
+}
+
+#[test]
+fn dc_mlx5_with_flapping_ports() {
+    assert!(soak(&["dc_mlx5", "--flap"]).contains(" flaps="));
 }

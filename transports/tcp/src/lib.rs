@@ -74,7 +74,10 @@ impl Transport for Tcp {
         let pool = BlockPool::new(&setup.config().read()?, |_, _| Ok(()))?;
         let general: GeneralSettings = setup.config().read()?;
         let settings: TcpSettings = setup.config().read()?;
-        let network = Network::discover(&device.name, &general.net_devices, &settings)?;
+        let network = match setup.is_further_device() {
+            true => Network::of_further_device(&device.name, &settings)?,
+            false => Network::discover(&device.name, &general.net_devices, &settings)?,
+        };
         Ok(Box::new(Domain {
             dial_timeout: general.dial_timeout(&settings),
             settings,

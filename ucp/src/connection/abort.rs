@@ -1,15 +1,16 @@
 //! Telling a peer that its connection is over, also when this side has run out of descriptors.
 
-use ucrux_uct::Error;
+use ucrux_uct::{Address, Error};
 
 use super::{
-    Connection,
+    Connection, Lane,
     select::{Candidates, Ends},
 };
 use crate::{
     WorkerAddress,
+    context::ResourceId,
     engine::Shared,
-    wire::{self, WireId},
+    wire::{self, AbortReason, WireId},
 };
 
 /// An `Abort` for which no lane could be opened.
@@ -21,8 +22,8 @@ pub(crate) struct UnsentAbort {
     cause: Error,
 }
 
-/// Sends `packet` on a new lane, by the way of `main` if that can open one. It comes back if a
-/// limit was in the way.
+/// Sends `packet` on a new lane, by the way of `main` if that can open one, and to another host
+/// on every other device too. It comes back if a limit was in the way.
 pub(super) fn send_abort(
     candidates: &Candidates,
     main: Option<Ends>,
@@ -32,6 +33,12 @@ pub(super) fn send_abort(
 ) -> Option<UnsentAbort> {
     let main = main.filter(|ends| shared.resource(ends.local).introduces());
     let ends = main.or_else(|| candidates.introducer(shared));
+    // The link that it would take may be the reason for it.
+    for other in candidates.other_introducers(ends, shared) {
+        if let Ok(lane) = candidates.lane(other, shared) {
+            shared.deferred.abort(lane, to, packet);
+        }
+    }
     let error = match ends.map(|ends| candidates.lane(ends, shared)) {
         Some(Ok(lane)) => {
             shared.deferred.abort(lane, to, packet);
@@ -49,6 +56,35 @@ pub(super) fn send_abort(
         to,
         packet,
     })
+}
+
+/// Tells the sender of a `Probe` that this worker has no connection `id`, or would wait for ever.
+pub(crate) fn answer_stray_probe(
+    id: WireId,
+    resource: ResourceId,
+    mut body: &[u8],
+    shared: &mut Shared,
+) -> Option<()> {
+    let probe: wire::Probe = wire::take(&mut body).ok()?;
+    let (to, address) = (
+        WireId::from_bits(probe.from.get())?,
+        Address::from_bytes(body).ok()?,
+    );
+    let endpoint = shared.iface(resource).ok()?.connect(&address).ok()?;
+    let ends = Ends {
+        local: resource,
+        remote: ResourceId(probe.sender),
+    };
+    let reason = match shared.closed.contains(&id) {
+        true => AbortReason::Closed,
+        false => AbortReason::Unknown,
+    };
+    (shared.deferred).abort(
+        Lane::owning(endpoint, ends),
+        to,
+        wire::Abort::new(id, reason),
+    );
+    Some(())
 }
 
 impl UnsentAbort {

@@ -7,7 +7,10 @@ use ucrux_ucs::racy::LINE;
 use ucrux_uct::{self as uct, Error, Result, Writer};
 use zerocopy::{Immutable, IntoBytes, little_endian::U64};
 
-use super::select::Ends;
+use super::{
+    rails::{Rails, Traffic},
+    select::Ends,
+};
 use crate::{
     PeerId,
     context::ResourceId,
@@ -51,6 +54,17 @@ impl Lane {
         }
     }
 
+    pub(super) fn is_owned(&self) -> bool {
+        self.owner.is_some()
+    }
+
+    /// Cancels what the transport still does on it.
+    pub(super) fn cancel(&self) {
+        if self.endpoint.in_flight() > 0 {
+            let _ = self.endpoint.cancel(None);
+        }
+    }
+
     pub(super) fn share(&self) -> Self {
         Self {
             endpoint: self.endpoint.clone(),
@@ -66,22 +80,22 @@ impl Lane {
 
 #[derive(Immutable, IntoBytes)]
 #[repr(C, packed)]
-struct Head<H> {
+pub(super) struct Head<H> {
     prefix: U64,
     header: H,
 }
 
 impl<H> Head<H> {
     #[inline(always)]
-    fn new(prefix: Prefix, header: H) -> Self {
+    pub(super) fn new(prefix: Prefix, header: H) -> Self {
         let prefix = prefix.0.into();
         Self { prefix, header }
     }
 }
 
-/// A lane's place in its link.
+/// A lane's place in its link, or among the link's rails if it has them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct LaneId(usize);
+pub(crate) struct LaneId(pub(crate) usize);
 
 impl LaneId {
     /// The lane of packets. Any other only accesses memory.
@@ -117,9 +131,10 @@ impl From<Stop> for Error {
 pub(crate) struct Link {
     pub(crate) peer: PeerId,
     pub(crate) state: State,
-    /// `None` until the connection is open, and once it has ended.
+    /// `None` until the connection is open, once it has ended, and if it has rails.
     main: Option<Lane>,
     other_lanes: Vec<Lane>,
+    pub(crate) rails: Option<Box<Rails>>,
     /// The longest packet of the main lane.
     max_packet: usize,
     /// Whether the main lane can gather packets.
@@ -145,6 +160,7 @@ impl Link {
             state: State::Idle,
             main: None,
             other_lanes: Vec::new(),
+            rails: None,
             max_packet: 0,
             gathers: false,
             own_id,
@@ -233,6 +249,12 @@ impl Link {
         self.main = Some(main);
     }
 
+    /// Sends every packet on `rails` from now on. None may have been sent yet.
+    pub(super) fn open_on(&mut self, rails: Rails) {
+        (self.state, self.max_packet) = (State::Open, size_of::<Prefix>() + rails.max_body());
+        self.rails = Some(Box::new(rails));
+    }
+
     pub(super) fn take_main(&mut self) -> Option<Lane> {
         self.main.take()
     }
@@ -240,36 +262,40 @@ impl Link {
     /// Closes every lane, and cancels what the transports still do on them.
     pub(super) fn end(&mut self, cause: Error) {
         (self.state, self.control) = (State::Ended(cause), VecDeque::new());
-        for lane in self
+        let lanes = self
             .main
             .take()
             .into_iter()
-            .chain(self.other_lanes.drain(..))
-        {
-            if lane.endpoint.in_flight() > 0 {
-                let _ = lane.endpoint.cancel(None);
-            }
-        }
+            .chain(self.other_lanes.drain(..));
+        lanes.for_each(|lane| lane.cancel());
+        self.rails.iter_mut().for_each(|rails| rails.end());
     }
 
+    /// Every lane of a link without rails.
     pub(crate) fn lanes(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
         (0..)
             .map(LaneId)
             .zip(self.main.iter().chain(&self.other_lanes))
     }
 
+    /// The lane of short packets. With rails it changes, and there is none while all are down.
     #[inline(always)]
     pub(crate) fn main(&self) -> Option<&Lane> {
-        self.main.as_ref()
+        let main_rail = || {
+            self.rails
+                .as_ref()
+                .and_then(|it| it.set.lane(it.set.main()?))
+        };
+        self.main.as_ref().or_else(main_rail)
     }
 
-    /// The link must be open or draining.
+    /// The link must be open or draining, and have no rails.
     pub(crate) fn lane(&self, id: LaneId) -> &Lane {
         self.find_lane(id).expect("it has not ended")
     }
 
     fn find_lane(&self, LaneId(index): LaneId) -> Option<&Lane> {
-        (index.checked_sub(1)).map_or(self.main(), |index| self.other_lanes.get(index))
+        (index.checked_sub(1)).map_or(self.main.as_ref(), |index| self.other_lanes.get(index))
     }
 
     pub(super) fn add_lane(&mut self, lane: Lane) -> LaneId {
@@ -282,6 +308,7 @@ impl Link {
     pub(crate) fn stop(&self, lane: LaneId, error: Error) -> Stop {
         match self.find_lane(lane) {
             _ if error == Error::NoResource => Stop::Full(lane),
+            _ if self.rails.is_some() => Stop::Failed(error),
             Some(lane) if lane.endpoint.state().is_alive() => Stop::Failed(error),
             _ => Stop::Broken(error),
         }
@@ -299,7 +326,7 @@ impl Link {
         // Counting it first leaves nothing to keep in registers across the transport's call.
         let head = Head::new(self.next_sent, header);
         self.next_sent.advance();
-        if let Some(lane) = self.main()
+        if let Some(lane) = &self.main
             && (lane.endpoint).try_am_copy(H::KIND.id(), head.as_bytes(), payload)
         {
             return Ok(());
@@ -313,7 +340,11 @@ impl Link {
     #[inline(never)]
     fn send_by_driver<H: Header>(&mut self, header: H, payload: &[u8]) -> Result<()> {
         self.next_sent.retreat();
-        (self.main().ok_or(Error::NoResource)?).send(self.next_sent, header, payload)?;
+        match (&self.main, &mut self.rails) {
+            (Some(lane), _) => lane.send(self.next_sent, header, payload)?,
+            (None, Some(rails)) => rails.send(header, payload)?,
+            (None, None) => return Err(Error::NoResource),
+        }
         self.next_sent.advance();
         Ok(())
     }
@@ -328,9 +359,10 @@ impl Link {
     pub(crate) fn send_with<H: Header, R>(
         &mut self,
         header: H,
+        traffic: Traffic,
         pack: impl FnOnce(&mut Writer<'_>) -> Result<R>,
     ) -> Result<R, Stop> {
-        self.send_packed(H::KIND, |writer| {
+        self.send_packed(H::KIND, traffic, |writer| {
             writer.put(header.as_bytes());
             pack(writer)
         })
@@ -342,9 +374,10 @@ impl Link {
         &mut self,
         source: usize,
         header: impl FnOnce(u8) -> H,
+        traffic: Traffic,
         pack: impl FnOnce(&mut Writer<'_>) -> Result<R>,
     ) -> Result<R, Stop> {
-        self.send_packed(H::KIND, |writer| {
+        self.send_packed(H::KIND, traffic, |writer| {
             let padding = source.wrapping_sub(writer.address() + size_of::<H>()) % LINE;
             writer.put(header(padding as u8).as_bytes());
             writer.put(&[0; LINE][..padding]);
@@ -356,14 +389,20 @@ impl Link {
     fn send_packed<R>(
         &mut self,
         kind: Kind,
+        traffic: Traffic,
         pack: impl FnOnce(&mut Writer<'_>) -> Result<R>,
     ) -> Result<R, Stop> {
-        let lane = self.main().ok_or(Stop::Full(LaneId::MAIN))?;
         let mut packed = Err(Error::Io);
-        let sent = lane.endpoint.am_bcopy(kind.id(), |writer| {
-            writer.put(&self.next_sent.0.to_le_bytes());
-            packed = pack(writer);
-        });
+        let sent = match (&self.main, &mut self.rails) {
+            (Some(lane), _) => (lane.endpoint)
+                .am_bcopy(kind.id(), |writer| {
+                    writer.put(&self.next_sent.0.to_le_bytes());
+                    packed = pack(writer);
+                })
+                .map(drop),
+            (None, Some(rails)) => rails.send_packed(kind, traffic, |writer| packed = pack(writer)),
+            (None, None) => Err(Error::NoResource),
+        };
         sent.map_err(|error| self.stop(LaneId::MAIN, error))?;
         self.next_sent.advance();
         Ok(packed?)
@@ -390,11 +429,11 @@ impl Link {
 
     /// The link must be open.
     pub(crate) fn flush_control(&mut self) -> Result<(), Stop> {
-        while let Some((kind, header)) = self.control.front() {
-            let (lane, prefix) = (self.lane(LaneId::MAIN), self.next_sent.0.to_le_bytes());
-            let sent = lane.endpoint.am_copy(kind.id(), &prefix, header);
-            sent.map_err(|error| self.stop(LaneId::MAIN, error))?;
-            self.next_sent.advance();
+        while let Some((kind, header)) = self.control.front().cloned() {
+            self.send_packed(kind, Traffic::Short, |writer| {
+                writer.put(&header);
+                Ok(())
+            })?;
             self.control.pop_front();
         }
         Ok(())

@@ -3,15 +3,18 @@
 mod abort;
 mod link;
 mod pairs;
+pub(crate) mod rails;
 pub(crate) mod report;
 mod route;
 mod select;
 mod wireup;
 
 pub(crate) use abort::UnsentAbort;
+pub(crate) use abort::answer_stray_probe;
 use abort::send_abort;
 pub(crate) use link::{Lane, LaneId, Link, State, Stop};
-use select::Candidates;
+use rails::{RailSet, Rails};
+use select::{Candidates, Ends};
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, Result, SetupError};
 use wireup::{Greeting, Wireup};
 
@@ -21,7 +24,7 @@ use crate::{
     credit::{Charge, ReceiveCredit, SendCredit},
     engine::Shared,
     protocol::{Holds, Order},
-    wire::{self, AbortReason, Header, Hello, MESSAGE_COST, WireId},
+    wire::{self, AbortReason, Header, Hello, Kind, MESSAGE_COST, WireId},
 };
 
 /// The length from which a rendezvous costs less than copying does: usually, and where it pins pages,
@@ -334,7 +337,9 @@ impl Connection {
     /// Does whatever the wire-up can do now.
     #[cold]
     pub(crate) fn wire_up(&mut self, shared: &mut Shared) {
-        let (Some(wireup), Ok(())) = (&mut self.wireup, self.link.ensure_alive()) else {
+        let (Some(wireup), Ok(()), None) =
+            (&mut self.wireup, self.link.ensure_alive(), &self.link.rails)
+        else {
             return;
         };
         if self.link.state == State::Idle {
@@ -387,6 +392,9 @@ impl Connection {
             self.turn_down(resource, shared);
             return Ok(());
         }
+        if self.link.rails.is_some() {
+            return Ok(());
+        }
         let known = self.wireup.as_ref().map(|it| &it.candidates.address);
         if !known.is_some_and(WorkerAddress::is_full) {
             let located = self.locate(hello.address.clone(), hello.ordinal, shared);
@@ -399,7 +407,9 @@ impl Connection {
             located?;
         }
         let wireup = self.wireup.as_mut().expect("just located");
-        if let Some(main) = wireup.learn(&hello, resource, &mut self.link, shared) {
+        let proved = wireup.learn(&hello, resource, &mut self.link, shared);
+        let has_rails = proved.is_some() && wireup.has_rails(shared);
+        if let Some(main) = proved {
             let fallback = wireup.candidates.fallback_to(main.ends.local).cloned();
             self.open(main, hello.from, hello.limits, shared);
             if let Some(error) = fallback {
@@ -413,10 +423,76 @@ impl Connection {
         } else if self.link.is_early() && wireup.is_proved_by(&hello) {
             self.link.address_to(hello.from);
             self.sending.widen(hello.limits);
-            self.obey(hello.limits, shared);
+            self.obey(hello.limits, self.link.lane(LaneId::MAIN).ends, shared);
+        }
+        if let Some(wireup) = self.wireup.as_mut().filter(|_| has_rails) {
+            // If this last `Hello` does not leave, the rails' first probe does its job.
+            let _ = wireup.advance(&self.link, self.holds.ours(), shared);
+            self.open_rails(shared);
         }
         self.wire_up(shared);
         Ok(())
+    }
+
+    /// Hands the wire-up's lanes to rails, before any packet is sent.
+    fn open_rails(&mut self, shared: &mut Shared) {
+        let (Some(wireup), Some(to)) = (&mut self.wireup, self.link.remote_id()) else {
+            return;
+        };
+        let (Some(limits), main) = (wireup.limits, self.link.take_main()) else {
+            return;
+        };
+        let proved = main.as_ref().map(|it| it.ends);
+        let plan = wireup
+            .candidates
+            .plan_rails(wireup.peers_rails, proved, shared);
+        let best = proved
+            .or(plan.first().map(|it| it.0))
+            .expect("it has rails");
+        let ids = (self.link.peer, self.link.own_id, to);
+        let set = RailSet::new(ids, plan, wireup.take_lanes(main), proved, shared);
+        self.link.open_on(Rails::new(set, shared));
+        self.link.expect_on(best.local);
+        self.link.address_to(to);
+        self.sending.open(limits);
+        self.obey(limits, best, shared);
+        self.is_in_use = true;
+        self.wake(shared);
+    }
+
+    /// Takes a packet of the rails. Gives the packet inside it, if that is the peer's next.
+    pub(crate) fn on_rails_packet<'a>(
+        &mut self,
+        arrival: (Kind, ResourceId),
+        body: &'a [u8],
+        shared: &mut Shared,
+    ) -> Result<Option<(Kind, &'a [u8])>> {
+        // The peer is open, so it has heard this side, and its last `Hello` was lost or is late.
+        let may_open = |it: &Wireup| it.limits.is_some() && it.candidates.count_rails(shared) > 0;
+        if self.link.state == State::Wiring && self.wireup.as_deref().is_some_and(may_open) {
+            self.open_rails(shared);
+        }
+        match (&mut self.link.rails, &self.wireup) {
+            (Some(rails), Some(wireup)) => rails.receive(arrival, body, &wireup.candidates, shared),
+            _ => Ok(None),
+        }
+    }
+
+    /// Has its rails do what they can now, after a review if that `is_due`.
+    pub(crate) fn serve_rails(&mut self, is_due: bool, shared: &mut Shared) {
+        if let (Some(rails), Some(wireup), State::Open) =
+            (&mut self.link.rails, &self.wireup, self.link.state)
+        {
+            let reviewed = if is_due { rails.review() } else { Ok(()) };
+            if let Err(cause) = reviewed.and_then(|()| rails.serve(&wireup.candidates, shared)) {
+                self.drain(cause, shared);
+            }
+        }
+    }
+
+    /// How many packets of emulated accesses it has sent.
+    pub(crate) fn emulated(&self) -> u64 {
+        self.order.emulated + self.link.rails.as_ref().map_or(0, |it| it.replayed())
     }
 
     /// Refuses a `Hello` that came on `resource`. While it drains, it still takes the early packets.
@@ -429,22 +505,17 @@ impl Connection {
 
     /// Packets will carry `to`.
     fn open(&mut self, main: Lane, to: WireId, limits: wire::Limits, shared: &Shared) {
-        let max_packet = shared
-            .resource(main.ends.local)
-            .md
-            .attributes()
-            .am
-            .max_bcopy;
+        let ends = main.ends;
+        let max_packet = shared.resource(ends.local).md.attributes().am.max_bcopy;
         self.link.open(main, max_packet);
         self.link.address_to(to);
         self.sending.open(limits);
-        self.obey(limits, shared);
+        self.obey(limits, ends, shared);
         self.is_in_use = true;
     }
 
-    fn obey(&mut self, limits: wire::Limits, shared: &Shared) {
-        let main = self.link.lane(LaneId::MAIN);
-        let resource = shared.resource(main.ends.local);
+    fn obey(&mut self, limits: wire::Limits, main: Ends, shared: &Shared) {
+        let resource = shared.resource(main.local);
         let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
             true => PINNING_RENDEZVOUS_FROM,
             false => RENDEZVOUS_FROM,
@@ -471,8 +542,19 @@ impl Connection {
         if self.link.remote_id() != from {
             return shared.counters.dropped += 1;
         }
-        if abort.reason() == AbortReason::Withdrawn {
-            return self.on_withdrawal(shared);
+        let hang_up = match abort.reason() {
+            AbortReason::Withdrawn => return self.on_withdrawal(shared),
+            // Only the word that the goodbye has arrived was missing.
+            AbortReason::Closed if self.holds.has_said_goodbye() => {
+                return self.drain(Error::Closed, shared);
+            }
+            AbortReason::Closed => Some(Error::PeerClosed),
+            AbortReason::Unknown => Some(Error::ConnectionReset),
+            AbortReason::Ended | AbortReason::Refused => None,
+        };
+        // The peer's last packets may be on another rail.
+        if let (Some(cause), Some(rails)) = (hang_up, &mut self.link.rails) {
+            return rails.set.note_hang_up(cause);
         }
         self.refuse_if_unanswered(shared);
         if abort.reason() == AbortReason::Ended || is_committed || (is_unique && is_untried) {
@@ -517,7 +599,13 @@ impl Connection {
         cause: Error,
         shared: &mut Shared,
     ) {
-        if self.link.lanes().any(|(_, it)| it.endpoint == *endpoint) {
+        if let Some(rails) = &mut self.link.rails
+            && let Some(id) = rails.set.rail_of(endpoint)
+        {
+            rails.set.fail(id, cause);
+            self.serve_rails(false, shared);
+            self.wake(shared);
+        } else if self.link.lanes().any(|(_, it)| it.endpoint == *endpoint) {
             self.drain(cause, shared);
         } else if let (State::Wiring, Some(wireup)) = (self.link.state, &mut self.wireup)
             && wireup.on_lane_ended(endpoint, cause)

@@ -91,6 +91,13 @@ impl Pairs {
         connected
     }
 
+    /// The endpoints that are connected, each with whether the peer's is too.
+    pub(super) fn take_connected(&mut self) -> impl Iterator<Item = (Lane, bool)> {
+        let connected = self.pairs.drain(..).filter(|it| it.is_connected);
+        connected
+            .filter_map(|it| Some((Lane::owning(it.endpoint?.0, it.ends), it.peer_is_connected)))
+    }
+
     /// Fails the pair that has `endpoint`, and gives its resource.
     pub(super) fn fail(&mut self, endpoint: &uct::EndpointRef) -> Option<ResourceId> {
         self.pairs.iter_mut().find_map(|pair| {

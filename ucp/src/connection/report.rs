@@ -31,10 +31,16 @@ fn unused(local: ResourceId, connection: &Connection, shared: &Shared) -> Option
     );
     let resource = shared.resource(local);
     let way = candidates.remaining().find(|it| it.ends.local == local);
+    let is_rail = |local| {
+        (connection.link.rails.iter()).any(|it| it.set.carriers().any(|it| it.1.local == local))
+    };
     let reason = match (candidates.failure_of(local), way) {
-        _ if main == Some(local) => return None,
+        _ if main == Some(local) || is_rail(local) => return None,
         (Some(error), _) => format!("connecting failed: {error}"),
-        (_, None) => candidates.counterpart(local, shared).err()?.to_string(),
+        (_, None) => candidates
+            .counterpart(local, |_| false, shared)
+            .err()?
+            .to_string(),
         _ if !resource.carries_messages() => "it carries no messages".into(),
         (_, Some(way)) if !way.is_allowed => "TLS allows it only for connecting".into(),
         _ if resource.md.device() == shared.resource(main?).md.device()
@@ -87,6 +93,7 @@ pub(crate) fn paths(connection: &Connection, shared: &Shared) -> Paths {
         bulk: main.map(bulk),
         rendezvous_threshold: main.map_or(0, |_| connection.rendezvous_from),
         fell_back: (main.zip(candidates)).is_some_and(|(main, it)| it.fallback_to(main).is_some()),
+        lanes: (connection.link.rails.as_ref()).map_or_else(Vec::new, |it| it.set.describe(shared)),
         unused: shared.resource_ids().filter_map(unused).collect(),
     }
 }

@@ -1,9 +1,17 @@
 //! Which lane reaches a peer's memory.
 
+use std::sync::Arc;
+
+use smallvec::SmallVec;
 use ucrux_uct::{Capabilities, Error, MemoryType, SetupError};
 
-use super::{Connection, select::Ends};
-use crate::{RemoteKey, context::ResourceId, engine::Shared, key::Route};
+use super::{Connection, LaneId, select::Ends};
+use crate::{
+    RemoteKey,
+    context::ResourceId,
+    engine::Shared,
+    key::{KeyPart, Route},
+};
 
 impl Connection {
     fn accessors(&self, shared: &Shared) -> impl Iterator<Item = Ends> {
@@ -18,6 +26,15 @@ impl Connection {
 
     /// The fastest resource by which the peer can get a rendezvous from such memory.
     pub(crate) fn serving_resource(&self, kind: MemoryType, shared: &Shared) -> Option<ResourceId> {
+        self.serving_resources(kind, shared).first().copied()
+    }
+
+    /// The same, or with rails all those that it is striped over.
+    pub(crate) fn serving_resources(
+        &self,
+        kind: MemoryType,
+        shared: &Shared,
+    ) -> SmallVec<[ResourceId; 8]> {
         let can_serve = |&local: &ResourceId| {
             let resource = shared.resource(local);
             let attributes = resource.md.attributes();
@@ -26,8 +43,14 @@ impl Connection {
                 && (kind != MemoryType::Host || !resource.is_for_device())
                 && self.allows(local, shared)
         };
+        if let Some(rails) = &self.link.rails {
+            return rails.set.serving(|it| can_serve(&it)).collect();
+        }
         let locals = self.accessors(shared).map(|it| it.local).filter(can_serve);
-        locals.max_by_key(|&local| shared.resource(local).bandwidth())
+        locals
+            .max_by_key(|&local| shared.resource(local).bandwidth())
+            .into_iter()
+            .collect()
     }
 
     /// Whether single copies work, as far as is known; or why not, although the transport has them.
@@ -46,7 +69,7 @@ impl Connection {
         }
     }
 
-    /// How an open peer's region is reached without emulation, if it can be.
+    /// How an open peer's region is reached without emulation, if it can be. With rails it is by the main one.
     #[inline]
     pub(crate) fn route<'k>(&mut self, key: &'k RemoteKey, shared: &Shared) -> Option<&'k Route> {
         match key.0.route.get() {
@@ -57,8 +80,14 @@ impl Connection {
 
     #[cold]
     fn choose_route<'k>(&mut self, key: &'k RemoteKey, shared: &Shared) -> Option<&'k Route> {
-        let parts = key.0.parts.iter().map(|(remote, part)| (*remote, &**part));
-        let found = self.find_route(parts, shared);
+        if let Some(rails) = &self.link.rails {
+            let main = LaneId(rails.set.main()?);
+            return self
+                .rail_routes(key, shared)
+                .iter()
+                .find(|it| it.lane == main);
+        }
+        let found = self.find_route(key.parts(), shared);
         // A compact address leaves ways out, which the peer's answer will add.
         if found.is_none() && !self.wireup.as_ref()?.candidates.address.is_full() {
             return None;
@@ -66,14 +95,40 @@ impl Connection {
         key.0.route.get_or_init(|| found).as_ref()
     }
 
+    /// The routes to a region on a connection with rails.
+    pub(crate) fn rail_routes<'k>(&self, key: &'k RemoteKey, shared: &Shared) -> &'k Arc<[Route]> {
+        (key.0.rails).get_or_init(|| self.find_rail_routes(key.parts(), shared))
+    }
+
+    /// A route on each rail that leads to a resource which has made one of these keys.
+    pub(crate) fn find_rail_routes<'a>(
+        &self,
+        parts: impl Iterator<Item = KeyPart<'a>> + Clone,
+        shared: &Shared,
+    ) -> Arc<[Route]> {
+        let route = |(rail, ends): (_, Ends)| {
+            let (_, base, bytes) = parts.clone().find(|it| it.0 == ends.remote)?;
+            let resource = shared.resource(ends.local);
+            Some(Route {
+                lane: LaneId(rail),
+                resource: ends.local,
+                key: resource.md.unpack_key(bytes).ok()?,
+                base,
+                only_gets: !resource.has(Capabilities::ONE_SIDED),
+            })
+        };
+        let rails = self.link.rails.iter().flat_map(|it| it.set.carriers());
+        rails.filter_map(route).collect()
+    }
+
     /// Picks among the keys that the peer's resources made, and connects a lane if need be.
     pub(crate) fn find_route<'a>(
         &mut self,
-        parts: impl Iterator<Item = (ResourceId, &'a [u8])>,
+        parts: impl Iterator<Item = KeyPart<'a>>,
         shared: &Shared,
     ) -> Option<Route> {
         let mut refusal = None;
-        let unpack = |(remote, bytes)| {
+        let unpack = |(remote, base, bytes)| {
             let ends = self.accessors(shared).find(|it| it.remote == remote)?;
             let mut key = shared.resource(ends.local).md.unpack_key(bytes).ok()?;
             let main = self.link.main().filter(|it| it.ends == ends);
@@ -84,15 +139,15 @@ impl Connection {
                 refusal = Some(error);
                 return None;
             }
-            (!key.capabilities().is_empty()).then_some((ends, key))
+            (!key.capabilities().is_empty()).then_some((ends, base, key))
         };
         let usable = parts.filter_map(unpack);
-        let best = usable.max_by_key(|(it, _)| shared.resource(it.local).bandwidth());
+        let best = usable.max_by_key(|(it, ..)| shared.resource(it.local).bandwidth());
         if let Some(refusal) = refusal {
             tracing::debug!("emulating access to a peer's region: {refusal}");
             self.key_refusal = Some(refusal);
         }
-        let (ends, key) = best?;
+        let (ends, base, key) = best?;
         let known = self.link.lanes().find(|(_, lane)| lane.ends == ends);
         let lane = match known {
             Some((lane, _)) => lane,
@@ -107,6 +162,8 @@ impl Connection {
             lane,
             resource,
             key,
+            base,
+            only_gets: false,
         })
     }
 }

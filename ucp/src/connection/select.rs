@@ -1,6 +1,12 @@
 //! Choosing the transports to a peer, from their attributes alone.
 
-use std::time::Duration;
+use std::{
+    cell::OnceCell,
+    cmp::Reverse,
+    collections::BTreeSet,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    time::Duration,
+};
 
 use ucrux_uct::{Capabilities, Error, SetupError};
 
@@ -34,6 +40,8 @@ pub(crate) struct Candidates {
     ranked: Vec<Candidate>,
     /// Our resources that reached the peer in theory only.
     pub(super) failures: Vec<(ResourceId, SetupError)>,
+    /// The ways that may be rails, best first. They are looked for only if the peer is on another host.
+    rails: OnceCell<Vec<Candidate>>,
 }
 
 impl Candidates {
@@ -43,8 +51,12 @@ impl Candidates {
             address,
             ranked: Vec::new(),
             failures: Vec::new(),
+            rails: OnceCell::new(),
         };
-        candidates.ranked = candidates.rank(shared);
+        let firsts = shared
+            .resource_ids()
+            .filter(|&it| !shared.resource(it).is_further);
+        candidates.ranked = candidates.rank(firsts, shared);
         let introduces = |it: &Candidate| shared.resource(it.ends.local).introduces();
         match candidates.ranked.iter().any(introduces) {
             true => Ok(candidates),
@@ -52,21 +64,25 @@ impl Candidates {
         }
     }
 
-    fn rank(&self, shared: &Shared) -> Vec<Candidate> {
-        let candidate = |local| {
-            let (remote, resource) = (
-                self.counterpart(local, shared).ok()?,
-                shared.resource(local),
-            );
-            let attributes = resource.md.attributes();
-            Some(Candidate {
-                ends: Ends { local, remote },
-                is_allowed: !resource.auxiliary && !self.address.entry(remote)?.auxiliary,
-                cost: attributes.latency + attributes.overhead,
-            })
-        };
-        let mut by_cost: Vec<_> = shared.resource_ids().filter_map(candidate).collect();
-        by_cost.sort_by_key(|it| it.cost);
+    fn rank(&self, locals: impl Iterator<Item = ResourceId>, shared: &Shared) -> Vec<Candidate> {
+        let mut by_cost = Vec::<Candidate>::new();
+        for local in locals {
+            let is_taken = |remote| by_cost.iter().any(|it| it.ends.remote == remote);
+            let remote = self.counterpart(local, is_taken, shared).ok();
+            by_cost
+                .extend(remote.and_then(|remote| self.candidate(Ends { local, remote }, shared)));
+        }
+        by_cost.sort_by_cached_key(|it| {
+            let resource = shared.resource(it.ends.local);
+            let merit = || {
+                (
+                    Reverse(resource.bandwidth()),
+                    resource.distance,
+                    self.lot(it.ends, shared),
+                )
+            };
+            (it.cost, resource.is_rdma_device().then(merit))
+        });
 
         // On each card, the kind of connection that suits the number of peers comes first.
         let prefers_pairs = shared.expected_peers() < MANY_PEERS;
@@ -84,17 +100,45 @@ impl Candidates {
         ranked
     }
 
-    /// The peer's interface that ours should talk to: on a device of the same name, if it can.
+    fn candidate(&self, ends: Ends, shared: &Shared) -> Option<Candidate> {
+        let resource = shared.resource(ends.local);
+        let attributes = resource.md.attributes();
+        Some(Candidate {
+            ends,
+            is_allowed: !resource.auxiliary && !self.address.entry(ends.remote)?.auxiliary,
+            cost: attributes.latency + attributes.overhead,
+        })
+    }
+
+    /// Decides between equal cards, so that a host's connections spread over them. Both sides draw the same.
+    fn lot(&self, ends: Ends, shared: &Shared) -> u64 {
+        let entries = [
+            shared.address.entry(ends.local),
+            self.address.entry(ends.remote),
+        ];
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        (entries.iter().flatten()).fold(0, |lot, it| lot ^ hasher.hash_one(it.address.as_bytes()))
+    }
+
+    /// The peer's interface that ours should talk to: on a device of the same name if it can, and else
+    /// on one that is not `is_taken`.
     pub(super) fn counterpart(
         &self,
         local: ResourceId,
+        is_taken: impl Fn(ResourceId) -> bool,
         shared: &Shared,
     ) -> Result<ResourceId, SetupError> {
-        let iface = shared.iface(local)?;
+        let (iface, is_further) = (shared.iface(local)?, shared.resource(local).is_further);
         let (transport, device) = (iface.md().transport(), iface.md().device().name.as_bytes());
         let mut entries: Vec<_> = self.address.entries().collect();
         entries.retain(|(_, entry)| entry.address.transport() == transport);
-        entries.sort_by_key(|(_, entry)| *entry.device != *device);
+        entries.sort_by_key(|&(id, it)| {
+            (
+                it.is_further != is_further,
+                *it.device != *device,
+                is_taken(id),
+            )
+        });
         let mut reason = None;
         for (remote, entry) in entries {
             match iface.check_reachable(&entry.address) {
@@ -112,14 +156,18 @@ impl Candidates {
         if let Some((_, last)) = self.failures.last() {
             return last.clone();
         }
-        let reason = |local| match self.counterpart(local, shared) {
+        let reason = |local| match self.counterpart(local, |_| false, shared) {
             Err(error) => format!("{}: {error}", shared.resource(local)),
             Ok(_) => format!(
                 "{}: it cannot make a connection by itself",
                 shared.resource(local)
             ),
         };
-        let reasons: Vec<_> = shared.resource_ids().map(reason).collect();
+        let reasons: Vec<_> = (shared
+            .resource_ids()
+            .filter(|&it| !shared.resource(it).is_further))
+        .map(reason)
+        .collect();
         let message = format!(
             "no transport reaches the peer; check TLS and NET_DEVICES on both sides ({})",
             reasons.join("; ")
@@ -142,10 +190,129 @@ impl Candidates {
         (self.remaining().map(|it| it.ends)).find(|it| shared.resource(it.local).introduces())
     }
 
+    /// A way on each device but that of `first`, if that leads to another host.
+    pub(super) fn other_introducers(&self, first: Option<Ends>, shared: &Shared) -> Vec<Ends> {
+        let device = |it: &Ends| shared.resource(it.local).md.device();
+        let mut ways = Vec::from_iter(first.filter(|&it| self.may_be_rail(it, shared)));
+        if ways.is_empty() {
+            return ways;
+        }
+        for Candidate { ends, .. } in self.rank(shared.resource_ids(), shared) {
+            let is_new = ways.iter().all(|it| device(it) != device(&ends));
+            if is_new && shared.resource(ends.local).introduces() && self.may_be_rail(ends, shared)
+            {
+                ways.push(ends);
+            }
+        }
+        ways.split_off(1)
+    }
+
     /// Why a way that is better than `chosen` was given up, if one was.
     pub(super) fn fallback_to(&self, chosen: ResourceId) -> Option<&SetupError> {
         let better = self.ranked.iter().take_while(|it| it.ends.local != chosen);
         (better.filter(|it| it.is_allowed)).find_map(|it| self.failure_of(it.ends.local))
+    }
+
+    /// Whether `ends` are two interfaces of one transport, whose traffic leaves this host.
+    pub(super) fn may_be_rail(&self, ends: Ends, shared: &Shared) -> bool {
+        let (Ok(iface), Some(entry)) = (shared.iface(ends.local), self.address.entry(ends.remote))
+        else {
+            return false;
+        };
+        let resource = shared.resource(ends.local);
+        (resource.carries_messages() && entry.address.transport() == iface.md().transport())
+            && (resource.auxiliary
+                || entry.auxiliary
+                || resource.has(Capabilities::INTER_HOST) && !iface.stays_in_host(&entry.address))
+    }
+
+    fn rails(&self, shared: &Shared) -> &[Candidate] {
+        self.rails.get_or_init(|| {
+            let carries = |it: &&Candidate| {
+                it.is_allowed && shared.resource(it.ends.local).carries_messages()
+            };
+            let best = self.ranked.iter().find(carries);
+            let is_other = self.address.is_full() && self.address.worker != shared.address.worker;
+            if !(is_other && best.is_some_and(|it| self.may_be_rail(it.ends, shared))) {
+                return Vec::new();
+            }
+            let mut rails = self.rank(shared.resource_ids(), shared);
+            rails.retain(|it| self.may_be_rail(it.ends, shared));
+            rails
+        })
+    }
+
+    /// On how many of our devices there is a rail. It is zero for a peer on this host.
+    pub(super) fn count_rails(&self, shared: &Shared) -> u32 {
+        self.plan_rails(0, None, shared)
+            .iter()
+            .filter(|it| it.1)
+            .count() as u32
+    }
+
+    /// The rails to a peer that has `theirs`, best first, each with whether it may carry traffic. A device has
+    /// one, which is `proved` if that is on it.
+    pub(super) fn plan_rails(
+        &self,
+        theirs: u32,
+        proved: Option<Ends>,
+        shared: &Shared,
+    ) -> Vec<(Ends, bool)> {
+        let device = |it: Ends| shared.resource(it.local).md.device();
+        let mut plan = Vec::<(Ends, bool)>::new();
+        for it in self.rails(shared).iter().filter(|it| it.is_allowed) {
+            if plan
+                .iter()
+                .all(|&(known, _)| device(known) != device(it.ends))
+            {
+                plan.push((
+                    proved
+                        .filter(|&ends| device(ends) == device(it.ends))
+                        .unwrap_or(it.ends),
+                    true,
+                ));
+            }
+        }
+        // Each of the peer's devices needs a rail too, since any of them may be the one that is left.
+        let remote_device = |it| self.address.entry(it).map(|it| &it.device);
+        for (remote, entry) in self.address.entries().filter(|it| !it.1.auxiliary) {
+            let rails_to = |it| {
+                plan.iter()
+                    .filter(|rail| remote_device(rail.0.remote) == remote_device(it))
+                    .count()
+            };
+            let covered: BTreeSet<_> = plan.iter().map(|it| remote_device(it.0.remote)).collect();
+            if covered.len() >= theirs as usize || rails_to(remote) > 0 {
+                continue;
+            }
+            let reaches = |it: &(Ends, bool)| {
+                (shared.iface(it.0.local))
+                    .is_ok_and(|it| it.check_reachable(&entry.address).is_ok())
+            };
+            match plan.iter().position(reaches) {
+                Some(at) if rails_to(plan[at].0.remote) > 1 => plan[at].0.remote = remote,
+                Some(at) => plan.push((
+                    Ends {
+                        remote,
+                        ..plan[at].0
+                    },
+                    true,
+                )),
+                None => {}
+            }
+        }
+        plan.extend(
+            proved
+                .filter(|&ends| plan.iter().all(|it| it.0 != ends))
+                .map(|it| (it, true)),
+        );
+        // Pairs are connected through a rail that needs none.
+        let introduces = |it: Ends| shared.resource(it.local).introduces();
+        if !plan.iter().any(|it| introduces(it.0)) {
+            let introducers = self.rails(shared).iter().filter(|it| introduces(it.ends));
+            plan.extend(introducers.map(|it| (it.ends, false)));
+        }
+        plan
     }
 
     /// The ways that may access the peer's memory: `main`, which carries its packets, and any that

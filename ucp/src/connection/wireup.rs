@@ -71,6 +71,8 @@ pub(crate) struct Wireup {
     owes_hello: bool,
     /// The peer's, once it has answered.
     pub(super) limits: Option<Limits>,
+    /// As in the peer's `Hello`, which has more once that knows this side's full address.
+    pub(super) peers_rails: u32,
     pub(super) restarts_left: u8,
 }
 
@@ -93,6 +95,7 @@ impl Wireup {
             heard: 0,
             owes_hello: true,
             limits: None,
+            peers_rails: 0,
             restarts_left: MAX_RESTARTS,
         }
     }
@@ -200,6 +203,7 @@ impl Wireup {
             heard: self.heard,
             holds,
             limits: shared.limits(),
+            rails: self.candidates.count_rails(shared),
             address: shared.address.clone(),
             pairs: self.pairs.states(),
         };
@@ -249,6 +253,7 @@ impl Wireup {
         }
         self.owes_hello |= self.limits.is_none();
         self.limits.get_or_insert(hello.limits);
+        self.peers_rails = self.peers_rails.max(hello.rails);
         for pair in &hello.pairs {
             if let Err(error) = self.pairs.learn(pair, link.peer, shared) {
                 self.give_up(pair.receiver, error);
@@ -265,6 +270,26 @@ impl Wireup {
         let own = lanes.find(|it| it.endpoint == *endpoint);
         let local = self.pairs.fail(endpoint).or(own.map(|it| it.ends.local));
         local.map(|it| self.give_up(it, cause.into())).is_some()
+    }
+
+    /// Whether the connection has rails, once the peer has answered. Both sides decide alike.
+    pub(super) fn has_rails(&self, shared: &Shared) -> bool {
+        let counts = [self.candidates.count_rails(shared), self.peers_rails];
+        counts.iter().all(|&it| it > 0) && counts.iter().any(|&it| it > 1)
+    }
+
+    /// Gives up its lanes and `main`, each with whether its other half is known to be connected.
+    pub(super) fn take_lanes(&mut self, main: Option<Lane>) -> Vec<(Lane, bool)> {
+        let own = [main, self.trial.take()]
+            .into_iter()
+            .flatten()
+            .filter(Lane::is_owned);
+        let lanes = own
+            .map(|it| (it, true))
+            .chain(self.pairs.take_connected())
+            .collect();
+        self.disconnect();
+        lanes
     }
 
     /// Closes every endpoint, and keeps what explains the choice of path.

@@ -6,7 +6,7 @@ mod pipe;
 mod stager;
 
 pub use pages::Page;
-pub(crate) use pages::Pages;
+pub(crate) use pages::{Cursor, Pages};
 use pipe::Pipe;
 pub(crate) use stager::{CHUNK, Chunk, Stager, Staging};
 use ucrux_uct::{Error, Result, Span, Writer};

@@ -33,6 +33,9 @@ impl Page {
     }
 }
 
+/// A page, and an offset in it.
+pub(crate) type Cursor = (usize, usize);
+
 /// Pages that are not empty, with a cursor.
 #[derive(Clone, Default)]
 pub(crate) struct Pages {
@@ -101,11 +104,11 @@ impl Pages {
     }
 
     /// Where the cursor is, for [`rewind`](Self::rewind).
-    pub(crate) fn mark(&self) -> (usize, usize) {
+    pub(crate) fn mark(&self) -> Cursor {
         (self.index, self.offset)
     }
 
-    pub(crate) fn rewind(&mut self, mark: (usize, usize)) {
+    pub(crate) fn rewind(&mut self, mark: Cursor) {
         (self.index, self.offset) = mark;
     }
 }

@@ -13,7 +13,7 @@ use ucrux_uct::{Error, RestHandle, Result};
 use super::Peers;
 use crate::{
     PeerId,
-    connection::{Lane, State},
+    connection::{Lane, State, rails::Reviews},
     wire::{self, WireId},
 };
 
@@ -33,6 +33,7 @@ pub(crate) struct Deferred {
     rest: Option<RestHandle>,
     /// Whether the worker has sockets, which every progress call looks at.
     has_sockets: bool,
+    pub(crate) reviews: Reviews,
     woken: VecDeque<PeerId>,
     /// Peers whose `Hello` found no room. The transport wakes a sleeping worker for them.
     unsent_hellos: Vec<PeerId>,
@@ -74,8 +75,8 @@ impl Deferred {
     }
 
     #[inline(always)]
-    pub(crate) fn needs_turn(&self) -> bool {
-        self.is_pending || self.has_sockets
+    pub(crate) fn needs_turn(&self, now: impl Fn() -> Instant) -> bool {
+        self.is_pending || self.has_sockets || self.reviews.are_due(now)
     }
 
     fn pending(&mut self) -> &mut Self {
@@ -242,6 +243,10 @@ impl Deferred {
         }
         let retry = (!self.unrevoked.is_empty()).then(|| now + REVOKE_RETRY);
         let answer = self.unanswered.front().and_then(|&(_, deadline)| deadline);
-        Ok(retry.into_iter().chain(answer).min())
+        Ok(retry
+            .into_iter()
+            .chain(answer)
+            .chain(self.reviews.deadline(now))
+            .min())
     }
 }

@@ -24,7 +24,7 @@ pub(crate) use packets::Whole;
 pub(crate) use peer::Peer;
 pub(crate) use peers::Peers;
 pub(crate) use shared::Shared;
-pub(crate) use transfers::Transfers;
+pub(crate) use transfers::{Piece, Transfers};
 use ucrux_uct::{self as uct, Counters, Error};
 
 use crate::{
@@ -76,6 +76,11 @@ impl Engine {
         }
         if shared.fails_receives(cause) {
             while (self.tags).withdraw(Label::Source(id), cause, &mut shared.requests) {}
+        }
+        if peer.connection.link.rails.is_some()
+            && matches!(cause, Error::Closed | Error::PeerClosed)
+        {
+            shared.remember_closed(peer.connection.link.own_id);
         }
         let strands_peer = peer.connection.strands_peer(cause);
         let unsent = peer.end(cause, shared);
@@ -159,6 +164,11 @@ impl Engine {
                 done += 1;
             }
         }
+        for id in self.shared.deferred.reviews.take_due(&now) {
+            if let Some(peer) = self.peers.get_mut(id) {
+                peer.serve_rails(true, &mut self.shared);
+            }
+        }
         let is_over_budget = self.shared.budget.is_exceeded();
         for id in self.shared.deferred.take_retries(is_over_budget) {
             self.peers.review_hold_back(id);
@@ -216,6 +226,11 @@ impl Engine {
     pub(crate) fn counters(&self) -> Counters {
         let (shared, mut counters) = (&self.shared, Counters::default());
         let operations = self.peers.iter().map(|peer| peer.operations.len());
+        let rails = self
+            .peers
+            .iter()
+            .filter_map(|it| it.connection.link.rails.as_ref());
+        let retained = rails.map(|it| it.retained_bytes());
         for (name, value) in [
             ("peers", shared.peer_count as u64),
             ("sends", shared.requests.sends.used() as u64),
@@ -230,6 +245,9 @@ impl Engine {
             ("fallbacks", shared.counters.fallbacks),
             ("throttled", shared.counters.throttled),
             ("dropped", shared.counters.dropped),
+            ("failovers", shared.counters.failovers),
+            ("recoveries", shared.counters.recoveries),
+            ("retained_bytes", retained.sum::<usize>() as u64),
         ] {
             counters.push(name, value);
         }

@@ -58,7 +58,8 @@ pub(crate) enum Origin {
 pub(super) enum Queue {
     /// What the peer has asked for, and operations that go on after its answer.
     Replies,
-    /// The notices of puts and gets that are over. A fence in `Ordered` waits for them.
+    /// Puts and gets that go on after a wait, and the notices of those that are over. A fence in `Ordered`
+    /// waits for them.
     Notices,
     /// This side's operations, which start in the order of their calls.
     Ordered,

@@ -6,7 +6,7 @@ use zerocopy::little_endian::U64;
 use super::{Engine, OperationId, Peer, Shared};
 use crate::{
     Envelope, PeerId,
-    connection::Connection,
+    connection::{Connection, State, answer_stray_probe},
     context::ResourceId,
     protocol::{Protocol, active::Delivery, flush::Answer, incoming, rma::Serve, tag::Tags},
     request::Slot,
@@ -107,6 +107,68 @@ impl Engine {
         None
     }
 
+    /// Handles a packet of a connection's rails. Gives its peer, and the packet inside it if that is the next.
+    pub(crate) fn on_rails_packet<'a>(
+        &mut self,
+        kind: Kind,
+        resource: ResourceId,
+        mut packet: &'a [u8],
+    ) -> Option<(PeerId, Option<(Kind, &'a [u8])>)> {
+        let (prefix, shared) = (
+            Prefix(take(&mut packet).map_or(0, U64::get)),
+            &mut self.shared,
+        );
+        let peer =
+            (self.peers.at(prefix.index())).filter(|it| it.connection.link.own_id == prefix.id());
+        let has_ended =
+            (peer.as_ref()).is_none_or(|it| matches!(it.connection.link.state, State::Ended(_)));
+        if has_ended && kind == Kind::Probe {
+            answer_stray_probe(prefix.id(), resource, packet, shared);
+        }
+        let Some(peer) = peer.filter(|_| !has_ended || kind == Kind::Sequenced) else {
+            shared.counters.dropped += 1;
+            return None;
+        };
+        let id = peer.connection.peer();
+        match peer
+            .connection
+            .on_rails_packet((kind, resource), packet, shared)
+        {
+            Ok(next) => {
+                let rails = peer.connection.link.rails.as_ref();
+                if kind != Kind::Sequenced || rails.is_some_and(|it| it.set.owes_echo()) {
+                    peer.serve_rails(false, shared);
+                }
+                Some((id, next))
+            }
+            Err(cause) => {
+                self.cut_off(id, cause);
+                None
+            }
+        }
+    }
+
+    /// The next packet of `id`'s rails, if it has overtaken the one before it.
+    pub(crate) fn take_overtaker(&mut self, id: PeerId) -> Option<(Kind, Vec<u8>)> {
+        let link = &mut self.peers.get_mut(id)?.connection.link;
+        link.rails.as_mut()?.reorder.take_next()
+    }
+
+    /// Handles a packet that `id`'s rails have put in order.
+    pub(crate) fn on_ordered<'a>(
+        &mut self,
+        id: PeerId,
+        kind: Kind,
+        body: &'a [u8],
+    ) -> Option<Delivery<'a>> {
+        let peer = (self.peers.get_mut(id)).filter(|it| it.connection.link.inbound().is_some())?;
+        peer.connection.link.count_received();
+        route(kind, body, peer, &mut self.tags, &mut self.shared).unwrap_or_else(|cause| {
+            self.cut_off(id, cause);
+            None
+        })
+    }
+
     /// Handles a packet that is not the next of any connection on its interface.
     #[cold]
     fn on_stray(&mut self, kind: Kind, prefix: Prefix, mut payload: &[u8], resource: ResourceId) {
@@ -117,7 +179,11 @@ impl Engine {
         let (connection, is_unique) = (&mut peer.connection, peer.listing.is_none());
         let (id, inbound) = (connection.peer(), connection.link.inbound());
         // An abort takes a new lane, which a transport that pairs endpoints cannot give it.
-        let is_fixed = |it| connection.link.has_received() && self.shared.resource(it).introduces();
+        let is_fixed = |it| {
+            connection.link.has_received()
+                && self.shared.resource(it).introduces()
+                && connection.link.rails.is_none()
+        };
         match kind {
             Kind::Abort if inbound.is_none_or(|it| it == resource || !is_fixed(it)) => {
                 match take(&mut payload) {

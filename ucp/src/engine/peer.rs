@@ -5,7 +5,7 @@ use std::mem;
 use ucrux_uct::{self as uct, Error, Result};
 
 use super::{
-    OperationId, Origin, Shared,
+    OperationId, Origin, Piece, Shared,
     operations::{self, Operations, Queue},
 };
 use crate::{
@@ -374,8 +374,55 @@ impl Peer {
         match self.step(id, shared) {
             Ok(Step::Wait) => {}
             Ok(Step::Done) => self.conclude(id, Ok(()), shared),
-            _ => self.operations.enqueue(id, Queue::Replies),
+            _ => {
+                // A get may wait for the peer's replies, and so must not hold up ours.
+                let is_transfer =
+                    |it: &mut operations::Operation| matches!(it.protocol, Protocol::Transfer(_));
+                let is_transfer = self.operations.get_mut(id).is_some_and(is_transfer);
+                (self.operations).enqueue(
+                    id,
+                    if is_transfer {
+                        Queue::Notices
+                    } else {
+                        Queue::Replies
+                    },
+                );
+            }
         }
+    }
+
+    /// Has the rails do what they can now, after a review if that `is_due`.
+    pub(super) fn serve_rails(&mut self, is_due: bool, shared: &mut Shared) {
+        self.advance_rails(is_due, shared);
+        self.send_queued(shared);
+    }
+
+    fn advance_rails(&mut self, is_due: bool, shared: &mut Shared) {
+        self.gathered.push(&self.connection, shared);
+        self.connection.serve_rails(is_due, shared);
+        while let Some(id) = self
+            .connection
+            .link
+            .rails
+            .as_mut()
+            .and_then(|it| it.take_flushed())
+        {
+            self.resume(id, shared);
+        }
+    }
+
+    fn on_piece(&mut self, id: OperationId, piece: Piece, result: Result<()>, shared: &mut Shared) {
+        if let Some(rails) = &mut self.connection.link.rails {
+            rails.set.end_piece(piece.rail, piece.len, result.is_ok());
+        }
+        let taken = self.with_turn(id, shared, |it, turn| it.on_piece(&piece, result, turn));
+        shared.transfers.recycle_counter(piece.counter);
+        match taken {
+            Some(Ok(())) => self.resume(id, shared),
+            Some(Err(error)) => self.conclude(id, Err(error), shared),
+            None => self.try_finish(id, shared),
+        }
+        self.send_queued(shared);
     }
 
     /// Everything that an operation had started in the transports is over.
@@ -388,6 +435,10 @@ impl Peer {
         let Some(operation) = self.operations.get_mut(id) else {
             return;
         };
+        if let Some(piece) = operation.transfers.take_finished_piece() {
+            return self.on_piece(id, piece, result, shared);
+        }
+        let result = result.map_err(|error| operation.protocol.explain(error, &self.connection));
         // One that has already succeeded was waiting only for this, and still needs to hear it.
         let earlier = operation.result.take_if(|earlier| earlier.is_ok());
         let taken = result.and_then(|()| {
@@ -477,14 +528,53 @@ impl Peer {
             return self.connection.wake(shared);
         }
         let has_work = self.operations.want_turns() || self.connection.link.control_backlog() > 0;
-        if !has_work || self.pending.as_ref().is_some_and(uct::Pending::is_queued) {
-            return;
+        if has_work && !self.pending.as_ref().is_some_and(uct::Pending::is_queued) {
+            match self.take_turns(shared) {
+                Ok(true) => self.connection.wake(shared),
+                Err(full) if self.connection.link.rails.is_none() => {
+                    self.wait_for_room(full, shared)
+                }
+                _ => {}
+            }
         }
-        match self.take_turns(shared) {
-            Ok(false) => {}
-            Ok(true) => self.connection.wake(shared),
-            Err(full) => self.wait_for_room(full, shared),
+        self.wait_for_rails(shared);
+    }
+
+    /// Any number of rails may have been found full, and each has a pending request of its own.
+    fn wait_for_rails(&mut self, shared: &mut Shared) {
+        if self
+            .connection
+            .link
+            .rails
+            .as_mut()
+            .is_some_and(|it| it.await_room(shared))
+        {
+            self.connection.wake(shared);
         }
+    }
+
+    fn on_room_in_rail(
+        &mut self,
+        lane: &uct::EndpointRef,
+        shared: &mut Shared,
+    ) -> Option<uct::Step> {
+        let set = &mut self.connection.link.rails.as_mut()?.set;
+        let id = set.rail_of(lane)?;
+        set.note_room(id);
+        self.advance_rails(false, shared);
+        let has_more = self.take_turns(shared) == Ok(true);
+        self.wait_for_rails(shared);
+        let set = &self.connection.link.rails.as_ref()?.set;
+        Some(
+            match (
+                set.rail_of(lane).is_some_and(|id| set.is_full(id)),
+                has_more,
+            ) {
+                (true, _) => uct::Step::Blocked,
+                (false, true) => uct::Step::Again,
+                (false, false) => uct::Step::Done,
+            },
+        )
     }
 
     fn wait_for_room(&mut self, lane: LaneId, shared: &mut Shared) {
@@ -500,6 +590,11 @@ impl Peer {
 
     /// The turn of the pending request, in which `lane` has room.
     pub(super) fn on_room(&mut self, lane: &uct::EndpointRef, shared: &mut Shared) -> uct::Step {
+        if self.connection.link.rails.is_some() {
+            return self
+                .on_room_in_rail(lane, shared)
+                .unwrap_or(uct::Step::Done);
+        }
         match self.take_turns(shared) {
             Ok(false) => uct::Step::Done,
             Ok(true) => uct::Step::Again,
@@ -595,7 +690,7 @@ impl Peer {
         self.target.write_batch(shared);
         if !matches!(self.connection.link.state, State::Ended(_)) {
             self.connection.is_woken = false;
-            self.send_queued(shared);
+            self.serve_rails(false, shared);
             return false;
         }
         self.send_queued(shared);

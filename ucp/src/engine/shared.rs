@@ -1,6 +1,6 @@
 //! What all of a worker's connections and protocols share.
 
-use std::rc::Weak;
+use std::{collections::VecDeque, rc::Weak};
 
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{self as uct, Error, MemoryType, Result, SetupError};
@@ -17,7 +17,7 @@ use crate::{
     quota::GROWTH_PER_OPERATION,
     request::Requests,
     settings::Settings,
-    wire::Limits,
+    wire::{Limits, WireId},
 };
 
 pub(crate) struct Shared {
@@ -37,6 +37,8 @@ pub(crate) struct Shared {
     /// The bytes of headers that were copied since memory was last checked for them.
     unchecked_headers: usize,
     pub(crate) peer_count: usize,
+    /// The wire ids of the last connections with rails that have ended in good order.
+    pub(crate) closed: VecDeque<WireId>,
     pub(crate) default_level: Level,
     pub(crate) max_inject: usize,
     pub(crate) use_device_rdma: bool,
@@ -57,6 +59,8 @@ pub(crate) struct Counters {
     pub(crate) fallbacks: u64,
     pub(crate) throttled: u64,
     pub(crate) dropped: u64,
+    pub(crate) failovers: u64,
+    pub(crate) recoveries: u64,
 }
 
 impl Shared {
@@ -72,6 +76,7 @@ impl Shared {
                 address: iface.as_ref()?.address().clone(),
                 device: resource.md.device().name.as_bytes().into(),
                 auxiliary: resource.auxiliary,
+                is_further: resource.is_further,
             })
         });
         Ok(Self {
@@ -88,6 +93,7 @@ impl Shared {
             flush_headroom: Headroom::default(),
             unchecked_headers: 0,
             peer_count: 0,
+            closed: VecDeque::new(),
             default_level: context.offer().provides.level,
             max_inject: context.max_inject(),
             use_device_rdma: settings.use_device_rdma,
@@ -108,6 +114,12 @@ impl Shared {
     pub(super) fn close(&mut self) -> Vec<uct::Iface> {
         self.deferred = Deferred::default();
         self.ifaces.drain(..).flatten().collect()
+    }
+
+    pub(super) fn remember_closed(&mut self, id: WireId) {
+        const REMEMBERED: usize = 4096;
+        self.closed.push_front(id);
+        self.closed.truncate(REMEMBERED);
     }
 
     pub(crate) fn settings(&self) -> &Settings {

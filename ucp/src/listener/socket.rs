@@ -8,7 +8,7 @@ use rustix::{
 };
 use ucrux_ucs::sys::Descriptor;
 
-use crate::{WorkerAddress, engine::Shared};
+use crate::{WorkerAddress, context::ResourceId, engine::Shared};
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 /// How long a server's host may stay silent during an introduction.
@@ -62,15 +62,13 @@ pub(super) fn accept(listener: &Descriptor) -> Result<(Descriptor, SocketAddr)> 
 /// Both sides arrive at the same two interfaces: the first of the client's whose device has a
 /// namesake at the server, or else the first of each.
 pub(super) fn offer(socket: &Descriptor, peer: &WorkerAddress, is_client: bool, shared: &Shared) {
-    let ours = shared
-        .ifaces
-        .iter()
-        .flatten()
-        .enumerate()
-        .filter(|(_, iface)| iface.can_adopt());
+    let ours = ResourceId::present(&shared.ifaces)
+        .filter(|&(id, iface)| iface.can_adopt() && !shared.resource(id).is_further)
+        .map(|(id, iface)| (id.index(), iface));
     let pairs = ours.flat_map(|(own, iface)| {
         let theirs = peer.entries().map(|(id, entry)| (id.index(), entry));
-        let theirs = theirs.filter(|(_, it)| it.address.transport() == iface.md().transport());
+        let theirs = theirs
+            .filter(|(_, it)| it.address.transport() == iface.md().transport() && !it.is_further);
         theirs.map(move |(other, entry)| {
             let differs = *entry.device != *iface.md().device().name.as_bytes();
             let order = if is_client {

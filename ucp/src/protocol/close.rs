@@ -153,7 +153,9 @@ impl Close {
         let Some(flush) = &mut self.flush else {
             return Ok(Step::Watch);
         };
-        flush.advance(turn)?;
+        if flush.advance(turn)? != Step::Done {
+            return Ok(Step::Watch);
+        }
         if !self.ends_connection {
             return Ok(Step::Done);
         }
@@ -174,6 +176,13 @@ impl Close {
         let says_goodbye = is_latest && connection.is_closing();
         if turn.has_earlier || (says_goodbye && turn.has_others) {
             return Ok(false);
+        }
+        // A put that a rail loses is sent again as a packet, and none may follow a goodbye.
+        if let Some(rails) = &mut connection.link.rails {
+            rails.set.flush(turn.shared);
+            if rails.has_unflushed_accesses() {
+                return Ok(false);
+            }
         }
         let Connection { holds, link, .. } = connection;
         if says_goodbye {

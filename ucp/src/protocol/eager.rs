@@ -4,7 +4,7 @@ use ucrux_uct::{Error, Result};
 
 use crate::{
     AmProtocol, Envelope, PeerId,
-    connection::Connection,
+    connection::{Connection, rails::Traffic},
     engine::Peers,
     wire::{self, channel, flags},
 };
@@ -143,7 +143,7 @@ fn send_with_head(
     if header.is_empty() {
         return to.link.try_send(head, bytes);
     }
-    let sent = to.link.send_with(head, |writer| {
+    let sent = to.link.send_with(head, Traffic::Short, |writer| {
         writer.put(header);
         writer.put(bytes);
         Ok(())

@@ -1,12 +1,12 @@
 //! Completion levels, flushes and fences: learning how far earlier operations have come.
 
-use std::task::Poll;
+use std::{cell::RefCell, collections::BTreeSet, mem, rc::Rc, task::Poll};
 
 use ucrux_uct::{Error, Result};
 
 use super::{Step, Turn};
 use crate::{
-    connection::{Connection, Lane, Stop},
+    connection::{Connection, Lane, Stop, rails::Checkpoint},
     wire::{self, Question},
 };
 
@@ -24,18 +24,43 @@ pub(crate) struct Order {
     pub(crate) fetches: u32,
     /// Whether the peer's fence is unanswered.
     is_fenced: bool,
+    /// The numbers of the unfinished puts and gets that use rails directly. They may have to start over, so
+    /// no flush of the lanes covers them.
+    striped: Option<Rc<RefCell<BTreeSet<u64>>>>,
+    next_striped: u64,
+}
+
+/// Counts a put or get among those that flushes wait for, until it is dropped.
+pub(crate) struct Unfinished(Rc<RefCell<BTreeSet<u64>>>, u64);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.borrow_mut().remove(&self.1);
+    }
 }
 
 impl Order {
+    pub(crate) fn start_striped(&mut self) -> Unfinished {
+        let (striped, number) = (self.striped.get_or_insert_default(), self.next_striped);
+        striped.borrow_mut().insert(number);
+        self.next_striped += 1;
+        Unfinished(Rc::clone(striped), number)
+    }
+
+    fn has_striped_before(&self, number: u64) -> bool {
+        (self.striped.as_ref())
+            .is_some_and(|it| it.borrow().first().is_some_and(|&first| first < number))
+    }
+
     /// Whether only the peer can know the answer.
     fn must_ask(question: Question, connection: &Connection) -> bool {
-        let order = &connection.order;
+        let (order, emulated) = (&connection.order, connection.emulated());
         match question {
             Question::Delivery => true,
-            Question::Flush => order.emulated != order.flushed,
-            Question::Put => order.emulated != order.applied,
+            Question::Flush => emulated != order.flushed,
+            Question::Put => emulated != order.applied,
             Question::Close => true,
-            Question::Fence => order.emulated != order.applied || connection.sending.rendezvous > 0,
+            Question::Fence => emulated != order.applied || connection.sending.rendezvous > 0,
         }
     }
 
@@ -43,6 +68,11 @@ impl Order {
     pub(crate) fn try_flush(connection: &Connection) -> bool {
         let is_flushed = |lane: &Lane| lane.endpoint.flush(None) == Ok(Poll::Ready(()));
         !Self::must_ask(Question::Flush, connection)
+            && connection
+                .link
+                .rails
+                .as_ref()
+                .is_none_or(|it| it.is_flushed())
             && connection.link.lanes().all(|(_, lane)| is_flushed(lane))
     }
 
@@ -61,6 +91,11 @@ pub(crate) struct Confirmation {
     /// With how many emulated packets went before it.
     asked: Option<(Question, u64)>,
     flushes: bool,
+    /// Set while rails are flushed.
+    checkpoint: Option<Checkpoint>,
+    /// To ask again if they lose puts meanwhile, and how many they had lost before.
+    question: Option<Question>,
+    replayed: Option<u64>,
 }
 
 impl Confirmation {
@@ -69,6 +104,9 @@ impl Confirmation {
             unasked: question,
             asked: None,
             flushes,
+            checkpoint: None,
+            question,
+            replayed: None,
         }
     }
 
@@ -82,13 +120,18 @@ impl Confirmation {
                 question: question as u8,
             };
             turn.connection.link.send(query, &[])?;
-            self.asked = Some((question, turn.connection.order.emulated));
+            self.asked = Some((question, turn.connection.emulated()));
         }
-        self.unasked = None;
+        if self.unasked.take().is_some() {
+            self.replayed = turn.connection.link.rails.as_ref().map(|it| it.replayed());
+        }
         Ok(())
     }
 
     pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if turn.connection.link.rails.is_some() {
+            return self.advance_on_rails(turn);
+        }
         self.ask(turn)?;
         if self.flushes {
             let (done, link) = (turn.completion(), &turn.connection.link);
@@ -99,6 +142,23 @@ impl Confirmation {
             self.flushes = false;
         }
         Ok(self.asked.map_or(Step::Done, |_| Step::Wait))
+    }
+
+    fn advance_on_rails(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        self.ask(turn)?;
+        let rails = turn.connection.link.rails.as_mut().expect("it has rails");
+        if mem::take(&mut self.flushes) {
+            self.replayed.get_or_insert(rails.replayed());
+            self.checkpoint = Some(rails.flush(turn.id, turn.shared));
+        }
+        if self.asked.is_some() || self.checkpoint.is_some_and(|it| !rails.has_reached(it)) {
+            return Ok(Step::Wait);
+        }
+        if self.checkpoint.take().is_some() && self.replayed != Some(rails.replayed()) {
+            *self = Self::new(self.question, true);
+            return self.advance_on_rails(turn);
+        }
+        Ok(Step::Done)
     }
 
     pub(crate) fn on_ack(&mut self, turn: &mut Turn<'_>) -> Result<()> {
@@ -117,6 +177,8 @@ impl Confirmation {
 pub(crate) struct Flush {
     kind: Kind,
     confirmation: Confirmation,
+    /// How many striped puts and gets had started at its first turn.
+    striped: Option<u64>,
 }
 
 /// Which of the earlier operations a flush is for.
@@ -147,13 +209,18 @@ impl Flush {
             false => (Kind::Flush(covers), Some(Question::Flush)),
         };
         let confirmation = Confirmation::new(question, true);
-        Self { kind, confirmation }
+        Self {
+            kind,
+            confirmation,
+            striped: None,
+        }
     }
 
     pub(crate) fn fence() -> Self {
         Self {
             kind: Kind::Fence,
             confirmation: Confirmation::new(Some(Question::Fence), true),
+            striped: None,
         }
     }
 
@@ -162,10 +229,19 @@ impl Flush {
     }
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
-        if self.kind == Kind::Flush(Covers::Everything) && turn.has_earlier {
+        let order = &turn.connection.order;
+        let has_striped = order.has_striped_before(*self.striped.get_or_insert(order.next_striped));
+        let awaits_messages = self.kind == Kind::Flush(Covers::Everything) && turn.has_earlier;
+        if has_striped && self.is_fence() {
+            return Ok(Step::Hold);
+        } else if has_striped || awaits_messages {
             // Asked any later, the peer would answer with the refusals of accesses that follow.
             self.confirmation.ask(turn)?;
-            return Ok(Step::Defer);
+            return Ok(if awaits_messages {
+                Step::Defer
+            } else {
+                Step::Watch
+            });
         }
         if self.kind == Kind::Flush(Covers::Matched) {
             // A peer that has closed its endpoint may never call progress again.
@@ -178,7 +254,17 @@ impl Flush {
             });
         }
         if !self.is_fence() {
-            return self.confirmation.advance(turn);
+            let step = self.confirmation.advance(turn)?;
+            let rails = turn
+                .connection
+                .link
+                .rails
+                .as_mut()
+                .filter(|_| step == Step::Done);
+            return match rails.is_some_and(|it| mem::take(&mut it.has_lost_atomic)) {
+                true => Err(Error::OutcomeUnknown.into()),
+                false => Ok(step),
+            };
         }
         let is_over = turn.connection.order.unsent_notices == 0
             && self.confirmation.advance(turn)? == Step::Done
@@ -211,7 +297,7 @@ impl Answer {
     pub(crate) fn new(ack: wire::Ack, question: Question, order: &mut Order) -> Result<Self> {
         let is_to_fence = matches!(question, Question::Fence | Question::Close);
         // A fence holds up its sender's next one.
-        if is_to_fence && std::mem::replace(&mut order.is_fenced, true) {
+        if is_to_fence && mem::replace(&mut order.is_fenced, true) {
             return Err(Error::Protocol);
         }
         Ok(Self { ack, is_to_fence })

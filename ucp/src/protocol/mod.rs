@@ -31,7 +31,7 @@ use zerocopy::little_endian::U64;
 use crate::{
     Level,
     connection::{Connection, State, Stop},
-    engine::{OperationId, Shared, Transfers},
+    engine::{OperationId, Piece, Shared, Transfers},
     request::Request,
     wire,
 };
@@ -159,13 +159,41 @@ impl Protocol {
 
     /// Takes the reply to what the operation started in the transport, all of which is over.
     pub(crate) fn on_transferred(&mut self, turn: &mut Turn<'_>) -> Result<()> {
-        let direct = match self {
-            Self::Atomic(atomic) => return atomic.on_transferred(turn),
-            Self::Fetch(fetch) => fetch.direct(),
-            Self::Transfer(transfer) => transfer.direct(),
+        match self {
+            Self::Atomic(atomic) => atomic.on_transferred(turn),
+            _ => self.mover().map_or(Ok(()), |it| it.on_transferred(turn)),
+        }
+    }
+
+    fn mover(&mut self) -> Option<&mut rma::Mover> {
+        match self {
+            Self::Fetch(fetch) => fetch.mover(),
+            Self::Transfer(transfer) => transfer.mover(),
             _ => None,
-        };
-        direct.map_or(Ok(()), |direct| direct.on_transferred(turn))
+        }
+    }
+
+    /// Takes the end of one of its pieces on a rail.
+    pub(crate) fn on_piece(
+        &mut self,
+        piece: &Piece,
+        result: Result<()>,
+        turn: &mut Turn<'_>,
+    ) -> Result<()> {
+        self.mover()
+            .map_or(result, |it| it.on_piece(piece, result, turn))
+    }
+
+    /// What the user is told of a transport's `error`.
+    pub(crate) fn explain(&self, error: Error, connection: &Connection) -> Error {
+        let goes_on = connection.link.rails.is_some() && connection.link.ensure_alive().is_ok();
+        match (self, error) {
+            (
+                Self::Atomic(_),
+                Error::TimedOut | Error::Unreachable | Error::Io | Error::Canceled,
+            ) if goes_on => Error::OutcomeUnknown,
+            _ => error,
+        }
     }
 
     /// Ends the peer's access to the buffer, and tells whether that is done. It does not wait.

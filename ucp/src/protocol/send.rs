@@ -6,7 +6,7 @@ use ucrux_uct::{Error, Result};
 use super::{Step, Turn, eager::Channel, flush::Confirmation, rendezvous::Sender};
 use crate::{
     AmProtocol, Level,
-    connection::{Connection, LaneId, Stop},
+    connection::{Connection, LaneId, Stop, rails::Traffic},
     datatype::Pack,
     engine::Shared,
     wire::{self, flags},
@@ -245,9 +245,10 @@ impl Content {
             None => link.room::<wire::Fragment>(),
         };
         // The last packet is not gathered, and takes the others with it.
-        let lane = link
-            .main()
-            .filter(|_| link.gathers && total - self.offset > room);
+        let is_striped =
+            || (link.rails.as_ref()).is_some_and(|it| it.set.is_striping(Traffic::Eager));
+        let lane =
+            (link.main()).filter(|_| link.gathers && total - self.offset > room && !is_striped());
         let _gathering = lane.map(|lane| {
             lane.endpoint.expect_more();
             lane.endpoint.gather()
@@ -265,7 +266,7 @@ impl Content {
             Some((head, source)) if header.is_empty() && body_len == 0 => {
                 link.send(*head, source).map(|()| 0)
             }
-            Some((head, source)) => link.send_with(*head, |writer| {
+            Some((head, source)) => link.send_with(*head, Traffic::Short, |writer| {
                 writer.put(source);
                 pack(writer)
             }),
@@ -276,7 +277,7 @@ impl Content {
                     offset,
                     padding,
                 };
-                link.send_aligned(source, fragment, pack)
+                link.send_aligned(source, fragment, Traffic::Eager, pack)
             }
         }?;
         (self.first, self.offset) = (None, self.offset + sent);

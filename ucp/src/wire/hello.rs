@@ -26,6 +26,8 @@ pub(crate) struct Hello<'a> {
     /// As in [`Hold`](super::Hold).
     pub(crate) holds: u32,
     pub(crate) limits: Limits,
+    /// On how many of its devices the sender has a rail to the receiver.
+    pub(crate) rails: u32,
     pub(crate) address: WorkerAddress,
     pub(crate) pairs: Vec<PairState<'a>>,
 }
@@ -73,7 +75,8 @@ struct State {
     heard: U32,
     holds: U32,
     max_unmatched: U32,
-    window: U64,
+    window: U32,
+    rails: U32,
     am_max_size: U64,
     alias: U64,
 }
@@ -125,6 +128,7 @@ impl<'a> Hello<'a> {
             heard: state.heard.get(),
             holds: state.holds.get(),
             limits,
+            rails: state.rails.get(),
             address,
             pairs,
         })
@@ -148,7 +152,8 @@ impl<'a> Hello<'a> {
             heard: self.heard.into(),
             holds: self.holds.into(),
             max_unmatched: self.limits.max_unmatched.into(),
-            window: (self.limits.window as u64).into(),
+            window: (self.limits.window as u32).into(),
+            rails: self.rails.into(),
             am_max_size: (self.limits.am_max_size as u64).into(),
         };
         let mut bytes = [start.as_bytes(), state.as_bytes()].concat();

@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned, little_endian::U16};
 /// Addresses, keys, listeners' greetings and [`Hello`] carry it.
 pub(crate) const VERSION: u8 = 3;
 /// The most that precedes the user's bytes in any packet.
-pub(crate) const MAX_HEAD: usize = 64;
+pub(crate) const MAX_HEAD: usize = 80;
 /// A transport carries messages only if its packets hold a worker's address.
 pub(crate) const MIN_PACKET: usize = 1024;
 pub(crate) const MAX_INJECT: usize = 4096;
@@ -30,6 +30,8 @@ pub(crate) const MAX_SOURCE: usize = 512;
 /// How many [`Get`] packets may be sent ahead of [`Served`], and how many pieces each may name.
 pub(crate) const MAX_GETS: usize = 256;
 pub(crate) const MAX_GET_PIECES: usize = 128;
+/// A connection with rails sends no packet while it keeps this many bytes of unacknowledged ones.
+pub(crate) const MAX_RETAINED: usize = 8 << 20;
 
 /// The error for `what`, which has another version of the format.
 pub(crate) fn other_version(what: &str, version: impl std::fmt::Display) -> SetupError {

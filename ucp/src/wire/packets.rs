@@ -7,6 +7,7 @@ use zerocopy::{
 };
 
 use super::{Status, WireId};
+use crate::Page;
 
 /// The header of one kind of packet.
 pub(crate) trait Header: Copy + FromBytes + Immutable + IntoBytes + Unaligned {
@@ -25,6 +26,13 @@ macro_rules! packets {
 
         impl Kind {
             pub(crate) const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub(crate) fn from_id(id: u8) -> Option<Self> {
+                match id {
+                    $($id => Some(Self::$name),)*
+                    _ => None,
+                }
+            }
 
             #[inline(always)]
             pub(crate) const fn id(self) -> AmId {
@@ -203,6 +211,78 @@ packets! {
         tag: U64,
         operation: U64,
     }
+
+    /// Any of the packets above but `Abort`, on a connection with rails. The payload is that packet
+    /// without its prefix. In the prefix of this and the following kinds, the sequence number is zero.
+    Sequenced = 21 {
+        /// The sender's resource, which with the one that it arrives on names the rail.
+        sender: u8,
+        kind: u8,
+        /// Nonzero if the [`Echo`] must not wait.
+        wants_echo: u8,
+        /// The rail's mark before it. A packet adds the length of its payload, and a constant.
+        mark: U64,
+        sequence: U64,
+    }
+
+    /// Asks for an [`Echo`]. The payload is the address of the sender's interface, if that is enough to
+    /// reach it, so that a worker without the connection can say so.
+    Probe = 22 {
+        sender: u8,
+        /// The rail's mark after it.
+        mark: U64,
+        /// The sender's wire id for the connection.
+        from: U64,
+    }
+
+    /// Tells what has come on the rail that it goes back on.
+    Echo = 23 {
+        sender: u8,
+        mark: U64,
+        /// How many packets have come in order, on any rails.
+        received: U64,
+    }
+
+    /// The sender's half of another rail, whose endpoints come in pairs. The payload is its address.
+    Pair = 24 {
+        sender: u8,
+        /// That rail's resources, at the sender and at the receiver.
+        owner: u8,
+        receiver: u8,
+        /// A [`PairStage`].
+        stage: u8,
+        generation: U32,
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum PairStage {
+    #[default]
+    Created,
+    /// To the other half.
+    Connected,
+    /// The other half is connected too.
+    Usable,
+}
+
+impl Pair {
+    pub(crate) fn stage(self) -> PairStage {
+        use PairStage::{Connected, Created, Usable};
+        let known = [Created, Connected, Usable].get(usize::from(self.stage));
+        known.copied().unwrap_or(Created)
+    }
+}
+
+impl Put {
+    /// For a put of one piece, which will not ask how it went.
+    pub(crate) fn of(region: u64, page: Page) -> Self {
+        Self {
+            region: region.into(),
+            start: page.remote.into(),
+            end: (page.remote + page.len as u64).into(),
+            operation: U64::ZERO,
+        }
+    }
 }
 
 /// The values of [`Message::channel`].
@@ -265,6 +345,9 @@ pub(crate) enum AbortReason {
     Refused,
     /// The sender no longer needs the connection, and keeps it only if the receiver has an endpoint.
     Withdrawn,
+    /// It answers a [`Probe`] for a connection that has ended in good order, or in any other way.
+    Closed,
+    Unknown,
 }
 
 impl Abort {
@@ -276,8 +359,8 @@ impl Abort {
     }
 
     pub(crate) fn reason(self) -> AbortReason {
-        use AbortReason::{Ended, Refused, Withdrawn};
-        let known = [Ended, Refused, Withdrawn].get(usize::from(self.reason));
+        use AbortReason::{Closed, Ended, Refused, Unknown, Withdrawn};
+        let known = [Ended, Refused, Withdrawn, Closed, Unknown].get(usize::from(self.reason));
         known.copied().unwrap_or(Ended)
     }
 }

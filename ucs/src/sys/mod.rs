@@ -20,7 +20,7 @@ pub use mapping::{Mapping, page_size};
 pub use memory::{memory_limit, memory_per_processor};
 pub use poller::{Interest, Poller, Ready};
 pub use process::ProcessWatch;
-pub use rdma::interfaces_of_port;
+pub use rdma::{distance_to_port, interfaces_of_port};
 use rustix::{io::retry_on_intr, process::Pid, rand, time};
 pub use sealed::check_sealed;
 pub use spare::SpareDescriptor;

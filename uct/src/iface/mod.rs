@@ -76,6 +76,13 @@ impl Iface {
         self.core.driver()?.check_reachable(peer)
     }
 
+    /// Whether traffic to the interface at `peer` would never leave this host, although it could.
+    #[doc(hidden)]
+    pub fn stays_in_host(&self, peer: &Address) -> bool {
+        let peer = self.md().format().unseal(Kind::Iface, peer.as_bytes());
+        peer.is_ok_and(|peer| self.core.driver().is_ok_and(|it| it.stays_in_host(peer)))
+    }
+
     /// Opens an endpoint to the interface at `peer`, without blocking. It can be used at once:
     /// while it is connecting, operations are accepted or give `NoResource`.
     ///

@@ -66,6 +66,11 @@ pub unsafe trait IfaceDriver: Any {
     /// Fails, with the reason, if the interface at `peer` is out of reach. It sends nothing.
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError>;
 
+    /// Whether traffic to the interface at `peer` would never leave this host, although it could.
+    fn stays_in_host(&self, peer: Reader<'_>) -> bool {
+        false
+    }
+
     /// Connects a new endpoint to the interface at `peer`, without blocking. After
     /// `Poll::Pending`, the driver later calls [`Host::connected`](super::Host::connected) or
     /// [`Host::failed`](super::Host::failed).

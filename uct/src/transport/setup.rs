@@ -14,6 +14,7 @@ pub struct Setup(Arc<Shared>);
 struct Shared {
     config: Config,
     strict: bool,
+    is_further_device: bool,
     fallbacks: Mutex<Fallbacks>,
 }
 
@@ -24,10 +25,11 @@ struct Fallbacks {
 }
 
 impl Setup {
-    pub(crate) fn new(config: Config, strict: bool) -> Self {
+    pub(crate) fn new(config: Config, strict: bool, is_further_device: bool) -> Self {
         Self(Arc::new(Shared {
             config,
             strict,
+            is_further_device,
             fallbacks: Mutex::default(),
         }))
     }
@@ -35,6 +37,12 @@ impl Setup {
     /// The settings' values.
     pub fn config(&self) -> &Config {
         &self.0.config
+    }
+
+    /// Whether the transport's best device is open already. A transport that the kernel routes must then
+    /// keep to this one, or refuse it as `Unsupported`.
+    pub fn is_further_device(&self) -> bool {
+        self.0.is_further_device
     }
 
     /// Asks leave to take a slower path. `reason` says what is slower, why, and what would fix it.

@@ -12,16 +12,18 @@ use ucrux_testkit::{
 
 use crate::fixture::{assert_processes_on_ucrux, on_ucrux, program_file, scratch};
 
+const MPICH_OPTIONS: [&str; 2] = [
+    "-genv MPIR_CVAR_CH4_NETMOD ucx",
+    "-genv MPIR_CVAR_NOLOCAL 1",
+];
+
 /// `mpiexec` with libucp as its only way to move messages and to reach windows.
 fn launcher(mpi: Mpi, transport: Transport, ranks: usize) -> Option<Command> {
     const UCX_ALONE: &str = "--mca pml ucx --mca osc ucx --mca btl self \
                              --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any";
     let options = match mpi {
         OpenMpi4 | OpenMpi5 => [OPEN_MPI_OPTIONS, UCX_ALONE],
-        Mpich4 | Mpich5 => [
-            "-genv MPIR_CVAR_CH4_NETMOD ucx",
-            "-genv MPIR_CVAR_NOLOCAL 1",
-        ],
+        Mpich4 | Mpich5 => MPICH_OPTIONS,
     };
     let (mpiexec, mut command) = (mpi.tool("mpiexec")?, on_ucrux(transport)?);
     command.arg(mpiexec);
@@ -62,6 +64,38 @@ fn check_openshmem(mpi: Mpi, transport: Transport) -> Option<()> {
     Some(())
 }
 
+/// Runs two ranks in two network namespaces with two links, of which `cut` stops one in mid-run.
+fn check_outage(cut: &str) -> Option<()> {
+    const WIRING: &str = r#"
+        PATH=$PATH:/usr/sbin:/sbin
+        mount -t tmpfs tmpfs /run
+        ip netns add far
+        for link in 0 1; do
+            ip link add name eth$link type veth peer name eth$link netns far
+            host() { printf '%s\n' "address add 10.1.$link.$1/24 dev eth$link" "link set eth$link up"; }
+            host 1 | ip -b -
+            host 2 | ip -n far -b -
+        done
+        unset UCRUX_NET_DEVICES
+        exec "$@"
+    "#;
+    const SECOND_RANK_IN_FAR: &str =
+        r#"[ "$PMI_RANK" = 0 ] || set nsenter --net=/run/netns/far "$@"; exec "$@""#;
+    let (mpiexec, program) = (
+        Mpich4.tool("mpiexec")?,
+        Mpich4.program("mpi_outage", &scratch())?,
+    );
+    let mut command = on_ucrux(TCP)?;
+    command
+        .args(["unshare", "-m", "sh", "-ec", WIRING, "sh"])
+        .arg(mpiexec);
+    command.args(MPICH_OPTIONS.iter().flat_map(|it| it.split(' ')));
+    command.args(["-n", "2", "sh", "-c", SECOND_RANK_IN_FAR, "sh"]);
+    let log = passed(command.arg(program).arg(cut), 2);
+    assert!(log.contains("is down"), "{log}");
+    Some(())
+}
+
 macro_rules! runs {
     ($($test:ident: $check:ident($($argument:expr),*);)*) => {$(
         #[test]
@@ -89,6 +123,8 @@ runs! {
     mpich_types_and_threads_over_tcp: check(Mpich4, "mpi_types", TCP, 2);
     mpich_windows_over_shared_memory: check(Mpich4, "mpi_windows", SHM, 2);
     mpich_windows_over_tcp: check(Mpich4, "mpi_windows", TCP, 2);
+    mpich_outlives_a_link_that_goes_down: check_outage("ip link set eth0 down");
+    mpich_outlives_a_link_that_goes_silent: check_outage("ip neigh replace 10.1.1.2 dev eth1 lladdr 2:0:0:0:0:1");
     mpich_5_types_and_threads_over_shared_memory: check(Mpich5, "mpi_types", SHM, 2);
     mpich_5_windows_over_tcp: check(Mpich5, "mpi_windows", TCP, 2);
     openshmem_over_shared_memory: check_openshmem(OpenMpi4, SHM);

@@ -29,6 +29,7 @@ fn start(
             Some(side),
             move |world, done| match done.result {
                 Ok(()) => on_success(world, side, started),
+                Err(Error::OutcomeUnknown) => assert!(world.scenario.loses_atomics()),
                 Err(error) => world.connections.check_failure(side, error),
             },
         );
@@ -40,7 +41,11 @@ pub(super) fn flush_worker(world: &mut World, node: NodeId) {
     world.nodes[node].worker.flush(notify).unwrap();
     world.expect(started, "worker's flush", None, move |world, done| {
         if let Err(error) = done.result {
-            return assert!(world.connections.any_may_fail(node) && error != Error::Protocol);
+            let has_lost_atomic = error == Error::OutcomeUnknown && world.scenario.loses_atomics();
+            return assert!(
+                (has_lost_atomic || world.connections.any_may_fail(node))
+                    && error != Error::Protocol
+            );
         }
         // It passes over connections that have ended, and cannot ask a peer after a goodbye.
         for side in world.connections.of(node) {

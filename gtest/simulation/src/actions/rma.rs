@@ -60,6 +60,7 @@ fn record(world: &mut World, side: SideId, offset: usize, bytes: Vec<u8>) -> usi
     );
     let (started, is_fenced) = (world.now(), false);
     world.memory.writes.push(Write {
+        may_be_lost: false,
         side,
         offset,
         bytes,
@@ -217,15 +218,20 @@ fn apply<T: AtomicWord>(
     new: &[u8],
 ) {
     let (handle, at) = (world.handle(side), place(world, side, offset));
+    // No other is applied by the transport.
+    let may_be_lost =
+        world.scenario.loses_atomics() && matches!(op, AtomicOp::Add(_)) && new.len() == 8;
     if matches!(op, AtomicOp::Add(_) | AtomicOp::Xor(_)) && world.rng.bool() {
         if world.is_injected(side, handle.atomic_inject(op, at.remote())) {
-            record(world, side, offset, new.into());
+            let write = record(world, side, offset, new.into());
+            world.memory.writes[write].may_be_lost = may_be_lost;
         }
         return;
     }
     let (context, notify) = world.notify(world.connections[side].node);
     if world.is_accepted(side, handle.atomic(op, at.remote(), notify)) {
         let write = record(world, side, offset, new.into());
+        world.memory.writes[write].may_be_lost = may_be_lost;
         world.expect(
             context,
             "atomic",
@@ -233,8 +239,10 @@ fn apply<T: AtomicWord>(
             move |world, done| match done.result {
                 Ok(()) => {
                     assert_eq!(done.fetched, old);
+                    world.memory.writes[write].may_be_lost = false;
                     world.memory.check_applied(&[write], &world.connections);
                 }
+                Err(Error::OutcomeUnknown) => assert!(may_be_lost),
                 Err(error) => world.connections.check_failure(side, error),
             },
         );

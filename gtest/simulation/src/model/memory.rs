@@ -22,6 +22,8 @@ pub(crate) struct Write {
     pub(crate) started: Time,
     /// Whether a fence has followed it.
     pub(crate) is_fenced: bool,
+    /// Whether it is an atomic that may have no effect. It still must not have two.
+    pub(crate) may_be_lost: bool,
 }
 
 #[derive(Default)]
@@ -71,11 +73,12 @@ impl Memory {
                 side,
                 offset,
                 bytes,
+                may_be_lost,
                 ..
             } = &self.writes[index];
             let found = self.read(connections[*side].remote, *offset..offset + bytes.len());
             assert!(
-                found == *bytes,
+                found == *bytes || (*may_be_lost && BYTES[*offset..].starts_with(&found)),
                 "write {index} of {side:?} has not taken effect"
             );
         }

@@ -1,5 +1,7 @@
 //! The transport `simulated`, and what it says that it can do.
 
+use std::time::Duration;
+
 use ucrux_config::Config;
 use ucrux_uct::{
     Access, Attributes, Capabilities, Device, Limits, Memory, MemoryType, SetupError,
@@ -15,6 +17,8 @@ use super::{MemoryAccess, Network, Port, driver::Driver};
 pub(crate) struct Simulated {
     pub(crate) network: Network,
     pub(crate) port: Port,
+    /// That of a memory domain.
+    pub(crate) link: usize,
 }
 
 impl Transport for Simulated {
@@ -23,13 +27,22 @@ impl Transport for Simulated {
     }
 
     fn devices(&self, _: &Config) -> Result<Vec<Device>, SetupError> {
-        let mut device = Device::new("wire");
-        device.is_network = self.network.profile.memory_access == MemoryAccess::Rdma;
-        Ok(vec![device])
+        let device = |link| {
+            let mut device = Device::new(format!("wire{link}"));
+            device.is_network = self.network.profile.memory_access == MemoryAccess::Rdma;
+            device
+        };
+        Ok((0..self.network.profile.links.count())
+            .map(device)
+            .collect())
     }
 
-    fn open(&self, _: &Device, _: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
-        Ok(Box::new(self.clone()))
+    fn open(&self, device: &Device, _: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {
+        let link = device.name["wire".len()..].parse().unwrap();
+        Ok(Box::new(Self {
+            link,
+            ..self.clone()
+        }))
     }
 }
 
@@ -40,12 +53,16 @@ unsafe impl MdDriver for Simulated {
     fn attributes(&self) -> Attributes {
         let profile = self.network.profile;
         let mut attributes = Attributes::default();
-        attributes.capabilities =
-            Capabilities::AM_BCOPY | Capabilities::CONNECT_TO_IFACE | Capabilities::INTER_PROCESS;
+        attributes.capabilities = Capabilities::AM_BCOPY | Capabilities::INTER_PROCESS;
+        attributes.capabilities |= match profile.links.is_paired(self.link) {
+            true => Capabilities::CONNECT_TO_ENDPOINT,
+            false => Capabilities::CONNECT_TO_IFACE,
+        };
         (attributes.capabilities).set(Capabilities::INTER_HOST, profile.is_inter_host);
         attributes.memory_types = vec![MemoryType::Host];
         attributes.am = Limits::new(0, profile.max_packet, 0, 0);
         match profile.memory_access {
+            _ if profile.links.is_slow(self.link) => attributes.latency = Duration::from_secs(1),
             MemoryAccess::None => {}
             MemoryAccess::Loans => attributes.capabilities |= Capabilities::LOANS,
             MemoryAccess::Rdma => {
@@ -76,6 +93,6 @@ unsafe impl MdDriver for Simulated {
     }
 
     fn open_iface(&self, host: Host) -> Result<Box<dyn IfaceDriver>, SetupError> {
-        Ok(Box::new(Driver::new(self.network.clone(), self.port, host)))
+        Ok(Box::new(Driver::new(self.clone(), host)))
     }
 }

@@ -2,7 +2,7 @@
 //! poll. An endpoint keeps its order, and different endpoints overtake each other.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, task::Poll, time::Instant};
+use std::{collections::VecDeque, mem, task::Poll, time::Instant};
 
 use ucrux_uct::{
     Access, AmId, Error, Iov, Remote, Result, SetupError, Span,
@@ -12,7 +12,7 @@ use ucrux_uct::{
     },
 };
 
-use super::{Network, Packet, Port};
+use super::{Condition, Network, Packet, Port, domain::Simulated};
 
 /// The most packets that one poll delivers.
 const MAX_BATCH: usize = 8;
@@ -20,6 +20,7 @@ const MAX_BATCH: usize = 8;
 pub(crate) struct Driver {
     network: Network,
     port: Port,
+    link: usize,
     host: Host,
     queues: Vec<SendQueue>,
     /// The packets of the last poll.
@@ -29,6 +30,10 @@ pub(crate) struct Driver {
 struct SendQueue {
     endpoint: EndpointId,
     peer: Port,
+    /// How often its link had broken when it was made.
+    breaks: u32,
+    /// For one of a pair, its own half, and the peer's once it is connected.
+    halves: Option<(usize, Option<usize>)>,
     /// False once its endpoint is gone. What it holds is still sent.
     is_connected: bool,
     entries: VecDeque<Entry>,
@@ -47,19 +52,42 @@ enum Work {
     Flush,
 }
 
+impl Work {
+    fn perform(self, network: &Network, link: usize, peer: Port) -> Result<Option<u64>> {
+        match self {
+            Self::Send(packet) => network.deliver_on(link, peer, packet),
+            Self::Access(access) => return access(),
+            Self::Flush => {}
+        }
+        Ok(None)
+    }
+}
+
 impl SendQueue {
     /// Performs the entries that are due, and returns how many.
-    fn advance(&mut self, network: &Network, host: &Host) -> usize {
+    fn advance(&mut self, network: &Network, link: usize, host: &Host) -> usize {
         let (now, mut done) = (network.state().ticks, 0);
-        while let Some(entry) = self.entries.pop_front_if(|it| it.due <= now) {
-            let result = match entry.work {
-                Work::Send(packet) => {
-                    network.deliver(self.peer, packet);
-                    Ok(None)
-                }
-                Work::Access(access) => access(),
-                Work::Flush => Ok(None),
-            };
+        let (condition, breaks) = network.state().links[link];
+        let partner = self.halves.map_or(Some(true), |(_, it)| {
+            it.map_or(Some(false), |it| network.state().halves[it])
+        });
+        if condition == Condition::Broken
+            || breaks != self.breaks
+            || (partner.is_none() && !self.entries.is_empty())
+        {
+            // Some may have taken effect, and only their acknowledgements were lost.
+            let arrived = network.state().rng.usize(..=self.entries.len());
+            let has_worked = breaks != self.breaks && partner == Some(true);
+            for entry in self.entries.iter_mut().take(arrived).filter(|_| has_worked) {
+                let _ =
+                    mem::replace(&mut entry.work, Work::Flush).perform(network, link, self.peer);
+            }
+            self.end(Error::TimedOut, host);
+            return 1;
+        }
+        let works = condition == Condition::Works && partner == Some(true);
+        while let Some(entry) = self.entries.pop_front_if(|it| works && it.due <= now) {
+            let result = entry.work.perform(network, link, self.peer);
             match (entry.operation, result) {
                 (Some(operation), Ok(Some(old))) => host.complete_with_value(operation, old),
                 (Some(operation), _) => host.complete(operation, result.map(drop)),
@@ -91,10 +119,18 @@ impl SendQueue {
 }
 
 impl Driver {
-    pub(crate) fn new(network: Network, port: Port, host: Host) -> Self {
+    pub(crate) fn new(
+        Simulated {
+            network,
+            port,
+            link,
+        }: Simulated,
+        host: Host,
+    ) -> Self {
         Self {
             network,
             port,
+            link,
             host,
             queues: Vec::new(),
             lent: Vec::new(),
@@ -102,10 +138,21 @@ impl Driver {
     }
 
     fn port_at(&self, mut address: Reader<'_>) -> Result<Port, SetupError> {
-        let index = address.u32()? as usize;
+        let (index, link) = (address.u32()? as usize, address.u32()? as usize);
         address.finish()?;
-        let exists = index < self.network.state().ports.len();
+        let exists = index < self.network.state().ports.len() && link == self.link;
         Ok(exists.then_some(Port(index)).ok_or(Error::Unreachable)?)
+    }
+
+    fn add_queue(&mut self, endpoint: EndpointId, peer: Port, half: Option<usize>) {
+        self.queues.push(SendQueue {
+            endpoint,
+            peer,
+            breaks: self.network.state().links[self.link].1,
+            halves: half.map(|own| (own, None)),
+            is_connected: true,
+            entries: VecDeque::new(),
+        });
     }
 
     fn queue(&mut self, endpoint: EndpointId) -> Option<&mut SendQueue> {
@@ -131,7 +178,7 @@ impl Driver {
         };
         let queue = self.queue(endpoint).expect("the endpoint has not ended");
         queue.entries.push_back(entry);
-        self.network.state().ports[self.port.0].unsent += 1;
+        self.network.state().ports[self.port.0].unsent[self.link] += 1;
         Ok(Poll::Pending)
     }
 
@@ -165,7 +212,7 @@ impl Driver {
 
     fn receive(&mut self, inbox: &mut Inbox) {
         let state = &mut *self.network.state();
-        let arrived = &mut state.ports[self.port.0].arrived;
+        let arrived = &mut state.ports[self.port.0].arrived[self.link];
         let count = state.rng.usize(1..=MAX_BATCH).min(arrived.len());
         self.lent = arrived.drain(..count).collect();
         for packet in &self.lent {
@@ -186,11 +233,14 @@ fn pack(packer: Packer<'_>) -> Result<Vec<u8>> {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        let is_killed = self.network.state().ports[self.port.0].end.is_some();
+        let end = self.network.state().ports[self.port.0].end;
+        let is_killed = end.is_some_and(|(cause, _)| cause != Error::PeerClosed);
         for queue in self.queues.drain(..).filter(|_| !is_killed) {
             for entry in queue.entries {
                 match (entry.work, entry.operation) {
-                    (Work::Send(packet), _) => self.network.deliver(queue.peer, packet),
+                    (Work::Send(packet), _) => {
+                        self.network.deliver_on(self.link, queue.peer, packet)
+                    }
                     (Work::Access(access), None) => _ = access(),
                     _ => {}
                 }
@@ -203,7 +253,11 @@ impl Drop for Driver {
 // SAFETY: an operation is completed only after its work has run or was dropped.
 unsafe impl IfaceDriver for Driver {
     fn pack_address(&self, address: &mut Vec<u8>) {
-        address.extend((self.port.0 as u32).to_le_bytes());
+        address.extend(
+            [self.port.0, self.link]
+                .into_iter()
+                .flat_map(|it| (it as u32).to_le_bytes()),
+        );
     }
 
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
@@ -211,13 +265,33 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
-        self.queues.push(SendQueue {
-            endpoint,
-            peer: self.port_at(peer)?,
-            is_connected: true,
-            entries: VecDeque::new(),
-        });
+        self.add_queue(endpoint, self.port_at(peer)?, None);
         Ok(Poll::Ready(()))
+    }
+
+    fn create_endpoint(
+        &mut self,
+        endpoint: EndpointId,
+        address: &mut Vec<u8>,
+    ) -> Result<(), SetupError> {
+        let half = self.network.state().halves.len();
+        self.network.state().halves.push(Some(false));
+        self.add_queue(endpoint, self.port, Some(half));
+        address.extend(
+            [self.port.0, half]
+                .into_iter()
+                .flat_map(|it| (it as u32).to_le_bytes()),
+        );
+        Ok(())
+    }
+
+    fn pair(&mut self, endpoint: EndpointId, mut partner: Reader<'_>) -> Result<(), SetupError> {
+        let (port, half) = (partner.u32()? as usize, partner.u32()? as usize);
+        let queue = self.queue(endpoint).expect("the endpoint has not ended");
+        let (own, _) = queue.halves.expect("it is of a pair");
+        (queue.peer, queue.halves) = (Port(port), Some((own, Some(half))));
+        self.network.state().halves[own] = Some(true);
+        Ok(())
     }
 
     fn disconnect(&mut self, endpoint: EndpointId) {
@@ -325,10 +399,10 @@ unsafe impl IfaceDriver for Driver {
             // Between hosts the report may overtake packets that have arrived, as a transport's timer
             // would. Shared memory delivers them first.
             let may_report = self.network.profile.is_inter_host
-                || (self.lent.is_empty() && state.ports[self.port.0].arrived.is_empty());
+                || (self.lent.is_empty() && state.ports[self.port.0].arrived[0].is_empty());
             drop(state);
             match end {
-                None => done += queue.advance(&self.network, &self.host),
+                None => done += queue.advance(&self.network, self.link, &self.host),
                 Some((cause, noticed)) if noticed <= now && may_report => {
                     queue.end(cause, &self.host);
                     done += 1;
@@ -336,9 +410,12 @@ unsafe impl IfaceDriver for Driver {
                 Some(_) => {}
             }
         }
-        (self.queues).retain(|it| it.is_connected || !it.entries.is_empty());
+        for gone in (self.queues).extract_if(.., |it| !it.is_connected && it.entries.is_empty()) {
+            gone.halves
+                .inspect(|(own, _)| self.network.state().halves[*own] = None);
+        }
         let unsent = self.queues.iter().map(|it| it.entries.len()).sum();
-        self.network.state().ports[self.port.0].unsent = unsent;
+        self.network.state().ports[self.port.0].unsent[self.link] = unsent;
         done
     }
 

@@ -6,5 +6,5 @@ mod driver;
 mod loans;
 mod network;
 
-pub(crate) use network::MAX_ROUNDS;
-pub use network::{MemoryAccess, Network, Packet, Port, Profile};
+pub(crate) use network::{Condition, MAX_ROUNDS};
+pub use network::{Links, MemoryAccess, Network, Packet, Port, Profile};

@@ -45,6 +45,47 @@ pub struct Profile {
     pub refuses_copies: bool,
     /// Whether it claims to leave the host, so that no connection opens before its answer.
     pub is_inter_host: bool,
+    /// The links between any two workers.
+    pub links: Links,
+}
+
+/// The links of a network. Each worker has a device on each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Links {
+    /// Just one.
+    One,
+    /// So many of one kind.
+    Alike(usize),
+    /// So many whose endpoints connect in pairs, and a slower one without memory access.
+    PairedAndSlow(usize),
+}
+
+/// What a link does with traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Condition {
+    Works,
+    /// It holds it until it works again.
+    Silent,
+    /// Its endpoints fail.
+    Broken,
+}
+
+impl Links {
+    pub(crate) fn count(self) -> usize {
+        match self {
+            Self::One => 1,
+            Self::Alike(count) => count,
+            Self::PairedAndSlow(paired) => paired + 1,
+        }
+    }
+
+    pub(crate) fn is_paired(self, link: usize) -> bool {
+        matches!(self, Self::PairedAndSlow(paired) if link < paired)
+    }
+
+    pub(crate) fn is_slow(self, link: usize) -> bool {
+        self == Self::PairedAndSlow(link)
+    }
 }
 
 /// Where one worker is attached.
@@ -72,6 +113,10 @@ pub struct Network {
 pub(crate) struct State {
     pub(crate) rng: Rng,
     pub(crate) ports: Vec<PortState>,
+    /// Each link's condition, and how often it has broken.
+    pub(crate) links: Vec<(Condition, u32)>,
+    /// For each endpoint of a pair, whether it is connected; `None` once it is closed.
+    pub(crate) halves: Vec<Option<bool>>,
     pub(crate) ticks: u32,
     /// The tick of the last event that is known to come.
     busy_until: u32,
@@ -97,11 +142,12 @@ unsafe impl Registration for Counted {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct PortState {
-    pub(crate) arrived: VecDeque<Packet>,
-    /// How many operations are in its send queues.
-    pub(crate) unsent: usize,
+    /// By link.
+    pub(crate) arrived: Vec<VecDeque<Packet>>,
+    /// How many operations are in its send queues, by link.
+    pub(crate) unsent: Vec<usize>,
     /// Once its worker is gone, what peers see that as, and from which tick.
     pub(crate) end: Option<(Error, u32)>,
 }
@@ -114,6 +160,8 @@ impl Network {
         let state = State {
             rng: Rng::with_seed(seed),
             ports: Vec::new(),
+            links: vec![(Condition::Works, 0); profile.links.count()],
+            halves: Vec::new(),
             ticks: 0,
             busy_until: 0,
             registrations: Arc::default(),
@@ -129,14 +177,27 @@ impl Network {
     /// A context for one worker, on a new port. `settings` is a list of `NAME=value`.
     pub fn attach(&self, settings: &str) -> (Context, Port) {
         let mut config = Config::default();
+        let devices = (0..self.profile.links.count()).map(|link| format!("wire{link}"));
+        config.set("NET_DEVICES", &devices.collect::<Vec<_>>().join(","));
         for setting in settings.split_whitespace() {
             let (name, value) = setting.split_once('=').expect("NAME=value");
             config.set(name, value);
         }
         let (network, port) = (self.clone(), Port(self.state().ports.len()));
-        self.state().ports.push(PortState::default());
+        let links = self.profile.links.count();
+        self.state().ports.push(PortState {
+            arrived: vec![VecDeque::new(); links],
+            unsent: vec![0; links],
+            end: None,
+        });
         let builder = uct::Context::builder().config(config).settings(SETTINGS);
-        let transports = builder.transport(Simulated { network, port }).build();
+        let transports = builder
+            .transport(Simulated {
+                network,
+                port,
+                link: 0,
+            })
+            .build();
         (Context::new(&transports.unwrap()).unwrap(), port)
     }
 
@@ -157,7 +218,9 @@ impl Network {
         let state = self.state();
         let mut live = state.ports.iter().filter(|port| port.end.is_none());
         state.busy_until <= state.ticks
-            && live.all(|port| port.arrived.is_empty() && port.unsent == 0)
+            && live.all(|port| {
+                port.arrived.iter().all(VecDeque::is_empty) && port.unsent.iter().all(|&it| it == 0)
+            })
     }
 
     /// Calls progress until nothing more happens.
@@ -188,12 +251,25 @@ impl Network {
 
     /// Takes the packets that wait at `port` away from its worker.
     pub fn intercept(&self, port: Port) -> VecDeque<Packet> {
-        std::mem::take(&mut self.state().ports[port.0].arrived)
+        std::mem::take(&mut self.state().ports[port.0].arrived[0])
     }
 
     /// Makes a packet arrive at `port`.
     pub fn deliver(&self, port: Port, packet: Packet) {
-        self.state().ports[port.0].arrived.push_back(packet);
+        self.deliver_on(0, port, packet);
+    }
+
+    pub(crate) fn deliver_on(&self, link: usize, port: Port, packet: Packet) {
+        self.state().ports[port.0].arrived[link].push_back(packet);
+    }
+
+    pub(crate) fn set_condition(&self, link: usize, condition: Condition) {
+        tracing::trace!("link {link}: {condition:?}");
+        let (current, breaks) = &mut self.state().links[link];
+        (*current, *breaks) = (
+            condition,
+            *breaks + u32::from(condition == Condition::Broken),
+        );
     }
 
     pub(crate) fn register(

@@ -3,7 +3,7 @@
 mod connecting;
 mod delivery;
 mod listeners;
-mod namespaces;
+pub(crate) mod namespaces;
 mod network;
 mod strangers;
 mod traffic;

@@ -35,7 +35,7 @@ const WIRING: &str = r#"
 "#;
 
 /// `tcp` on `eth0`, with each case in its own namespaces.
-pub(super) fn in_namespaces() -> Target {
+pub(crate) fn in_namespaces() -> Target {
     super::on("eth0").cases_under(&["unshare", "-Urnmu", "sh", "-ec", WIRING, "sh"])
 }
 
@@ -46,7 +46,7 @@ pub(super) fn across_the_link() -> Target {
 }
 
 /// Runs `action` with this thread in `far`.
-pub(super) fn in_far<R>(action: impl FnOnce() -> R) -> R {
+pub(crate) fn in_far<R>(action: impl FnOnce() -> R) -> R {
     let enter = |namespace: &File| {
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
     };
@@ -78,7 +78,7 @@ pub(super) fn hide(folder: &str) {
 
 /// Runs `ip` with each of `commands`, in this thread's namespace.
 #[track_caller]
-pub(super) fn ip(commands: &[&str]) {
+pub(crate) fn ip(commands: &[&str]) {
     assert_contained();
     for command in commands {
         let status = Command::new("ip").args(command.split(' ')).status();

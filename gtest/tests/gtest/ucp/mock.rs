@@ -17,6 +17,7 @@ pub(crate) const DATA: u8 = 8;
 pub(crate) const ACK: u8 = 9;
 pub(crate) const HELLO: u8 = 14;
 pub(crate) const GET: u8 = 18;
+pub(crate) const SYNCHRONOUS: u8 = 20;
 
 /// What a packet adds to the prefix of the one before it.
 pub(crate) const NEXT_IN_SEQUENCE: u64 = 1 << 48;
@@ -52,7 +53,7 @@ pub(crate) struct Mock {
     worker: uct::Worker,
     iface: uct::Iface,
     endpoint: uct::Endpoint,
-    packets: [Log<Vec<u8>>; 20],
+    packets: [Log<Vec<u8>>; 21],
     /// For its next packet.
     pub(crate) prefix: Cell<u64>,
 }

@@ -12,6 +12,7 @@ mod matching;
 mod memory_limit;
 mod mock;
 mod protocol;
+mod rails;
 mod resources;
 mod rma;
 mod scale;
@@ -126,4 +127,5 @@ suite! {
     dc_mlx5: only("dc_mlx5", "softnic0:1");
     rc_mlx5: only("rc_mlx5", "softnic0:1");
     rc_verbs: only("rc_verbs", "softnic0:1");
+    rc_mlx5_on_two_ports: super::rails::two_ports("rc_mlx5");
 }

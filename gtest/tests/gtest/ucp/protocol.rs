@@ -9,7 +9,10 @@ use ucrux_gtest::{Progress, deadline};
 
 use super::{
     fixture::{Duo, Node, only},
-    mock::{ACK, DATA, GET, HELLO, MESSAGE, Mock, NEXT_IN_SEQUENCE, RTR, TAGGED, word, words},
+    mock::{
+        ACK, DATA, GET, HELLO, MESSAGE, Mock, NEXT_IN_SEQUENCE, RTR, SYNCHRONOUS, TAGGED, word,
+        words,
+    },
 };
 
 /// Where a `MESSAGE` or a `GET` has its sender's operation, and an `RTR` its receiver's, in words.
@@ -115,6 +118,17 @@ fn a_peer_that_oversteps_a_limit_is_cut_off() {
         (0..count).for_each(|_| mock.send(&node, kind, &body));
         assert_cut_off(&node, &mock, &endpoint);
     }
+}
+
+#[test]
+fn a_whole_message_cannot_be_refused() {
+    let node = node();
+    let (mock, endpoint) = Mock::connected(&node);
+    let synchronous = Notify::none().at(Level::Matched);
+    endpoint.send(1, vec![1], synchronous).unwrap();
+    let operation = word(&mock.next(&node, SYNCHRONOUS), 2);
+    mock.send(&node, ACK, &[words(&[operation, 0]), vec![1]].concat());
+    assert_cut_off(&node, &mock, &endpoint);
 }
 
 #[test]

@@ -145,6 +145,10 @@ unsafe impl IfaceDriver for Driver {
         Ok(())
     }
 
+    fn stays_in_host(&self, peer: Reader<'_>) -> bool {
+        IfaceAddress::decode(peer).is_ok_and(|peer| peer.stack == self.address.stack)
+    }
+
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
         let connected = self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?)?;
         self.endpoint_count += 1;

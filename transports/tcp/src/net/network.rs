@@ -6,7 +6,7 @@ use std::{
 };
 
 use rustix::net::{SocketFlags, SocketType, connect, getsockname, socket_with};
-use ucrux_config::AllowList;
+use ucrux_config::{AllowList, Value};
 use ucrux_ucs::sys::{boot_id, namespace_id, resolve_host};
 use ucrux_uct::{Error, SetupError};
 
@@ -29,6 +29,8 @@ pub(crate) struct Network {
     /// Port 0 stands for the listening port.
     advertised: Vec<SocketAddr>,
     pub(crate) stack: u64,
+    /// Whether it is for the peers that its device surely leads to. Another device serves the rest.
+    is_further: bool,
 }
 
 /// A way to a peer.
@@ -72,6 +74,26 @@ impl Network {
             listed: listed.clone(),
             advertised,
             stack: host_id() ^ namespace_id("net").unwrap_or(0),
+            is_further: false,
+        })
+    }
+
+    /// For a device beside the best one, which nobody has named.
+    pub(crate) fn of_further_device(
+        name: &str,
+        settings: &TcpSettings,
+    ) -> Result<Self, SetupError> {
+        let alone = AllowList::parse(name).ok_or(Error::Unsupported)?;
+        let network = Self::discover(name, &alone, settings)?;
+        // Ports and addresses that were stated are for one interface.
+        let is_stated = !network.advertised.is_empty() || !settings.port_range.ports().contains(&0);
+        if is_stated || network.device().is_loopback {
+            return Err(Error::Unsupported.into());
+        }
+        let is_further = true;
+        Ok(Self {
+            is_further,
+            ..network
         })
     }
 
@@ -199,6 +221,10 @@ impl Network {
         };
         if is_local || !self.is_confined() {
             return Ok(Some(path(None)));
+        }
+        let leads_there = self.device().neighbours(ip) || self.device().owns(source);
+        if self.is_further && (self.owns(ip) || !leads_there || candidate.is_detour) {
+            return Ok(None);
         }
         let device = match self.usable.iter().position(|it| it.neighbours(ip)) {
             None if self.others.iter().any(|it| it.neighbours(ip)) => return Ok(None),

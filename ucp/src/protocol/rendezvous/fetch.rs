@@ -7,11 +7,12 @@ use super::{MAX_SINGLE_COPY, Rts, Source, fall_back, note_refusal};
 use crate::{
     Page,
     connection::{Connection, LaneId, Stop},
-    context::ResourceId,
     datatype::{Pages, Unpack},
     engine::Shared,
-    key::Route,
-    protocol::{Step, Turn, rma::Direct},
+    protocol::{
+        Step, Turn,
+        rma::{Mover, Progress},
+    },
     wire::{self, rtr},
 };
 
@@ -41,7 +42,7 @@ pub(crate) struct Fetch {
 enum Method {
     /// With the source, since lanes are chosen only on an open connection.
     Undecided(Box<[u8]>),
-    Get(Box<(Route, Direct)>),
+    Get(Box<Mover>),
     SingleCopy {
         source: LoanKey,
         unread: Pages,
@@ -96,7 +97,11 @@ impl Fetch {
             Method::Undecided(_) => unreachable!("just decided"),
             Method::Packets(unpack) if !unpack.is_done() => return Ok(Step::Wait),
             Method::Packets(_) => true,
-            Method::Get(get) => get.1.advance(&get.0, turn)?,
+            Method::Get(get) => match get.advance(turn)? {
+                Progress::Unfinished(step) => return Ok(step),
+                Progress::Moved => true,
+                Progress::Stranded(_) => self.ask_for_packets(turn).map(|()| false)?,
+            },
             Method::SingleCopy {
                 source,
                 unread,
@@ -137,10 +142,10 @@ impl Fetch {
                 }
                 self.give_up_single_copy(turn)
             }
-            Ok(Source::Region(resource, offset, key)) => {
-                match self.plan_get(resource, offset, key, turn) {
-                    Some(get) => {
-                        self.method = Method::Get(Box::new(get));
+            Ok(Source::Regions(parts)) if !parts.is_empty() => {
+                match Mover::for_rendezvous(Pages::one(self.page), parts.iter().copied(), turn) {
+                    Some(mover) => {
+                        self.method = Method::Get(Box::new(mover));
                         Ok(())
                     }
                     None => self.ask_for_packets(turn),
@@ -148,25 +153,6 @@ impl Fetch {
             }
             _ => self.ask_for_packets(turn),
         }
-    }
-
-    fn plan_get(
-        &self,
-        resource: ResourceId,
-        offset: u64,
-        key: &[u8],
-        turn: &mut Turn<'_>,
-    ) -> Option<(Route, Direct)> {
-        let route = (turn.connection).find_route([(resource, key)].into_iter(), turn.shared)?;
-        let remote = offset.checked_add(self.page.remote)?;
-        remote.checked_add(self.page.len as u64)?;
-        let pages = Pages::one(Page {
-            remote,
-            ..self.page
-        });
-        let is_allowed = turn.connection.allows(route.resource, turn.shared);
-        let direct = is_allowed.then(|| Direct::for_rendezvous(pages, &route, turn))??;
-        Some((route, direct))
     }
 
     fn start_single_copy(&mut self, source: LoanKey, turn: &mut Turn<'_>) -> Result<()> {
@@ -228,9 +214,9 @@ impl Fetch {
         }
     }
 
-    pub(crate) fn direct(&mut self) -> Option<&mut Direct> {
+    pub(crate) fn mover(&mut self) -> Option<&mut Mover> {
         match &mut self.method {
-            Method::Get(get) => Some(&mut get.1),
+            Method::Get(get) => Some(get),
             _ => None,
         }
     }

@@ -11,10 +11,11 @@ mod sender;
 
 pub(crate) use fetch::Fetch;
 pub(crate) use sender::Sender;
+use smallvec::SmallVec;
 use ucrux_uct::{Error, LoanKey, Result, SetupError};
 use zerocopy::{IntoBytes, little_endian::U64};
 
-use crate::{connection::Connection, context::ResourceId, engine::Shared, wire};
+use crate::{connection::Connection, context::ResourceId, engine::Shared, key::KeyPart, wire};
 
 /// The most bytes that a single copy moves in one turn, during which later messages wait.
 const MAX_SINGLE_COPY: usize = 1 << 20;
@@ -42,31 +43,43 @@ impl Rts {
 /// against its owner's own record.
 enum Source<'a> {
     Loan(LoanKey),
-    /// The key of one of the sender's resources, and the message's offset in its region.
-    Region(ResourceId, u64, &'a [u8]),
+    /// One for each of the sender's resources that the message may be fetched through.
+    Regions(SmallVec<[KeyPart<'a>; 2]>),
 }
 
 impl<'a> Source<'a> {
     /// The first byte of a loan. That of a region is its resource, which is never this high.
     const LOAN: u8 = u8::MAX;
 
-    fn to_bytes(&self) -> Vec<u8> {
-        match *self {
-            Self::Loan(key) => [&[Self::LOAN], key.map(U64::new).as_bytes()].concat(),
-            Self::Region(resource, offset, key) => {
-                [&[resource.0], U64::new(offset).as_bytes(), key].concat()
-            }
+    fn loan_to_bytes(key: LoanKey) -> Vec<u8> {
+        [&[Self::LOAN], key.map(U64::new).as_bytes()].concat()
+    }
+
+    /// Appends a region to `source`, if there is room.
+    fn add_region(source: &mut Vec<u8>, (resource, offset, key): KeyPart<'_>) {
+        let mut part = [&[resource.0], U64::new(offset).as_bytes()].concat();
+        wire::put_field(&mut part, key);
+        if source.len() + part.len() <= wire::MAX_SOURCE {
+            source.extend(part);
         }
     }
 
     fn read(mut bytes: &'a [u8]) -> Result<Self> {
-        Ok(match wire::take(&mut bytes)? {
-            Self::LOAN => Self::Loan(wire::take::<[U64; 2]>(&mut bytes)?.map(U64::get)),
-            resource => {
-                let offset: U64 = wire::take(&mut bytes)?;
-                Self::Region(ResourceId(resource), offset.get(), bytes)
-            }
-        })
+        if let [Self::LOAN, rest @ ..] = bytes {
+            return Ok(Self::Loan(
+                wire::take::<[U64; 2]>(&mut { rest })?.map(U64::get),
+            ));
+        }
+        let mut parts = SmallVec::new();
+        while !bytes.is_empty() {
+            let (resource, offset) = (wire::take(&mut bytes)?, wire::take::<U64>(&mut bytes)?);
+            parts.push((
+                ResourceId(resource),
+                offset.get(),
+                wire::take_field(&mut bytes)?,
+            ));
+        }
+        Ok(Self::Regions(parts))
     }
 }
 

@@ -8,7 +8,7 @@ use zerocopy::little_endian::U64;
 use super::{MAX_SINGLE_COPY, Source, fall_back, note_refusal};
 use crate::{
     Buffer, Level, Page,
-    connection::{Connection, LaneId, Stop},
+    connection::{Connection, LaneId, Stop, rails::Traffic},
     datatype::{Pack, Pages},
     engine::Shared,
     protocol::{Step, Turn, flush::Confirmation, rma::send_data},
@@ -33,7 +33,7 @@ pub(crate) struct Sender {
 /// What lets the peer read the buffer.
 enum Exposure {
     Loan(Loan),
-    Region(uct::Region),
+    Regions(Vec<uct::Region>),
 }
 
 enum State {
@@ -107,7 +107,7 @@ impl Sender {
         }
         match lend(buffer, turn.connection, shared) {
             Ok(Some(loan)) => {
-                let source = Source::Loan(loan.key()).to_bytes();
+                let source = Source::loan_to_bytes(loan.key());
                 self.exposure = Some(Exposure::Loan(loan));
                 return Ok(source);
             }
@@ -118,23 +118,28 @@ impl Sender {
                 allowed?;
             }
         }
-        let Some(local) = (turn.connection).serving_resource(buffer.memory_type(), shared) else {
-            return Ok(Vec::new());
-        };
-        if let Some((region, offset)) = buffer.registration(&shared.context, local)
-            && region.access().contains(Access::READ)
-        {
-            return Ok(Source::Region(local, offset as u64, &region.pack_key()).to_bytes());
+        if let Some(rails) = &mut turn.connection.link.rails {
+            rails.set.note_demand(Traffic::Rendezvous, self.len);
         }
-        shared.counters.registrations += 1;
-        match (shared.resource(local).md).register(buffer.share(0..self.len), Access::READ) {
-            Ok(region) => {
-                let source = Source::Region(local, 0, &region.pack_key()).to_bytes();
-                self.exposure = Some(Exposure::Region(region));
-                Ok(source)
+        let (mut source, mut regions) = (Vec::new(), Vec::new());
+        for local in (turn.connection).serving_resources(buffer.memory_type(), shared) {
+            if let Some((region, offset)) = buffer.registration(&shared.context, local)
+                && region.access().contains(Access::READ)
+            {
+                Source::add_region(&mut source, (local, offset as u64, &region.pack_key()));
+                continue;
             }
-            Err(error) => fall_back(&error, shared).map(|()| Vec::new()),
+            shared.counters.registrations += 1;
+            match (shared.resource(local).md).register(buffer.share(0..self.len), Access::READ) {
+                Ok(region) => Source::add_region(
+                    &mut source,
+                    (local, 0, &regions.push_mut(region).pack_key()),
+                ),
+                Err(error) => fall_back(&error, shared)?,
+            }
         }
+        self.exposure = Some(Exposure::Regions(regions));
+        Ok(source)
     }
 
     pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
@@ -148,7 +153,14 @@ impl Sender {
                 is_last,
             } => {
                 let link = &mut turn.connection.link;
-                *offset += send_data(*to, *offset, pack, turn.request.buffer(), link)?;
+                *offset += send_data(
+                    *to,
+                    *offset,
+                    pack,
+                    turn.request.buffer(),
+                    link,
+                    Traffic::Rendezvous,
+                )?;
                 match (pack.is_done(), *is_last) {
                     (false, _) => return Ok(Step::Again),
                     (true, false) => self.state = State::Waiting,
@@ -233,7 +245,13 @@ impl Sender {
     pub(crate) fn try_revoke(&mut self) -> bool {
         self.exposure = match self.exposure.take() {
             Some(Exposure::Loan(loan)) => loan.end().err().map(Exposure::Loan),
-            Some(Exposure::Region(region)) => region.revoke().err().map(Exposure::Region),
+            Some(Exposure::Regions(regions)) => {
+                let left: Vec<_> = regions
+                    .into_iter()
+                    .filter_map(|it| it.revoke().err())
+                    .collect();
+                (!left.is_empty()).then_some(Exposure::Regions(left))
+            }
             None => None,
         };
         self.exposure.is_none()
@@ -267,7 +285,13 @@ fn lend(
 
 /// Whether packets are faster for `buffer` than the single copy that the path offers.
 fn prefers_packets(buffer: &Buffer, connection: &Connection, shared: &Shared) -> bool {
-    let resource = shared.resource(connection.link.lane(LaneId::MAIN).ends.local);
+    let Some(resource) = connection
+        .link
+        .main()
+        .map(|it| shared.resource(it.ends.local))
+    else {
+        return true;
+    };
     (buffer.len() < SINGLE_COPY_FROM && !buffer.is_on_device())
         && resource.has(Capabilities::LOANS)
         && shared.settings().rndv_thresh.on(resource).is_none()

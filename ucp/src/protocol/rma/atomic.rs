@@ -5,10 +5,10 @@ use std::task::Poll;
 use ucrux_uct::{AtomicOp, Error, Result, transport};
 use zerocopy::little_endian::U64;
 
-use super::emulate;
+use super::{emulate, submit};
 use crate::{
     Remote,
-    connection::{Connection, Stop},
+    connection::{Connection, Stop, rails::Unflushed},
     engine::Shared,
     key::{Place, Route},
     protocol::{Step, Turn},
@@ -92,11 +92,16 @@ impl Atomic {
         let Some((route, place)) = direct(op, at, connection, shared) else {
             return Ok(send(op, at, U64::ZERO, connection, shared)?);
         };
-        let lane = &connection.link.lane(route.lane).endpoint;
-        match op.width() {
-            4 => lane.atomic(narrow(op)?, place),
-            _ => lane.atomic(op.op(), place),
-        }
+        submit(
+            (Unflushed::Atomic, &[]),
+            route,
+            &mut connection.link,
+            shared,
+            |lane| match op.width() {
+                4 => lane.atomic(narrow(op)?, place),
+                _ => lane.atomic(op.op(), place),
+            },
+        )
     }
 
     pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
@@ -111,12 +116,17 @@ impl Atomic {
             self.state = State::AwaitsAck;
             return Ok(Step::Wait);
         };
-        let (done, link) = (turn.completion(), &turn.connection.link);
-        let lane = &link.lane(route.lane).endpoint;
-        let fetched = match op.width() {
-            4 => (lane.atomic_fetch(narrow(op)?, place, &done)).map(|old| old.map(u64::from)),
-            _ => lane.atomic_fetch(op.op(), place, &done),
-        };
+        let (done, link) = (turn.completion(), &mut turn.connection.link);
+        let fetched = submit(
+            (Unflushed::FetchingAtomic, &[]),
+            route,
+            link,
+            turn.shared,
+            |lane| match op.width() {
+                4 => (lane.atomic_fetch(narrow(op)?, place, &done)).map(|old| old.map(u64::from)),
+                _ => lane.atomic_fetch(op.op(), place, &done),
+            },
+        );
         if let Poll::Ready(old) = fetched.map_err(|error| link.stop(route.lane, error))? {
             turn.request.completion.fetched = old;
         }

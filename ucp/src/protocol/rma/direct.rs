@@ -2,12 +2,14 @@
 
 use std::{mem, ops::Range, task::Poll};
 
+use smallvec::SmallVec;
 use ucrux_uct::{
     self as uct, Access, Capabilities, Error, MAX_GET_SHORT, MemoryType, Piece, Result,
 };
 
 use crate::{
-    Buffer, connection::Stop, datatype::Pages, engine::Shared, key::Route, protocol::Turn,
+    Buffer, Page, connection::Stop, context::ResourceId, datatype::Pages, engine::Shared,
+    key::Route, protocol::Turn,
 };
 
 /// The most that one step moves, since a transport may copy it all before it returns.
@@ -20,15 +22,15 @@ const RDMA_ZCOPY_FROM: usize = 256 << 10;
 /// core's copying, which is several times slower than the bus.
 const KEEP_PINNED_FROM: usize = 2 << 20;
 
-pub(crate) struct Direct {
-    is_put: bool,
-    pages: Pages,
-    total: usize,
+pub(super) struct Direct {
+    pub(super) is_put: bool,
+    pub(super) pages: Pages,
+    pub(super) total: usize,
     /// The remote offset of the region's first byte.
-    origin: u64,
+    pub(super) origin: u64,
     layout: Layout,
-    /// A part of the buffer that was registered for this transfer, and its offset in the buffer.
-    registered: Option<(usize, uct::Region)>,
+    /// For each resource, a part of the buffer that was registered for this transfer, and its offset in the buffer.
+    registered: SmallVec<[(ResourceId, usize, uct::Region); 1]>,
     /// Where the reply to a short get belongs.
     short_reply: Option<Range<usize>>,
 }
@@ -46,27 +48,9 @@ enum Layout {
 }
 
 impl Direct {
-    /// Takes `pages`, unless `route` cannot move them from or to the operation's buffer.
+    /// Takes `pages`, unless `route` cannot move them from or to the operation's buffer. Unless it
+    /// `is_one_sided`, the peer is at hand to send packets instead.
     pub(super) fn new(
-        right: Access,
-        pages: &mut Pages,
-        origin: u64,
-        route: &Route,
-        turn: &mut Turn<'_>,
-    ) -> Option<Self> {
-        Self::plan(right, pages, origin, route, true, turn)
-    }
-
-    /// Like [`new`](Self::new), for a get whose peer is at hand to send packets instead.
-    pub(crate) fn for_rendezvous(
-        mut pages: Pages,
-        route: &Route,
-        turn: &mut Turn<'_>,
-    ) -> Option<Self> {
-        Self::plan(Access::READ, &mut pages, 0, route, false, turn)
-    }
-
-    fn plan(
         right: Access,
         pages: &mut Pages,
         origin: u64,
@@ -90,7 +74,7 @@ impl Direct {
             } else {
                 Layout::Cheapest
             },
-            registered: None,
+            registered: SmallVec::new(),
             short_reply: None,
         };
         if !has_device && direct.pages.all().len() > 1 {
@@ -123,7 +107,7 @@ impl Direct {
                 else {
                     return;
                 };
-                self.registered = Some((0, region));
+                self.registered.push((route.resource, 0, region));
             }
             self.layout = Layout::Lists;
         }
@@ -138,7 +122,7 @@ impl Direct {
     ) -> Result<bool> {
         let (buffer, shared) = (turn.request.buffer(), &*turn.shared);
         let resource = shared.resource(route.resource);
-        let has_lists = resource.has(Capabilities::LISTS);
+        let has_lists = resource.has(Capabilities::LISTS) && turn.connection.link.rails.is_none();
         // A card may hand a short reply to the processor, and so refuses it for a device.
         let has_short_get =
             !self.is_put && self.pages.all().iter().any(|it| it.len <= MAX_GET_SHORT);
@@ -162,7 +146,8 @@ impl Direct {
             let region = resource
                 .md
                 .register(buffer.share(0..buffer.len()), Access::empty());
-            self.registered = Some((0, region.map_err(|error| error.kind())?));
+            self.registered
+                .push((route.resource, 0, region.map_err(|error| error.kind())?));
         }
         if has_lists {
             // An empty list shows whether this side can map the peer's memory.
@@ -186,8 +171,11 @@ impl Direct {
         route: &Route,
         shared: &Shared,
     ) -> Option<(&'a uct::Region, usize)> {
-        let own = self.registered.as_ref().filter(|(at, _)| *at == start);
-        (part.registration(&shared.context, route.resource)).or(own.map(|(_, it)| (it, 0)))
+        let own = self
+            .registered
+            .iter()
+            .find(|it| (it.0, it.1) == (route.resource, start));
+        (part.registration(&shared.context, route.resource)).or(own.map(|it| (&it.2, 0)))
     }
 
     fn copy_list(
@@ -206,7 +194,7 @@ impl Direct {
     }
 
     /// Gives the transport the next piece, and tells whether it has all of them.
-    pub(crate) fn advance(&mut self, route: &Route, turn: &mut Turn<'_>) -> Result<bool, Stop> {
+    pub(super) fn advance(&mut self, route: &Route, turn: &mut Turn<'_>) -> Result<bool, Stop> {
         if !self.pages.is_done() {
             let has_lists = turn
                 .shared
@@ -214,7 +202,20 @@ impl Direct {
                 .has(Capabilities::LISTS);
             let moved = match matches!(self.layout, Layout::ZeroCopy | Layout::Lists) && has_lists {
                 true => self.move_list(route, turn),
-                false => self.move_piece(route, turn),
+                false => {
+                    let (done, lane) = (
+                        turn.completion(),
+                        &turn.connection.link.lane(route.lane).endpoint,
+                    );
+                    (self.move_piece(
+                        (route, lane),
+                        MAX_STEP,
+                        &done,
+                        turn.request.buffer(),
+                        turn.shared,
+                    ))
+                    .map(drop)
+                }
             };
             moved.map_err(|error| turn.connection.link.stop(route.lane, error))?;
         }
@@ -258,14 +259,21 @@ impl Direct {
         started.inspect_err(|_| self.pages.rewind(mark))
     }
 
-    fn move_piece(&mut self, route: &Route, turn: &mut Turn<'_>) -> Result<()> {
-        let (done, is_put) = (turn.completion(), self.is_put);
-        let page = self.pages.peek(MAX_STEP).expect("not at the end");
-        let (part, offset) = turn.request.buffer().part_at(page.local);
+    /// Gives `lane` the next bytes, at `most` so many. Tells which, and whether they are a put's that were
+    /// copied, of which `done` hears nothing.
+    pub(super) fn move_piece(
+        &mut self,
+        (route, lane): (&Route, &uct::EndpointRef),
+        most: usize,
+        done: &uct::Completion,
+        buffer: &mut Buffer,
+        shared: &mut Shared,
+    ) -> Result<(Page, bool)> {
+        let (page, is_put) = (self.pages.peek(most).expect("not at the end"), self.is_put);
+        let (part, offset) = buffer.part_at(page.local);
         let (start, len) = (page.local - offset, page.len.min(part.len() - offset));
-        let lane = &turn.connection.link.lane(route.lane).endpoint;
         let remote = route.at(page.remote, self.origin);
-        let attributes = turn.shared.resource(route.resource).md.attributes();
+        let attributes = shared.resource(route.resource).md.attributes();
         let (limits, able) = match is_put {
             true => (attributes.put, route.key.capabilities() & Capabilities::PUT),
             false => (attributes.get, route.key.capabilities() & Capabilities::GET),
@@ -279,29 +287,33 @@ impl Direct {
         if let (true, true, Some(bytes)) = (is_put, is_short, part.as_slice()) {
             lane.put_short(&bytes[offset..offset + len], remote)?;
             self.pages.advance(len);
-            return Ok(());
+            return Ok((Page { len, ..page }, true));
         }
         // A completion holds one reply, so only a get of one piece can be short.
         if !is_put && is_short && len <= MAX_GET_SHORT && len == self.total {
             let mut bytes = [0; MAX_GET_SHORT];
-            match lane.get_short(&mut bytes[..len], remote, &done)? {
+            match lane.get_short(&mut bytes[..len], remote, done)? {
                 Poll::Ready(()) => part.write(offset, &bytes[..len])?,
                 Poll::Pending => self.short_reply = Some(page.local..page.local + len),
             }
             self.pages.advance(len);
-            return Ok(());
+            return Ok((Page { len, ..page }, false));
         }
-        if has_zcopy && self.region_of(part, start, route, turn.shared).is_none() {
-            self.register(part, start, has_bcopy, route, turn.shared)?;
+        if has_zcopy && self.region_of(part, start, route, shared).is_none() {
+            self.register(part, start, has_bcopy, route, shared)?;
         }
-        let moved = match self.region_of(part, start, route, turn.shared) {
-            Some((region, base)) if has_zcopy => {
+        let region = self
+            .region_of(part, start, route, shared)
+            .filter(|_| has_zcopy);
+        let is_copied = is_put && region.is_none();
+        let len = match region {
+            Some((region, base)) => {
                 let len = len.min(limits.max_zcopy);
                 let pieces = [region.iov(base + offset..base + offset + len)?];
                 // Whether it is over shows in `done`.
                 let _ = match is_put {
-                    true => lane.put_zcopy(&pieces, remote, Some(&done))?,
-                    false => lane.get_zcopy(&pieces, remote, Some(&done))?,
+                    true => lane.put_zcopy(&pieces, remote, Some(done))?,
+                    false => lane.get_zcopy(&pieces, remote, Some(done))?,
                 };
                 len
             }
@@ -312,12 +324,12 @@ impl Direct {
             _ => {
                 let len = len.min(limits.max_bcopy);
                 let _ =
-                    lane.get_bcopy(&part.share(offset..offset + len), .., remote, Some(&done))?;
+                    lane.get_bcopy(&part.share(offset..offset + len), .., remote, Some(done))?;
                 len
             }
         };
-        self.pages.advance(moved);
-        Ok(())
+        self.pages.advance(len);
+        Ok((Page { len, ..page }, is_copied))
     }
 
     /// Registers a part of the buffer if that beats copying it, or if the transport cannot copy.
@@ -347,7 +359,10 @@ impl Direct {
             .register(part.share(0..part.len()), Access::empty());
         shared.counters.registrations += 1;
         match registered {
-            Ok(region) => self.registered = Some((start, region)),
+            Ok(region) => {
+                self.registered.retain(|it| it.0 != route.resource);
+                self.registered.push((route.resource, start, region));
+            }
             Err(error) if shared.is_strict() || !can_copy => return Err(error.kind()),
             Err(_) => {
                 self.layout = Layout::Copying;
@@ -357,12 +372,11 @@ impl Direct {
         Ok(())
     }
 
-    pub(crate) fn on_transferred(&mut self, turn: &mut Turn<'_>) -> Result<()> {
-        let Some(range) = self.short_reply.take() else {
-            return Ok(());
-        };
-        let reply = turn.completion().reply();
-        (turn.request.buffer()).write(range.start, &reply[..range.len()])
+    /// Takes the reply to a short get, if it has made one.
+    pub(super) fn take_reply(&mut self, done: &uct::Completion, buffer: &mut Buffer) -> Result<()> {
+        (self.short_reply.take()).map_or(Ok(()), |it| {
+            buffer.write(it.start, &done.reply()[..it.len()])
+        })
     }
 }
 

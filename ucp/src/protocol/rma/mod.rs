@@ -3,21 +3,27 @@
 
 mod atomic;
 mod direct;
+mod mover;
+mod striped;
 mod target;
 mod transfer;
 
 pub(crate) use atomic::Atomic;
-pub(crate) use direct::Direct;
+pub(crate) use mover::{Mover, Progress};
 pub(crate) use target::{Serve, Target};
 pub(crate) use transfer::{Transfer, put_now};
-use ucrux_uct::{Error, Result};
+use ucrux_uct::{EndpointRef, Error, Result};
 use zerocopy::little_endian::U64;
 
 use crate::{
     Buffer,
-    connection::{Connection, Link, Stop},
+    connection::{
+        Connection, Link, Stop,
+        rails::{Traffic, Unflushed},
+    },
     datatype::Pack,
     engine::Shared,
+    key::Route,
     wire,
 };
 
@@ -28,13 +34,32 @@ fn emulate<R>(
     shared: &mut Shared,
     send: impl FnOnce(&mut Link) -> Result<R, Stop>,
 ) -> Result<R, Stop> {
-    if has_key && shared.is_strict() {
+    if has_key && shared.is_strict() && connection.link.rails.is_none() {
         return Err(Error::Unsupported.into());
     }
     let sent = send(&mut connection.link)?;
     connection.order.emulated += 1;
     shared.counters.emulated += 1;
     Ok(sent)
+}
+
+/// Has `start` give the lane of `route` an access that completes before the peer acknowledges it. Rails keep
+/// it, with the `bytes` of a put.
+#[inline]
+fn submit<R>(
+    (access, bytes): (Unflushed, &[u8]),
+    route: &Route,
+    link: &mut Link,
+    shared: &Shared,
+    start: impl FnOnce(&EndpointRef) -> Result<R>,
+) -> Result<R> {
+    let Some(rails) = &mut link.rails else {
+        return start(&link.lane(route.lane).endpoint);
+    };
+    rails.admit_access(route.lane.0, bytes.len(), shared)?;
+    let started = rails.set.submit(route.lane.0, start)?;
+    rails.keep_access(route.lane.0, access, bytes);
+    Ok(started)
 }
 
 /// Sends the next bytes of `pack` to the peer's `operation`, and returns how many.
@@ -44,6 +69,7 @@ pub(super) fn send_data(
     pack: &mut Pack,
     buffer: &mut Buffer,
     link: &mut Link,
+    traffic: Traffic,
 ) -> Result<usize, Stop> {
     let offset = (offset as u64).into();
     let data = |padding| wire::Data {
@@ -51,7 +77,7 @@ pub(super) fn send_data(
         offset,
         padding,
     };
-    link.send_aligned(pack.next_address(buffer)?, data, |writer| {
+    link.send_aligned(pack.next_address(buffer)?, data, traffic, |writer| {
         pack.write(buffer, writer)
     })
 }

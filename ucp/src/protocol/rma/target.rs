@@ -9,7 +9,7 @@ use zerocopy::little_endian::U64;
 use super::send_data;
 use crate::{
     Buffer, Page,
-    connection::{Connection, Stop},
+    connection::{Connection, Stop, rails::Traffic},
     datatype::{CHUNK, Chunk, Pack, Pages, Stager},
     engine::Shared,
     protocol::{Step, Turn},
@@ -33,6 +33,8 @@ pub(crate) struct Target {
     /// The first refusal of that operation, and the first before it, that nothing has reported.
     refusal: Option<Error>,
     earlier_refusal: Option<Error>,
+    /// The last operation that was refused before it. One that has started over may ask after a later one.
+    refused: Option<(U64, Error)>,
     is_last_refused: bool,
     batch: Option<Box<Batch>>,
 }
@@ -50,6 +52,9 @@ impl Target {
     fn attribute_to(&mut self, operation: U64, shared: &mut Shared) {
         if self.operation != operation {
             self.write_batch(shared);
+            let asks = self.operation != U64::ZERO;
+            self.refused =
+                (self.refusal.filter(|_| asks).map(|it| (self.operation, it))).or(self.refused);
             self.earlier_refusal = self.earlier_refusal.or(self.refusal.take());
             self.operation = operation;
         }
@@ -207,7 +212,8 @@ impl Target {
         let refusal = match question {
             Question::Delivery | Question::Fence | Question::Close => None,
             Question::Flush => self.earlier_refusal.take().or(self.refusal.take()),
-            Question::Put => self.refusal.take_if(|_| self.operation == operation),
+            Question::Put if self.operation == operation => self.refusal.take(),
+            Question::Put => self.refused.take_if(|it| it.0 == operation).map(|it| it.1),
         };
         wire::Ack::new(operation, refusal.map_or(Ok(()), Err))
     }
@@ -261,7 +267,7 @@ impl Serve {
             }
             let pack = self.pack.as_mut().expect("just made");
             let offset = (get.offset.get() as usize).wrapping_add(self.sent);
-            match send_data(get.operation, offset, pack, &mut buffer, link) {
+            match send_data(get.operation, offset, pack, &mut buffer, link, Traffic::Rma) {
                 Err(Stop::Failed(error)) => Err(error),
                 sent => Ok(sent.map(|len| (len, pack.is_done()))),
             }

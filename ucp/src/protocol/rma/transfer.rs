@@ -5,14 +5,21 @@ use std::{mem, ops::Range};
 use ucrux_uct::{Access, Capabilities, Error, Result};
 use zerocopy::IntoBytes;
 
-use super::{Direct, emulate};
+use super::{Mover, Progress, emulate, submit};
 use crate::{
     Level, Page, Remote,
-    connection::{Connection, Stop},
+    connection::{
+        Connection, Stop,
+        rails::{Traffic, Unflushed},
+    },
     datatype::{Pack, Pages, Unpack},
     engine::Shared,
     key::Place,
-    protocol::{Step, Turn, flush::Confirmation, send::Send},
+    protocol::{
+        Step, Turn,
+        flush::{Confirmation, Unfinished},
+        send::Send,
+    },
     wire::{self, Question},
 };
 
@@ -23,12 +30,16 @@ pub(crate) struct Transfer {
     extent: Range<u64>,
     /// A message to send once it is over.
     notice: Option<Box<Send>>,
+    /// Set while it goes directly on rails, or once did.
+    unfinished: Option<Unfinished>,
+    /// Whether it has started over in packets. A flush may have asked before those, so it asks itself.
+    is_stranded: bool,
     method: Method,
 }
 
 enum Method {
     Undecided(Pages),
-    Direct(Direct),
+    Direct(Mover),
     PutPackets(Pack),
     GetPackets {
         unasked: Pages,
@@ -53,13 +64,16 @@ impl Transfer {
             place,
             extent: pages.extent(),
             notice,
+            unfinished: None,
+            is_stranded: false,
             method: Method::Undecided(pages),
         }
     }
 
     /// Whether it is a put that asks the target how it went.
     fn asks(&self, turn: &Turn<'_>) -> bool {
-        self.right == Access::WRITE && (self.notice.is_some() || turn.level() >= Level::Delivered)
+        self.right == Access::WRITE
+            && (self.notice.is_some() || self.is_stranded || turn.level() >= Level::Delivered)
     }
 
     pub(crate) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
@@ -76,10 +90,14 @@ impl Transfer {
         let is_moved = match &mut self.method {
             Method::Undecided(_) => unreachable!("just decided"),
             Method::Sent(confirmation) => return confirmation.advance(turn),
-            Method::Direct(direct) => {
-                let route = self.place.key.as_ref().and_then(|key| key.known_route());
-                direct.advance(route.expect("it goes directly"), turn)?
-            }
+            Method::Direct(mover) => match mover.advance(turn)? {
+                Progress::Unfinished(step) => return Ok(step),
+                Progress::Moved => true,
+                Progress::Stranded(pages) => {
+                    (self.method, self.is_stranded) = (self.in_packets(pages, turn)?, true);
+                    false
+                }
+            },
             Method::PutPackets(pack) if pack.is_done() => true,
             Method::PutPackets(pack) => {
                 let operation = if asks { turn.wire_id() } else { 0.into() };
@@ -91,7 +109,9 @@ impl Transfer {
                 };
                 let buffer = turn.request.buffer();
                 emulate(has_key, turn.connection, turn.shared, |link| {
-                    link.send_with(put, |writer| pack.write_pieces(buffer, writer))
+                    link.send_with(put, Traffic::Rma, |writer| {
+                        pack.write_pieces(buffer, writer)
+                    })
                 })?;
                 pack.is_done()
             }
@@ -131,13 +151,19 @@ impl Transfer {
         }
     }
 
-    fn choose_method(&self, mut pages: Pages, turn: &mut Turn<'_>) -> Result<Method> {
+    fn choose_method(&mut self, mut pages: Pages, turn: &mut Turn<'_>) -> Result<Method> {
         if let Some(key) = self.place.key.as_ref().filter(|_| !pages.is_done())
-            && let Some(route) = turn.connection.route(key, turn.shared)
-            && let Some(direct) = Direct::new(self.right, &mut pages, key.origin(), route, turn)
+            && let Some(mover) = Mover::for_access(self.right, &mut pages, key, turn)
         {
-            return Ok(Method::Direct(direct));
+            let connection = &mut *turn.connection;
+            self.unfinished =
+                (connection.link.rails.is_some()).then(|| connection.order.start_striped());
+            return Ok(Method::Direct(mover));
         }
+        self.in_packets(pages, turn)
+    }
+
+    fn in_packets(&self, pages: Pages, turn: &mut Turn<'_>) -> Result<Method> {
         let (buffer, staging) = (turn.request.buffer(), &mut turn.shared.staging);
         Ok(match self.right {
             Access::WRITE => Method::PutPackets(Pack::new(buffer, pages, staging)?),
@@ -156,9 +182,9 @@ impl Transfer {
         }
     }
 
-    pub(crate) fn direct(&mut self) -> Option<&mut Direct> {
+    pub(crate) fn mover(&mut self) -> Option<&mut Mover> {
         match &mut self.method {
-            Method::Direct(direct) => Some(direct),
+            Method::Direct(mover) => Some(mover),
             _ => None,
         }
     }
@@ -194,7 +220,7 @@ fn ask(
     turn: &mut Turn<'_>,
 ) -> Result<usize, Stop> {
     let asked = emulate(has_key, turn.connection, turn.shared, |link| {
-        link.send_with(get, |writer| {
+        link.send_with(get, Traffic::Short, |writer| {
             let room = (writer.remaining() / size_of::<wire::Piece>()).min(wire::MAX_GET_PIECES);
             let named = std::iter::from_fn(|| pages.take(usize::MAX)).take(room);
             let named = named.inspect(|page| writer.put(page.piece().as_bytes()));
@@ -214,30 +240,28 @@ pub(crate) fn put_now(
     shared: &mut Shared,
 ) -> Result<()> {
     if let Some(key) = to.key
-        && let Some(route) = connection.route(key, shared)
+        && let Some(route) = connection.route(key, shared).filter(|it| !it.only_gets)
     {
-        let lane = &connection.link.lane(route.lane).endpoint;
+        let (region, offset, link) = (to.region, to.offset, &mut connection.link);
+        let put = (Unflushed::Put { region, offset }, bytes);
         let limits = &shared.resource(route.resource).md.attributes().put;
         let (able, at) = (route.key.capabilities(), route.at(to.offset, key.origin()));
         if able.contains(Capabilities::PUT_SHORT) && bytes.len() <= limits.max_short {
-            match lane.put_short(bytes, at) {
+            match submit(put, route, link, shared, |lane| lane.put_short(bytes, at)) {
                 // A peer's GPU turns out to be beyond reach only when its memory is mapped.
                 Err(Error::Unsupported) => {}
                 result => return result,
             }
         } else if able.contains(Capabilities::PUT_BCOPY) && bytes.len() <= limits.max_bcopy {
-            return lane.put_bcopy(|writer| writer.put(bytes), at).map(drop);
+            return submit(put, route, link, shared, |lane| {
+                lane.put_bcopy(|writer| writer.put(bytes), at).map(drop)
+            });
         }
     }
-    let put = wire::Put {
-        region: to.region.into(),
-        start: to.offset.into(),
-        end: (to.offset + bytes.len() as u64).into(),
-        operation: 0.into(),
-    };
+    let page = Page::new(0, to.offset, bytes.len());
     Ok(emulate(to.key.is_some(), connection, shared, |link| {
-        link.send_with(put, |writer| {
-            writer.put(Page::new(0, to.offset, bytes.len()).piece().as_bytes());
+        link.send_with(wire::Put::of(to.region, page), Traffic::Short, |writer| {
+            writer.put(page.piece().as_bytes());
             writer.put(bytes);
             Ok(())
         })

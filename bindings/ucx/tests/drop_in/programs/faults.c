@@ -102,9 +102,47 @@ static void a_forked_peer_is_killed(void) {
     CHECK(bytes[0] == 'a');
 }
 
+static void exchange(ucp_ep_h from, ucp_worker_h to) {
+    char byte = 0;
+    OK(await(ucp_tag_send_nbx(from, "x", 1, 7, PLAIN)));
+    OK(await(ucp_tag_recv_nbx(to, &byte, 1, 7, ALL, PLAIN)));
+    CHECK(byte == 'x');
+}
+
+static void a_forced_close_spares_the_endpoint_back(void) {
+    ucp_ep_h there = connect_to(near, far, NULL), here = connect_to(far, near, NULL);
+#if UCP_API_MINOR >= 14
+    ucp_transport_entry_t entry = {0};
+    ucp_ep_attr_t attr = {.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS, .transports = {&entry, 1, sizeof entry}};
+    OK(ucp_ep_query(there, &attr));
+    CHECK(attr.transports.num_entries == 1 && entry.transport_name);
+#endif
+    exchange(there, far), exchange(here, near);
+    OK(await(ucp_ep_close_nbx(there, PARAMS(FIELD(FLAGS), .flags = UCP_EP_CLOSE_FLAG_FORCE))));
+    for (int round = 0; round < 100; round++)
+        exchange(here, near);
+    OK(await(ucp_ep_close_nbx(here, PLAIN)));
+}
+
+/* As two MPI ranks finalize: the one that has closed first makes no more calls. */
+static void a_close_needs_nothing_of_a_peer_that_has_closed(void) {
+    static char bytes[LONG];
+    ucp_request_free(ucp_tag_send_nbx(out, bytes, LONG, 8, PLAIN));
+    ucp_request_free(ucp_tag_send_nbx(back, bytes, LONG, 8, PLAIN));
+    OK(await(ucp_ep_close_nbx(out, PLAIN)));
+    void *request = ucp_ep_close_nbx(back, PLAIN);
+    for (time_t end = time(NULL) + 20; request && ucp_request_check_status(request) == UCS_INPROGRESS;) {
+        CHECK(time(NULL) < end);
+        ucp_worker_progress(far);
+    }
+    OK(await(request));
+}
+
 int main(void) {
     open_pair(&PARAMETERS, UCS_THREAD_MODE_MULTI);
     threads_share_workers();
     a_forked_peer_is_killed();
+    a_forced_close_spares_the_endpoint_back();
+    a_close_needs_nothing_of_a_peer_that_has_closed();
     puts("all checks passed");
 }

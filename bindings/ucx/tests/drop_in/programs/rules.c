@@ -189,6 +189,20 @@ static void datatypes_meet_and_are_finished_once(void) {
     ucp_dt_destroy(inverted);
 }
 
+static ucs_status_t refuse_to_unpack(void *, size_t, const void *, size_t) {
+    return UCS_ERR_NO_ELEM;
+}
+
+static void a_receive_fails_as_its_unpack_does(void) {
+    ucp_datatype_t refusing;
+    OK(ucp_dt_create_generic(&(ucp_generic_dt_ops_t){start_pack, start_unpack, packed_size, pack, refuse_to_unpack, finish},
+                             NULL, &refusing));
+    void *request = ucp_tag_recv_nbx(far, landed, 8, 9, ALL, PARAMS(FIELD(DATATYPE), .datatype = refusing));
+    OK(await(ucp_tag_send_nbx(out, sent, 8, 9, PLAIN)));
+    CHECK(await(request) == UCS_ERR_NO_ELEM);
+    ucp_dt_destroy(refusing);
+}
+
 static struct {
     void *data;
     size_t len;
@@ -252,6 +266,11 @@ static void a_handlers_refusal_fails_the_rendezvous(void) {
     OK(ucp_worker_set_am_recv_handler(far, &(ucp_am_handler_param_t){.field_mask = 5, .id = 6, .cb = reject}));
     ucp_request_param_t *rendezvous = PARAMS(FIELD(FLAGS), .flags = UCP_AM_SEND_FLAG_RNDV);
     CHECK(await(ucp_am_send_nbx(out, 6, NULL, 0, sent, LONG, rendezvous)) == UCS_ERR_REJECTED);
+}
+
+static void a_rendezvous_without_a_handler_fails(void) {
+    ucp_request_param_t *rendezvous = PARAMS(FIELD(FLAGS), .flags = UCP_AM_SEND_FLAG_RNDV);
+    CHECK(await(ucp_am_send_nbx(out, 40000, NULL, 0, sent, LONG, rendezvous)) == UCS_ERR_INVALID_PARAM);
 }
 
 static int is_sent;
@@ -488,8 +507,10 @@ int main(void) {
     RUN(a_short_buffer_gives_the_whole_length);
     RUN(a_removed_message_matches_nothing_else);
     RUN(datatypes_meet_and_are_finished_once);
+    RUN(a_receive_fails_as_its_unpack_does);
     RUN(active_messages_can_be_kept);
     RUN(a_handlers_refusal_fails_the_rendezvous);
+    RUN(a_rendezvous_without_a_handler_fails);
     RUN(replies_come_after_the_sends_callback_and_one_at_a_time);
     RUN(a_stream_receive_ends_between_elements);
     RUN(a_stream_keeps_no_bounds_and_needs_no_receive);

@@ -1,0 +1,183 @@
+//! RDMA over two ports of the software adapter.
+
+use std::{fs, path::PathBuf};
+
+use ucrux::ucp::{
+    AtomicOp, Error,
+    LaneState::{Down, Unused, Up},
+};
+use ucrux_gtest::{Progress, Target};
+
+use super::{bytes_on, states, traffic::Traffic};
+use crate::{
+    tcp::namespaces::{in_far, in_namespaces},
+    ucp::fixture::{Duo, Node, only},
+};
+
+macro_rules! on {
+    ($($transport:ident)+) => {$(
+        mod $transport {
+            ucrux_gtest::cases!(super::two_ports(stringify!($transport)), super:
+                either_port_may_go_down, a_slow_port_carries_nothing, connections_spread_over_equal_ports,
+                a_lost_atomic_fails_alone, the_peer_fails_when_both_stay_down,
+            );
+        }
+    )+};
+}
+
+on!(dc_mlx5 rc_mlx5);
+
+pub(crate) fn two_ports(transport: &str) -> Target {
+    (only(transport, "softnic0:1").with("SOFTNIC_DEVICES", "cx5,cx5"))
+        .with("NET_DEVICES", "softnic0:1,softnic1:1")
+}
+
+/// With a retry time of a fraction of a second.
+fn impatient(target: &Target) -> Target {
+    target.with("RC_TIMEOUT", "50ms")
+}
+
+/// Takes the ports of its [target](Self::of) down and up.
+struct Switch(tempfile::TempDir);
+
+impl Switch {
+    fn of(target: &Target) -> (Self, Target) {
+        let folder = tempfile::tempdir().unwrap();
+        let target = target.with("SOFTNIC_DOWN_DIR", folder.path().display());
+        (Self(folder), target)
+    }
+
+    fn file(&self, port: usize) -> PathBuf {
+        self.0.path().join(format!("softnic{port}"))
+    }
+
+    fn take_down(&self, port: usize) {
+        fs::write(self.file(port), "").unwrap();
+    }
+
+    fn bring_up(&self, port: usize) {
+        fs::remove_file(self.file(port)).unwrap();
+    }
+}
+
+fn either_port_may_go_down(target: &Target) {
+    // A probe that was sent while the port was down is repeated only after this time.
+    target.with("RC_TIMEOUT", "200ms").isolated(|target, _| {
+        let (switch, target) = Switch::of(target);
+        let nodes = (&Node::new(&target), &Node::new(&target));
+        let mut traffic = Traffic::new(&nodes, nodes.0, nodes.1);
+        traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up] && states(&it.back) == [Up, Up]);
+        for port in [0, 1] {
+            let device = format!("softnic{port}:1");
+            traffic.round(|| switch.take_down(port));
+            traffic.rounds_until(|it| states(&it.endpoint)[port] == Down);
+            let before = bytes_on(&traffic.endpoint, &device);
+            traffic.round(|| switch.bring_up(port));
+            traffic.rounds_until(|it| {
+                bytes_on(&it.endpoint, &device) > before + (4 << 20) && states(&it.back) == [Up, Up]
+            });
+        }
+        assert!(nodes.0.count("recoveries") >= 2);
+    });
+}
+
+fn a_slow_port_carries_nothing(target: &Target) {
+    target
+        .with("SOFTNIC_DEVICES", "cx5+rate=25,cx5")
+        .isolated(|target, _| {
+            let nodes = (&Node::new(target), &Node::new(target));
+            let mut traffic = Traffic::new(&nodes, nodes.0, nodes.1);
+            (0..5).for_each(|_| traffic.round(|| {}));
+            assert_eq!(states(&traffic.endpoint)[1], Up);
+            assert_eq!(
+                bytes_on(&traffic.endpoint, "softnic0:1") + bytes_on(&traffic.back, "softnic0:1"),
+                0
+            );
+        });
+}
+
+fn connections_spread_over_equal_ports(target: &Target) {
+    let mut unused_ports = Vec::new();
+    while !(unused_ports.contains(&0) && unused_ports.contains(&1)) {
+        assert!(unused_ports.len() < 40, "all took one port");
+        unused_ports.extend(
+            states(&Duo::new(target).endpoint)
+                .iter()
+                .position(|&it| it == Unused),
+        );
+    }
+}
+
+fn a_lost_atomic_fails_alone(target: &Target) {
+    impatient(target)
+        .with("ATOMIC_MODE", "device")
+        .isolated(|target, _| {
+            let (switch, target) = Switch::of(target);
+            let nodes = (&Node::new(&target), &Node::new(&target));
+            let traffic = Traffic::new(&nodes, nodes.0, nodes.1);
+            let (endpoint, word) = (&traffic.endpoint, traffic.key.at(0));
+            let add = || {
+                endpoint
+                    .atomic(AtomicOp::Add(1u64), word, nodes.0.notify(0))
+                    .unwrap();
+                let done = nodes.wait_for(|| nodes.0.queue.pop());
+                done.result.map(|()| done.fetched)
+            };
+            switch.take_down(states(endpoint).iter().position(|&it| it == Up).unwrap());
+            let mut count = 0;
+            while let Ok(old) = add().inspect_err(|&error| assert_eq!(error, Error::OutcomeUnknown))
+            {
+                assert_eq!(old, count);
+                count += 1;
+            }
+            assert!((count..=count + 1).contains(&add().unwrap()));
+        });
+}
+
+fn the_peer_fails_when_both_stay_down(target: &Target) {
+    impatient(target).isolated(|target, _| {
+        let (switch, target) = Switch::of(target);
+        let duo = Duo::new(&target);
+        (0..2).for_each(|port| switch.take_down(port));
+        duo.wait_until(|| {
+            let _ = duo.endpoint.inject(0, &[]);
+            !duo.sender.ended.is_empty()
+        });
+        assert_eq!(
+            duo.sender.ended.take(),
+            [(duo.endpoint.peer(), Error::TimedOut)]
+        );
+    });
+}
+
+mod beside_tcp {
+    ucrux_gtest::cases!(super::in_namespaces(), super: rdma_gives_way_to_tcp_and_returns);
+}
+
+fn rdma_gives_way_to_tcp_and_returns(target: &Target) {
+    struct Hosts(Node, Node);
+    impl Progress for Hosts {
+        fn progress(&self) -> usize {
+            self.0.progress() + in_far(|| self.1.progress())
+        }
+    }
+    let (switch, target) = Switch::of(
+        &target
+            .with("TLS", "rc_mlx5,tcp")
+            .with("NET_DEVICES", "softnic0:1,eth0"),
+    );
+    // The adapter is one device of this process, whichever namespace opens it later.
+    let hosts = Hosts(Node::new(&target), in_far(|| Node::new(&target)));
+    let mut traffic = Traffic::new(&hosts, &hosts.0, &hosts.1);
+    let transport = |it: &Traffic<'_, Hosts>| it.endpoint.paths().messages.map(|it| it.transport);
+    traffic.round(|| {});
+    assert_eq!(
+        (transport(&traffic), bytes_on(&traffic.endpoint, "eth0")),
+        (Some("rc_mlx5"), 0)
+    );
+    traffic.round(|| switch.take_down(0));
+    traffic.rounds_until(|it| transport(it) == Some("tcp"));
+    traffic.round(|| switch.bring_up(0));
+    traffic.rounds_until(|it| transport(it) == Some("rc_mlx5"));
+    traffic.round(|| {});
+}

@@ -1,0 +1,194 @@
+//! `tcp` over two links between two network namespaces.
+
+use ucrux::ucp::{
+    EndpointState, Error,
+    LaneState::{Down, Unused, Up},
+    Notify,
+};
+use ucrux_gtest::{Progress, Target, logged};
+
+use super::{bytes_on, states, traffic::Traffic};
+use crate::{
+    tcp::namespaces::{in_far, in_namespaces, ip},
+    ucp::fixture::{Duo, Node},
+};
+
+mod case {
+    ucrux_gtest::cases!(super::in_namespaces().with("TLS", "tcp"), super:
+        either_link_may_be_taken_down, either_link_may_drop_its_packets, short_messages_use_one_link_until_it_fails,
+        the_limits_on_rails_are_obeyed, a_busy_peer_loses_no_link, a_peers_end_is_no_failover,
+        a_peer_on_this_host_has_no_rails,
+    );
+}
+
+/// The link `eth1` is 10.1.1.0/24, beside `eth0`, which is 10.1.0.0/24.
+fn add_second_link() {
+    ip(&["link add name eth1 type veth peer name eth1 netns far"]);
+    let host = |address| {
+        ip(&[
+            "link set eth1 addrgenmode none",
+            &format!("address add {address}/24 dev eth1"),
+            "link set eth1 up",
+        ])
+    };
+    host("10.1.1.1");
+    in_far(|| host("10.1.1.2"));
+}
+
+/// A worker in each namespace.
+struct Hosts {
+    near: Node,
+    far: Option<Node>,
+}
+
+impl Hosts {
+    fn new(target: &Target) -> Self {
+        let (near, far) = (Node::new(target), Some(in_far(|| Node::new(target))));
+        Self { near, far }
+    }
+
+    fn traffic(&self) -> Traffic<'_, Self> {
+        Traffic::new(self, &self.near, self.far.as_ref().unwrap())
+    }
+}
+
+impl Progress for Hosts {
+    fn progress(&self) -> usize {
+        self.near.progress() + in_far(|| self.far.as_ref().map_or(0, Node::progress))
+    }
+}
+
+fn set_up(link: usize, is_up: bool) {
+    ip(&[&format!(
+        "link set eth{link} {}",
+        if is_up { "up" } else { "down" }
+    )]);
+}
+
+/// With a wrong hardware address for the other end, every packet is dropped without a word.
+fn set_delivering(link: usize, delivers: bool) {
+    let misdirect = |host| match delivers {
+        true => ip(&[&format!("neigh del 10.1.{link}.{host} dev eth{link}")]),
+        false => ip(&[&format!(
+            "neigh replace 10.1.{link}.{host} dev eth{link} lladdr 2:0:0:0:0:1"
+        )]),
+    };
+    misdirect(2);
+    in_far(|| misdirect(1));
+}
+
+fn cut_each_link_in_turn(target: &Target, set_working: fn(usize, bool)) {
+    add_second_link();
+    let hosts = Hosts::new(target);
+    let mut traffic = hosts.traffic();
+    traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up] && states(&it.back) == [Up, Up]);
+    for link in [0, 1] {
+        let device = format!("eth{link}");
+        let log = logged(|| {
+            traffic.round(|| set_working(link, false));
+            traffic.rounds_until(|it| states(&it.endpoint)[link] == Down);
+            assert_ne!(traffic.endpoint.paths().messages.unwrap().device, device);
+            let before = bytes_on(&traffic.endpoint, &device);
+            traffic.round(|| set_working(link, true));
+            traffic.rounds_until(|it| {
+                bytes_on(&it.endpoint, &device) > before + (8 << 20) && states(&it.back) == [Up, Up]
+            });
+        });
+        let lane = format!(
+            "tcp/{device} to worker {:x}",
+            hosts.far.as_ref().unwrap().address().worker_id()
+        );
+        assert!(
+            log.contains(&format!("{lane} is down"))
+                && log.contains(&format!("{lane} is up again")),
+            "{log}"
+        );
+    }
+    assert!(hosts.near.count("failovers") >= 2 && hosts.near.count("recoveries") >= 2);
+    hosts.wait_until(|| hosts.near.count("retained_bytes") == 0);
+}
+
+fn either_link_may_be_taken_down(target: &Target) {
+    cut_each_link_in_turn(target, set_up);
+}
+
+fn either_link_may_drop_its_packets(target: &Target) {
+    cut_each_link_in_turn(&target.with("NET_DEVICES", "eth0,eth1"), set_delivering);
+}
+
+fn short_messages_use_one_link_until_it_fails(target: &Target) {
+    add_second_link();
+    let hosts = Hosts::new(target);
+    let (traffic, far) = (hosts.traffic(), hosts.far.as_ref().unwrap());
+    for number in 0..200u8 {
+        if number == 100 {
+            assert_eq!(states(&traffic.endpoint), [Up, Unused]);
+            set_delivering(0, false);
+        }
+        traffic
+            .endpoint
+            .send(1, vec![number], Notify::none())
+            .unwrap();
+        let mut byte = [0];
+        hosts.wait_for(|| far.try_recv(1, &mut byte));
+        assert_eq!(byte, [number]);
+    }
+    assert_eq!(states(&traffic.endpoint), [Down, Up]);
+}
+
+fn the_limits_on_rails_are_obeyed(target: &Target) {
+    add_second_link();
+    let limited = ["MAX_RNDV_RAILS", "MAX_RMA_RAILS", "MAX_EAGER_RAILS"]
+        .iter()
+        .fold(target.clone(), |it, name| it.with(name, 1));
+    for (target, lanes) in [(limited, 2), (target.with("NET_DEVICES", "eth0"), 0)] {
+        let hosts = Hosts::new(&target);
+        let mut traffic = hosts.traffic();
+        (0..20).for_each(|_| traffic.round(|| {}));
+        assert_eq!(traffic.endpoint.paths().lanes.len(), lanes);
+        assert_eq!(
+            bytes_on(&traffic.endpoint, "eth1") + bytes_on(&traffic.back, "eth1"),
+            0
+        );
+    }
+}
+
+fn a_busy_peer_loses_no_link(target: &Target) {
+    add_second_link();
+    let hosts = Hosts::new(target);
+    let mut traffic = hosts.traffic();
+    traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
+    traffic.round(|| {
+        // Many times what a silent link is allowed.
+        let end = std::time::Instant::now() + std::time::Duration::from_millis(600);
+        hosts.near.wait_until(|| std::time::Instant::now() > end);
+        assert_eq!(hosts.near.count("failovers"), 0);
+    });
+}
+
+fn a_peers_end_is_no_failover(target: &Target) {
+    add_second_link();
+    let mut hosts = Hosts::new(target);
+    let mut traffic = hosts.traffic();
+    traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
+    let endpoint = traffic.endpoint;
+    drop((traffic.back, traffic.region));
+    in_far(|| hosts.far = None);
+    hosts.wait_until(|| !hosts.near.ended.is_empty());
+    assert_eq!(
+        hosts.near.ended.take(),
+        [(endpoint.peer(), Error::PeerClosed)]
+    );
+    assert_eq!(
+        (endpoint.state(), hosts.near.count("failovers")),
+        (EndpointState::PeerClosed, 0)
+    );
+}
+
+fn a_peer_on_this_host_has_no_rails(target: &Target) {
+    add_second_link();
+    for devices in ["all", "eth0,eth1"] {
+        let duo = Duo::new(&target.with("NET_DEVICES", devices));
+        assert_eq!(duo.endpoint.paths().lanes, []);
+    }
+}

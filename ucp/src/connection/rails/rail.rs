@@ -1,0 +1,366 @@
+//! One way to a peer: its lane while it has one, and what is outstanding on it.
+
+use std::{mem, task::Poll};
+
+use ucrux_uct::{self as uct, Address, Error, Result, SetupError, Writer};
+use zerocopy::{Immutable, IntoBytes, little_endian::U64};
+
+use super::{backlog::Backlog, health::Health, pairing::Pairing};
+use crate::{
+    PeerId,
+    connection::{
+        Lane,
+        select::{Candidates, Ends},
+    },
+    engine::Shared,
+    wire::{self, Header, PairStage, Prefix},
+};
+
+/// What a packet adds to its rail's mark beside its bytes, so that tiny ones count too.
+pub(super) const PACKET_COST: u64 = 256;
+/// The puts on a rail are flushed once their copies take this much, and wait once they take eight times that.
+const FLUSH_ACCESSES_FROM: usize = 64 << 10;
+
+/// An access that has completed without the peer's acknowledgement.
+#[derive(Clone, Copy)]
+pub(crate) enum Unflushed {
+    /// Its bytes are kept with it.
+    Put { region: u64, offset: u64 },
+    /// An atomic that only a flush reports on.
+    Atomic,
+    /// One with a completion of its own. It is here because it must not be cancelled.
+    FetchingAtomic,
+}
+
+pub(super) struct Rail {
+    pub(super) ends: Ends,
+    /// Whether it may carry the connection's traffic, and not only probes and pairings.
+    pub(super) carries: bool,
+    pub(super) is_rdma: bool,
+    /// In bytes per second, as its device states.
+    pub(super) bandwidth: u64,
+    /// The first rail that is on the same device of ours.
+    pub(super) device: usize,
+    pub(super) health: Health,
+    pub(super) lane: Option<Lane>,
+    /// `None` unless its endpoints come in pairs.
+    pub(super) pairing: Option<Pairing>,
+    /// A bit for each rail whose pairing it has yet to tell the peer of.
+    pub(super) owed_pairings: u32,
+    /// The mark counts what the rail's packets have cost. That of the last one sent, of the last known to
+    /// be transmitted, and of the last that asked for an echo.
+    pub(super) sent: u64,
+    pub(super) confirmed: u64,
+    pub(super) asked: u64,
+    /// The highest mark that has come from the peer, and what became of its echo.
+    pub(super) heard: u64,
+    pub(super) echo: Echo,
+    /// Whether any has come since its last loss.
+    pub(super) has_heard: bool,
+    /// How many pieces of puts and gets it has in flight.
+    pub(super) pieces: usize,
+    /// How many of those are of a lane that it has closed.
+    pub(super) stale_pieces: usize,
+    /// Each with its place among all the connection's.
+    pub(super) accesses: Backlog<(u64, Unflushed)>,
+    pub(super) wants_flush: bool,
+    flush: Option<Flush>,
+    /// Set once its lane is [stopped](Self::stop).
+    is_stopping: bool,
+    /// Set when its lane had no room, until its pending request runs.
+    pub(super) is_full: bool,
+    pending: Option<uct::Pending>,
+    /// The bytes of this side's packets, puts and gets, and of the peer's packets.
+    pub(super) bytes: u64,
+    /// Why it went down, until that is logged.
+    pub(super) unreported: Option<Error>,
+    pub(super) is_reported_down: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Echo {
+    Sent,
+    /// It goes at the next review.
+    Owed,
+    Due,
+}
+
+struct Flush {
+    done: uct::Completion,
+    /// The mark and the count of accesses that it covers, while it runs.
+    covers: Option<(u64, u64)>,
+}
+
+impl Rail {
+    pub(super) fn new(ends: Ends, carries: bool, device: usize, shared: &Shared) -> Self {
+        let resource = shared.resource(ends.local);
+        Self {
+            ends,
+            carries,
+            is_rdma: resource.is_rdma_device(),
+            bandwidth: resource.bandwidth(),
+            device,
+            health: Health::default(),
+            lane: None,
+            pairing: (!resource.introduces()).then(Pairing::default),
+            owed_pairings: 0,
+            sent: 0,
+            confirmed: 0,
+            asked: 0,
+            heard: 0,
+            has_heard: false,
+            echo: Echo::Sent,
+            pieces: 0,
+            stale_pieces: 0,
+            accesses: Backlog::default(),
+            wants_flush: false,
+            flush: None,
+            is_stopping: false,
+            is_full: false,
+            pending: None,
+            bytes: 0,
+            unreported: None,
+            is_reported_down: false,
+        }
+    }
+
+    /// Its lane, unless that is half of a pair that is not connected yet.
+    pub(super) fn usable_lane(&self) -> Option<&Lane> {
+        let is_paired = (self.pairing.as_ref()).is_none_or(|it| it.stage == PairStage::Usable);
+        self.lane
+            .as_ref()
+            .filter(|_| is_paired && !self.is_stopping)
+    }
+
+    pub(super) fn is_carrying(&self) -> bool {
+        self.carries && self.health.is_up()
+    }
+
+    /// Whether it is worth striping beside `best`: of the same kind, and not far slower.
+    pub(super) fn is_peer_of(&self, best: &Self) -> bool {
+        self.is_rdma == best.is_rdma && self.bandwidth.saturating_mul(3) >= best.bandwidth
+    }
+
+    pub(super) fn has_outstanding(&self) -> bool {
+        self.is_full || self.pieces > 0 || self.needs_flush()
+    }
+
+    pub(super) fn needs_flush(&self) -> bool {
+        self.confirmed < self.sent || !self.accesses.is_empty()
+    }
+
+    /// Opens a lane. A pair is of the peer's generation, if that is newer.
+    pub(super) fn connect(
+        &mut self,
+        theirs: u32,
+        peer: PeerId,
+        candidates: &Candidates,
+        shared: &Shared,
+    ) -> Result<(), SetupError> {
+        self.lane = Some(match &mut self.pairing {
+            None => candidates.connect(self.ends, peer, shared)?,
+            Some(pairing) => {
+                let (endpoint, address) = shared.iface(self.ends.local)?.create_endpoint()?;
+                endpoint.set_user_data(peer.to_bits());
+                pairing.renew(address, theirs);
+                Lane::owning(endpoint, self.ends)
+            }
+        });
+        Ok(())
+    }
+
+    /// Connects its half of a pair to the peer's, which is of the same generation and at `stage`.
+    pub(super) fn join(&mut self, address: &[u8], stage: PairStage) -> Result<(), SetupError> {
+        let (Some(pairing), Some(lane)) = (&mut self.pairing, &self.lane) else {
+            return Ok(());
+        };
+        if pairing.stage == PairStage::Created {
+            lane.endpoint.connect_to(&Address::from_bytes(address)?)?;
+            pairing.stage = PairStage::Connected;
+        }
+        if stage != PairStage::Created {
+            pairing.stage = PairStage::Usable;
+        }
+        Ok(())
+    }
+
+    /// Closes its lane, and cancels what that has in flight.
+    pub(super) fn disconnect(&mut self) {
+        self.lane.take().inspect(|lane| lane.cancel());
+        (self.flush, self.pending, self.stale_pieces) = (None, None, self.pieces);
+        (self.is_full, self.is_stopping) = (false, false);
+        (self.owed_pairings, self.echo, self.wants_flush) = (0, Echo::Sent, false);
+    }
+
+    /// Cancels a silent lane that has puts or gets, so that they can take another. One with an atomic is
+    /// left to its transport, which may yet get the atomic through.
+    pub(super) fn stop(&mut self, peer: PeerId, shared: &Shared) {
+        let mut accesses = self
+            .accesses
+            .numbers()
+            .filter_map(|it| self.accesses.get(it));
+        let has_atomic = accesses.any(|((_, it), _)| !matches!(it, Unflushed::Put { .. }));
+        let has_accesses = self.pieces > self.stale_pieces || !self.accesses.is_empty();
+        let Some(lane) = self.usable_lane().filter(|_| has_accesses && !has_atomic) else {
+            return;
+        };
+        // A put that has completed must not land after it was sent again. A flush behind it tells when it cannot.
+        let done = shared.transfers.for_rails(peer);
+        lane.endpoint.pending_purge(drop);
+        if self.accesses.is_empty() || lane.endpoint.flush(Some(&done)).is_ok() {
+            let _ = lane.endpoint.cancel(None);
+            (self.flush, self.is_stopping) = (Some(Flush { done, covers: None }), true);
+        }
+    }
+
+    pub(super) fn has_stopped(&self) -> bool {
+        self.is_stopping
+            && self
+                .flush
+                .as_ref()
+                .is_none_or(|it| it.done.outstanding() == 0)
+    }
+
+    /// Has `send` give the lane a packet or an access. Any error but the operation's own is `NoResource`:
+    /// the end of a lane is reported apart.
+    pub(super) fn submit<R>(
+        &mut self,
+        send: impl FnOnce(&uct::EndpointRef) -> Result<R>,
+    ) -> Result<R> {
+        let lane = &self.usable_lane().ok_or(Error::NoResource)?.endpoint;
+        match send(lane) {
+            Err(_) if !lane.state().is_alive() => Err(Error::NoResource),
+            Err(Error::NoResource) => {
+                self.is_full = true;
+                Err(Error::NoResource)
+            }
+            sent => sent,
+        }
+    }
+
+    /// Sends one of the rails' own packets, and tells whether there was room.
+    pub(super) fn send<H: Header>(&mut self, prefix: Prefix, header: H, payload: &[u8]) -> bool {
+        let head = crate::connection::link::Head::new(prefix, header);
+        (self.submit(|lane| lane.am_copy(H::KIND.id(), head.as_bytes(), payload))).is_ok()
+    }
+
+    /// The start of its next `Sequenced` packet. It asks for an echo if the last request was `interval` ago.
+    pub(super) fn head(
+        &self,
+        prefix: Prefix,
+        sequence: u64,
+        kind: wire::Kind,
+        interval: u64,
+    ) -> SequencedHead {
+        SequencedHead {
+            prefix: prefix.0.into(),
+            header: wire::Sequenced {
+                sender: self.ends.local.0,
+                kind: kind as u8,
+                wants_echo: (self.sent - self.asked >= interval).into(),
+                mark: self.sent.into(),
+                sequence: sequence.into(),
+            },
+        }
+    }
+
+    /// Counts the packet that `head` began, whose body had `len` bytes. Returns its cost.
+    pub(super) fn count_sent(&mut self, head: &SequencedHead, len: usize) -> u64 {
+        let cost = len as u64 + PACKET_COST;
+        (self.sent, self.bytes) = (self.sent + cost, self.bytes + len as u64);
+        if head.header.wants_echo != 0 {
+            self.asked = self.sent;
+        }
+        cost
+    }
+
+    /// Sends a packet whose body `pack` writes, in at most `room` bytes.
+    pub(super) fn send_packed(
+        &mut self,
+        head: &SequencedHead,
+        room: usize,
+        pack: impl FnOnce(&mut Writer<'_>),
+    ) -> Result<usize> {
+        let len = self.submit(|lane| {
+            lane.am_bcopy(wire::Kind::Sequenced.id(), |writer| {
+                writer.put(head.as_bytes());
+                writer.limit_to(room);
+                pack(writer);
+            })
+        })?;
+        Ok(len - size_of::<SequencedHead>())
+    }
+
+    /// Notes that everything up to `mark` is transmitted, and returns how much that adds.
+    pub(super) fn confirm(&mut self, mark: u64) -> u64 {
+        let news = mark.saturating_sub(self.confirmed);
+        if news > 0 {
+            self.confirmed = mark;
+            self.health.note_progress();
+        }
+        news
+    }
+
+    pub(super) fn has_room_for_access(&self) -> bool {
+        self.accesses.size() < 8 * FLUSH_ACCESSES_FROM
+    }
+
+    /// Starts a flush if one is wanted, and ends one that is over. Returns how much that has confirmed.
+    pub(super) fn advance_flush(&mut self, peer: PeerId, shared: &Shared) -> u64 {
+        let news = self.end_flush();
+        let is_wanted = self.wants_flush || self.accesses.size() >= FLUSH_ACCESSES_FROM;
+        self.wants_flush = is_wanted && self.needs_flush();
+        if !self.wants_flush
+            || self.is_stopping
+            || self.flush.as_ref().is_some_and(|it| it.covers.is_some())
+        {
+            return news;
+        }
+        let done = self
+            .flush
+            .take()
+            .map_or_else(|| shared.transfers.for_rails(peer), |it| it.done);
+        let started = self.submit(|lane| lane.flush(Some(&done)));
+        let covers = started
+            .is_ok()
+            .then(|| (self.sent, self.accesses.numbers().end));
+        self.wants_flush = covers.is_none();
+        self.flush = Some(Flush { done, covers });
+        news + self.end_flush()
+    }
+
+    pub(super) fn end_flush(&mut self) -> u64 {
+        let succeeded = self
+            .flush
+            .as_mut()
+            .filter(|it| it.done.status() == Poll::Ready(Ok(())));
+        let Some((mark, accesses)) = succeeded.and_then(|it| it.covers.take()) else {
+            return 0;
+        };
+        self.accesses.release(accesses);
+        self.health.note_progress();
+        self.confirm(mark)
+    }
+
+    /// Has the transport tell when a full lane has room. Returns true if it has some now.
+    pub(super) fn await_room(&mut self, peer: PeerId, shared: &Shared) -> bool {
+        let Some(lane) = self
+            .lane
+            .as_ref()
+            .filter(|_| self.is_full && !self.is_stopping)
+        else {
+            return false;
+        };
+        let pending = (self.pending).get_or_insert_with(|| shared.transfers.pending(peer));
+        let has_room =
+            !pending.is_queued() && lane.endpoint.pending_add(pending) == Err(Error::Busy);
+        has_room && mem::take(&mut self.is_full)
+    }
+}
+
+#[derive(Clone, Copy, Immutable, IntoBytes)]
+#[repr(C)]
+pub(super) struct SequencedHead {
+    prefix: U64,
+    header: wire::Sequenced,
+}
