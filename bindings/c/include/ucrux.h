@@ -613,6 +613,9 @@ typedef struct ucrux_ucp_iov {
 // The system or the device failed in some other way.
 #define UCRUX_ERR_IO -25
 
+// A link failed under an atomic, and its card cannot tell whether the atomic took effect.
+#define UCRUX_ERR_OUTCOME_UNKNOWN -26
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus

@@ -21,6 +21,9 @@ pub(crate) struct Whole<'a> {
     pub(crate) payload: &'a [u8],
 }
 
+/// The packet that a `Sequenced` one carries.
+type Inner<'a> = (Kind, &'a [u8]);
+
 impl Engine {
     /// Counts a packet if it is the usual one: a whole message for a receive, next on its connection,
     /// for which no credit is due. The caller must give it to a receive, or to [`match_whole`](Self::match_whole).
@@ -113,7 +116,7 @@ impl Engine {
         kind: Kind,
         resource: ResourceId,
         mut packet: &'a [u8],
-    ) -> Option<(PeerId, Option<(Kind, &'a [u8])>)> {
+    ) -> Option<(PeerId, Option<Inner<'a>>)> {
         let (prefix, shared) = (
             Prefix(take(&mut packet).map_or(0, U64::get)),
             &mut self.shared,

@@ -205,6 +205,15 @@ impl EndpointRef {
         self.iface.pending_purge(self.id, each);
     }
 
+    /// Sets whether a close or an exit should wait out a silent link for what was sent to its peer.
+    #[doc(hidden)]
+    pub fn set_lingering(&self, lingers: bool) {
+        let _ = self.control(|driver| {
+            driver.set_lingering(self.id, lingers);
+            Ok(())
+        });
+    }
+
     /// How many of its accepted operations have not completed.
     pub fn in_flight(&self) -> usize {
         self.iface.in_flight_on(self.id) as usize

@@ -147,6 +147,11 @@ pub unsafe trait IfaceDriver: Any {
     #[doc(hidden)]
     fn push(&mut self, endpoint: EndpointId) {}
 
+    /// Sets whether a close or an exit should wait out a silent link for what was sent to the endpoint's
+    /// peer. It does until this is called.
+    #[doc(hidden)]
+    fn set_lingering(&mut self, endpoint: EndpointId, lingers: bool) {}
+
     /// Sends what `packer` writes, and returns its length.
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
         Err(Error::Unsupported)

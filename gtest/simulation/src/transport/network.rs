@@ -178,7 +178,7 @@ impl Network {
     pub fn attach(&self, settings: &str) -> (Context, Port) {
         let mut config = Config::default();
         let devices = (0..self.profile.links.count()).map(|link| format!("wire{link}"));
-        config.set("NET_DEVICES", &devices.collect::<Vec<_>>().join(","));
+        config.set("NET_DEVICES", devices.collect::<Vec<_>>().join(","));
         for setting in settings.split_whitespace() {
             let (name, value) = setting.split_once('=').expect("NAME=value");
             config.set(name, value);

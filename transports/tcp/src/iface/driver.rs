@@ -187,6 +187,11 @@ unsafe impl IfaceDriver for Driver {
         self.agenda.due.insert(self.endpoints[endpoint]);
     }
 
+    fn set_lingering(&mut self, endpoint: EndpointId, lingers: bool) {
+        let socket = &self.connections[self.endpoints[endpoint]].socket;
+        socket.iter().for_each(|it| it.set_lingering(lingers));
+    }
+
     fn can_gather(&self) -> bool {
         true
     }

@@ -58,6 +58,7 @@ impl Linger {
         }
         elapsed < self.for_network
             && at_risk > Some(farewell)
+            && status.lingers()
             && matches!(status.health(), Health::Awaited(it) if it < self.for_network)
     }
 

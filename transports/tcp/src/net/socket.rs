@@ -117,6 +117,13 @@ impl Socket {
         let _ = sockopt::set_tcp_user_timeout(self, timeout.as_millis() as u32);
     }
 
+    /// The wait at an exit has only the socket to look at, so this is kept as its send timeout, which
+    /// means nothing else to a socket that never blocks.
+    pub(crate) fn set_lingering(&self, lingers: bool) {
+        let mark = (!lingers).then_some(Duration::from_secs(1));
+        let _ = sockopt::set_socket_timeout(self, sockopt::Timeout::Send, mark);
+    }
+
     pub(crate) fn prepare_for_traffic(&self) {
         self.set_user_timeout(Duration::ZERO);
         if self.status().is_local() {

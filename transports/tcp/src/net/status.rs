@@ -62,6 +62,14 @@ impl Status<'_> {
         self.info().0.state == TCP_ESTABLISHED
     }
 
+    /// What `Socket::set_lingering` last set. It is true at first.
+    pub(super) fn lingers(self) -> bool {
+        !matches!(
+            sockopt::socket_timeout(self.0, sockopt::Timeout::Send),
+            Ok(Some(_))
+        )
+    }
+
     /// How much of the send buffer is surely free. A socket polls as writable while a third is.
     pub(crate) fn free_buffer(self) -> usize {
         let (mut socket, now) = ([PollFd::new(&self.0, PollFlags::OUT)], Timespec::default());

@@ -2,7 +2,7 @@
 
 use std::{mem, task::Poll};
 
-use ucrux_uct::{self as uct, Address, Error, Result, SetupError, Writer};
+use ucrux_uct::{self as uct, Address, EndpointState, Error, Result, SetupError, Writer};
 use zerocopy::{Immutable, IntoBytes, little_endian::U64};
 
 use super::{backlog::Backlog, health::Health, pairing::Pairing};
@@ -52,6 +52,9 @@ pub(super) struct Rail {
     pub(super) sent: u64,
     pub(super) confirmed: u64,
     pub(super) asked: u64,
+    /// The mark after its last `Sequenced` packet, and whether an exit would wait for its lane.
+    last_packet: u64,
+    lingers: bool,
     /// The highest mark that has come from the peer, and what became of its echo.
     pub(super) heard: u64,
     pub(super) echo: Echo,
@@ -107,6 +110,8 @@ impl Rail {
             sent: 0,
             confirmed: 0,
             asked: 0,
+            last_packet: 0,
+            lingers: true,
             heard: 0,
             has_heard: false,
             echo: Echo::Sent,
@@ -184,8 +189,23 @@ impl Rail {
         Ok(())
     }
 
+    /// Spares an exit the wait for a link that has died with nothing on it but probes, echoes, and what
+    /// another rail has taken over.
+    pub(super) fn review_linger(&mut self) {
+        let lane = self
+            .lane
+            .as_ref()
+            .filter(|it| it.endpoint.state() == EndpointState::Connected);
+        if let Some(lane) = lane.filter(|_| self.lingers && self.last_packet <= self.confirmed) {
+            lane.endpoint.set_lingering(false);
+            self.lingers = false;
+        }
+    }
+
     /// Closes its lane, and cancels what that has in flight.
     pub(super) fn disconnect(&mut self) {
+        self.review_linger();
+        self.lingers = true;
         self.lane.take().inspect(|lane| lane.cancel());
         (self.flush, self.pending, self.stale_pieces) = (None, None, self.pieces);
         (self.is_full, self.is_stopping) = (false, false);
@@ -208,6 +228,7 @@ impl Rail {
         let done = shared.transfers.for_rails(peer);
         lane.endpoint.pending_purge(drop);
         if self.accesses.is_empty() || lane.endpoint.flush(Some(&done)).is_ok() {
+            lane.endpoint.set_lingering(false);
             let _ = lane.endpoint.cancel(None);
             (self.flush, self.is_stopping) = (Some(Flush { done, covers: None }), true);
         }
@@ -268,6 +289,12 @@ impl Rail {
     pub(super) fn count_sent(&mut self, head: &SequencedHead, len: usize) -> u64 {
         let cost = len as u64 + PACKET_COST;
         (self.sent, self.bytes) = (self.sent + cost, self.bytes + len as u64);
+        self.last_packet = self.sent;
+        if !mem::replace(&mut self.lingers, true) {
+            self.lane
+                .iter()
+                .for_each(|it| it.endpoint.set_lingering(true));
+        }
         if head.header.wants_echo != 0 {
             self.asked = self.sent;
         }

@@ -548,6 +548,7 @@ impl RailSet {
         self.striping.review();
         for rail in &mut self.rails {
             rail.health.tick(rail.has_outstanding());
+            rail.review_linger();
             rail.wants_flush |=
                 rail.health.is_silent() || self.outage.is_some() || !rail.accesses.is_empty();
             rail.echo = if rail.echo == Echo::Sent {
