@@ -60,12 +60,14 @@ pub unsafe fn copy_end_first(bytes: &[u8], to: *mut u8) {
     let mut end = bytes.len();
     // SAFETY: each block lies in `bytes`; the caller vouches for `to`.
     unsafe {
+        // The first test is redundant, but lets the commonest lengths take one branch.
         if (8..=BLOCK).contains(&end) || !(2 * BLOCK + 1..=16 * BLOCK).contains(&end) {
             return copy_short(bytes, to);
         }
         while end > BLOCK {
             end -= BLOCK;
             copy_nonoverlapping(bytes.as_ptr().add(end), to.add(end), BLOCK);
+            // Keeps the compiler from merging or reordering the stores.
             compiler_fence(Ordering::Release);
         }
         copy_nonoverlapping(bytes.as_ptr(), to, BLOCK);

@@ -392,6 +392,14 @@ impl<T: Send + 'static> Trigger<T> {
         self.0.as_ref().map_or(0, |it| it.id)
     }
 
+    /// Whether the event was dropped, and its owner [told](Abandon) to undo the work.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.0.as_ref().is_some_and(|it| {
+            let inner = lock(&it.inner);
+            it.is_dropped(&inner) && !inner.is_claimed
+        })
+    }
+
     /// Whether anybody can still hear of the event.
     pub(crate) fn is_wanted(&self) -> bool {
         (self.0.as_ref()).is_some_and(|it| !it.is_dropped(&lock(&it.inner)))

@@ -327,6 +327,9 @@ impl WorkerHandle {
         direct.unwrap_or_else(|(buffer, start)| {
             let (event, trigger) = operations_home(self.home(), access).event();
             access.enqueue(move |host| match host {
+                // It would take a message only to put it back, and those copies could fall ever further
+                // behind a task that keeps trying.
+                Ok(_) if operation == Operation::Receive && trigger.is_abandoned() => {}
                 Ok(host) => {
                     trigger.submit();
                     host.start((operation, buffer), trigger, start);

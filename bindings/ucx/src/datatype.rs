@@ -212,12 +212,14 @@ fn explaining_misuse<R>(call: impl FnOnce() -> R) -> R {
     static EXPLAIN: Once = Once::new();
     EXPLAIN.call_once(|| {
         let usual = panic::take_hook();
-        panic::set_hook(Box::new(move |info| match IS_PACKING.get() {
-            true => eprintln!(
-                "ucrux: a datatype's pack or unpack has called the worker that runs it; make that \
-                 call from the request's callback"
-            ),
-            false => usual(info),
+        panic::set_hook(Box::new(move |info| {
+            if IS_PACKING.get() {
+                eprintln!(
+                    "ucrux: a datatype's pack or unpack must not call the worker that runs it; make \
+                     that call from the request's callback"
+                );
+            }
+            usual(info);
         }));
     });
     let was_packing = IS_PACKING.replace(true);
@@ -231,7 +233,8 @@ impl Packing {
         let unpack = self.ops.unpack.ok_or(Error::Unsupported)?;
         match explaining_misuse(|| unpack(self.state, offset, bytes.as_ptr(), bytes.len())) {
             OK => Ok(()),
-            failure => Err(failure),
+            failure if failure.0 < 0 => Err(failure),
+            _ => Err(Error::Io.into()),
         }
     }
 }

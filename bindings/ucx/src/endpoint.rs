@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use std::{
-    cell::{Cell, OnceCell, RefCell},
+    cell::{Cell, RefCell},
     collections::HashMap,
-    ffi::CString,
+    ffi::{CString, c_char},
     ops::Deref,
     ptr::NonNull,
     rc::Rc,
@@ -32,8 +32,8 @@ pub(crate) struct Endpoint {
     pub(crate) fences: Cell<u64>,
     /// Where `ucp_stream_recv_data_nb` awaits the next bytes.
     pub(crate) stream_fetch: RefCell<Option<CompletionQueue>>,
-    /// What `ucp_ep_query` has lent: a transport's name and a device's.
-    path: OnceCell<[CString; 2]>,
+    /// The names of transports and devices that `ucp_ep_query` has lent.
+    names: RefCell<Vec<CString>>,
 }
 
 /// What a program has asked for, with `ucp_ep_create` or through a listener.
@@ -67,10 +67,18 @@ impl Endpoint {
         self.fences.get() == worker.fences.get()
     }
 
-    fn path(&self) -> Option<&[CString; 2]> {
+    /// Its transport's name and its device's, which last as long as it does.
+    fn path(&self) -> Option<[*const c_char; 2]> {
         let path = self.paths().messages.or_else(|| self.best_path())?;
-        let names = [path.transport, &path.device].map(|it| CString::new(it).unwrap_or_default());
-        Some(self.path.get_or_init(|| names))
+        let mut lent = self.names.borrow_mut();
+        Some([path.transport, &path.device].map(|name| {
+            let name = CString::new(name).unwrap_or_default();
+            let place = lent.iter().position(|it| *it == name).unwrap_or_else(|| {
+                lent.push(name);
+                lent.len() - 1
+            });
+            lent[place].as_ptr()
+        }))
     }
 }
 
@@ -104,7 +112,7 @@ impl Endpoints {
                 created: RefCell::default(),
                 fences: entered.fences.clone(),
                 stream_fetch: RefCell::default(),
-                path: OnceCell::new(),
+                names: RefCell::default(),
             })
         }))
     }
@@ -244,10 +252,10 @@ extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: Masked<ucp_ep_attr_t>) -> 
         let has_room = transports.num_entries > 0
             && transports.entry_size >= size_of::<ucp_transport_entry_t>();
         let path = endpoint.path().filter(|_| has_room);
-        if let Some([transport, device]) = path {
+        if let Some([transport_name, device_name]) = path {
             let entry = ucp_transport_entry_t {
-                transport_name: transport.as_ptr(),
-                device_name: device.as_ptr(),
+                transport_name,
+                device_name,
             };
             // SAFETY: the program gives room for at least one.
             unsafe { transports.entries.write(entry) };

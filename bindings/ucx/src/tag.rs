@@ -53,6 +53,7 @@ pub(crate) fn send(
     send_any(endpoint, start, count, tag, params)
 }
 
+/// `extern "C"` cannot unwind, so the usual path can jump here and needs no frame.
 #[inline(never)]
 extern "C" fn send_any(
     endpoint: &Endpoint,
@@ -155,6 +156,7 @@ fn try_receive(mut plain: Plain, selector: Selector, call: &Call) -> Option<Stat
     Some(call.over(Kind::TagReceive, OK, info_of(message)))
 }
 
+/// It is `extern "C"` as [`send_any`] is.
 #[inline(never)]
 extern "C" fn receive_any(
     worker: &'static Worker,

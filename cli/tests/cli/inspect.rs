@@ -97,13 +97,16 @@ fn a_log_file_that_cannot_be_opened_gives_way_to_standard_error() {
 #[test]
 fn what_is_not_honoured_is_said_once() {
     let ended = run(ucrux("perf -l -t tag_lat -n 1 -w 0").envs([
-        ("UCX_DC_MLX5_TX_POLICY", "hw_dcs"),
+        ("UCX_TCP_TX_SEG_SIZE", "100"),
         ("UCX_TLS", "self,sm,knem,gdr_copy"),
         ("UCX_MEMTYPE_CACHE", "n"),
     ]));
     assert_eq!(ended.status, Some(0), "{}", ended.stderr);
     let lines: Vec<_> = ended.stderr.lines().collect();
     assert_eq!(lines.len(), 2, "{lines:?}");
-    assert!(lines[0].contains("hw_dcs (environment) cannot be honoured; using dcs_quota"));
+    assert!(
+        lines[0].contains("100 (environment) cannot be honoured; using 1k"),
+        "{lines:?}"
+    );
     assert!(lines[1].contains(r#""knem", "gdr_copy""#), "{lines:?}");
 }

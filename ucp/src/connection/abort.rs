@@ -58,7 +58,7 @@ pub(super) fn send_abort(
     })
 }
 
-/// Tells the sender of a `Probe` that this worker has no connection `id`, or would wait for ever.
+/// Tells a `Probe`'s sender that connection `id` is gone. It would otherwise wait for ever.
 pub(crate) fn answer_stray_probe(
     id: WireId,
     resource: ResourceId,
@@ -70,6 +70,9 @@ pub(crate) fn answer_stray_probe(
         WireId::from_bits(probe.from.get())?,
         Address::from_bytes(body).ok()?,
     );
+    if !shared.deferred.admits_abort(to) {
+        return None;
+    }
     let endpoint = shared.iface(resource).ok()?.connect(&address).ok()?;
     let ends = Ends {
         local: resource,

@@ -59,7 +59,12 @@ fn unused(local: ResourceId, connection: &Connection, shared: &Shared) -> Option
 }
 
 pub(crate) fn best_path(connection: &Connection, shared: &Shared) -> Option<Path> {
-    let best = connection.wireup.as_ref()?.candidates.remaining().next()?;
+    let best = connection
+        .wireup
+        .as_ref()?
+        .candidates
+        .remaining()
+        .find(|it| it.is_allowed)?;
     Some(path(best.ends.local, Method::Packets, shared))
 }
 

@@ -11,7 +11,7 @@ use std::{
 use ucrux_uct::{Capabilities, Error, SetupError};
 
 use super::link::Lane;
-use crate::{PeerId, WorkerAddress, context::ResourceId, engine::Shared};
+use crate::{PeerId, WorkerAddress, context::ResourceId, engine::Shared, settings::AtomicMode};
 
 /// With this many peers, a transport that pairs endpoints gives way to one on the same device that
 /// does not: each pair takes room in the device's cache.
@@ -72,16 +72,23 @@ impl Candidates {
             by_cost
                 .extend(remote.and_then(|remote| self.candidate(Ends { local, remote }, shared)));
         }
+        // A card's atomics are atomic only with its own, so then every connection takes the first.
+        let spreads = shared.settings().atomic_mode != AtomicMode::Device;
+        let unsorted = by_cost.clone();
         by_cost.sort_by_cached_key(|it| {
             let resource = shared.resource(it.ends.local);
+            let is_on_device = |other: &&Candidate| {
+                shared.resource(other.ends.local).md.device() == resource.md.device()
+            };
+            let first_on_device = unsorted.iter().find(is_on_device).unwrap_or(it);
             let merit = || {
                 (
                     Reverse(resource.bandwidth()),
                     resource.distance,
-                    self.lot(it.ends, shared),
+                    self.lot(first_on_device.ends, shared),
                 )
             };
-            (it.cost, resource.is_rdma_device().then(merit))
+            (it.cost, (spreads && resource.is_rdma_device()).then(merit))
         });
 
         // On each card, the kind of connection that suits the number of peers comes first.

@@ -128,6 +128,12 @@ impl Deferred {
         self.pending().unanswered.push_back((peer, None));
     }
 
+    /// Whether to send an abort that the peer will ask for again if it gets none.
+    pub(crate) fn admits_abort(&self, to: WireId) -> bool {
+        const MAX_WAITING: usize = 256;
+        self.aborts.len() < MAX_WAITING && self.aborts.iter().all(|it| it.to != Some(to))
+    }
+
     pub(crate) fn abort(&mut self, lane: Lane, to: WireId, packet: wire::Abort) {
         let to = Some(to);
         let mut abort = Abort { lane, to, packet };

@@ -139,6 +139,14 @@ impl Close {
     }
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        let step = self.take_step(turn)?;
+        if let (Some(rails), Step::Done) = (&mut turn.connection.link.rails, step) {
+            rails.report_lost_atomic(u64::MAX)?;
+        }
+        Ok(step)
+    }
+
+    fn take_step(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
         match turn.connection.link.state {
             State::Open if turn.connection.may_close() => {}
             State::Ended(_) if turn.has_earlier || turn.has_others => return Ok(Step::Watch),

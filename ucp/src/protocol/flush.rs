@@ -179,6 +179,8 @@ pub(crate) struct Flush {
     confirmation: Confirmation,
     /// How many striped puts and gets had started at its first turn.
     striped: Option<u64>,
+    /// How many accesses its connection's rails had taken by its first turn.
+    accesses: Option<u64>,
 }
 
 /// Which of the earlier operations a flush is for.
@@ -213,6 +215,7 @@ impl Flush {
             kind,
             confirmation,
             striped: None,
+            accesses: None,
         }
     }
 
@@ -221,6 +224,7 @@ impl Flush {
             kind: Kind::Fence,
             confirmation: Confirmation::new(Some(Question::Fence), true),
             striped: None,
+            accesses: None,
         }
     }
 
@@ -229,6 +233,19 @@ impl Flush {
     }
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
+        if let Some(rails) = &turn.connection.link.rails {
+            self.accesses.get_or_insert(rails.accesses());
+        }
+        let step = self.confirm(turn)?;
+        if let (Some(rails), Step::Done, false) =
+            (&mut turn.connection.link.rails, step, self.is_fence())
+        {
+            rails.report_lost_atomic(self.accesses.unwrap_or(0))?;
+        }
+        Ok(step)
+    }
+
+    fn confirm(&mut self, turn: &mut Turn<'_>) -> Result<Step, Stop> {
         let order = &turn.connection.order;
         let has_striped = order.has_striped_before(*self.striped.get_or_insert(order.next_striped));
         let awaits_messages = self.kind == Kind::Flush(Covers::Everything) && turn.has_earlier;
@@ -254,17 +271,7 @@ impl Flush {
             });
         }
         if !self.is_fence() {
-            let step = self.confirmation.advance(turn)?;
-            let rails = turn
-                .connection
-                .link
-                .rails
-                .as_mut()
-                .filter(|_| step == Step::Done);
-            return match rails.is_some_and(|it| mem::take(&mut it.has_lost_atomic)) {
-                true => Err(Error::OutcomeUnknown.into()),
-                false => Ok(step),
-            };
+            return self.confirmation.advance(turn);
         }
         let is_over = turn.connection.order.unsent_notices == 0
             && self.confirmation.advance(turn)? == Step::Done

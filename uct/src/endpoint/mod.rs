@@ -155,13 +155,27 @@ impl EndpointRef {
     /// complete, as `Canceled` unless they had finished, and this finishes once their memory can
     /// no longer be touched. The error handler is not called, and nothing more can be sent.
     pub fn cancel(&self, done: Option<&Completion>) -> Result<Poll<()>> {
+        self.cancel_with(None, done)
+    }
+
+    /// The same, which also waits until no access that completed at once can still take effect.
+    #[doc(hidden)]
+    pub fn cancel_and_drain(&self, done: &Completion) -> Result<Poll<()>> {
+        self.cancel_with(Some(done), Some(done))
+    }
+
+    fn cancel_with(
+        &self,
+        drained: Option<&Completion>,
+        done: Option<&Completion>,
+    ) -> Result<Poll<()>> {
         let (iface, id) = (&*self.iface, self.id);
         match self.state() {
             EndpointState::Closed => return Err(Error::Closed),
             state if state.is_alive() && self.is_paired() => {
                 iface
                     .driver()?
-                    .cancel(id, self.ticket(None, Holds::Nothing))?;
+                    .cancel(id, self.ticket(drained, Holds::Nothing))?;
             }
             _ => {}
         }

@@ -317,7 +317,10 @@ impl Scheme for Dc {
         self.pool.is_idle() && self.requests.open.is_empty()
     }
 
-    fn cancel(&mut self, id: EndpointId) {
+    fn cancel(&mut self, id: EndpointId, ticket: Ticket<'_>) {
+        if let Some((dci, index)) = self.newest_work(id).filter(|_| ticket.is_watched()) {
+            self.pool[dci].initiator.sq.follow(index, ticket.accept());
+        }
         self.cancel_work(id);
     }
 

@@ -355,8 +355,8 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         })
     }
 
-    fn cancel(&mut self, endpoint: EndpointId, _: Ticket<'_>) -> Result<()> {
-        self.scheme.cancel(endpoint);
+    fn cancel(&mut self, endpoint: EndpointId, ticket: Ticket<'_>) -> Result<()> {
+        self.scheme.cancel(endpoint, ticket);
         Ok(())
     }
 

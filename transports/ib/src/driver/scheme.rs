@@ -164,7 +164,8 @@ pub(crate) trait Scheme: Sized + 'static {
 
     fn is_flushed(&mut self) -> bool;
 
-    fn cancel(&mut self, id: EndpointId);
+    /// A watched `ticket` completes once the device is done with all of the endpoint's work.
+    fn cancel(&mut self, id: EndpointId, ticket: Ticket<'_>);
 
     fn fence(&mut self, id: EndpointId);
 

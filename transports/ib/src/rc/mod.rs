@@ -285,10 +285,14 @@ impl<A: Adapter> Scheme for Rc<A> {
         flushed
     }
 
-    fn cancel(&mut self, id: EndpointId) {
+    fn cancel(&mut self, id: EndpointId, ticket: Ticket<'_>) {
         let key = self.endpoints[id];
         self.end(key, Error::Canceled);
         self.flush_work(key);
+        let sq = &mut self.link_mut(id).sq;
+        if ticket.is_watched() && !sq.is_idle() {
+            sq.follow(sq.newest(), ticket.accept());
+        }
     }
 
     fn fence(&mut self, id: EndpointId) {

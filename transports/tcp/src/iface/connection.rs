@@ -29,6 +29,7 @@ pub(super) struct Connection {
     pub(super) owes_ack: bool,
     pub(super) ack_timer: AckTimer,
     pub(super) nagle: Nagle,
+    pub(super) lingering: super::lingering::Lingering,
     room: Room,
     /// The position in the output up to which the kernel must take it, however full it is.
     promised: u64,

@@ -66,7 +66,8 @@ impl Driver {
         let connection = &mut self.connections[key];
         connection.session.attach(endpoint);
         self.endpoints.insert(endpoint, key);
-        if connection.socket.is_some() {
+        if let Some(socket) = &connection.socket {
+            connection.lingering.restore(socket);
             return Ok(Poll::Ready(()));
         }
         if known.is_none()

@@ -88,7 +88,13 @@ impl Driver {
     fn detach(&mut self, key: usize, endpoint: EndpointId) {
         if self.connections.contains(key) {
             self.transmit(key);
-            (self.connections[key].session).detach(endpoint, Error::Canceled, &self.shared);
+            let connection = &mut self.connections[key];
+            if connection.socket.is_some()
+                && connection.session.endpoints().any(|it| it == endpoint)
+            {
+                connection.lingering.note_departure(endpoint);
+            }
+            (connection.session).detach(endpoint, Error::Canceled, &self.shared);
         }
     }
 
@@ -188,8 +194,13 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn set_lingering(&mut self, endpoint: EndpointId, lingers: bool) {
-        let socket = &self.connections[self.endpoints[endpoint]].socket;
-        socket.iter().for_each(|it| it.set_lingering(lingers));
+        let connection = &mut self.connections[self.endpoints[endpoint]];
+        let is_alone = connection.session.endpoints().eq([endpoint]);
+        match &connection.socket {
+            Some(socket) if lingers => connection.lingering.restore(socket),
+            Some(socket) if is_alone => connection.lingering.waive(endpoint, socket),
+            _ => {}
+        }
     }
 
     fn can_gather(&self) -> bool {

@@ -7,6 +7,7 @@ mod dial;
 mod driver;
 mod handshake;
 mod key_list;
+mod lingering;
 mod nagle;
 mod poll_policy;
 mod room;

@@ -87,7 +87,8 @@ impl Network {
         let network = Self::discover(name, &alone, settings)?;
         // Ports and addresses that were stated are for one interface.
         let is_stated = !network.advertised.is_empty() || !settings.port_range.ports().contains(&0);
-        if is_stated || network.device().is_loopback {
+        let device = network.device();
+        if is_stated || device.is_loopback || is_link_local(device.subnets[0].ip) {
             return Err(Error::Unsupported.into());
         }
         let is_further = true;
@@ -223,7 +224,9 @@ impl Network {
             return Ok(Some(path(None)));
         }
         let leads_there = self.device().neighbours(ip) || self.device().owns(source);
-        if self.is_further && (self.owns(ip) || !leads_there || candidate.is_detour) {
+        // Every link has the link-local subnet, a container's bridge too.
+        let is_sure = leads_there && !is_link_local(ip) && !self.owns(ip) && !candidate.is_detour;
+        if self.is_further && !is_sure {
             return Ok(None);
         }
         let device = match self.usable.iter().position(|it| it.neighbours(ip)) {

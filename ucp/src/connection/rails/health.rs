@@ -1,4 +1,4 @@
-//! Telling a rail that is down from a peer that is busy. Times are counts of reviews.
+//! Telling a rail that is down from a peer that is busy. Times are counts of the 10 ms reviews.
 //!
 //! A busy peer is silent on every rail. So a rail is down only if it stays silent although the peer has
 //! since answered a probe on another.
@@ -18,9 +18,9 @@ const FALSE_ALARM: u32 = 20;
 const FIRST_PAUSE: u32 = 20;
 const MAX_PAUSE: u32 = 40;
 const MAX_IDLE_PAUSE: u32 = 3000;
-/// How long a peer that has hung up on one rail has to answer on another; and how long if it may still
-/// have packets on their way.
+/// How long a peer that has hung up on one rail has to answer on another.
 const HANG_UP_GRACE: u32 = 5;
+/// The same, while its last packets may still be arriving.
 const TRICKLE_GRACE: u32 = 100;
 /// How long all rails are tried again after the last has failed. They may have failed in turn.
 const LAST_CHANCE: u32 = 100;
@@ -100,6 +100,16 @@ impl Health {
         }
     }
 
+    /// Forgets the answers on other rails, of which one has failed since.
+    pub(super) fn renew_suspicion(&mut self) {
+        self.contradiction = None;
+    }
+
+    /// Whether a probe is due although the last has no answer.
+    pub(super) fn repeats_probe(&self) -> bool {
+        self.owes_probe && self.probe.is_some()
+    }
+
     /// Tells whether to connect or probe it now, and counts the attempt.
     pub(super) fn take_attempt(&mut self, is_needed: bool) -> bool {
         let limit = match is_needed || self.status == Status::Down {
@@ -149,6 +159,8 @@ impl Health {
 pub(super) struct Outage {
     /// A bit for each rail that has failed in it.
     failed: u32,
+    /// A bit for each rail that was reset, which a firewall may have done.
+    reset: u32,
     cause: Error,
     /// How long nothing has come since the peer hung up, if it has.
     since_hang_up: Option<u32>,
@@ -160,6 +172,7 @@ impl Outage {
     pub(super) fn new(cause: Error) -> Self {
         Self {
             failed: 0,
+            reset: 0,
             cause,
             since_hang_up: None,
             without_hope: 0,
@@ -183,6 +196,7 @@ impl Outage {
     /// Notes that a rail works again, although the peer has yet to answer.
     pub(super) fn note_return(&mut self, rail: usize) {
         self.failed &= !(1 << rail);
+        self.reset &= !(1 << rail);
     }
 
     /// The peer's own word says more than this side's time-out.
@@ -197,8 +211,17 @@ impl Outage {
         self.note_cause(cause);
     }
 
-    pub(super) fn has_hung_up(&self) -> bool {
-        self.since_hang_up.is_some()
+    pub(super) fn note_reset(&mut self, rail: usize) {
+        self.reset |= 1 << rail;
+    }
+
+    pub(super) fn was_reset(&self, rail: usize) -> bool {
+        self.reset & 1 << rail != 0
+    }
+
+    /// Whether there is a sign that the peer is gone.
+    pub(super) fn doubts_peer(&self) -> bool {
+        self.since_hang_up.is_some() || self.reset != 0
     }
 
     pub(super) fn note_arrival(&mut self) {

@@ -4,19 +4,25 @@
 //! has a sequence number, and is kept until the peer has it in order. So when a rail goes down its packets are
 //! sent again on another, and the protocols above see one ordered, reliable link.
 //!
+//! A rail sends on a *lane*, an endpoint that is replaced when it fails. Its *mark* counts the bytes sent on it, and
+//! the peer acknowledges a mark with an *echo*. A *review* is the timer's tick, every 10 ms while there is traffic.
+//!
 //! | Module | Job |
 //! |---|---|
 //! | [`rail`], [`pairing`] | One rail's lane, and what is outstanding on it |
 //! | [`set`] | Connecting and probing the rails, and giving them up |
 //! | [`health`], [`reviews`] | When a rail or the peer counts as lost |
-//! | [`striping`] | Which rail takes the next bytes |
-//! | [`retained`], [`reorder`] | The packets at their sender and at their receiver |
+//! | [`demand`], [`striping`] | Which rails a transfer may take, and which takes the next bytes |
+//! | [`retained`], [`backlog`], [`reorder`] | The packets at their sender and at their receiver |
+//! | [`report`] | The log and the counters |
 
 mod backlog;
+mod demand;
 mod health;
 mod pairing;
 mod rail;
 mod reorder;
+mod report;
 mod retained;
 mod reviews;
 mod set;
@@ -72,11 +78,15 @@ pub(crate) struct Rails {
     max_body: usize,
     /// The operations that wait for a flush, oldest first.
     flushes: VecDeque<(Checkpoint, OperationId)>,
-    /// How many [`Unflushed`] accesses there have been.
     accesses: u64,
     replayed: u64,
-    /// Set from the loss of an atomic without a completion, until a flush has reported that.
-    pub(crate) has_lost_atomic: bool,
+    /// The number of the first lost atomic without a completion, until a flush has reported it.
+    lost_atomic: Option<u64>,
+    /// How many puts the main rail has taken that no read of their own follows, and how many of them a
+    /// later read has followed. A card acknowledges a put before that is in memory, where another card's
+    /// access might pass it.
+    pub(crate) puts: u64,
+    pub(crate) landed_puts: u64,
 }
 
 #[derive(Immutable, IntoBytes)]
@@ -93,7 +103,9 @@ impl Rails {
             flushes: VecDeque::new(),
             accesses: 0,
             replayed: 0,
-            has_lost_atomic: false,
+            lost_atomic: None,
+            puts: 0,
+            landed_puts: 0,
         }
     }
 
@@ -234,12 +246,15 @@ impl Rails {
     fn recall_lost(&mut self) {
         while let Some((id, accesses)) = self.set.take_loss() {
             self.retained.recall(id);
-            for ((_, access), bytes) in accesses.numbers().filter_map(|it| accesses.get(it)) {
+            for ((number, access), bytes) in accesses.numbers().filter_map(|it| accesses.get(it)) {
                 match *access {
                     Unflushed::Put { region, offset } => {
                         self.replay(region, offset, &bytes.concat())
                     }
-                    Unflushed::Atomic => self.has_lost_atomic = true,
+                    Unflushed::Atomic => {
+                        self.lost_atomic =
+                            Some(self.lost_atomic.map_or(*number, |it| it.min(*number)))
+                    }
                     Unflushed::FetchingAtomic => {}
                 }
             }
@@ -298,8 +313,20 @@ impl Rails {
     pub(crate) fn keep_access(&mut self, id: RailId, access: Unflushed, bytes: &[u8]) {
         self.set.note_traffic();
         let rail = self.set.get_mut(id);
+        self.puts += u64::from(!matches!(access, Unflushed::FetchingAtomic));
         rail.accesses.push((self.accesses, access), &[bytes]);
         (self.accesses, rail.bytes) = (self.accesses + 1, rail.bytes + bytes.len() as u64);
+    }
+
+    /// How many [`Unflushed`] accesses there have been.
+    pub(crate) fn accesses(&self) -> u64 {
+        self.accesses
+    }
+
+    /// Fails, once, if an atomic among the first `accesses` was lost.
+    pub(crate) fn report_lost_atomic(&mut self, accesses: u64) -> Result<()> {
+        let lost = self.lost_atomic.take_if(|it| *it < accesses);
+        lost.map_or(Ok(()), |_| Err(Error::OutcomeUnknown))
     }
 
     pub(crate) fn has_unflushed_accesses(&self) -> bool {
@@ -308,7 +335,8 @@ impl Rails {
 
     /// Whether all that was sent so far is transmitted.
     pub(crate) fn is_flushed(&self) -> bool {
-        !self.has_lost_atomic
+        self.lost_atomic.is_none()
+            && !self.set.has_losses()
             && self.retained.first_unsent().is_none()
             && !self.set.iter().any(|it| it.needs_flush())
     }
@@ -331,7 +359,8 @@ impl Rails {
         let mut oldest_accesses = set
             .iter()
             .filter_map(|it| it.accesses.get(it.accesses.numbers().start));
-        oldest_accesses.all(|((number, _), _)| *number >= checkpoint.accesses)
+        !set.has_losses()
+            && oldest_accesses.all(|((number, _), _)| *number >= checkpoint.accesses)
             && self.retained.count_transmitted(|id| set.get(id).confirmed) >= checkpoint.packets
     }
 

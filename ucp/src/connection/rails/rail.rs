@@ -5,7 +5,7 @@ use std::{mem, task::Poll};
 use ucrux_uct::{self as uct, Address, EndpointState, Error, Result, SetupError, Writer};
 use zerocopy::{Immutable, IntoBytes, little_endian::U64};
 
-use super::{backlog::Backlog, health::Health, pairing::Pairing};
+use super::{backlog::Backlog, health::Health, pairing::Pairing, report::Report};
 use crate::{
     PeerId,
     connection::{
@@ -40,7 +40,7 @@ pub(super) struct Rail {
     /// In bytes per second, as its device states.
     pub(super) bandwidth: u64,
     /// The first rail that is on the same device of ours.
-    pub(super) device: usize,
+    pub(super) first_on_device: usize,
     pub(super) health: Health,
     pub(super) lane: Option<Lane>,
     /// `None` unless its endpoints come in pairs.
@@ -75,9 +75,7 @@ pub(super) struct Rail {
     pending: Option<uct::Pending>,
     /// The bytes of this side's packets, puts and gets, and of the peer's packets.
     pub(super) bytes: u64,
-    /// Why it went down, until that is logged.
-    pub(super) unreported: Option<Error>,
-    pub(super) is_reported_down: bool,
+    pub(super) report: Report,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,14 +93,14 @@ struct Flush {
 }
 
 impl Rail {
-    pub(super) fn new(ends: Ends, carries: bool, device: usize, shared: &Shared) -> Self {
+    pub(super) fn new(ends: Ends, carries: bool, first_on_device: usize, shared: &Shared) -> Self {
         let resource = shared.resource(ends.local);
         Self {
             ends,
             carries,
             is_rdma: resource.is_rdma_device(),
             bandwidth: resource.bandwidth(),
-            device,
+            first_on_device,
             health: Health::default(),
             lane: None,
             pairing: (!resource.introduces()).then(Pairing::default),
@@ -124,8 +122,7 @@ impl Rail {
             is_full: false,
             pending: None,
             bytes: 0,
-            unreported: None,
-            is_reported_down: false,
+            report: Report::default(),
         }
     }
 
@@ -142,7 +139,7 @@ impl Rail {
     }
 
     /// Whether it is worth striping beside `best`: of the same kind, and not far slower.
-    pub(super) fn is_peer_of(&self, best: &Self) -> bool {
+    pub(super) fn can_stripe_with(&self, best: &Self) -> bool {
         self.is_rdma == best.is_rdma && self.bandwidth.saturating_mul(3) >= best.bandwidth
     }
 
@@ -214,24 +211,29 @@ impl Rail {
 
     /// Cancels a silent lane that has puts or gets, so that they can take another. One with an atomic is
     /// left to its transport, which may yet get the atomic through.
-    pub(super) fn stop(&mut self, peer: PeerId, shared: &Shared) {
+    ///
+    /// If it `may_start_over`, a card's lane whose probe is stuck is cancelled too: a new one gets through
+    /// as soon as the link is back, and the old one only at the card's next retry.
+    pub(super) fn stop(&mut self, may_start_over: bool, peer: PeerId, shared: &Shared) {
         let mut accesses = self
             .accesses
             .numbers()
             .filter_map(|it| self.accesses.get(it));
         let has_atomic = accesses.any(|((_, it), _)| !matches!(it, Unflushed::Put { .. }));
         let has_accesses = self.pieces > self.stale_pieces || !self.accesses.is_empty();
-        let Some(lane) = self.usable_lane().filter(|_| has_accesses && !has_atomic) else {
+        let is_stuck = may_start_over && self.is_rdma && self.health.repeats_probe();
+        let Some(lane) = self
+            .usable_lane()
+            .filter(|_| (has_accesses || is_stuck) && !has_atomic)
+        else {
             return;
         };
-        // A put that has completed must not land after it was sent again. A flush behind it tells when it cannot.
+        // A put that has completed must not land after it was sent again.
         let done = shared.transfers.for_rails(peer);
         lane.endpoint.pending_purge(drop);
-        if self.accesses.is_empty() || lane.endpoint.flush(Some(&done)).is_ok() {
-            lane.endpoint.set_lingering(false);
-            let _ = lane.endpoint.cancel(None);
-            (self.flush, self.is_stopping) = (Some(Flush { done, covers: None }), true);
-        }
+        lane.endpoint.set_lingering(false);
+        let _ = lane.endpoint.cancel_and_drain(&done);
+        (self.flush, self.is_stopping) = (Some(Flush { done, covers: None }), true);
     }
 
     pub(super) fn has_stopped(&self) -> bool {

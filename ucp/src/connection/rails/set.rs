@@ -3,12 +3,12 @@
 
 use std::mem;
 
-use smallvec::SmallVec;
 use ucrux_uct::{self as uct, Error, Result};
 
 use super::{
     RailId, Traffic,
     backlog::Backlog,
+    demand::{Demand, Stripe},
     health::{Outage, Status, is_hang_up, is_link_fault},
     rail::{Echo, PACKET_COST, Rail, SequencedHead, Unflushed},
     reviews::Request,
@@ -27,8 +27,7 @@ use crate::{
 
 /// Sets of rails are bits of a `u32`.
 const MAX_RAILS: usize = 32;
-/// Once long transfers add up to this, the rails that they could be striped over are connected.
-const STRIPE_FROM: usize = 1 << 20;
+
 /// After this many reviews without the peer's word on the retained packets, it is asked for that.
 const ASK_AFTER: u32 = 20;
 
@@ -42,9 +41,7 @@ pub(crate) struct RailSet {
     rails: Vec<Rail>,
     main: Option<RailId>,
     striping: Striping,
-    /// By [`Traffic`]: over how many rails it may be striped, and how many bytes of it there have been.
-    limits: [usize; 4],
-    demand: [usize; 4],
+    demand: Demand,
     outage: Option<Outage>,
     /// What ends the connection, once something does.
     end: Option<Error>,
@@ -64,13 +61,6 @@ impl RailSet {
         proved: Option<Ends>,
         shared: &Shared,
     ) -> Self {
-        let settings = shared.settings();
-        let [eager, rendezvous, rma] = [
-            settings.max_eager_rails,
-            settings.max_rndv_rails,
-            settings.max_rma_rails,
-        ]
-        .map(|it| it.unwrap_or(MAX_RAILS).max(1));
         let mut set = Self {
             peer,
             own_id,
@@ -78,8 +68,7 @@ impl RailSet {
             rails: Vec::new(),
             main: None,
             striping: Striping::default(),
-            limits: [1, eager, rendezvous, rma],
-            demand: [0; 4],
+            demand: Demand::new(shared),
             outage: None,
             end: None,
             losses: Vec::new(),
@@ -193,29 +182,14 @@ impl RailSet {
             .unwrap_or(wire::MIN_PACKET)
     }
 
-    /// The rails over which `traffic` is striped, of those that `is_eligible` takes.
-    fn stripe(
-        &self,
-        traffic: Traffic,
-        is_eligible: impl Fn(RailId, &Rail) -> bool,
-    ) -> SmallVec<[RailId; 8]> {
-        let mut chosen = SmallVec::<[RailId; 8]>::new();
-        for (id, rail) in self.rails.iter().enumerate() {
-            let joins = chosen
-                .first()
-                .is_none_or(|&best| rail.is_peer_of(&self.rails[best]))
-                && chosen
-                    .iter()
-                    .all(|&it| self.rails[it].device != rail.device);
-            if rail.carries
-                && joins
-                && chosen.len() < self.limits[traffic as usize]
-                && is_eligible(id, rail)
-            {
-                chosen.push(id);
-            }
-        }
-        chosen
+    fn stripe(&self, traffic: Traffic, is_eligible: impl Fn(RailId, &Rail) -> bool) -> Stripe {
+        self.demand.stripe(&self.rails, traffic, is_eligible)
+    }
+
+    /// Whether it has no way to make an access that can fail over, or has lost one.
+    pub(crate) fn may_need_emulation(&self) -> bool {
+        self.main.is_none_or(|main| !self.rails[main].is_rdma)
+            || self.rails.iter().any(|it| it.health.status == Status::Down)
     }
 
     pub(crate) fn is_striping(&self, traffic: Traffic) -> bool {
@@ -231,7 +205,7 @@ impl RailSet {
             |it: &Rail| it.health.is_up() || (!it.is_rdma && it.health.status == Status::Unproved);
         let is_like_main = |it: &Rail| {
             self.main
-                .is_some_and(|main| it.is_peer_of(&self.rails[main]))
+                .is_some_and(|main| it.can_stripe_with(&self.rails[main]))
         };
         let rails = self.stripe(Traffic::Rendezvous, |_, it| {
             is_hopeful(it) && is_like_main(it) && can_serve(it.ends.local)
@@ -289,7 +263,7 @@ impl RailSet {
 
     /// Notes `len` bytes that more rails might have moved sooner.
     pub(crate) fn note_demand(&mut self, traffic: Traffic, len: usize) {
-        self.demand[traffic as usize] = self.demand[traffic as usize].saturating_add(len);
+        self.demand.note(traffic, len);
         self.note_traffic();
     }
 
@@ -479,11 +453,17 @@ impl RailSet {
         if !is_link_fault(cause) && rail.health.status != Status::Unproved {
             self.end.get_or_insert(cause);
         }
-        // One of a pair ends with its other half, and any other only with the peer's interface.
-        let has_hung_up = rail.health.is_up() && rail.pairing.is_none() && is_hang_up(cause);
+        // A paired endpoint also resets when the peer replaces its half, so only an unpaired one's end
+        // suggests that the peer is gone.
+        let is_telling = rail.health.is_up() && rail.pairing.is_none();
+        let is_refused = self.outage.as_ref().is_some_and(|it| it.was_reset(id));
         self.lose(id, cause);
-        if has_hung_up {
-            self.note_hang_up(cause);
+        match cause {
+            Error::PeerClosed if is_telling => self.note_hang_up(cause),
+            // Connecting again tells a dead peer from a firewall.
+            Error::ConnectionReset if is_telling => self.start_outage(cause).note_reset(id),
+            _ if is_refused => self.note_hang_up(Error::ConnectionReset),
+            _ => {}
         }
         if let Some(outage) = &mut self.outage {
             outage.note_failure(id, cause);
@@ -504,29 +484,40 @@ impl RailSet {
     }
 
     fn lose(&mut self, id: RailId, cause: Error) {
-        // It may have had the peer's last word.
+        // The peer's goodbye may have been lost with it.
         if self.rails[id].is_carrying() || mem::take(&mut self.rails[id].has_heard) {
             self.start_outage(cause);
         }
-        self.take_down(id, cause, true);
+        self.rails
+            .iter_mut()
+            .for_each(|it| it.health.renew_suspicion());
+        self.take_down(id, cause);
+        self.disconnect(id);
     }
 
-    /// Moves a rail's traffic to the others.
-    fn take_down(&mut self, id: RailId, cause: Error, disconnects: bool) {
+    /// Moves a rail's packets to the others.
+    fn take_down(&mut self, id: RailId, cause: Error) {
         let rail = &mut self.rails[id];
         self.striping.finish(id, rail.end_flush());
         if rail.is_carrying() {
-            rail.unreported = Some(cause);
+            rail.report.note_loss(cause);
         }
         rail.health.go_down();
         self.striping.abandon(id, rail.confirm(rail.sent));
-        let mut accesses = Accesses::default();
-        if disconnects {
-            rail.disconnect();
-            accesses = mem::take(&mut rail.accesses);
-        }
-        self.losses.push((id, accesses));
+        self.losses.push((id, Accesses::default()));
         self.choose_main();
+    }
+
+    /// Closes the lane of a rail that is down, and moves its accesses to the others.
+    fn disconnect(&mut self, id: RailId) {
+        let rail = &mut self.rails[id];
+        rail.disconnect();
+        self.losses.push((id, mem::take(&mut rail.accesses)));
+    }
+
+    /// Whether something that counts as confirmed has yet to be [sent again](Self::take_loss).
+    pub(super) fn has_losses(&self) -> bool {
+        !self.losses.is_empty()
     }
 
     /// A rail that has gone down, whose packets must be sent again; and the accesses that it has lost.
@@ -535,7 +526,7 @@ impl RailSet {
     }
 
     fn choose_main(&mut self) {
-        // What it has gathered may be followed by nothing.
+        // Send what the old one has gathered, since nothing may follow it.
         self.main
             .and_then(|id| self.lane(id))
             .inspect(|it| it.endpoint.push());
@@ -563,7 +554,7 @@ impl RailSet {
                 self.rails.iter().filter(|it| it.is_carrying()),
             );
             if rail.carries && rail.health.is_overdue() && carrying.count() > 1 {
-                self.take_down(id, Error::TimedOut, false);
+                self.take_down(id, Error::TimedOut);
             }
         }
         let (has_lanes, has_hope) = (self.main.is_some(), self.has_hope());
@@ -599,49 +590,32 @@ impl RailSet {
     /// Decides which rails to connect or probe.
     fn try_rails(&mut self) {
         let carriers = || self.rails.iter().filter(|it| it.carries);
-        let has_doubt = self.outage.is_some() || carriers().any(|it| it.health.is_suspect());
+        let in_outage = self.outage.is_some();
+        // Every rail is tried when none answers.
         let searches = self.main.is_none()
-            || self.outage.as_ref().is_some_and(Outage::has_hung_up)
+            || self.outage.as_ref().is_some_and(Outage::doubts_peer)
             || carriers().any(|it| it.health.calls_for_search());
-        let mut wanted = 0;
-        for traffic in [Traffic::Eager, Traffic::Rendezvous, Traffic::Rma] {
-            if let Some(main) = self
-                .main
-                .filter(|_| self.demand[traffic as usize] >= STRIPE_FROM)
-            {
-                // Rails that do not answer keep no others out.
-                let is_hopeful = |_, it: &Rail| {
-                    it.is_peer_of(&self.rails[main])
-                        && (it.health.is_up() || it.health.is_untried())
-                };
-                wanted |= self
-                    .stripe(traffic, is_hopeful)
-                    .iter()
-                    .fold(0, |bits, id| bits | 1u32 << id);
-            }
+        // When one is silent, the others that are up tell whether the peer is too.
+        let has_suspect = carriers().any(|it| it.health.is_suspect());
+        let is_witness =
+            |it: &Rail| it.is_carrying() && (in_outage || (has_suspect && !it.health.is_silent()));
+        // While there is traffic, so are the rails that were lost, are better, or could take a stripe.
+        let for_stripes = self
+            .main
+            .map_or(0, |it| self.demand.wanted(&self.rails, it));
+        let is_missed = |id: RailId, it: &Rail| {
+            it.health.status == Status::Down
+                || self.main.is_some_and(|main| id < main)
+                || for_stripes & 1 << id != 0
+        };
+        let (mut needed, mut wanted) = (0u32, 0u32);
+        for (id, rail) in self.rails.iter().enumerate() {
+            let is_idle = rail.carries && !rail.health.is_up();
+            needed |= u32::from(searches || is_witness(rail)) << id;
+            wanted |= u32::from(self.has_traffic && is_idle && is_missed(id, rail)) << id;
         }
-        let is_striping = self.demand[1..]
-            .iter()
-            .zip(&self.limits[1..])
-            .any(|(&len, &limit)| len >= STRIPE_FROM && limit > 1);
-        for id in 0..self.rails.len() {
-            let rail = &self.rails[id];
-            let is_missed = rail.health.status == Status::Down
-                || self.main.is_some_and(|main| {
-                    id < main
-                        || (is_striping
-                            && !rail.health.is_untried()
-                            && rail.is_peer_of(&self.rails[main]))
-                });
-            let is_needed = searches
-                || (has_doubt
-                    && rail.is_carrying()
-                    && (self.outage.is_some() || !rail.health.is_silent()));
-            let is_wanted = self.has_traffic
-                && rail.carries
-                && !rail.health.is_up()
-                && (is_missed || wanted & 1 << id != 0);
-            if (is_needed || is_wanted) && self.rails[id].health.take_attempt(is_needed) {
+        for id in (0..self.rails.len()).filter(|id| (needed | wanted) & 1 << id != 0) {
+            if self.rails[id].health.take_attempt(needed & 1 << id != 0) {
                 self.announce_pairing(id);
             }
         }
@@ -657,12 +631,15 @@ impl RailSet {
         if self.outage.is_some() {
             self.try_rails();
         }
+        // In an outage the transports' time-outs must run, since they end a dead peer's connection.
+        let may_start_over = self.outage.is_none() && self.main.is_some();
         for id in 0..self.rails.len() {
             if self.rails[id].health.status == Status::Down {
-                self.rails[id].stop(self.peer, shared);
+                self.rails[id].stop(may_start_over, self.peer, shared);
             }
             if self.rails[id].has_stopped() {
-                self.take_down(id, Error::TimedOut, true);
+                self.take_down(id, Error::TimedOut);
+                self.disconnect(id);
             }
             let rail = &self.rails[id];
             if rail.lane.is_none() && (rail.health.owes_probe || rail.echo == Echo::Due) {
@@ -676,7 +653,11 @@ impl RailSet {
             self.advance_flush(id, shared);
         }
         if self.outage.is_none() {
-            (0..self.rails.len()).for_each(|id| self.report(id, candidates, shared));
+            // The peer has outlived the losses.
+            for rail in &mut self.rails {
+                let lane = (rail.ends.local, candidates.address.worker);
+                rail.report.publish(rail.health.is_up(), lane, shared);
+            }
         }
         let is_gone = |it: &&Outage| is_hang_up(it.cause()) && !self.has_hope();
         (self
@@ -785,27 +766,6 @@ impl RailSet {
 
     pub(crate) fn note_room(&mut self, id: RailId) {
         self.rails[id].is_full = false;
-    }
-
-    /// Logs and counts a fail-over or a recovery, once the peer is known to have outlived it.
-    fn report(&mut self, id: RailId, candidates: &Candidates, shared: &mut Shared) {
-        let rail = &mut self.rails[id];
-        let (peer, local) = (candidates.address.worker, rail.ends.local);
-        if let Some(cause) = rail.unreported.take() {
-            rail.is_reported_down = true;
-            shared.counters.failovers += 1;
-            let lane = shared.resource(local);
-            tracing::warn!(
-                "the lane {lane} to worker {peer:x} is down ({cause}); other lanes take its traffic"
-            );
-        }
-        if rail.health.is_up() && mem::take(&mut rail.is_reported_down) {
-            shared.counters.recoveries += 1;
-            tracing::warn!(
-                "the lane {} to worker {peer:x} is up again",
-                shared.resource(local)
-            );
-        }
     }
 
     pub(crate) fn describe(&self, shared: &Shared) -> Vec<LaneUse> {

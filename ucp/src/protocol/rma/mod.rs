@@ -34,7 +34,8 @@ fn emulate<R>(
     shared: &mut Shared,
     send: impl FnOnce(&mut Link) -> Result<R, Stop>,
 ) -> Result<R, Stop> {
-    if has_key && shared.is_strict() && connection.link.rails.is_none() {
+    let rails = connection.link.rails.as_ref();
+    if has_key && shared.is_strict() && !rails.is_some_and(|it| it.set.may_need_emulation()) {
         return Err(Error::Unsupported.into());
     }
     let sent = send(&mut connection.link)?;

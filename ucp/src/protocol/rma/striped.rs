@@ -18,8 +18,8 @@ use crate::{
     protocol::{Step, Turn},
 };
 
-/// A shorter put keeps to one rail, which spares it the read that ends a striped one.
-const STRIPED_PUTS_FROM: usize = 256 << 10;
+/// A shorter access keeps to the main rail, if striping it would take a further read.
+const READ_BACK_FROM: usize = 256 << 10;
 /// After losing so many pieces it goes in packets, in case the fault is no link's.
 const MAX_LOSSES: u32 = 1024;
 
@@ -32,8 +32,10 @@ pub(super) struct Striped {
     /// The id of a put's region.
     region: u64,
     /// A card acknowledges a put before that is in memory, where another card's next one might pass it. So
-    /// each rail but the main one reads back a byte that it has written, at these offsets.
+    /// each rail reads back a byte that it has written, at these offsets.
     unread: SmallVec<[(RailId, u64); 2]>,
+    /// For the same reason it starts with a read on the main rail, if puts there have had none: so many.
+    earlier_puts: Option<u64>,
     losses: u32,
 }
 
@@ -69,12 +71,27 @@ impl Striped {
         let can_read_back = key.is_some_and(|it| it.access().contains(Access::READ))
             && (routes.iter().filter(|it| it.can(right)))
                 .all(|it| it.key.capabilities().contains(Capabilities::GET_SHORT));
-        if direct.is_put && !(can_read_back && direct.total >= STRIPED_PUTS_FROM) {
+        let Rails {
+            puts, landed_puts, ..
+        } = *rails(turn);
+        let follows_puts = key.is_some() && puts > landed_puts;
+        if (direct.is_put || follows_puts) && !(can_read_back && direct.total >= READ_BACK_FROM) {
             traffic = Traffic::Short;
         }
         rails(turn).set.note_demand(traffic, direct.total);
+        let main = rails(turn)
+            .set
+            .main()
+            .filter(|&main| routes.iter().any(|it| it.lane.0 == main));
+        let first_page = direct.pages.all().iter().find(|it| it.len > 0);
+        let first_read = (main.zip(first_page.map(|it| it.remote)))
+            .filter(|_| follows_puts && traffic != Traffic::Short);
+        let memory_type = turn.request.buffer().memory_type();
         let is_eligible = |it: &&Route| {
-            it.can(right) && (key.is_some() || turn.connection.allows(it.resource, turn.shared))
+            let md = &turn.shared.resource(it.resource).md;
+            it.can(right)
+                && md.attributes().memory_types.contains(&memory_type)
+                && (key.is_some() || turn.connection.allows(it.resource, turn.shared))
         };
         Box::new(Self {
             eligible: (routes.iter().filter(is_eligible)).fold(0, |bits, it| bits | 1 << it.lane.0),
@@ -82,14 +99,23 @@ impl Striped {
             routes,
             traffic,
             region: key.map_or(0, |it| it.0.id),
-            unread: SmallVec::new(),
+            unread: first_read.into_iter().collect(),
+            earlier_puts: first_read.map(|_| puts),
             losses: 0,
         })
     }
 
     pub(super) fn advance(&mut self, turn: &mut Turn<'_>) -> Result<Progress, Stop> {
         let has_pieces = turn.transfers.are_running();
+        if let Some(puts) = self
+            .earlier_puts
+            .take_if(|_| self.unread.is_empty() && !has_pieces)
+        {
+            rails(turn).landed_puts = rails(turn).landed_puts.max(puts);
+        }
         let step = match self.direct.pages.is_done() {
+            _ if self.earlier_puts.is_some() && has_pieces => Ok(Step::Wait),
+            _ if self.earlier_puts.is_some() => self.read_back(turn),
             false => self.move_piece(turn),
             true if has_pieces => Ok(Step::Wait),
             true if self.unread.is_empty() => return Ok(Progress::Moved),
@@ -158,7 +184,9 @@ impl Striped {
                 rails.keep_access(rail, Unflushed::Put { region, offset }, &bytes);
                 shared.spare.recycle(bytes);
             }
-            if direct.is_put && self.traffic != Traffic::Short && rails.set.main() != Some(rail) {
+            if direct.is_put && self.traffic == Traffic::Short {
+                rails.puts += 1;
+            } else if direct.is_put {
                 self.unread.retain(|it| it.0 != rail);
                 self.unread.push((rail, remote));
             }
@@ -184,7 +212,7 @@ impl Striped {
                 .routes
                 .iter()
                 .find(|it| it.lane.0 == rail)
-                .expect("it took a piece");
+                .expect("it has a route");
             let counter = (turn.shared.transfers).counter((turn.connection.peer(), turn.id));
             let from = route.at(offset, self.direct.origin);
             let read = rails(turn).set.submit(rail, |lane| {

@@ -1,5 +1,12 @@
 //! `tcp` over two links between two network namespaces.
 
+use std::{
+    fs,
+    net::{Ipv4Addr, TcpStream},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use ucrux::ucp::{
     EndpointState, Error,
     LaneState::{Down, Unused, Up},
@@ -17,7 +24,8 @@ mod case {
     ucrux_gtest::cases!(super::in_namespaces().with("TLS", "tcp"), super:
         either_link_may_be_taken_down, either_link_may_drop_its_packets, short_messages_use_one_link_until_it_fails,
         the_limits_on_rails_are_obeyed, a_busy_peer_loses_no_link, a_peers_end_is_no_failover,
-        a_peer_on_this_host_has_no_rails,
+        a_peer_on_this_host_has_no_rails, a_containers_bridge_is_no_lane, a_reset_link_does_not_end_a_busy_peer,
+        a_peer_that_seldom_calls_progress_loses_no_link,
     );
 }
 
@@ -45,6 +53,11 @@ impl Hosts {
     fn new(target: &Target) -> Self {
         let (near, far) = (Node::new(target), Some(in_far(|| Node::new(target))));
         Self { near, far }
+    }
+
+    fn leave_far_alone(&self, time: Duration) {
+        let end = Instant::now() + time;
+        self.near.wait_until(|| Instant::now() > end);
     }
 
     fn traffic(&self) -> Traffic<'_, Self> {
@@ -98,11 +111,8 @@ fn cut_each_link_in_turn(target: &Target, set_working: fn(usize, bool)) {
             "tcp/{device} to worker {:x}",
             hosts.far.as_ref().unwrap().address().worker_id()
         );
-        assert!(
-            log.contains(&format!("{lane} is down"))
-                && log.contains(&format!("{lane} is up again")),
-            "{log}"
-        );
+        let count = |news| log.matches(&format!("{lane} {news}")).count();
+        assert_eq!((count("is down"), count("is up again")), (1, 1), "{log}");
     }
     assert!(hosts.near.count("failovers") >= 2 && hosts.near.count("recoveries") >= 2);
     hosts.wait_until(|| hosts.near.count("retained_bytes") == 0);
@@ -160,10 +170,77 @@ fn a_busy_peer_loses_no_link(target: &Target) {
     traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
     traffic.round(|| {
         // Many times what a silent link is allowed.
-        let end = std::time::Instant::now() + std::time::Duration::from_millis(600);
-        hosts.near.wait_until(|| std::time::Instant::now() > end);
+        hosts.leave_far_alone(Duration::from_millis(600));
         assert_eq!(hosts.near.count("failovers"), 0);
     });
+}
+
+fn a_peer_that_seldom_calls_progress_loses_no_link(target: &Target) {
+    add_second_link();
+    let hosts = Hosts::new(target);
+    let mut traffic = hosts.traffic();
+    traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
+    traffic.round(|| {
+        for _ in 0..6 {
+            hosts.leave_far_alone(Duration::from_millis(200));
+            hosts.progress();
+        }
+        assert_eq!(hosts.near.count("failovers"), 0);
+    });
+}
+
+fn a_reset_link_does_not_end_a_busy_peer(target: &Target) {
+    add_second_link();
+    let hosts = Hosts::new(&target.with("NET_DEVICES", "eth0,eth1"));
+    let mut traffic = hosts.traffic();
+    traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
+    traffic.round(|| {
+        reset_sockets_at(Ipv4Addr::new(10, 1, 1, 2));
+        hosts.leave_far_alone(Duration::from_millis(400));
+    });
+    traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
+    assert!(hosts.near.ended.is_empty() && hosts.near.count("recoveries") > 0);
+}
+
+/// Resets this process's connections that have the local address `ip`, as a firewall would.
+fn reset_sockets_at(ip: Ipv4Addr) {
+    for entry in fs::read_dir("/proc/self/fd").unwrap() {
+        let number = entry
+            .unwrap()
+            .file_name()
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap();
+        let process = pidfd_open(getpid(), PidfdFlags::empty()).unwrap();
+        let Ok(socket) =
+            pidfd_getfd(process, number, PidfdGetfdFlags::empty()).map(TcpStream::from)
+        else {
+            continue;
+        };
+        if socket.peer_addr().is_ok() && socket.local_addr().is_ok_and(|it| it.ip() == ip) {
+            rustix::net::connect_unspec(socket).unwrap();
+        }
+    }
+}
+
+fn a_containers_bridge_is_no_lane(target: &Target) {
+    let add_bridge = |host| {
+        ip(&[
+            "link add name docker0 type veth peer name container",
+            "address add 172.17.0.1/16 dev docker0",
+            &format!("address add fe80::{host}/64 dev docker0 nodad"),
+            &format!("address add fe80::1:{host}/64 dev container nodad"),
+            "link set docker0 up",
+            "link set container up",
+        ])
+    };
+    add_bridge(1);
+    in_far(|| add_bridge(2));
+    let hosts = Hosts::new(target);
+    let mut traffic = hosts.traffic();
+    traffic.round(|| {});
+    assert_eq!(traffic.endpoint.paths().lanes, []);
 }
 
 fn a_peers_end_is_no_failover(target: &Target) {
