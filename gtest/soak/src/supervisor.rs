@@ -71,6 +71,14 @@ pub(crate) fn run(options: &Options) -> Outcome {
         supervisor.start_member()?;
     }
     supervisor.await_introductions()?;
+    if let Some(ports) = &ports {
+        // Lanes are connected on demand, which would look like a leak later.
+        for port in [0, 1] {
+            supervisor.broadcast(&Order::Resume);
+            ports.flap(port)?;
+            supervisor.listen(Duration::from_secs(1), |_| false)?;
+        }
+    }
     while supervisor.histories[0].len() < 3 || started.elapsed().as_secs() < options.seconds {
         supervisor.broadcast(&Order::Resume);
         for _ in 0..DISTURBANCES_PER_ROUND {

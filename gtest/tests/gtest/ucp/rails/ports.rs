@@ -19,7 +19,7 @@ macro_rules! on {
         mod $transport {
             ucrux_gtest::cases!(super::two_ports(stringify!($transport)), super:
                 either_port_may_go_down, a_slow_port_carries_nothing, connections_spread_over_equal_ports,
-                a_lost_atomic_fails_alone, the_peer_fails_when_both_stay_down,
+                a_lost_atomic_fails_alone, the_peer_fails_when_both_stay_down, a_full_queue_of_short_puts_moves_too,
             );
         }
     )+};
@@ -61,8 +61,7 @@ impl Switch {
 }
 
 fn either_port_may_go_down(target: &Target) {
-    // A probe that was sent while the port was down is repeated only after this time.
-    target.with("RC_TIMEOUT", "200ms").isolated(|target, _| {
+    target.isolated(|target, _| {
         let (switch, target) = Switch::of(target);
         let nodes = (&Node::new(&target), &Node::new(&target));
         let mut traffic = Traffic::new(&nodes, nodes.0, nodes.1);
@@ -78,6 +77,35 @@ fn either_port_may_go_down(target: &Target) {
             });
         }
         assert!(nodes.0.count("recoveries") >= 2);
+    });
+}
+
+fn a_full_queue_of_short_puts_moves_too(target: &Target) {
+    const PUTS: u64 = 3000;
+    // The card would go on trying for longer than the test waits.
+    target.with("RC_TIMEOUT", "60s").isolated(|target, _| {
+        let (switch, target) = Switch::of(target);
+        let nodes = (&Node::new(&target), &Node::new(&target));
+        let mut traffic = Traffic::new(&nodes, nodes.0, nodes.1);
+        traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
+        let endpoint = &traffic.endpoint;
+        switch.take_down((endpoint.paths().messages.unwrap().device == "softnic1:1").into());
+        let mut count = 0;
+        while count < PUTS || nodes.0.count("failovers") == 0 {
+            let to = traffic.key.at(count % PUTS * 8);
+            nodes.wait_until(|| {
+                endpoint
+                    .put_inject(&(count % PUTS).to_le_bytes(), to)
+                    .is_ok()
+            });
+            count += 1;
+        }
+        endpoint.flush(nodes.0.notify(0)).unwrap();
+        nodes.wait_for(|| nodes.0.queue.pop()).result.unwrap();
+        let expected: Vec<u8> = (0..PUTS).flat_map(u64::to_le_bytes).collect();
+        let mut landed = vec![0; expected.len()];
+        traffic.region.read(0, &mut landed).unwrap();
+        assert!(landed == expected);
     });
 }
 

@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::{Ipv4Addr, TcpStream},
+    thread,
     time::{Duration, Instant},
 };
 
@@ -237,6 +238,8 @@ fn a_containers_bridge_is_no_lane(target: &Target) {
     };
     add_bridge(1);
     in_far(|| add_bridge(2));
+    // The kernel reports a carrier up to a second late, and the best device needs one.
+    thread::sleep(Duration::from_millis(1200));
     let hosts = Hosts::new(target);
     let mut traffic = hosts.traffic();
     traffic.round(|| {});
