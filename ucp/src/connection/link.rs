@@ -218,6 +218,10 @@ impl Link {
         }
     }
 
+    pub(crate) fn next_received(&self) -> Prefix {
+        self.next_received
+    }
+
     /// It is false too whenever the sequence number wraps around.
     pub(crate) fn has_received(&self) -> bool {
         self.next_received != self.own_id.first_prefix()

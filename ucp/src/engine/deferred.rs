@@ -13,11 +13,11 @@ use ucrux_uct::{Error, RestHandle, Result};
 use super::Peers;
 use crate::{
     PeerId,
-    connection::{Lane, State, rails::Reviews},
-    wire::{self, WireId},
+    connection::{Lane, Link, State, rails::Reviews},
+    wire::{self, Prefix, WireId},
 };
 
-/// How long a worker that is never idle goes on reading what a failed peer sent.
+/// How long a worker that is never idle waits for the next packet of a failed peer.
 const DRAIN_LIMIT: Duration = Duration::from_millis(20);
 /// How often a sleeping worker tries again to take a buffer back.
 const REVOKE_RETRY: Duration = Duration::from_millis(1);
@@ -39,7 +39,8 @@ pub(crate) struct Deferred {
     unsent_hellos: Vec<PeerId>,
     unrevoked: Vec<PeerId>,
     throttled: Vec<PeerId>,
-    draining: Vec<(PeerId, Option<Instant>)>,
+    /// Each deadline is for the packet with this prefix.
+    draining: Vec<(PeerId, Option<(Prefix, Instant)>)>,
     /// Peers that were greeted, soonest deadline first.
     unanswered: VecDeque<(PeerId, Option<Instant>)>,
     aborts: Vec<Abort>,
@@ -166,9 +167,17 @@ impl Deferred {
         peers: &Peers,
     ) -> Vec<PeerId> {
         let drained = self.draining.extract_if(.., |(id, deadline)| {
-            let state = peers.get(*id).map(|peer| peer.connection.link.state);
-            let awaits_packets = matches!(state, Some(State::Draining(it)) if it != Error::Closed);
-            was_idle || !awaits_packets || now() >= *deadline.get_or_insert(now() + DRAIN_LIMIT)
+            let link = peers.get(*id).map(|peer| &peer.connection.link);
+            let awaits_packets =
+                |it: &&Link| matches!(it.state, State::Draining(it) if it != Error::Closed);
+            let Some(next) = link
+                .filter(|it| !was_idle && awaits_packets(it))
+                .map(Link::next_received)
+            else {
+                return true;
+            };
+            deadline.take_if(|it| it.0 != next);
+            now() >= deadline.get_or_insert((next, now() + DRAIN_LIMIT)).1
         });
         drained.map(|(id, _)| id).collect()
     }

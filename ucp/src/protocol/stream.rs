@@ -362,7 +362,8 @@ impl Stream {
         from: &mut Connection,
         shared: &mut Shared,
     ) {
-        if moved.is_err() && from.is_broken() {
+        // The sender takes its buffer back only as it gives up, which may not have been heard yet.
+        if moved == Err(Error::InvalidKey) || (moved.is_err() && from.is_broken()) {
             self.is_cut_short = true;
             self.discard(from, shared);
         } else if moved.is_err() && self.segments.front().is_some_and(|it| it.used > 0) {

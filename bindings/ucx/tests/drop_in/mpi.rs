@@ -124,7 +124,7 @@ runs! {
     mpich_windows_over_shared_memory: check(Mpich4, "mpi_windows", SHM, 2);
     mpich_windows_over_tcp: check(Mpich4, "mpi_windows", TCP, 2);
     mpich_outlives_a_link_that_goes_down: check_outage("ip link set eth0 down");
-    mpich_outlives_a_link_that_goes_silent: check_outage("ip neigh replace 10.1.1.2 dev eth1 lladdr 2:0:0:0:0:1");
+    mpich_outlives_a_link_that_goes_silent: check_outage("ip neigh replace 10.1.0.2 dev eth0 lladdr 2:0:0:0:0:1");
     mpich_5_types_and_threads_over_shared_memory: check(Mpich5, "mpi_types", SHM, 2);
     mpich_5_windows_over_tcp: check(Mpich5, "mpi_windows", TCP, 2);
     openshmem_over_shared_memory: check_openshmem(OpenMpi4, SHM);

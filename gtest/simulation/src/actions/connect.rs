@@ -1,6 +1,7 @@
 //! Connecting, closing and aborting.
 
 use ucrux_ucp::EndpointOptions;
+use ucrux_ucp::Error;
 
 use super::flush;
 use crate::{
@@ -50,6 +51,8 @@ pub(crate) fn close(world: &mut World, side: SideId) {
         match done.result {
             Ok(()) if is_last => flush::on_transmitted(world, side, |it| it.sent < started),
             Ok(()) => {}
+            Err(Error::OutcomeUnknown) if world.scenario.loses_atomics() => {}
+            Err(error @ Error::OutcomeUnknown) => world.connections.check_failure(side, error),
             Err(error) => {
                 let connections = &world.connections;
                 connections.check_failure(side, error);

@@ -29,7 +29,7 @@ fn start(
             Some(side),
             move |world, done| match done.result {
                 Ok(()) => on_success(world, side, started),
-                Err(Error::OutcomeUnknown) => assert!(world.scenario.loses_atomics()),
+                Err(Error::OutcomeUnknown) if world.scenario.loses_atomics() => {}
                 Err(error) => world.connections.check_failure(side, error),
             },
         );

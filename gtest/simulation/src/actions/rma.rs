@@ -242,7 +242,7 @@ fn apply<T: AtomicWord>(
                     world.memory.writes[write].may_be_lost = false;
                     world.memory.check_applied(&[write], &world.connections);
                 }
-                Err(Error::OutcomeUnknown) => assert!(may_be_lost),
+                Err(Error::OutcomeUnknown) if may_be_lost => {}
                 Err(error) => world.connections.check_failure(side, error),
             },
         );

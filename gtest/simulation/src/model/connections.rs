@@ -39,7 +39,6 @@ pub(crate) struct Connections {
     times_out: Vec<bool>,
     /// Whether a side may send before it is answered.
     opens_early: bool,
-    cuts_links: bool,
     /// The peers whose end a handler was told of.
     reported: Vec<(NodeId, PeerId)>,
 }
@@ -50,7 +49,7 @@ impl Connections {
             sides: Vec::new(),
             is_dead: vec![false; scenario.nodes.len()],
             times_out: scenario.nodes.iter().map(|it| it.times_out).collect(),
-            cuts_links: scenario.cut_share > 0,
+
             opens_early: !scenario.profile.is_inter_host,
             reported: Vec::new(),
         }
@@ -163,8 +162,6 @@ impl Connections {
         let is_partner_answered = side.partner.is_some_and(|it| self[it].is_answered);
         self.is_dead[side.remote]
             || side.only_receives
-            // A worker has no rails to itself.
-            || (self.cuts_links && side.node == side.remote)
             || self.partners(id).any(|it| it.is_aborted)
             || (self.times_out[side.node] && !side.is_answered)
             || (self.times_out[side.remote] && !is_partner_answered)

@@ -30,6 +30,7 @@ pub(crate) struct Driver {
 struct SendQueue {
     endpoint: EndpointId,
     peer: Port,
+
     /// How often its link had broken when it was made.
     breaks: u32,
     /// For one of a pair, its own half, and the peer's once it is connected.
@@ -65,15 +66,21 @@ impl Work {
 
 impl SendQueue {
     /// Performs the entries that are due, and returns how many.
-    fn advance(&mut self, network: &Network, link: usize, host: &Host) -> usize {
+    fn advance(&mut self, network: &Network, (own, link): (Port, usize), host: &Host) -> usize {
         let (now, mut done) = (network.state().ticks, 0);
-        let (condition, breaks) = network.state().links[link];
+        // A port's packets to itself cross no link.
+        let (condition, breaks) = match self.peer == own {
+            true => (Condition::Works, self.breaks),
+            false => network.state().links[link],
+        };
+        // A flush sends nothing, so it needs no partner.
+        let only_flushes = self.entries.iter().all(|it| matches!(it.work, Work::Flush));
         let partner = self.halves.map_or(Some(true), |(_, it)| {
             it.map_or(Some(false), |it| network.state().halves[it])
         });
         if condition == Condition::Broken
             || breaks != self.breaks
-            || (partner.is_none() && !self.entries.is_empty())
+            || (partner.is_none() && !only_flushes)
         {
             // Some may have taken effect, and only their acknowledgements were lost.
             let arrived = network.state().rng.usize(..=self.entries.len());
@@ -85,7 +92,7 @@ impl SendQueue {
             self.end(Error::TimedOut, host);
             return 1;
         }
-        let works = condition == Condition::Works && partner == Some(true);
+        let works = condition == Condition::Works && partner != Some(false);
         while let Some(entry) = self.entries.pop_front_if(|it| works && it.due <= now) {
             let result = entry.work.perform(network, link, self.peer);
             match (entry.operation, result) {
@@ -148,6 +155,7 @@ impl Driver {
         self.queues.push(SendQueue {
             endpoint,
             peer,
+
             breaks: self.network.state().links[self.link].1,
             halves: half.map(|own| (own, None)),
             is_connected: true,
@@ -402,7 +410,7 @@ unsafe impl IfaceDriver for Driver {
                 || (self.lent.is_empty() && state.ports[self.port.0].arrived[0].is_empty());
             drop(state);
             match end {
-                None => done += queue.advance(&self.network, self.link, &self.host),
+                None => done += queue.advance(&self.network, (self.port, self.link), &self.host),
                 Some((cause, noticed)) if noticed <= now && may_report => {
                     queue.end(cause, &self.host);
                     done += 1;
