@@ -325,7 +325,9 @@ fn route_to_peer(
         }
         Kind::Hold => peer.on_hold(take::<wire::Hold>(&mut payload)?.count.get(), shared),
         // Ending the connection now would cancel the flush of this side's own goodbye.
-        Kind::Goodbye if connection.holds.has_said_goodbye() => {}
+        Kind::Goodbye if connection.holds.has_said_goodbye() => {
+            connection.holds.has_heard_goodbye = true
+        }
         Kind::Goodbye => {
             peer.stream.has_ended = true;
             return Err(Error::PeerClosed);

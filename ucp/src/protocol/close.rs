@@ -25,6 +25,8 @@ pub(crate) struct Holds {
     /// of those leaves the connection alone.
     changes: u32,
     has_said_goodbye: bool,
+    /// Whether the peer's crossed this side's. It may then close its lanes before this side's has left.
+    pub(crate) has_heard_goodbye: bool,
     /// The peer's count when it closed its endpoint with sends unmatched, which keep its hold.
     closed_at: Option<u32>,
 }

@@ -219,8 +219,12 @@ impl Protocol {
             Self::Serve(serve) => serve.finish(connection, shared),
             Self::Flush(flush) => return flush.finish(result),
             Self::Answer(answer) => answer.finish(connection),
+            Self::Close(_) if result == Err(Error::OutcomeUnknown) => {}
             // The peer's orderly close fails no close, although it cancels the flush of one.
-            Self::Close(_) if connection.link.state == State::Ended(Error::PeerClosed) => {
+            Self::Close(_)
+                if connection.link.state == State::Ended(Error::PeerClosed)
+                    || connection.holds.has_heard_goodbye =>
+            {
                 return Ok(());
             }
             Self::Synchronous | Self::Atomic(_) | Self::Barrier | Self::Close(_) => {}
