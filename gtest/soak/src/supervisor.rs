@@ -71,14 +71,6 @@ pub(crate) fn run(options: &Options) -> Outcome {
         supervisor.start_member()?;
     }
     supervisor.await_introductions()?;
-    if let Some(ports) = &ports {
-        // Lanes are connected on demand, which would look like a leak later.
-        for port in [0, 1] {
-            supervisor.broadcast(&Order::Resume);
-            ports.flap(port)?;
-            supervisor.listen(Duration::from_secs(1), |_| false)?;
-        }
-    }
     while supervisor.histories[0].len() < 3 || started.elapsed().as_secs() < options.seconds {
         supervisor.broadcast(&Order::Resume);
         for _ in 0..DISTURBANCES_PER_ROUND {
@@ -196,10 +188,14 @@ impl<'a> Supervisor<'a> {
         }
         self.expect("leaving", |this| this.ending.is_empty())?;
 
+        // A peer's second lane is connected only when it is needed, and on softnic takes descriptors.
+        let on_demand = self
+            .ports
+            .map_or(0, |_| 4 * self.options.processes as usize);
         let usages: Outcome<Vec<_>> = self
             .histories
             .iter()
-            .map(|it| usage::check_flat(it))
+            .map(|it| usage::check_flat(it, on_demand))
             .collect();
         let (usages, rounds) = (usages?, self.histories[0].len());
         let (transport, seed) = (&self.options.transport, self.options.seed);

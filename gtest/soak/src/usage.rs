@@ -33,14 +33,15 @@ impl Usage {
 }
 
 /// Checks one process's usage at three or more checkpoints, and describes it. A leak lifts even the
-/// lowest value of the last third above the highest of the first.
-pub(crate) fn check_flat(history: &[Usage]) -> Outcome<String> {
+/// lowest value of the last third above the highest of the first. `on_demand` more descriptors may be open.
+pub(crate) fn check_flat(history: &[Usage], on_demand: usize) -> Outcome<String> {
     let third = history.len() / 3;
     let mut summary = String::new();
     for (index, (name, slack)) in RESOURCES.into_iter().enumerate() {
         let values: Vec<usize> = history.iter().map(|usage| usage.0[index]).collect();
         let early = values[..third].iter().max().ok_or("too few rounds")?;
         let late = (values.iter().rev().take(third).min()).ok_or("too few rounds")?;
+        let slack = slack + if index == 0 { on_demand } else { 0 };
         ensure!(*late <= early + slack, "{name} grew: {values:?}");
         write!(summary, " {name} {early}->{late};")?;
     }

@@ -47,7 +47,8 @@ fn dc_mlx5() {
 
 #[test]
 fn dc_mlx5_with_flapping_ports() {
-    let totals = run(&["dc_mlx5", "--flap"]);
+    // At the usual pace, two software adapters leave a debug build no time for traffic.
+    let totals = run(&["dc_mlx5", "--flap", "--pace=200"]);
     assert!(
         totals.contains(" flaps=") && totals.contains(" tagged="),
         "{totals}"
