@@ -203,7 +203,15 @@ impl Rail {
     pub(super) fn disconnect(&mut self) {
         self.review_linger();
         self.lingers = true;
-        self.lane.take().inspect(|lane| lane.cancel());
+        // A card that is closed waits out its retries, even for a probe or an echo on a dead link.
+        let has_only_control = self.last_packet <= self.confirmed && self.accesses.is_empty();
+        match self.lane.take() {
+            Some(lane) if self.is_rdma && self.pairing.is_none() && has_only_control => {
+                _ = lane.endpoint.cancel(None)
+            }
+            Some(lane) => lane.cancel(),
+            None => {}
+        }
         (self.flush, self.pending, self.stale_pieces) = (None, None, self.pieces);
         (self.is_full, self.is_stopping) = (false, false);
         (self.owed_pairings, self.echo, self.wants_flush) = (0, Echo::Sent, false);
