@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use ucrux_ucs::{
     logging::warn_once,
-    sys::{distance_to_port, interfaces_of_port},
+    sys::{distance_to_device, interfaces_of_port},
 };
 use ucrux_uct::{self as uct, Capabilities, Device, Error, Md, MemoryType, SetupError};
 
@@ -52,7 +52,7 @@ pub(crate) struct Resource {
     /// Whether it is a further device of a transport that the kernel routes. Connections are made on the best
     /// device, and this is only a rail for them.
     pub(crate) is_further: bool,
-    /// For a card, how far it is from the thread that opened it.
+    /// For a network device, how far it is from the thread that opened it.
     pub(crate) distance: (bool, usize),
 }
 
@@ -64,8 +64,9 @@ impl Resource {
             is_further: false,
             distance: (false, 0),
         };
-        if resource.is_rdma_device() {
-            resource.distance = distance_to_port(&resource.md.device().name);
+        if resource.md.device().is_network {
+            resource.distance =
+                distance_to_device(&resource.md.device().name, resource.is_rdma_device());
         }
         resource
     }

@@ -114,7 +114,7 @@ impl Core {
                 Kind::Stream => handle!(Kind::Stream, on_packet),
                 Kind::Synchronous => handle!(Kind::Synchronous, on_message),
                 Kind::Ack => handle!(Kind::Ack, on_ack),
-                Kind::Sequenced | Kind::Probe | Kind::Echo | Kind::Pair => {
+                Kind::Sequenced | Kind::Probe | Kind::RailAck | Kind::Pair => {
                     handle!(kind, on_rails_packet)
                 }
                 _ => handle!(kind, on_any_packet),

@@ -158,6 +158,8 @@ pub struct Device {
     pub emulated: bool,
     /// Whether it is a network interface or card, and so among those that users choose by name.
     pub is_network: bool,
+    /// Among a transport's devices, one of higher priority is preferred whatever its speed.
+    pub priority: u8,
     /// The memory that it exists for. Opening one that is not for `Host` starts a GPU's driver, so
     /// do that only for a user who asked for such memory.
     pub memory_type: MemoryType,
@@ -170,6 +172,7 @@ impl Device {
             name: name.into(),
             emulated: false,
             is_network: true,
+            priority: 0,
             memory_type: MemoryType::Host,
         }
     }

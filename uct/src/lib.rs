@@ -52,7 +52,7 @@ pub use context::{Context, ContextBuilder, Discovery};
 #[doc(hidden)]
 pub use endpoint::Gathering;
 pub use endpoint::{Endpoint, EndpointRef, EndpointState};
-pub use iface::Iface;
+pub use iface::{Iface, Routing};
 pub use loan::{Loan, LoanKey};
 pub use md::Md;
 pub use memory::{Access, Iov, Memory, MemoryType, Piece, Region, Remote, RemoteKey, Span};

@@ -18,8 +18,8 @@ use crate::{
     world::{Node, World},
 };
 
-/// The ticks between two reviews of a connection's rails.
-const REVIEW: u32 = 10_000;
+/// The period of the rails' timer.
+const RAIL_TIMER: u32 = 10_000;
 
 /// How often each thing has happened in a run, by name.
 pub type Totals = BTreeMap<&'static str, u64>;
@@ -96,10 +96,10 @@ impl Run {
         }
         if scenario.profile.links != Links::One && one_in(rng, 20) {
             // Time for the rails to be reviewed, and so for a silence to be noticed.
-            let (reviews, sleeper) = (rng.u8(1..30), rng.usize(..2 * living.len()));
+            let (periods, sleeper) = (rng.u8(1..30), rng.usize(..2 * living.len()));
             drop(world);
-            for _ in 0..reviews {
-                self.network.advance(REVIEW);
+            for _ in 0..periods {
+                self.network.advance(RAIL_TIMER);
                 for _ in 0..4 {
                     let awake = living.iter().filter(|it| it.0 != sleeper);
                     awake.for_each(|it| _ = self.progress(it.1));
@@ -159,7 +159,7 @@ impl Run {
         // Rails come to rest only after their longest wait.
         let (waits, wait) = match self.network.profile.links {
             Links::One => (1, CONNECT_TIMEOUT),
-            _ => (110, REVIEW),
+            _ => (110, RAIL_TIMER),
         };
         let mut waited = 0;
         for _ in 0..MAX_ROUNDS {

@@ -67,7 +67,12 @@ impl Transport for Tcp {
             let message = "no network interface is up and has an address; see `ip address`";
             return Err(SetupError::new(Error::NoDevice, message));
         }
-        Ok(devices.iter().map(|it| Device::new(&it.name)).collect())
+        let describe = |it: &net::NetDevice| {
+            let mut device = Device::new(&it.name);
+            device.priority = it.priority();
+            device
+        };
+        Ok(devices.iter().map(describe).collect())
     }
 
     fn open(&self, device: &Device, setup: &Setup) -> Result<Box<dyn MdDriver>, SetupError> {

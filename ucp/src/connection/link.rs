@@ -285,11 +285,7 @@ impl Link {
     /// The lane of short packets. With rails it changes, and there is none while all are down.
     #[inline(always)]
     pub(crate) fn main(&self) -> Option<&Lane> {
-        let main_rail = || {
-            self.rails
-                .as_ref()
-                .and_then(|it| it.set.lane(it.set.main()?))
-        };
+        let main_rail = || self.rails.as_ref()?.set.table.main_lane();
         self.main.as_ref().or_else(main_rail)
     }
 

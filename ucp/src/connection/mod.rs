@@ -443,14 +443,18 @@ impl Connection {
             return;
         };
         let proved = main.as_ref().map(|it| it.ends);
-        let plan = wireup
-            .candidates
-            .plan_rails(wireup.peers_rails, proved, shared);
+        let (ways, peer) = (wireup.candidates.rails(shared), &wireup.candidates.address);
+        let plan = rails::plan::plan(ways, (peer, wireup.peers_rails), proved, shared);
         let best = proved
-            .or(plan.first().map(|it| it.0))
+            .or(plan.first().map(|it| it.ends))
             .expect("it has rails");
-        let ids = (self.link.peer, self.link.own_id, to);
-        let set = RailSet::new(ids, plan, wireup.take_lanes(main), proved, shared);
+        let set = RailSet::new(
+            (&self.link, to),
+            plan,
+            wireup.take_lanes(main),
+            proved,
+            shared,
+        );
         self.link.open_on(Rails::new(set, shared));
         self.link.expect_on(best.local);
         self.link.address_to(to);
@@ -478,13 +482,13 @@ impl Connection {
         }
     }
 
-    /// Has its rails do what they can now, after a review if that `is_due`.
+    /// Has its rails do what they can now, after a tick if that `is_due`.
     pub(crate) fn serve_rails(&mut self, is_due: bool, shared: &mut Shared) {
         if let (Some(rails), Some(wireup), State::Open) =
             (&mut self.link.rails, &self.wireup, self.link.state)
         {
-            let reviewed = if is_due { rails.review() } else { Ok(()) };
-            if let Err(cause) = reviewed.and_then(|()| rails.serve(&wireup.candidates, shared)) {
+            let ticked = if is_due { rails.tick() } else { Ok(()) };
+            if let Err(cause) = ticked.and_then(|()| rails.serve(&wireup.candidates, shared)) {
                 self.drain(cause, shared);
             }
         }
@@ -600,7 +604,7 @@ impl Connection {
         shared: &mut Shared,
     ) {
         if let Some(rails) = &mut self.link.rails
-            && let Some(id) = rails.set.rail_of(endpoint)
+            && let Some(id) = rails.set.table.rail_of(endpoint)
         {
             rails.set.fail(id, cause);
             self.serve_rails(false, shared);

@@ -2,7 +2,7 @@
 
 use ucrux_uct::{self as uct, Address, Error, SetupError};
 
-use super::{link::Lane, select::Ends};
+use super::{link::Lane, select::Ends, wireup::WiredLane};
 use crate::{PeerId, context::ResourceId, engine::Shared, wire::PairState};
 
 struct Pair {
@@ -91,11 +91,15 @@ impl Pairs {
         connected
     }
 
-    /// The endpoints that are connected, each with whether the peer's is too.
-    pub(super) fn take_connected(&mut self) -> impl Iterator<Item = (Lane, bool)> {
+    /// The endpoints that are connected.
+    pub(super) fn take_connected(&mut self) -> impl Iterator<Item = WiredLane> {
         let connected = self.pairs.drain(..).filter(|it| it.is_connected);
-        connected
-            .filter_map(|it| Some((Lane::owning(it.endpoint?.0, it.ends), it.peer_is_connected)))
+        connected.filter_map(|it| {
+            Some(WiredLane {
+                lane: Lane::owning(it.endpoint?.0, it.ends),
+                is_usable: it.peer_is_connected,
+            })
+        })
     }
 
     /// Fails the pair that has `endpoint`, and gives its resource.

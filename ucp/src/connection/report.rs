@@ -32,7 +32,8 @@ fn unused(local: ResourceId, connection: &Connection, shared: &Shared) -> Option
     let resource = shared.resource(local);
     let way = candidates.remaining().find(|it| it.ends.local == local);
     let is_rail = |local| {
-        (connection.link.rails.iter()).any(|it| it.set.carriers().any(|it| it.1.local == local))
+        (connection.link.rails.iter())
+            .any(|it| it.set.table.data_rails().any(|it| it.1.local == local))
     };
     let reason = match (candidates.failure_of(local), way) {
         _ if main == Some(local) || is_rail(local) => return None,
@@ -80,6 +81,14 @@ pub(crate) fn estimate_seconds(
 
 pub(crate) fn paths(connection: &Connection, shared: &Shared) -> Paths {
     let main = main_resource(connection);
+    let detour = connection.link.main().and_then(|it| it.endpoint.detour());
+    let path = |local, method, shared| match (path(local, method, shared), &detour) {
+        (path, Some(device)) if Some(local) == main => Path {
+            device: device.clone(),
+            ..path
+        },
+        (path, _) => path,
+    };
     let bulk = |main| {
         let direct = connection.serving_resource(MemoryType::Host, shared);
         match (connection.has_loans(shared), direct) {
@@ -98,7 +107,8 @@ pub(crate) fn paths(connection: &Connection, shared: &Shared) -> Paths {
         bulk: main.map(bulk),
         rendezvous_threshold: main.map_or(0, |_| connection.rendezvous_from),
         fell_back: (main.zip(candidates)).is_some_and(|(main, it)| it.fallback_to(main).is_some()),
-        lanes: (connection.link.rails.as_ref()).map_or_else(Vec::new, |it| it.set.describe(shared)),
+        lanes: (connection.link.rails.as_ref())
+            .map_or_else(Vec::new, |it| it.set.table.describe(shared)),
         unused: shared.resource_ids().filter_map(unused).collect(),
     }
 }

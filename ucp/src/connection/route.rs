@@ -81,7 +81,7 @@ impl Connection {
     #[cold]
     fn choose_route<'k>(&mut self, key: &'k RemoteKey, shared: &Shared) -> Option<&'k Route> {
         if let Some(rails) = &self.link.rails {
-            let main = LaneId(rails.set.main()?);
+            let main = LaneId(rails.set.table.main()?);
             return self
                 .rail_routes(key, shared)
                 .iter()
@@ -117,7 +117,11 @@ impl Connection {
                 only_gets: !resource.has(Capabilities::ONE_SIDED),
             })
         };
-        let rails = self.link.rails.iter().flat_map(|it| it.set.carriers());
+        let rails = self
+            .link
+            .rails
+            .iter()
+            .flat_map(|it| it.set.table.data_rails());
         rails.filter_map(route).collect()
     }
 

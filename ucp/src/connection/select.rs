@@ -3,14 +3,13 @@
 use std::{
     cell::OnceCell,
     cmp::Reverse,
-    collections::BTreeSet,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     time::Duration,
 };
 
-use ucrux_uct::{Capabilities, Error, SetupError};
+use ucrux_uct::{Capabilities, Error, Routing, SetupError};
 
-use super::link::Lane;
+use super::{link::Lane, rails::plan::one_for_each_device};
 use crate::{PeerId, WorkerAddress, context::ResourceId, engine::Shared, settings::AtomicMode};
 
 /// With this many peers, a transport that pairs endpoints gives way to one on the same device that
@@ -73,7 +72,7 @@ impl Candidates {
                 .extend(remote.and_then(|remote| self.candidate(Ends { local, remote }, shared)));
         }
         // A card's atomics are atomic only with its own, so then every connection takes the first.
-        let spreads = shared.settings().atomic_mode != AtomicMode::Device;
+        let keeps_order = shared.settings().atomic_mode == AtomicMode::Device;
         let unsorted = by_cost.clone();
         by_cost.sort_by_cached_key(|it| {
             let resource = shared.resource(it.ends.local);
@@ -83,12 +82,14 @@ impl Candidates {
             let first_on_device = unsorted.iter().find(is_on_device).unwrap_or(it);
             let merit = || {
                 (
-                    Reverse(resource.bandwidth()),
+                    Reverse((resource.md.device().priority, resource.bandwidth())),
                     resource.distance,
                     self.lot(first_on_device.ends, shared),
                 )
             };
-            (it.cost, (spreads && resource.is_rdma_device()).then(merit))
+            let is_ranked =
+                resource.md.device().is_network && !(keeps_order && resource.is_rdma_device());
+            (it.cost, is_ranked.then(merit))
         });
 
         // On each card, the kind of connection that suits the number of peers comes first.
@@ -204,10 +205,9 @@ impl Candidates {
         if ways.is_empty() {
             return ways;
         }
-        for Candidate { ends, .. } in self.rank(shared.resource_ids(), shared) {
+        for &Candidate { ends, .. } in self.rails(shared) {
             let is_new = ways.iter().all(|it| device(it) != device(&ends));
-            if is_new && shared.resource(ends.local).introduces() && self.may_be_rail(ends, shared)
-            {
+            if is_new && shared.resource(ends.local).introduces() {
                 ways.push(ends);
             }
         }
@@ -233,7 +233,7 @@ impl Candidates {
                 || resource.has(Capabilities::INTER_HOST) && !iface.stays_in_host(&entry.address))
     }
 
-    fn rails(&self, shared: &Shared) -> &[Candidate] {
+    pub(super) fn rails(&self, shared: &Shared) -> &[Candidate] {
         self.rails.get_or_init(|| {
             let carries = |it: &&Candidate| {
                 it.is_allowed && shared.resource(it.ends.local).carries_messages()
@@ -251,75 +251,7 @@ impl Candidates {
 
     /// On how many of our devices there is a rail. It is zero for a peer on this host.
     pub(super) fn count_rails(&self, shared: &Shared) -> u32 {
-        self.plan_rails(0, None, shared)
-            .iter()
-            .filter(|it| it.1)
-            .count() as u32
-    }
-
-    /// The rails to a peer that has `theirs`, best first, each with whether it may carry traffic. A device has
-    /// one, which is `proved` if that is on it.
-    pub(super) fn plan_rails(
-        &self,
-        theirs: u32,
-        proved: Option<Ends>,
-        shared: &Shared,
-    ) -> Vec<(Ends, bool)> {
-        let device = |it: Ends| shared.resource(it.local).md.device();
-        let mut plan = Vec::<(Ends, bool)>::new();
-        for it in self.rails(shared).iter().filter(|it| it.is_allowed) {
-            if plan
-                .iter()
-                .all(|&(known, _)| device(known) != device(it.ends))
-            {
-                plan.push((
-                    proved
-                        .filter(|&ends| device(ends) == device(it.ends))
-                        .unwrap_or(it.ends),
-                    true,
-                ));
-            }
-        }
-        // Each of the peer's devices needs a rail too, since any of them may be the one that is left.
-        let remote_device = |it| self.address.entry(it).map(|it| &it.device);
-        for (remote, entry) in self.address.entries().filter(|it| !it.1.auxiliary) {
-            let rails_to = |it| {
-                plan.iter()
-                    .filter(|rail| remote_device(rail.0.remote) == remote_device(it))
-                    .count()
-            };
-            let covered: BTreeSet<_> = plan.iter().map(|it| remote_device(it.0.remote)).collect();
-            if covered.len() >= theirs as usize || rails_to(remote) > 0 {
-                continue;
-            }
-            let reaches = |it: &(Ends, bool)| {
-                (shared.iface(it.0.local))
-                    .is_ok_and(|it| it.check_reachable(&entry.address).is_ok())
-            };
-            match plan.iter().position(reaches) {
-                Some(at) if rails_to(plan[at].0.remote) > 1 => plan[at].0.remote = remote,
-                Some(at) => plan.push((
-                    Ends {
-                        remote,
-                        ..plan[at].0
-                    },
-                    true,
-                )),
-                None => {}
-            }
-        }
-        plan.extend(
-            proved
-                .filter(|&ends| plan.iter().all(|it| it.0 != ends))
-                .map(|it| (it, true)),
-        );
-        // Pairs are connected through a rail that needs none.
-        let introduces = |it: Ends| shared.resource(it.local).introduces();
-        if !plan.iter().any(|it| introduces(it.0)) {
-            let introducers = self.rails(shared).iter().filter(|it| introduces(it.ends));
-            plan.extend(introducers.map(|it| (it.ends, false)));
-        }
-        plan
+        one_for_each_device(self.rails(shared), None, shared).len() as u32
     }
 
     /// The ways that may access the peer's memory: `main`, which carries its packets, and any that
@@ -330,17 +262,17 @@ impl Candidates {
         shared: &Shared,
     ) -> impl Iterator<Item = Ends> {
         let may_access = move |it: &Candidate| {
-            let (carrier, side) = (shared.resource(main), shared.resource(it.ends.local));
+            let (main_side, side) = (shared.resource(main), shared.resource(it.ends.local));
             let reach = Capabilities::INTER_PROCESS | Capabilities::INTER_HOST;
-            let [ours, theirs] = [carrier, side].map(|it| it.md.attributes());
+            let [ours, theirs] = [main_side, side].map(|it| it.md.attributes());
             let leaves_the_host = side.is_rdma_device()
-                && !carrier.is_rdma_device()
-                && carrier.has(Capabilities::ONE_SIDED);
+                && !main_side.is_rdma_device()
+                && main_side.has(Capabilities::ONE_SIDED);
             it.ends.local == main
                 || side.is_for_device()
                 || (it.is_allowed
                     && side.has(Capabilities::CONNECT_TO_IFACE)
-                    && carrier.has(theirs.capabilities & reach)
+                    && main_side.has(theirs.capabilities & reach)
                     && !leaves_the_host
                     && theirs.bandwidth > 1.25 * ours.bandwidth)
         };
@@ -353,21 +285,29 @@ impl Candidates {
         peer: PeerId,
         shared: &Shared,
     ) -> Result<Lane, SetupError> {
-        let lane = self.lane(ends, shared)?;
+        self.connect_by(ends, Routing::Any, peer, shared)
+    }
+
+    pub(super) fn connect_by(
+        &self,
+        ends: Ends,
+        routing: Routing,
+        peer: PeerId,
+        shared: &Shared,
+    ) -> Result<Lane, SetupError> {
+        let lane = self.lane_by(ends, routing, shared)?;
         lane.endpoint.set_user_data(peer.to_bits());
         Ok(lane)
     }
 
     /// A lane whose end concerns no connection.
     pub(super) fn lane(&self, ends: Ends, shared: &Shared) -> Result<Lane, SetupError> {
-        let address = &self
-            .address
-            .entry(ends.remote)
-            .ok_or(Error::Protocol)?
-            .address;
-        Ok(Lane::owning(
-            shared.iface(ends.local)?.connect(address)?,
-            ends,
-        ))
+        self.lane_by(ends, Routing::Any, shared)
+    }
+
+    fn lane_by(&self, ends: Ends, routing: Routing, shared: &Shared) -> Result<Lane, SetupError> {
+        let entry = self.address.entry(ends.remote).ok_or(Error::Protocol)?;
+        let endpoint = (shared.iface(ends.local)?).connect_by(&entry.address, routing)?;
+        Ok(Lane::owning(endpoint, ends))
     }
 }

@@ -76,6 +76,13 @@ pub(crate) struct Wireup {
     pub(super) restarts_left: u8,
 }
 
+/// A lane that the wire-up hands over.
+pub(super) struct WiredLane {
+    pub(super) lane: Lane,
+    /// False for half of a pair, until the other half is known to be connected.
+    pub(super) is_usable: bool,
+}
+
 /// A step that failed, and the resource to give up for that, if another may do.
 type Failure = (Option<ResourceId>, SetupError);
 
@@ -155,8 +162,8 @@ impl Wireup {
         let candidates = &self.candidates;
         let exhausted = || (None, candidates.unreachable(shared));
         let allowed = candidates.remaining().filter(|it| it.is_allowed);
-        let mut carriers = allowed.map(|it| it.ends);
-        match carriers.find(|it| shared.resource(it.local).carries_messages()) {
+        let mut ways = allowed.map(|it| it.ends);
+        match ways.find(|it| shared.resource(it.local).carries_messages()) {
             None if candidates.address.is_full() => return Err(exhausted()),
             None => {}
             Some(best) => {
@@ -278,14 +285,17 @@ impl Wireup {
         counts.iter().all(|&it| it > 0) && counts.iter().any(|&it| it > 1)
     }
 
-    /// Gives up its lanes and `main`, each with whether its other half is known to be connected.
-    pub(super) fn take_lanes(&mut self, main: Option<Lane>) -> Vec<(Lane, bool)> {
+    /// Gives up its lanes and `main`.
+    pub(super) fn take_lanes(&mut self, main: Option<Lane>) -> Vec<WiredLane> {
         let own = [main, self.trial.take()]
             .into_iter()
             .flatten()
             .filter(Lane::is_owned);
         let lanes = own
-            .map(|it| (it, true))
+            .map(|lane| WiredLane {
+                lane,
+                is_usable: true,
+            })
             .chain(self.pairs.take_connected())
             .collect();
         self.disconnect();

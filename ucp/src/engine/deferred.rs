@@ -13,7 +13,7 @@ use ucrux_uct::{Error, RestHandle, Result};
 use super::Peers;
 use crate::{
     PeerId,
-    connection::{Lane, Link, State, rails::Reviews},
+    connection::{Lane, Link, State, rails::Ticks},
     wire::{self, Prefix, WireId},
 };
 
@@ -33,7 +33,7 @@ pub(crate) struct Deferred {
     rest: Option<RestHandle>,
     /// Whether the worker has sockets, which every progress call looks at.
     has_sockets: bool,
-    pub(crate) reviews: Reviews,
+    pub(crate) ticks: Ticks,
     woken: VecDeque<PeerId>,
     /// Peers whose `Hello` found no room. The transport wakes a sleeping worker for them.
     unsent_hellos: Vec<PeerId>,
@@ -77,7 +77,7 @@ impl Deferred {
 
     #[inline(always)]
     pub(crate) fn needs_turn(&self, now: impl Fn() -> Instant) -> bool {
-        self.is_pending || self.has_sockets || self.reviews.are_due(now)
+        self.is_pending || self.has_sockets || self.ticks.are_due(now)
     }
 
     fn pending(&mut self) -> &mut Self {
@@ -261,7 +261,7 @@ impl Deferred {
         Ok(retry
             .into_iter()
             .chain(answer)
-            .chain(self.reviews.deadline(now))
+            .chain(self.ticks.deadline(now))
             .min())
     }
 }

@@ -164,7 +164,7 @@ impl Engine {
                 done += 1;
             }
         }
-        for id in self.shared.deferred.reviews.take_due(&now) {
+        for id in self.shared.deferred.ticks.take_due(&now) {
             if let Some(peer) = self.peers.get_mut(id) {
                 peer.serve_rails(true, &mut self.shared);
             }

@@ -139,7 +139,7 @@ impl Engine {
         {
             Ok(next) => {
                 let rails = peer.connection.link.rails.as_ref();
-                if kind != Kind::Sequenced || rails.is_some_and(|it| it.set.owes_echo()) {
+                if kind != Kind::Sequenced || rails.is_some_and(|it| it.set.table.owes_ack()) {
                     peer.serve_rails(false, shared);
                 }
                 Some((id, next))

@@ -391,7 +391,7 @@ impl Peer {
         }
     }
 
-    /// Has the rails do what they can now, after a review if that `is_due`.
+    /// Has the rails do what they can now, after a tick if that `is_due`.
     pub(super) fn serve_rails(&mut self, is_due: bool, shared: &mut Shared) {
         self.advance_rails(is_due, shared);
         self.send_queued(shared);
@@ -558,23 +558,19 @@ impl Peer {
         lane: &uct::EndpointRef,
         shared: &mut Shared,
     ) -> Option<uct::Step> {
-        let set = &mut self.connection.link.rails.as_mut()?.set;
-        let id = set.rail_of(lane)?;
-        set.note_room(id);
+        let table = &mut self.connection.link.rails.as_mut()?.set.table;
+        let id = table.rail_of(lane)?;
+        table[id].is_full = false;
         self.advance_rails(false, shared);
         let has_more = self.take_turns(shared) == Ok(true);
         self.wait_for_rails(shared);
-        let set = &self.connection.link.rails.as_ref()?.set;
-        Some(
-            match (
-                set.rail_of(lane).is_some_and(|id| set.is_full(id)),
-                has_more,
-            ) {
-                (true, _) => uct::Step::Blocked,
-                (false, true) => uct::Step::Again,
-                (false, false) => uct::Step::Done,
-            },
-        )
+        let table = &self.connection.link.rails.as_ref()?.set.table;
+        let is_full = table.rail_of(lane).is_some_and(|id| table[id].is_full);
+        Some(match (is_full, has_more) {
+            (true, _) => uct::Step::Blocked,
+            (false, true) => uct::Step::Again,
+            (false, false) => uct::Step::Done,
+        })
     }
 
     fn wait_for_room(&mut self, lane: LaneId, shared: &mut Shared) {

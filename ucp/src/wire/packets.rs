@@ -218,27 +218,27 @@ packets! {
         /// The sender's resource, which with the one that it arrives on names the rail.
         sender: u8,
         kind: u8,
-        /// Nonzero if the [`Echo`] must not wait.
-        wants_echo: u8,
-        /// The rail's mark before it. A packet adds the length of its payload, and a constant.
-        mark: U64,
+        /// Nonzero if the [`RailAck`] must not wait.
+        wants_ack: u8,
+        /// The rail's offset before it. A packet adds the length of its payload, and a constant.
+        offset: U64,
         sequence: U64,
     }
 
-    /// Asks for an [`Echo`]. The payload is the address of the sender's interface, if that is enough to
+    /// Asks for an [`RailAck`]. The payload is the address of the sender's interface, if that is enough to
     /// reach it, so that a worker without the connection can say so.
     Probe = 22 {
         sender: u8,
-        /// The rail's mark after it.
-        mark: U64,
+        /// The rail's offset after it.
+        offset: U64,
         /// The sender's wire id for the connection.
         from: U64,
     }
 
     /// Tells what has come on the rail that it goes back on.
-    Echo = 23 {
+    RailAck = 23 {
         sender: u8,
-        mark: U64,
+        offset: U64,
         /// How many packets have come in order, on any rails.
         received: U64,
     }

@@ -1,6 +1,7 @@
 //! Thin, safe wrappers of the system services that transports share.
 
 mod address;
+mod cards;
 mod descriptor;
 mod forks;
 mod host;
@@ -8,11 +9,11 @@ mod mapping;
 mod memory;
 mod poller;
 mod process;
-mod rdma;
 mod sealed;
 mod spare;
 
 pub use address::{resolve, resolve_host, split_port};
+pub use cards::{distance_to_device, interfaces_of_port};
 pub use descriptor::Descriptor;
 pub use forks::Generation;
 pub use host::{boot_id, namespace_id};
@@ -20,7 +21,6 @@ pub use mapping::{Mapping, page_size};
 pub use memory::{memory_limit, memory_per_processor};
 pub use poller::{Interest, Poller, Ready};
 pub use process::ProcessWatch;
-pub use rdma::{distance_to_port, interfaces_of_port};
 use rustix::{io::retry_on_intr, process::Pid, rand, time};
 pub use sealed::check_sealed;
 pub use spare::SpareDescriptor;

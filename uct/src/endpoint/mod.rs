@@ -228,6 +228,18 @@ impl EndpointRef {
         });
     }
 
+    /// The device that its traffic takes, if that is not its interface's own.
+    #[doc(hidden)]
+    pub fn detour(&self) -> Option<String> {
+        self.control(|driver| Ok(driver.detour(self.id))).ok()?
+    }
+
+    /// Whether the peer's host is known to have all that was sent, whatever its process has done with that.
+    #[doc(hidden)]
+    pub fn is_delivered(&self) -> bool {
+        self.control(|driver| Ok(driver.is_delivered(self.id))) == Ok(true)
+    }
+
     /// How many of its accepted operations have not completed.
     pub fn in_flight(&self) -> usize {
         self.iface.in_flight_on(self.id) as usize
@@ -251,10 +263,13 @@ impl EndpointRef {
     }
 
     /// A driver call that sends no user data, and so need not wait behind pending requests.
-    fn control(&self, call: impl FnOnce(&mut dyn IfaceDriver) -> Result<()>) -> Result<()> {
+    fn control<T: Default>(
+        &self,
+        call: impl FnOnce(&mut dyn IfaceDriver) -> Result<T>,
+    ) -> Result<T> {
         self.state().ensure_alive()?;
         if !self.is_paired() {
-            return Ok(());
+            return Ok(T::default());
         }
         call(&mut *self.iface.driver()?)
     }

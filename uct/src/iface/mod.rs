@@ -26,6 +26,16 @@ pub struct Iface {
     address: Address,
 }
 
+/// Which ways a new connection may take, on a transport that the kernel routes.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Routing {
+    /// Any that reaches the peer.
+    Any,
+    /// Only those between the two interfaces' own devices.
+    OwnDevice,
+}
+
 impl Iface {
     pub(crate) fn open(worker: &Rc<WorkerCore>, md: &Md) -> Result<Self, SetupError> {
         let core = Rc::new(IfaceCore::new(worker, md));
@@ -88,12 +98,19 @@ impl Iface {
     ///
     /// The peer needs no endpoint to receive. Needs [`Capabilities::CONNECT_TO_IFACE`].
     pub fn connect(&self, peer: &Address) -> Result<Endpoint, SetupError> {
+        self.connect_by(peer, Routing::Any)
+    }
+
+    /// The same, by the ways that `routing` allows.
+    #[doc(hidden)]
+    pub fn connect_by(&self, peer: &Address, routing: Routing) -> Result<Endpoint, SetupError> {
         let advice = "pair endpoints with create_endpoint and connect_to";
         self.require(Capabilities::CONNECT_TO_IFACE, advice)?;
         let peer = self.md().format().unseal(Kind::Iface, peer.as_bytes())?;
-        let (endpoint, connected) = self
-            .core
-            .add_endpoint(|driver, id| driver.connect(id, peer))?;
+        let (endpoint, connected) = self.core.add_endpoint(|driver, id| match routing {
+            Routing::Any => driver.connect(id, peer),
+            Routing::OwnDevice => driver.connect_on_own_device(id, peer),
+        })?;
         self.core.mark_paired(endpoint.id, connected);
         Ok(endpoint)
     }

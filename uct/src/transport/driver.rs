@@ -78,6 +78,28 @@ pub unsafe trait IfaceDriver: Any {
         Err(Error::Unsupported.into())
     }
 
+    /// Like [`connect`](Self::connect), without a detour through another device.
+    #[doc(hidden)]
+    fn connect_on_own_device(
+        &mut self,
+        endpoint: EndpointId,
+        peer: Reader<'_>,
+    ) -> Result<Poll<()>, SetupError> {
+        self.connect(endpoint, peer)
+    }
+
+    /// The device that the endpoint's traffic takes, if that is not the interface's own.
+    #[doc(hidden)]
+    fn detour(&self, endpoint: EndpointId) -> Option<String> {
+        None
+    }
+
+    /// Whether the peer's host is known to have all that was sent, whatever its process has done with that.
+    #[doc(hidden)]
+    fn is_delivered(&self, endpoint: EndpointId) -> bool {
+        false
+    }
+
     /// Whether it can [`adopt`](Self::adopt) a socket.
     #[doc(hidden)]
     fn can_adopt(&self) -> bool {

@@ -69,7 +69,7 @@ pub(super) fn set_host_name(name: &str) {
 }
 
 /// Puts an empty folder over `folder`.
-pub(super) fn hide(folder: &str) {
+pub(crate) fn hide(folder: &str) {
     assert_contained();
     let mut mount = Command::new("mount");
     let status = mount.args(["-t", "tmpfs", "tmpfs", folder]).status();

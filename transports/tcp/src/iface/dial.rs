@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_uct::{Error, SetupError, transport::EndpointId};
+use ucrux_uct::{Error, Routing, SetupError, transport::EndpointId};
 
 use super::{
     Driver,
@@ -60,14 +60,16 @@ impl Driver {
         &mut self,
         endpoint: EndpointId,
         peer: &IfaceAddress,
+        routing: Routing,
     ) -> Result<Poll<()>, SetupError> {
         let known = self.peers.get(&peer.identity).copied();
-        let key = known.map_or_else(|| self.prepare_dial(peer), Ok)?;
+        let key = known.map_or_else(|| self.prepare_dial(peer, routing), Ok)?;
         let connection = &mut self.connections[key];
         connection.session.attach(endpoint);
         self.endpoints.insert(endpoint, key);
         if let Some(socket) = &connection.socket {
             connection.lingering.restore(socket);
+            self.endpoint_count += 1;
             return Ok(Poll::Ready(()));
         }
         if known.is_none()
@@ -80,11 +82,12 @@ impl Driver {
             self.end_connection(key, error.kind());
             return Err(error);
         }
+        self.endpoint_count += 1;
         Ok(Poll::Pending)
     }
 
-    fn prepare_dial(&mut self, peer: &IfaceAddress) -> Result<usize, SetupError> {
-        let paths = match self.domain.network.paths_to(peer) {
+    fn prepare_dial(&mut self, peer: &IfaceAddress, routing: Routing) -> Result<usize, SetupError> {
+        let paths = match self.domain.network.paths_to(peer, routing) {
             Err(_) if self.adopted(peer.identity).is_some() => Vec::new(),
             paths => paths?,
         };

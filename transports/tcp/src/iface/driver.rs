@@ -8,7 +8,7 @@ use std::{
 };
 
 use ucrux_uct::{
-    AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
+    AmId, Counters, Error, Iov, Remote, Result, Routing, SetupError, Span,
     transport::{Atomic, EndpointId, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
 };
 
@@ -146,7 +146,7 @@ unsafe impl IfaceDriver for Driver {
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
         let peer = IfaceAddress::decode(peer)?;
         if !self.peers.contains_key(&peer.identity) && self.adopted(peer.identity).is_none() {
-            self.domain.network.paths_to(&peer)?;
+            self.domain.network.paths_to(&peer, Routing::Any)?;
         }
         Ok(())
     }
@@ -156,9 +156,28 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
-        let connected = self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?)?;
-        self.endpoint_count += 1;
-        Ok(connected)
+        self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?, Routing::Any)
+    }
+
+    fn connect_on_own_device(
+        &mut self,
+        endpoint: EndpointId,
+        peer: Reader<'_>,
+    ) -> Result<Poll<()>, SetupError> {
+        self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?, Routing::OwnDevice)
+    }
+
+    fn detour(&self, endpoint: EndpointId) -> Option<String> {
+        let socket = self.connections[self.endpoints[endpoint]].socket.as_ref()?;
+        let source = (socket.local_address()).filter(|_| !socket.status().is_local())?;
+        self.domain.network.other_owner(source.ip()).map(Into::into)
+    }
+
+    fn is_delivered(&self, endpoint: EndpointId) -> bool {
+        let connection = &self.connections[self.endpoints[endpoint]];
+        let socket = connection.socket.as_ref();
+        !connection.session.has_output()
+            && socket.is_some_and(|it| it.status().unacknowledged() == Some(0))
     }
 
     fn can_adopt(&self) -> bool {

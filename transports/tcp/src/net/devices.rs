@@ -81,6 +81,20 @@ impl NetDevice {
         address
     }
 
+    /// What counts for more than speed: a tunnel or a bridge may state any.
+    pub(crate) fn priority(&self) -> u8 {
+        let is_routable = !is_link_local(self.subnets[0].ip);
+        let merits = [
+            !self.is_loopback,
+            self.has_carrier,
+            is_routable,
+            self.is_hardware,
+        ];
+        merits
+            .into_iter()
+            .fold(0, |bits, it| bits << 1 | u8::from(it))
+    }
+
     /// In bytes per second. A device that states no speed is taken for gigabit Ethernet.
     pub(crate) fn bandwidth(&self) -> f64 {
         let unstated = if self.is_loopback { 80_000 } else { 1000 };
@@ -123,11 +137,7 @@ pub(crate) fn devices() -> Result<Vec<NetDevice>, SetupError> {
     for device in &mut devices {
         (device.subnets).sort_by_key(|subnet| (is_link_local(subnet.ip), subnet.ip.is_ipv6()));
     }
-    devices.sort_by_key(|it| {
-        let is_routable = !is_link_local(it.subnets[0].ip);
-        let merit = (it.has_carrier, is_routable, it.is_hardware, it.megabits);
-        (it.is_loopback, Reverse(merit), it.index)
-    });
+    devices.sort_by_key(|it| (Reverse((it.priority(), it.megabits)), it.index));
     Ok(devices)
 }
 

@@ -7,7 +7,7 @@ mod network;
 mod socket;
 mod status;
 
-pub(crate) use devices::devices;
+pub(crate) use devices::{NetDevice, devices};
 pub(crate) use linger::Linger;
 pub(crate) use listener::Listener;
 pub(crate) use network::{Network, Path};

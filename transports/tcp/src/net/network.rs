@@ -8,7 +8,7 @@ use std::{
 use rustix::net::{SocketFlags, SocketType, connect, getsockname, socket_with};
 use ucrux_config::{AllowList, Value};
 use ucrux_ucs::sys::{boot_id, namespace_id, resolve_host};
-use ucrux_uct::{Error, SetupError};
+use ucrux_uct::{Error, Routing, SetupError};
 
 use super::{
     devices::{NetDevice, devices, is_link_local},
@@ -164,13 +164,24 @@ impl Network {
         self.usable.iter().chain(&self.others).any(|it| it.owns(ip))
     }
 
+    /// The device that has the address `ip`, unless that is its own.
+    pub(crate) fn other_owner(&self, ip: IpAddr) -> Option<&str> {
+        let mut devices = self.usable.iter().chain(&self.others);
+        let owner = devices.find(|it| it.owns(ip.to_canonical()))?;
+        (owner.name != self.device().name).then_some(&owner.name)
+    }
+
     /// The device to bind a socket on `path` to.
     pub(crate) fn device_of(&self, path: Path) -> Option<&str> {
         path.device.map(|index| self.usable[index].link_name())
     }
 
     /// The ways to the peer's candidates, most promising first. It sends nothing.
-    pub(crate) fn paths_to(&self, peer: &IfaceAddress) -> Result<Vec<Path>, SetupError> {
+    pub(crate) fn paths_to(
+        &self,
+        peer: &IfaceAddress,
+        routing: Routing,
+    ) -> Result<Vec<Path>, SetupError> {
         let is_local = peer.stack == self.stack;
         if self.device().is_loopback && !is_local {
             let message = "the peer is on another host or in another network namespace, which the \
@@ -179,7 +190,7 @@ impl Network {
         }
         let mut paths = Vec::new();
         for &candidate in &peer.candidates {
-            paths.extend(self.path_to(candidate, is_local)?);
+            paths.extend(self.path_to(candidate, is_local, routing)?);
         }
         if paths.is_empty() {
             let places: Vec<_> = peer.candidates.iter().map(|it| it.socket).collect();
@@ -211,6 +222,7 @@ impl Network {
         &self,
         mut candidate: Candidate,
         is_local: bool,
+        routing: Routing,
     ) -> Result<Option<Path>, SetupError> {
         candidate.socket = self.device().scoped(candidate.socket);
         let (ip, path) = (candidate.socket.ip(), |device| Path { candidate, device });
@@ -220,12 +232,17 @@ impl Network {
         let Some(source) = source_for(candidate.socket)? else {
             return Ok(None);
         };
-        if is_local || !self.is_confined() {
+        let leads_there = self.device().neighbours(ip) || self.device().owns(source);
+        let is_detour = candidate.is_detour || !leads_there;
+        if is_local || (!self.is_confined() && routing == Routing::Any) {
             return Ok(Some(path(None)));
         }
-        let leads_there = self.device().neighbours(ip) || self.device().owns(source);
+        let has_choice = self.usable.len() > 1;
+        if routing == Routing::OwnDevice && has_choice {
+            return Ok((!is_detour).then(|| path(Some(0))));
+        }
         // Every link has the link-local subnet, a container's bridge too.
-        let is_sure = leads_there && !is_link_local(ip) && !self.owns(ip) && !candidate.is_detour;
+        let is_sure = !(is_detour || is_link_local(ip) || self.owns(ip));
         if self.is_further && !is_sure {
             return Ok(None);
         }

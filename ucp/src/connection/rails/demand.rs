@@ -2,8 +2,8 @@
 
 use smallvec::SmallVec;
 
-use super::{RailId, Traffic, rail::Rail};
-use crate::engine::Shared;
+use super::{RailId, Traffic, health::Status, rail::Rail, table::Table};
+use crate::{context::ResourceId, engine::Shared};
 
 /// Once long transfers add up to this, the rails that they could be striped over are connected.
 const STRIPE_FROM: usize = 1 << 20;
@@ -52,18 +52,30 @@ impl Demand {
                 && chosen
                     .iter()
                     .all(|&it| rails[it].first_on_device != rail.first_on_device);
-            if rail.carries && joins && is_eligible(id, rail) {
+            if !rail.is_auxiliary && joins && is_eligible(id, rail) {
                 chosen.push(id);
             }
         }
         chosen
     }
 
-    /// A bit for each rail that the traffic so far calls for, beside `main`.
-    pub(super) fn wanted(&self, rails: &[Rail], main: RailId) -> u32 {
-        let is_like_main = |it: &Rail| it.can_stripe_with(&rails[main]);
-        let is_heavy =
-            |&it: &Traffic| self.bytes[it as usize] >= STRIPE_FROM && self.limits[it as usize] > 1;
+    /// The same among the rails that are up.
+    pub(super) fn active(&self, rails: &[Rail], traffic: Traffic) -> Stripe {
+        self.stripe(rails, traffic, |_, it| it.health.is_up())
+    }
+
+    /// The rails on which to offer a rendezvous. A card's is worth a registration only once it is proved.
+    pub(super) fn serving(&self, table: &Table, can_serve: impl Fn(ResourceId) -> bool) -> Stripe {
+        let is_hopeful =
+            |it: &Rail| it.health.is_up() || (!it.is_rdma && it.health.status == Status::Unproved);
+        self.stripe(table, Traffic::Rendezvous, |_, it| {
+            is_hopeful(it) && table.is_like_main(it) && can_serve(it.ends.local)
+        })
+    }
+
+    /// A bit for each rail that the traffic so far calls for.
+    pub(super) fn wanted(&self, rails: &Table) -> u32 {
+        let is_heavy = |&it: &Traffic| self.bytes[it as usize] >= STRIPE_FROM;
         let mut wanted = 0;
         for traffic in [Traffic::Eager, Traffic::Rendezvous, Traffic::Rma]
             .into_iter()
@@ -71,9 +83,11 @@ impl Demand {
         {
             // A rail that has not answered is tried again, and does not count against the limit.
             let is_hopeful = |it: &Rail| it.health.is_up() || it.health.is_untried();
-            let hopeful = self.stripe(rails, traffic, |_, it| is_like_main(it) && is_hopeful(it));
-            let mute =
-                (0..rails.len()).filter(|&id| is_like_main(&rails[id]) && !is_hopeful(&rails[id]));
+            let hopeful = self.stripe(rails, traffic, |_, it| {
+                rails.is_like_main(it) && is_hopeful(it)
+            });
+            let mute = (0..rails.len())
+                .filter(|&id| rails.is_like_main(&rails[id]) && !is_hopeful(&rails[id]));
             wanted = hopeful
                 .into_iter()
                 .chain(mute)

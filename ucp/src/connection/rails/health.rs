@@ -1,4 +1,4 @@
-//! Telling a rail that is down from a peer that is busy. Times are counts of the 10 ms reviews.
+//! Telling a rail that is down from a peer that is busy. Times are counts of the 10 ms ticks.
 //!
 //! A busy peer is silent on every rail. So a rail is down only if it stays silent although the peer has
 //! since answered a probe on another.
@@ -7,8 +7,9 @@ use ucrux_uct::Error;
 
 /// After this much silence, the rail is flushed and the other connected rails are probed.
 const SUSPECT_AFTER: u32 = 3;
-/// After this much, every rail is connected. `tcp` takes ten to finish a flush to a busy peer.
-const SEARCH_AFTER: u32 = 15;
+/// After this much, every rail is connected, unless the peer's host has acknowledged all that was sent.
+/// Linux may hold bytes back for four, and their acknowledgement for another four.
+const SEARCH_AFTER: u32 = 10;
 /// How long a silent rail has after another's answer. It doubles with each false alarm.
 const PATIENCE: std::ops::RangeInclusive<u32> = 4..=32;
 /// A rail that answers this soon after it was given up was only slow.
@@ -18,12 +19,6 @@ const FALSE_ALARM: u32 = 20;
 const FIRST_PAUSE: u32 = 20;
 const MAX_PAUSE: u32 = 40;
 const MAX_IDLE_PAUSE: u32 = 3000;
-/// How long a peer that has hung up on one rail has to answer on another.
-const HANG_UP_GRACE: u32 = 5;
-/// The same, while its last packets may still be arriving.
-const TRICKLE_GRACE: u32 = 100;
-/// How long all rails are tried again after the last has failed. They may have failed in turn.
-const LAST_CHANCE: u32 = 100;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Status {
@@ -38,10 +33,12 @@ pub(super) struct Health {
     pub(super) status: Status,
     /// For how long it has had something outstanding, and finished nothing; or has been down.
     silence: u32,
-    /// For how long since then the peer is known to be answering.
+    /// How much of that has passed since the peer's host was last known to have everything.
+    undelivered: u32,
+    /// For how much of it the peer is known to be answering.
     contradiction: Option<u32>,
     false_alarms: u32,
-    /// The mark of the unanswered probe, and its age.
+    /// The offset of the unanswered probe, and its age.
     probe: Option<(u64, u32)>,
     pub(super) owes_probe: bool,
     /// How many attempts were made since the last answer, and how long ago the last was.
@@ -60,9 +57,12 @@ impl Health {
 
     pub(super) fn tick(&mut self, has_outstanding: bool) {
         self.since_attempt = self.since_attempt.saturating_add(1);
-        self.probe = self.probe.map(|(mark, age)| (mark, age.saturating_add(1)));
+        self.probe = self
+            .probe
+            .map(|(offset, age)| (offset, age.saturating_add(1)));
         if has_outstanding || !self.is_up() {
             self.silence = self.silence.saturating_add(1);
+            self.undelivered = self.undelivered.saturating_add(1);
             self.contradiction = self.contradiction.map(|it| it.saturating_add(1));
         } else {
             self.note_progress();
@@ -71,8 +71,14 @@ impl Health {
 
     pub(super) fn note_progress(&mut self) {
         if self.is_up() {
-            (self.silence, self.contradiction) = (0, None);
+            (self.silence, self.undelivered, self.contradiction) = (0, 0, None);
         }
+    }
+
+    /// Notes that the link works, although the peer is silent. Probes go on telling whether it still does.
+    pub(super) fn note_delivery(&mut self) {
+        self.undelivered = 0;
+        self.take_attempt(true);
     }
 
     pub(super) fn is_silent(&self) -> bool {
@@ -85,7 +91,7 @@ impl Health {
     }
 
     pub(super) fn calls_for_search(&self) -> bool {
-        self.is_suspect() && self.silence >= SEARCH_AFTER
+        self.is_suspect() && self.undelivered >= SEARCH_AFTER
     }
 
     pub(super) fn is_overdue(&self) -> bool {
@@ -131,14 +137,14 @@ impl Health {
     }
 
     /// An answer to the earlier of two probes is as good.
-    pub(super) fn note_probe(&mut self, mark: u64) {
+    pub(super) fn note_probe(&mut self, offset: u64) {
         self.owes_probe = false;
-        self.probe.get_or_insert((mark, 0));
+        self.probe.get_or_insert((offset, 0));
     }
 
-    /// Takes an echo. If that answers a probe, the rail is up, and this gives the probe's age.
-    pub(super) fn take_answer(&mut self, mark: u64) -> Option<u32> {
-        let (_, age) = self.probe.take_if(|it| it.0 <= mark)?;
+    /// Takes an ack. If that answers a probe, the rail is up, and this gives the probe's age.
+    pub(super) fn take_answer(&mut self, offset: u64) -> Option<u32> {
+        let (_, age) = self.probe.take_if(|it| it.0 <= offset)?;
         if self.status == Status::Down && self.silence < FALSE_ALARM {
             self.false_alarms = (self.false_alarms + 1).min(8);
         }
@@ -153,96 +159,6 @@ impl Health {
             (self.status, self.silence, self.attempts) = (Status::Down, 0, 0);
         }
     }
-}
-
-/// The time from the failure of a rail that was up until the peer answers on any.
-pub(super) struct Outage {
-    /// A bit for each rail that has failed in it.
-    failed: u32,
-    /// A bit for each rail that was reset, which a firewall may have done.
-    reset: u32,
-    cause: Error,
-    /// How long nothing has come since the peer hung up, if it has.
-    since_hang_up: Option<u32>,
-    /// For how long every rail has failed.
-    without_hope: u32,
-}
-
-impl Outage {
-    pub(super) fn new(cause: Error) -> Self {
-        Self {
-            failed: 0,
-            reset: 0,
-            cause,
-            since_hang_up: None,
-            without_hope: 0,
-        }
-    }
-
-    /// What the connection ends with, if it does.
-    pub(super) fn cause(&self) -> Error {
-        self.cause
-    }
-
-    pub(super) fn has_failed(&self, rail: usize) -> bool {
-        self.failed & 1 << rail != 0
-    }
-
-    pub(super) fn note_failure(&mut self, rail: usize, cause: Error) {
-        self.failed |= 1 << rail;
-        self.note_cause(cause);
-    }
-
-    /// Notes that a rail works again, although the peer has yet to answer.
-    pub(super) fn note_return(&mut self, rail: usize) {
-        self.failed &= !(1 << rail);
-        self.reset &= !(1 << rail);
-    }
-
-    /// The peer's own word says more than this side's time-out.
-    fn note_cause(&mut self, cause: Error) {
-        if self.cause != Error::PeerClosed && is_hang_up(cause) {
-            self.cause = cause;
-        }
-    }
-
-    pub(super) fn note_hang_up(&mut self, cause: Error) {
-        self.since_hang_up.get_or_insert(0);
-        self.note_cause(cause);
-    }
-
-    pub(super) fn note_reset(&mut self, rail: usize) {
-        self.reset |= 1 << rail;
-    }
-
-    pub(super) fn was_reset(&self, rail: usize) -> bool {
-        self.reset & 1 << rail != 0
-    }
-
-    /// Whether there is a sign that the peer is gone.
-    pub(super) fn doubts_peer(&self) -> bool {
-        self.since_hang_up.is_some() || self.reset != 0
-    }
-
-    pub(super) fn note_arrival(&mut self) {
-        self.since_hang_up = self.since_hang_up.map(|_| 0);
-    }
-
-    /// Tells whether the peer is gone.
-    pub(super) fn tick(&mut self, has_hope: bool, expects_packets: bool) -> bool {
-        self.without_hope = if has_hope { 0 } else { self.without_hope + 1 };
-        let grace = if expects_packets {
-            TRICKLE_GRACE
-        } else {
-            HANG_UP_GRACE
-        };
-        self.since_hang_up = self.since_hang_up.map(|it| it + 1);
-        self.since_hang_up.is_some_and(|it| it >= grace) || self.without_hope >= LAST_CHANCE
-    }
-}
-
-pub(super) fn is_hang_up(cause: Error) -> bool {
-    matches!(cause, Error::ConnectionReset | Error::PeerClosed)
 }
 
 /// Whether `error` may be that of one link or card, so that another rail would do. A refused access is not.

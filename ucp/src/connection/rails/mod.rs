@@ -4,29 +4,36 @@
 //! has a sequence number, and is kept until the peer has it in order. So when a rail goes down its packets are
 //! sent again on another, and the protocols above see one ordered, reliable link.
 //!
-//! A rail sends on a *lane*, an endpoint that is replaced when it fails. Its *mark* counts the bytes sent on it, and
-//! the peer acknowledges a mark with an *echo*. A *review* is the timer's tick, every 10 ms while there is traffic.
+//! A rail sends on a *lane*, an endpoint that is replaced when it fails. Its packets form a stream, in which the
+//! peer acknowledges an *offset*. A timer *ticks* every 10 ms while there is traffic.
 //!
 //! | Module | Job |
 //! |---|---|
+//! | [`plan`], [`table`] | Which rails there are, and which is the main |
 //! | [`rail`], [`pairing`] | One rail's lane, and what is outstanding on it |
-//! | [`set`] | Connecting and probing the rails, and giving them up |
-//! | [`health`], [`reviews`] | When a rail or the peer counts as lost |
+//! | [`set`] | What each event means for the rails |
+//! | [`watch`], [`ticks`] | Which rails to connect or probe, and when |
+//! | [`health`], [`outage`] | When a rail counts as lost, and when the peer does |
 //! | [`demand`], [`striping`] | Which rails a transfer may take, and which takes the next bytes |
 //! | [`retained`], [`backlog`], [`reorder`] | The packets at their sender and at their receiver |
-//! | [`report`] | The log and the counters |
+//! | [`report`] | What the log has yet to tell |
 
 mod backlog;
 mod demand;
 mod health;
+mod outage;
 mod pairing;
+pub(super) mod plan;
 mod rail;
 mod reorder;
 mod report;
 mod retained;
-mod reviews;
+
 mod set;
 mod striping;
+mod table;
+mod ticks;
+mod watch;
 
 use std::collections::VecDeque;
 
@@ -35,12 +42,12 @@ pub(crate) use rail::Unflushed;
 use rail::{PACKET_COST, SequencedHead};
 use reorder::Reorder;
 use retained::Retained;
-pub(crate) use reviews::Reviews;
 pub(crate) use set::RailSet;
+pub(crate) use ticks::Ticks;
 use ucrux_uct::{Error, Result, Writer};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::select::Candidates;
+use super::select::{Candidates, Ends};
 use crate::{
     Page,
     context::ResourceId,
@@ -51,8 +58,8 @@ use crate::{
 /// A rail's place in its connection. The best is first.
 pub(crate) type RailId = usize;
 
-/// A packet on the main rail asks for an echo after this much.
-const ECHO_INTERVAL: u64 = 64 << 10;
+/// A packet on the main rail asks for an ack after this much.
+const ACK_INTERVAL: u64 = 64 << 10;
 
 /// What a packet or a piece is part of, which decides over how many rails it may be striped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,11 +89,32 @@ pub(crate) struct Rails {
     replayed: u64,
     /// The number of the first lost atomic without a completion, until a flush has reported it.
     lost_atomic: Option<u64>,
-    /// How many puts the main rail has taken that no read of their own follows, and how many of them a
-    /// later read has followed. A card acknowledges a put before that is in memory, where another card's
-    /// access might pass it.
-    pub(crate) puts: u64,
-    pub(crate) landed_puts: u64,
+    pub(crate) puts: Puts,
+}
+
+/// The puts that the main rail has taken, and that no read of their own follows. A card acknowledges a put
+/// before that is in memory, where another card's access might pass it.
+#[derive(Default)]
+pub(crate) struct Puts {
+    count: u64,
+    /// How many of them a later read has followed.
+    landed: u64,
+}
+
+impl Puts {
+    pub(crate) fn add(&mut self) {
+        self.count += 1;
+    }
+
+    /// How many there have been, if any may not be in memory yet.
+    pub(crate) fn in_doubt(&self) -> Option<u64> {
+        (self.count > self.landed).then_some(self.count)
+    }
+
+    /// Notes that a read has followed the first `count`.
+    pub(crate) fn note_landed(&mut self, count: u64) {
+        self.landed = self.landed.max(count);
+    }
 }
 
 #[derive(Immutable, IntoBytes)]
@@ -96,7 +124,7 @@ struct Head<H>(SequencedHead, H);
 impl Rails {
     pub(super) fn new(set: RailSet, shared: &Shared) -> Self {
         Self {
-            max_body: set.max_packet(shared) - size_of::<SequencedHead>(),
+            max_body: set.table.max_packet(shared) - size_of::<SequencedHead>(),
             set,
             reorder: Reorder::default(),
             retained: Retained::default(),
@@ -104,8 +132,7 @@ impl Rails {
             accesses: 0,
             replayed: 0,
             lost_atomic: None,
-            puts: 0,
-            landed_puts: 0,
+            puts: Puts::default(),
         }
     }
 
@@ -115,7 +142,13 @@ impl Rails {
 
     /// How much memory it keeps for sending things again.
     pub(crate) fn retained_bytes(&self) -> usize {
-        self.retained.size() + self.set.iter().map(|it| it.accesses.size()).sum::<usize>()
+        self.retained.size()
+            + self
+                .set
+                .table
+                .iter()
+                .map(|it| it.accesses.size())
+                .sum::<usize>()
     }
 
     /// How many packets were sent in place of puts that a rail has lost.
@@ -135,15 +168,18 @@ impl Rails {
     /// Sends a packet on the main rail, now or not at all.
     pub(super) fn send<H: Header>(&mut self, header: H, payload: &[u8]) -> Result<()> {
         let len = size_of::<H>() + payload.len();
-        let (sequence, id) = (self.admit(len)?, self.set.main().ok_or(Error::NoResource)?);
+        let (sequence, id) = (
+            self.admit(len)?,
+            self.set.table.main().ok_or(Error::NoResource)?,
+        );
         let prefix = self.set.prefix;
-        let rail = self.set.get_mut(id);
-        let head = rail.head(prefix, sequence, H::KIND, ECHO_INTERVAL);
+        let rail = &mut self.set.table[id];
+        let head = rail.head(prefix, sequence, H::KIND, ACK_INTERVAL);
         rail.submit(|lane| {
             lane.am_copy(Kind::Sequenced.id(), Head(head, header).as_bytes(), payload)
         })?;
-        let carrier = self.set.count_sent(id, &head, len);
-        (self.retained).push(H::KIND, Some(carrier), &[header.as_bytes(), payload]);
+        let sent_on = self.set.count_sent(id, &head, len);
+        (self.retained).push(H::KIND, Some(sent_on), &[header.as_bytes(), payload]);
         Ok(())
     }
 
@@ -157,10 +193,10 @@ impl Rails {
         let (sequence, prefix) = (self.admit(self.max_body)?, self.set.prefix);
         let (mut pack, mut are_full) = (Some(pack), 0);
         while let Some((id, piece)) = self.set.choose_for_packet(traffic, are_full) {
-            let (rail, retained) = (self.set.get_mut(id), &mut self.retained);
-            // A rail that has its fill in flight must have asked for an echo.
+            let (rail, retained) = (&mut self.set.table[id], &mut self.retained);
+            // A rail that has its fill in flight must have asked for an ack.
             let interval = piece.saturating_sub(self.max_body) as u64;
-            let head = rail.head(prefix, sequence, kind, interval.min(ECHO_INTERVAL));
+            let head = rail.head(prefix, sequence, kind, interval.min(ACK_INTERVAL));
             let sent = rail.send_packed(&head, self.max_body, |writer| {
                 pack.take().expect("it has not run")(writer);
                 retained.push(
@@ -171,9 +207,9 @@ impl Rails {
             });
             match sent {
                 Ok(len) => {
-                    let carrier = self.set.count_sent(id, &head, len);
+                    let sent_on = self.set.count_sent(id, &head, len);
                     self.set.note_demand(traffic, len);
-                    self.retained.set_carrier(sequence, carrier);
+                    self.retained.set_sent_on(sequence, sent_on);
                     return Ok(());
                 }
                 // The lane has ended with it, and it goes again when that is reported.
@@ -194,8 +230,8 @@ impl Rails {
         candidates: &Candidates,
         shared: &mut Shared,
     ) -> Result<Option<(Kind, &'a [u8])>> {
-        let sender = ResourceId(*body.first().ok_or(Error::Protocol)?);
-        let Some(id) = self.set.arrival(resource, sender, candidates, shared) else {
+        let (local, remote) = (resource, ResourceId(*body.first().ok_or(Error::Protocol)?));
+        let Some(id) = self.set.arrival(Ends { local, remote }, candidates, shared) else {
             shared.counters.dropped += 1;
             return Ok(None);
         };
@@ -204,27 +240,27 @@ impl Rails {
                 let packet: wire::Sequenced = wire::take(&mut body)?;
                 let inner = Kind::from_id(packet.kind).ok_or(Error::Protocol)?;
                 let is_next = self.reorder.admit(packet.sequence.get(), inner, body)?;
-                let mark = packet
-                    .mark
+                let offset = packet
+                    .offset
                     .get()
                     .saturating_add(body.len() as u64 + PACKET_COST);
-                self.set.get_mut(id).bytes += body.len() as u64;
+                self.set.table[id].bytes += body.len() as u64;
                 self.set
-                    .hear(id, mark, packet.wants_echo != 0, self.reorder.received());
+                    .hear(id, offset, packet.wants_ack != 0, self.reorder.received());
                 return Ok(is_next.then_some((inner, body)));
             }
             Kind::Probe => {
                 let probe: wire::Probe = wire::take(&mut body)?;
                 self.set
-                    .hear(id, probe.mark.get(), true, self.reorder.received());
+                    .hear(id, probe.offset.get(), true, self.reorder.received());
             }
-            Kind::Echo => {
-                let echo: wire::Echo = wire::take(&mut body)?;
-                if echo.received.get() > self.retained.next_sequence() {
+            Kind::RailAck => {
+                let ack: wire::RailAck = wire::take(&mut body)?;
+                if ack.received.get() > self.retained.next_sequence() {
                     return Err(Error::Protocol);
                 }
-                self.retained.release(echo.received.get());
-                self.set.on_echo(id, echo.mark.get())?;
+                self.retained.release(ack.received.get());
+                self.set.on_ack(id, ack.offset.get())?;
             }
             _ => (self.set).on_pair(id, wire::take(&mut body)?, body, candidates, shared),
         }
@@ -274,25 +310,25 @@ impl Rails {
 
     fn resend(&mut self) {
         while let (Some((sequence, kind, body)), Some(id)) =
-            (self.retained.first_unsent(), self.set.main())
+            (self.retained.first_unsent(), self.set.table.main())
         {
             let prefix = self.set.prefix;
-            let rail = self.set.get_mut(id);
-            let head = rail.head(prefix, sequence, kind, ECHO_INTERVAL);
+            let rail = &mut self.set.table[id];
+            let head = rail.head(prefix, sequence, kind, ACK_INTERVAL);
             let pack = |writer: &mut Writer<'_>| body.iter().for_each(|part| writer.put(part));
             let Ok(len) = rail.send_packed(&head, self.max_body, pack) else {
                 return;
             };
-            let carrier = self.set.count_sent(id, &head, len);
-            self.retained.set_carrier(sequence, carrier);
+            let sent_on = self.set.count_sent(id, &head, len);
+            self.retained.set_sent_on(sequence, sent_on);
         }
     }
 
     /// Looks at what time has made due. [Serve](Self::serve) it next.
-    pub(super) fn review(&mut self) -> Result<()> {
+    pub(super) fn tick(&mut self) -> Result<()> {
         if self
             .set
-            .review(!self.retained.is_empty(), self.reorder.has_gap())?
+            .tick(!self.retained.is_empty(), self.reorder.has_gap())?
         {
             self.retained.trim();
         }
@@ -302,7 +338,7 @@ impl Rails {
     /// Checks that rail `id` may take an [`Unflushed`] access of `len` bytes.
     pub(crate) fn admit_access(&mut self, id: RailId, len: usize, shared: &Shared) -> Result<()> {
         self.set.advance_flush(id, shared);
-        let rail = self.set.get_mut(id);
+        let rail = &mut self.set.table[id];
         match rail.has_room_for_access() {
             true => rail.accesses.reserve(len),
             false => Err(Error::NoResource),
@@ -311,9 +347,8 @@ impl Rails {
 
     /// Keeps an access that rail `id` has taken, until a flush has covered it.
     pub(crate) fn keep_access(&mut self, id: RailId, access: Unflushed, bytes: &[u8]) {
-        self.set.note_traffic();
-        let rail = self.set.get_mut(id);
-        self.puts += u64::from(!matches!(access, Unflushed::FetchingAtomic));
+        let rail = &mut self.set.table[id];
+
         rail.accesses.push((self.accesses, access), &[bytes]);
         (self.accesses, rail.bytes) = (self.accesses + 1, rail.bytes + bytes.len() as u64);
     }
@@ -330,7 +365,7 @@ impl Rails {
     }
 
     pub(crate) fn has_unflushed_accesses(&self) -> bool {
-        self.set.iter().any(|it| !it.accesses.is_empty())
+        self.set.table.iter().any(|it| !it.accesses.is_empty())
     }
 
     /// Whether all that was sent so far is transmitted.
@@ -338,7 +373,7 @@ impl Rails {
         self.lost_atomic.is_none()
             && !self.set.has_losses()
             && self.retained.first_unsent().is_none()
-            && !self.set.iter().any(|it| it.needs_flush())
+            && !self.set.table.iter().any(|it| it.needs_flush())
     }
 
     /// Starts to flush what was sent so far. `operation` [hears](Self::take_flushed) when that is over.
@@ -355,13 +390,13 @@ impl Rails {
     }
 
     pub(crate) fn has_reached(&mut self, checkpoint: Checkpoint) -> bool {
-        let set = &self.set;
-        let mut oldest_accesses = set
+        let table = &self.set.table;
+        let mut oldest_accesses = table
             .iter()
             .filter_map(|it| it.accesses.get(it.accesses.numbers().start));
-        !set.has_losses()
+        !self.set.has_losses()
             && oldest_accesses.all(|((number, _), _)| *number >= checkpoint.accesses)
-            && self.retained.count_transmitted(|id| set.get(id).confirmed) >= checkpoint.packets
+            && self.retained.count_transmitted(|id| table[id].confirmed) >= checkpoint.packets
     }
 
     /// Has the transports tell when the full lanes have room. Returns true if something can go on now.

@@ -2,21 +2,28 @@
 
 use std::{mem, task::Poll};
 
-use ucrux_uct::{self as uct, Address, EndpointState, Error, Result, SetupError, Writer};
+use ucrux_uct::{self as uct, Address, EndpointState, Error, Result, Routing, SetupError, Writer};
 use zerocopy::{Immutable, IntoBytes, little_endian::U64};
 
-use super::{backlog::Backlog, health::Health, pairing::Pairing, report::Report};
+use super::{
+    backlog::Backlog,
+    health::{Health, Status},
+    pairing::Pairing,
+    plan::Planned,
+    report::Report,
+};
 use crate::{
     PeerId,
     connection::{
         Lane,
         select::{Candidates, Ends},
+        wireup::WiredLane,
     },
     engine::Shared,
-    wire::{self, Header, PairStage, Prefix},
+    wire::{self, Header, PairStage, Prefix, WireId},
 };
 
-/// What a packet adds to its rail's mark beside its bytes, so that tiny ones count too.
+/// What a packet adds to its rail's offset beside its bytes, so that tiny ones count too.
 pub(super) const PACKET_COST: u64 = 256;
 /// The puts on a rail are flushed once their copies take this much, and wait once they take eight times that.
 const FLUSH_ACCESSES_FROM: usize = 64 << 10;
@@ -32,32 +39,34 @@ pub(crate) enum Unflushed {
     FetchingAtomic,
 }
 
-pub(super) struct Rail {
+pub(crate) struct Rail {
     pub(super) ends: Ends,
-    /// Whether it may carry the connection's traffic, and not only probes and pairings.
-    pub(super) carries: bool,
+    /// Whether it takes only probes, acks and pairings, and none of the connection's traffic.
+    pub(super) is_auxiliary: bool,
     pub(super) is_rdma: bool,
     /// In bytes per second, as its device states.
     pub(super) bandwidth: u64,
     /// The first rail that is on the same device of ours.
     pub(super) first_on_device: usize,
+    /// The device that its lane went through when it last came up, if the kernel chose another than its own.
+    detour: Option<String>,
     pub(super) health: Health,
     pub(super) lane: Option<Lane>,
     /// `None` unless its endpoints come in pairs.
     pub(super) pairing: Option<Pairing>,
     /// A bit for each rail whose pairing it has yet to tell the peer of.
     pub(super) owed_pairings: u32,
-    /// The mark counts what the rail's packets have cost. That of the last one sent, of the last known to
-    /// be transmitted, and of the last that asked for an echo.
+    /// Offsets in the stream of its packets: after the last one sent, the last known to be transmitted, and
+    /// the last that asked for an ack.
     pub(super) sent: u64,
     pub(super) confirmed: u64,
-    pub(super) asked: u64,
-    /// The mark after its last `Sequenced` packet, and whether an exit would wait for its lane.
+    asked: u64,
+    /// The offset after its last `Sequenced` packet, and whether an exit would wait for its lane.
     last_packet: u64,
     lingers: bool,
-    /// The highest mark that has come from the peer, and what became of its echo.
-    pub(super) heard: u64,
-    pub(super) echo: Echo,
+    /// The highest offset that has come from the peer, and what became of its ack.
+    heard: u64,
+    pub(super) ack: Ack,
     /// Whether any has come since its last loss.
     pub(super) has_heard: bool,
     /// How many pieces of puts and gets it has in flight.
@@ -71,7 +80,7 @@ pub(super) struct Rail {
     /// Set once its lane is [stopped](Self::stop).
     is_stopping: bool,
     /// Set when its lane had no room, until its pending request runs.
-    pub(super) is_full: bool,
+    pub(crate) is_full: bool,
     pending: Option<uct::Pending>,
     /// The bytes of this side's packets, puts and gets, and of the peer's packets.
     pub(super) bytes: u64,
@@ -79,28 +88,30 @@ pub(super) struct Rail {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Echo {
+pub(super) enum Ack {
     Sent,
-    /// It goes at the next review.
+    /// It goes at the next tick.
     Owed,
     Due,
 }
 
 struct Flush {
     done: uct::Completion,
-    /// The mark and the count of accesses that it covers, while it runs.
+    /// The offset and the count of accesses that it covers, while it runs.
     covers: Option<(u64, u64)>,
 }
 
 impl Rail {
-    pub(super) fn new(ends: Ends, carries: bool, first_on_device: usize, shared: &Shared) -> Self {
+    pub(super) fn new(planned: Planned, first_on_device: usize, shared: &Shared) -> Self {
+        let Planned { ends, is_auxiliary } = planned;
         let resource = shared.resource(ends.local);
         Self {
             ends,
-            carries,
+            is_auxiliary,
             is_rdma: resource.is_rdma_device(),
             bandwidth: resource.bandwidth(),
             first_on_device,
+            detour: None,
             health: Health::default(),
             lane: None,
             pairing: (!resource.introduces()).then(Pairing::default),
@@ -112,7 +123,7 @@ impl Rail {
             lingers: true,
             heard: 0,
             has_heard: false,
-            echo: Echo::Sent,
+            ack: Ack::Sent,
             pieces: 0,
             stale_pieces: 0,
             accesses: Backlog::default(),
@@ -134,8 +145,115 @@ impl Rail {
             .filter(|_| is_paired && !self.is_stopping)
     }
 
-    pub(super) fn is_carrying(&self) -> bool {
-        self.carries && self.health.is_up()
+    /// Its half of a pair, while that has an endpoint.
+    pub(super) fn open_pairing(&self) -> Option<&Pairing> {
+        self.pairing.as_ref().filter(|_| self.lane.is_some())
+    }
+
+    /// Whether the connection's traffic may take it now.
+    pub(crate) fn is_active(&self) -> bool {
+        !self.is_auxiliary && self.health.is_up()
+    }
+
+    /// The name of the device that its packets leave by.
+    pub(super) fn device<'a>(&'a self, shared: &'a Shared) -> &'a str {
+        (self.detour.as_deref()).unwrap_or(&shared.resource(self.ends.local).md.device().name)
+    }
+
+    /// Logs and counts what is new of it. It leads to the worker `peer`.
+    pub(super) fn publish(&mut self, peer: u64, shared: &mut Shared) {
+        let transport = shared.resource(self.ends.local).md.transport();
+        if let Some(cause) = self.report.take_loss() {
+            shared.counters.failovers += 1;
+            tracing::warn!(
+                "the lane {transport}/{} to worker {peer:x} is down ({cause}); other lanes take its traffic",
+                self.device(shared)
+            );
+        }
+        if self.health.is_up() && self.report.take_recovery() {
+            shared.counters.recoveries += 1;
+            let device = self.device(shared);
+            tracing::warn!("the lane {transport}/{device} to worker {peer:x} is up again");
+        }
+    }
+
+    /// Takes over a lane of the wire-up.
+    pub(super) fn adopt(&mut self, wired: WiredLane, is_proved: bool) {
+        if let Some(pairing) = &mut self.pairing {
+            pairing.stage = match wired.is_usable {
+                true => PairStage::Usable,
+                false => PairStage::Connected,
+            };
+        }
+        if is_proved {
+            // The probe opens the peer's side, if the last `Hello` is lost.
+            (self.health.status, self.health.owes_probe) = (Status::Up, true);
+            self.detour = wired.lane.endpoint.detour();
+        }
+        self.lane = Some(wired.lane);
+    }
+
+    /// Lets a tick pass.
+    pub(super) fn tick(&mut self, is_in_outage: bool) {
+        self.health.tick(self.has_outstanding());
+        let is_delivered = |it: &Lane| it.endpoint.is_delivered();
+        if self.health.is_suspect() && self.usable_lane().is_some_and(is_delivered) {
+            self.health.note_delivery();
+        }
+        self.update_lingering();
+        self.wants_flush |= self.health.is_silent() || is_in_outage || !self.accesses.is_empty();
+        if self.ack == Ack::Owed {
+            self.ack = Ack::Due;
+        }
+    }
+
+    /// Notes a packet of the peer's that ends at `offset`. Its ack waits for the next tick unless it `is_due`.
+    pub(super) fn hear(&mut self, offset: u64, is_due: bool) {
+        (self.heard, self.has_heard) = (self.heard.max(offset), true);
+        self.ack = self.ack.max(if is_due { Ack::Due } else { Ack::Owed });
+    }
+
+    pub(super) fn owes_ack(&self) -> bool {
+        self.ack == Ack::Due
+    }
+
+    /// Sends the ack that is due, if any is. So many packets were `received` in order.
+    pub(super) fn send_ack(&mut self, prefix: Prefix, received: u64) {
+        let ack = wire::RailAck {
+            sender: self.ends.local.0,
+            offset: self.heard.into(),
+            received: received.into(),
+        };
+        if self.owes_ack() && self.send(prefix, ack, &[]) {
+            self.ack = Ack::Sent;
+        }
+    }
+
+    /// Sends the probe that is due for the connection `from`, and tells whether one has left.
+    pub(super) fn send_probe(&mut self, prefix: Prefix, from: WireId, shared: &Shared) -> bool {
+        let probe = wire::Probe {
+            sender: self.ends.local.0,
+            offset: (self.sent + PACKET_COST).into(),
+            from: from.to_bits().into(),
+        };
+        let entry = (shared.address.entry(self.ends.local)).filter(|_| self.pairing.is_none());
+        let address = entry.map_or(&[][..], |it| it.address.as_bytes());
+        let has_left = self.health.owes_probe && self.send(prefix, probe, address);
+        if has_left {
+            self.sent += PACKET_COST;
+            self.health.note_probe(self.sent);
+        }
+        has_left
+    }
+
+    /// Takes an ack. If that answers a probe, the rail is up, and this gives the probe's age.
+    pub(super) fn take_answer(&mut self, offset: u64) -> Option<u32> {
+        // A lane that was dropped may have had an ack on its way.
+        let lane = self.usable_lane()?;
+        if !self.health.is_up() {
+            self.detour = lane.endpoint.detour();
+        }
+        self.health.take_answer(offset)
     }
 
     /// Whether it is worth striping beside `best`: of the same kind, and not far slower.
@@ -151,16 +269,17 @@ impl Rail {
         self.confirmed < self.sent || !self.accesses.is_empty()
     }
 
-    /// Opens a lane. A pair is of the peer's generation, if that is newer.
+    /// Opens a lane. A pair is of the peer's generation, `theirs`, if that is newer.
     pub(super) fn connect(
         &mut self,
         theirs: u32,
+        routing: Routing,
         peer: PeerId,
         candidates: &Candidates,
         shared: &Shared,
     ) -> Result<(), SetupError> {
         self.lane = Some(match &mut self.pairing {
-            None => candidates.connect(self.ends, peer, shared)?,
+            None => candidates.connect_by(self.ends, routing, peer, shared)?,
             Some(pairing) => {
                 let (endpoint, address) = shared.iface(self.ends.local)?.create_endpoint()?;
                 endpoint.set_user_data(peer.to_bits());
@@ -186,9 +305,9 @@ impl Rail {
         Ok(())
     }
 
-    /// Spares an exit the wait for a link that has died with nothing on it but probes, echoes, and what
+    /// Spares an exit the wait for a link that has died with nothing on it but probes, acks, and what
     /// another rail has taken over.
-    pub(super) fn review_linger(&mut self) {
+    fn update_lingering(&mut self) {
         let lane = self
             .lane
             .as_ref()
@@ -201,9 +320,9 @@ impl Rail {
 
     /// Closes its lane, and cancels what that has in flight.
     pub(super) fn disconnect(&mut self) {
-        self.review_linger();
+        self.update_lingering();
         self.lingers = true;
-        // A card that is closed waits out its retries, even for a probe or an echo on a dead link.
+        // A card that is closed waits out its retries, even for a probe or an ack on a dead link.
         let has_only_control = self.last_packet <= self.confirmed && self.accesses.is_empty();
         match self.lane.take() {
             Some(lane) if self.is_rdma && self.pairing.is_none() && has_only_control => {
@@ -214,7 +333,7 @@ impl Rail {
         }
         (self.flush, self.pending, self.stale_pieces) = (None, None, self.pieces);
         (self.is_full, self.is_stopping) = (false, false);
-        (self.owed_pairings, self.echo, self.wants_flush) = (0, Echo::Sent, false);
+        (self.owed_pairings, self.ack, self.wants_flush) = (0, Ack::Sent, false);
     }
 
     /// Cancels a silent lane that has puts or gets, so that they can take another. One with an atomic is
@@ -275,7 +394,7 @@ impl Rail {
         (self.submit(|lane| lane.am_copy(H::KIND.id(), head.as_bytes(), payload))).is_ok()
     }
 
-    /// The start of its next `Sequenced` packet. It asks for an echo if the last request was `interval` ago.
+    /// The start of its next `Sequenced` packet. It asks for an ack if the last request was `interval` ago.
     pub(super) fn head(
         &self,
         prefix: Prefix,
@@ -288,8 +407,8 @@ impl Rail {
             header: wire::Sequenced {
                 sender: self.ends.local.0,
                 kind: kind as u8,
-                wants_echo: (self.sent - self.asked >= interval).into(),
-                mark: self.sent.into(),
+                wants_ack: (self.sent - self.asked >= interval).into(),
+                offset: self.sent.into(),
                 sequence: sequence.into(),
             },
         }
@@ -305,7 +424,7 @@ impl Rail {
                 .iter()
                 .for_each(|it| it.endpoint.set_lingering(true));
         }
-        if head.header.wants_echo != 0 {
+        if head.header.wants_ack != 0 {
             self.asked = self.sent;
         }
         cost
@@ -328,11 +447,11 @@ impl Rail {
         Ok(len - size_of::<SequencedHead>())
     }
 
-    /// Notes that everything up to `mark` is transmitted, and returns how much that adds.
-    pub(super) fn confirm(&mut self, mark: u64) -> u64 {
-        let news = mark.saturating_sub(self.confirmed);
+    /// Notes that everything up to `offset` is transmitted, and returns how much that adds.
+    pub(super) fn confirm(&mut self, offset: u64) -> u64 {
+        let news = offset.saturating_sub(self.confirmed);
         if news > 0 {
-            self.confirmed = mark;
+            self.confirmed = offset;
             self.health.note_progress();
         }
         news
@@ -371,12 +490,12 @@ impl Rail {
             .flush
             .as_mut()
             .filter(|it| it.done.status() == Poll::Ready(Ok(())));
-        let Some((mark, accesses)) = succeeded.and_then(|it| it.covers.take()) else {
+        let Some((offset, accesses)) = succeeded.and_then(|it| it.covers.take()) else {
             return 0;
         };
         self.accesses.release(accesses);
         self.health.note_progress();
-        self.confirm(mark)
+        self.confirm(offset)
     }
 
     /// Has the transport tell when a full lane has room. Returns true if it has some now.

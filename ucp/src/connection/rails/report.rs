@@ -1,16 +1,14 @@
-//! Logging and counting each fail-over and recovery of a rail, once.
+//! Telling each fail-over and recovery of a rail once.
 
 use std::mem;
 
 use ucrux_uct::Error;
 
-use crate::{context::ResourceId, engine::Shared};
-
 #[derive(Default)]
 pub(super) struct Report {
-    /// Why the rail went down, until that is logged. It is not if the peer turns out to be gone.
+    /// Why the rail went down, until that is told. It is not if the peer turns out to be gone.
     loss: Option<Error>,
-    has_logged_loss: bool,
+    has_told_loss: bool,
 }
 
 impl Report {
@@ -18,25 +16,12 @@ impl Report {
         self.loss = Some(cause);
     }
 
-    /// Tells what is new of the rail from `local` to the worker `peer`.
-    pub(super) fn publish(
-        &mut self,
-        is_up: bool,
-        (local, peer): (ResourceId, u64),
-        shared: &mut Shared,
-    ) {
-        if let Some(cause) = self.loss.take() {
-            self.has_logged_loss = true;
-            shared.counters.failovers += 1;
-            let lane = shared.resource(local);
-            tracing::warn!(
-                "the lane {lane} to worker {peer:x} is down ({cause}); other lanes take its traffic"
-            );
-        }
-        if is_up && mem::take(&mut self.has_logged_loss) {
-            shared.counters.recoveries += 1;
-            let lane = shared.resource(local);
-            tracing::warn!("the lane {lane} to worker {peer:x} is up again");
-        }
+    pub(super) fn take_loss(&mut self) -> Option<Error> {
+        self.loss.take().inspect(|_| self.has_told_loss = true)
+    }
+
+    /// Whether a rail that is up has yet to be told as recovered.
+    pub(super) fn take_recovery(&mut self) -> bool {
+        mem::take(&mut self.has_told_loss)
     }
 }

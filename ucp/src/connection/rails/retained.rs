@@ -9,8 +9,8 @@ use crate::wire::{Kind, MAX_RETAINED};
 
 struct Entry {
     kind: Kind,
-    /// The rail that has it, and that rail's mark after it. `None` while it waits to be sent again.
-    carrier: Option<(RailId, u64)>,
+    /// The rail that has it, and that rail's offset after it. `None` while it waits to be sent again.
+    sent_on: Option<(RailId, u64)>,
 }
 
 #[derive(Default)]
@@ -44,18 +44,18 @@ impl Retained {
         self.packets.reserve(len)
     }
 
-    /// Keeps the next packet. Without a `carrier`, it is yet to be sent.
-    pub(super) fn push(&mut self, kind: Kind, carrier: Option<(RailId, u64)>, body: &[&[u8]]) {
-        if carrier.is_none() {
+    /// Keeps the next packet. Without a `sent_on`, it is yet to be sent.
+    pub(super) fn push(&mut self, kind: Kind, sent_on: Option<(RailId, u64)>, body: &[&[u8]]) {
+        if sent_on.is_none() {
             self.unsent.insert(self.next_sequence());
         }
-        self.packets.push(Entry { kind, carrier }, body);
+        self.packets.push(Entry { kind, sent_on }, body);
     }
 
     /// Notes which rail has taken a packet.
-    pub(super) fn set_carrier(&mut self, sequence: u64, carrier: (RailId, u64)) {
+    pub(super) fn set_sent_on(&mut self, sequence: u64, sent_on: (RailId, u64)) {
         if let Some(entry) = self.packets.get_mut(sequence) {
-            entry.carrier = Some(carrier);
+            entry.sent_on = Some(sent_on);
         }
         if !self.unsent.is_empty() {
             self.unsent.remove(&sequence);
@@ -72,7 +72,7 @@ impl Retained {
     pub(super) fn recall(&mut self, rail: RailId) {
         for sequence in self.packets.numbers() {
             let entry = self.packets.get_mut(sequence).expect("it is in range");
-            if entry.carrier.take_if(|it| it.0 == rail).is_some() {
+            if entry.sent_on.take_if(|it| it.0 == rail).is_some() {
                 self.unsent.insert(sequence);
             }
         }
@@ -87,12 +87,12 @@ impl Retained {
         }
     }
 
-    /// How many packets are transmitted, given up to which mark each rail's are.
+    /// How many packets are transmitted, given up to which offset each rail's are.
     pub(super) fn count_transmitted(&mut self, confirmed: impl Fn(RailId) -> u64) -> u64 {
         while let Some((entry, _)) = self.packets.get(self.transmitted)
             && entry
-                .carrier
-                .is_some_and(|(rail, mark)| mark <= confirmed(rail))
+                .sent_on
+                .is_some_and(|(rail, offset)| offset <= confirmed(rail))
         {
             self.transmitted += 1;
         }

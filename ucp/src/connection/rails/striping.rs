@@ -7,7 +7,7 @@
 use super::RailId;
 
 /// The bytes in flight on all rails together. Within these bounds it is what they deliver in one and a half
-/// reviews and two round trips. More would only fill the queues of a slow link, until that drops packets.
+/// ticks and two round trips. More would only fill the queues of a slow link, until that drops packets.
 const MIN_WINDOW: u64 = 512 << 10;
 const MAX_WINDOW: u64 = 4 << 20;
 /// The weights are halved when they add up to this.
@@ -27,9 +27,9 @@ struct Load {
 pub(super) struct Striping {
     loads: Vec<Load>,
     window: u64,
-    /// The bytes since the last review.
+    /// The bytes since the last tick.
     delivered: u64,
-    /// The shortest time in which a probe was answered, in reviews.
+    /// The shortest time in which a probe was answered, in ticks.
     round_trip: Option<u32>,
     /// Whether all striping rails are busy. At other times, what they deliver says nothing of their speeds.
     is_measuring: bool,
@@ -41,11 +41,11 @@ impl Striping {
         self.loads.push(Load { in_flight, weight });
     }
 
-    pub(super) fn note_round_trip(&mut self, reviews: u32) {
-        self.round_trip = Some(self.round_trip.unwrap_or(reviews).min(reviews));
+    pub(super) fn note_round_trip(&mut self, ticks: u32) {
+        self.round_trip = Some(self.round_trip.unwrap_or(ticks).min(ticks));
     }
 
-    pub(super) fn review(&mut self) {
+    pub(super) fn tick(&mut self) {
         let halves = 3 + 4 * u64::from(self.round_trip.unwrap_or(0).min(1000));
         let wanted = std::mem::take(&mut self.delivered) * halves / 2;
         // A pause in the traffic says nothing of the links.
@@ -127,7 +127,7 @@ mod tests {
                 }
                 steps += 1;
                 if steps % 1000 == 0 {
-                    striping.review();
+                    striping.tick();
                 }
             }
         }

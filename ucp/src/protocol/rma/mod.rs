@@ -35,7 +35,7 @@ fn emulate<R>(
     send: impl FnOnce(&mut Link) -> Result<R, Stop>,
 ) -> Result<R, Stop> {
     let rails = connection.link.rails.as_ref();
-    if has_key && shared.is_strict() && !rails.is_some_and(|it| it.set.may_need_emulation()) {
+    if has_key && shared.is_strict() && !rails.is_some_and(|it| it.set.table.may_need_emulation()) {
         return Err(Error::Unsupported.into());
     }
     let sent = send(&mut connection.link)?;
@@ -60,6 +60,9 @@ fn submit<R>(
     rails.admit_access(route.lane.0, bytes.len(), shared)?;
     let started = rails.set.submit(route.lane.0, start)?;
     rails.keep_access(route.lane.0, access, bytes);
+    if !matches!(access, Unflushed::FetchingAtomic) {
+        rails.puts.add();
+    }
     Ok(started)
 }
 

@@ -43,6 +43,10 @@ fn rails<'a>(turn: &'a mut Turn<'_>) -> &'a mut Rails {
     turn.connection.link.rails.as_mut().expect("it has rails")
 }
 
+fn route_on(rail: RailId, routes: &[Route]) -> &Route {
+    (routes.iter().find(|it| it.lane.0 == rail)).expect("only a rail with a route is chosen")
+}
+
 impl Striped {
     /// The first of `routes` that has the `right`, and whose rail is up.
     pub(super) fn best<'a>(
@@ -50,10 +54,8 @@ impl Striped {
         right: Access,
         turn: &mut Turn<'_>,
     ) -> Option<&'a Route> {
-        let set = &rails(turn).set;
-        routes
-            .iter()
-            .find(|it| it.can(right) && set.is_up(it.lane.0))
+        let table = &rails(turn).set.table;
+        (routes.iter()).find(|it| it.can(right) && table[it.lane.0].is_active())
     }
 
     pub(super) fn new(
@@ -71,17 +73,13 @@ impl Striped {
         let can_read_back = key.is_some_and(|it| it.access().contains(Access::READ))
             && (routes.iter().filter(|it| it.can(right)))
                 .all(|it| it.key.capabilities().contains(Capabilities::GET_SHORT));
-        let Rails {
-            puts, landed_puts, ..
-        } = *rails(turn);
-        let follows_puts = key.is_some() && puts > landed_puts;
+        let earlier_puts = key.and(rails(turn).puts.in_doubt());
+        let follows_puts = earlier_puts.is_some();
         if (direct.is_put || follows_puts) && !(can_read_back && direct.total >= READ_BACK_FROM) {
             traffic = Traffic::Short;
         }
         rails(turn).set.note_demand(traffic, direct.total);
-        let main = rails(turn)
-            .set
-            .main()
+        let main = (rails(turn).set.table.main())
             .filter(|&main| routes.iter().any(|it| it.lane.0 == main));
         let first_page = direct.pages.all().iter().find(|it| it.len > 0);
         let first_read = (main.zip(first_page.map(|it| it.remote)))
@@ -100,7 +98,7 @@ impl Striped {
             traffic,
             region: key.map_or(0, |it| it.0.id),
             unread: first_read.into_iter().collect(),
-            earlier_puts: first_read.map(|_| puts),
+            earlier_puts: first_read.and(earlier_puts),
             losses: 0,
         })
     }
@@ -111,7 +109,7 @@ impl Striped {
             .earlier_puts
             .take_if(|_| self.unread.is_empty() && !has_pieces)
         {
-            rails(turn).landed_puts = rails(turn).landed_puts.max(puts);
+            rails(turn).puts.note_landed(puts);
         }
         let step = match self.direct.pages.is_done() {
             _ if self.earlier_puts.is_some() && has_pieces => Ok(Step::Wait),
@@ -134,18 +132,14 @@ impl Striped {
 
     /// It fails as `Unreachable` if no rail is left.
     fn move_piece(&mut self, turn: &mut Turn<'_>) -> Result<Step> {
-        let (eligible, mut are_full) = (
-            if self.losses < MAX_LOSSES {
-                self.eligible
-            } else {
-                0
-            },
-            0,
-        );
+        if self.losses >= MAX_LOSSES {
+            return Err(Error::Unreachable);
+        }
+        let mut are_full = 0;
         while let Some((rail, most)) =
             rails(turn)
                 .set
-                .choose_for_piece(self.traffic, eligible, are_full)?
+                .choose_for_piece(self.traffic, self.eligible, are_full)?
         {
             match self.move_piece_on(rail, most, turn) {
                 Err(Error::NoResource) => are_full |= 1 << rail,
@@ -156,13 +150,8 @@ impl Striped {
     }
 
     fn move_piece_on(&mut self, rail: RailId, most: usize, turn: &mut Turn<'_>) -> Result<()> {
-        let route = self
-            .routes
-            .iter()
-            .find(|it| it.lane.0 == rail)
-            .expect("it is eligible");
-        let (start, direct) = (self.direct.pages.mark(), &mut self.direct);
-        let counter = (turn.shared.transfers).counter((turn.connection.peer(), turn.id));
+        let (route, mut piece) = (route_on(rail, &self.routes), self.next_piece(rail, turn));
+        let direct = &mut self.direct;
         let rails = turn.connection.link.rails.as_mut().expect("it has rails");
         let (buffer, shared) = (turn.request.buffer(), &mut *turn.shared);
         let admitted = if direct.is_put {
@@ -172,7 +161,7 @@ impl Striped {
         };
         let moved = admitted.and_then(|()| {
             (rails.set).submit(rail, |lane| {
-                direct.move_piece((route, lane), most, &counter.done, buffer, shared)
+                direct.move_piece((route, lane), most, &piece.counter.done, buffer, shared)
             })
         });
         if let Ok((Page { local, remote, len }, is_copied)) = moved {
@@ -185,54 +174,42 @@ impl Striped {
                 shared.spare.recycle(bytes);
             }
             if direct.is_put && self.traffic == Traffic::Short {
-                rails.puts += 1;
+                rails.puts.add();
             } else if direct.is_put {
                 self.unread.retain(|it| it.0 != rail);
                 self.unread.push((rail, remote));
             }
         }
-        let len = moved.map_or(0, |(page, is_copied)| if is_copied { 0 } else { page.len });
-        Self::follow(
-            Piece {
-                counter,
-                rail,
-                len,
-                start,
-            },
-            turn,
-        );
+        piece.len = moved.map_or(0, |(page, is_copied)| if is_copied { 0 } else { page.len });
+        Self::follow(piece, turn);
         moved.map(drop)
     }
 
     fn read_back(&mut self, turn: &mut Turn<'_>) -> Result<Step> {
         let &(rail, offset) = self.unread.last().expect("one is left");
         // What a rail had acknowledged before it went down has long landed.
-        if rails(turn).set.is_up(rail) {
-            let route = self
-                .routes
-                .iter()
-                .find(|it| it.lane.0 == rail)
-                .expect("it has a route");
-            let counter = (turn.shared.transfers).counter((turn.connection.peer(), turn.id));
-            let from = route.at(offset, self.direct.origin);
+        if rails(turn).set.table[rail].is_active() {
+            let piece = self.next_piece(rail, turn);
+            let from = route_on(rail, &self.routes).at(offset, self.direct.origin);
             let read = rails(turn).set.submit(rail, |lane| {
                 lane.fence()
-                    .and(lane.get_short(&mut [0], from, &counter.done))
+                    .and(lane.get_short(&mut [0], from, &piece.counter.done))
             });
-            let start = self.direct.pages.mark();
-            Self::follow(
-                Piece {
-                    counter,
-                    rail,
-                    len: 0,
-                    start,
-                },
-                turn,
-            );
+            Self::follow(piece, turn);
             let _ = read?;
         }
         self.unread.pop();
         Ok(Step::Again)
+    }
+
+    /// An empty piece on `rail`, at the first byte that is not moved yet.
+    fn next_piece(&self, rail: RailId, turn: &mut Turn<'_>) -> Piece {
+        Piece {
+            counter: (turn.shared.transfers).counter((turn.connection.peer(), turn.id)),
+            rail,
+            len: 0,
+            start: self.direct.pages.mark(),
+        }
     }
 
     /// Has the operation wait for `piece`, unless that is over or was never started.

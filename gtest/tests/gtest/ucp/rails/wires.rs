@@ -1,6 +1,7 @@
 //! `tcp` over two links between two network namespaces.
 
 use std::{
+    collections::BTreeSet,
     fs,
     net::{Ipv4Addr, TcpStream},
     thread,
@@ -9,7 +10,7 @@ use std::{
 
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use ucrux::ucp::{
-    EndpointState, Error,
+    CompletionQueue, Endpoint, EndpointState, Error,
     LaneState::{Down, Unused, Up},
     Notify,
 };
@@ -17,7 +18,7 @@ use ucrux_gtest::{Progress, Target, logged};
 
 use super::{bytes_on, states, traffic::Traffic};
 use crate::{
-    tcp::namespaces::{in_far, in_namespaces, ip},
+    tcp::namespaces::{hide, in_far, in_namespaces, ip},
     ucp::fixture::{Duo, Node},
 };
 
@@ -26,12 +27,16 @@ mod case {
         either_link_may_be_taken_down, either_link_may_drop_its_packets, short_messages_use_one_link_until_it_fails,
         the_limits_on_rails_are_obeyed, a_busy_peer_loses_no_link, a_peers_end_is_no_failover,
         a_peer_on_this_host_has_no_rails, a_containers_bridge_is_no_lane, a_reset_link_does_not_end_a_busy_peer,
-        a_peer_that_seldom_calls_progress_loses_no_link,
+        a_peer_that_seldom_calls_progress_loses_no_link, a_busy_peer_gets_no_further_lane,
+        connections_spread_over_equal_links, the_nearer_card_comes_first,
+        a_lane_does_not_come_back_on_another_link, a_detour_is_shown_by_its_device,
     );
 }
 
 /// The link `eth1` is 10.1.1.0/24, beside `eth0`, which is 10.1.0.0/24.
 fn add_second_link() {
+    // It describes the real host's devices, which may have the same names.
+    hide("/sys/class/net");
     ip(&["link add name eth1 type veth peer name eth1 netns far"]);
     let host = |address| {
         ip(&[
@@ -42,6 +47,11 @@ fn add_second_link() {
     };
     host("10.1.1.1");
     in_far(|| host("10.1.1.2"));
+}
+
+/// The kernel reports a carrier up to a second late, and a device without one ranks last.
+fn wait_for_carriers() {
+    thread::sleep(Duration::from_millis(1200));
 }
 
 /// A worker in each namespace.
@@ -59,6 +69,20 @@ impl Hosts {
     fn leave_far_alone(&self, time: Duration) {
         let end = Instant::now() + time;
         self.near.wait_until(|| Instant::now() > end);
+    }
+
+    fn connect(&self) -> Endpoint {
+        let endpoint = (self.near.connect(&self.far.as_ref().unwrap().address())).unwrap();
+        self.wait_until(|| endpoint.state() == EndpointState::Connected);
+        endpoint
+    }
+
+    /// Sends a message to `far`.
+    fn transfer(&self, endpoint: &Endpoint, len: usize) {
+        let (far, queue) = (self.far.as_ref().unwrap(), CompletionQueue::new(1));
+        far.recv(1, vec![0; len], queue.notify(0)).unwrap();
+        endpoint.send(1, vec![0; len], Notify::none()).unwrap();
+        self.wait_until(|| !queue.is_empty());
     }
 
     fn traffic(&self) -> Traffic<'_, Self> {
@@ -152,16 +176,105 @@ fn the_limits_on_rails_are_obeyed(target: &Target) {
     let limited = ["MAX_RNDV_RAILS", "MAX_RMA_RAILS", "MAX_EAGER_RAILS"]
         .iter()
         .fold(target.clone(), |it, name| it.with(name, 1));
-    for (target, lanes) in [(limited, 2), (target.with("NET_DEVICES", "eth0"), 0)] {
-        let hosts = Hosts::new(&target);
-        let mut traffic = hosts.traffic();
-        (0..20).for_each(|_| traffic.round(|| {}));
-        assert_eq!(traffic.endpoint.paths().lanes.len(), lanes);
-        assert_eq!(
-            bytes_on(&traffic.endpoint, "eth1") + bytes_on(&traffic.back, "eth1"),
-            0
-        );
+    let hosts = Hosts::new(&limited.with("NET_DEVICES", "eth0,eth1"));
+    let mut traffic = hosts.traffic();
+    (0..20).for_each(|_| traffic.round(|| {}));
+    let bytes =
+        ["eth0", "eth1"].map(|it| bytes_on(&traffic.endpoint, it) + bytes_on(&traffic.back, it));
+    assert_eq!(bytes.iter().filter(|&&it| it > 0).count(), 1, "{bytes:?}");
+
+    let hosts = Hosts::new(&target.with("NET_DEVICES", "eth0"));
+    let mut traffic = hosts.traffic();
+    traffic.round(|| {});
+    assert_eq!(traffic.endpoint.paths().lanes, []);
+}
+
+/// The device on which each of 24 pairs of workers ends up, if long transfers may take only one.
+fn devices_chosen(target: &Target) -> BTreeSet<String> {
+    wait_for_carriers();
+    let choose = |_| {
+        let hosts = Hosts::new(&target.with("MAX_RNDV_RAILS", 1));
+        let endpoint = hosts.connect();
+        hosts.transfer(&endpoint, 2 << 20);
+        let best = endpoint.paths().lanes.remove(0).device;
+        while endpoint.paths().messages.unwrap().device != best {
+            hosts.transfer(&endpoint, 1);
+        }
+        best
+    };
+    (0..24).map(choose).collect()
+}
+
+fn connections_spread_over_equal_links(target: &Target) {
+    add_second_link();
+    assert_eq!(devices_chosen(target).len(), 2);
+}
+
+fn the_nearer_card_comes_first(target: &Target) {
+    add_second_link();
+    for (device, processors) in [("eth0", "100000"), ("eth1", "0-1023")] {
+        let card = format!("/sys/class/net/{device}/device");
+        fs::create_dir_all(&card).unwrap();
+        fs::write(card + "/local_cpulist", processors).unwrap();
     }
+    assert_eq!(Vec::from_iter(devices_chosen(target)), ["eth1"]);
+}
+
+fn a_busy_peer_gets_no_further_lane(target: &Target) {
+    add_second_link();
+    let hosts = Hosts::new(target);
+    let (far, busy) = (hosts.far.as_ref().unwrap(), Duration::from_millis(600));
+    let endpoint = in_far(|| far.connect(&hosts.near.address()).unwrap());
+    hosts.wait_until(|| endpoint.state() == EndpointState::Connected);
+    let count_descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+    let receive_from_busy_peer = |meanwhile: &dyn Fn()| {
+        let queue = CompletionQueue::new(1);
+        in_far(|| endpoint.send(1, vec![7; 256 << 10], Notify::none())).unwrap();
+        in_far(|| far.progress());
+        hosts
+            .near
+            .recv(1, vec![0; 256 << 10], queue.notify(0))
+            .unwrap();
+        hosts.leave_far_alone(busy);
+        meanwhile();
+        hosts.wait_until(|| !queue.is_empty());
+        assert_eq!(queue.pop().unwrap().into_vec().unwrap(), [7; 256 << 10]);
+    };
+    let before = count_descriptors();
+    receive_from_busy_peer(&|| assert_eq!(count_descriptors(), before));
+    // A cut during the wait is noticed all the same.
+    receive_from_busy_peer(&|| set_delivering(0, false));
+}
+
+fn a_lane_does_not_come_back_on_another_link(target: &Target) {
+    add_second_link();
+    let hosts = Hosts::new(target);
+    let mut traffic = hosts.traffic();
+    traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up] && states(&it.back) == [Up, Up]);
+    set_up(0, false);
+    // A long outage ends the sockets, and both sides dial again.
+    reset_sockets_at(Ipv4Addr::new(10, 1, 0, 1));
+    reset_sockets_at(Ipv4Addr::new(10, 1, 0, 2));
+    let end = Instant::now() + Duration::from_secs(1);
+    traffic.rounds_until(|_| Instant::now() > end);
+    assert_eq!(states(&traffic.endpoint), [Down, Up]);
+    set_up(0, true);
+    let before = bytes_on(&traffic.endpoint, "eth0");
+    traffic.rounds_until(|it| bytes_on(&it.endpoint, "eth0") > before);
+}
+
+fn a_detour_is_shown_by_its_device(target: &Target) {
+    add_second_link();
+    set_delivering(0, false);
+    let hosts = Hosts::new(target);
+    let endpoint = hosts.connect();
+    let paths = endpoint.paths();
+    assert_eq!(paths.messages.unwrap().device, "eth1");
+    assert!(
+        paths.lanes.iter().all(|it| it.device == "eth1"),
+        "{:?}",
+        paths.lanes
+    );
 }
 
 fn a_busy_peer_loses_no_link(target: &Target) {
@@ -238,8 +351,7 @@ fn a_containers_bridge_is_no_lane(target: &Target) {
     };
     add_bridge(1);
     in_far(|| add_bridge(2));
-    // The kernel reports a carrier up to a second late, and the best device needs one.
-    thread::sleep(Duration::from_millis(1200));
+    wait_for_carriers();
     let hosts = Hosts::new(target);
     let mut traffic = hosts.traffic();
     traffic.round(|| {});

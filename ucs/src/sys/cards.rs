@@ -1,4 +1,4 @@
-//! What sysfs tells of RDMA cards.
+//! What sysfs tells of network cards.
 
 use std::{fs, path::Path};
 
@@ -22,11 +22,15 @@ pub fn interfaces_of_port(port: &str) -> Vec<String> {
     (gids.filter_map(|it| read(&it.path())).chain(on_card)).collect()
 }
 
-/// How far the card of an RDMA port is from the calling thread: whether it is on another NUMA node than
-/// all the thread's processors, and how deep it lies in the PCI tree.
-pub fn distance_to_port(port: &str) -> (bool, usize) {
-    let card = port.split(':').next().unwrap_or_default();
-    let device = Path::new("/sys/class/infiniband").join(card).join("device");
+/// How far the card of an RDMA port or a network interface is from the calling thread: whether it is on
+/// another NUMA node than all the thread's processors, and how deep it lies in the PCI tree.
+pub fn distance_to_device(name: &str, is_rdma: bool) -> (bool, usize) {
+    let card = name.split(':').next().unwrap_or_default();
+    let class = if is_rdma { "infiniband" } else { "net" };
+    let device = Path::new("/sys/class")
+        .join(class)
+        .join(card)
+        .join("device");
     let near = fs::read_to_string(device.join("local_cpulist")).unwrap_or_default();
     let is_remote = sched_getaffinity(None).is_ok_and(|ours| {
         let mut near = processors_in(&near).peekable();

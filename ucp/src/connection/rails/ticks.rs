@@ -8,25 +8,25 @@ use std::{
 
 use crate::PeerId;
 
-/// The time between two reviews of a connection that has something outstanding.
+/// The time between two ticks of a connection that has something outstanding.
 const PERIOD: Duration = Duration::from_millis(10);
 /// A send does not wake a worker that sleeps, so one with rails looks for such sends this often.
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub(crate) struct Reviews {
+pub(crate) struct Ticks {
     peers: Rc<RefCell<Vec<PeerId>>>,
     /// `None` before the first.
     next: Option<Instant>,
 }
 
-/// How one connection's rails ask for a review.
+/// How one connection's rails ask for a tick.
 pub(super) struct Request {
     peers: Rc<RefCell<Vec<PeerId>>>,
     pub(super) is_made: bool,
 }
 
-impl Reviews {
+impl Ticks {
     pub(super) fn request(&self) -> Request {
         let (peers, is_made) = (Rc::clone(&self.peers), false);
         Request { peers, is_made }
@@ -37,7 +37,7 @@ impl Reviews {
         !self.peers.borrow().is_empty() && self.next.is_none_or(|next| now() >= next)
     }
 
-    /// The peers to review now.
+    /// The peers to tick now.
     pub(crate) fn take_due(&mut self, now: impl Fn() -> Instant) -> Vec<PeerId> {
         if !self.are_due(&now) {
             return Vec::new();
