@@ -20,6 +20,8 @@ use crate::{
 
 /// The period of the rails' timer.
 const RAIL_TIMER: u32 = 10_000;
+/// The period at which a peer that has timed out is tried again, to tell it so.
+const ABORT_TIMER: u32 = 1_000_000;
 
 /// How often each thing has happened in a run, by name.
 pub type Totals = BTreeMap<&'static str, u64>;
@@ -89,13 +91,13 @@ impl Run {
                 Condition::Silent,
                 Condition::Broken,
             ];
-            let choices = conditions.len() - usize::from(link == scenario.sound_link);
+            let choices = conditions.len() - usize::from(Some(link) == scenario.sound_link);
             return self
                 .network
                 .set_condition(link, pick(rng, &conditions[..choices]));
         }
         if scenario.profile.links != Links::One && one_in(rng, 20) {
-            // Time for the rails to be reviewed, and so for a silence to be noticed.
+            // Time for the rails to tick, and so for a silence to be noticed.
             let (periods, sleeper) = (rng.u8(1..30), rng.usize(..2 * living.len()));
             drop(world);
             for _ in 0..periods {
@@ -158,6 +160,7 @@ impl Run {
     fn settle(&self) {
         // Rails come to rest only after their longest wait.
         let (waits, wait) = match self.network.profile.links {
+            Links::One if self.world.borrow().scenario.has_outages() => (8, ABORT_TIMER),
             Links::One => (1, CONNECT_TIMEOUT),
             _ => (110, RAIL_TIMER),
         };
@@ -309,7 +312,7 @@ impl Member {
         // A compact address has room only for the first links.
         let (profile, sound_link) = (world.scenario.profile, world.scenario.sound_link);
         let compact = match profile.links {
-            Links::Alike(_) if sound_link > 0 => worker.address(),
+            Links::Alike(_) if sound_link > Some(0) => worker.address(),
             _ => worker.compact_address().unwrap(),
         };
         world.nodes.push(Node {

@@ -25,7 +25,7 @@ pub(crate) struct Scenario {
     /// How many in a hundred steps change a link's condition.
     pub(crate) cut_share: u8,
     /// A link that may go silent, and never breaks. Without one, any connection could fail.
-    pub(crate) sound_link: usize,
+    pub(crate) sound_link: Option<usize>,
     pub(crate) has_deaths: bool,
     pub(crate) datatypes_fail: bool,
 }
@@ -76,16 +76,17 @@ impl Scenario {
         } else {
             pick(rng, &several)
         };
+        let profile = Profile {
+            links,
+            memory_access: pick(rng, &accesses[..if links == Links::One { 3 } else { 2 }]),
+            max_packet: pick(rng, &[1024, 4096, 8192]),
+            send_queue: pick(rng, &[1, 2, 8, 64]),
+            max_delay: pick(rng, &[0, 3, 20]),
+            refuses_copies: one_in(rng, 4),
+            is_inter_host: links != Links::One || one_in(rng, 2),
+        };
         Self {
-            profile: Profile {
-                links,
-                memory_access: pick(rng, &accesses[..if links == Links::One { 3 } else { 2 }]),
-                max_packet: pick(rng, &[1024, 4096, 8192]),
-                send_queue: pick(rng, &[1, 2, 8, 64]),
-                max_delay: pick(rng, &[0, 3, 20]),
-                refuses_copies: one_in(rng, 4),
-                is_inter_host: links != Links::One || one_in(rng, 2),
-            },
+            profile,
             nodes: (0..rng.usize(2..=4))
                 .map(|_| NodeOptions::new(rng))
                 .collect(),
@@ -93,19 +94,25 @@ impl Scenario {
             weights,
             progress_share: pick(rng, &[30, 60, 85]),
             long_share: pick(rng, &[5, 30, 70]),
-            cut_share: if links == Links::One {
-                0
-            } else {
-                pick(rng, &[0, 2, 10])
+            cut_share: match links {
+                Links::One if profile.is_connectionless() => pick(rng, &[0, 2]),
+                Links::One => 0,
+                _ => pick(rng, &[0, 2, 10]),
             },
             // Pairs cannot be connected without the slow link.
             sound_link: match links {
-                Links::PairedAndSlow(slow) => slow,
-                _ => rng.usize(..links.count()),
+                Links::One => None,
+                Links::PairedAndSlow(slow) => Some(slow),
+                _ => Some(rng.usize(..links.count())),
             },
             has_deaths: one_in(rng, 3),
             datatypes_fail: one_in(rng, 6),
         }
+    }
+
+    /// Whether a peer's only link may break.
+    pub(crate) fn has_outages(&self) -> bool {
+        self.cut_share > 0 && self.sound_link.is_none()
     }
 
     /// Whether a card's atomic may be lost with its link.

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     WorkerAddress,
     context::ResourceId,
-    engine::Shared,
+    engine::{Shared, aborts::Retry},
     wire::{self, AbortReason, WireId},
 };
 
@@ -27,8 +27,7 @@ pub(crate) struct UnsentAbort {
 pub(super) fn send_abort(
     candidates: &Candidates,
     main: Option<Ends>,
-    to: WireId,
-    packet: wire::Abort,
+    (to, packet, retry): (WireId, wire::Abort, Option<Retry>),
     shared: &mut Shared,
 ) -> Option<UnsentAbort> {
     let main = main.filter(|ends| shared.resource(ends.local).introduces());
@@ -41,11 +40,14 @@ pub(super) fn send_abort(
     }
     let error = match ends.map(|ends| candidates.lane(ends, shared)) {
         Some(Ok(lane)) => {
-            shared.deferred.abort(lane, to, packet);
+            shared.deferred.abort_or_retry(lane, to, packet, retry);
             return None;
         }
         failed => failed.and_then(Result::err),
     };
+    retry
+        .into_iter()
+        .for_each(|it| shared.deferred.abort_later(it));
     let errors = error
         .iter()
         .chain(candidates.failures.iter().map(|it| &it.1));
@@ -70,7 +72,7 @@ pub(crate) fn answer_stray_probe(
         WireId::from_bits(probe.from.get())?,
         Address::from_bytes(body).ok()?,
     );
-    if !shared.deferred.admits_abort(to) {
+    if !shared.deferred.aborts.admits(to) {
         return None;
     }
     let endpoint = shared.iface(resource).ok()?.connect(&address).ok()?;

@@ -38,7 +38,7 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn owning(endpoint: uct::Endpoint, ends: Ends) -> Self {
+    pub(crate) fn owning(endpoint: uct::Endpoint, ends: Ends) -> Self {
         Self {
             endpoint: endpoint.handle(),
             owner: Some(Rc::new(endpoint)),

@@ -14,7 +14,8 @@ pub(crate) use abort::answer_stray_probe;
 use abort::send_abort;
 pub(crate) use link::{Lane, LaneId, Link, State, Stop};
 use rails::{RailSet, Rails};
-use select::{Candidates, Ends};
+use select::Candidates;
+pub(crate) use select::Ends;
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, Result, SetupError};
 use wireup::{Greeting, Wireup};
 
@@ -22,7 +23,7 @@ use crate::{
     PeerId, WorkerAddress,
     context::ResourceId,
     credit::{Charge, ReceiveCredit, SendCredit},
-    engine::Shared,
+    engine::{Shared, aborts::Retry},
     protocol::{Holds, Order},
     wire::{self, AbortReason, Header, Hello, Kind, MESSAGE_COST, WireId},
 };
@@ -37,7 +38,8 @@ const PINNING_RENDEZVOUS_FROM: usize = 256 << 10;
 pub(crate) fn refuse(hello: Hello<'_>, shared: &mut Shared) -> Option<UnsentAbort> {
     let packet = wire::Abort::new(hello.to?, AbortReason::Refused);
     let candidates = Candidates::new(hello.address, shared).ok()?;
-    send_abort(&candidates, None, hello.from, packet, shared)
+    let retry = Retry::new(candidates.connectionless(None, shared), hello.from, packet);
+    send_abort(&candidates, None, (hello.from, packet, retry), shared)
 }
 
 pub(crate) struct Connection {
@@ -329,7 +331,12 @@ impl Connection {
             // On its own lane, the refusal follows all that was sent.
             match link.main().or(wireup.trial.as_ref()).filter(|_| is_unmet) {
                 Some(lane) => shared.deferred.abort(lane.share(), to, refusal),
-                None => drop(send_abort(&wireup.candidates, None, to, refusal, shared)),
+                None => drop(send_abort(
+                    &wireup.candidates,
+                    None,
+                    (to, refusal, None),
+                    shared,
+                )),
             }
         }
     }
@@ -642,12 +649,13 @@ impl Connection {
     }
 
     /// Closes the lanes. Unless the peer knows already, it is told on a new one, since its own path
-    /// may be fine.
+    /// may be fine. After a time-out that waits until it can be reached again.
     pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
         use Error::{Closed, ConnectionReset, PeerClosed, TimedOut};
         (self.short_below, self.at_once_below) = (0, 0);
-        let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset | TimedOut);
+        let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset);
         let main = self.link.main().map(|lane| lane.ends);
+        let only_way = main.filter(|_| self.link.rails.is_none());
         // While it is unmet, its lane tells whether the peer lives.
         let is_unmet = self.is_unmet() && !shared.is_closed;
         let early = is_unmet.then(|| self.link.take_main()).flatten();
@@ -661,12 +669,25 @@ impl Connection {
         if is_unmet {
             let lane = early.or(wireup.trial.take()).expect("it has greeted");
             let lane = wireup.trial.insert(lane);
-            if let Some(to) = to {
+            if let Some(to) = to.filter(|_| cause != TimedOut) {
                 shared.deferred.abort(lane.share(), to, packet);
             }
             return None;
         }
-        let unsent = to.and_then(|to| send_abort(&wireup.candidates, main, to, packet, shared));
+        let unsent = to.and_then(|to| {
+            let retry = Retry::new(
+                wireup.candidates.connectionless(only_way, shared),
+                to,
+                packet,
+            );
+            if cause == TimedOut {
+                retry
+                    .into_iter()
+                    .for_each(|it| shared.deferred.abort_later(it));
+                return None;
+            }
+            send_abort(&wireup.candidates, main, (to, packet, retry), shared)
+        });
         wireup.disconnect();
         unsent
     }

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use ucrux_uct::{Capabilities, Error, Routing, SetupError};
+use ucrux_uct::{Address, Capabilities, Error, Routing, SetupError};
 
 use super::{link::Lane, rails::plan::one_for_each_device};
 use crate::{PeerId, WorkerAddress, context::ResourceId, engine::Shared, settings::AtomicMode};
@@ -212,6 +212,23 @@ impl Candidates {
             }
         }
         ways.split_off(1)
+    }
+
+    /// The ways on cards that keep no connection to the peer, with its addresses. Only `among` counts, if given.
+    pub(super) fn connectionless(
+        &self,
+        among: Option<Ends>,
+        shared: &Shared,
+    ) -> Vec<(Ends, Address)> {
+        let is_such = |it: &Ends| {
+            let resource = shared.resource(it.local);
+            resource.is_rdma_device()
+                && resource.introduces()
+                && among.is_none_or(|only| only == *it)
+        };
+        let ways = self.ranked.iter().map(|it| it.ends).filter(is_such);
+        ways.filter_map(|it| Some((it, self.address.entry(it.remote)?.address.clone())))
+            .collect()
     }
 
     /// Why a way that is better than `chosen` was given up, if one was.

@@ -4,13 +4,15 @@
 use std::{
     collections::VecDeque,
     mem,
-    task::Poll,
     time::{Duration, Instant},
 };
 
 use ucrux_uct::{Error, RestHandle, Result};
 
-use super::Peers;
+use super::{
+    Peers,
+    aborts::{Aborts, Retry},
+};
 use crate::{
     PeerId,
     connection::{Lane, Link, State, rails::Ticks},
@@ -43,28 +45,9 @@ pub(crate) struct Deferred {
     draining: Vec<(PeerId, Option<(Prefix, Instant)>)>,
     /// Peers that were greeted, soonest deadline first.
     unanswered: VecDeque<(PeerId, Option<Instant>)>,
-    aborts: Vec<Abort>,
+    pub(crate) aborts: Aborts,
     /// Ends that the user's handlers have yet to hear of.
     ends: VecDeque<(PeerId, Error)>,
-}
-
-/// Tells a peer that its connection is over, on a lane that lasts until the packet has left.
-struct Abort {
-    lane: Lane,
-    /// `None` once it is sent.
-    to: Option<WireId>,
-    packet: wire::Abort,
-}
-
-impl Abort {
-    /// Returns whether it is over, one way or the other.
-    fn advance(&mut self) -> bool {
-        let send = |to: WireId| self.lane.send(to.first_prefix(), self.packet, &[]);
-        let sent = self.to.map_or(Ok(()), send);
-        self.to.take_if(|_| sent.is_ok());
-        let flushed = sent.and_then(|()| self.lane.endpoint.flush(None));
-        !matches!(flushed, Ok(Poll::Pending) | Err(Error::NoResource))
-    }
 }
 
 impl Deferred {
@@ -129,18 +112,23 @@ impl Deferred {
         self.pending().unanswered.push_back((peer, None));
     }
 
-    /// Whether to send an abort that the peer will ask for again if it gets none.
-    pub(crate) fn admits_abort(&self, to: WireId) -> bool {
-        const MAX_WAITING: usize = 256;
-        self.aborts.len() < MAX_WAITING && self.aborts.iter().all(|it| it.to != Some(to))
+    pub(crate) fn abort(&mut self, lane: Lane, to: WireId, packet: wire::Abort) {
+        self.abort_or_retry(lane, to, packet, None);
     }
 
-    pub(crate) fn abort(&mut self, lane: Lane, to: WireId, packet: wire::Abort) {
-        let to = Some(to);
-        let mut abort = Abort { lane, to, packet };
-        if !abort.advance() {
-            self.pending().aborts.push(abort);
-        }
+    /// The same, with what to do if `lane` times out.
+    pub(crate) fn abort_or_retry(
+        &mut self,
+        lane: Lane,
+        to: WireId,
+        packet: wire::Abort,
+        retry: Option<Retry>,
+    ) {
+        self.pending().aborts.send(lane, to, packet, retry);
+    }
+
+    pub(crate) fn abort_later(&mut self, retry: Retry) {
+        self.pending().aborts.send_later(retry);
     }
 
     pub(super) fn report_end(&mut self, peer: PeerId, cause: Error) {
@@ -227,10 +215,8 @@ impl Deferred {
         peers
     }
 
-    /// Ends a progress call's share, and returns how many aborts have left.
-    pub(super) fn finish(&mut self) -> usize {
-        let before = self.aborts.len();
-        self.aborts.retain_mut(|abort| !abort.advance());
+    /// Ends a progress call's share.
+    pub(super) fn finish(&mut self) {
         let lists = [&self.unsent_hellos, &self.unrevoked, &self.throttled];
         self.is_pending = lists.iter().any(|list| !list.is_empty())
             || !(self.woken.is_empty() && self.draining.is_empty() && self.ends.is_empty())
@@ -238,7 +224,6 @@ impl Deferred {
         if self.is_pending {
             self.pending();
         }
-        before - self.aborts.len()
     }
 
     /// When a sleeping worker next has work; `Busy` if it has some now.
@@ -262,6 +247,7 @@ impl Deferred {
             .into_iter()
             .chain(answer)
             .chain(self.ticks.deadline(now))
+            .chain(self.aborts.deadline(now))
             .min())
     }
 }

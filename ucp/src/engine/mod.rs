@@ -4,6 +4,7 @@
 //! Nothing here reads the clock, and nothing runs or drops a user's callback: [`Core`](crate::dispatch::Core)
 //! does that once the borrow has ended.
 
+pub(crate) mod aborts;
 mod connect;
 mod deferred;
 mod operations;
@@ -183,7 +184,9 @@ impl Engine {
             }
             done += 1;
         }
-        done + self.shared.deferred.finish()
+        done += (self.shared.deferred.aborts).advance(now, &self.shared.ifaces);
+        self.shared.deferred.finish();
+        done
     }
 
     /// A card reports a failure only after all that it has acknowledged. So whatever it delivers

@@ -234,6 +234,12 @@ impl EndpointRef {
         self.control(|driver| Ok(driver.detour(self.id))).ok()?
     }
 
+    /// False until the peer has answered, on a transport that connects without waiting for that.
+    #[doc(hidden)]
+    pub fn is_answered(&self) -> bool {
+        self.control(|driver| Ok(driver.is_answered(self.id))) == Ok(true)
+    }
+
     /// Whether the peer's host is known to have all that was sent, whatever its process has done with that.
     #[doc(hidden)]
     pub fn is_delivered(&self) -> bool {

@@ -94,6 +94,12 @@ pub unsafe trait IfaceDriver: Any {
         None
     }
 
+    /// False until the peer has answered, on a transport that connects without waiting for that.
+    #[doc(hidden)]
+    fn is_answered(&self, endpoint: EndpointId) -> bool {
+        true
+    }
+
     /// Whether the peer's host is known to have all that was sent, whatever its process has done with that.
     #[doc(hidden)]
     fn is_delivered(&self, endpoint: EndpointId) -> bool {

@@ -39,6 +39,7 @@ pub(crate) struct Connections {
     times_out: Vec<bool>,
     /// Whether a side may send before it is answered.
     opens_early: bool,
+    has_outages: bool,
     /// The peers whose end a handler was told of.
     reported: Vec<(NodeId, PeerId)>,
 }
@@ -51,6 +52,7 @@ impl Connections {
             times_out: scenario.nodes.iter().map(|it| it.times_out).collect(),
 
             opens_early: !scenario.profile.is_inter_host,
+            has_outages: scenario.has_outages(),
             reported: Vec::new(),
         }
     }
@@ -161,6 +163,7 @@ impl Connections {
         let side = &self[id];
         let is_partner_answered = side.partner.is_some_and(|it| self[it].is_answered);
         self.is_dead[side.remote]
+            || self.has_outages
             || side.only_receives
             || self.partners(id).any(|it| it.is_aborted)
             || (self.times_out[side.node] && !side.is_answered)
@@ -187,7 +190,9 @@ impl Connections {
         let mut sides = self
             .ids()
             .filter(|&id| self[id].node == node || self[id].remote == node);
-        self.is_dead[node] || sides.any(|id| self.may_fail(id) || self[id].was_closed)
+        self.is_dead[node]
+            || self.has_outages
+            || sides.any(|id| self.may_fail(id) || self[id].was_closed)
     }
 
     /// Checks an error of an operation that it has accepted.

@@ -73,6 +73,10 @@ impl SendQueue {
             true => (Condition::Works, self.breaks),
             false => network.state().links[link],
         };
+        if network.profile.is_connectionless() && self.entries.is_empty() {
+            self.breaks = breaks;
+            return 0;
+        }
         // A flush sends nothing, so it needs no partner.
         let only_flushes = self.entries.iter().all(|it| matches!(it.work, Work::Flush));
         let partner = self.halves.map_or(Some(true), |(_, it)| {

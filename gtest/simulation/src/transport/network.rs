@@ -70,6 +70,13 @@ pub(crate) enum Condition {
     Broken,
 }
 
+impl Profile {
+    /// Whether it is like a single DC port, where an idle endpoint need not notice an outage.
+    pub(crate) fn is_connectionless(&self) -> bool {
+        self.links == Links::One && self.is_inter_host && self.memory_access == MemoryAccess::Rdma
+    }
+}
+
 impl Links {
     pub(crate) fn count(self) -> usize {
         match self {

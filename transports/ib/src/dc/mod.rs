@@ -330,6 +330,11 @@ impl Scheme for Dc {
         }
     }
 
+    fn is_answered(&self, id: EndpointId) -> bool {
+        let peer = &self.peers[self.endpoints[id].route.peer];
+        peer.greeted && peer.silence.is_none()
+    }
+
     fn check(&mut self, id: EndpointId) {
         self.resources
             .keepalive

@@ -374,6 +374,10 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         Ok(())
     }
 
+    fn is_answered(&self, endpoint: EndpointId) -> bool {
+        self.scheme.is_answered(endpoint)
+    }
+
     fn readiness(&mut self, endpoint: EndpointId) -> Readiness {
         let resources = self.resources();
         if resources.may_send() && resources.buffers.has_spare() {

@@ -171,6 +171,10 @@ pub(crate) trait Scheme: Sized + 'static {
 
     fn check(&mut self, id: EndpointId);
 
+    fn is_answered(&self, id: EndpointId) -> bool {
+        true
+    }
+
     /// Asked only while the [`Resources`] suffice.
     fn readiness(&mut self, id: EndpointId) -> Readiness;
 

@@ -178,6 +178,25 @@ fn the_peer_fails_when_both_stay_down(target: &Target) {
     });
 }
 
+mod one_dc_port {
+    ucrux_gtest::cases!(super::only("dc_mlx5", "softnic0:1"), super: a_peer_that_missed_an_outage_hears_of_its_end);
+}
+
+fn a_peer_that_missed_an_outage_hears_of_its_end(target: &Target) {
+    impatient(target).isolated(|target, _| {
+        let (switch, target) = Switch::of(target);
+        let duo = Duo::new(&target);
+        switch.take_down(0);
+        duo.sender.wait_until(|| {
+            let _ = duo.endpoint.inject(0, &[]);
+            !duo.sender.ended.is_empty()
+        });
+        switch.bring_up(0);
+        duo.wait_until(|| !duo.receiver.ended.is_empty());
+        assert_eq!(duo.receiver.ended.take()[0].1, Error::ConnectionReset);
+    });
+}
+
 mod beside_tcp {
     ucrux_gtest::cases!(super::in_namespaces(), super: rdma_gives_way_to_tcp_and_returns);
 }
