@@ -3,13 +3,13 @@
 
 use std::{cell::Cell, ffi::c_uint, hint::cold_path, mem::MaybeUninit, num::NonZeroUsize, rc::Rc};
 
-use ucrux::ucp::{Buffer, Callback, CompletionQueue, Error};
+use ucrux::ucp::{self, Buffer, Callback, CompletionQueue, Error};
 
 use crate::{
     abi::{UCP_STREAM_RECV_FLAG_WAITALL, ucp_stream_poll_ep_t, ucp_tag_recv_info_t},
     c::{self, Out},
     call::{Call, Params},
-    datatype::{Datatype, Direction, Plain, Start},
+    datatype::{Datatype, Direction, Start},
     endpoint::Endpoint,
     request::{Kind, NO_INFO},
     status::{OK, Result, Status, StatusPtr},
@@ -43,19 +43,31 @@ fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> 
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
         match start.plain(count, &call) {
-            Some(plain) if plain.len > EAGER_LEN => return send_in_parts(endpoint, plain, &call),
+            Some(plain) if plain.len > EAGER_LEN => {
+                let part = |at: usize| plain.buffer().slice(at..plain.len.min(at + EAGER_LEN));
+                return send_in_parts(endpoint, (0..plain.len).step_by(EAGER_LEN).map(part), &call);
+            }
             Some(plain) if endpoint.try_stream_send(plain.bytes()) => {
                 return Ok(call.over(Kind::Plain, OK, NO_INFO));
             }
             _ => {}
         }
         let buffer = start.buffer(count, Direction::Pack, &call)?;
+        if buffer.len() > EAGER_LEN {
+            let packed = buffer.try_into_vec()?;
+            let parts = packed.chunks(EAGER_LEN).map(|it| Ok(it.to_vec().into()));
+            return send_in_parts(endpoint, parts, &call);
+        }
         call.run(Kind::Plain, |notify| endpoint.stream_send(buffer, notify))
     })
 }
 
 /// On UCX no stream send waits for its receive, so two peers may both send before they receive.
-fn send_in_parts(endpoint: &Endpoint, whole: Plain, call: &Call) -> Result<StatusPtr> {
+fn send_in_parts(
+    endpoint: &Endpoint,
+    mut parts: impl Iterator<Item = ucp::Result<Buffer>>,
+    call: &Call,
+) -> Result<StatusPtr> {
     let request = call.request()?;
     let (unfinished, result) = (Rc::new(Cell::new(0)), Rc::new(Cell::new(Ok(()))));
     let each = Callback::new({
@@ -69,13 +81,12 @@ fn send_in_parts(endpoint: &Endpoint, whole: Plain, call: &Call) -> Result<Statu
             }
         }
     });
-    let send = |offset: usize| {
-        let part: Buffer = (whole.buffer()).slice(offset..whole.len.min(offset + EAGER_LEN))?;
-        endpoint.stream_send(part, each.notify(0))?;
+    let send = |part: ucp::Result<Buffer>| {
+        endpoint.stream_send(part?, each.notify(0))?;
         unfinished.update(|count| count + 1);
         Ok::<_, Error>(())
     };
-    result.set((0..whole.len).step_by(EAGER_LEN).try_for_each(send));
+    result.set(parts.try_for_each(send));
     if unfinished.get() == 0 {
         result.get()?;
     }

@@ -2,6 +2,7 @@
 
 mod abort;
 mod link;
+mod meeting;
 mod pairs;
 pub(crate) mod rails;
 pub(crate) mod report;
@@ -13,11 +14,11 @@ pub(crate) use abort::UnsentAbort;
 pub(crate) use abort::answer_stray_probe;
 use abort::send_abort;
 pub(crate) use link::{Lane, LaneId, Link, State, Stop};
-use rails::{RailSet, Rails};
+
 use select::Candidates;
 pub(crate) use select::Ends;
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, Result, SetupError};
-use wireup::{Greeting, Wireup};
+use wireup::Wireup;
 
 use crate::{
     PeerId, WorkerAddress,
@@ -220,23 +221,23 @@ impl Connection {
     /// Whether it has greeted a live peer on this host, and nothing with its wire id has come back.
     /// That holds even if it has ended.
     pub(crate) fn is_unmet(&self) -> bool {
-        self.wireup.as_ref().is_some_and(|wireup| {
-            let lane = self.link.main().or(wireup.trial.as_ref());
-            wireup.greeting == Greeting::Sent
-                && lane.is_some_and(|it| it.endpoint.state().is_alive())
-        })
+        (self.wireup.as_ref()).is_some_and(|it| it.is_unmet(&self.link))
     }
 
     /// Whether it has ended, and waits for the next connection to take it over.
     pub(crate) fn is_withdrawn(&self) -> bool {
-        self.is_unmet() && self.wireup.as_ref().is_some_and(|it| it.is_withdrawn)
+        self.is_unmet()
+            && self
+                .wireup
+                .as_ref()
+                .is_some_and(|it| it.meeting.is_withdrawn)
     }
 
     /// Withdraws a connection that is about to end, if nothing but its `Hello` has passed.
     pub(crate) fn try_to_withdraw(&mut self) {
         let is_unused = self.is_unmet() && self.holds.by_us() && !self.link.has_sent();
         if let Some(wireup) = &mut self.wireup {
-            wireup.is_withdrawn = is_unused && wireup.limits.is_none();
+            wireup.meeting.is_withdrawn = is_unused && wireup.limits.is_none();
         }
     }
 
@@ -245,7 +246,7 @@ impl Connection {
         self.link = Link::new(self.peer(), withdrawn.link.own_id);
         (withdrawn.link.remote_id().into_iter()).for_each(|id| self.link.learn_remote_id(id));
         let mut wireup = withdrawn.wireup.take().expect("it has greeted");
-        wireup.is_withdrawn = false;
+        wireup.meeting.is_withdrawn = false;
         let lane = wireup.trial.as_ref().expect("it is unmet");
         lane.endpoint.set_user_data(self.peer().to_bits());
         self.wireup = Some(wireup);
@@ -285,30 +286,25 @@ impl Connection {
 
     /// Whether it is established, and has met a peer on this host that waits for that.
     pub(crate) fn may_close(&self) -> bool {
-        let has_answered = self.wireup.as_ref().is_none_or(|it| it.has_answered);
+        let has_answered = self
+            .wireup
+            .as_ref()
+            .is_none_or(|it| it.meeting.has_answered);
         self.link.is_established() && (has_answered || self.link.alias.is_none())
     }
 
     /// Whether the next connection to the same peer must wait for it.
     pub(crate) fn holds_back_next(&self) -> bool {
-        let is_due = self
-            .wireup
-            .as_ref()
-            .is_some_and(|it| it.greeting == Greeting::Due);
+        let is_due = (self.wireup.as_ref()).is_some_and(|it| it.meeting.owes_greeting());
         self.is_unmet() || (self.is_wiring() && (self.is_held_back || is_due))
     }
 
     /// Notes that a `Hello` or an `Abort` with its wire id has come from the connection `from`.
     pub(crate) fn meet(&mut self, from: WireId, shared: &mut Shared) {
-        let Some(wireup) = self
-            .wireup
-            .as_mut()
-            .filter(|it| it.greeting == Greeting::Sent)
-        else {
-            return;
-        };
-        wireup.greeting = Greeting::Over;
-        if let State::Ended(_) = self.link.state {
+        if let Some(wireup) = &mut self.wireup
+            && wireup.meeting.meet()
+            && let State::Ended(_) = self.link.state
+        {
             if let Some(lane) = wireup.trial.take() {
                 let refusal = wire::Abort::new(self.link.own_id, AbortReason::Refused);
                 shared.deferred.abort(lane, from, refusal);
@@ -317,27 +313,9 @@ impl Connection {
         }
     }
 
-    /// Refuses a peer on this host that has greeted, and would otherwise never be met.
     fn refuse_if_unanswered(&mut self, shared: &mut Shared) {
-        let (is_unmet, link) = (self.is_unmet(), &self.link);
-        let (Some(wireup), Some(to), Some(_)) = (&mut self.wireup, link.remote_id(), link.alias)
-        else {
-            return;
-        };
-        // The end of the connection cancels what its lane has in flight.
-        let may_be_lost = link.main().is_some_and(|it| it.endpoint.in_flight() > 0);
-        if !std::mem::replace(&mut wireup.has_answered, true) || may_be_lost {
-            let refusal = wire::Abort::new(link.own_id, AbortReason::Refused);
-            // On its own lane, the refusal follows all that was sent.
-            match link.main().or(wireup.trial.as_ref()).filter(|_| is_unmet) {
-                Some(lane) => shared.deferred.abort(lane.share(), to, refusal),
-                None => drop(send_abort(
-                    &wireup.candidates,
-                    None,
-                    (to, refusal, None),
-                    shared,
-                )),
-            }
+        if let Some(wireup) = &mut self.wireup {
+            wireup.refuse_if_unanswered(&self.link, shared);
         }
     }
 
@@ -446,25 +424,8 @@ impl Connection {
         let (Some(wireup), Some(to)) = (&mut self.wireup, self.link.remote_id()) else {
             return;
         };
-        let (Some(limits), main) = (wireup.limits, self.link.take_main()) else {
-            return;
-        };
-        let proved = main.as_ref().map(|it| it.ends);
-        let (ways, peer) = (wireup.candidates.rails(shared), &wireup.candidates.address);
-        let plan = rails::plan::plan(ways, (peer, wireup.peers_rails), proved, shared);
-        let best = proved
-            .or(plan.first().map(|it| it.ends))
-            .expect("it has rails");
-        let set = RailSet::new(
-            (&self.link, to),
-            plan,
-            wireup.take_lanes(main),
-            proved,
-            shared,
-        );
-        self.link.open_on(Rails::new(set, shared));
-        self.link.expect_on(best.local);
-        self.link.address_to(to);
+        let limits = wireup.limits.expect("the peer has answered");
+        let best = wireup.open_rails(&mut self.link, to, shared);
         self.sending.open(limits);
         self.obey(limits, best, shared);
         self.is_in_use = true;
@@ -578,7 +539,7 @@ impl Connection {
     /// Agrees by refusing, unless this side has an endpoint: its `Hello` then keeps the connection.
     fn on_withdrawal(&mut self, shared: &mut Shared) {
         if let (Some(wireup), false) = (&mut self.wireup, self.holds.was_ever_owned()) {
-            wireup.has_answered = false;
+            wireup.meeting.has_answered = false;
             self.refuse_if_unanswered(shared);
             self.drain(Error::Closed, shared);
         }
@@ -648,48 +609,14 @@ impl Connection {
         }
     }
 
-    /// Closes the lanes. Unless the peer knows already, it is told on a new one, since its own path
-    /// may be fine. After a time-out that waits until it can be reached again.
+    /// Closes the lanes, and sees that the peer hears of it.
     pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
-        use Error::{Closed, ConnectionReset, PeerClosed, TimedOut};
         (self.short_below, self.at_once_below) = (0, 0);
-        let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset);
-        let main = self.link.main().map(|lane| lane.ends);
-        let only_way = main.filter(|_| self.link.rails.is_none());
-        // While it is unmet, its lane tells whether the peer lives.
-        let is_unmet = self.is_unmet() && !shared.is_closed;
-        let early = is_unmet.then(|| self.link.take_main()).flatten();
-        self.link.end(cause);
-        let wireup = self.wireup.as_mut()?;
-        let packet = wire::Abort::new(self.link.own_id, AbortReason::Ended);
-        let to = self
-            .link
-            .remote_id()
-            .filter(|_| !peer_knows && !shared.is_closed && !wireup.is_withdrawn);
-        if is_unmet {
-            let lane = early.or(wireup.trial.take()).expect("it has greeted");
-            let lane = wireup.trial.insert(lane);
-            if let Some(to) = to.filter(|_| cause != TimedOut) {
-                shared.deferred.abort(lane.share(), to, packet);
-            }
+        let Some(wireup) = &mut self.wireup else {
+            self.link.end(cause);
             return None;
-        }
-        let unsent = to.and_then(|to| {
-            let retry = Retry::new(
-                wireup.candidates.connectionless(only_way, shared),
-                to,
-                packet,
-            );
-            if cause == TimedOut {
-                retry
-                    .into_iter()
-                    .for_each(|it| shared.deferred.abort_later(it));
-                return None;
-            }
-            send_abort(&wireup.candidates, main, (to, packet, retry), shared)
-        });
-        wireup.disconnect();
-        unsent
+        };
+        wireup.end(&mut self.link, cause, shared)
     }
 
     /// Has the next progress call give the peer's operations a turn.

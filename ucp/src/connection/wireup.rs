@@ -11,57 +11,32 @@
 //! While there is no such lane to try, because the peer's address is only compact or because the
 //! best candidate is a pair of endpoints that are not connected yet, `Hello` takes an *auxiliary*
 //! lane, which is any that reaches the peer.
-//!
-//! When both sides connect at once, each takes the other's first `Hello` for its own connection's. If
-//! one side has closed or aborted and connected again meanwhile, that may be the wrong connection.
-//! The peer then refuses the answer, and the wire-up starts over under a new wire id. An early
-//! connection cannot start over. So within a host, one that has greeted stays its worker's until it is
-//! *met*, which is when the peer has answered with its wire id. That holds even if it has ended, and
-//! the next connection to that peer waits for it.
-//!
-//! One that ends with nothing sent but its `Hello` is *withdrawn* instead. The peer may yet send on it
-//! early, so the next connection of either side takes over its wire id and its `Hello`.
 
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, SetupError};
 
 use super::{
+    abort::{UnsentAbort, send_abort},
     link::{Lane, Link, State},
+    meeting::Meeting,
     pairs::Pairs,
-    select::Candidates,
+    rails::{RailSet, Rails, plan::plan},
+    select::{Candidates, Ends},
 };
 use crate::{
     context::ResourceId,
-    engine::Shared,
-    wire::{Hello, Limits, WireId},
+    engine::{Shared, aborts::Retry},
+    wire::{Abort, AbortReason, Hello, Limits, WireId},
 };
 
 /// How often a wire-up starts over, so that a peer which refuses every one is not tried for ever.
 const MAX_RESTARTS: u8 = 16;
-
-/// How far the first `Hello` on a lane within the host has come.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Greeting {
-    /// No such lane has been tried.
-    None,
-    /// It has found no room yet.
-    Due,
-    Sent,
-    /// The connection is met, or has given that lane up.
-    Over,
-}
 
 pub(crate) struct Wireup {
     pub(crate) candidates: Candidates,
     /// Which of the two workers' connections this is.
     pub(crate) ordinal: u32,
     pub(super) trial: Option<Lane>,
-    /// Set once a lane within the host is tried.
-    alias: Option<WireId>,
-    pub(super) greeting: Greeting,
-    /// Whether anything with the peer's wire id has left.
-    pub(super) has_answered: bool,
-    /// Set from the end of a withdrawn connection until the next one takes it over.
-    pub(super) is_withdrawn: bool,
+    pub(super) meeting: Meeting,
     auxiliary: Option<Lane>,
     pairs: Pairs,
     attempt: u32,
@@ -72,7 +47,7 @@ pub(crate) struct Wireup {
     /// The peer's, once it has answered.
     pub(super) limits: Option<Limits>,
     /// As in the peer's `Hello`, which has more once that knows this side's full address.
-    pub(super) peers_rails: u32,
+    peers_rails: u32,
     pub(super) restarts_left: u8,
 }
 
@@ -92,10 +67,7 @@ impl Wireup {
             candidates,
             ordinal,
             trial: None,
-            alias: None,
-            greeting: Greeting::None,
-            has_answered: false,
-            is_withdrawn: false,
+            meeting: Meeting::default(),
             auxiliary: None,
             pairs: Pairs::default(),
             attempt: 0,
@@ -116,7 +88,7 @@ impl Wireup {
 
     /// Has the next `Hello` go out before any early packet, if the peer's has come.
     pub(super) fn repeat_hello(&mut self) {
-        self.owes_hello |= self.alias.is_some() && self.limits.is_some();
+        self.owes_hello |= self.meeting.alias.is_some() && self.limits.is_some();
     }
 
     /// Does whatever can be done now. Returns whether a `Hello` found no room.
@@ -142,13 +114,8 @@ impl Wireup {
 
     fn give_up(&mut self, local: ResourceId, error: SetupError) {
         tracing::debug!("a path to a peer failed: {error}");
-        if self
-            .trial
-            .take_if(|lane| lane.ends.local == local)
-            .is_some()
-            && self.alias.is_some()
-        {
-            self.greeting = Greeting::Over;
+        if (self.trial.take_if(|lane| lane.ends.local == local)).is_some() {
+            self.meeting.give_up();
         }
         self.auxiliary.take_if(|lane| lane.ends.local == local);
         if self.candidates.remaining().any(|it| it.ends.local == local) {
@@ -175,13 +142,8 @@ impl Wireup {
             }
         }
         if let Some(trial) = &self.trial {
-            if self.alias.is_none()
-                && !shared
-                    .resource(trial.ends.local)
-                    .has(Capabilities::INTER_HOST)
-            {
-                self.alias = Some(WireId::random_alias().map_err(|error| (None, error))?);
-                self.greeting = Greeting::Due;
+            if !(shared.resource(trial.ends.local)).has(Capabilities::INTER_HOST) {
+                self.meeting.begin().map_err(|error| (None, error))?;
             }
             (self.attempt, self.owes_hello) = (self.attempt + 1, true);
         } else if self.auxiliary.is_none() {
@@ -205,7 +167,7 @@ impl Wireup {
             ordinal: self.ordinal,
             to: link.remote_id(),
             from: link.own_id,
-            alias: self.alias,
+            alias: self.meeting.alias,
             attempt,
             heard: self.heard,
             holds,
@@ -221,17 +183,13 @@ impl Wireup {
             Err(Error::NoResource) => return Ok(()),
             Err(error) => return Err((Some(lane.ends.local), error.into())),
         }
-        self.has_answered |= link.remote_id().is_some();
-        if self.greeting == Greeting::Due {
-            self.greeting = Greeting::Sent;
-        }
+        self.meeting.note_hello(link.remote_id().is_some());
         Ok(())
     }
 
     /// Gives the trial lane and the alias, if that lane needs no proof.
     pub(super) fn take_sure_lane(&mut self, shared: &Shared) -> Option<(Lane, WireId)> {
-        let alias = self
-            .alias
+        let alias = (self.meeting.alias)
             .filter(|_| !self.owes_hello && self.candidates.failures.is_empty())?;
         let main = self.trial.take_if(|lane| {
             shared.resource(lane.ends.local).introduces()
@@ -285,8 +243,22 @@ impl Wireup {
         counts.iter().all(|&it| it > 0) && counts.iter().any(|&it| it > 1)
     }
 
+    /// Hands its lanes and the link's to rails, once the peer has answered. Gives the ends of the best.
+    pub(super) fn open_rails(&mut self, link: &mut Link, to: WireId, shared: &Shared) -> Ends {
+        let main = link.take_main();
+        let proved = main.as_ref().map(|it| it.ends);
+        let peer = (&self.candidates.address, self.peers_rails);
+        let plan = plan(self.candidates.rails(shared), peer, proved, shared);
+        let best = (proved.or(plan.first().map(|it| it.ends))).expect("it has rails");
+        let set = RailSet::new((link, to), plan, self.take_lanes(main), proved, shared);
+        link.open_on(Rails::new(set, shared));
+        link.expect_on(best.local);
+        link.address_to(to);
+        best
+    }
+
     /// Gives up its lanes and `main`.
-    pub(super) fn take_lanes(&mut self, main: Option<Lane>) -> Vec<WiredLane> {
+    fn take_lanes(&mut self, main: Option<Lane>) -> Vec<WiredLane> {
         let own = [main, self.trial.take()]
             .into_iter()
             .flatten()
@@ -302,8 +274,75 @@ impl Wireup {
         lanes
     }
 
+    /// Whether it has greeted a live peer on this host, and nothing with its wire id has come back.
+    pub(super) fn is_unmet(&self, link: &Link) -> bool {
+        let lane = link.main().or(self.trial.as_ref());
+        self.meeting.awaits_answer() && lane.is_some_and(|it| it.endpoint.state().is_alive())
+    }
+
+    /// Refuses a peer on this host that has greeted, and would otherwise never be met.
+    pub(super) fn refuse_if_unanswered(&mut self, link: &Link, shared: &mut Shared) {
+        let (Some(to), Some(_)) = (link.remote_id(), link.alias) else {
+            return;
+        };
+        // The end of the connection cancels what its lane has in flight.
+        let may_be_lost = link.main().is_some_and(|it| it.endpoint.in_flight() > 0);
+        if !std::mem::replace(&mut self.meeting.has_answered, true) || may_be_lost {
+            let refusal = Abort::new(link.own_id, AbortReason::Refused);
+            // On its own lane, the refusal follows all that was sent.
+            match (link.main().or(self.trial.as_ref())).filter(|_| self.is_unmet(link)) {
+                Some(lane) => shared.deferred.abort(lane.share(), to, refusal),
+                None => drop(send_abort(
+                    &self.candidates,
+                    None,
+                    (to, refusal, None),
+                    shared,
+                )),
+            }
+        }
+    }
+
+    /// Ends `link`. Unless the peer knows already, it is told on a new lane, since its own path may be
+    /// fine. After a time-out, that waits until it can be reached again.
+    pub(super) fn end(
+        &mut self,
+        link: &mut Link,
+        cause: Error,
+        shared: &mut Shared,
+    ) -> Option<UnsentAbort> {
+        use Error::{Closed, ConnectionReset, PeerClosed, TimedOut};
+        let main = link.main().map(|lane| lane.ends);
+        let only_way = main.filter(|_| link.rails.is_none());
+        // While it is unmet, its lane tells whether the peer lives.
+        let is_unmet = self.is_unmet(link) && !shared.is_closed;
+        let early = is_unmet.then(|| link.take_main()).flatten();
+        link.end(cause);
+        let peer_knows = matches!(cause, Closed | PeerClosed | ConnectionReset);
+        let is_silent = peer_knows || shared.is_closed || self.meeting.is_withdrawn;
+        let to = link.remote_id().filter(|_| !is_silent);
+        let packet = Abort::new(link.own_id, AbortReason::Ended);
+        if is_unmet {
+            let lane = early.or(self.trial.take()).expect("it has greeted");
+            let lane = self.trial.insert(lane);
+            if let Some(to) = to.filter(|_| cause != TimedOut) {
+                shared.deferred.abort(lane.share(), to, packet);
+            }
+            return None;
+        }
+        let unsent = to.and_then(|to| {
+            let retry = Retry::new(self.candidates.connectionless(only_way, shared), to, packet);
+            if cause == TimedOut {
+                shared.deferred.abort_later(retry?);
+                return None;
+            }
+            send_abort(&self.candidates, main, (to, packet, retry), shared)
+        });
+        self.disconnect();
+        unsent
+    }
+
     /// Closes every endpoint, and keeps what explains the choice of path.
-    pub(super) fn disconnect(&mut self) {
+    fn disconnect(&mut self) {
         (self.trial, self.auxiliary, self.pairs) = Default::default();
     }
 }

@@ -325,6 +325,10 @@ static void a_stream_keeps_no_bounds_and_needs_no_receive(void) {
     OK(await(ucp_stream_send_nbx(out, sent, LONG, PLAIN)));
     OK(await(ucp_stream_recv_nbx(back, landed, LONG, &len, PARAMS(FIELD(FLAGS), .flags = UCP_STREAM_RECV_FLAG_WAITALL))));
     CHECK(memcmp(sent, landed, LONG) == 0 && !ucp_stream_recv_data_nb(back, &len));
+    ucp_dt_iov_t swapped[] = {{sent + 1, LONG - 1}, {sent, 1}};
+    OK(await(ucp_stream_send_nbx(out, swapped, 2, PARAMS(FIELD(DATATYPE), .datatype = ucp_dt_make_iov()))));
+    OK(await(ucp_stream_recv_nbx(back, landed, LONG, &len, PARAMS(FIELD(FLAGS), .flags = UCP_STREAM_RECV_FLAG_WAITALL))));
+    CHECK(memcmp(sent + 1, landed, LONG - 1) == 0 && landed[LONG - 1] == sent[0]);
     OK(await(ucp_stream_send_nbx(out, sent, 10, PLAIN)));
     UNTIL(ucp_stream_worker_poll(far, &readable, 1, 0) == 1);
     CHECK(readable.ep == back && readable.user_data == &back);
