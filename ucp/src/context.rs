@@ -247,6 +247,12 @@ pub(crate) fn open_resources(
         };
         let mut devices = devices.iter().filter(is_wanted);
         for device in &mut devices {
+            let supersedes = |it: &Resource| {
+                Some(it.md.transport()) == found.superseded_by && it.md.device() == device
+            };
+            if resources.iter().any(supersedes) && !selection.singles_out(found) {
+                continue;
+            }
             let md = match transports.open_md(name, &device.name) {
                 Ok(md) => md,
                 Err(error) if transports.is_strict() => return Err(error),

@@ -20,8 +20,8 @@ use crate::{
 /// [`Memory`] that every transport of a [`Context`] knows: a target for peers that have its key,
 /// and a buffer that needs no registration when it is used. It dereferences to the memory.
 ///
-/// Any other buffer is registered anew for each large transfer, so keep buffers that are used often
-/// in a region. One that messages are sent from needs [`Access::READ`], since receivers fetch them.
+/// Any other buffer is registered for each large transfer, unless a card's cache still has it. A
+/// region that messages are sent from needs [`Access::READ`], since receivers fetch them.
 ///
 /// Dropping it revokes the key once its buffers are gone too.
 pub struct Region(Arc<Registered>);
@@ -152,10 +152,15 @@ impl Context {
             // A device's transports take host memory only as the local side, which pins it.
             let is_local = resource.is_for_device() && kind == MemoryType::Host;
             let access = if is_local { Access::empty() } else { access };
+            let register = || {
+                let mut earlier = registrations.iter().flatten();
+                let shared = earlier.find_map(|it| resource.md.share(it));
+                shared.map_or_else(|| resource.md.register(memory.clone(), access), Ok)
+            };
             registrations.push(match allocated.take_if(|(own, _)| *own == index) {
                 Some((_, region)) => Some(region),
                 None if by_id_only || resource.auxiliary || !takes_it || memory.is_empty() => None,
-                None => match resource.md.register(memory.clone(), access) {
+                None => match register() {
                     Ok(region) => Some(region),
                     Err(error) if self.0.strict => return Err(error),
                     Err(error) => {

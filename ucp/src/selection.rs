@@ -69,6 +69,15 @@ impl<'a> Selection<'a> {
         names.any(|name| goes_by(found, name)) != self.settings.tls.excludes()
     }
 
+    /// Whether `TLS` lists it by a name that no other transport has.
+    pub(crate) fn singles_out(&self, found: &Discovery) -> bool {
+        let is_its_alone = |name: &&str| {
+            (self.discovered.iter())
+                .all(|it| goes_by(it, name) == (it.transport == found.transport))
+        };
+        !self.settings.tls.excludes() && self.names.iter().any(is_its_alone)
+    }
+
     pub(crate) fn allows(&self, device: &Device) -> bool {
         let (list, names) = (&self.settings.net_devices, names_of(device));
         match device.emulated {

@@ -7,7 +7,7 @@ use ucrux_ucs::logging::{LogSettings, warn_once};
 
 use crate::{
     Device, Error, Md, SetupError,
-    transport::{Setup, Transport, envelope::Format},
+    transport::{ContextState, Setup, Transport, envelope::Format},
 };
 
 ucrux_config::settings! {
@@ -26,6 +26,7 @@ struct Contents {
     config: Config,
     transports: Vec<Box<dyn Transport>>,
     groups: Vec<&'static Group>,
+    state: ContextState,
 }
 
 /// Collects what a [`Context`] is made of.
@@ -84,6 +85,7 @@ impl ContextBuilder {
             config,
             transports: self.transports,
             groups,
+            state: ContextState::default(),
         })))
     }
 }
@@ -104,6 +106,8 @@ pub struct Discovery {
     pub aliases: &'static [&'static str],
     /// Its devices, best first; or why it has none, and what would fix that.
     pub devices: Result<Vec<Device>, SetupError>,
+    #[doc(hidden)]
+    pub superseded_by: Option<&'static str>,
 }
 
 impl Context {
@@ -134,6 +138,7 @@ impl Context {
             transport: transport.name(),
             aliases: transport.aliases(),
             devices: transport.devices(self.config()),
+            superseded_by: transport.superseded_by(),
         };
         self.transports().map(discover).collect()
     }
@@ -176,7 +181,8 @@ impl Context {
                 known,
             ));
         };
-        let setup = Setup::new(self.config().clone(), self.is_strict(), is_further);
+        let state = Arc::clone(&self.0.state);
+        let setup = Setup::new(self.config().clone(), self.is_strict(), is_further, state);
         let driver = transport.open(device, &setup)?;
         tracing::debug!(transport = format.transport, device = ?device.name, "opened");
         Ok(Md::new(driver, format, device.clone(), setup))

@@ -126,6 +126,37 @@ impl Md {
         Ok(Region::new(self, (memory, registration), access, false))
     }
 
+    /// Like [`register`](Self::register), for one transfer: a transport that pins memory may keep
+    /// the registration for the next. `owner` is what `memory` is a part of, if that outlasts it.
+    #[doc(hidden)]
+    pub fn register_cached(
+        &self,
+        memory: Memory,
+        access: Access,
+        owner: Option<&Memory>,
+    ) -> Result<Region, SetupError> {
+        self.require(memory.memory_type())?;
+        let is_reported = owner.is_some_and(|it| it.report_release_of(&memory));
+        let registration = (self.driver()).register_cached(&memory, access, is_reported)?;
+        Ok(Region::new(self, (memory, registration), access, false))
+    }
+
+    /// Whether [`register_cached`](Self::register_cached) is cheap for a buffer that is used again.
+    #[doc(hidden)]
+    pub fn has_cache(&self) -> bool {
+        self.driver().has_cache()
+    }
+
+    /// Makes another domain's `region` one of this domain too, if both are of one card. Its key then
+    /// works until both are revoked.
+    #[doc(hidden)]
+    pub fn share(&self, region: &Region) -> Option<Region> {
+        self.require(region.memory_type()).ok()?;
+        let registration = self.driver().share(region.registration())?;
+        let registered = (Memory::clone(region), registration);
+        Some(Region::new(self, registered, region.access(), false))
+    }
+
     /// Registers host memory for local use until it is freed, so that registering it again finds
     /// its pages pinned. Only the first call for a memory has an effect.
     ///

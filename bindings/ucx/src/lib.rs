@@ -31,6 +31,7 @@ mod rma;
 mod status;
 mod stream;
 mod tag;
+mod unmaps;
 mod unsupported;
 mod wakeup;
 mod worker;

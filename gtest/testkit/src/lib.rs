@@ -37,6 +37,23 @@ pub fn report_skip(test: &str, reason: impl Display) {
     let _ = io::stderr().write_all(format!("skipped {test}: {reason}\n").as_bytes());
 }
 
+/// Whether the system allows io_uring, by which softnic pins pages, and userfaultfd. A container may
+/// refuse either.
+#[allow(unsafe_code)]
+pub fn check_pinning_and_watching() -> Result<(), String> {
+    let is_allowed = |call, name| {
+        // SAFETY: the arguments are invalid for both calls, so neither does anything.
+        unsafe { libc::syscall(call, -1, 0) };
+        let error = io::Error::last_os_error();
+        match error.raw_os_error() {
+            Some(libc::EINVAL | libc::EFAULT) => Ok(()),
+            _ => Err(format!("this test needs {name}: {error}")),
+        }
+    };
+    is_allowed(libc::SYS_io_uring_setup, "io_uring")?;
+    is_allowed(libc::SYS_userfaultfd, "userfaultfd")
+}
+
 /// Runs `command`, which must succeed, and returns what it printed.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {

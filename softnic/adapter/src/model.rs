@@ -3,6 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use ucrux_rdma_core_sys::{IBV_ODP_SUPPORT_READ, IBV_ODP_SUPPORT_WRITE};
+
 pub(crate) const MAX_DEVICES: usize = 16;
 /// The most stream channels of a DCI, and the most of them in error, as powers of two.
 pub(crate) const LOG_MAX_STREAMS: [u8; 2] = [6, 4];
@@ -25,6 +27,8 @@ pub struct Model {
     pub(crate) has_streams: bool,
     /// Whether regions hold their pages, and not only their addresses.
     pub(crate) pins: bool,
+    /// Whether it has on-demand paging.
+    pub(crate) has_odp: bool,
     /// Whether writes are placed out of order, as under adaptive routing.
     pub(crate) reorders: bool,
     pub(crate) subnet: u8,
@@ -40,6 +44,7 @@ impl Default for Model {
             has_dc: true,
             has_streams: false,
             pins: false,
+            has_odp: false,
             reorders: false,
             subnet: 0,
             pkeys: [0xffff, 0, 0, 0],
@@ -52,6 +57,11 @@ impl Model {
     /// The port's `active_width` and `active_speed`.
     pub(crate) fn width_and_speed(&self) -> (u8, u8) {
         (self.rate.1, self.rate.2)
+    }
+
+    /// The operations that may use memory paged on demand, on RC and DC alike.
+    pub(crate) fn odp_operations(&self) -> u32 {
+        u32::from(self.has_odp) * (IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_WRITE)
     }
 
     /// The PCI device id.
@@ -85,6 +95,7 @@ impl Model {
                 ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
                 ("streams", "") if !model.is_connectx_4 => model.has_streams = true,
                 ("pin", "") => model.pins = true,
+                ("odp", "") => model.has_odp = true,
                 ("subnet", number) => model.subnet = number.parse().ok()?,
                 ("pkeys", keys) => model.pkeys = parse_pkeys(keys)?,
                 _ => return None,
@@ -119,8 +130,8 @@ pub struct Models {
 
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
-        then any of +rate=10|25|50|100|200|400, +no_dc, +pin, +subnet=N, +pkeys=0xKEY/0xKEY and, \
-        on cx5, +reorder and +streams";
+        then any of +rate=10|25|50|100|200|400, +no_dc, +pin, +odp, +subnet=N, \
+        +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
 }
 
 impl Default for Models {

@@ -11,9 +11,11 @@ use ucrux_uct::{
 };
 
 use crate::{
+    cache::{Entry, Extent, Methods},
     driver::{Driver, Resources, Scheme},
     path::Path,
-    verbs::Owned,
+    registration::Keys,
+    verbs::{MemoryRegion, Paging},
 };
 
 /// Data segments have 31 bits for a length.
@@ -35,6 +37,8 @@ pub(crate) struct Domain<S: Scheme> {
     pub(crate) path: Arc<Path>,
     pub(crate) settings: S::Settings,
     pub(crate) memory_types: Vec<MemoryType>,
+    /// `None` if the cache is turned off.
+    pub(crate) cache_methods: Option<Methods>,
 }
 
 // SAFETY: the attributes, keys and interfaces are those of one domain.
@@ -78,28 +82,52 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
         access: Access,
     ) -> Result<Box<dyn Registration>, SetupError> {
         // Devices refuse an empty range, and an empty transfer needs no key.
-        let Some(start) = NonNull::new(memory.as_ptr()).filter(|_| !memory.is_empty()) else {
-            return Ok(Box::<Keys>::default());
+        // SAFETY: the keys hold a clone.
+        let register = || unsafe { self.register_with_card(memory, access, Paging::Pinned) };
+        let region = (!memory.is_empty()).then(register).transpose()?;
+        let entry = region.map(|region| Arc::new(region.into()));
+        Ok(Box::new(self.keys(entry, memory, access)))
+    }
+
+    fn has_cache(&self) -> bool {
+        self.cache_methods.is_some() && !self.path.port.shared.cache.is_refusing()
+    }
+
+    fn register_cached(
+        &self,
+        memory: &Memory,
+        access: Access,
+        is_reported: bool,
+    ) -> Result<Box<dyn Registration>, SetupError> {
+        // Nothing tells when a GPU's memory is freed.
+        let is_cacheable = memory.memory_type() == MemoryType::Host
+            && !memory.is_empty()
+            && Access::READ.contains(access);
+        let Some(methods) = self.cache_methods.as_ref().filter(|_| is_cacheable) else {
+            return self.register(memory, access);
         };
-        let right = |wanted, bit| if access.contains(wanted) { bit } else { 0 };
-        let rights = right(Access::READ, IBV_ACCESS_REMOTE_READ)
-            | right(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
-            | right(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC);
-        let port = &self.path.port;
-        let _memory = (!access.is_empty()).then(|| memory.clone());
-        // SAFETY: where peers have rights, the clone keeps the memory, and keeps it from lending a
-        // slice. Otherwise only operations use it, and they hold it. A new region is live.
-        unsafe {
-            let region = port.register(start, memory.len(), rights & port.remote_rights())?;
-            let ibv_mr { lkey, rkey, .. } = *region.as_ptr();
-            let region = Some(region);
-            Ok(Box::new(Keys {
-                region,
-                _memory,
-                lkey,
-                rkey,
-            }))
-        }
+        let cache = &self.path.port.shared.cache;
+        let wanted = Extent::new(memory.addresses(), access == Access::READ);
+        let found = cache.find(wanted, methods);
+        let is_reused = found.is_some();
+        // SAFETY: peers may at most read.
+        let register = |paging| unsafe { self.register_with_card(memory, access, paging) };
+        let entry = match found {
+            Some(entry) => entry,
+            None => cache.add(
+                (memory, wanted),
+                is_reported,
+                (methods, &self.path.setup),
+                register,
+            )?,
+        };
+        let keys = self.keys(Some(entry), memory, access);
+        Ok(Box::new(keys.for_cached(wanted, is_reused)))
+    }
+
+    fn share(&self, registration: &dyn Registration) -> Option<Box<dyn Registration>> {
+        let keys: &Keys = registration.as_any()?.downcast_ref()?;
+        Some(Box::new(keys.share(&self.path.port.shared)?))
     }
 
     fn unpack_key(&self, key: &mut Reader<'_>) -> Result<KeyHandle, SetupError> {
@@ -112,26 +140,34 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
     }
 }
 
-#[derive(Default)]
-struct Keys {
-    region: Option<Owned<ibv_mr>>,
-    /// Deferred while peers have rights, and dropped after the region.
-    _memory: Option<Memory>,
-    lkey: u32,
-    rkey: u32,
-}
-
-// SAFETY: the device enforces the rights, and deregistering returns only once it has let go.
-unsafe impl Registration for Keys {
-    fn local_key(&self) -> u64 {
-        self.lkey.into()
+impl<S: Scheme> Domain<S> {
+    /// Registers memory that is not empty.
+    ///
+    /// # Safety
+    ///
+    /// If `access` lets peers change the memory, a clone of it must outlive the result.
+    unsafe fn register_with_card(
+        &self,
+        memory: &Memory,
+        access: Access,
+        paging: Paging,
+    ) -> Result<MemoryRegion, SetupError> {
+        let right = |wanted, bit| if access.contains(wanted) { bit } else { 0 };
+        let rights = right(Access::READ, IBV_ACCESS_REMOTE_READ)
+            | right(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
+            | right(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC);
+        let (port, len) = (&self.path.port, memory.len());
+        let start = NonNull::new(memory.as_ptr()).expect("it was made from a non-null pointer");
+        let bytes = NonNull::slice_from_raw_parts(start, len);
+        // SAFETY: the memory is mapped, and a clone keeps it from lending a slice. Without rights to
+        // change it, only operations write it, and they hold it.
+        let region = unsafe { port.register(bytes, rights & port.remote_rights(), paging) }?;
+        tracing::debug!("registered {len} bytes with {}", port.name);
+        Ok(region)
     }
 
-    fn pack_key(&self, key: &mut Vec<u8>) {
-        key.extend(self.rkey.to_le_bytes());
-    }
-
-    fn revoke(&mut self) -> Result<()> {
-        self.region.as_mut().map_or(Ok(()), Owned::destroy)
+    fn keys(&self, entry: Option<Arc<Entry>>, memory: &Memory, access: Access) -> Keys {
+        let exposed = (!access.is_empty()).then_some(memory);
+        Keys::new(&self.path.port.shared, entry, exposed)
     }
 }

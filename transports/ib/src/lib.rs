@@ -4,6 +4,7 @@
 //! code drives through another table of functions. From the bottom up:
 //!
 //! - `verbs` owns the library's objects, and `path` resolves a port's settings and addresses.
+//! - `domain` registers memory, and `cache` keeps the registrations of transfers for later ones.
 //! - `queue` says what a send queue and a receive queue must do, and keeps the credits and the
 //!   work in flight. `mlx5` implements it by writing to the device's rings, and `plain` by
 //!   calling libibverbs.
@@ -11,6 +12,7 @@
 //! - `rc` and `dc` are the schemes: which send queue an endpoint uses, how its window is refilled,
 //!   and how a peer's death or close is noticed.
 
+mod cache;
 mod dc;
 mod domain;
 mod driver;
@@ -24,6 +26,7 @@ mod path;
 mod plain;
 mod queue;
 mod rc;
+mod registration;
 mod settings;
 #[cfg(feature = "testing")]
 #[doc(hidden)]

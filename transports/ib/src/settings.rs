@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use ucrux_config::{Auto, Bytes, Limit, Ternary};
+use ucrux_config::{AllowList, Auto, Bytes, Limit, Ternary};
 use ucrux_uct::transport::check_ucx_segment;
+
+use crate::cache::check_methods;
 
 /// Buffers are whole cache lines.
 pub(crate) const SEG_UNIT: usize = 64;
@@ -94,6 +96,21 @@ ucrux_config::settings! {
         /// Use PCIe's relaxed ordering for memory that peers cannot write, where the card has it. With
         /// auto, only on AMD's Zen processors. `y` is the same as `try`.
         pci_relaxed_ordering: Auto<Ternary> = "auto";
+    }
+
+    /// The registration cache of InfiniBand and RoCE cards
+    pub(crate) struct CacheSettings in [""] {
+        /// Keep a buffer registered after its transfer, for the next. `y` is the same as `try`.
+        rcache_enable: Ternary = "try";
+        /// Most registrations that are kept for one card.
+        rcache_max_regions: Limit<usize> = "4096";
+        /// Most bytes that are kept registered for one card; auto is a quarter of the memory that
+        /// the process may use.
+        rcache_max_size: Auto<Limit<Bytes>> = "auto";
+        /// What may keep the cache right when the program unmaps memory: `userfaultfd`, which takes
+        /// a thread; an MPI's `notices`; and the card's on-demand paging, `odp`. With `none`, only
+        /// memory that ucrux owns is cached.
+        rcache_invalidation: AllowList = "all", check = check_methods;
     }
 
     /// InfiniBand and RoCE queues and paths

@@ -11,16 +11,17 @@ use ucrux_uct::{
 
 use crate::{
     Emulator,
+    cache::Methods,
     dc::Dc,
     domain::Domain,
     driver::Scheme,
     gpu_direct,
-    mlx5::{Mlx5, try_dc},
+    mlx5::{Mlx5, has_dc_odp, try_dc},
     path::Path,
     plain::{self, Plain},
     rc::{self, Rc},
     settings::*,
-    verbs::{Needs, discover, open_port},
+    verbs::{Needs, Port, discover, open_port},
     wire,
 };
 
@@ -164,6 +165,10 @@ impl Transport for RcVerbs {
         &["rc", "rc_v", "ib"]
     }
 
+    fn superseded_by(&self) -> Option<&'static str> {
+        Some("rc_mlx5")
+    }
+
     fn settings(&self) -> Vec<&'static Group> {
         groups(
             self.emulator,
@@ -186,6 +191,7 @@ fn groups(emulator: Option<&Emulator>, own: [&'static Group; 3]) -> Vec<&'static
     let shared = [
         BlockPoolSettings::GROUP,
         DeviceSettings::GROUP,
+        CacheSettings::GROUP,
         IbSettings::GROUP,
         ReliableSettings::GROUP,
         RcSettings::GROUP,
@@ -201,11 +207,12 @@ fn open<S: Scheme>(
     setup: &Setup,
     (ib, reliable, settings): (IbSettings, ReliableSettings, S::Settings),
 ) -> Result<Box<dyn MdDriver>, SetupError> {
-    let port = open_port(setup.config(), needs, emulator, &device.name)?;
+    let port = open_port(setup, needs, emulator, &device.name)?;
     if needs == Needs::Dc {
         try_dc(&port)?;
     }
     let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma != Ternary::No);
+    let cache_methods = cache_methods(&port, needs, setup.config())?;
     let mut path = Path::new(port, ib, reliable, setup)?;
     if needs == Needs::Verbs {
         path.max_inline = plain::find_inline_limit(&path)?;
@@ -214,5 +221,19 @@ fn open<S: Scheme>(
         path: Arc::new(path),
         settings,
         memory_types,
+        cache_methods,
+    }))
+}
+
+/// `None` if the cache is turned off.
+fn cache_methods(
+    port: &Port,
+    needs: Needs,
+    config: &Config,
+) -> Result<Option<Methods>, SetupError> {
+    let (cache, device): (CacheSettings, DeviceSettings) = (config.read()?, config.read()?);
+    Ok((cache.rcache_enable != Ternary::No).then(|| {
+        let has_odp = port.has_rc_odp() && (needs != Needs::Dc || has_dc_odp(port));
+        Methods::new(&cache.rcache_invalidation, device.fork_init, has_odp)
     }))
 }

@@ -2,7 +2,10 @@
 
 use std::{mem, ops::Range, ptr::NonNull, sync::Arc};
 
-use ucrux_uct::{self as uct, Error, Memory, MemoryType, Result, Span, transport::Allocation};
+use ucrux_uct::{
+    self as uct, Access, Error, Md, Memory, MemoryType, Result, SetupError, Span,
+    transport::Allocation,
+};
 
 use super::{Buffer, Owner, generic::guarded, zeroed};
 use crate::{Context, context::ResourceId};
@@ -171,6 +174,16 @@ impl Buffer {
             // SAFETY: the operation completes only once the transport has let go of the bytes.
             None => unsafe { Memory::from_raw(bytes) },
         }
+    }
+
+    /// Registers all of a contiguous buffer for one transfer, or finds it in the transport's cache.
+    pub(crate) fn register(&mut self, md: &Md, access: Access) -> Result<uct::Region, SetupError> {
+        let memory = self.share(0..self.len);
+        // A vector is the program's again after the transfer, and may be freed unseen.
+        let owner = self
+            .memory()
+            .filter(|_| !matches!(*self.owner, Owner::Lent(_)));
+        md.register_cached(memory, access, owner.map(|(whole, _)| whole))
     }
 
     /// Makes lent vectors plain again, where nothing else holds them.

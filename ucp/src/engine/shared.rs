@@ -63,6 +63,13 @@ pub(crate) struct Counters {
     pub(crate) recoveries: u64,
 }
 
+impl Counters {
+    /// Counts an attempt to register a buffer for one transfer, unless a cache has spared it.
+    pub(crate) fn count_registration(&mut self, outcome: &Result<uct::Region, SetupError>) {
+        self.registrations += u64::from(!outcome.as_ref().is_ok_and(uct::Region::is_reused));
+    }
+}
+
 impl Shared {
     pub(crate) fn new(
         context: &Context,

@@ -11,6 +11,7 @@ mod poller;
 mod process;
 mod sealed;
 mod spare;
+pub mod unmaps;
 
 pub use address::{resolve, resolve_host, split_port};
 pub use cards::{distance_to_device, interfaces_of_port};

@@ -5,13 +5,13 @@ use std::{
     any::Any,
     fmt,
     num::NonZeroUsize,
-    ops::RangeBounds,
+    ops::{Range, RangeBounds},
     os::fd::BorrowedFd,
     ptr::NonNull,
     sync::{Arc, OnceLock},
 };
 
-use ucrux_ucs::sys::Mapping;
+use ucrux_ucs::sys::{Mapping, unmaps::report_unmap};
 
 use super::{file::FileMapping, region::Kept};
 use crate::{AtomicOp, AtomicWord, Error, Result, SetupError, Span};
@@ -138,7 +138,18 @@ pub struct Memory {
 struct Owner<A: ?Sized> {
     /// Dropped before the bytes are.
     kept: OnceLock<Kept>,
+    /// So is this.
+    release: OnceLock<Release>,
     allocation: A,
+}
+
+/// Tells the registration caches, when it is dropped, that these addresses are given up.
+struct Release(Range<usize>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        report_unmap(self.0.clone());
+    }
 }
 
 impl Memory {
@@ -166,8 +177,11 @@ impl Memory {
 
     /// Memory owned by `allocation`, which is dropped with the last clone.
     pub fn from_allocation(allocation: impl Allocation) -> Self {
-        let kept = OnceLock::new();
-        let owner = Arc::new(Owner { kept, allocation });
+        let owner = Arc::new(Owner {
+            kept: OnceLock::new(),
+            release: OnceLock::new(),
+            allocation,
+        });
         Self {
             bytes: Foreign(owner.allocation.bytes()),
             memory_type: owner.allocation.memory_type(),
@@ -269,20 +283,40 @@ impl Memory {
 
     /// The vector that this memory was made from, if nothing else can reach it.
     pub fn into_vec(mut self) -> Result<Vec<u8>, Self> {
-        let Some(Owner { kept, allocation }) = Arc::get_mut(&mut self.owner) else {
+        let Some(owner) = Arc::get_mut(&mut self.owner) else {
             return Err(self);
         };
-        let Some(heap) = (allocation as &mut dyn Any).downcast_mut::<Heap>() else {
+        let Some(heap) = (&mut owner.allocation as &mut dyn Any).downcast_mut::<Heap>() else {
             return Err(self);
         };
-        kept.take();
+        owner.kept.take();
         Ok(std::mem::take(&mut heap.owner))
     }
 
-    /// The place for a lasting registration, if the pages are this memory's alone and stay put.
+    /// For transports: the addresses of its bytes.
+    #[doc(hidden)]
+    pub fn addresses(&self) -> Range<usize> {
+        self.as_ptr().addr()..self.as_ptr().addr() + self.len()
+    }
+
+    /// Whether the pages are this memory's alone, and stay put.
+    fn owns_pages(&self) -> bool {
+        !self.owner.allocation.is_exposed() && self.memory_type == MemoryType::Host
+    }
+
+    /// The place for a lasting registration, if it owns its pages.
     pub(crate) fn kept(&self) -> Option<&OnceLock<Kept>> {
-        let is_private = !self.owner.allocation.is_exposed();
-        (is_private && self.memory_type == MemoryType::Host).then_some(&self.owner.kept)
+        self.owns_pages().then_some(&self.owner.kept)
+    }
+
+    /// Arranges for its release to be reported, if it owns the pages of `part`.
+    pub(crate) fn report_release_of(&self, part: &Self) -> bool {
+        let (whole, part) = (self.addresses(), part.addresses());
+        let owns = self.owns_pages() && whole.start <= part.start && part.end <= whole.end;
+        if owns {
+            self.owner.release.get_or_init(|| Release(whole));
+        }
+        owns
     }
 }
 

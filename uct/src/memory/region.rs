@@ -103,10 +103,24 @@ impl Region {
 
     /// The key to send to peers, for their [`Md::unpack_key`].
     pub fn pack_key(&self) -> Vec<u8> {
-        let region = &*self.0;
-        let registration = region.registration.as_deref();
-        let registration = registration.expect("a revoked region is consumed");
-        key::pack(&region.md, self, region.allocated, registration)
+        key::pack(&self.0.md, self, self.0.allocated, self.registration())
+    }
+
+    /// Whether [`Md::register_cached`] found it in the cache.
+    #[doc(hidden)]
+    pub fn is_reused(&self) -> bool {
+        self.registration().is_reused()
+    }
+
+    /// Says that the peer has finished reading. If the registration is cached, its key then outlives
+    /// this region. Otherwise it ends with the last region that uses it.
+    #[doc(hidden)]
+    pub fn leave_cached(&self) {
+        self.registration().leave_cached();
+    }
+
+    pub(crate) fn registration(&self) -> &dyn Registration {
+        (self.0.registration.as_deref()).expect("a revoked region is consumed")
     }
 
     /// The bytes in `range`, for a zero-copy operation; `OutOfRange` if it is not inside.

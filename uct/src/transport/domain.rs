@@ -18,6 +18,12 @@ pub trait Transport: Send + Sync + 'static {
         &[]
     }
 
+    /// The transport that does all that this one does, and better, on the devices that both have.
+    #[doc(hidden)]
+    fn superseded_by(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The version in which it writes addresses and keys. Those of any other are refused.
     fn format_version(&self) -> u8 {
         1
@@ -56,6 +62,30 @@ pub unsafe trait MdDriver: Send + Sync {
         memory: &Memory,
         access: Access,
     ) -> Result<Box<dyn Registration>, SetupError>;
+
+    /// Whether [`register_cached`](Self::register_cached) is likely to spare repeated work.
+    #[doc(hidden)]
+    fn has_cache(&self) -> bool {
+        false
+    }
+
+    /// Serves [`Md::register_cached`](crate::Md::register_cached). If the memory `is_reported`, its
+    /// release will go to `report_unmap`.
+    #[doc(hidden)]
+    fn register_cached(
+        &self,
+        memory: &Memory,
+        access: Access,
+        _is_reported: bool,
+    ) -> Result<Box<dyn Registration>, SetupError> {
+        self.register(memory, access)
+    }
+
+    /// Another hold on a `registration` of any domain, if it is valid in this one too.
+    #[doc(hidden)]
+    fn share(&self, _registration: &dyn Registration) -> Option<Box<dyn Registration>> {
+        None
+    }
 
     /// Allocates `len` zeroed bytes on which every operation works, and registers them.
     fn allocate(
@@ -110,6 +140,22 @@ pub unsafe trait Registration: Send + Sync {
     /// registration and the memory.
     fn abandon(&mut self) -> Result<()> {
         self.revoke()
+    }
+
+    /// Whether it was found in a cache.
+    #[doc(hidden)]
+    fn is_reused(&self) -> bool {
+        false
+    }
+
+    /// Serves [`Region::leave_cached`](crate::Region::leave_cached).
+    #[doc(hidden)]
+    fn leave_cached(&self) {}
+
+    /// Itself, for [`MdDriver::share`] to recognize.
+    #[doc(hidden)]
+    fn as_any(&self) -> Option<&dyn Any> {
+        None
     }
 }
 

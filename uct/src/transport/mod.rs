@@ -36,6 +36,7 @@ pub use host::Host;
 pub use inbox::Inbox;
 pub use key_table::{Grant, KeyTable};
 pub use packer::{Packer, gather, gather_short, gather_streaming};
+pub(crate) use setup::ContextState;
 pub use setup::{Setup, check_ucx_segment};
 pub(crate) use ticket::Holds;
 pub use ticket::{Operation, Ticket};

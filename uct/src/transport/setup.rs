@@ -1,8 +1,12 @@
 //! What a transport is opened with.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::{
+    any::Any,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use ucrux_config::{Bytes, Config};
+use ucrux_ucs::lock;
 
 use crate::{Error, SetupError};
 
@@ -16,7 +20,11 @@ struct Shared {
     strict: bool,
     is_further_device: bool,
     fallbacks: Mutex<Fallbacks>,
+    context_state: ContextState,
 }
+
+/// What the transports of one context share: at most one value of each type.
+pub(crate) type ContextState = Arc<Mutex<Vec<Arc<dyn Any + Send + Sync>>>>;
 
 #[derive(Debug, Default)]
 struct Fallbacks {
@@ -25,18 +33,36 @@ struct Fallbacks {
 }
 
 impl Setup {
-    pub(crate) fn new(config: Config, strict: bool, is_further_device: bool) -> Self {
+    pub(crate) fn new(
+        config: Config,
+        strict: bool,
+        is_further_device: bool,
+        context_state: ContextState,
+    ) -> Self {
         Self(Arc::new(Shared {
             config,
             strict,
             is_further_device,
             fallbacks: Mutex::default(),
+            context_state,
         }))
     }
 
     /// The settings' values.
     pub fn config(&self) -> &Config {
         &self.0.config
+    }
+
+    /// The context's one `T`, through which its transports can share a device.
+    #[doc(hidden)]
+    pub fn of_context<T: Any + Default + Send + Sync>(&self) -> Arc<T> {
+        let mut values = lock(&self.0.context_state);
+        let known = values.iter().find_map(|it| Arc::clone(it).downcast().ok());
+        known.unwrap_or_else(|| {
+            let new = Arc::<T>::default();
+            values.push(new.clone());
+            new
+        })
     }
 
     /// Whether the transport's best device is open already. A transport that the kernel routes must then

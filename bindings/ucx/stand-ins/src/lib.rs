@@ -16,7 +16,7 @@ macro_rules! calls {
     )*};
 }
 
-// No registration outlasts its use, so news of unmapped memory is not needed.
+// `libucp.so.0` has the two that tell of unmapped memory. These serve a program that finds this library first.
 calls!(UCS_OK:
     ucm_set_external_event ucm_test_events ucm_test_external_events ucm_vm_munmap
     uct_release_component_list

@@ -92,5 +92,5 @@ fn every_function_of_the_headers_is_exported() {
 #[test]
 fn it_is_a_good_guest() {
     assert_needs_only_the_c_runtime(library());
-    assert_loading_has_no_effect(library(), &["ucp_", "ucs_"]);
+    assert_loading_has_no_effect(library(), &["ucp_", "ucs_", "ucm_"]);
 }

@@ -1,13 +1,15 @@
 //! Unmodified MPIs and OpenSHMEM.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, sync::Mutex};
 
 use ucrux_testkit::{
+    check_pinning_and_watching,
     job::{DC, SHM, TCP, Transport, output_of},
     mpi::{
         Mpi::{self, Mpich4, Mpich5, OpenMpi4, OpenMpi5},
         OPEN_MPI_OPTIONS,
     },
+    skip,
 };
 
 use crate::fixture::{assert_processes_on_ucrux, on_ucrux, program_file, scratch};
@@ -64,6 +66,30 @@ fn check_openshmem(mpi: Mpi, transport: Transport) -> Option<()> {
     Some(())
 }
 
+/// Each side must register its buffer once for `count` messages, and once for each of three mappings.
+fn check_reuse(mpi: Mpi, invalidation: &str, count: usize) -> Option<()> {
+    // The kernel charges what softnic pins to the user, so all such jobs share one `ulimit -l`.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    if let Err(reason) = check_pinning_and_watching() {
+        skip(reason);
+        return None;
+    }
+    let _turn = ucrux_ucs::lock(&ONE_AT_A_TIME);
+    let (mut command, program) = (launcher(mpi, DC, 2)?, mpi.program("mpi_reuse", &scratch())?);
+    let has_hooks = if invalidation == "notices" { "1" } else { "0" };
+    command.envs([
+        ("UCRUX_SOFTNIC_DEVICES", "cx5+pin"),
+        ("UCRUX_RCACHE_INVALIDATION", invalidation),
+        ("UCRUX_IB_RX_QUEUE_LEN", "31"),
+        ("UCRUX_LOG_LEVEL", "debug"),
+        ("OMPI_MCA_opal_common_ucx_opal_mem_hooks", has_hooks),
+    ]);
+    let log = passed(command.arg(program).arg(count.to_string()), 2);
+    let registrations = log.matches("registered 1048576 bytes").count();
+    assert_eq!(registrations, 2 * (1 + 3), "{log}");
+    Some(())
+}
+
 /// Runs two ranks in two network namespaces with two links, of which `cut` stops one in mid-run.
 fn check_outage(cut: &str) -> Option<()> {
     const WIRING: &str = r#"
@@ -114,6 +140,10 @@ runs! {
     open_mpi_windows_over_shared_memory: check(OpenMpi4, "mpi_windows", SHM, 3);
     open_mpi_windows_over_tcp: check(OpenMpi4, "mpi_windows", TCP, 3);
     open_mpi_windows_over_dc_on_softnic: check(OpenMpi4, "mpi_windows", DC, 2);
+    open_mpi_registers_a_buffer_once: check_reuse(OpenMpi4, "all", 1000);
+    open_mpi_tells_of_unmapped_buffers: check_reuse(OpenMpi4, "notices", 5);
+    open_mpi_5_tells_of_unmapped_buffers: check_reuse(OpenMpi5, "notices", 5);
+    mpich_registers_a_buffer_once: check_reuse(Mpich4, "all", 5);
     open_mpi_long_backlogs: check(OpenMpi4, "mpi_backlog", SHM, 2);
     open_mpi_first_send_needs_no_answer: check(OpenMpi4, "mpi_first_send", SHM, 2);
     open_mpi_5_over_shared_memory: check(OpenMpi5, "mpi_check", SHM, 2);

@@ -1,6 +1,7 @@
 //! The protocol layer: one suite for every transport, and then cases that need several.
 
 mod active;
+mod cache;
 mod closing;
 mod connect;
 mod datatype;

@@ -122,6 +122,11 @@ fn any_value_of_ucx_leaves_dc_working() {
         ("DC_MLX5_FC_HARD_REQ_TIMEOUT", &["0", "inf", "auto"]),
         ("IB_GPU_DIRECT_RDMA IB_FORK_INIT", &["try", "no"]),
         ("IB_PATH_MTU", &["512", "4096"]),
+        ("RCACHE_ENABLE", &["yes", "try", "no"]),
+        (
+            "RCACHE_MAX_REGIONS RCACHE_MAX_SIZE",
+            &["0", "1", "inf", "auto"],
+        ),
     ];
     assert_any_value_works("dc_mlx5", SOFTNIC, &[&RDMA[..], &own].concat());
 }
@@ -167,6 +172,28 @@ fn lists_select_what_they_would_in_ucx() {
     ] {
         let duo = duo(&[("UCX_TLS", transports), ("UCX_NET_DEVICES", devices)]);
         assert_eq!(transport_of(&duo), expected, "{transports}");
+    }
+}
+
+#[test]
+fn rc_verbs_opens_beside_rc_mlx5_only_if_it_is_named() {
+    for (list, direct_verbs, expected) in [
+        ("all", "try", "rc_mlx5"),
+        ("rc", "try", "rc_mlx5"),
+        ("rc_x,rc_v", "try", "rc_mlx5 rc_verbs"),
+        ("^rc_mlx5", "try", "rc_verbs"),
+        ("all", "n", "rc_verbs"),
+    ] {
+        let variables = [
+            ("UCX_TLS", list),
+            ("UCX_NET_DEVICES", "lo,softnic0:1"),
+            ("UCX_IB_MLX5_DV", direct_verbs),
+        ];
+        let transports = ucrux::builder().config(config(&variables)).build();
+        let context = Context::new(&transports.unwrap()).unwrap();
+        let open = context.offer().devices.iter().map(|it| it.0.as_str());
+        let open: Vec<_> = open.filter(|it| it.starts_with("rc_")).collect();
+        assert_eq!(open.join(" "), expected, "{list}");
     }
 }
 

@@ -139,6 +139,7 @@ pub(super) unsafe extern "C" fn open_device(raw: *mut ibv_device) -> *mut ibv_co
             alloc_td: Some(domain::alloc_td),
             create_qp_ex: Some(qp::create_qp_ex),
             create_cq_ex: Some(cq::create_cq_ex),
+            query_device_ex: port.model.has_odp.then_some(query_device_ex),
             sz: size_of::<verbs_context>(),
             context: ibv_context {
                 device: raw,
@@ -220,6 +221,25 @@ pub(super) unsafe extern "C" fn query_device(
     copy_c_string(&mut limits.fw_ver, b"emulated");
     // SAFETY: the verb's contract.
     unsafe { attr.write(limits) };
+    0
+}
+
+unsafe extern "C" fn query_device_ex(
+    context: *mut ibv_context,
+    _: *const u32,
+    attr: *mut ibv_device_attr_ex,
+    size: usize,
+) -> i32 {
+    let mut known = ibv_device_attr_ex::default();
+    // SAFETY: the verb's contract; the caller's structure has `size` bytes.
+    unsafe {
+        query_device(context, &mut known.orig_attr);
+        known.odp_caps.general_caps = IBV_ODP_SUPPORT;
+        known.odp_caps.rc_odp_caps = share(context).port.model.odp_operations();
+        let attr = attr.cast::<u8>();
+        attr.write_bytes(0, size);
+        attr.copy_from((&raw const known).cast(), size.min(size_of_val(&known)));
+    }
     0
 }
 

@@ -28,11 +28,18 @@ pub(super) unsafe extern "C" fn query_device(
 ) -> i32 {
     // SAFETY: the verb's contract. A later field exists if the mask asks for it.
     unsafe {
-        let has_streams = super::context::share(context).port.model.has_streams;
+        let model = super::context::share(context).port.model;
         ((*out).version, (*out).flags) = (0, 0);
-        (*out).comp_mask &= MLX5DV_CONTEXT_MASK_DCI_STREAMS;
-        if (*out).comp_mask != 0 {
-            (*out).dci_streams_caps = if has_streams { LOG_MAX_STREAMS } else { [0; 2] };
+        (*out).comp_mask &= MLX5DV_CONTEXT_MASK_DCI_STREAMS | MLX5DV_CONTEXT_MASK_DC_ODP_CAPS;
+        if (*out).comp_mask & MLX5DV_CONTEXT_MASK_DC_ODP_CAPS != 0 {
+            (*out).dc_odp_caps = model.odp_operations();
+        }
+        if (*out).comp_mask & MLX5DV_CONTEXT_MASK_DCI_STREAMS != 0 {
+            (*out).dci_streams_caps = if model.has_streams {
+                LOG_MAX_STREAMS
+            } else {
+                [0; 2]
+            };
         }
     }
     0

@@ -54,7 +54,7 @@ impl Object for ThreadDomain {
 struct Registration {
     domain: Arc<Handle<Domain>>,
     key: u32,
-    _charge: Charge,
+    _charge: Option<Charge>,
 }
 
 impl Object for Registration {
@@ -186,6 +186,7 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
         | IBV_ACCESS_REMOTE_READ
         | REMOTE_CHANGE
         | IBV_ACCESS_MW_BIND
+        | IBV_ACCESS_ON_DEMAND
         | IBV_ACCESS_HUGETLB
         | IBV_ACCESS_OPTIONAL_RANGE;
     // SAFETY: the verb's contract.
@@ -197,18 +198,20 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
             addr.expose_provenance(),
             rights & IBV_ACCESS_LOCAL_WRITE != 0,
         );
-        if rights & !SUPPORTED != 0 {
+        let is_locked = rights & IBV_ACCESS_ON_DEMAND == 0;
+        if rights & !SUPPORTED != 0 || !(is_locked || context.port.model.has_odp) {
             return Err(EOPNOTSUPP);
         } else if rights & REMOTE_CHANGE != 0 && !writable {
             return refuse("access", "remote write and atomic rights need local write");
         } else if length == 0 {
             return refuse("length", "an empty range cannot be registered");
-        } else if !os::could_pin(start, length, writable) {
+        } else if is_locked && !os::could_pin(start, length, writable) {
             return Err(EFAULT);
         }
-        let _charge = context.device.lock_pages(start, length)?;
+        let charge = is_locked.then(|| context.device.lock_pages(start, length));
+        let _charge = charge.transpose()?;
         let mut pinned = None;
-        if context.port.model.pins {
+        if is_locked && context.port.model.pins {
             let table = context.device.card()?.shared.pin_table()?;
             // SAFETY: the program gives the card these pages, for as long as the key exists.
             pinned = match unsafe { Pinned::new(&table, start, length) } {

@@ -226,6 +226,7 @@ impl<S: Scheme> Driver<S> {
             if self.resources().path.port.has_failed() {
                 return self.abort();
             }
+            self.resources().path.port.shared.cache.tidy();
         }
         self.resources().now = now;
         self.resources().keepalive.tick(now);

@@ -9,7 +9,7 @@ use ucrux_uct::SetupError;
 use super::{barrier, direct, query_layout};
 use crate::{
     queue::Fault,
-    verbs::{Channel, Owned, Port},
+    verbs::{Channel, Owned, Port, with_room},
 };
 
 const ENTRY: usize = size_of::<mlx5_cqe64>();
@@ -135,7 +135,8 @@ impl CompletionQueue {
         let (context, mut layout) = (&port.context, mlx5dv_cq::default());
         // SAFETY: the context and the channel are live.
         let cq = unsafe {
-            let cq = (direct(port).create_cq)(context.as_ptr(), &mut attributes, &mut vendor);
+            let create = direct(port).create_cq;
+            let cq = with_room(|| create(context.as_ptr(), &mut attributes, &mut vendor));
             context.own("create a completion queue", cq, context.verbs.destroy_cq)?
         };
         let objects = mlx5dv_obj {

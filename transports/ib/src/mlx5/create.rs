@@ -15,7 +15,7 @@ use super::{
 use crate::{
     path::{Location, Path},
     queue::Destination,
-    verbs::{Owned, Port, Qp},
+    verbs::{ODP_OPERATIONS, Owned, Port, Qp, with_room},
 };
 
 /// An interface's doorbell registers.
@@ -69,6 +69,23 @@ fn thread_domain(port: &Port) -> Result<(Owned<ibv_pd>, Owned<ibv_td>), SetupErr
     }
 }
 
+/// The card's properties that `comp_mask` asks for. A library that does not know one leaves it zero.
+fn query_device(port: &Port, comp_mask: u64) -> Option<mlx5dv_context> {
+    let mut device = mlx5dv_context {
+        comp_mask,
+        ..Default::default()
+    };
+    // SAFETY: the context is open, and the structure has every field that a known mask asks for.
+    let code = unsafe { (direct(port).query_device)(port.context.as_ptr(), &mut device) };
+    (code == 0).then_some(device)
+}
+
+/// Whether DC can use memory that is paged on demand.
+pub(crate) fn has_dc_odp(port: &Port) -> bool {
+    query_device(port, MLX5DV_CONTEXT_MASK_DC_ODP_CAPS)
+        .is_some_and(|device| device.dc_odp_caps & ODP_OPERATIONS == ODP_OPERATIONS)
+}
+
 /// The stream channels of a DCI, as powers of two.
 #[derive(Clone, Copy)]
 pub(crate) struct Streams {
@@ -80,16 +97,10 @@ pub(crate) struct Streams {
 impl Streams {
     /// At least `wanted` channels, or as many as the card has, if it has any.
     pub(crate) fn fit(port: &Port, wanted: u32) -> Option<Self> {
-        let mut device = mlx5dv_context {
-            comp_mask: MLX5DV_CONTEXT_MASK_DCI_STREAMS,
-            ..Default::default()
-        };
-        // SAFETY: the context is open, and the structure has the field that the mask asks for.
-        let code = unsafe { (direct(port).query_device)(port.context.as_ptr(), &mut device) };
-        // A library that does not know the field leaves it zero.
+        let device = query_device(port, MLX5DV_CONTEXT_MASK_DCI_STREAMS)?;
         let [max_concurrent, max_errored] = device.dci_streams_caps;
         let log_concurrent = max_concurrent.min(wanted.min(256).next_power_of_two().ilog2() as u8);
-        (code == 0 && log_concurrent > 0).then_some(Self {
+        (log_concurrent > 0).then_some(Self {
             log_concurrent,
             log_errored: max_errored.min(log_concurrent),
         })
@@ -214,7 +225,7 @@ pub(crate) fn try_dc(port: &Port) -> Result<(), SetupError> {
     let (context, verbs) = (&port.context, port.context.verbs);
     // SAFETY: the context is open.
     let cq = unsafe {
-        let cq = (verbs.create_cq)(context.as_ptr(), 1, null_mut(), null_mut(), 0);
+        let cq = with_room(|| (verbs.create_cq)(context.as_ptr(), 1, null_mut(), null_mut(), 0));
         context.own("create a completion queue", cq, verbs.destroy_cq)?
     };
     let srq = port.create_srq(1)?;
@@ -270,7 +281,8 @@ fn create_qp(
     let context = &port.context;
     // SAFETY: the attributes name live objects of this context.
     unsafe {
-        let qp = (direct(port).create_qp)(context.as_ptr(), &mut attributes, &mut vendor);
+        let create = direct(port).create_qp;
+        let qp = with_room(|| create(context.as_ptr(), &mut attributes, &mut vendor));
         context.own(action, qp, context.verbs.destroy_qp).map(Qp)
     }
 }

@@ -18,7 +18,7 @@ use std::{
 
 use cq::{CompletionQueue, Entry};
 use create::Doorbells;
-pub(crate) use create::{Streams, Vector, try_dc};
+pub(crate) use create::{Streams, Vector, has_dc_odp, try_dc};
 pub(crate) use ring::Mlx5Ring;
 use srq::ReceiveQueue;
 use ucrux_mlx5_sys::*;

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use ucrux_rdma_core_sys::{ibv_cq, ibv_poll_cq, ibv_req_notify_cq, ibv_wc};
 use ucrux_uct::SetupError;
 
-use crate::verbs::{Channel, Owned, Port, check};
+use crate::verbs::{Channel, Owned, Port, check, with_room};
 
 const BATCH: usize = 32;
 
@@ -29,7 +29,8 @@ impl CompletionQueue {
         let channel = channel.map_or(null_mut(), Channel::as_ptr);
         // SAFETY: the context and the channel are live.
         let cq = unsafe {
-            let cq = (verbs.create_cq)(context.as_ptr(), len as i32, null_mut(), channel, 0);
+            let create = verbs.create_cq;
+            let cq = with_room(|| create(context.as_ptr(), len as i32, null_mut(), channel, 0));
             context.own("create a completion queue", cq, verbs.destroy_cq)?
         };
         Ok(Self {

@@ -6,7 +6,7 @@ use ucrux_uct::{Error, SetupError};
 use super::{cq::CompletionQueue, ring::MAX_SEGMENTS};
 use crate::{
     path::Path,
-    verbs::{Port, Qp},
+    verbs::{Port, Qp, with_room},
 };
 
 /// The inline sizes to try. More would make every entry of every send queue longer.
@@ -36,7 +36,7 @@ pub(super) fn queue_pair(
     };
     // SAFETY: the attributes name live objects of this context.
     unsafe {
-        let qp = (verbs.create_qp)(port.pd().as_ptr(), &mut attributes);
+        let qp = with_room(|| (verbs.create_qp)(port.pd().as_ptr(), &mut attributes));
         let qp = (port.context).own("create a queue pair", qp, verbs.destroy_qp);
         qp.map(Qp)
     }

@@ -5,16 +5,15 @@
 
 use std::ptr::NonNull;
 
-use ucrux_rdma_core_sys::ibv_mr;
 use ucrux_ucs::block_pool::{Block, BlockPool, SizeClass};
 use ucrux_uct::Result;
 
 use super::Segment;
-use crate::verbs::{Owned, Port};
+use crate::verbs::{MemoryRegion, Paging, Port};
 
 pub(super) struct Chunk {
     /// One for each run of adjacent blocks. They are dropped before the blocks.
-    regions: Vec<Owned<ibv_mr>>,
+    regions: Vec<MemoryRegion>,
     /// In the order of their addresses.
     blocks: Vec<Block<()>>,
 }
@@ -37,8 +36,9 @@ impl Chunk {
             |a: &Block<()>, b: &Block<()>| a.as_ptr().wrapping_add(a.len()) == b.as_ptr();
         let register = |run: &mut [Block<()>]| {
             let start = NonNull::new(run[0].as_mut_ptr()).expect("a block has an address");
+            let bytes = NonNull::slice_from_raw_parts(start, run.len() * block_size);
             // SAFETY: the blocks outlive the region, and peers get no rights.
-            unsafe { port.register(start, run.len() * block_size, 0) }.map_err(|error| error.kind())
+            unsafe { port.register(bytes, 0, Paging::Pinned) }.map_err(|error| error.kind())
         };
         let regions = blocks
             .chunk_by_mut(are_adjacent)
@@ -49,16 +49,11 @@ impl Chunk {
 
     /// Cuts each block into as many buffers of `size` bytes as fit.
     pub(super) fn cut(&mut self, size: usize) -> Vec<Segment> {
-        // SAFETY: the regions are live.
-        let mut regions = self
-            .regions
-            .iter()
-            .map(|it| unsafe { *it.as_ptr() })
-            .peekable();
+        let mut regions = self.regions.iter().peekable();
         let mut buffers = Vec::new();
         for block in &mut self.blocks {
             let first = block.as_mut_ptr();
-            regions.next_if(|region| region.addr.addr() + region.length <= first.addr());
+            regions.next_if(|region| region.end <= first.addr());
             let (key, len) = (
                 regions.peek().expect("every block is registered").lkey,
                 size as u32,

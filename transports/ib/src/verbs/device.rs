@@ -12,72 +12,63 @@ use ucrux_rdma_core_sys::*;
 use ucrux_ucs::{lock, sys::Origin};
 use ucrux_uct::SetupError;
 
-use super::{Context, Needs, Owned, Qp, set_nonblocking};
+use super::{Context, Owned, Qp, set_nonblocking};
+use crate::{cache::Cache, settings::CacheSettings};
 
-/// The last opening of each device.
-static OPENINGS: Mutex<Vec<Opening>> = Mutex::new(Vec::new());
-
-struct Opening {
-    device: Weak<Device>,
-    /// The address of its `ibv_device`, which is unique while it is open.
-    address: usize,
-    origin: Origin,
-    /// Each transport and port that has joined.
-    users: Vec<(Needs, u8)>,
-}
+/// Those of all contexts, which draw on one locked-memory limit.
+static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
 
 pub(crate) struct Device {
+    /// Dropped before the protection domain.
+    pub(crate) cache: Cache,
     pub(crate) pd: Owned<ibv_pd>,
     pub(super) context: Arc<Context>,
+    pub(super) origin: Origin,
     name: String,
     failed: AtomicBool,
 }
 
+/// Calls a verb that locks memory. While it runs into the limit, the caches give way.
+pub(crate) fn with_room<T>(mut verb: impl FnMut() -> *mut T) -> *mut T {
+    loop {
+        let object = verb();
+        let error = std::io::Error::last_os_error().raw_os_error();
+        if !object.is_null() || error != Some(libc::ENOMEM) {
+            return object;
+        }
+        let devices: Vec<_> = lock(&DEVICES).iter().filter_map(Weak::upgrade).collect();
+        let ours = devices.into_iter().filter(|it| !it.origin.is_inherited());
+        if ours.filter(|it| it.cache.shrink()).count() == 0 {
+            set_errno(libc::ENOMEM);
+            return object;
+        }
+    }
+}
+
 impl Device {
     /// Gives a newly opened device a protection domain.
-    pub(super) fn new(context: Arc<Context>, name: &str) -> Result<Arc<Self>, SetupError> {
+    pub(super) fn new(
+        context: Arc<Context>,
+        name: &str,
+        settings: &CacheSettings,
+    ) -> Result<Arc<Self>, SetupError> {
         // SAFETY: the context is open, and owns its descriptor.
         let pd = unsafe {
             set_nonblocking(BorrowedFd::borrow_raw((*context.as_ptr()).async_fd))?;
             let pd = (context.verbs.alloc_pd)(context.as_ptr());
             context.own("allocate a protection domain", pd, context.verbs.dealloc_pd)?
         };
-        Ok(Arc::new(Self {
+        let device = Arc::new(Self {
+            cache: Cache::new(settings),
             pd,
             context,
+            origin: Origin::current(),
             name: name.into(),
             failed: AtomicBool::new(false),
-        }))
-    }
-
-    /// The same, unless other transports have the device open. A transport that opens a port again
-    /// starts a new domain, so that the peers of one opening cannot use the keys of another.
-    pub(super) fn share(
-        context: Arc<Context>,
-        name: &str,
-        user: (Needs, u8),
-    ) -> Result<Arc<Self>, SetupError> {
-        // SAFETY: the context is open.
-        let address = unsafe { (*context.as_ptr()).device }.addr();
-        let origin = Origin::current();
-        let open = lock(&OPENINGS).iter_mut().find_map(|it| {
-            let suits = it.address == address && it.origin == origin && !it.users.contains(&user);
-            let device = suits.then(|| it.device.upgrade())??;
-            it.users.push(user);
-            Some(device)
         });
-        if let Some(device) = open.filter(|it| !it.has_failed() && !it.context.is_wedged()) {
-            return Ok(device);
-        }
-        let device = Self::new(context, name)?;
-        let mut openings = lock(&OPENINGS);
-        openings.retain(|it| it.address != address && it.device.strong_count() > 0);
-        openings.push(Opening {
-            device: Arc::downgrade(&device),
-            address,
-            origin,
-            users: vec![user],
-        });
+        let mut devices = lock(&DEVICES);
+        devices.retain(|it| it.strong_count() > 0);
+        devices.push(Arc::downgrade(&device));
         Ok(device)
     }
 

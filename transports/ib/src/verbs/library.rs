@@ -11,9 +11,9 @@ use ucrux_config::{Config, Ternary};
 use ucrux_mlx5_sys::Mlx5dv;
 use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
 use ucrux_ucs::logging::warn_once;
-use ucrux_uct::{Device, Error, SetupError};
+use ucrux_uct::{Device, Error, SetupError, transport::Setup};
 
-use super::{Context, ForkGuard, Port, check};
+use super::{Context, ForkGuard, Port, check, openings::Openings};
 use crate::{Emulator, mlx5::try_dc, settings::DeviceSettings};
 
 /// What a transport needs of a device.
@@ -112,9 +112,10 @@ pub(crate) fn discover(
     match Library::system(needs) {
         Ok(library) => {
             prepare_for_fork(library, settings.fork_init)?;
+            let cache = config.read()?;
             for (name, context) in library.open(|_| true) {
                 let lacks_dc = |context: &Arc<Context>, port: &str, number| {
-                    let port = super::Device::new(Arc::clone(context), &name)
+                    let port = super::Device::new(Arc::clone(context), &name, &cache)
                         .and_then(|device| Port::open(library, device, (port, number), &settings));
                     let trial = port.and_then(|port| try_dc(&port));
                     trial.is_err_and(|error| error.kind() == Error::Unsupported)
@@ -178,11 +179,12 @@ fn active_ports(context: &Context) -> Result<Vec<u8>, SetupError> {
 
 /// Opens `device:port`. The system's libraries come first, so a preloaded adapter is used like a card.
 pub(crate) fn open_port(
-    config: &Config,
+    setup: &Setup,
     needs: Needs,
     emulator: Option<&Emulator>,
     name: &str,
 ) -> Result<Port, SetupError> {
+    let config = setup.config();
     let absent = || {
         let message = format!("there is no RDMA port {name:?}; `ucrux info` lists them");
         SetupError::new(Error::NoDevice, message)
@@ -195,7 +197,8 @@ pub(crate) fn open_port(
     let libraries = Library::system(needs).into_iter();
     for library in libraries.chain(emulator.map(|it| Library::emulated(needs, it))) {
         if let Some((_, context)) = library.open(|name| name == device).pop() {
-            let device = super::Device::share(context?, device, (needs, number))?;
+            let openings = setup.of_context::<Openings>();
+            let device = openings.join(context?, device, (needs, number), &config.read()?)?;
             return Port::open(library, device, (name, number), &config.read()?);
         }
     }
@@ -218,7 +221,7 @@ fn prepare_for_fork(library: Library, wish: Ternary) -> Result<(), SetupError> {
     }
 }
 
-fn kernel_copies_pinned_pages() -> bool {
+pub(crate) fn kernel_copies_pinned_pages() -> bool {
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
     let mut numbers = release.split(['.', '-']).map(|part| part.parse().ok());
     match (numbers.next().flatten(), numbers.next().flatten()) {

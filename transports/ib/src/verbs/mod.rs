@@ -6,6 +6,8 @@ mod device;
 mod fork;
 mod gid;
 mod library;
+mod memory;
+mod openings;
 mod ordering;
 mod port;
 mod qp;
@@ -24,9 +26,10 @@ use std::{
 };
 
 pub(crate) use channel::Channel;
-use device::Device;
+pub(crate) use device::{Device, with_room};
 use fork::ForkGuard;
-pub(crate) use library::{Library, Needs, discover, open_port};
+pub(crate) use library::{Library, Needs, discover, kernel_copies_pinned_pages, open_port};
+pub(crate) use memory::{MemoryRegion, ODP_OPERATIONS, Paging};
 pub(crate) use port::{FULL_MEMBER, Port};
 pub(crate) use qp::Qp;
 pub(crate) use route::check_route;

@@ -4,7 +4,6 @@ use std::{
     ffi::{CStr, OsStr},
     os::unix::ffi::OsStrExt,
     path::PathBuf,
-    ptr::NonNull,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -14,7 +13,7 @@ use std::{
 use ucrux_rdma_core_sys::*;
 use ucrux_uct::{Error, SetupError};
 
-use super::{Context, Device, Library, Owned, check, gid, ordering::PciOrdering, sysfs};
+use super::{Context, Device, Library, Owned, check, gid, ordering::PciOrdering, sysfs, with_room};
 use crate::settings::DeviceSettings;
 
 /// The bit of a partition key that marks full membership.
@@ -36,7 +35,7 @@ pub(crate) struct Port {
     pub(crate) gid: ibv_gid_entry,
     /// The class that the administrator has set for all of the port's RoCE traffic.
     pub(crate) traffic_class: Option<u8>,
-    ordering: PciOrdering,
+    pub(super) ordering: PciOrdering,
     sysfs: PathBuf,
     failed: AtomicBool,
 }
@@ -148,45 +147,13 @@ impl Port {
         })
     }
 
-    /// Registers a range.
-    ///
-    /// # Safety
-    ///
-    /// The range stays mapped, and tolerates the access that `rights` allow, while it is registered.
-    pub(crate) unsafe fn register(
-        &self,
-        start: NonNull<u8>,
-        len: usize,
-        rights: u32,
-    ) -> Result<Owned<ibv_mr>, SetupError> {
-        let (verbs, action) = (self.context.verbs, format!("register {len} bytes"));
-        // SAFETY: the domain is live, and the caller vouches for the range.
-        unsafe {
-            let (pd, start) = (self.pd().as_ptr(), start.as_ptr().cast());
-            let register = |access| match self.ordering.flag(rights) {
-                0 => (verbs.reg_mr)(pd, start, len, access),
-                // Only this one takes optional flags, and drops those that the kernel lacks.
-                flag => (verbs.reg_mr_iova2)(pd, start, len, start.addr() as u64, access | flag),
-            };
-            let mut mr = register(rights | IBV_ACCESS_LOCAL_WRITE);
-            // Pages that cannot be pinned for writing may still be a source.
-            if mr.is_null()
-                && rights & !IBV_ACCESS_REMOTE_READ == 0
-                && std::io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
-            {
-                mr = register(rights);
-            }
-            self.context.own(&action, mr, verbs.dereg_mr)
-        }
-    }
-
     /// A shared receive queue for `len` buffers of one segment.
     pub(crate) fn create_srq(&self, len: u32) -> Result<Owned<ibv_srq>, SetupError> {
         let (verbs, mut attributes) = (self.context.verbs, ibv_srq_init_attr::default());
         (attributes.attr.max_wr, attributes.attr.max_sge) = (len, 1);
         // SAFETY: the protection domain is live.
         unsafe {
-            let srq = (verbs.create_srq)(self.pd().as_ptr(), &mut attributes);
+            let srq = with_room(|| (verbs.create_srq)(self.pd().as_ptr(), &mut attributes));
             (self.context).own("create a shared receive queue", srq, verbs.destroy_srq)
         }
     }

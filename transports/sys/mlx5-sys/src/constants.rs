@@ -3,6 +3,7 @@
 ucrux_rdma_core_sys::c_constants! {
     u64 {
         MLX5DV_CONTEXT_FLAGS_CQE_V1 = 1 << 0,
+        MLX5DV_CONTEXT_MASK_DC_ODP_CAPS = 1 << 7,
         MLX5DV_CONTEXT_MASK_DCI_STREAMS = 1 << 11,
     }
     u64 {

@@ -115,6 +115,16 @@ crate::c_constants! {
         IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_ACCESS_OPTIONAL_RANGE = 0x3ff << 20,
     }
+    u64 {
+        IBV_ODP_SUPPORT = 1 << 0,
+    }
+    u32 {
+        IBV_ODP_SUPPORT_WRITE = 1 << 2,
+        IBV_ODP_SUPPORT_READ = 1 << 3,
+        IBV_ADVISE_MR_ADVICE_PREFETCH = 0,
+        IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1,
+        IBV_ADVISE_MR_FLAG_FLUSH = 1 << 0,
+    }
     u32 {
         IBV_CQ_INIT_ATTR_MASK_FLAGS = 1 << 0,
         IBV_CQ_INIT_ATTR_MASK_PD = 1 << 1,

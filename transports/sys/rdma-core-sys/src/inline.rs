@@ -93,3 +93,29 @@ pub unsafe fn ibv_dealloc_td(td: *mut ibv_td) -> i32 {
     // SAFETY: the caller's contract; the slot is read only if the library has it.
     unsafe { extension!((*td).context, dealloc_td).map_or(EOPNOTSUPP, |dealloc| dealloc(td)) }
 }
+
+/// C's `ibv_query_device_ex`; `EOPNOTSUPP` if the provider lacks it.
+///
+/// # Safety
+/// The context must be live.
+pub unsafe fn ibv_query_device_ex(context: *mut ibv_context, attr: &mut ibv_device_attr_ex) -> i32 {
+    // SAFETY: the caller's contract; the slot is read only if the library has it.
+    unsafe {
+        extension!(context, query_device_ex).map_or(EOPNOTSUPP, |query| {
+            query(context, std::ptr::null(), attr, size_of_val(attr))
+        })
+    }
+}
+
+/// C's `ibv_advise_mr`, for one segment; `EOPNOTSUPP` if the provider lacks it.
+///
+/// # Safety
+/// The protection domain must be live.
+pub unsafe fn ibv_advise_mr(pd: *mut ibv_pd, advice: u32, flags: u32, mut range: ibv_sge) -> i32 {
+    // SAFETY: the caller's contract; the slot is read only if the library has it.
+    unsafe {
+        extension!((*pd).context, advise_mr).map_or(EOPNOTSUPP, |advise| {
+            advise(pd, advice, flags, &mut range, 1)
+        })
+    }
+}

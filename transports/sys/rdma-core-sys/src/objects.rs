@@ -13,8 +13,11 @@ pub type PostOp<Q, W> = Option<unsafe extern "C" fn(*mut Q, *mut W, *mut *mut W)
 /// A slot that creates an object `T` from attributes `A`.
 pub type CreateOp<A, T> = Option<unsafe extern "C" fn(*mut ibv_context, *mut A) -> *mut T>;
 /// The slot behind `ibv_query_device_ex`: context, input, attributes and their size.
-pub type QueryDeviceOp =
-    Option<unsafe extern "C" fn(*mut ibv_context, *const u32, *mut ibv_device_attr, usize) -> i32>;
+pub type QueryDeviceOp = Option<
+    unsafe extern "C" fn(*mut ibv_context, *const u32, *mut ibv_device_attr_ex, usize) -> i32,
+>;
+/// The slot behind `ibv_advise_mr`: domain, advice, flags, segments and their count.
+pub type AdviseOp = Option<unsafe extern "C" fn(*mut ibv_pd, u32, u32, *mut ibv_sge, u32) -> i32>;
 
 crate::c_types! {
     struct ibv_device {
@@ -75,7 +78,7 @@ crate::c_types! {
     /// It grows at the front: only the last `sz` bytes exist.
     struct verbs_context {
         query_port: Option<unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> i32>,
-        advise_mr: UnusedOp,
+        advise_mr: AdviseOp,
         alloc_null_mr: UnusedOp,
         read_counters: UnusedOp,
         attach_counters_point_flow: UnusedOp,

@@ -60,6 +60,34 @@ crate::c_types! {
         phys_port_cnt: u8,
     }
 
+    struct ibv_odp_caps {
+        general_caps: u64,
+        rc_odp_caps = "per_transport_caps.rc_odp_caps": u32,
+        uc_odp_caps = "per_transport_caps.uc_odp_caps": u32,
+        ud_odp_caps = "per_transport_caps.ud_odp_caps": u32,
+    }
+
+    /// Later releases append fields, and write them only if they are given a larger size.
+    struct ibv_device_attr_ex {
+        orig_attr: ibv_device_attr,
+        comp_mask: u32,
+        odp_caps: ibv_odp_caps,
+        completion_timestamp_mask: u64,
+        hca_core_clock: u64,
+        device_cap_flags_ex: u64,
+        tso_caps: [u32; 2],
+        rss_caps: [u64; 4],
+        max_wq_type_rq: u32,
+        packet_pacing_caps: [u32; 3],
+        raw_packet_caps: u32,
+        tm_caps: [u32; 5],
+        cq_mod_caps: [u16; 2],
+        max_dm_size: u64,
+        pci_atomic_caps: [u16; 3],
+        xrc_odp_caps: u32,
+        phys_port_cnt_ex: u32,
+    }
+
     /// Later releases append a field; the exported `ibv_query_port` does not write it.
     struct ibv_port_attr {
         state: u32,

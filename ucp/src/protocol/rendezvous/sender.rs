@@ -129,8 +129,9 @@ impl Sender {
                 Source::add_region(&mut source, (local, offset as u64, &region.pack_key()));
                 continue;
             }
-            shared.counters.registrations += 1;
-            match (shared.resource(local).md).register(buffer.share(0..self.len), Access::READ) {
+            let registered = buffer.register(&shared.resource(local).md, Access::READ);
+            shared.counters.count_registration(&registered);
+            match registered {
                 Ok(region) => Source::add_region(
                     &mut source,
                     (local, 0, &regions.push_mut(region).pack_key()),
@@ -165,6 +166,7 @@ impl Sender {
                     (false, _) => return Ok(Step::Again),
                     (true, false) => self.state = State::Waiting,
                     (true, true) => {
+                        leave_cached(&self.exposure);
                         let question =
                             (turn.level() >= Level::Delivered).then_some(Question::Delivery);
                         let flushes = turn.level() == Level::Transmitted;
@@ -236,6 +238,9 @@ impl Sender {
             State::Sent(confirmation) if result.is_ok() => confirmation.on_ack(turn),
             State::Sending { .. } | State::Writing { .. } if result.is_ok() => Err(Error::Protocol),
             _ => {
+                if result.is_ok() {
+                    leave_cached(&self.exposure);
+                }
                 self.state = State::Sent(Confirmation::new(None, false));
                 result
             }
@@ -267,6 +272,14 @@ impl Sender {
         if let (State::Sending { to, .. }, Err(_)) = (self.state, result) {
             connection.send_control(wire::Ack::new(to, result), shared);
         }
+    }
+}
+
+/// The peer has read all that it will. Any other end of a rendezvous takes its keys from the cache,
+/// since the peer may still be reading.
+fn leave_cached(exposure: &Option<Exposure>) {
+    if let Some(Exposure::Regions(regions)) = exposure {
+        regions.iter().for_each(uct::Region::leave_cached);
     }
 }
 

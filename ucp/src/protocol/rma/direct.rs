@@ -14,9 +14,10 @@ use crate::{
 
 /// The most that one step moves, since a transport may copy it all before it returns.
 const MAX_STEP: usize = 4 << 20;
-/// The lengths from which registering a buffer costs less than copying it: usually, and where
-/// registering pins pages.
+/// The lengths from which registering a buffer costs less than copying it: usually, where a cache
+/// spares most of the pinning, and where each transfer pins pages.
 const ZCOPY_FROM: usize = 16 << 10;
+const CACHED_ZCOPY_FROM: usize = 64 << 10;
 const RDMA_ZCOPY_FROM: usize = 256 << 10;
 /// From here on, a transfer with a device pins its host memory for good. Staging is bound by one
 /// core's copying, which is several times slower than the bus.
@@ -342,7 +343,9 @@ impl Direct {
         shared: &mut Shared,
     ) -> Result<()> {
         let resource = shared.resource(route.resource);
-        let usual = if resource.is_rdma_device() {
+        let usual = if resource.md.has_cache() {
+            CACHED_ZCOPY_FROM
+        } else if resource.is_rdma_device() {
             RDMA_ZCOPY_FROM
         } else {
             ZCOPY_FROM
@@ -354,10 +357,8 @@ impl Direct {
         if can_copy && !is_worth_it {
             return Ok(());
         }
-        let registered = resource
-            .md
-            .register(part.share(0..part.len()), Access::empty());
-        shared.counters.registrations += 1;
+        let registered = part.register(&resource.md, Access::empty());
+        shared.counters.count_registration(&registered);
         match registered {
             Ok(region) => {
                 self.registered.retain(|it| it.0 != route.resource);

@@ -1,0 +1,163 @@
+//! The registration cache, which a protection domain's transports share.
+//!
+//! A registration stays after its transfer only if it has an [`Invalidation`], so that none is
+//! found after its addresses have lost their pages. Peers may at most read what is cached.
+
+mod invalidation;
+mod table;
+
+use std::sync::{
+    Arc, Mutex, MutexGuard,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use invalidation::{Invalidation, Refusal};
+pub(crate) use invalidation::{Methods, check_methods};
+pub(crate) use table::Extent;
+use table::Table;
+use ucrux_ucs::{
+    lock,
+    sys::{memory_limit, unmaps::Unmaps},
+};
+use ucrux_uct::{Memory, SetupError, transport::Setup};
+
+use crate::{
+    settings::CacheSettings,
+    verbs::{MemoryRegion, Paging},
+};
+
+/// A registration, which lasts while the cache or a transfer holds it.
+pub(crate) struct Entry {
+    pub(crate) region: MemoryRegion,
+    /// `None` if it is not for the cache.
+    invalidation: Option<Invalidation>,
+}
+
+impl From<MemoryRegion> for Entry {
+    fn from(region: MemoryRegion) -> Self {
+        let invalidation = None;
+        Self {
+            region,
+            invalidation,
+        }
+    }
+}
+
+pub(crate) struct Cache {
+    contents: Mutex<Contents>,
+    /// Set once it is known to take none of the program's own memory.
+    is_refusing: AtomicBool,
+}
+
+struct Contents {
+    table: Table<Entry>,
+    /// `None` until the first lookup.
+    unmaps: Option<Unmaps>,
+}
+
+impl Contents {
+    fn drop_unmapped(&mut self) {
+        (self.unmaps.iter_mut().flatten()).for_each(|range| self.table.invalidate(range));
+    }
+}
+
+impl Cache {
+    pub(crate) fn new(settings: &CacheSettings) -> Self {
+        let max_bytes = (settings.rcache_max_size.value()).map_or_else(
+            || memory_limit() / 4,
+            |limit| limit.value().map_or(usize::MAX, |bytes| bytes.0),
+        );
+        let table = Table::new(settings.rcache_max_regions.unwrap_or(usize::MAX), max_bytes);
+        let unmaps = None;
+        Self {
+            contents: Mutex::new(Contents { table, unmaps }),
+            is_refusing: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) fn is_refusing(&self) -> bool {
+        self.is_refusing.load(Relaxed)
+    }
+
+    fn contents(&self) -> MutexGuard<'_, Contents> {
+        let mut contents = lock(&self.contents);
+        contents.drop_unmapped();
+        contents
+    }
+
+    /// A good registration that serves for `wanted`.
+    pub(crate) fn find(&self, wanted: Extent, methods: &Methods) -> Option<Arc<Entry>> {
+        let suits = |it: &Entry| {
+            methods.on_demand || !matches!(it.invalidation, Some(Invalidation::OnDemand))
+        };
+        let mut contents = self.contents();
+        contents.unmaps.get_or_insert_default();
+        let (extent, entry) = contents.table.find(wanted, suits)?;
+        if !entry.invalidation.as_ref().is_some_and(Invalidation::holds) {
+            contents.table.remove(extent);
+        }
+        // That check vouches only for what the log does not have by now.
+        contents.drop_unmapped();
+        (contents.table.has(extent, &entry)).then_some(entry)
+    }
+
+    /// After [`find`](Self::find) has failed, has `register` make a registration of `memory`, which
+    /// has that `extent`. It is kept if that is safe and there is room.
+    pub(crate) fn add(
+        &self,
+        (memory, extent): (&Memory, Extent),
+        is_reported: bool,
+        (methods, setup): (&Methods, &Setup),
+        register: impl FnOnce(Paging) -> Result<MemoryRegion, SetupError>,
+    ) -> Result<Arc<Entry>, SetupError> {
+        let is_admitted = self.contents().table.admits(extent);
+        let invalidation =
+            match is_admitted.then(|| methods.choose(memory.addresses(), is_reported)) {
+                Some(Ok(invalidation)) => Some(invalidation),
+                Some(Err(refusal)) => {
+                    setup.fall_back(&refusal.explain())?;
+                    (self.is_refusing).fetch_or(matches!(refusal, Refusal::AllMemory(_)), Relaxed);
+                    None
+                }
+                None => None,
+            };
+        // The lock is not held, since registering may evict.
+        let region = register(match invalidation {
+            Some(Invalidation::OnDemand) => Paging::OnDemand,
+            _ => Paging::Pinned,
+        })?;
+        // A later write may move pages that were pinned only for reading, and nothing reports that.
+        let invalidation = invalidation.filter(|_| region.is_writable());
+        let entry = Arc::new(Entry {
+            region,
+            invalidation,
+        });
+        if entry.invalidation.is_some() {
+            self.contents().table.insert(extent, &entry);
+        }
+        Ok(entry)
+    }
+
+    /// Has `entry` end with the last transfer that holds it.
+    pub(crate) fn remove(&self, extent: Extent, entry: &Arc<Entry>) {
+        let table = &mut self.contents().table;
+        if table.has(extent, entry) {
+            table.remove(extent);
+        }
+    }
+
+    /// Unpins the pages that the program has given up, unless another thread is in the cache.
+    pub(crate) fn tidy(&self) {
+        if let Ok(mut contents) = self.contents.try_lock() {
+            contents.drop_unmapped();
+        }
+    }
+
+    /// Gives up something that is not in use, and tells whether there was any.
+    pub(crate) fn shrink(&self) -> bool {
+        let mut contents = lock(&self.contents);
+        let before = contents.table.len();
+        contents.drop_unmapped();
+        contents.table.len() < before || contents.table.evict()
+    }
+}

@@ -1,0 +1,13 @@
+//! Learning which addresses have lost their pages, with no hook in the C library.
+//!
+//! The process has one log of such ranges, and [`Unmaps`] reads it. The kernel's events about a
+//! [`Watch`] go there, and whatever the owner of some memory tells [`report_unmap`].
+
+mod areas;
+mod log;
+mod monitor;
+mod userfaultfd;
+
+pub use areas::is_private_and_anonymous;
+pub use log::{Unmaps, are_all_unmaps_reported, promise_to_report_unmaps, report_unmap};
+pub use monitor::{Unwatchable, Watch};
