@@ -1,6 +1,6 @@
 //! `ucrux config`.
 
-use ucrux::config::markdown;
+use ucrux::{config::markdown, uct::Context};
 use ucrux_bench::Result;
 
 use crate::output::print;
@@ -28,17 +28,21 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn run(self) -> Result<()> {
         let context = crate::context()?;
-        let groups = context.settings();
+
         if self.markdown {
             return print(format_args!(
                 "{REFERENCE_INTRODUCTION}\n{}",
-                markdown(groups)
+                markdown(context.settings())
             ));
         }
-        let description = context.config().describe(groups);
-        print(match self.doc {
-            true => description.to_documented_text(),
-            false => description.to_text(),
-        })
+        print_settings(&context, self.doc)
     }
+}
+
+pub(crate) fn print_settings(context: &Context, is_documented: bool) -> Result<()> {
+    let description = context.config().describe(context.settings());
+    print(match is_documented {
+        true => description.to_documented_text(),
+        false => description.to_text(),
+    })
 }

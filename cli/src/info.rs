@@ -6,7 +6,10 @@ use ucrux::uct::{
 };
 use ucrux_bench::Result;
 
-use crate::output::{print_json, print_line, print_table, quantity};
+use crate::{
+    config::print_settings,
+    output::{print_json, print_line, print_table, quantity},
+};
 
 const JSON_VERSION: u32 = 1;
 
@@ -15,14 +18,33 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// List transports and devices, as is done without any flag
+    #[arg(short = 'd')]
+    devices: bool,
+    /// List the settings, as `ucrux config` does; with -d, after the devices
+    #[arg(short = 'c', conflicts_with = "json")]
+    config: bool,
+    /// With -c, add each setting's description, type and default
+    #[arg(short = 'f', requires = "config")]
+    doc: bool,
 }
 
 impl Args {
     pub(crate) fn run(self) -> Result<()> {
         let context = crate::context()?;
+        if self.devices || !self.config {
+            self.print_devices(&context)?;
+        }
+        match self.config {
+            true => print_settings(&context, self.doc),
+            false => Ok(()),
+        }
+    }
+
+    fn print_devices(&self, context: &Context) -> Result<()> {
         let (found, version) = (context.discover(), env!("CARGO_PKG_VERSION"));
         if self.json {
-            let transports: Vec<_> = found.iter().map(|t| json_transport(&context, t)).collect();
+            let transports: Vec<_> = found.iter().map(|t| json_transport(context, t)).collect();
             let document =
                 json!({ "format": JSON_VERSION, "version": version, "transports": transports });
             return print_json(&document);
@@ -30,7 +52,7 @@ impl Args {
         print_line(format_args!("ucrux {version}"))?;
         found
             .iter()
-            .try_for_each(|transport| print_transport(&context, transport))
+            .try_for_each(|transport| print_transport(context, transport))
     }
 }
 

@@ -1,12 +1,14 @@
 //! The `ucrux` command. A subcommand is a module with its `Args` and their `run`.
 
 mod bench;
+mod check;
 mod config;
 mod info;
 mod output;
 mod perf;
 mod run;
 mod softnic;
+mod stat;
 
 use std::{
     io::{self, Write},
@@ -32,6 +34,10 @@ enum Command {
     Bench(bench::Args),
     /// Run one test between a server and a client, with ucx_perftest's flags
     Perf(perf::Args),
+    /// Show a running process's peers, paths, traffic and what is waiting for what
+    Stat(stat::Args),
+    /// Try each transport and device, alone or against a second host, and say what to fix
+    Check(check::Args),
     /// List transports, devices and limits, and why any is missing
     Info(info::Args),
     /// List every setting, its value and where that came from
@@ -39,6 +45,9 @@ enum Command {
     /// The other process of `bench --vs cuda`
     #[command(hide = true)]
     GpuPeer,
+    /// The other process of `check`
+    #[command(hide = true)]
+    CheckPeer,
     /// Run any program with the software adapter in place of libibverbs and libmlx5
     Softnic(softnic::Args),
 }
@@ -49,6 +58,9 @@ impl Command {
             Self::Run(args) => args.run(),
             Self::Bench(args) => args.run(),
             Self::Perf(args) => args.run(),
+            Self::Stat(args) => listing(args.run()),
+            Self::Check(args) => args.run(),
+            Self::CheckPeer => check::serve_parent(&context()?),
             Self::Info(args) => listing(args.run()),
             Self::Config(args) => listing(args.run()),
             Self::GpuPeer => ucrux_bench::suite::serve_gpu_peer(&context()?),

@@ -14,6 +14,8 @@ use ucrux_bench::{Failure, Result};
 use ucrux_softnic_launcher::{append_for_loader, suits_loader};
 
 const LIBRARY: &str = "libucp.so";
+/// Where `scripts/install` puts it, under the prefix.
+const INSTALLED: &str = "lib/ucrux";
 /// The directory with libucs, libucm and libuct.
 const STAND_INS: &str = "ucx-stand-ins";
 
@@ -93,13 +95,17 @@ fn has_system_ucx() -> bool {
 /// The loader passes over a preload that it cannot find, and the job would then run on UCX.
 fn library() -> Result<PathBuf> {
     let command = env::current_exe().map_err(|error| Failure::os("find this command", error))?;
-    let library = command.with_file_name(LIBRARY);
-    if !library.is_file() {
+    let prefix = command.ancestors().nth(2).unwrap_or(Path::new("/"));
+    let places = [
+        command.with_file_name(LIBRARY),
+        prefix.join(INSTALLED).join(LIBRARY),
+    ];
+    let Some(library) = places.into_iter().find(|it| it.is_file()) else {
         return Err(Failure::new(format_args!(
-            "{library:?} is missing; run `cargo build --release` in ucrux's source, and keep the \
-             library beside this command"
+            "{LIBRARY} is missing, as it is after `cargo install`; run `scripts/install {prefix:?}` in \
+             ucrux's source"
         )));
-    }
+    };
     if !suits_loader(&library) {
         return Err(Failure::new(format_args!(
             "the loader cannot preload {library:?}; move it and this command to a path with no \

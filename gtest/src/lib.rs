@@ -23,7 +23,7 @@ pub use data::{Log, contents, payload, sizes};
 pub use entity::{Connection, Entity, Pair, Window};
 pub use expected_skips::expected_skips;
 pub use link::Link;
-pub use logs::logged;
+pub use logs::{logged, logged_from};
 pub use peer::{Process, Role, Thread, peer_main};
 pub use progress::{Progress, deadline};
 pub use run::{skip, skip_absent};

@@ -21,10 +21,15 @@ impl io::Write for Text {
 /// The warnings and errors that this thread logs during `action`. Call it in a process of its own:
 /// `tracing` silences a line for good if another thread, which has no subscriber, reaches it first.
 pub fn logged(action: impl FnOnce()) -> String {
+    logged_from(tracing::Level::WARN, action)
+}
+
+/// Like [`logged`], from `level` up.
+pub fn logged_from(level: tracing::Level, action: impl FnOnce()) -> String {
     let text = Text::default();
     let writer = text.clone();
     let subscriber = tracing_subscriber::fmt()
-        .with_max_level(tracing::Level::WARN)
+        .with_max_level(level)
         .with_writer(move || writer.clone());
     tracing::subscriber::with_default(subscriber.finish(), action);
     String::from_utf8_lossy(&text.0.lock().unwrap()).into_owned()

@@ -1,8 +1,8 @@
 //! Worker addresses.
 //!
 //! Both forms start with a byte that holds the form and the version, and the worker's 56-bit id.
-//! The full form continues with its length and, for each interface, its flags, device and address. One
-//! that failed to open has flags alone. The compact form continues with some addresses in their
+//! The full form continues with its length, its process's id and its host's name. Then each interface has its
+//! flags, device and address; one that failed to open has flags alone. The compact form continues with some addresses in their
 //! terse form, each followed by its place among the interfaces, and is padded with zeros.
 
 use std::fmt;
@@ -10,11 +10,12 @@ use std::fmt;
 use ucrux_uct::{self as uct, Address, Capabilities, Error, SetupError};
 use zerocopy::{
     IntoBytes,
-    little_endian::{U16, U64},
+    little_endian::{U16, U32, U64},
 };
 
 use crate::{
     context::{MAX_RESOURCES, ResourceId},
+    report::WorkerName,
     wire,
 };
 
@@ -27,6 +28,8 @@ const FURTHER: u8 = 4;
 const AUXILIARY_PLACE: u8 = 0x80;
 const _: () = assert!(MAX_RESOURCES <= AUXILIARY_PLACE as usize);
 const ID_LEN: usize = 7;
+/// Linux's own limit.
+const MAX_HOST_LEN: usize = 64;
 /// The bits of a worker's id.
 pub(crate) const ID_MASK: u64 = (1 << (8 * ID_LEN)) - 1;
 
@@ -38,9 +41,17 @@ pub(crate) const ID_MASK: u64 = (1 << (8 * ID_LEN)) - 1;
 pub struct WorkerAddress {
     bytes: Box<[u8]>,
     pub(crate) worker: u64,
+    /// For the log. A compact address has none.
+    process: Option<Process>,
     /// These are in the order of the worker's resources. One that is left out, or whose
     /// interface failed to open, keeps its place, since keys name resources by their places too.
     entries: Vec<Option<Entry>>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+struct Process {
+    id: u32,
+    host: Box<[u8]>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -104,6 +115,29 @@ impl WorkerAddress {
         &self.bytes
     }
 
+    pub(crate) fn host(&self) -> Option<&[u8]> {
+        self.process.as_ref().map(|it| &*it.host)
+    }
+
+    pub(crate) fn name(&self) -> WorkerName {
+        WorkerName {
+            id: format!("{:x}", self.worker),
+            host: self.host().map(|it| it.escape_ascii().to_string()),
+            process: self.process.as_ref().map(|it| it.id),
+        }
+    }
+
+    /// Its transports, each with its device if that is known.
+    pub(crate) fn devices(&self) -> Vec<String> {
+        let name = |(_, it): (_, &Entry)| {
+            let name = [it.address.transport().as_bytes(), &it.device].join(&b'/');
+            (name.strip_suffix(b"/").unwrap_or(&name))
+                .escape_ascii()
+                .to_string()
+        };
+        self.entries().map(name).collect()
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         self.bytes[0] & 0xf0 == FULL
     }
@@ -120,9 +154,14 @@ impl WorkerAddress {
         let rest = &mut &*bytes;
         let first = wire::take::<U64>(rest)?.get();
         let address = |bytes| Address::from_bytes(bytes).map_err(|error| error.kind());
-        let mut entries = Vec::new();
+        let (mut process, mut entries) = (None, Vec::new());
         if first as u8 & 0xf0 == FULL {
             wire::take::<U16>(rest)?;
+            let (id, host) = (wire::take::<U32>(rest)?.get(), wire::take_field(rest)?);
+            process = Some(Process {
+                id,
+                host: host[..host.len().min(MAX_HOST_LEN)].into(),
+            });
             while !rest.is_empty() {
                 entries.push(match wire::take::<u8>(rest)? {
                     ABSENT => None,
@@ -154,6 +193,7 @@ impl WorkerAddress {
         Ok(Self {
             bytes: bytes.into(),
             worker: first >> 8,
+            process,
             entries,
         })
     }
@@ -165,7 +205,12 @@ impl WorkerAddress {
     }
 
     pub(crate) fn full(worker: u64, entries: Vec<Option<Entry>>) -> Self {
-        let mut rest = Vec::new();
+        let process = Process {
+            id: std::process::id(),
+            host: rustix::system::uname().nodename().to_bytes().into(),
+        };
+        let mut rest = process.id.to_le_bytes().to_vec();
+        wire::put_field(&mut rest, &process.host);
         for entry in &entries {
             let Some(entry) = entry else {
                 rest.push(ABSENT);
@@ -180,6 +225,7 @@ impl WorkerAddress {
         Self {
             bytes: bytes.into(),
             worker,
+            process: Some(process),
             entries,
         }
     }
@@ -217,6 +263,13 @@ impl WorkerAddress {
                            compact address; use the full one, or allow another in TLS";
             SetupError::new(Error::TooLong, message)
         })
+    }
+}
+
+/// Names the worker, and its process and host if the address is a full one.
+impl fmt::Display for WorkerAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name().fmt(f)
     }
 }
 

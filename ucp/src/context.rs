@@ -1,6 +1,6 @@
 //! The transports that a program's workers use.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use ucrux_ucs::{
     logging::warn_once,
@@ -25,6 +25,8 @@ pub(crate) struct Contents {
     pub(crate) strict: bool,
     pub(crate) offer: Offer,
     pub(crate) resources: Vec<Resource>,
+    /// The transports that have no resource, and why.
+    pub(crate) left_out: Vec<String>,
     pub(crate) targets: Targets,
 }
 
@@ -89,6 +91,11 @@ impl Resource {
         self.has(Capabilities::ONE_SIDED) && self.md.device().is_network && !self.is_for_device()
     }
 
+    /// How long a short message takes, by the transport's own figures.
+    pub(crate) fn cost(&self) -> Duration {
+        self.md.attributes().latency + self.md.attributes().overhead
+    }
+
     /// In bytes per second.
     pub(crate) fn bandwidth(&self) -> u64 {
         self.md.attributes().bandwidth as u64
@@ -122,8 +129,8 @@ impl Context {
     /// Opens the best configuration that meets `hints`.
     pub fn with_hints(transports: &uct::Context, hints: &Hints) -> Result<Self, SetupError> {
         let settings = transports.config().read()?;
-        let resources = open_resources(transports, &settings, hints)?;
-        Self::assemble(transports, settings, resources, hints)
+        let opened = open_resources(transports, &settings, hints)?;
+        Self::assemble(transports, settings, opened, hints)
     }
 
     /// Opens a configuration from [`query`](crate::query).
@@ -134,7 +141,8 @@ impl Context {
     /// devices provide.
     pub fn open(transports: &uct::Context, offer: &Offer) -> Result<Self, SetupError> {
         let settings = transports.config().read()?;
-        let mut resources = open_resources(transports, &settings, &offer.provides)?;
+        let mut opened = open_resources(transports, &settings, &offer.provides)?;
+        let resources = &mut opened.resources;
         let is = |it: &Resource, (transport, device): &(String, String)| {
             !it.auxiliary && it.md.transport() == transport && it.md.device().name == *device
         };
@@ -146,13 +154,16 @@ impl Context {
             return Err(SetupError::new(Error::NoDevice, message));
         }
         resources.retain(|it| offer.devices.iter().any(|wanted| is(it, wanted)));
-        Self::assemble(transports, settings, resources, &offer.provides)
+        Self::assemble(transports, settings, opened, &offer.provides)
     }
 
     fn assemble(
         transports: &uct::Context,
         settings: Settings,
-        mut resources: Vec<Resource>,
+        Opened {
+            mut resources,
+            left_out,
+        }: Opened,
         hints: &Hints,
     ) -> Result<Self, SetupError> {
         let offer = query::offer(&resources.iter().collect::<Vec<_>>(), hints)?;
@@ -167,6 +178,7 @@ impl Context {
             settings,
             offer,
             resources,
+            left_out,
             targets: Targets::default(),
         })))
     }
@@ -223,12 +235,18 @@ fn warn_of_skip(resource: &dyn fmt::Display, error: &SetupError) {
     ));
 }
 
+pub(crate) struct Opened {
+    pub(crate) resources: Vec<Resource>,
+    /// The transports that have none, and why.
+    left_out: Vec<String>,
+}
+
 /// Opens what `TLS`, `NET_DEVICES` and the hinted memory types allow.
 pub(crate) fn open_resources(
     transports: &uct::Context,
     settings: &Settings,
     hints: &Hints,
-) -> Result<Vec<Resource>, SetupError> {
+) -> Result<Opened, SetupError> {
     let discovered = transports.discover();
     let selection = Selection::new(settings, &discovered);
     selection.warn_of_unknown_names();
@@ -245,6 +263,9 @@ pub(crate) fn open_resources(
             selection.allows(device)
                 && (kind == MemoryType::Host || hints.memory_types.contains(&kind))
         };
+        if !devices.is_empty() && !devices.iter().any(|it| selection.allows(it) || it.emulated) {
+            problems.push(format!("{name}: NET_DEVICES allows none of its devices"));
+        }
         let mut devices = devices.iter().filter(is_wanted);
         for device in &mut devices {
             let supersedes = |it: &Resource| {
@@ -285,7 +306,16 @@ pub(crate) fn open_resources(
         );
         return Err(SetupError::new(Error::NoDevice, message));
     }
-    Ok(resources)
+    let unlisted = discovered
+        .iter()
+        .filter(|it| !selection.lists(it))
+        .map(|it| it.transport);
+    let unlisted = unlisted.collect::<Vec<_>>().join(", ");
+    problems.extend((!unlisted.is_empty()).then(|| format!("{unlisted}: not in TLS")));
+    Ok(Opened {
+        resources,
+        left_out: problems,
+    })
 }
 
 /// A transport that `TLS` does not exclude, on a device that `NET_DEVICES` allows, or else on the

@@ -12,6 +12,7 @@ use ucrux_uct::{Error, Result};
 
 use crate::{
     headroom::Headroom,
+    report::Tally,
     settings::Settings,
     wire::{self, Credit, Limits, MESSAGE_COST},
 };
@@ -93,6 +94,12 @@ pub(crate) enum AgainstPeer {
     Rendezvous,
 }
 
+/// Working the bytes out from the credit `spent` spares each message an addition.
+fn tally(count: u64, spent: u64) -> Tally {
+    let bytes = spent.saturating_sub(count * MESSAGE_COST as u64);
+    Tally { count, bytes }
+}
+
 /// What this side may still send to one peer.
 #[derive(Default)]
 pub(crate) struct SendCredit {
@@ -105,11 +112,23 @@ pub(crate) struct SendCredit {
     max_rendezvous: u32,
     /// `Get` packets that are not known to be answered.
     pub(crate) gets: usize,
+    /// All the credit that it was ever given, and on how many messages it has spent some.
+    granted: u64,
+    messages: u64,
 }
 
 impl SendCredit {
     pub(crate) fn open(&mut self, limits: Limits) {
         (self.credit, self.max_rendezvous) = (limits.window, limits.max_unmatched);
+        self.granted = limits.window as u64;
+    }
+
+    /// The messages that have taken credit.
+    pub(crate) fn tally(&self) -> Tally {
+        tally(
+            self.messages,
+            self.granted - (self.credit + self.reserve) as u64,
+        )
     }
 
     /// Raises the [least](Limits::LEAST) limits, which it was opened with, to the peer's own.
@@ -126,12 +145,14 @@ impl SendCredit {
     #[inline(always)]
     pub(crate) fn spend(&mut self, len: usize) {
         self.credit = self.credit.saturating_sub(len + MESSAGE_COST);
+        self.messages += 1;
     }
 
     #[cold]
     #[inline(never)]
     pub(crate) fn refund(&mut self, len: usize) {
         self.credit += len + MESSAGE_COST;
+        self.messages -= 1;
     }
 
     pub(crate) fn is_throttled(&self) -> bool {
@@ -162,8 +183,9 @@ impl SendCredit {
     }
 
     fn add(&mut self, amount: usize) {
-        let total = (self.credit + self.reserve).saturating_add(amount);
-        let total = total.min(*wire::WINDOWS.end());
+        let left = self.credit + self.reserve;
+        let total = left.saturating_add(amount).min(*wire::WINDOWS.end());
+        self.granted += total.saturating_sub(left) as u64;
         (self.credit, self.reserve) = if self.is_throttled {
             (0, total)
         } else {
@@ -191,9 +213,17 @@ pub(crate) struct ReceiveCredit {
     /// `Get` packets that it does not know to be answered, and those of them that are.
     gets: usize,
     served: usize,
+    /// All the credit that it has got back, and on how many messages it has spent some.
+    returned: u64,
+    messages: u64,
 }
 
 impl ReceiveCredit {
+    /// The messages that have taken credit.
+    pub(crate) fn tally(&self) -> Tally {
+        tally(self.messages, self.returned + self.owed as u64)
+    }
+
     pub(crate) fn owed(&self) -> usize {
         self.owed
     }
@@ -206,6 +236,7 @@ impl ReceiveCredit {
     #[inline(always)]
     pub(crate) fn spend(&mut self, len: usize) -> bool {
         self.owed += len + MESSAGE_COST;
+        self.messages += 1;
         self.owed >= self.review_from
     }
 
@@ -217,6 +248,7 @@ impl ReceiveCredit {
             return false;
         }
         self.owed = owed;
+        self.messages += 1;
         true
     }
 
@@ -243,6 +275,7 @@ impl ReceiveCredit {
             return None;
         }
         (self.owed, self.is_throttled) = (self.owed - amount, is_throttled);
+        self.returned += amount as u64;
         Some(Credit {
             amount: (amount as u32).into(),
             is_throttled: is_throttled.into(),

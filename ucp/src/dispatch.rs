@@ -19,9 +19,10 @@ use crate::{
     active::{Body, OnMessage},
     completion::Outcome,
     context::ResourceId,
-    engine::{Engine, Shared, Whole},
+    engine::{End, Engine, Shared, Whole},
     listener::Sockets,
     protocol::{active::Delivery, tag::acknowledge},
+    report::{self, Publisher},
     request::{List, Request, Slot},
     wire::{Hello, Kind},
 };
@@ -43,6 +44,7 @@ pub(crate) struct Core {
     pub(crate) config: RefCell<Config>,
     /// The task that has armed the worker, and sleeps.
     sleeper: Cell<Option<Waker>>,
+    pub(crate) publisher: RefCell<Option<Publisher>>,
 }
 
 #[derive(Default)]
@@ -57,6 +59,13 @@ pub(crate) struct Handlers {
 impl Core {
     pub(crate) fn new(shared: Shared) -> Rc<Self> {
         let core = Rc::new(Self {
+            publisher: RefCell::new(
+                shared
+                    .settings()
+                    .stat_interval
+                    .value()
+                    .and_then(Publisher::new),
+            ),
             config: RefCell::new(shared.context.transports().config().clone()),
             engine: RefCell::new(Engine::new(shared)),
             handlers: RefCell::default(),
@@ -67,6 +76,15 @@ impl Core {
         shared.attach(Rc::downgrade(&core));
         ResourceId::present(&shared.ifaces).for_each(|(id, iface)| core.listen_to(id, iface));
         Rc::clone(&core)
+    }
+
+    /// Does what is due in the log and the report. The transports' slow work calls it.
+    pub(crate) fn tick(&self, now: Instant) {
+        let engine = self.engine.borrow();
+        engine.shared.warnings.summarise_if_due(now);
+        if let Some(publisher) = &mut *self.publisher.borrow_mut() {
+            publisher.publish_if_due(now, || report::of_worker(&engine));
+        }
     }
 
     /// Borrows the engine for a call that may leave work to progress. Arming does not cover that work.
@@ -412,7 +430,7 @@ impl Core {
                     claim,
                 });
             }
-            handler => self.drop_unhandled(id, handler.is_some(), claim),
+            handler => self.drop_unhandled((source, id), handler.is_some(), claim),
         }
         if let Cow::Owned(bytes) = body {
             (self.engine.borrow_mut().shared.spare).recycle_assembly(bytes);
@@ -421,7 +439,12 @@ impl Core {
 
     /// If it `has_handler`, that takes only whole messages.
     #[cold]
-    fn drop_unhandled(&self, id: u16, has_handler: bool, rendezvous: Option<Claim>) {
+    fn drop_unhandled(
+        &self,
+        (source, id): (PeerId, u16),
+        has_handler: bool,
+        rendezvous: Option<Claim>,
+    ) {
         let is_logged = self.engine.borrow_mut().shared.count_dropped();
         let (problem, error) = match has_handler {
             true => (
@@ -433,8 +456,13 @@ impl Core {
         if let Some(claim) = rendezvous {
             claim.refuse(error);
         }
-        if is_logged {
-            tracing::warn!(id, "dropped an active message that {problem}");
+        let engine = self.engine.borrow();
+        if let Some(peer) = engine.peers.get(source).filter(|_| is_logged) {
+            tracing::warn!(
+                id,
+                "dropped an active message that {problem}; it is from {}",
+                peer.connection.name()
+            );
         }
     }
 
@@ -445,16 +473,23 @@ impl Core {
         work += self.engine.borrow_mut().do_deferred(now, was_idle);
         work += self.call_back_due();
         loop {
-            let Some((peer, cause)) = self.engine.borrow_mut().shared.deferred.take_end() else {
+            let Some(end) = self.engine.borrow_mut().shared.deferred.take_end() else {
                 return work;
             };
-            self.report_end(peer, cause);
+            self.report_end(end);
             work += 1;
         }
     }
 
     #[cold]
-    fn report_end(&self, peer: PeerId, cause: Error) {
+    fn report_end(
+        &self,
+        End {
+            peer,
+            cause,
+            unlogged,
+        }: End,
+    ) {
         let handlers = self.handlers.borrow();
         let (error, peer_closed) = (handlers.error.clone(), handlers.peer_closed.clone());
         drop(handlers);
@@ -462,7 +497,11 @@ impl Core {
             (Error::PeerClosed, _, Some(handler)) => (handler.borrow_mut())(peer),
             (Error::PeerClosed, _, None) => {}
             (_, Some(handler), _) => (handler.borrow_mut())(peer, cause),
-            (_, None, _) => tracing::warn!("a peer failed: {cause}"),
+            (_, None, _) => {
+                if let Some(failure) = unlogged {
+                    self.engine.borrow().shared.warn(format_args!("{failure}"));
+                }
+            }
         }
     }
 

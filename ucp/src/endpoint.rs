@@ -7,7 +7,7 @@ use ucrux_uct::{EndpointState, Error, Result, SetupError};
 
 use crate::{
     Buffer, Notify, Operation, Path, Paths, PeerId, Rejected, WorkerAddress, WorkerRef,
-    connection::{Connection, report},
+    connection::{Connection, paths},
     dispatch::Core,
     engine::{Engine, Origin, Peer, Shared},
     protocol::{
@@ -208,21 +208,41 @@ impl EndpointRef {
         (self.inspect(|connection, _| connection.endpoint_state())).unwrap_or(EndpointState::Closed)
     }
 
+    /// If it has failed: who the peer is, which paths were tried, and why each failed.
+    pub fn failure(&self) -> Option<SetupError> {
+        self.inspect(|connection, shared| match connection.endpoint_state() {
+            EndpointState::Failed(cause) => Some(connection.explain_failure(cause, shared)),
+            _ => None,
+        })?
+    }
+
+    /// Logs its [failure](Self::failure), for an error handler that has nobody to tell.
+    #[doc(hidden)]
+    pub fn warn_of_failure(&self) {
+        self.inspect(|connection, shared| {
+            if let Some(failure) = &connection.failure {
+                shared.warn(format_args!(
+                    "an endpoint without an error handler has failed: {failure}"
+                ));
+            }
+        });
+    }
+
     /// The paths that it uses, and why the others lost.
     pub fn paths(&self) -> Paths {
-        (self.inspect(|connection, shared| report::paths(connection, shared))).unwrap_or_default()
+        (self.inspect(|connection, shared| paths::paths(connection, shared))).unwrap_or_default()
     }
 
     /// The path that its wire-up tries first, or has taken.
     #[doc(hidden)]
     pub fn best_path(&self) -> Option<Path> {
-        self.inspect(|connection, shared| report::best_path(connection, shared))?
+        self.inspect(|connection, shared| paths::best_path(connection, shared))?
     }
 
     /// How long `len` bytes would take on the best path, by its transport's own figures.
     #[doc(hidden)]
     pub fn estimate_seconds(&self, len: usize) -> Option<f64> {
-        self.inspect(|connection, shared| report::estimate_seconds(len, connection, shared))?
+        self.inspect(|connection, shared| paths::estimate_seconds(len, connection, shared))?
     }
 
     /// The credit that sends may spend, and the credit that this side owes the peer. At rest, one

@@ -27,6 +27,7 @@ mod query;
 mod quota;
 mod receive;
 mod region;
+pub mod report;
 mod request;
 mod rma;
 mod selection;

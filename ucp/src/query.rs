@@ -99,7 +99,7 @@ pub struct Offer {
 /// Names the hint that nothing met.
 pub fn query(transports: &uct::Context, hints: &Hints) -> Result<Vec<Offer>, SetupError> {
     let settings: Settings = transports.config().read()?;
-    let resources = open_resources(transports, &settings, hints)?;
+    let resources = open_resources(transports, &settings, hints)?.resources;
     let all: Vec<_> = resources.iter().filter(|it| !it.auxiliary).collect();
     let mut offers = vec![offer(&all, hints)?];
     let is_link = |it: &Resource| it.carries_messages() && it.has(Capabilities::INTER_PROCESS);

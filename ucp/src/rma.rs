@@ -6,7 +6,7 @@ use ucrux_uct::{Access, AtomicOp, AtomicWord, Error, Result, SetupError, Span, t
 use crate::{
     AmProtocol, Buffer, EndpointRef, Envelope, Notify, Operation, Page, Path, Rejected, Remote,
     RemoteKey,
-    connection::report,
+    connection::paths,
     datatype::Pages,
     engine::{Engine, Shared},
     protocol::{Protocol, eager::Channel, rma, send::Send},
@@ -79,13 +79,13 @@ impl EndpointRef {
 
     /// The path of a `Put`, a `Get` or a 64-bit `Atomic` add on the region, once connected.
     pub fn path_to(&self, key: &RemoteKey, operation: Operation) -> Option<Path> {
-        self.inspect(|connection, shared| report::path_to(key, operation, connection, shared))?
+        self.inspect(|connection, shared| paths::path_to(key, operation, connection, shared))?
     }
 
     /// The path of a long message from `memory`, once connected. For device memory it says whether
     /// the peer can fetch it directly, and if not, why.
     pub fn path_from(&self, memory: &crate::Memory) -> Option<Path> {
-        self.inspect(|connection, shared| report::path_from(memory, connection, shared))?
+        self.inspect(|connection, shared| paths::path_from(memory, connection, shared))?
     }
 
     /// The `len` bytes at `at`, if they are mapped here, and no operation waits that an access to them
@@ -131,6 +131,7 @@ impl EndpointRef {
         self.inject_with(bytes.len(), |connection, shared| {
             to.check(self.holder(shared), Access::WRITE, bytes.len())?;
             rma::put_now(bytes, to, connection, shared)
+                .inspect(|()| connection.tallies.accesses.add(bytes.len()))
         })
     }
 
@@ -224,6 +225,7 @@ impl EndpointRef {
         self.inject_with(0, |connection, shared| {
             at.check(self.holder(shared), Access::ATOMIC, size_of::<T>())?;
             rma::Atomic::apply_now(op.into(), at, connection, shared)
+                .inspect(|()| connection.tallies.accesses.add(size_of::<T>()))
         })
     }
 
@@ -270,6 +272,7 @@ impl EndpointRef {
                 let offset = page.remote;
                 Remote { offset, ..remote }.check(self.holder(shared), right, page.len)?;
             }
+
             let transfer = rma::Transfer::new(right, remote.to_place(), Pages::new(pages), notice);
             Ok(Protocol::Transfer(transfer))
         })

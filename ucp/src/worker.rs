@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_ucs::sys::Origin;
+use ucrux_ucs::{logging, sys::Origin};
 use ucrux_uct::{self as uct, Counters, Error, Result, SetupError, WakeHandle};
 
 use crate::{
@@ -26,6 +26,7 @@ use crate::{
         flush::{Covers, Flush},
     },
     quota::{GROWTH_PER_OPERATION, MAX_QUEUE},
+    report::{self, Report},
 };
 
 /// What a skipped poll counts as. The transports may have something, so the worker is not idle.
@@ -92,6 +93,10 @@ impl Worker {
         }
         let transports = uct::Worker::new(context.transports())?;
         let core = Core::new(Shared::new(context, &transports, options)?);
+        core.tick(Instant::now());
+        let ticked = Rc::downgrade(&core);
+        transports
+            .set_tick_handler(move |now| ticked.upgrade().into_iter().for_each(|it| it.tick(now)));
         Ok(Self {
             handle: WorkerRef(core),
             transports,
@@ -143,8 +148,9 @@ impl Worker {
         if self.origin.is_inherited() || core.engine.borrow().shared.is_closed {
             return;
         }
+        self.write_last_report();
         let ifaces = core.enter().shut_down();
-        drop((ifaces, core.sockets.take()));
+        drop((ifaces, core.sockets.take(), core.publisher.take()));
         self.transports.close();
         let _progress = self.transports.begin_progress();
         core.engine.borrow_mut().finish_shutdown();
@@ -156,6 +162,17 @@ impl Worker {
         // They could not be run, and may hold the worker.
         let unrun = core.engine.borrow_mut().shared.requests.take_due();
         drop(unrun);
+    }
+
+    fn write_last_report(&self) {
+        let engine = self.handle.0.engine.borrow();
+        engine.shared.warnings.summarise();
+        let file = &engine.shared.settings().stat_file;
+        if !file.is_empty()
+            && let Err(error) = logging::append(file, &report::of_worker(&engine).to_string())
+        {
+            tracing::warn!("{error}; see STAT_FILE");
+        }
     }
 
     /// Whether one of its callbacks is running.
@@ -244,12 +261,16 @@ impl Worker {
     fn next_deadline(&self) -> Result<Option<Instant>> {
         let core = &*self.handle.0;
         let sockets = core.sockets.borrow_mut().as_mut().and_then(|it| it.arm());
-        let shared = &core.engine.borrow().shared;
+        let (engine, now) = (core.engine.borrow(), Instant::now());
+        let shared = &engine.shared;
         if shared.requests.has_due() {
             return Err(Error::Busy);
         }
-        let own = (shared.deferred).next_deadline(Instant::now(), shared.budget.is_exceeded())?;
-        Ok(own.into_iter().chain(sockets).min())
+        let own = (shared.deferred).next_deadline(now, shared.budget.is_exceeded())?;
+        let mut publisher = core.publisher.borrow_mut();
+        let report =
+            (publisher.as_mut()).and_then(|it| it.before_sleep(now, || report::of_worker(&engine)));
+        Ok(own.into_iter().chain(sockets).chain(report).min())
     }
 }
 
@@ -411,6 +432,11 @@ impl WorkerRef {
     /// `throttled` and `dropped`.
     pub fn counters(&self) -> Counters {
         self.0.engine.borrow().counters()
+    }
+
+    /// Its peers, their traffic and what is waiting for what, as `ucrux stat` shows them.
+    pub fn report(&self) -> Report {
+        report::of_worker(&self.0.engine.borrow())
     }
 }
 

@@ -40,7 +40,9 @@ pub enum Error {
     #[error("the peer uses another format version; run the same release on both sides")]
     VersionMismatch,
     /// Nothing answers at the address.
-    #[error("the peer cannot be reached; it may have exited, so get its current address")]
+    #[error(
+        "the peer cannot be reached; the log tells which paths were tried, and why each failed"
+    )]
     Unreachable,
     /// The remote key is malformed, unknown to the target, or revoked.
     #[error("the remote key is wrong or revoked; get a current one from the target")]

@@ -3,7 +3,19 @@
 //! The library only emits [`tracing`] events. A Rust program shows them with a subscriber of its
 //! own; `init`, behind the feature `subscriber`, is for programs that have none.
 
-use std::{collections::BTreeSet, fmt::Display, sync::Mutex};
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+    fmt::{self, Display},
+    fs::File,
+    io::{self, Write},
+    panic::Location,
+    process,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use crate::SetupError;
 
 ucrux_config::choices! {
     /// How much is logged. UCX's finer levels are aliases.
@@ -48,12 +60,88 @@ pub fn warn_once(message: impl Display) {
     }
 }
 
+/// Warnings that many peers may cause at once. Of those from one place in the code, the first few in a
+/// minute are logged, and the rest are summarised.
+#[derive(Debug, Default)]
+pub struct Warnings {
+    repeats: RefCell<BTreeMap<&'static Location<'static>, Repeats>>,
+    /// When the minute began, and when the last summary was.
+    times: Cell<Option<(Instant, Instant)>>,
+}
+
+#[derive(Debug, Default)]
+struct Repeats {
+    logged: u32,
+    skipped: u64,
+    last: String,
+}
+
+impl Warnings {
+    const LOGGED: u32 = 8;
+
+    /// Logs `message`, or keeps it for a summary.
+    #[track_caller]
+    pub fn warn(&self, message: fmt::Arguments<'_>) {
+        let mut repeats = self.repeats.borrow_mut();
+        let repeats = repeats.entry(Location::caller()).or_default();
+        if repeats.logged < Self::LOGGED {
+            repeats.logged += 1;
+            tracing::warn!("{message}");
+        } else {
+            (repeats.skipped, repeats.last) = (repeats.skipped + 1, message.to_string());
+        }
+    }
+
+    /// Logs the last of each kind that was skipped, and how many were.
+    pub fn summarise(&self) {
+        for Repeats { skipped, last, .. } in self.repeats.borrow_mut().values_mut() {
+            match std::mem::take(skipped) {
+                0 => {}
+                1 => tracing::warn!("{last}"),
+                count => tracing::warn!("{last} (and {} more like it)", count - 1),
+            }
+        }
+    }
+
+    /// The same, at most once a second.
+    pub fn summarise_if_due(&self, now: Instant) {
+        let (mut start, mut last) = self.times.get().unwrap_or((now, now));
+        if now >= last + Duration::from_secs(1) {
+            self.summarise();
+            last = now;
+            if now >= start + Duration::from_secs(60) {
+                self.repeats.borrow_mut().clear();
+                start = now;
+            }
+        }
+        self.times.set(Some((start, last)));
+    }
+}
+
+/// Appends `text` to `stdout`, `stderr` or a file that is named as in `LOG_FILE`.
+pub fn append(name: &str, text: &str) -> Result<(), SetupError> {
+    let written = match name {
+        "stdout" => io::stdout().write_all(text.as_bytes()),
+        "stderr" => io::stderr().write_all(text.as_bytes()),
+        _ => open_to_append(name)?.write_all(text.as_bytes()),
+    };
+    written.map_err(|error| SetupError::os(format_args!("write to {name:?}"), error))
+}
+
+fn open_to_append(name: &str) -> Result<File, SetupError> {
+    let path = (name.strip_prefix("file:").unwrap_or(name))
+        .replace("%p", &process::id().to_string())
+        .replace("%h", &rustix::system::uname().nodename().to_string_lossy());
+    let file = File::options().create(true).append(true).open(&path);
+    file.map_err(|error| SetupError::os(format_args!("open {path:?}"), error))
+}
+
 #[cfg(feature = "subscriber")]
 pub use subscriber::init;
 
 #[cfg(feature = "subscriber")]
 mod subscriber {
-    use std::{fs, io, process};
+    use std::io;
 
     use tracing::level_filters::LevelFilter;
     use tracing_subscriber::fmt::writer::BoxMakeWriter;
@@ -88,7 +176,9 @@ mod subscriber {
             .with_writer(writer);
         let _ = tracing::subscriber::set_global_default(subscriber.finish());
         if let Some(error) = failure {
-            super::warn_once(format_args!("{error}; logging to standard error"));
+            super::warn_once(format_args!(
+                "{error}; see LOG_FILE; logging to standard error"
+            ));
         }
         Ok(())
     }
@@ -99,12 +189,6 @@ mod subscriber {
             "stdout" => return Ok(BoxMakeWriter::new(io::stdout)),
             _ => {}
         }
-        let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let path = (name.strip_prefix("file:").unwrap_or(name))
-            .replace("%p", &process::id().to_string())
-            .replace("%h", host.trim());
-        let file = fs::File::options().create(true).append(true).open(&path);
-        file.map(BoxMakeWriter::new)
-            .map_err(|error| SetupError::os(format_args!("open {path:?}, the LOG_FILE"), error))
+        super::open_to_append(name).map(BoxMakeWriter::new)
     }
 }

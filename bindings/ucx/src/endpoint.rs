@@ -149,9 +149,7 @@ fn report_end(worker: &'static Worker, peer: PeerId, cause: Error) {
     let created = endpoint.and_then(|it| Some((it, it.created.borrow().as_ref()?.on_error)));
     match created {
         Some((endpoint, Some(on_error))) => on_error(endpoint.user_data(), endpoint, cause.into()),
-        Some(_) if cause != Error::PeerClosed => {
-            tracing::warn!("an endpoint without an error handler has failed: {cause}");
-        }
+        Some((endpoint, None)) => endpoint.warn_of_failure(),
         _ => {}
     }
 }

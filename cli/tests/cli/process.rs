@@ -71,7 +71,7 @@ impl Running {
         }
     }
 
-    /// Starts `ucrux perf` as a server, and gives its port.
+    /// Starts `ucrux perf` or `ucrux check` as a server, and gives its port.
     pub(crate) fn server(command: &mut Command) -> (Self, u16) {
         let mut server = Self::start(command.args(["--listen", HOST, "-p", "0"]));
         let port = server.line().rsplit(':').next().unwrap().trim().parse();

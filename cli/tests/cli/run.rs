@@ -42,6 +42,20 @@ fn the_exit_status_is_the_programs() {
 }
 
 #[test]
+fn an_installed_command_finds_its_library() {
+    let ucrux = install("run-prefix/bin", true);
+    let libraries = ucrux.ancestors().nth(2).unwrap().join("lib/ucrux");
+    fs::create_dir_all(&libraries).unwrap();
+    fs::rename(
+        ucrux.with_file_name("libucp.so"),
+        libraries.join("libucp.so"),
+    )
+    .unwrap();
+    let output = output_of(Command::new(ucrux).args(["run", "printenv", "LD_PRELOAD"]));
+    assert_eq!(Path::new(output.trim()), libraries.join("libucp.so"));
+}
+
+#[test]
 fn another_libucp_is_not_preloaded() {
     let ucrux = install("run-preload", true);
     let mut command = Command::new(&ucrux);
@@ -60,7 +74,7 @@ fn another_libucp_is_not_preloaded() {
 #[test]
 fn nothing_runs_unless_the_library_can_be_preloaded() {
     for (name, with_library, fix) in [
-        ("run-alone", false, "cargo build"),
+        ("run-alone", false, "scripts/install"),
         ("run a", true, "space"),
     ] {
         let mut command = Command::new(install(name, with_library));

@@ -2,6 +2,10 @@
 
 use crate::path::Path;
 
+/// What an endpoint without a window tells an operator.
+pub(crate) const CLOSED_WINDOW: &str =
+    "its flow-control window is closed until the peer calls progress";
+
 /// The window's size and thresholds, which an interface's endpoints share.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flow {

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     PeerId,
     context::ResourceId,
+    engine::Shared,
     wire::{Header, Kind, Prefix, WireId},
 };
 
@@ -52,6 +53,17 @@ impl Lane {
             owner: None,
             ends,
         }
+    }
+
+    /// Its transport, and the device that it really takes.
+    pub(crate) fn name(&self, shared: &Shared) -> String {
+        let md = &shared.resource(self.ends.local).md;
+        let device = self.endpoint.detour();
+        format!(
+            "{}/{}",
+            md.transport(),
+            device.as_ref().unwrap_or(&md.device().name)
+        )
     }
 
     pub(super) fn is_owned(&self) -> bool {

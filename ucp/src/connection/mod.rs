@@ -4,8 +4,8 @@ mod abort;
 mod link;
 mod meeting;
 mod pairs;
+pub(crate) mod paths;
 pub(crate) mod rails;
-pub(crate) mod report;
 mod route;
 mod select;
 mod wireup;
@@ -14,6 +14,8 @@ pub(crate) use abort::UnsentAbort;
 pub(crate) use abort::answer_stray_probe;
 use abort::send_abort;
 pub(crate) use link::{Lane, LaneId, Link, State, Stop};
+
+use std::fmt;
 
 use select::Candidates;
 pub(crate) use select::Ends;
@@ -26,6 +28,7 @@ use crate::{
     credit::{Charge, ReceiveCredit, SendCredit},
     engine::{Shared, aborts::Retry},
     protocol::{Holds, Order},
+    report::Tally,
     wire::{self, AbortReason, Header, Hello, Kind, MESSAGE_COST, WireId},
 };
 
@@ -41,6 +44,22 @@ pub(crate) fn refuse(hello: Hello<'_>, shared: &mut Shared) -> Option<UnsentAbor
     let candidates = Candidates::new(hello.address, shared).ok()?;
     let retry = Retry::new(candidates.connectionless(None, shared), hello.from, packet);
     send_abort(&candidates, None, (hello.from, packet, retry), shared)
+}
+
+/// What a connection has moved, beside the messages that its credit counts.
+#[derive(Default)]
+pub(crate) struct Tallies {
+    pub(crate) sent: Tally,
+    pub(crate) received: Tally,
+    pub(crate) accesses: Tally,
+}
+
+/// Says who could not be reached, before why.
+fn cannot_connect(to: &WorkerAddress, error: &SetupError) -> SetupError {
+    SetupError::new(
+        error.kind(),
+        format_args!("cannot connect to {to}: {error}"),
+    )
 }
 
 pub(crate) struct Connection {
@@ -77,6 +96,9 @@ pub(crate) struct Connection {
     /// Why the peer's registered memory was last found to need emulation, although the transport can
     /// do without.
     pub(crate) key_refusal: Option<SetupError>,
+    pub(crate) tallies: Tallies,
+    /// What is known of why it ends, beyond the error.
+    pub(crate) failure: Option<SetupError>,
     /// `None` until the peer's address is known.
     pub(crate) wireup: Option<Box<Wireup>>,
 }
@@ -105,6 +127,8 @@ impl Connection {
             holds: Holds::default(),
             loan_refusal: None,
             key_refusal: None,
+            tallies: Tallies::default(),
+            failure: None,
             wireup: None,
         })
     }
@@ -112,6 +136,42 @@ impl Connection {
     #[inline(always)]
     pub(crate) fn peer(&self) -> PeerId {
         self.link.peer
+    }
+
+    pub(crate) fn address(&self) -> Option<&WorkerAddress> {
+        self.wireup.as_ref().map(|it| &it.candidates.address)
+    }
+
+    /// Names its peer in the log.
+    pub(crate) fn name(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| match self.address() {
+            Some(address) => write!(f, "{address}"),
+            None => write!(f, "a listener"),
+        })
+    }
+
+    /// Notes why it is about to fail with `cause`, and gives the whole story.
+    pub(crate) fn explain_failure(&mut self, cause: Error, shared: &Shared) -> SetupError {
+        let lanes = match &self.link.rails {
+            Some(rails) => rails
+                .set
+                .table
+                .data_rails()
+                .map(|it| shared.resource(it.1.local).to_string())
+                .collect(),
+            None => Vec::from_iter(self.link.main().map(|it| it.name(shared))),
+        };
+        let story = self.failure.take().unwrap_or_else(|| {
+            let (name, lanes) = (self.name(), lanes.join(" and "));
+            SetupError::new(
+                cause,
+                match lanes.is_empty() {
+                    true => format!("cannot connect to {name}: {cause}"),
+                    false => format!("the connection to {name} over {lanes} has failed: {cause}"),
+                },
+            )
+        });
+        self.failure.insert(story).clone()
     }
 
     #[inline(always)]
@@ -183,7 +243,8 @@ impl Connection {
         if address.worker == shared.address.worker {
             address = shared.address.clone();
         }
-        let mut candidates = Candidates::new(address, shared)?;
+        let candidates = Candidates::new(address.clone(), shared);
+        let mut candidates = candidates.map_err(|error| cannot_connect(&address, &error))?;
         match &mut self.wireup {
             Some(wireup) => {
                 candidates.failures = std::mem::take(&mut wireup.candidates.failures);
@@ -197,8 +258,8 @@ impl Connection {
     /// Whether its peer is known to be elsewhere than at `address`, although both have one worker id. A
     /// stranger may state any id.
     pub(crate) fn contradicts(&self, address: &WorkerAddress) -> bool {
-        let known = self.wireup.as_ref().map(|it| &it.candidates.address);
-        known.is_some_and(|known| known.is_full() && address.is_full() && known != address)
+        (self.address())
+            .is_some_and(|known| known.is_full() && address.is_full() && known != address)
     }
 
     /// Whether its wire-up was put off, and nothing has started it since.
@@ -214,7 +275,7 @@ impl Connection {
     }
 
     /// Whether its wire-up has started, and its lane is not proved yet.
-    fn is_wiring(&self) -> bool {
+    pub(crate) fn is_wiring(&self) -> bool {
         matches!(self.link.state, State::Wiring | State::Open) && !self.link.is_established()
     }
 
@@ -340,7 +401,7 @@ impl Connection {
             Ok(false) => {}
             Ok(true) => shared.deferred.retry_hello(self.peer()),
             Err(error) => {
-                tracing::debug!("cannot connect to a peer: {error}");
+                self.failure = Some(cannot_connect(&wireup.candidates.address, &error));
                 self.drain(error.kind(), shared);
             }
         }
@@ -380,11 +441,10 @@ impl Connection {
         if self.link.rails.is_some() {
             return Ok(());
         }
-        let known = self.wireup.as_ref().map(|it| &it.candidates.address);
-        if !known.is_some_and(WorkerAddress::is_full) {
+        if !self.address().is_some_and(WorkerAddress::is_full) {
             let located = self.locate(hello.address.clone(), hello.ordinal, shared);
             if let (Err(error), Some(_)) = (&located, hello.alias) {
-                tracing::warn!("cannot answer a peer: {error}");
+                self.failure = Some(error.clone());
                 self.drain(error.kind(), shared);
                 self.turn_down(resource, shared);
                 return Ok(());
@@ -399,10 +459,14 @@ impl Connection {
             self.open(main, hello.from, hello.limits, shared);
             if let Some(error) = fallback {
                 shared.counters.fallbacks += 1;
-                tracing::warn!("taking a slower path to a peer: {error}");
+                shared.warn(format_args!(
+                    "taking a slower path to {}: {error}",
+                    self.name()
+                ));
                 if shared.is_strict() {
-                    let message = "STRICT=y forbids slower paths";
-                    return Err(SetupError::new(Error::Unsupported, message));
+                    let error =
+                        SetupError::new(Error::Unsupported, "STRICT=y forbids slower paths");
+                    return Err(cannot_connect(&hello.address, &error));
                 }
             }
         } else if self.link.is_early() && wireup.is_proved_by(&hello) {
@@ -488,6 +552,9 @@ impl Connection {
 
     fn obey(&mut self, limits: wire::Limits, main: Ends, shared: &Shared) {
         let resource = shared.resource(main.local);
+        if self.link.is_established() {
+            tracing::info!("connected to {} over {resource}", self.name());
+        }
         let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
             true => PINNING_RENDEZVOUS_FROM,
             false => RENDEZVOUS_FROM,
@@ -598,11 +665,13 @@ impl Connection {
             );
             // A peer that closes tells only those that it has met.
             if is_gone && shared.receives_outlast_close && !self.is_in_use {
-                tracing::warn!(
-                    "a receive waits for a peer that has left, or is out of reach: {cause}"
-                );
+                let name = self.name();
+                shared.warn(format_args!(
+                    "a receive waits for a peer that has left, or is out of reach: {name}: {cause}"
+                ));
                 cause = Error::PeerClosed;
             }
+            tracing::debug!("the connection to {} sends no more: {cause}", self.name());
             self.link.state = State::Draining(cause);
             (self.short_below, self.at_once_below) = (0, 0);
             shared.deferred.drain(self.peer());
@@ -668,9 +737,10 @@ impl Connection {
                 shared.counters.throttled += 1;
                 if shared.counters.throttled == 1 {
                     tracing::warn!(
-                        "{} bytes of messages wait for receives, so a peer's sends now wait for \
-                         theirs; if it needs them buffered, raise UNEXPECTED_BUDGET",
-                        shared.budget.used()
+                        "{} bytes of messages wait for receives, so the sends of {} now wait \
+                         for theirs; if it needs them buffered, raise UNEXPECTED_BUDGET",
+                        shared.budget.used(),
+                        self.name()
                     );
                 }
                 shared.deferred.throttle(self.peer());

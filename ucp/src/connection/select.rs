@@ -110,11 +110,10 @@ impl Candidates {
 
     fn candidate(&self, ends: Ends, shared: &Shared) -> Option<Candidate> {
         let resource = shared.resource(ends.local);
-        let attributes = resource.md.attributes();
         Some(Candidate {
             ends,
             is_allowed: !resource.auxiliary && !self.address.entry(ends.remote)?.auxiliary,
-            cost: attributes.latency + attributes.overhead,
+            cost: resource.cost(),
         })
     }
 
@@ -155,14 +154,18 @@ impl Candidates {
             }
         }
         Err(reason.unwrap_or_else(|| {
-            SetupError::new(Error::Unreachable, "the peer's address does not offer it")
+            SetupError::new(
+                Error::Unreachable,
+                "the peer's address does not offer it; see its TLS and NET_DEVICES",
+            )
         }))
     }
 
     /// Why nothing reaches the peer.
     pub(super) fn unreachable(&self, shared: &Shared) -> SetupError {
         if let Some((_, last)) = self.failures.last() {
-            return last.clone();
+            let tried: Vec<_> = self.describe_failures(shared).collect();
+            return SetupError::new(last.kind(), tried.join("; "));
         }
         let reason = |local| match self.counterpart(local, |_| false, shared) {
             Err(error) => format!("{}: {error}", shared.resource(local)),
@@ -177,10 +180,16 @@ impl Candidates {
         .map(reason)
         .collect();
         let message = format!(
-            "no transport reaches the peer; check TLS and NET_DEVICES on both sides ({})",
+            "no transport reaches the peer, which has {}; check TLS and NET_DEVICES on both sides ({})",
+            self.address.devices().join(", "),
             reasons.join("; ")
         );
         SetupError::new(Error::Unreachable, message)
+    }
+
+    /// Each way that has failed, and why.
+    pub(super) fn describe_failures(&self, shared: &Shared) -> impl Iterator<Item = String> {
+        (self.failures.iter()).map(|(local, error)| format!("{}: {error}", shared.resource(*local)))
     }
 
     pub(super) fn failure_of(&self, local: ResourceId) -> Option<&SetupError> {

@@ -113,7 +113,7 @@ impl Wireup {
     }
 
     fn give_up(&mut self, local: ResourceId, error: SetupError) {
-        tracing::debug!("a path to a peer failed: {error}");
+        tracing::debug!("a path to {} has failed: {error}", self.candidates.address);
         if (self.trial.take_if(|lane| lane.ends.local == local)).is_some() {
             self.meeting.give_up();
         }
@@ -142,6 +142,11 @@ impl Wireup {
             }
         }
         if let Some(trial) = &self.trial {
+            tracing::debug!(
+                "trying {} to {}",
+                shared.resource(trial.ends.local),
+                candidates.address
+            );
             if !(shared.resource(trial.ends.local)).has(Capabilities::INTER_HOST) {
                 self.meeting.begin().map_err(|error| (None, error))?;
             }
@@ -234,7 +239,26 @@ impl Wireup {
         let mut lanes = self.trial.iter().chain(&self.auxiliary);
         let own = lanes.find(|it| it.endpoint == *endpoint);
         let local = self.pairs.fail(endpoint).or(own.map(|it| it.ends.local));
-        local.map(|it| self.give_up(it, cause.into())).is_some()
+        let why = endpoint.explain().unwrap_or_else(|| cause.to_string());
+        (local.map(|it| self.give_up(it, SetupError::new(cause, why)))).is_some()
+    }
+
+    /// Tells what it has tried, and what it is waiting for.
+    pub(crate) fn describe(&self, link: &Link, shared: &Shared) -> impl Iterator<Item = String> {
+        let lane = link
+            .main()
+            .or(self.trial.as_ref())
+            .or(self.auxiliary.as_ref());
+        let waiting = lane.map(|lane| {
+            let silent =
+                "the peer has not answered; it does not call progress, or has no path back";
+            format!(
+                "{}: {}",
+                lane.name(shared),
+                lane.endpoint.explain().as_deref().unwrap_or(silent)
+            )
+        });
+        self.candidates.describe_failures(shared).chain(waiting)
     }
 
     /// Whether the connection has rails, once the peer has answered. Both sides decide alike.

@@ -82,7 +82,8 @@ impl Engine {
                 return (self.peers[id].connection).send_withdrawal(hello.from, &mut self.shared);
             }
             if let Err(error) = self.peers.replace(id, &self.shared) {
-                return tracing::warn!("cannot connect to a peer: {error}");
+                return (self.shared)
+                    .warn(format_args!("cannot connect to {}: {error}", hello.address));
             }
         }
         let early = (hello.alias).filter(|&it| hello.is_held() && self.peers.is_first_hold(it));
@@ -138,8 +139,9 @@ impl Engine {
             Ok(()) if is_own => peer.send_queued(&mut self.shared),
             Ok(()) => peer.on_hello(&mut self.shared),
             Err(error) => {
-                tracing::warn!("cannot connect to a peer: {error}");
-                self.cut_off(id, error.kind());
+                let cause = error.kind();
+                peer.connection.failure = Some(error);
+                self.cut_off(id, cause);
             }
         }
         !had_ended
@@ -154,8 +156,9 @@ impl Engine {
             && connection.contradicts(&hello.address)
         {
             tracing::warn!(
-                "a worker has answered at an address that is not its own; pass exactly the bytes \
-                 that the peer produced"
+                "{} has answered at an address that is not its own; pass exactly the bytes \
+                 that the peer produced",
+                hello.address
             );
             let id = connection.peer();
             self.cut_off(id, Error::Unreachable);
@@ -234,15 +237,19 @@ impl Engine {
     }
 
     /// Gives an expected connection the listener's answer, unless the server's `Hello` was quicker.
-    pub(crate) fn meet_peer(&mut self, id: PeerId, answer: Result<(WireId, WorkerAddress)>) {
+    pub(crate) fn meet_peer(
+        &mut self,
+        id: PeerId,
+        answer: Result<(WireId, WorkerAddress), SetupError>,
+    ) {
         if !self.is_expected(id) {
             return;
         }
-        let introduced = answer.and_then(|(wire_id, address)| {
-            let introduced = self.introduce(id, wire_id, address);
-            (introduced.inspect_err(|error| tracing::warn!("{error}"))).map_err(|it| it.kind())
-        });
-        if let Err(cause) = introduced {
+        if let Err(error) =
+            answer.and_then(|(wire_id, address)| self.introduce(id, wire_id, address))
+        {
+            let cause = error.kind();
+            self.peers[id].connection.failure = Some(error);
             self.end(id, cause);
         }
     }

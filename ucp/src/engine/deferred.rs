@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_uct::{Error, RestHandle, Result};
+use ucrux_uct::{Error, RestHandle, Result, SetupError};
 
 use super::{
     Peers,
@@ -47,7 +47,15 @@ pub(crate) struct Deferred {
     unanswered: VecDeque<(PeerId, Option<Instant>)>,
     pub(crate) aborts: Aborts,
     /// Ends that the user's handlers have yet to hear of.
-    ends: VecDeque<(PeerId, Error)>,
+    ends: VecDeque<End>,
+}
+
+/// The end of a connection.
+pub(crate) struct End {
+    pub(crate) peer: PeerId,
+    pub(crate) cause: Error,
+    /// What to log if the user has no handler for it.
+    pub(crate) unlogged: Option<SetupError>,
 }
 
 impl Deferred {
@@ -131,11 +139,11 @@ impl Deferred {
         self.pending().aborts.send_later(retry);
     }
 
-    pub(super) fn report_end(&mut self, peer: PeerId, cause: Error) {
-        self.pending().ends.push_back((peer, cause));
+    pub(super) fn report_end(&mut self, end: End) {
+        self.pending().ends.push_back(end);
     }
 
-    pub(crate) fn take_end(&mut self) -> Option<(PeerId, Error)> {
+    pub(crate) fn take_end(&mut self) -> Option<End> {
         self.ends.pop_front()
     }
 

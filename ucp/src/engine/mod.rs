@@ -15,18 +15,16 @@ mod shared;
 mod spare;
 mod transfers;
 
-use std::{
-    mem,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-pub(crate) use operations::{OperationId, Origin};
+pub(crate) use deferred::End;
+pub(crate) use operations::{OperationId, Origin, Unfinished};
 pub(crate) use packets::Whole;
 pub(crate) use peer::Peer;
 pub(crate) use peers::Peers;
 pub(crate) use shared::Shared;
 pub(crate) use transfers::{Piece, Transfers};
-use ucrux_uct::{self as uct, Counters, Error};
+use ucrux_uct::{self as uct, Counters, Error, SetupError};
 
 use crate::{
     PeerId, Selector,
@@ -34,6 +32,7 @@ use crate::{
     connection::UnsentAbort,
     matching::Label,
     protocol::tag::{Tags, Unexpected},
+    report,
 };
 
 /// How long a peer may take to answer before that is logged, if it may take any time.
@@ -72,9 +71,7 @@ impl Engine {
         else {
             return;
         };
-        if !matches!(cause, Error::Closed | Error::Canceled) && !peer.connection.is_closing() {
-            shared.deferred.report_end(id, cause);
-        }
+        Self::tell_of_end(peer, cause, shared);
         if shared.fails_receives(cause) {
             while (self.tags).withdraw(Label::Source(id), cause, &mut shared.requests) {}
         }
@@ -89,6 +86,42 @@ impl Engine {
             self.peers.linger(id, shared);
         }
         self.deliver_abort(unsent);
+    }
+
+    /// Sees that the log, the report and the user's handlers hear of a connection's end.
+    fn tell_of_end(peer: &mut Peer, cause: Error, shared: &mut Shared) {
+        let is_asked_for =
+            matches!(cause, Error::Closed | Error::Canceled) || peer.connection.is_closing();
+        let has_failed = !is_asked_for && cause != Error::PeerClosed;
+        let has_connected =
+            peer.connection.link.main().is_some() || peer.connection.link.rails.is_some();
+        let failure = has_failed.then(|| peer.connection.explain_failure(cause, shared));
+        match &failure {
+            // A handler is told only the error, which says little about a path.
+            Some(failure) if !has_connected => shared.warn(format_args!("{failure}")),
+            Some(failure) => tracing::info!("{failure}"),
+            None => tracing::info!(
+                "the connection to {} has ended: {cause}",
+                peer.connection.name()
+            ),
+        }
+        if has_failed || !shared.settings().stat_file.is_empty() {
+            let mut last = report::of_peer(peer, shared);
+            last.state = if has_failed { "failed" } else { "closed" }.into();
+            last.failure = failure.as_ref().map(ToString::to_string);
+            last.lanes
+                .iter_mut()
+                .for_each(|it| it.state = "closed".into());
+            shared.remember_end(last);
+        }
+        if !is_asked_for {
+            let (peer, unlogged) = (peer.connection.peer(), failure.filter(|_| has_connected));
+            shared.deferred.report_end(End {
+                peer,
+                cause,
+                unlogged,
+            });
+        }
     }
 
     fn deliver_abort(&mut self, unsent: Option<UnsentAbort>) {
@@ -152,18 +185,22 @@ impl Engine {
         let timeout = self.shared.settings().connect_timeout.value();
         let patience = timeout.unwrap_or(WARN_OF_SILENCE);
         while let Some(id) = (self.shared.deferred).take_unanswered(&now, patience, &self.peers) {
-            if timeout.is_some() || !mem::replace(&mut self.shared.has_warned_of_silence, true) {
-                let outcome =
-                    timeout.map_or("is still waited for", |_| "CONNECT_TIMEOUT has passed");
-                tracing::warn!(
-                    "a peer has not answered in {patience:?}, and {outcome}: it does not call \
-                     progress, or has no path back; check TLS and NET_DEVICES there, and its log"
-                );
+            let (connection, shared) = (&mut self.peers[id].connection, &self.shared);
+            let wireup = connection.wireup.as_ref().expect("it has greeted");
+            let tried: Vec<_> = wireup.describe(&connection.link, shared).collect();
+            let silence = format!("{} has not answered in {patience:?}", connection.name());
+            let advice = format!(
+                "check TLS and NET_DEVICES there, and its log ({})",
+                tried.join("; ")
+            );
+            if timeout.is_none() {
+                shared.warn(format_args!("{silence}, and is still waited for; {advice}"));
+                continue;
             }
-            if timeout.is_some() {
-                self.cut_off(id, Error::TimedOut);
-                done += 1;
-            }
+            let story = format!("{silence}, and CONNECT_TIMEOUT has passed; {advice}");
+            connection.failure = Some(SetupError::new(Error::TimedOut, story));
+            self.cut_off(id, Error::TimedOut);
+            done += 1;
         }
         for id in self.shared.deferred.ticks.take_due(&now) {
             if let Some(peer) = self.peers.get_mut(id) {

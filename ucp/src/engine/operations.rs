@@ -8,7 +8,7 @@ use ucrux_uct::Result;
 use super::Transfers;
 use crate::{
     protocol::{Protocol, send::Send},
-    request::Slot,
+    request::{Request, Slot},
 };
 
 /// An operation's slot, under a serial number that exposes a stale id. It is never zero.
@@ -87,6 +87,16 @@ pub(super) struct Operation {
     pub(super) transfers: Transfers,
 }
 
+/// What a report tells of an operation.
+#[derive(Clone, Copy)]
+pub(crate) struct Unfinished<'a> {
+    pub(crate) request: &'a Request,
+    /// `None` for a short synchronous send.
+    pub(crate) protocol: Option<&'a Protocol>,
+    pub(crate) gets_turns: bool,
+    pub(crate) is_in_transport: bool,
+}
+
 #[derive(Default)]
 pub(crate) struct Operations {
     /// They may hold ids of operations that have failed.
@@ -106,6 +116,36 @@ pub(crate) struct Operations {
 impl Operations {
     pub(crate) fn len(&self) -> usize {
         self.table.len() + self.synchronous.len()
+    }
+
+    /// Each operation, with a number that rises in the order of starting.
+    pub(crate) fn unfinished(&self) -> impl Iterator<Item = (u64, Unfinished<'_>)> + Clone {
+        let operations = self.table.iter().map(|(_, it)| {
+            let (request, protocol) = (&**it.request, Some(&it.protocol));
+            let (gets_turns, is_in_transport) = (it.gets_turns, it.transfers.are_running());
+            (
+                it.number,
+                Unfinished {
+                    request,
+                    protocol,
+                    gets_turns,
+                    is_in_transport,
+                },
+            )
+        });
+        let synchronous = self.synchronous.iter().map(|(_, it)| {
+            let request = &**it.request;
+            (
+                it.number,
+                Unfinished {
+                    request,
+                    protocol: None,
+                    gets_turns: false,
+                    is_in_transport: false,
+                },
+            )
+        });
+        operations.chain(synchronous)
     }
 
     /// How many the peer has started.

@@ -226,6 +226,7 @@ fn route<'a>(
     match kind {
         Kind::Active => {
             let (packet, source) = (take(&mut payload)?, peer.connection.peer());
+            peer.connection.tallies.received.add(payload.len());
             Ok(Some(Delivery::short(packet, payload, source)))
         }
         Kind::Ack => {

@@ -117,6 +117,9 @@ impl Peer {
         if origin == Origin::User {
             shared.requests.sends.take();
         }
+        if let Protocol::Transfer(_) | Protocol::Atomic(_) = protocol {
+            self.connection.tallies.accesses.add(request.completion.len);
+        }
         let id = self.operations.insert(origin, request, protocol);
         self.operations.enqueue(id, Queue::Ordered);
         self.send_queued(shared);

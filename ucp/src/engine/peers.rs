@@ -8,7 +8,7 @@ use std::{
 use ahash::AHashMap;
 use ucrux_uct::{Error, Result, SetupError};
 
-use super::{Peer, Shared};
+use super::{End, Peer, Shared};
 use crate::{
     PeerId, WorkerAddress,
     connection::{Connection, State},
@@ -199,7 +199,16 @@ impl Peers {
             return prefix;
         }
         if std::mem::take(&mut peer.is_unreported) {
-            (shared.deferred).report_end(link.peer, Error::ConnectionReset);
+            let (peer, cause) = (link.peer, Error::ConnectionReset);
+            let unlogged = Some(SetupError::new(
+                cause,
+                "a peer has sent on a connection that had ended",
+            ));
+            shared.deferred.report_end(End {
+                peer,
+                cause,
+                unlogged,
+            });
         }
         link.peer_was_early = true;
         prefix.with_id(link.own_id)

@@ -1,8 +1,8 @@
 //! What all of a worker's connections and protocols share.
 
-use std::{collections::VecDeque, rc::Weak};
+use std::{collections::VecDeque, fmt, rc::Weak};
 
-use ucrux_ucs::sys::random_secret;
+use ucrux_ucs::{logging::Warnings, sys::random_secret};
 use ucrux_uct::{self as uct, Error, MemoryType, Result, SetupError};
 
 use super::{deferred::Deferred, spare::Spare, transfers::Callbacks};
@@ -15,6 +15,7 @@ use crate::{
     dispatch::Core,
     headroom::{self, Headroom},
     quota::GROWTH_PER_OPERATION,
+    report,
     request::Requests,
     settings::Settings,
     wire::{Limits, WireId},
@@ -45,7 +46,9 @@ pub(crate) struct Shared {
     pub(crate) receives_outlast_close: bool,
     pub(crate) guards_memory: bool,
     pub(crate) has_warned_of_unmatched: bool,
-    pub(crate) has_warned_of_silence: bool,
+    pub(crate) warnings: Warnings,
+    /// What the report says of the last connections that have ended.
+    pub(crate) ended: VecDeque<report::Peer>,
     pub(crate) is_closed: bool,
 }
 
@@ -107,7 +110,8 @@ impl Shared {
             receives_outlast_close: options.receives_outlast_close,
             guards_memory: options.guards_memory,
             has_warned_of_unmatched: false,
-            has_warned_of_silence: false,
+            warnings: Warnings::default(),
+            ended: VecDeque::new(),
             is_closed: false,
         })
     }
@@ -127,6 +131,24 @@ impl Shared {
         const REMEMBERED: usize = 4096;
         self.closed.push_front(id);
         self.closed.truncate(REMEMBERED);
+    }
+
+    pub(super) fn remember_end(&mut self, peer: report::Peer) {
+        let most = if self.settings().stat_file.is_empty() {
+            16
+        } else {
+            1 << 16
+        };
+        if self.ended.len() == most {
+            self.ended.pop_front();
+        }
+        self.ended.push_back(peer);
+    }
+
+    /// Logs a warning that each of many peers may cause.
+    #[track_caller]
+    pub(crate) fn warn(&self, message: fmt::Arguments<'_>) {
+        self.warnings.warn(message);
     }
 
     pub(crate) fn settings(&self) -> &Settings {

@@ -27,6 +27,13 @@ pub(super) struct Dial {
     redials: u8,
 }
 
+fn explain(listener: SocketAddr, error: SetupError) -> SetupError {
+    SetupError::new(
+        error.kind(),
+        format_args!("cannot connect to the listener at {listener}: {error}"),
+    )
+}
+
 fn connect(address: SocketAddr) -> Result<Descriptor, SetupError> {
     let failed = |error: Errno| {
         let error = io::Error::from(error);
@@ -36,7 +43,7 @@ fn connect(address: SocketAddr) -> Result<Descriptor, SetupError> {
     socket::limit_silence(&socket);
     match net::connect(&socket, &address) {
         Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
-        Err(error) => Err(SetupError::new(Error::Unreachable, failed(error))),
+        Err(error) => Err(explain(address, greeting::cause_of(error))),
     }
 }
 
@@ -58,7 +65,7 @@ impl Dial {
     }
 
     /// Greets or reads, once the socket is ready for that. Gives the answer when it is whole.
-    pub(super) fn advance(&mut self, now: Instant) -> Result<Option<Greeting>> {
+    pub(super) fn advance(&mut self, now: Instant) -> Result<Option<Greeting>, SetupError> {
         let Some(answer) = &mut self.answer else {
             // This side was away, so a hang-up says nothing about the listener.
             if now >= self.started + GREETING_TIME {
@@ -71,15 +78,15 @@ impl Dial {
         is_whole.then(|| Greeting::decode(answer, &[])).transpose()
     }
 
-    /// The next attempt after this one has failed with `cause`, or else the error to report.
-    pub(super) fn again(self, cause: Error, now: Instant) -> Result<Self> {
+    /// The next attempt after this one has failed with `error`, or else the error to report.
+    pub(super) fn again(self, error: SetupError, now: Instant) -> Result<Self, SetupError> {
         let is_unanswered = self.answer.as_ref().is_none_or(Vec::is_empty);
-        if cause != Error::ConnectionReset || !is_unanswered || self.redials == 0 {
-            return Err(cause);
+        if error.kind() != Error::ConnectionReset || !is_unanswered || self.redials == 0 {
+            return Err(explain(self.address, error));
         }
         drop(self.socket);
         Ok(Self {
-            socket: connect(self.address).map_err(|error| error.kind())?,
+            socket: connect(self.address)?,
             answer: None,
             started: now,
             redials: self.redials - 1,

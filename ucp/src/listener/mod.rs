@@ -139,12 +139,12 @@ impl ConnectionRequest {
             socket::offer(socket, &address, false, &engine.shared);
         }
         let accepted = engine.accept_peer(wire_id, address);
-        let answer = match accepted {
-            Ok((_, wire_id)) => Answer::Accepted(Greeting {
+        let answer = match &accepted {
+            &Ok((_, wire_id)) => Answer::Accepted(Greeting {
                 wire_id,
                 address: engine.shared.address.clone(),
             }),
-            Err(_) => Answer::Refused(Error::Unreachable),
+            Err(error) => Answer::Refused(SetupError::new(Error::Unreachable, error)),
         };
         drop(engine);
         let local = self.socket.as_ref().and_then(socket::local_address);
@@ -177,7 +177,7 @@ impl Drop for Listener {
 
 impl Drop for ConnectionRequest {
     fn drop(&mut self) {
-        self.answer(&Answer::Refused(Error::Rejected));
+        self.answer(&Answer::Refused(Error::Rejected.into()));
     }
 }
 

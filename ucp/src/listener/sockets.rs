@@ -245,7 +245,7 @@ impl Sockets {
                     now
                 });
                 if now >= since + SpareDescriptor::PATIENCE {
-                    let refusal = Answer::Refused(Error::LimitReached).encode();
+                    let refusal = Answer::Refused(Error::LimitReached.into()).encode();
                     listening.spare.turn_away(&listening.socket, &refusal);
                     listening.fails_since = None;
                 }
@@ -297,14 +297,17 @@ impl Sockets {
         let Entry::Listening(listening) = &self.entries[listener] else {
             return None;
         };
-        let greeting = Greeting::decode(&frame, &listening.token).inspect_err(|&why| {
-            if why == Error::VersionMismatch {
+        let greeting = Greeting::decode(&frame, &listening.token).inspect_err(|why| {
+            if why.kind() == Error::VersionMismatch {
                 tracing::warn!(
                     "{}",
-                    wire::other_version("a listener's client", greeting::version(&frame))
+                    wire::other_version(
+                        &format!("the client at {client}"),
+                        greeting::version(&frame)
+                    )
                 );
             }
-            Answer::Refused(why).send(&socket);
+            Answer::Refused(why.clone()).send(&socket);
             engine.shared.counters.dropped += 1;
         });
         let request = ConnectionRequest {
@@ -330,7 +333,8 @@ impl Sockets {
             Err(cause) => dial.again(cause, now).map(|dial| (dial, Interest::Write)),
         };
         let watched = next.and_then(|(dial, interest)| {
-            (self.add(Entry::Dialing(dial), interest)).map_err(|_| Error::Unreachable)
+            (self.add(Entry::Dialing(dial), interest))
+                .map_err(|error| SetupError::os("watch a socket to a listener", error))
         });
         if let Err(cause) = watched {
             engine.meet_peer(peer, Err(cause));

@@ -313,6 +313,11 @@ impl PostedQueue {
         )
     }
 
+    /// Every receive, in no order.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Request> + Clone {
+        self.buckets.iter().flat_map(List::iter).map(|(_, it)| it)
+    }
+
     /// Every receive, oldest first.
     pub(crate) fn into_receives(mut self) -> Vec<Slot> {
         let mut all: Vec<_> = self.buckets.iter_mut().flat_map(List::drain).collect();

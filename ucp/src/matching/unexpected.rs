@@ -72,6 +72,12 @@ impl<T: Default> UnexpectedQueue<T> {
         self.len == 0
     }
 
+    /// Every message, in no order.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &MessageInfo> + Clone {
+        let passed = self.passed.iter().map(|(_, it)| &it.0);
+        passed.chain(self.recent.iter().map(|(_, it)| &it.0))
+    }
+
     /// Whether a message has been removed since this was last asked, and others still wait.
     #[inline(always)]
     pub(crate) fn take_draining(&mut self) -> bool {

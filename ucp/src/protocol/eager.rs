@@ -126,8 +126,10 @@ impl Channel {
             Self::Stream => link.try_send(wire::Stream {}, bytes),
             _ => send_with_head(self.head(header.len(), bytes.len()), header, bytes, to),
         };
-        if sent.is_err() && self.takes_credit() {
-            to.sending.refund(bytes.len());
+        match (sent, self) {
+            (Err(_), _) if self.takes_credit() => to.sending.refund(bytes.len()),
+            (Ok(()), Self::Active { .. }) => to.tallies.sent.add(bytes.len()),
+            _ => {}
         }
         sent
     }

@@ -71,6 +71,9 @@ pub(crate) fn on_message<'a>(
         peer.connection.link.stop_receiving();
         return Ok(None);
     }
+    if rts.is_some() || head.channel == channel::ACTIVE {
+        peer.connection.tallies.received.add(len);
+    }
     let mut delivery = None;
     let destination = match (head.channel, rts) {
         (channel::ACTIVE, rts) if payload.len() == total => {

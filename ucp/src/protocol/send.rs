@@ -5,7 +5,7 @@ use ucrux_uct::{Error, Result};
 
 use super::{Step, Turn, eager::Channel, flush::Confirmation, rendezvous::Sender};
 use crate::{
-    AmProtocol, Level,
+    AmProtocol, Envelope, Level,
     connection::{Connection, LaneId, Stop, rails::Traffic},
     datatype::Pack,
     engine::Shared,
@@ -86,6 +86,19 @@ impl Send {
         }
     }
 
+    pub(crate) fn envelope(&self) -> Option<Envelope> {
+        match self.channel {
+            Channel::Matched(envelope) => Some(envelope),
+            _ => None,
+        }
+    }
+
+    /// Whether it has not started, and the credit does not cover its `len` bytes.
+    pub(crate) fn lacks_credit(&self, len: usize, connection: &Connection) -> bool {
+        let is_eager = self.channel.takes_credit() && len < connection.rendezvous_from;
+        matches!(self.phase, Phase::Start) && is_eager && !connection.sending.covers(len)
+    }
+
     fn end_sending(&mut self, confirmation: Confirmation, connection: &mut Connection) {
         connection.order.unsent_notices -= u32::from(self.is_notice);
         self.phase = Phase::Sent(confirmation);
@@ -151,6 +164,9 @@ impl Send {
                 body => (Vec::new(), body?),
             },
         };
+        if by_rendezvous || matches!(self.channel, Channel::Active { .. }) {
+            turn.connection.tallies.sent.add(len);
+        }
         let (first, offset) = (Some((head, source)), 0);
         self.phase = Phase::Sending(Content {
             first,
@@ -193,7 +209,7 @@ impl Send {
             && self.channel.goes_between_fragments()
     }
 
-    pub(super) fn is_rendezvous(&self) -> bool {
+    pub(crate) fn is_rendezvous(&self) -> bool {
         self.rendezvous.is_some()
     }
 

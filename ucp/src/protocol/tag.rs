@@ -169,6 +169,14 @@ impl Tags {
         &mut self.queues[usize::from(is_tagged)]
     }
 
+    pub(crate) fn posted(&self) -> impl Iterator<Item = &Request> + Clone {
+        self.queues.iter().flat_map(|it| it.posted.iter())
+    }
+
+    pub(crate) fn unexpected(&self) -> impl Iterator<Item = &MessageInfo> + Clone {
+        self.queues.iter().flat_map(|it| it.unexpected.iter())
+    }
+
     /// Describes the message that has just arrived.
     #[inline(always)]
     pub(crate) fn arrival(

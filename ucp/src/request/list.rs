@@ -142,7 +142,7 @@ impl<T> List<T> {
 
     /// Where each node is, and its value, from first to last.
     #[inline(always)]
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (NonNull<Node<T>>, &T)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (NonNull<Node<T>>, &T)> + Clone {
         let mut next = self.first;
         std::iter::from_fn(move || {
             let place = next?;

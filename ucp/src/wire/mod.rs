@@ -15,7 +15,7 @@ use ucrux_uct::{Error, Result, SetupError};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned, little_endian::U16};
 
 /// Addresses, keys, listeners' greetings and [`Hello`] carry it.
-pub(crate) const VERSION: u8 = 3;
+pub(crate) const VERSION: u8 = 4;
 /// The most that precedes the user's bytes in any packet.
 pub(crate) const MAX_HEAD: usize = 80;
 /// A transport carries messages only if its packets hold a worker's address.

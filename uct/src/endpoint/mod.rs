@@ -234,6 +234,15 @@ impl EndpointRef {
         self.control(|driver| Ok(driver.detour(self.id))).ok()?
     }
 
+    /// What it is waiting for, or why it has just failed, if the transport can say more than its state does.
+    pub fn explain(&self) -> Option<String> {
+        self.control(|driver| Ok(driver.explain(self.id)))
+            .unwrap_or_else(|_| {
+                let explanations = self.iface.explanations.borrow();
+                (explanations.iter().find(|it| it.0 == self.id)).map(|it| it.1.clone())
+            })
+    }
+
     /// False until the peer has answered, on a transport that connects without waiting for that.
     #[doc(hidden)]
     pub fn is_answered(&self) -> bool {

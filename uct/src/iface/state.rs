@@ -94,6 +94,8 @@ pub(crate) struct IfaceCore {
     pub(crate) gathering: Cell<Permission>,
     /// The endpoint whose pending request is running.
     pub(super) running: Cell<Option<EndpointId>>,
+    /// What the driver has said of the last failures, newest first.
+    pub(crate) explanations: RefCell<VecDeque<(EndpointId, String)>>,
     closed: Cell<bool>,
     pub(super) needs_finish_poll: Cell<bool>,
     /// Whether the worker's descriptor includes the driver's.
@@ -132,6 +134,7 @@ impl IfaceCore {
             windows: SendWindows::new(md.attributes().am.max_short),
             gathering: Cell::new(Permission::None),
             running: Cell::new(None),
+            explanations: RefCell::default(),
             closed: Cell::new(false),
             needs_finish_poll: Cell::new(true),
             watched: Cell::new(false),

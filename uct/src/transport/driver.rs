@@ -94,6 +94,11 @@ pub unsafe trait IfaceDriver: Any {
         None
     }
 
+    /// What the endpoint is waiting for, in words, if that is unusual.
+    fn explain(&self, endpoint: EndpointId) -> Option<String> {
+        None
+    }
+
     /// False until the peer has answered, on a transport that connects without waiting for that.
     #[doc(hidden)]
     fn is_answered(&self, endpoint: EndpointId) -> bool {

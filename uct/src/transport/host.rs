@@ -114,6 +114,14 @@ impl Host {
         self.0.end_endpoint(endpoint, EndpointState::Failed(cause));
     }
 
+    /// Tells the user, in words, why an endpoint is about to fail.
+    pub fn explain(&self, endpoint: EndpointId, why: String) {
+        const REMEMBERED: usize = 4096;
+        let mut explanations = self.0.explanations.borrow_mut();
+        explanations.push_front((endpoint, why));
+        explanations.truncate(REMEMBERED);
+    }
+
     /// The peer closed in good order.
     pub fn peer_closed(&self, endpoint: EndpointId) {
         self.0.end_endpoint(endpoint, EndpointState::PeerClosed);

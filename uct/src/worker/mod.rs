@@ -4,7 +4,7 @@ mod alarm;
 mod rest;
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     fmt,
     os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd},
     rc::Rc,
@@ -60,6 +60,7 @@ pub(crate) struct WorkerCore {
     clock_reads: Cell<u32>,
     /// How many more calls do not read the clock.
     calls_to_clock: Cell<u32>,
+    on_tick: OnceCell<Box<dyn Fn(Instant)>>,
     pub(crate) rest: Rest,
     pub(crate) watch: Watch,
     pub(crate) alarm: Alarm,
@@ -79,6 +80,7 @@ impl Worker {
             tick_period: Cell::new(MAX_TICK_PERIOD.as_nanos() as u64),
             clock_reads: Cell::new(0),
             calls_to_clock: Cell::new(0),
+            on_tick: OnceCell::new(),
             rest: Rest::default(),
             watch: Watch::new(),
             alarm: Alarm::new()?,
@@ -182,6 +184,13 @@ impl Worker {
         core.closed.set(true);
         core.ifaces.borrow().iter().for_each(|iface| iface.close());
         core.tidy_soon();
+    }
+
+    /// Has the slow work call a higher layer's `handler`, at least ten times a second while the worker is
+    /// driven. Only the first call counts.
+    #[doc(hidden)]
+    pub fn set_tick_handler(&self, handler: impl Fn(Instant) + 'static) {
+        let _ = self.0.on_tick.set(Box::new(handler));
     }
 
     /// A handle with which a higher layer has the next progress call made in full.
@@ -404,6 +413,7 @@ impl WorkerCore {
     #[cold]
     fn tick(&self) -> usize {
         let now = Instant::now();
+        self.on_tick.get().inspect(|handler| handler(now));
         let work: usize = self.ifaces().iter().map(|iface| iface.tick(now)).sum();
         work + self.poll_ifaces(1)
     }

@@ -6,6 +6,7 @@ mod closing;
 mod connect;
 mod datatype;
 mod defaults;
+mod explaining;
 pub(crate) mod fixture;
 mod formats;
 mod lifetime;

@@ -44,6 +44,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_e
 use crate::{
     domain::Shape,
     driver::{Resources, Scheme, Traffic},
+    flow::CLOSED_WINDOW,
     keepalive::Locality,
     mlx5::{self, Mlx5},
     path::{Path, PortAddress},
@@ -327,6 +328,18 @@ impl Scheme for Dc {
     fn fence(&mut self, id: EndpointId) {
         if let Some(dci) = self.pool.dcis.get_mut(usize::from(self.endpoints[id].dci)) {
             dci.fence(id, &self.resources);
+        }
+    }
+
+    fn explain(&self, id: EndpointId) -> Option<&'static str> {
+        let endpoint = &self.endpoints[id];
+        if self.peers[endpoint.route.peer].silence.is_some() {
+            Some("the peer's card does not answer; a link or the host is down")
+        } else if !self.resources.flow.is_open(endpoint.window) {
+            Some(CLOSED_WINDOW)
+        } else {
+            (endpoint.dci == NO_DCI && self.resources.host.has_pending(id))
+                .then_some("every DCI is taken; see DC_NUM_DCI")
         }
     }
 

@@ -374,6 +374,10 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
         Ok(())
     }
 
+    fn explain(&self, endpoint: EndpointId) -> Option<String> {
+        self.scheme.explain(endpoint).map(Into::into)
+    }
+
     fn is_answered(&self, endpoint: EndpointId) -> bool {
         self.scheme.is_answered(endpoint)
     }

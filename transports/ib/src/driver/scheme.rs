@@ -171,6 +171,9 @@ pub(crate) trait Scheme: Sized + 'static {
 
     fn check(&mut self, id: EndpointId);
 
+    /// What the endpoint is waiting for, if anything.
+    fn explain(&self, id: EndpointId) -> Option<&'static str>;
+
     fn is_answered(&self, id: EndpointId) -> bool {
         true
     }

@@ -27,6 +27,7 @@ use ucrux_uct::{
 use crate::{
     domain::Shape,
     driver::{Resources, Scheme, Traffic},
+    flow::CLOSED_WINDOW,
     flow::Flow,
     path::Path,
     queue::{Adapter, Completed, Fault, Refusal, Ring},
@@ -299,6 +300,15 @@ impl<A: Adapter> Scheme for Rc<A> {
         self.links[self.endpoints[id] as usize]
             .sq
             .fence(&self.resources);
+    }
+
+    fn explain(&self, id: EndpointId) -> Option<&'static str> {
+        let link = self.link(id);
+        if !self.resources.flow.is_open(link.window) {
+            Some(CLOSED_WINDOW)
+        } else {
+            (!link.sq.has_room()).then_some("its send queue is full")
+        }
     }
 
     fn check(&mut self, id: EndpointId) {

@@ -1,7 +1,8 @@
 //! Connecting to a peer. Routes are tried in turn, without waiting long for one that is silent.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
+    net::SocketAddr,
     task::Poll,
     time::{Duration, Instant},
 };
@@ -53,6 +54,21 @@ pub(super) struct Dial {
     next_attempt: Instant,
     /// What to report if no route works.
     cause: Error,
+    /// How the last attempt on each route has failed.
+    failures: BTreeMap<SocketAddr, Error>,
+}
+
+/// What an attempt's failure says about its route.
+fn meaning(cause: Error) -> String {
+    match cause {
+        Error::Unreachable => {
+            "refuses the connection: the peer has exited, or a firewall rejects the port".into()
+        }
+        Error::TimedOut => {
+            "does not answer: a firewall drops the port, or a link or the host is down".into()
+        }
+        cause => format!("fails: {cause}"),
+    }
 }
 
 impl Driver {
@@ -104,6 +120,7 @@ impl Driver {
             deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
             next_attempt: now,
             cause: Error::Unreachable,
+            failures: BTreeMap::new(),
         }));
         self.peers.insert(peer.identity, key);
         Ok(key)
@@ -180,6 +197,11 @@ impl Driver {
             let Some(route) = dial.untried.pop_front() else {
                 if is_last_attempt {
                     let cause = dial.cause;
+                    if let Some(why) = self.explain_dial(key) {
+                        for endpoint in self.connections[key].session.endpoints() {
+                            self.shared.host.explain(endpoint, why.clone());
+                        }
+                    }
                     self.end_connection(key, cause);
                 }
                 break;
@@ -230,6 +252,7 @@ impl Driver {
         };
         if let Some(mut route) = route {
             tracing::debug!("cannot connect to {}: {cause}", route.path.candidate.socket);
+            dial.failures.insert(route.path.candidate.socket, cause);
             let was_silent =
                 started.elapsed() >= SILENCE.min(self.domain.settings.peer_timeout / 2);
             let has_time = dial
@@ -245,6 +268,31 @@ impl Driver {
             }
         }
         self.continue_dial(key);
+    }
+
+    /// What has become of each route, if the connection is being made.
+    pub(super) fn explain_dial(&self, key: usize) -> Option<String> {
+        let connection = &self.connections[key];
+        let mut routes = connection.dial.as_ref()?.failures.clone();
+        for (_, attempt) in self.handshakes_with(connection.peer) {
+            match (attempt.stage, attempt.route) {
+                (Stage::Connecting(_), Some(_)) if attempt.started.elapsed() < ATTEMPT_DELAY => {}
+                (Stage::Connecting(_), Some(route)) => {
+                    _ = routes.insert(route.path.candidate.socket, Error::TimedOut)
+                }
+                _ => {
+                    return Some(
+                        "the peer's host has answered, and its process has yet to call progress"
+                            .into(),
+                    );
+                }
+            }
+        }
+        let routes: Vec<_> = routes
+            .into_iter()
+            .map(|(to, cause)| format!("{to} {}", meaning(cause)))
+            .collect();
+        (!routes.is_empty()).then(|| routes.join("; "))
     }
 
     /// Closes this side's other sockets to a peer that it now has a connection to.

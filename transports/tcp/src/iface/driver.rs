@@ -14,6 +14,7 @@ use ucrux_uct::{
 
 use super::Driver;
 use crate::{
+    net::Health,
     session::{
         COPY_BELOW, Destination, MAX_COPIED_FRAME, Session, Shared, total_len, until_complete,
     },
@@ -171,6 +172,23 @@ unsafe impl IfaceDriver for Driver {
         let socket = self.connections[self.endpoints[endpoint]].socket.as_ref()?;
         let source = (socket.local_address()).filter(|_| !socket.status().is_local())?;
         self.domain.network.other_owner(source.ip()).map(Into::into)
+    }
+
+    fn explain(&self, endpoint: EndpointId) -> Option<String> {
+        let key = self.endpoints[endpoint];
+        let Some(socket) = &self.connections[key].socket else {
+            return self.explain_dial(key);
+        };
+        match socket.status().health() {
+            Health::Full => Some(
+                "the peer's socket is full; its process is slow, or does not call progress".into(),
+            ),
+            Health::Awaited(silence) if silence.as_secs() > 0 => Some(format!(
+                "the peer's host has not answered for {} s; the link or the host is down",
+                silence.as_secs()
+            )),
+            _ => None,
+        }
     }
 
     fn is_delivered(&self, endpoint: EndpointId) -> bool {

@@ -13,7 +13,7 @@ use super::{
     report::Report,
 };
 use crate::{
-    PeerId,
+    PeerId, WorkerAddress,
     connection::{
         Lane,
         select::{Candidates, Ends},
@@ -160,20 +160,22 @@ impl Rail {
         (self.detour.as_deref()).unwrap_or(&shared.resource(self.ends.local).md.device().name)
     }
 
-    /// Logs and counts what is new of it. It leads to the worker `peer`.
-    pub(super) fn publish(&mut self, peer: u64, shared: &mut Shared) {
+    /// Logs and counts what is new of it.
+    pub(super) fn publish(&mut self, peer: &WorkerAddress, shared: &mut Shared) {
         let transport = shared.resource(self.ends.local).md.transport();
         if let Some(cause) = self.report.take_loss() {
             shared.counters.failovers += 1;
-            tracing::warn!(
-                "the lane {transport}/{} to worker {peer:x} is down ({cause}); other lanes take its traffic",
+            shared.warn(format_args!(
+                "the lane {transport}/{} to {peer} is down ({cause}); other lanes take its traffic",
                 self.device(shared)
-            );
+            ));
         }
         if self.health.is_up() && self.report.take_recovery() {
             shared.counters.recoveries += 1;
             let device = self.device(shared);
-            tracing::warn!("the lane {transport}/{device} to worker {peer:x} is up again");
+            shared.warn(format_args!(
+                "the lane {transport}/{device} to {peer} is up again"
+            ));
         }
     }
 

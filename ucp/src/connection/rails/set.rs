@@ -277,7 +277,10 @@ impl RailSet {
         match self.table[id].connect(generation, routing, self.peer, candidates, shared) {
             Ok(()) => pairing::announce(&mut self.table, id),
             Err(error) => {
-                tracing::debug!("cannot connect {resource}: {error}");
+                tracing::debug!(
+                    "cannot connect {resource} to {}: {error}",
+                    candidates.address
+                );
                 let cause = Some(error.kind()).filter(|&it| is_link_fault(it));
                 self.fail(id, cause.unwrap_or(Error::Unreachable));
             }
@@ -423,7 +426,7 @@ impl RailSet {
         }
         if self.watch.outage.is_none() {
             // The peer has outlived the losses.
-            let peer = candidates.address.worker;
+            let peer = &candidates.address;
             self.table
                 .iter_mut()
                 .for_each(|it| it.publish(peer, shared));

@@ -113,6 +113,20 @@ impl Table {
         shown.map(describe).collect()
     }
 
+    /// What its lanes are waiting for.
+    pub(crate) fn waits(&self, shared: &Shared) -> impl Iterator<Item = String> {
+        self.iter().filter_map(|rail| {
+            let down = (rail.health.status == Status::Down)
+                .then(|| "its link has failed or gone silent".into());
+            let why = (rail.lane.as_ref().and_then(|it| it.endpoint.explain())).or(down)?;
+            Some(format!(
+                "{}/{}: {why}",
+                shared.resource(rail.ends.local).md.transport(),
+                rail.device(shared)
+            ))
+        })
+    }
+
     /// Closes every lane.
     pub(super) fn end(&mut self) {
         for rail in &mut self.rails {

@@ -181,7 +181,7 @@ impl Fetch {
 
     fn give_up_single_copy(&mut self, turn: &mut Turn<'_>) -> Result<()> {
         if let Some(refusal) = &turn.connection.loan_refusal {
-            fall_back(refusal, turn.shared)?;
+            fall_back(refusal, turn.connection, turn.shared)?;
         }
         self.ask_for_packets(turn)
     }

@@ -86,15 +86,18 @@ impl<'a> Source<'a> {
 /// Remembers why a single copy failed, if the next would fail too.
 fn note_refusal(error: SetupError, connection: &mut Connection) {
     if error.kind() == Error::Unsupported && connection.loan_refusal.is_none() {
-        tracing::info!("{error}");
+        tracing::info!("{}: {error}", connection.name());
         connection.loan_refusal = Some(error);
     }
 }
 
 /// Counts a message that takes a slower path for this `reason`, or forbids it.
-fn fall_back(reason: &SetupError, shared: &mut Shared) -> Result<()> {
+fn fall_back(reason: &SetupError, to: &Connection, shared: &mut Shared) -> Result<()> {
     if shared.is_strict() {
-        tracing::warn!("{reason} (STRICT=y forbids slower paths)");
+        shared.warn(format_args!(
+            "{}: {reason} (STRICT=y forbids slower paths)",
+            to.name()
+        ));
         return Err(Error::Unsupported);
     }
     shared.counters.fallbacks += 1;

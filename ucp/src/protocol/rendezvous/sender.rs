@@ -75,9 +75,10 @@ impl Sender {
         let may = connection.sending.allows_rendezvous();
         if !may && !std::mem::replace(&mut shared.has_warned_of_unmatched, true) {
             tracing::warn!(
-                "{} sends wait for a peer's receives, and later operations wait for them; if the \
+                "{} sends wait for the receives of {}, and later operations wait for them; if that \
                  peer needs one of those first, raise its MAX_UNMATCHED",
-                connection.sending.rendezvous
+                connection.sending.rendezvous,
+                connection.name()
             );
         }
         may
@@ -113,7 +114,7 @@ impl Sender {
             }
             Ok(None) => {}
             Err(refusal) => {
-                let allowed = fall_back(&refusal, shared);
+                let allowed = fall_back(&refusal, turn.connection, shared);
                 note_refusal(refusal, turn.connection);
                 allowed?;
             }
@@ -136,7 +137,7 @@ impl Sender {
                     &mut source,
                     (local, 0, &regions.push_mut(region).pack_key()),
                 ),
-                Err(error) => fall_back(&error, shared)?,
+                Err(error) => fall_back(&error, turn.connection, shared)?,
             }
         }
         self.exposure = Some(Exposure::Regions(regions));
@@ -217,7 +218,9 @@ impl Sender {
                 note_refusal(refused_by_peer(), turn.connection);
             }
             match &turn.connection.loan_refusal {
-                Some(refusal) if is_lent => fall_back(refusal, turn.shared).map(|()| pack),
+                Some(refusal) if is_lent => {
+                    fall_back(refusal, turn.connection, turn.shared).map(|()| pack)
+                }
                 _ => Ok(pack),
             }
         });

@@ -132,10 +132,7 @@ fn cut_each_link_in_turn(target: &Target, set_working: fn(usize, bool)) {
                 bytes_on(&it.endpoint, &device) > before + (8 << 20) && states(&it.back) == [Up, Up]
             });
         });
-        let lane = format!(
-            "tcp/{device} to worker {:x}",
-            hosts.far.as_ref().unwrap().address().worker_id()
-        );
+        let lane = format!("tcp/{device} to {}", hosts.far.as_ref().unwrap().address());
         let count = |news| log.matches(&format!("{lane} {news}")).count();
         assert_eq!((count("is down"), count("is up again")), (1, 1), "{log}");
     }

@@ -24,7 +24,11 @@ fn main_resource(connection: &Connection) -> Option<ResourceId> {
 }
 
 /// Why `local` does not carry the peer's messages, if that is known.
-fn unused(local: ResourceId, connection: &Connection, shared: &Shared) -> Option<UnusedPath> {
+pub(crate) fn unused(
+    local: ResourceId,
+    connection: &Connection,
+    shared: &Shared,
+) -> Option<UnusedPath> {
     let (candidates, main) = (
         &connection.wireup.as_ref()?.candidates,
         main_resource(connection),

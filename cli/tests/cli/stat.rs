@@ -1,0 +1,96 @@
+//! `ucrux stat`, on the test's own workers and on a server of `ucrux perf`.
+
+use std::process;
+
+use ucrux::{
+    config::Config,
+    ucp::{Context, Level, Notify, Worker},
+};
+
+use crate::process::{HOST, Running, run, ucrux, wait_until};
+
+fn worker() -> Worker {
+    let mut config = Config::default();
+    config.set("TLS", "shm");
+    Worker::new(&Context::new(&ucrux::builder().config(config).build().unwrap()).unwrap()).unwrap()
+}
+
+#[test]
+fn a_receive_with_the_wrong_tag_is_shown_beside_the_message() {
+    let (sender, receiver, pid) = (worker(), worker(), process::id());
+    let endpoint = sender.connect(&receiver.address()).unwrap();
+    receiver.recv(0x2a, vec![0; 64], Notify::none()).unwrap();
+    endpoint
+        .send(0x2b, b"password".to_vec(), Notify::none())
+        .unwrap();
+    endpoint
+        .send(0x2c, vec![0; 4 << 20], Notify::none().at(Level::Matched))
+        .unwrap();
+    let stat = |flags| run(&mut ucrux(&format!("stat {pid} {flags}")));
+    let expected = [
+        "receives that no message has matched: 1\n    tag 0x2a, up to 64 bytes, from any peer"
+            .into(),
+        format!(
+            "messages that no receive has matched: 2\n    tag 0x2b, 8 bytes, from {}",
+            sender.address()
+        ),
+        "send of 4194304 bytes with tag 0x2c waits for a matching receive".into(),
+        format!(
+            "peer {}: connected\n    lane shm/memory: up\n    sent 2 messages, 4194312 bytes",
+            receiver.address()
+        ),
+        "received 2 messages, 4194312 bytes".into(),
+    ];
+    wait_until("the reports", || {
+        (0..100).for_each(|_| _ = sender.progress() + receiver.progress());
+        let text = stat("").succeeded();
+        assert!(!text.contains("password"));
+        expected.iter().all(|it: &String| text.contains(it))
+    });
+    let json = stat("--json").json();
+    let workers = json["processes"][0]["workers"].as_array().unwrap();
+    assert!(
+        workers
+            .iter()
+            .any(|it| it["unexpected"]["entries"][0]["tag"] == "0x2b"),
+        "{json}"
+    );
+
+    wait_until("the reports to age", || {
+        stat("")
+            .succeeded()
+            .contains("has not called progress since")
+    });
+    let list = run(&mut ucrux("stat")).succeeded();
+    assert!(
+        list.lines()
+            .any(|it| it.split_whitespace().next() == Some(&pid.to_string())),
+        "{list}"
+    );
+}
+
+#[test]
+fn watching_shows_rates_until_the_process_ends() {
+    let perf = |args: &str| {
+        let mut command = ucrux(&format!("perf {args}"));
+        command.env("UCRUX_TLS", "shm");
+        command
+    };
+    let (server, port) = Running::server(&mut perf(""));
+    let client = Running::start(&mut perf(&format!("{HOST} -p {port} -t tag_bw -n 0 -f")));
+    let stat = format!("stat {}", server.child.id());
+    wait_until("a worker", || {
+        ucrux(&stat).output().unwrap().status.success()
+    });
+    let mut watcher = Running::start(&mut ucrux(&format!("{stat} --watch")));
+    wait_until("a rate", || watcher.line().contains("MiB/s"));
+    drop((client, server));
+    watcher.finish().succeeded();
+}
+
+#[test]
+fn a_process_without_workers_is_refused_by_name() {
+    run(&mut ucrux("stat 4194305")).failed(1, "process 4194305 does not exist");
+    let (server, _) = Running::server(&mut ucrux("perf"));
+    run(&mut ucrux(&format!("stat {}", server.child.id()))).failed(1, "has no ucrux worker");
+}
