@@ -1,9 +1,12 @@
 //! `ucrux perf`.
 
 use std::{
+    env, fs,
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
+
+use clap::Parser;
 
 use ucrux::uct::Context;
 use ucrux_bench::{
@@ -19,8 +22,8 @@ const MIB: f64 = (1 << 20) as f64;
 const MICROSECONDS: f64 = 1e6;
 const INJECT_NOTE: &str = "with special calls that have no completions (--inject)";
 
-#[derive(clap::Args)]
-#[command(after_help = list_tests(), args_override_self = true)]
+#[derive(Clone, clap::Parser)]
+#[command(after_help = list_tests(), args_override_self = true, about = None, long_about = None)]
 pub(crate) struct Args {
     /// The server to run the test against. Without it or -l, be the server
     #[arg(conflicts_with = "loopback")]
@@ -31,7 +34,7 @@ pub(crate) struct Args {
     /// The transport
     #[arg(short = 'x')]
     transport: Option<String>,
-    /// The device
+    /// The device. A server that is given one uses it in place of the client's
     #[arg(short = 'd')]
     device: Option<String>,
     /// The message's size with its header, or its pieces' sizes: 16,48 or 1024:16 (SIZE:COUNT)
@@ -43,7 +46,7 @@ pub(crate) struct Args {
     /// Iterations of warm-up, which stops early after 0.1 s
     #[arg(short = 'w', default_value_t = 10_000)]
     warmup: u64,
-    /// How data is sent: short, bcopy or zcopy
+    /// How data is sent: short, bcopy or zcopy; contig and iov are accepted, and -s decides
     #[arg(short = 'D', default_value_t)]
     layout: Layout,
     /// Active messages that may be unacknowledged
@@ -61,15 +64,27 @@ pub(crate) struct Args {
     /// In tag tests, receive with a wildcard
     #[arg(short = 'C')]
     wildcard: bool,
+    /// In tag tests, post each receive only once a probe has found its message
+    #[arg(short = 'U')]
+    probe: bool,
+    /// In ucp_am tests, copy each message in its handler
+    #[arg(short = 'y')]
+    copies_active: bool,
+    /// In tag, stream and ucp tests, register the local buffers first
+    #[arg(short = 'z')]
+    registered: bool,
+    /// In tag, stream and ucp tests, the distance between the starts of a message's pieces
+    #[arg(short = 'i', default_value_t = 0)]
+    stride: usize,
+    /// Run each line of this file: a name, and flags that are added to these
+    #[arg(short = 'b', value_name = "FILE")]
+    batch: Option<PathBuf>,
+    #[command(flatten)]
+    _accepted: Accepted,
     /// How tag and ucp tests wait
     #[arg(short = 'E', default_value = "poll", value_parser = ["poll", "sleep"])]
     wait_mode: String,
-    /// Handle the peer's failure; accepted, and always so
-    #[arg(short = 'e')]
-    _error_handling: bool,
-    /// Be able to sleep; accepted, and always so
-    #[arg(short = 'I')]
-    _wakeup: bool,
+
     /// Run on these CPUs only, such as 0 or 2,3
     #[arg(short = 'c', value_delimiter = ',')]
     cpus: Vec<usize>,
@@ -85,6 +100,12 @@ pub(crate) struct Args {
     /// Print only the final figures
     #[arg(short = 'f')]
     final_only: bool,
+    /// Separate thousands with commas
+    #[arg(short = 'N')]
+    separators: bool,
+    /// With -v, print the path on standard error
+    #[arg(short = 'X')]
+    extra: bool,
     /// Print CSV
     #[arg(short = 'v')]
     csv: bool,
@@ -97,12 +118,46 @@ pub(crate) struct Args {
     /// Run an app test on this UCX library instead of on ucrux; both sides need it
     #[arg(long, value_name = "PATH")]
     libucp: Option<PathBuf>,
-    /// Read the clock as often as ucx_perftest does; accepted, and always so
-    #[arg(long = "time-each")]
-    _time_each: bool,
+
     /// As the server, listen at this host name or address only
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["server", "loopback"])]
     listen: Option<Box<str>>,
+}
+
+/// Flags of `ucx_perftest` that change nothing here.
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Accepted, and without effect", about = None, long_about = None)]
+struct Accepted {
+    /// The peer's failure is always handled
+    #[arg(short = 'e')]
+    _error_handling: bool,
+    /// A worker can always sleep
+    #[arg(short = 'I')]
+    _wakeup: bool,
+    /// IPv6 always works
+    #[arg(short = '6')]
+    _ipv6: bool,
+    /// The transport decides when to pin
+    #[arg(short = 'B')]
+    _nonblocking: bool,
+    /// An error is one line
+    #[arg(short = 'q')]
+    _quiet: bool,
+    /// There is no progress thread
+    #[arg(short = 'A', value_name = "MODE")]
+    _async_mode: Option<String>,
+    /// One thread drives the worker; for more, use `ucrux run ucx_perftest`
+    #[arg(short = 'M', value_name = "MODE", value_parser = ["single", "serialized"])]
+    _thread_mode: Option<String>,
+    /// Likewise
+    #[arg(short = 'T', value_name = "THREADS", value_parser = ["1"])]
+    _threads: Option<String>,
+    /// A stream is received into the test's buffer
+    #[arg(short = 'r', value_name = "MODE", value_parser = ["recv"])]
+    _receive_mode: Option<String>,
+    /// The clock is always read as often as ucx_perftest reads it
+    #[arg(long = "time-each")]
+    _time_each: bool,
 }
 
 impl Args {
@@ -113,25 +168,100 @@ impl Args {
         if self.server.is_none() && !self.loopback {
             return self.serve(&crate::context()?);
         }
-        let params = self.params()?;
-        params.validate()?;
+        let tests = match &self.batch {
+            Some(file) => Self::read_batch(file)?,
+            None => vec![(None, self)],
+        };
+        tests
+            .iter()
+            .try_for_each(|(_, it)| it.params()?.validate().map(drop))?;
         let context = crate::context()?;
+        for (index, (name, test)) in tests.iter().enumerate() {
+            let mut params = test.params()?;
+            params.has_next = index + 1 < tests.len();
+            test.measure(&context, &params, name.as_deref(), index == 0)?;
+        }
+        Ok(())
+    }
+
+    /// Each line's name, and the command's flags with its own.
+    fn read_batch(file: &Path) -> Result<Vec<(Option<String>, Self)>> {
+        let text = fs::read_to_string(file)
+            .map_err(|error| Failure::os(format_args!("read {file:?}"), error))?;
+        let mut tests = Vec::new();
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+            let mut words = line
+                .split('#')
+                .next()
+                .unwrap_or_default()
+                .split_whitespace();
+            let Some(name) = words.next() else { continue };
+            let test = Self::try_parse_from(env::args_os().skip(1).chain(words.map(Into::into)))
+                .map_err(|error| {
+                    let reason = error.to_string();
+                    Failure::usage(format_args!(
+                        "line {number} of {file:?}: {}",
+                        reason
+                            .lines()
+                            .next()
+                            .unwrap_or_default()
+                            .trim_start_matches("error: ")
+                    ))
+                })?;
+            tests.push((Some(name.escape_default().to_string()), test));
+        }
+        match tests.is_empty() {
+            true => Err(Failure::usage(format_args!(
+                "{file:?} has no test; write a name and flags on each line"
+            ))),
+            false => Ok(tests),
+        }
+    }
+
+    /// A test of a batch has a `name`, which is the first column of the CSV.
+    fn measure(
+        &self,
+        context: &Context,
+        params: &Params,
+        name: Option<&str>,
+        is_first: bool,
+    ) -> Result<()> {
         // The CSV is `ucx_perftest`'s, and has no place for this.
         if self.csv && self.inject {
             let _ = writeln!(io::stderr(), "note: these figures are {INJECT_NOTE}");
         }
         // The heading waits for the first figures, so that a failed set-up prints only its error.
-        let mut heading = Some(self.heading(&context, &params));
+        let heading = self.heading(context, params);
+        let (mut heading, column) = match (name, self.csv) {
+            (Some(name), true) => (
+                is_first.then(|| format!("test,{heading}")),
+                format!("\"{}\",", name.replace('"', "\"\"")),
+            ),
+            (Some(name), false) => (
+                Some(format!(
+                    "{}{name}: {heading}",
+                    if is_first { "" } else { "\n" }
+                )),
+                String::new(),
+            ),
+            (None, _) => (Some(heading), String::new()),
+        };
         let observer = &mut |report: &Report<'_>| {
             if self.final_only && !report.is_final {
                 return Ok(());
             }
             heading.take().map_or(Ok(()), print_line)?;
-            print_line(self.figures(report))
+            print_line(format_args!("{column}{}", self.figures(report)))?;
+            match (&report.path, self.csv) {
+                (Some(path), false) => print_line(format_args!("\n{path}")),
+                (Some(path), true) if self.extra => writeln!(io::stderr(), "{path}")
+                    .map_err(|error| Failure::os("write to standard error", error)),
+                _ => Ok(()),
+            }
         };
         match &self.server {
-            Some(host) => perf::run_client(&context, &params, (host, self.port), observer),
-            None => perf::run_loopback(&context, &params, observer),
+            Some(host) => perf::run_client(context, params, (host, self.port), observer),
+            None => perf::run_loopback(context, params, observer),
         }
     }
 
@@ -142,7 +272,11 @@ impl Args {
             "Waiting for a client on {}",
             server.address()?
         ))?;
-        server.serve(context, self.libucp.clone(), |params| {
+        server.serve(context, |params| {
+            params.libucp = self.libucp.clone();
+            if params.device.is_some() && self.device.is_some() {
+                params.device = self.device.clone();
+            }
             print_line(format_args!("Running {}", describe(context, params)))
         })
     }
@@ -162,6 +296,10 @@ impl Args {
         params.outstanding = self.outstanding.unwrap_or(0);
         params.memory = self.memory;
         params.wildcard = self.wildcard;
+        params.probe = self.probe;
+        params.copies_active = self.copies_active;
+        params.registered = self.registered;
+        params.stride = self.stride;
         params.sleep = self.wait_mode == "sleep";
         params.verify = self.verify;
         params.inject = self.inject;
@@ -192,10 +330,17 @@ impl Args {
         )
     }
 
+    fn whole(&self, number: u64) -> String {
+        match self.separators && !self.csv && number >= 1000 {
+            true => format!("{},{:03}", self.whole(number / 1000), number % 1000),
+            false => number.to_string(),
+        }
+    }
+
     fn figures(&self, report: &Report<'_>) -> String {
         let (recent, overall) = (report.recent, report.overall);
         let micros = |seconds: f64| format!("{:.3}", seconds * MICROSECONDS);
-        let count = report.iterations;
+        let count = self.whole(report.iterations);
         let times = [
             report.percentile(self.rank),
             recent.latency,
@@ -203,7 +348,7 @@ impl Args {
         ]
         .map(micros);
         let bandwidths = [recent, overall].map(|speed| format!("{:.2}", speed.bandwidth / MIB));
-        let rates = [recent, overall].map(|speed| format!("{:.0}", speed.rate));
+        let rates = [recent, overall].map(|speed| self.whole(speed.rate.round() as u64));
         if self.csv {
             return format!(
                 "{count},{}",

@@ -56,7 +56,7 @@ pub fn warn_once(message: impl Display) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let message = message.to_string();
     if tracing::enabled!(tracing::Level::WARN) && crate::lock(&LOGGED).insert(message.clone()) {
-        tracing::warn!("{message}");
+        tracing::warn!(target: "ucrux", "{message}");
     }
 }
 
@@ -86,7 +86,7 @@ impl Warnings {
         let repeats = repeats.entry(Location::caller()).or_default();
         if repeats.logged < Self::LOGGED {
             repeats.logged += 1;
-            tracing::warn!("{message}");
+            tracing::warn!(target: "ucrux", "{message}");
         } else {
             (repeats.skipped, repeats.last) = (repeats.skipped + 1, message.to_string());
         }
@@ -97,8 +97,8 @@ impl Warnings {
         for Repeats { skipped, last, .. } in self.repeats.borrow_mut().values_mut() {
             match std::mem::take(skipped) {
                 0 => {}
-                1 => tracing::warn!("{last}"),
-                count => tracing::warn!("{last} (and {} more like it)", count - 1),
+                1 => tracing::warn!(target: "ucrux", "{last}"),
+                count => tracing::warn!(target: "ucrux", "{last} (and {} more like it)", count - 1),
             }
         }
     }
@@ -177,7 +177,7 @@ mod subscriber {
         let _ = tracing::subscriber::set_global_default(subscriber.finish());
         if let Some(error) = failure {
             super::warn_once(format_args!(
-                "{error}; see LOG_FILE; logging to standard error"
+                "{error}; logging to standard error in place of the LOG_FILE"
             ));
         }
         Ok(())

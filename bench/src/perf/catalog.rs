@@ -49,12 +49,18 @@ pub const TESTS: &[Test] = &[
     ping_pong("tag_lat", "tagged message latency", Api::Ucp(ucp::Kind::Tag)),
     stream("tag_bw", "tagged message bandwidth and rate", 32, Api::Ucp(ucp::Kind::Tag)),
     ping_pong("tag_sync_lat", "synchronous tagged message latency", Api::Ucp(ucp::Kind::SyncTag)),
+    stream("tag_sync_bw", "synchronous tagged message bandwidth and rate", 32, Api::Ucp(ucp::Kind::SyncTag)),
+    ping_pong("stream_lat", "stream latency", Api::Ucp(ucp::Kind::Stream)),
+    stream("stream_bw", "stream bandwidth", 1, Api::Ucp(ucp::Kind::Stream)),
     ping_pong("ucp_am_lat", "ucp active message latency", Api::Ucp(ucp::Kind::Message)),
     stream("ucp_am_bw", "ucp active message bandwidth and rate", 32, Api::Ucp(ucp::Kind::Message)),
     ping_pong("ucp_put_lat", "ucp put latency", Api::Ucp(ucp::Kind::Put)),
     stream("ucp_put_bw", "ucp put bandwidth and rate", 32, Api::Ucp(ucp::Kind::Put)),
     stream("ucp_get", "ucp get latency", 1, Api::Ucp(ucp::Kind::Get)),
     stream("ucp_fadd", "ucp atomic fetch-and-add latency", 1, Api::Ucp(ucp::Kind::FetchAdd)),
+    stream("ucp_add", "ucp atomic add rate", 1, Api::Ucp(ucp::Kind::Add)),
+    stream("ucp_swap", "ucp atomic swap latency", 1, Api::Ucp(ucp::Kind::Swap)),
+    stream("ucp_cswap", "ucp atomic compare-and-swap latency", 1, Api::Ucp(ucp::Kind::CompareSwap)),
 ];
 
 const fn stream(name: &'static str, summary: &'static str, outstanding: usize, api: Api) -> Test {
@@ -100,6 +106,14 @@ impl Test {
         match self.api {
             Api::Uct(_) | Api::Ucp(_) if params.libucp.is_some() => misplaced("--libucp"),
             Api::Uct(_) | Api::App if params.inject => misplaced("--inject"),
+            Api::Uct(_) | Api::App
+                if params.probe
+                    || params.copies_active
+                    || params.registered
+                    || params.stride != 0 =>
+            {
+                misplaced("-U, -y, -z or -i")
+            }
             Api::Uct(kind) => uct::validate(kind, params),
             Api::Ucp(kind) => ucp::validate(kind, self.ping_pong, params),
             Api::App => app::validate(params),

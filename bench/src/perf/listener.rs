@@ -4,7 +4,6 @@ use std::{
     collections::VecDeque,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
-    path::PathBuf,
 };
 
 use rustix::{
@@ -49,19 +48,21 @@ impl Server {
         address.map_err(|error| Failure::os("read the listening address", error))
     }
 
-    /// Waits for a client, passes its request to `announce`, and runs that one test. `libucp` is
-    /// this side's [`Params::libucp`].
+    /// Waits for a client, has `adapt` fill in this side's own parameters, and runs that test. It goes on
+    /// for as long as the client's batch does.
     pub fn serve(
         self,
         context: &Context,
-        libucp: Option<PathBuf>,
-        announce: impl FnOnce(&Params) -> Result<()>,
+        mut adapt: impl FnMut(&mut Params) -> Result<()>,
     ) -> Result<()> {
-        let (channel, mut params) = self.accept()?;
-        drop(self);
-        params.libucp = libucp;
-        announce(&params)?;
-        Session::new(context, &params, Role::Server, Some(channel))?.run(&mut |_| Ok(()))
+        let mut listening = Some(self);
+        while let Some(server) = &listening {
+            let (channel, mut params) = server.accept()?;
+            listening.take_if(|_| !params.has_next);
+            adapt(&mut params)?;
+            Session::new(context, &params, Role::Server, Some(channel))?.run(&mut |_| Ok(()))?;
+        }
+        Ok(())
     }
 
     fn accept(&self) -> Result<(Channel, Params)> {

@@ -38,6 +38,16 @@ pub struct Params {
     pub wildcard: bool,
     /// `-E`: whether a test of the protocol layer sleeps when it has to wait.
     pub sleep: bool,
+    /// `-U`: whether a receive is posted only once its message has come.
+    pub probe: bool,
+    /// `-y`: whether a handler copies each active message.
+    pub copies_active: bool,
+    /// `-z`: whether the local buffers are registered.
+    pub registered: bool,
+    /// `-i`: the distance between the starts of a message's pieces; zero for no gaps.
+    pub stride: usize,
+    /// `-b`: whether another test follows on the same server.
+    pub has_next: bool,
     /// `--verify`: whether the data is checked.
     pub verify: bool,
     /// `--inject`: whether a test of the protocol layer moves short messages with the calls that
@@ -93,9 +103,14 @@ impl FromStr for Layout {
     type Err = &'static str;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let mut all = [Self::Short, Self::Bcopy, Self::Zcopy].into_iter();
-        all.find(|layout| layout.to_string() == name)
-            .ok_or("choose from: short, bcopy, zcopy")
+        match name {
+            "short" | "shortiov" => Ok(Self::Short),
+            "bcopy" => Ok(Self::Bcopy),
+            "zcopy" => Ok(Self::Zcopy),
+            // In the protocol layer's tests, several sizes make a list.
+            _ if name.split(',').all(|it| matches!(it, "contig" | "iov")) => Ok(Self::Short),
+            _ => Err("choose from: short, shortiov, bcopy, zcopy, contig, iov"),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const TICKS_BETWEEN_CHECKS: u64 = 1 << 22;
 
 /// How a test is going, or went. A round trip counts as two messages.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report<'a> {
     /// Whether the test is over.
@@ -26,6 +26,8 @@ pub struct Report<'a> {
     pub recent: Speed,
     /// The speed since the start.
     pub overall: Speed,
+    /// In the final one, the paths that the protocol layer has taken.
+    pub path: Option<String>,
     laps: &'a Histogram<u64>,
     /// Turns a lap's ticks into one message's seconds.
     scale: f64,
@@ -165,6 +167,7 @@ impl<'a> Recorder<'a> {
             iterations: now.next - self.start.next,
             recent: speed_since(self.reported),
             overall: speed_since(self.start),
+            path: None,
             laps: self.laps.histogram(),
             scale: seconds_since(self.start) / ticks / (self.pace.lap as f64 * messages),
         };

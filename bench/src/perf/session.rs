@@ -54,6 +54,11 @@ pub(super) trait Engine {
 
     /// Asks the transport to find out now whether the peer is alive.
     fn probe(&self);
+
+    /// The paths that it has chosen, if it chooses any.
+    fn path(&self) -> Option<String> {
+        None
+    }
 }
 
 /// One side's part in a test.
@@ -236,7 +241,17 @@ impl<'a> Session<'a> {
             0 => ENDLESS,
             count => count.min(ENDLESS),
         };
-        self.lead(engine, workload, next..next + count, latency, observer)?;
+        self.lead(
+            engine,
+            workload,
+            next..next + count,
+            latency,
+            &mut |report| {
+                let mut report = report.clone();
+                report.path = report.is_final.then(|| engine.path()).flatten();
+                observer(&report)
+            },
+        )?;
         self.send(&Frame::Finished)?;
         // The server is still watching the transport, and must not see this side close first.
         if let Some(channel) = &self.channel {

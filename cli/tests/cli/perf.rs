@@ -1,11 +1,13 @@
 //! `ucrux perf`, on every transport that works without leaving this host.
 
+use std::fs;
+
 use ucrux::{config::Config, uct::Capabilities};
 use ucrux_bench::suite::routes;
 
 use ucrux_testkit::skip;
 
-use crate::process::{HOST, Running, UCRUX, command, run, ucrux};
+use crate::process::{HOST, Running, UCRUX, command, run, scratch, ucrux};
 
 const SHM: &str = "-x shm -d memory";
 
@@ -101,6 +103,52 @@ fn every_test_runs_in_loopback_with_and_without_verification() {
 }
 
 #[test]
+fn a_batch_runs_on_one_server_and_says_which_path_it_took() {
+    let (batch, perf) = (scratch("batch"), |flags: &str| {
+        let mut command = ucrux(&format!("perf {flags}"));
+        command.env("UCRUX_TLS", "shm");
+        command
+    });
+    let lines =
+        "# name, then flags\r\nshort -t tag_bw\r\n\r\na,b -t tag_lat -s 8:4 -i 64  # with gaps\r\n";
+    fs::write(&batch, lines).unwrap();
+    let (server, port) = Running::server(&mut perf(""));
+    let csv = run(perf(&format!("{HOST} -p {port} -n 20 -w 0 -f -v -b")).arg(&batch)).succeeded();
+    server.finish().succeeded();
+    let starts = ["test,iterations,", "\"short\",20,", "\"a,b\",20,"];
+    assert!(
+        csv.lines().count() == 3
+            && csv
+                .lines()
+                .zip(starts)
+                .all(|(line, it)| line.starts_with(it)),
+        "{csv}"
+    );
+    let text = run(perf("-l -n 2000 -N -f -b").arg(&batch)).succeeded();
+    assert!(
+        text.contains(" 2,000 ") && text.contains("messages: shm/memory"),
+        "{text}"
+    );
+    fs::write(&batch, "good -t tag_bw\nbad -t tag_bw -n many\n").unwrap();
+    run(perf("-l -b").arg(&batch)).failed(2, "line 2");
+}
+
+#[test]
+fn each_side_may_name_its_own_device() {
+    let perf = |flags: &str| {
+        let mut command = ucrux(&format!("perf {flags}"));
+        command.env("UCRUX_SOFTNIC_DEVICES", "cx5,cx5");
+        command
+    };
+    let (server, port) = Running::server(&mut perf("-d softnic1:1"));
+    run(&mut perf(&format!(
+        "{HOST} -p {port} -t am_lat -x dc_mlx5 -d softnic0:1 -n 5 -w 0"
+    )))
+    .succeeded();
+    assert!(server.finish().succeeded().contains("on softnic1:1"));
+}
+
+#[test]
 fn every_test_verifies_between_processes() {
     for flags in runs(Capabilities::INTER_PROCESS) {
         between_processes("", "", &format!("--verify {flags}"));
@@ -114,6 +162,14 @@ fn the_protocol_layers_tests_run_and_verify() {
         "-t tag_bw -C -s 100,900",
         "-t tag_bw -s 300000 -O 4",
         "-t tag_sync_lat -s 0",
+        "-t tag_sync_bw -s 100 -U",
+        "-t tag_lat -U -z -s 50,60 -D iov,contig",
+        "-t stream_lat -s 5",
+        "-t stream_bw -s 300000 -r recv",
+        "-t ucp_add -s 4",
+        "-t ucp_swap",
+        "-t ucp_cswap -s 4",
+        "-t ucp_am_bw -y -M single -T 1 -B -q -6",
         "-t ucp_am_lat",
         "-t ucp_am_bw -s 100000 -E sleep",
         "-t ucp_put_lat",

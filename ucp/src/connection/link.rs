@@ -287,6 +287,16 @@ impl Link {
         self.rails.iter_mut().for_each(|rails| rails.end());
     }
 
+    /// Names the lanes that its packets may take. It is empty until it is open.
+    pub(super) fn describe(&self, shared: &Shared) -> String {
+        let rails = self.rails.iter().flat_map(|it| it.set.table.data_rails());
+        let rails = rails.map(|(_, ends)| shared.resource(ends.local).to_string());
+        let names: Vec<_> = rails
+            .chain(self.main.iter().map(|it| it.name(shared)))
+            .collect();
+        names.join(" and ")
+    }
+
     /// Every lane of a link without rails.
     pub(crate) fn lanes(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
         (0..)

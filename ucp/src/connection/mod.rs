@@ -150,19 +150,18 @@ impl Connection {
         })
     }
 
+    fn log_opening(&self, shared: &Shared) {
+        tracing::info!(
+            "connected to {} over {}",
+            self.name(),
+            self.link.describe(shared)
+        );
+    }
+
     /// Notes why it is about to fail with `cause`, and gives the whole story.
     pub(crate) fn explain_failure(&mut self, cause: Error, shared: &Shared) -> SetupError {
-        let lanes = match &self.link.rails {
-            Some(rails) => rails
-                .set
-                .table
-                .data_rails()
-                .map(|it| shared.resource(it.1.local).to_string())
-                .collect(),
-            None => Vec::from_iter(self.link.main().map(|it| it.name(shared))),
-        };
         let story = self.failure.take().unwrap_or_else(|| {
-            let (name, lanes) = (self.name(), lanes.join(" and "));
+            let (name, lanes) = (self.name(), self.link.describe(shared));
             SetupError::new(
                 cause,
                 match lanes.is_empty() {
@@ -451,6 +450,7 @@ impl Connection {
             }
             located?;
         }
+        let was_established = self.link.is_established();
         let wireup = self.wireup.as_mut().expect("just located");
         let proved = wireup.learn(&hello, resource, &mut self.link, shared);
         let has_rails = proved.is_some() && wireup.has_rails(shared);
@@ -478,6 +478,8 @@ impl Connection {
             // If this last `Hello` does not leave, the rails' first probe does its job.
             let _ = wireup.advance(&self.link, self.holds.ours(), shared);
             self.open_rails(shared);
+        } else if !was_established && self.link.is_established() {
+            self.log_opening(shared);
         }
         self.wire_up(shared);
         Ok(())
@@ -492,6 +494,7 @@ impl Connection {
         let best = wireup.open_rails(&mut self.link, to, shared);
         self.sending.open(limits);
         self.obey(limits, best, shared);
+        self.log_opening(shared);
         self.is_in_use = true;
         self.wake(shared);
     }
@@ -514,8 +517,16 @@ impl Connection {
         }
     }
 
-    /// Has its rails do what they can now, after a tick if that `is_due`.
+    /// Has its rails do what they can now, after a tick if that `is_due`. Until it has them, a tick is its
+    /// wire-up's.
     pub(crate) fn serve_rails(&mut self, is_due: bool, shared: &mut Shared) {
+        let wireup = self
+            .wireup
+            .as_mut()
+            .filter(|_| is_due && self.link.state == State::Wiring);
+        if wireup.is_some_and(|it| it.tick(self.link.peer, shared)) {
+            self.wire_up(shared);
+        }
         if let (Some(rails), Some(wireup), State::Open) =
             (&mut self.link.rails, &self.wireup, self.link.state)
         {
@@ -552,9 +563,7 @@ impl Connection {
 
     fn obey(&mut self, limits: wire::Limits, main: Ends, shared: &Shared) {
         let resource = shared.resource(main.local);
-        if self.link.is_established() {
-            tracing::info!("connected to {} over {resource}", self.name());
-        }
+
         let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
             true => PINNING_RENDEZVOUS_FROM,
             false => RENDEZVOUS_FROM,

@@ -39,6 +39,9 @@ pub(crate) struct Candidates {
     ranked: Vec<Candidate>,
     /// Our resources that reached the peer in theory only.
     pub(super) failures: Vec<(ResourceId, SetupError)>,
+    /// Those among the failures that were only silent, until they are tried again.
+    passed_over: Vec<ResourceId>,
+    may_pass_over: bool,
     /// The ways that may be rails, best first. They are looked for only if the peer is on another host.
     rails: OnceCell<Vec<Candidate>>,
 }
@@ -50,6 +53,8 @@ impl Candidates {
             address,
             ranked: Vec::new(),
             failures: Vec::new(),
+            passed_over: Vec::new(),
+            may_pass_over: true,
             rails: OnceCell::new(),
         };
         let firsts = shared
@@ -185,6 +190,48 @@ impl Candidates {
             reasons.join("; ")
         );
         SetupError::new(Error::Unreachable, message)
+    }
+
+    /// Gives up the ways of `local`. If that leaves none, those that were only silent get their full time.
+    pub(super) fn fail(&mut self, local: ResourceId, error: SetupError) {
+        self.failures.push((local, error));
+        if self.remaining().next().is_none() {
+            let passed_over = std::mem::take(&mut self.passed_over);
+            self.failures.retain(|it| !passed_over.contains(&it.0));
+            self.may_pass_over = false;
+        }
+    }
+
+    /// Gives up the ways on the device of `local` for being silent, if another device has one that can
+    /// carry a first packet. Tells whether it did.
+    pub(super) fn pass_over(
+        &mut self,
+        local: ResourceId,
+        error: &SetupError,
+        shared: &Shared,
+    ) -> bool {
+        let is_new = |it: &Candidate| {
+            self.ranked
+                .iter()
+                .all(|known| known.ends.local != it.ends.local)
+        };
+        let further: Vec<_> = self.rails(shared).iter().copied().filter(is_new).collect();
+        self.ranked.extend(further);
+        let device = |it| shared.resource(it).md.device();
+        let (silent, others): (Vec<_>, Vec<_>) = self
+            .remaining()
+            .partition(|it| device(it.ends.local) == device(local));
+        let is_way = |it: &Candidate| it.is_allowed && self.may_be_rail(it.ends, shared);
+        let introduces = |it: &Candidate| {
+            shared.resource(it.ends.local).introduces() && self.may_be_rail(it.ends, shared)
+        };
+        let passes =
+            self.may_pass_over && others.iter().any(is_way) && others.iter().any(introduces);
+        for it in silent.into_iter().filter(|_| passes) {
+            self.passed_over.push(it.ends.local);
+            self.failures.push((it.ends.local, error.clone()));
+        }
+        passes
     }
 
     /// Each way that has failed, and why.

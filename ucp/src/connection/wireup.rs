@@ -12,6 +12,8 @@
 //! best candidate is a pair of endpoints that are not connected yet, `Hello` takes an *auxiliary*
 //! lane, which is any that reaches the peer.
 
+use std::task::Poll;
+
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, SetupError};
 
 use super::{
@@ -19,10 +21,11 @@ use super::{
     link::{Lane, Link, State},
     meeting::Meeting,
     pairs::Pairs,
-    rails::{RailSet, Rails, plan::plan},
+    rails::{RailSet, Rails, Request, plan::plan},
     select::{Candidates, Ends},
 };
 use crate::{
+    PeerId,
     context::ResourceId,
     engine::{Shared, aborts::Retry},
     wire::{Abort, AbortReason, Hello, Limits, WireId},
@@ -30,6 +33,8 @@ use crate::{
 
 /// How often a wire-up starts over, so that a peer which refuses every one is not tried for ever.
 const MAX_RESTARTS: u8 = 16;
+/// After so many ticks of 10 ms without a sign of the peer's host, another device is tried.
+const SILENT_TICKS: u32 = 40;
 
 pub(crate) struct Wireup {
     pub(crate) candidates: Candidates,
@@ -49,6 +54,14 @@ pub(crate) struct Wireup {
     /// As in the peer's `Hello`, which has more once that knows this side's full address.
     peers_rails: u32,
     pub(super) restarts_left: u8,
+    /// Present if another device may reach the peer.
+    silence: Option<Silence>,
+}
+
+/// For how many ticks the peer's host has not acknowledged the lane of `Hello`.
+struct Silence {
+    ticks: u32,
+    request: Request,
 }
 
 /// A lane that the wire-up hands over.
@@ -60,6 +73,19 @@ pub(super) struct WiredLane {
 
 /// A step that failed, and the resource to give up for that, if another may do.
 type Failure = (Option<ResourceId>, SetupError);
+
+/// Why `endpoint` has failed with `cause`.
+fn explain(endpoint: &uct::EndpointRef, cause: Error) -> SetupError {
+    SetupError::new(
+        cause,
+        endpoint.explain().unwrap_or_else(|| match cause {
+            Error::Unreachable => {
+                "nothing answers at its address; it has exited, or a link is down".into()
+            }
+            _ => cause.to_string(),
+        }),
+    )
+}
 
 impl Wireup {
     pub(super) fn new(candidates: Candidates, ordinal: u32) -> Self {
@@ -76,6 +102,7 @@ impl Wireup {
             limits: None,
             peers_rails: 0,
             restarts_left: MAX_RESTARTS,
+            silence: None,
         }
     }
 
@@ -99,6 +126,13 @@ impl Wireup {
         shared: &Shared,
     ) -> Result<bool, SetupError> {
         let is_wiring = link.state == State::Wiring;
+        if is_wiring && self.candidates.count_rails(shared) > 1 && !shared.is_strict() {
+            let new = || Silence {
+                ticks: 0,
+                request: shared.deferred.ticks.request(),
+            };
+            self.silence.get_or_insert_with(new).request.make(link.peer);
+        }
         loop {
             let chosen = match is_wiring && self.trial.is_none() {
                 true => self.choose_lane(link, shared),
@@ -112,6 +146,43 @@ impl Wireup {
         }
     }
 
+    /// Lets a tick pass, and tells whether that has given up a silent link.
+    pub(super) fn tick(&mut self, peer: PeerId, shared: &Shared) -> bool {
+        let Some(silence) = &mut self.silence else {
+            return false;
+        };
+        silence.request.is_made = false;
+        let is_silent = |it: &&Lane| match it.endpoint.state() {
+            EndpointState::Connecting => !it.endpoint.is_answered(),
+            _ => it.endpoint.flush(None) != Ok(Poll::Ready(())),
+        };
+        // A peer whose host has the `Hello` may be as busy as it likes.
+        let Some(lane) = (self.trial.as_ref().or(self.auxiliary.as_ref())).filter(is_silent) else {
+            silence.ticks = 0;
+            return false;
+        };
+        silence.ticks += 1;
+        if silence.ticks < SILENT_TICKS {
+            silence.request.make(peer);
+            return false;
+        }
+        silence.ticks = 0;
+        let (local, why) = (lane.ends.local, lane.endpoint.explain());
+        let error = SetupError::new(
+            Error::TimedOut,
+            why.as_deref().unwrap_or("its link is silent"),
+        );
+        if !self.candidates.pass_over(local, &error, shared) {
+            return false;
+        }
+        [self.trial.take(), self.auxiliary.take()]
+            .iter()
+            .flatten()
+            .for_each(Lane::cancel);
+        self.owes_hello = true;
+        true
+    }
+
     fn give_up(&mut self, local: ResourceId, error: SetupError) {
         tracing::debug!("a path to {} has failed: {error}", self.candidates.address);
         if (self.trial.take_if(|lane| lane.ends.local == local)).is_some() {
@@ -119,7 +190,7 @@ impl Wireup {
         }
         self.auxiliary.take_if(|lane| lane.ends.local == local);
         if self.candidates.remaining().any(|it| it.ends.local == local) {
-            self.candidates.failures.push((local, error));
+            self.candidates.fail(local, error);
         }
         self.owes_hello = true;
     }
@@ -186,7 +257,7 @@ impl Wireup {
         match lane.endpoint.am_copy(Hello::ID, head, rest) {
             Ok(()) => self.owes_hello = false,
             Err(Error::NoResource) => return Ok(()),
-            Err(error) => return Err((Some(lane.ends.local), error.into())),
+            Err(error) => return Err((Some(lane.ends.local), explain(&lane.endpoint, error))),
         }
         self.meeting.note_hello(link.remote_id().is_some());
         Ok(())
@@ -239,8 +310,9 @@ impl Wireup {
         let mut lanes = self.trial.iter().chain(&self.auxiliary);
         let own = lanes.find(|it| it.endpoint == *endpoint);
         let local = self.pairs.fail(endpoint).or(own.map(|it| it.ends.local));
-        let why = endpoint.explain().unwrap_or_else(|| cause.to_string());
-        (local.map(|it| self.give_up(it, SetupError::new(cause, why)))).is_some()
+        local
+            .map(|it| self.give_up(it, explain(endpoint, cause)))
+            .is_some()
     }
 
     /// Tells what it has tried, and what it is waiting for.
@@ -250,8 +322,7 @@ impl Wireup {
             .or(self.trial.as_ref())
             .or(self.auxiliary.as_ref());
         let waiting = lane.map(|lane| {
-            let silent =
-                "the peer has not answered; it does not call progress, or has no path back";
+            let silent = "the peer does not call progress, or has no path back";
             format!(
                 "{}: {}",
                 lane.name(shared),
@@ -367,6 +438,6 @@ impl Wireup {
 
     /// Closes every endpoint, and keeps what explains the choice of path.
     fn disconnect(&mut self) {
-        (self.trial, self.auxiliary, self.pairs) = Default::default();
+        (self.trial, self.auxiliary, self.pairs, self.silence) = Default::default();
     }
 }

@@ -12,10 +12,12 @@ use crate::{
     wire::{self, WireId},
 };
 
-/// How often a new lane is asked whether the peer has answered. The pauses between lanes grow from this.
+/// How often new lanes are asked whether the peer has answered. The pauses between rounds double from this.
 const PERIOD: Duration = Duration::from_secs(1);
-/// After so many lanes, which take an hour and a half, the peer counts as dead.
-const MAX_LANES: u32 = 7;
+/// On RoCE, each look for a dead host holds progress up for a second.
+const MAX_PAUSE: Duration = Duration::from_secs(256);
+/// After so many rounds, which take an hour, the peer counts as dead.
+const MAX_ROUNDS: u32 = 22;
 
 #[derive(Default)]
 pub(crate) struct Aborts {
@@ -37,13 +39,13 @@ struct Sending {
 /// An `Abort` for a peer whose transport has no connections, and so would never tell it that this side
 /// has given up during an outage.
 pub(crate) struct Retry {
-    /// They are tried in turn.
     ways: Vec<(Ends, Address)>,
     to: WireId,
     packet: wire::Abort,
-    lane: Option<Lane>,
-    lanes_tried: u32,
-    /// The end of the pause before the next lane, once that has begun.
+    /// Those of this round.
+    lanes: Vec<Lane>,
+    rounds: u32,
+    /// The end of the pause before the next round, once that has begun.
     due: Option<Instant>,
 }
 
@@ -66,38 +68,49 @@ impl Retry {
             ways,
             to,
             packet,
-            lane: None,
-            lanes_tried: 0,
+            lanes: Vec::new(),
+            rounds: 0,
             due: None,
         })
     }
 
     /// Gives a lane once the peer has answered on it. A packet to a dead peer would hold up others.
     fn advance(&mut self, now: Instant, ifaces: &[Option<Iface>]) -> Option<Lane> {
-        let pause = PERIOD * 4u32.pow(self.lanes_tried);
-        if now < *self.due.get_or_insert(now + pause) {
-            return None;
+        if self.lanes.is_empty() && self.due.take_if(|due| now >= *due).is_some() {
+            let connect = |(ends, address): &(Ends, Address)| {
+                let iface = ifaces[ends.local.index()].as_ref()?;
+                Some(Lane::owning(iface.connect(address).ok()?, *ends))
+            };
+            (self.lanes, self.rounds) = (
+                self.ways.iter().filter_map(connect).collect(),
+                self.rounds + 1,
+            );
         }
-        let lane = self.lane.take().or_else(|| {
-            let (ends, address) = &self.ways[self.lanes_tried as usize % self.ways.len()];
-            self.lanes_tried += 1;
-            let iface = ifaces[usize::from(ends.local.0)].as_ref()?;
-            Some(Lane::owning(iface.connect(address).ok()?, *ends))
-        });
-        self.lane = lane.filter(|it| it.endpoint.state().is_alive());
-        let answered = self.lane.take_if(|it| it.endpoint.is_answered());
-        self.due.take_if(|_| self.lane.is_none());
-        answered
+        self.lanes.retain(|it| it.endpoint.state().is_alive());
+        if let Some(answered) = self.lanes.iter().position(|it| it.endpoint.is_answered()) {
+            return self.lanes.drain(..).nth(answered);
+        }
+        if self.lanes.is_empty() {
+            self.due
+                .get_or_insert(now + MAX_PAUSE.min(PERIOD * 2u32.pow(self.rounds)));
+        }
+        None
     }
 
     fn has_hope(&self) -> bool {
-        self.lane.is_some() || self.lanes_tried < MAX_LANES
+        !self.lanes.is_empty() || self.rounds < MAX_ROUNDS
     }
 }
 
 impl Aborts {
-    pub(super) fn is_empty(&self) -> bool {
-        self.sending.is_empty() && self.waiting.is_empty()
+    /// Whether every progress call must look at them.
+    pub(super) fn are_sending(&self) -> bool {
+        !self.sending.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_retry_due(&self, now: impl Fn() -> Instant) -> bool {
+        !self.waiting.is_empty() && self.next_look.is_none_or(|it| it <= now())
     }
 
     /// Whether to send one that the peer will ask for again if it gets none.
@@ -123,10 +136,12 @@ impl Aborts {
         if !Self::is_over(&mut sending, &mut self.waiting) {
             self.sending.push(sending);
         }
+        self.next_look = None;
     }
 
     pub(super) fn send_later(&mut self, retry: Retry) {
         self.waiting.push(retry);
+        self.next_look = None;
     }
 
     fn is_over(sending: &mut Sending, waiting: &mut Vec<Retry>) -> bool {
@@ -142,14 +157,14 @@ impl Aborts {
         let before = self.sending.len();
         (self.sending).retain_mut(|it| !Self::is_over(it, &mut self.waiting));
         let finished = before - self.sending.len();
-        if !self.waiting.is_empty() && self.next_look.is_none_or(|it| it <= now()) {
+        self.next_look.take_if(|_| finished > 0);
+        if self.is_retry_due(&now) {
             self.retry(now(), ifaces);
         }
         finished
     }
 
     fn retry(&mut self, now: Instant, ifaces: &[Option<Iface>]) {
-        self.next_look = Some(now + PERIOD);
         for mut retry in std::mem::take(&mut self.waiting) {
             match retry.advance(now, ifaces) {
                 Some(lane) => self.send(lane, retry.to, retry.packet, Some(retry)),
@@ -157,6 +172,9 @@ impl Aborts {
                 None => {}
             }
         }
+        self.next_look = (self.waiting.iter())
+            .map(|it| it.due.unwrap_or(now + PERIOD))
+            .min();
     }
 
     /// When a worker that goes to sleep at `now` must wake.

@@ -68,7 +68,10 @@ impl Deferred {
 
     #[inline(always)]
     pub(crate) fn needs_turn(&self, now: impl Fn() -> Instant) -> bool {
-        self.is_pending || self.has_sockets || self.ticks.are_due(now)
+        self.is_pending
+            || self.has_sockets
+            || self.ticks.are_due(&now)
+            || self.aborts.is_retry_due(now)
     }
 
     fn pending(&mut self) -> &mut Self {
@@ -228,7 +231,8 @@ impl Deferred {
         let lists = [&self.unsent_hellos, &self.unrevoked, &self.throttled];
         self.is_pending = lists.iter().any(|list| !list.is_empty())
             || !(self.woken.is_empty() && self.draining.is_empty() && self.ends.is_empty())
-            || !(self.unanswered.is_empty() && self.aborts.is_empty());
+            || !self.unanswered.is_empty()
+            || self.aborts.are_sending();
         if self.is_pending {
             self.pending();
         }

@@ -243,7 +243,7 @@ impl EndpointRef {
             })
     }
 
-    /// False until the peer has answered, on a transport that connects without waiting for that.
+    /// Whether the peer's host has answered yet, which its state does not tell on every transport.
     #[doc(hidden)]
     pub fn is_answered(&self) -> bool {
         self.control(|driver| Ok(driver.is_answered(self.id))) == Ok(true)

@@ -99,7 +99,7 @@ pub unsafe trait IfaceDriver: Any {
         None
     }
 
-    /// False until the peer has answered, on a transport that connects without waiting for that.
+    /// Whether the peer's host has answered yet, which its state does not tell on every transport.
     #[doc(hidden)]
     fn is_answered(&self, endpoint: EndpointId) -> bool {
         true

@@ -60,6 +60,10 @@ impl Engine for OnUcrux<'_> {
         self.link.progress()
     }
 
+    fn path(&self) -> Option<String> {
+        self.link.path()
+    }
+
     fn check(&self) -> Result<()> {
         self.link.check()
     }

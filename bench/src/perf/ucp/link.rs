@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use ucrux::ucp::{
-    CompletionQueue, Context, Endpoint, EndpointState, Error, Hints, Worker, WorkerAddress,
-};
+use ucrux::ucp::{CompletionQueue, Context, Endpoint, Error, Hints, Worker, WorkerAddress};
 
 use crate::{
     Failure, Result,
@@ -109,8 +107,7 @@ impl Engine for Link<'_> {
     fn check(&self) -> Result<()> {
         let cause = match self.endpoint.state() {
             state if state.is_alive() => return Ok(()),
-            EndpointState::Failed(cause) => cause,
-            _ => Error::PeerClosed,
+            _ => self.endpoint.failure().unwrap_or(Error::PeerClosed.into()),
         };
         Err(Failure::lost_peer(format_args!(
             "the endpoint reports that {cause}"
@@ -119,4 +116,10 @@ impl Engine for Link<'_> {
 
     /// Every path watches its peer anyway.
     fn probe(&self) {}
+
+    fn path(&self) -> Option<String> {
+        let mut paths = self.endpoint.paths();
+        paths.unused.clear();
+        Some(paths.to_string())
+    }
 }

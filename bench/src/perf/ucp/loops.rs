@@ -35,6 +35,7 @@ pub(super) struct Side<'a> {
     link: &'a Link<'a>,
     size: usize,
     verify: bool,
+    probes: bool,
     /// How many operations may be unfinished in each direction.
     window: usize,
     /// How many sends may be unfinished when the next iteration begins.
@@ -57,7 +58,7 @@ impl<'a> Side<'a> {
         let (params, window) = (session.params, session.max_outstanding());
         let (size, verify) = (params.size(), params.verify);
         let (mut memory, types) = (None, super::memory_types(params));
-        if matches!(kind, Kind::Put | Kind::Get | Kind::FetchAdd) {
+        if matches!(kind, Kind::Put | Kind::Get) || kind.is_atomic() {
             let ours = match types.receive {
                 ucrux::ucp::MemoryType::Host => context.allocate(size, Access::READ_WRITE_ATOMIC),
                 _ => context.register(
@@ -76,13 +77,17 @@ impl<'a> Side<'a> {
         }
         let arrivals = Rc::new((Cell::new(0), OnceCell::new()));
         let seen = Rc::clone(&arrivals);
+        let mut copy = params.copies_active.then(Vec::new);
         link.worker.set_am_handler(AM_ID, move |message| {
+            if let Some(copy) = &mut copy {
+                message[..].clone_into(copy);
+            }
             seen.0.set(seen.0.get() + 1);
             if verify && let Err(failure) = slots::check(seen.0.get(), &message) {
                 let _ = seen.1.set(failure);
             }
         });
-        let source = Slots::new(params, window, types.send)?;
+        let source = Slots::new(&context, params, window, types.send)?;
         let max_inject = context.max_inject();
         if params.inject && !(source.is_plain() && size <= max_inject) {
             return Err(Failure::usage(format_args!(
@@ -94,12 +99,14 @@ impl<'a> Side<'a> {
             link,
             size,
             verify,
+            probes: params.probe,
             window,
             // In a ping-pong the answer paces the sender, which must go on to post its receive.
             send_limit: window - usize::from(!session.test.ping_pong),
             injected: params.inject.then(|| vec![1; size]),
             source,
             sink: Slots::new(
+                &context,
                 params,
                 window,
                 if kind == Kind::Get {
@@ -143,7 +150,7 @@ impl<'a> Side<'a> {
     }
 
     #[inline(always)]
-    fn send_tagged(&self, number: u64) -> Result<()> {
+    fn send_message(&self, number: u64) -> Result<()> {
         let endpoint = &self.link.endpoint;
         if let Some(bytes) = &self.injected {
             return self.link.retry(
@@ -157,6 +164,7 @@ impl<'a> Side<'a> {
             #[inline(always)]
             |notify| match self.kind {
                 Kind::SyncTag => endpoint.send(TAG, buffer, notify.at(Level::Matched)),
+                Kind::Stream => endpoint.stream_send(buffer, notify),
                 _ => endpoint.send(TAG, buffer, notify),
             },
         )
@@ -188,8 +196,16 @@ impl<'a> Side<'a> {
         let (endpoint, at) = (&self.link.endpoint, self.region().1.at(0));
         self.start(number, |notify| match (self.kind, self.size) {
             (Kind::Get, _) => Ok(endpoint.get(self.sink.buffer(number), at, notify)?),
-            (_, 4) => endpoint.atomic(AtomicOp::Add(1u32), at, notify),
-            _ => endpoint.atomic(AtomicOp::Add(1u64), at, notify),
+            (_, 4) => endpoint.atomic(counting(self.kind, number, |it| it as u32), at, notify),
+            _ => endpoint.atomic(counting(self.kind, number, |it| it), at, notify),
+        })
+    }
+
+    fn add(&self) -> Result<()> {
+        let (endpoint, at) = (&self.link.endpoint, self.region().1.at(0));
+        self.link.retry(|| match self.size {
+            4 => endpoint.atomic_inject(AtomicOp::Add(1u32), at),
+            _ => endpoint.atomic_inject(AtomicOp::Add(1u64), at),
         })
     }
 
@@ -197,10 +213,16 @@ impl<'a> Side<'a> {
     #[inline(always)]
     fn receive(&self, number: u64, limit: usize) -> Result<()> {
         let (worker, buffer) = (&self.link.worker, self.sink.buffer(number));
+        if self.probes {
+            self.link.wait(|| worker.peek(self.selector).is_some())?;
+        }
         self.receives.start(
             number,
             #[inline(always)]
-            |notify| worker.recv(self.selector, buffer, notify).map(drop),
+            |notify| match self.kind {
+                Kind::Stream => self.link.endpoint.stream_recv_exact(buffer, notify),
+                _ => worker.recv(self.selector, buffer, notify).map(drop),
+            },
         )?;
         self.receives.wait(limit)
     }
@@ -306,22 +328,26 @@ impl<'a> Side<'a> {
             _ if session.test.ping_pong => self.ping_pong(
                 recorder,
                 #[inline(always)]
-                |it| self.send_tagged(it),
+                |it| self.send_message(it),
                 |it| self.receive(it, 0),
             ),
             (Kind::Message, Role::Client) => self.stream(recorder, |it| self.send_active(it)),
             (_, Role::Client) => self.stream(
                 recorder,
                 #[inline(always)]
-                |it| self.send_tagged(it),
+                |it| self.send_message(it),
             ),
             (Kind::Message, Role::Loopback) => {
                 recorder.repeat(|it| self.send_active(it))?;
                 self.await_active(sequence.end - 1)
             }
             (_, Role::Loopback) => recorder.repeat(|number| {
+                if self.probes {
+                    self.send_message(number)?;
+                    return self.receive(number, 0);
+                }
                 self.receive(number, 1)?;
-                self.send_tagged(number)?;
+                self.send_message(number)?;
                 self.receives.wait(0)
             }),
             (kind, Role::Server) => {
@@ -334,6 +360,18 @@ impl<'a> Side<'a> {
                 })
             }
         }
+    }
+}
+
+/// An atomic of this `kind` that takes a word from the last sequence number to `number`.
+fn counting<T>(kind: Kind, number: u64, word: fn(u64) -> T) -> AtomicOp<T> {
+    match kind {
+        Kind::Swap => AtomicOp::Swap(word(number)),
+        Kind::CompareSwap => AtomicOp::CompareSwap {
+            expected: word(number - 1),
+            new: word(number),
+        },
+        _ => AtomicOp::Add(word(1)),
     }
 }
 
@@ -365,7 +403,7 @@ fn check_fetched(
 ) -> Result<()> {
     match kind {
         Kind::Get => slots::check(0, &buffer.into_vec()),
-        Kind::FetchAdd if window == 1 && fetched as u32 != (number - 1) as u32 => Err(
+        _ if kind.is_atomic() && window == 1 && fetched as u32 != (number - 1) as u32 => Err(
             Failure::new(format_args!("atomic {number} fetched {fetched}")),
         ),
         _ => Ok(()),
@@ -376,7 +414,9 @@ impl Workload for Side<'_> {
     fn run(&mut self, recorder: &mut Recorder<'_>) -> Result<()> {
         let session = self.link.session;
         match self.kind {
-            Kind::Tag | Kind::SyncTag | Kind::Message => self.run_messages(recorder)?,
+            Kind::Tag | Kind::SyncTag | Kind::Message | Kind::Stream => {
+                self.run_messages(recorder)?
+            }
             Kind::Put if session.test.ping_pong => self.put_ping_pong(recorder)?,
             _ if session.role == Role::Server => {}
             // The last put must be the one that stays.
@@ -384,7 +424,10 @@ impl Workload for Side<'_> {
                 recorder.repeat(|it| self.put(it).and_then(|()| self.link.flush()))?
             }
             Kind::Put => recorder.repeat(|it| self.put(it))?,
-            Kind::Get | Kind::FetchAdd => recorder.repeat(|it| self.fetch(it))?,
+            Kind::Add => recorder.repeat(|_| self.add())?,
+            Kind::Get | Kind::FetchAdd | Kind::Swap | Kind::CompareSwap => {
+                recorder.repeat(|it| self.fetch(it))?
+            }
         }
         self.sends.wait(0)?;
         self.link.flush()
@@ -392,7 +435,10 @@ impl Workload for Side<'_> {
 
     fn confirm(&mut self, last: u64) -> Result<()> {
         self.arrivals.1.get().cloned().map_or(Ok(()), Err)?;
-        if !self.verify || self.kind != Kind::Put || self.link.session.role == Role::Client {
+        if !self.verify
+            || !matches!(self.kind, Kind::Put | Kind::Add)
+            || self.link.session.role == Role::Client
+        {
             return Ok(());
         }
         let written = self
@@ -400,6 +446,12 @@ impl Workload for Side<'_> {
             .0
             .buffer(..)
             .map_err(|error| self.link.explain(error))?;
-        slots::check(last, &written.into_vec())
+        match (self.kind, written.into_vec()) {
+            (Kind::Add, word) if word == last.to_le_bytes()[..self.size] => Ok(()),
+            (Kind::Add, _) => Err(Failure::new(format_args!(
+                "{last} atomic adds have left another sum"
+            ))),
+            (_, bytes) => slots::check(last, &bytes),
+        }
     }
 }

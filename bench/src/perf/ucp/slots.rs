@@ -3,7 +3,7 @@
 
 use ucrux::{
     Cuda,
-    ucp::{Buffer, Memory, MemoryType},
+    ucp::{Access, Buffer, Context, Memory, MemoryType, Region},
 };
 
 use crate::{Failure, Result, perf::Params};
@@ -13,7 +13,10 @@ use crate::{Failure, Result, perf::Params};
 pub(super) struct Slots {
     /// Leaked, so that it outlives any operation that a failure leaves behind.
     memory: &'static Memory,
+    /// Its registration, with `-z`.
+    region: Option<Region>,
     size: usize,
+    stride: usize,
     /// Its bytes, if every operation has those same contiguous host bytes, and nobody checks them.
     plain: Option<*mut u8>,
     /// The pieces' lengths, if there are several.
@@ -44,21 +47,30 @@ pub(super) fn check(number: u64, bytes: &[u8]) -> Result<()> {
 
 impl Slots {
     pub(super) fn new(
+        context: &Context,
         params: &Params,
         outstanding: usize,
         memory_type: MemoryType,
     ) -> Result<Self> {
         let (size, count) = (params.size(), params.verify.then_some(outstanding + 1));
-        let len = (size * count.unwrap_or(1)).max(1);
+        let len = (size * count.unwrap_or(1))
+            .max(params.stride * params.sizes.len())
+            .max(1);
         let memory = match memory_type {
             MemoryType::Host => Memory::from(vec![1; len]),
             _ => Cuda::get()?.allocate(0, len)?,
         };
         let memory = &*Box::leak(Box::new(memory));
-        let is_plain = params.sizes.len() <= 1 && !params.verify && memory_type == MemoryType::Host;
+        let region = (params.registered)
+            .then(|| context.register(memory.clone(), Access::READ | Access::WRITE));
+        let is_plain = params.sizes.len() <= 1
+            && !(params.verify || params.registered)
+            && memory_type == MemoryType::Host;
         Ok(Self {
             memory,
+            region: region.transpose()?,
             size,
+            stride: params.stride,
             plain: is_plain.then(|| memory.as_ptr()),
             pieces: (params.sizes.len() > 1).then(|| params.sizes.clone()),
             count: count.map(|count| count as u64),
@@ -83,13 +95,17 @@ impl Slots {
     fn assemble(&self, number: u64) -> Buffer {
         let mut offset = self.offset(number);
         let mut piece = |len: &usize| {
-            offset += len;
+            let range = offset..offset + len;
+            offset += self.stride.max(*len);
+            if let Some(region) = &self.region {
+                return region.buffer(range).expect("a slot is inside");
+            }
             if self.memory.memory_type() != MemoryType::Host {
-                let part = Buffer::from(self.memory.clone()).slice(offset - len..offset);
+                let part = Buffer::from(self.memory.clone()).slice(range);
                 return part.expect("a slot is inside");
             }
             // SAFETY: as in `buffer`; and a slot is checked or filled only between its operations.
-            unsafe { Buffer::from_raw(self.memory.as_ptr().add(offset - len), *len) }
+            unsafe { Buffer::from_raw(self.memory.as_ptr().add(range.start), *len) }
         };
         match &self.pieces {
             Some(pieces) => Buffer::list(pieces.iter().map(piece)),

@@ -98,10 +98,8 @@ fn a_peer_that_has_gone_is_named(target: &Target) {
     let (node, address) = (Node::new(target), Node::new(target).address());
     let log = logged(|| {
         let endpoint = node.connect(&address).unwrap();
-        assert_eq!(
-            node.wait_for(|| endpoint.failure()).kind(),
-            Error::Unreachable
-        );
+        node.wait_until(|| !node.ended.is_empty());
+        assert_eq!(endpoint.failure().unwrap().kind(), Error::Unreachable);
     });
     let name = format!("cannot connect to {address}: tcp/lo: 127.0.0.1:");
     assert_says(&name, &[&format!("(process {} on ", std::process::id())]);

@@ -16,7 +16,8 @@ use super::{
 };
 
 /// A worker with one interface, of a transport that this build lacks.
-const ADDRESS: &[u8] = b"\xa3WORKER!\x1e\x00\x00\x04\x00dev0\x0b\x00ui\x01\x03abc\x02\x00hi";
+const ADDRESS: &[u8] =
+    b"\xa4WORKER!\x28\x00\x07\0\0\0\x04\x00host\x00\x04\x00dev0\x0b\x00ui\x01\x03abc\x02\x00hi";
 
 fn node() -> Node {
     Node::new(&only("shm", "memory"))
@@ -24,19 +25,22 @@ fn node() -> Node {
 
 #[test]
 fn worker_addresses() {
-    let mut compact = b"\xc3WORKER!\x13\x02abchi\x81".to_vec();
+    let mut compact = b"\xc4WORKER!\x13\x02abchi\x81".to_vec();
     compact.resize(64, 0);
     for sample in [ADDRESS, &compact] {
         let address = WorkerAddress::from_bytes(sample).unwrap();
         assert_eq!(format!("{address:?}"), r#"WorkerAddress([Address("abc")])"#);
     }
 
+    let named = WorkerAddress::from_bytes(ADDRESS).unwrap().to_string();
+    assert_eq!(named, "worker 2152454b524f57 (process 7 on host)");
+
     let node = node();
     let (full, compact) = (node.address(), node.compact_address().unwrap());
     let iface = iface_of(&full, "memory");
     let (id, compact) = (&full.as_bytes()[1..8], compact.as_bytes());
     assert_eq!(full.as_bytes(), address_of(id, "memory", iface.as_bytes()));
-    assert_eq!(compact[..8], [b"\xc3", id].concat());
+    assert_eq!(compact[..8], [b"\xc4", id].concat());
     let body = &iface.as_bytes()[9..];
     assert_eq!(compact[8..], [b"\x33\x2dshm", body, &[0; 6]].concat());
 }
@@ -55,14 +59,14 @@ fn packed_keys() {
     let (part, len) = (&packed[REGION.len() + 7..], packed.len() as u8);
     assert_eq!(
         packed,
-        [b"r\x03", &[len, 0], REGION, b"\x00", &field(part)].concat()
+        [b"r\x04", &[len, 0], REGION, b"\x00", &field(part)].concat()
     );
     assert!(part.starts_with(b"uk"));
 
     // With no transport's key in it, accesses are emulated.
     let key = duo
         .endpoint
-        .unpack_key(&[b"r\x03\x1e\x00", REGION].concat())
+        .unpack_key(&[b"r\x04\x1e\x00", REGION].concat())
         .unwrap();
     assert_eq!(
         (key.origin(), key.len(), key.access()),
@@ -103,7 +107,16 @@ fn read(node: &Node, mut socket: &TcpStream, len: usize) -> Vec<u8> {
 
 fn greeting(wire_id: &[u8], token: &[u8], address: &[u8]) -> Vec<u8> {
     let body = [wire_id, &field(token)[..], address].concat();
-    [b"ucrx\x03\x00", &field(&body)[..]].concat()
+    [b"ucrx\x04\x00", &field(&body)[..]].concat()
+}
+
+fn refusal(status: u8, reason: impl ToString) -> Vec<u8> {
+    [
+        b"ucrx\x04",
+        &[status][..],
+        &field(reason.to_string().as_bytes()),
+    ]
+    .concat()
 }
 
 /// The wire id at `at`, which is random but for its width and the index of a worker's first peer.
@@ -155,7 +168,7 @@ fn a_listeners_answers() {
     assert_greets(&node, &socket, b"");
 
     let sample = [
-        b"ucrx\x03\x00\x2c\x00\x4d\0\0\0\0\0\0\0\x04\x00open",
+        b"ucrx\x04\x00\x36\x00\x4d\0\0\0\0\0\0\0\x04\x00open",
         ADDRESS,
     ]
     .concat();
@@ -165,11 +178,11 @@ fn a_listeners_answers() {
         .accept()
         .unwrap_err();
     assert_eq!(error.kind(), Error::Unreachable);
-    assert_eq!(read(&node, &socket, 8), b"ucrx\x03\x02\x00\x00");
+    assert_eq!(read(&node, &socket, 8), refusal(2, error));
     let socket = greet(&greeting(&[1; 8], b"shut", ADDRESS));
-    assert_eq!(read(&node, &socket, 8), b"ucrx\x03\x01\x00\x00");
+    assert_eq!(read(&node, &socket, 8), refusal(1, Error::Rejected));
     let socket = greet(b"ucrx\x01\x00\x00\x00");
-    assert_eq!(read(&node, &socket, 8), b"ucrx\x03\x03\x00\x00");
+    assert_eq!(read(&node, &socket, 8), refusal(3, Error::VersionMismatch));
 }
 
 #[test]
@@ -181,7 +194,7 @@ fn the_wire_up_packet() {
     let alias = hello[56..].first_chunk().unwrap();
     assert_eq!(u64::from_le_bytes(*alias) >> 47, 1);
     let state: [&[u8; 8]; 8] = [
-        b"\0\0\0\0\x03\0\0\0", // The shared connection, and the version.
+        b"\0\0\0\0\x04\0\0\0", // The shared connection, and the version.
         b"\0\0\0\0\0\0\0\0",   // The receiver's wire id is not known yet.
         first_wire_id(&hello, 16),
         b"\x01\0\0\0\0\0\0\0",   // Its first attempt, and it has heard of none.

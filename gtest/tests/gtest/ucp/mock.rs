@@ -34,11 +34,16 @@ pub(crate) fn field(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u16).to_le_bytes(), bytes].concat()
 }
 
-/// The address of a worker with one interface.
+/// The address of a worker of this process with one interface.
 pub(crate) fn address_of(worker: &[u8], device: &str, iface: &[u8]) -> Vec<u8> {
     let entry = [&[0], &field(device.as_bytes())[..], &field(iface)].concat();
-    let len = (WorkerAddress::PREFIX_LEN + entry.len()) as u16;
-    [b"\xa3", worker, &len.to_le_bytes(), &entry].concat()
+    let process = [
+        &std::process::id().to_le_bytes()[..],
+        &field(rustix::system::uname().nodename().to_bytes()),
+    ]
+    .concat();
+    let len = (WorkerAddress::PREFIX_LEN + process.len() + entry.len()) as u16;
+    [b"\xa4", worker, &len.to_le_bytes(), &process, &entry].concat()
 }
 
 /// The address of the interface that `worker` has on `device`.
@@ -89,7 +94,7 @@ impl Mock {
         let mock = Self::new(node);
         let endpoint = node.connect(&mock.address()).unwrap();
         mock.prefix.set(word(&mock.next(node, HELLO), 2));
-        mock.send_whole(node, HELLO, &mock.hello(3));
+        mock.send_whole(node, HELLO, &mock.hello(4));
         (node, &mock).wait_until(|| endpoint.state() != EndpointState::Connecting);
         assert_eq!(endpoint.state(), EndpointState::Connected);
         (mock, endpoint)
@@ -103,7 +108,7 @@ impl Mock {
     /// The first `Hello` of a connection, in which it states `worker` as its id.
     pub(crate) fn introduction(&self, worker: &[u8], device: &str) -> Vec<u8> {
         let address = address_of(worker, device, self.iface.address().as_bytes());
-        let state = words(&[3 << 32, 0, 77, 1, 1000 << 32, 1 << 20, 1 << 20, 0]);
+        let state = words(&[4 << 32, 0, 77, 1, 1000 << 32, 1 << 20, 1 << 20, 0]);
         [state, field(&address)].concat()
     }
 

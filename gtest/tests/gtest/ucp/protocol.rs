@@ -226,7 +226,7 @@ fn a_hello_of_version_1_makes_no_peer() {
     mock.send_whole(&node, HELLO, &mock.hello(1));
     (&node, &mock).wait_until(|| node.count("dropped") == 1);
     assert_eq!(node.count("peers"), 0);
-    mock.send_whole(&node, HELLO, &mock.hello(3));
+    mock.send_whole(&node, HELLO, &mock.hello(4));
     (&node, &mock).wait_until(|| node.count("peers") == 1);
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    io::ErrorKind,
     net::SocketAddr,
     task::Poll,
     time::{Duration, Instant},
@@ -48,6 +49,7 @@ impl Route {
 
 pub(super) struct Dial {
     secret: u64,
+    routing: Routing,
     untried: VecDeque<Route>,
     /// Silent routes are given up at this time.
     deadline: Option<Instant>,
@@ -55,7 +57,7 @@ pub(super) struct Dial {
     /// What to report if no route works.
     cause: Error,
     /// How the last attempt on each route has failed.
-    failures: BTreeMap<SocketAddr, Error>,
+    failures: BTreeMap<SocketAddr, String>,
 }
 
 /// What an attempt's failure says about its route.
@@ -81,6 +83,18 @@ impl Driver {
         let known = self.peers.get(&peer.identity).copied();
         let key = known.map_or_else(|| self.prepare_dial(peer, routing), Ok)?;
         let connection = &mut self.connections[key];
+        if let Some(dial) = connection
+            .dial
+            .as_mut()
+            .filter(|it| routing == Routing::Any && it.routing != routing)
+        {
+            let paths = self.domain.network.paths_to(peer, routing)?;
+            dial.untried.extend(paths.into_iter().map(|path| Route {
+                path,
+                redials: REDIALS,
+            }));
+            (dial.routing, self.needs_sweep) = (routing, true);
+        }
         connection.session.attach(endpoint);
         self.endpoints.insert(endpoint, key);
         if let Some(socket) = &connection.socket {
@@ -116,6 +130,7 @@ impl Driver {
         let key = self.add_connection(peer.identity);
         self.connections[key].dial = Some(Box::new(Dial {
             secret: peer.secret,
+            routing,
             untried: (paths.into_iter().map(|path| Route { path, redials })).collect(),
             deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
             next_attempt: now,
@@ -225,6 +240,11 @@ impl Driver {
                     break;
                 }
                 Err(error) => {
+                    let why = match error.kind() {
+                        ErrorKind::ConnectionRefused => meaning(Error::Unreachable),
+                        _ => format!("fails: {error}"),
+                    };
+                    (self.connections[key].dial.as_mut()).map(|it| it.failures.insert(to, why));
                     let error = SetupError::os(format_args!("connect to {to}"), error);
                     if error.kind() != Error::Io && is_last_attempt {
                         return Err(error);
@@ -252,7 +272,8 @@ impl Driver {
         };
         if let Some(mut route) = route {
             tracing::debug!("cannot connect to {}: {cause}", route.path.candidate.socket);
-            dial.failures.insert(route.path.candidate.socket, cause);
+            dial.failures
+                .insert(route.path.candidate.socket, meaning(cause));
             let was_silent =
                 started.elapsed() >= SILENCE.min(self.domain.settings.peer_timeout / 2);
             let has_time = dial
@@ -278,7 +299,7 @@ impl Driver {
             match (attempt.stage, attempt.route) {
                 (Stage::Connecting(_), Some(_)) if attempt.started.elapsed() < ATTEMPT_DELAY => {}
                 (Stage::Connecting(_), Some(route)) => {
-                    _ = routes.insert(route.path.candidate.socket, Error::TimedOut)
+                    _ = routes.insert(route.path.candidate.socket, meaning(Error::TimedOut))
                 }
                 _ => {
                     return Some(
@@ -290,7 +311,7 @@ impl Driver {
         }
         let routes: Vec<_> = routes
             .into_iter()
-            .map(|(to, cause)| format!("{to} {}", meaning(cause)))
+            .map(|(to, why)| format!("{to} {why}"))
             .collect();
         (!routes.is_empty()).then(|| routes.join("; "))
     }

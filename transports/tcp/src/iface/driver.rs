@@ -12,7 +12,7 @@ use ucrux_uct::{
     transport::{Atomic, EndpointId, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
 };
 
-use super::Driver;
+use super::{Driver, handshake::Stage};
 use crate::{
     net::Health,
     session::{
@@ -189,6 +189,13 @@ unsafe impl IfaceDriver for Driver {
             )),
             _ => None,
         }
+    }
+
+    fn is_answered(&self, endpoint: EndpointId) -> bool {
+        let connection = &self.connections[self.endpoints[endpoint]];
+        let mut attempts = self.handshakes_with(connection.peer);
+        connection.socket.is_some()
+            || attempts.any(|(_, it)| !matches!(it.stage, Stage::Connecting(_)))
     }
 
     fn is_delivered(&self, endpoint: EndpointId) -> bool {

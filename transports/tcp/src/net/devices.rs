@@ -54,7 +54,7 @@ impl NetDevice {
             index,
             subnets: Vec::new(),
             has_carrier: flags & libc::IFF_RUNNING as u32 != 0,
-            is_hardware: sysfs.join("device").exists() || sysfs.join("bonding").exists(),
+            is_hardware: leads_to_card(&sysfs),
             megabits: speed.trim().parse().ok().filter(|&speed| speed > 0),
         }
     }
@@ -84,12 +84,7 @@ impl NetDevice {
     /// What counts for more than speed: a tunnel or a bridge may state any.
     pub(crate) fn priority(&self) -> u8 {
         let is_routable = !is_link_local(self.subnets[0].ip);
-        let merits = [
-            !self.is_loopback,
-            self.has_carrier,
-            is_routable,
-            self.is_hardware,
-        ];
+        let merits = [!self.is_loopback, is_routable, self.is_hardware];
         merits
             .into_iter()
             .fold(0, |bits, it| bits << 1 | u8::from(it))
@@ -100,6 +95,15 @@ impl NetDevice {
         let unstated = if self.is_loopback { 80_000 } else { 1000 };
         f64::from(self.megabits.unwrap_or(unstated)) * 1e6 / 8.0
     }
+}
+
+/// Whether the interface with this folder in sysfs is a card's, or a bond, VLAN or bridge on top of one.
+fn leads_to_card(sysfs: &Path) -> bool {
+    let mut entries = fs::read_dir(sysfs).into_iter().flatten().flatten();
+    entries.any(|it| match it.file_name().as_encoded_bytes() {
+        b"device" => true,
+        name => name.starts_with(b"lower_") && leads_to_card(&it.path()),
+    })
 }
 
 /// The interfaces that are up and have an address, best first.
@@ -137,7 +141,10 @@ pub(crate) fn devices() -> Result<Vec<NetDevice>, SetupError> {
     for device in &mut devices {
         (device.subnets).sort_by_key(|subnet| (is_link_local(subnet.ip), subnet.ip.is_ipv6()));
     }
-    devices.sort_by_key(|it| (Reverse((it.priority(), it.megabits)), it.index));
+    devices.sort_by_key(|it| {
+        let merit = (it.has_carrier, it.priority(), it.megabits);
+        (it.is_loopback, Reverse(merit), it.index)
+    });
     Ok(devices)
 }
 

@@ -43,7 +43,7 @@ use rail::{PACKET_COST, SequencedHead};
 use reorder::Reorder;
 use retained::Retained;
 pub(crate) use set::RailSet;
-pub(crate) use ticks::Ticks;
+pub(crate) use ticks::{Request, Ticks};
 use ucrux_uct::{Error, Result, Writer};
 use zerocopy::{Immutable, IntoBytes};
 

@@ -46,6 +46,7 @@ pub(crate) struct Rail {
     pub(super) is_rdma: bool,
     /// In bytes per second, as its device states.
     pub(super) bandwidth: u64,
+    priority: u8,
     /// The first rail that is on the same device of ours.
     pub(super) first_on_device: usize,
     /// The device that its lane went through when it last came up, if the kernel chose another than its own.
@@ -110,6 +111,7 @@ impl Rail {
             is_auxiliary,
             is_rdma: resource.is_rdma_device(),
             bandwidth: resource.bandwidth(),
+            priority: resource.md.device().priority,
             first_on_device,
             detour: None,
             health: Health::default(),
@@ -260,7 +262,9 @@ impl Rail {
 
     /// Whether it is worth striping beside `best`: of the same kind, and not far slower.
     pub(super) fn can_stripe_with(&self, best: &Self) -> bool {
-        self.is_rdma == best.is_rdma && self.bandwidth.saturating_mul(3) >= best.bandwidth
+        self.is_rdma == best.is_rdma
+            && self.priority >= best.priority
+            && self.bandwidth.saturating_mul(3) >= best.bandwidth
     }
 
     pub(super) fn has_outstanding(&self) -> bool {

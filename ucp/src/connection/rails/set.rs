@@ -282,7 +282,12 @@ impl RailSet {
                     candidates.address
                 );
                 let cause = Some(error.kind()).filter(|&it| is_link_fault(it));
-                self.fail(id, cause.unwrap_or(Error::Unreachable));
+                let cause = cause.unwrap_or(Error::Unreachable);
+                // Nothing has left this host, so it says nothing of the peer.
+                self.lose(id, cause);
+                if let Some(outage) = &mut self.watch.outage {
+                    outage.note_failure(id, cause);
+                }
             }
         }
     }

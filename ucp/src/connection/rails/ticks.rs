@@ -20,14 +20,14 @@ pub(crate) struct Ticks {
     next: Option<Instant>,
 }
 
-/// How one connection's rails ask for a tick.
-pub(super) struct Request {
+/// How one connection asks for a tick.
+pub(crate) struct Request {
     peers: Rc<RefCell<Vec<PeerId>>>,
-    pub(super) is_made: bool,
+    pub(crate) is_made: bool,
 }
 
 impl Ticks {
-    pub(super) fn request(&self) -> Request {
+    pub(crate) fn request(&self) -> Request {
         let (peers, is_made) = (Rc::clone(&self.peers), false);
         Request { peers, is_made }
     }
@@ -58,7 +58,7 @@ impl Ticks {
 
 impl Request {
     #[inline]
-    pub(super) fn make(&mut self, peer: PeerId) {
+    pub(crate) fn make(&mut self, peer: PeerId) {
         if !std::mem::replace(&mut self.is_made, true) {
             self.peers.borrow_mut().push(peer);
         }

@@ -5,6 +5,7 @@ use std::{fs, path::PathBuf};
 use ucrux::ucp::{
     AtomicOp, Error,
     LaneState::{Down, Unused, Up},
+    Notify,
 };
 use ucrux_gtest::{Progress, Target};
 
@@ -19,7 +20,8 @@ macro_rules! on {
         mod $transport {
             ucrux_gtest::cases!(super::two_ports(stringify!($transport)), super:
                 either_port_may_go_down, a_slow_port_carries_nothing, connections_spread_over_equal_ports,
-                a_lost_atomic_fails_alone, the_peer_fails_when_both_stay_down, a_full_queue_of_short_puts_moves_too,
+                a_lost_atomic_fails_alone, the_peer_fails_when_both_stay_down, connecting_passes_over_a_port_that_is_down,
+                a_full_queue_of_short_puts_moves_too,
             );
         }
     )+};
@@ -77,6 +79,21 @@ fn either_port_may_go_down(target: &Target) {
             });
         }
         assert!(nodes.0.count("recoveries") >= 2);
+    });
+}
+
+fn connecting_passes_over_a_port_that_is_down(target: &Target) {
+    // The card would go on trying for longer than the test waits.
+    target.with("RC_TIMEOUT", "60s").isolated(|target, _| {
+        let (switch, target) = Switch::of(target);
+        let rounds = [0, 1, 0, 1, 0, 1].map(|port| (port, Node::new(&target), Node::new(&target)));
+        for (port, sender, receiver) in rounds {
+            switch.take_down(port);
+            let duo = Duo::of(sender.into(), receiver.into());
+            duo.endpoint.send(1, vec![0], Notify::none()).unwrap();
+            duo.wait_for(|| duo.receiver.peek(1));
+            switch.bring_up(port);
+        }
     });
 }
 

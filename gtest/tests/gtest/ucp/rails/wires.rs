@@ -10,7 +10,7 @@ use std::{
 
 use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 use ucrux::ucp::{
-    CompletionQueue, Endpoint, EndpointState, Error,
+    CompletionQueue, Endpoint, EndpointOptions, EndpointState, Error,
     LaneState::{Down, Unused, Up},
     Notify,
 };
@@ -30,6 +30,7 @@ mod case {
         a_peer_that_seldom_calls_progress_loses_no_link, a_busy_peer_gets_no_further_lane,
         connections_spread_over_equal_links, the_nearer_card_comes_first,
         a_lane_does_not_come_back_on_another_link, a_detour_is_shown_by_its_device,
+        connecting_passes_over_a_silent_link, a_vlan_on_a_fast_card_beats_a_slow_card_and_a_tunnel_carries_nothing,
     );
 }
 
@@ -215,6 +216,48 @@ fn the_nearer_card_comes_first(target: &Target) {
         fs::write(card + "/local_cpulist", processors).unwrap();
     }
     assert_eq!(Vec::from_iter(devices_chosen(target)), ["eth1"]);
+}
+
+fn a_vlan_on_a_fast_card_beats_a_slow_card_and_a_tunnel_carries_nothing(target: &Target) {
+    add_second_link();
+    wait_for_carriers();
+    let describe = |device: &str, folder: &str, speed: &str| {
+        fs::create_dir_all(format!("/sys/class/net/{device}/{folder}")).unwrap();
+        fs::write(format!("/sys/class/net/{device}/speed"), speed).unwrap();
+    };
+    let idle_link = || {
+        let hosts = Hosts::new(target);
+        let mut traffic = hosts.traffic();
+        (0..10).for_each(|_| traffic.round(|| {}));
+        ["eth0", "eth1"]
+            .into_iter()
+            .find(|it| bytes_on(&traffic.endpoint, it) == 0)
+    };
+    describe("eth0", "device", "1000");
+    describe("eth1", "queues", "100000");
+    assert_eq!(idle_link(), Some("eth1"));
+    describe("eth1", "lower_bond0/lower_ens1/device", "100000");
+    assert_eq!(idle_link(), Some("eth0"));
+}
+
+fn connecting_passes_over_a_silent_link(target: &Target) {
+    add_second_link();
+    // Whichever link the workers draw, it is the silent one in one of the rounds.
+    let hosts = Hosts::new(&target.with("NET_DEVICES", "eth0,eth1"));
+    let mut options = EndpointOptions::default();
+    options.separate = true;
+    let mut endpoints = Vec::new();
+    for link in [0, 1, 0] {
+        set_delivering(link, false);
+        let endpoint = (hosts.near).connect_with(&hosts.far.as_ref().unwrap().address(), &options);
+        let endpoint = endpoints.push_mut(endpoint.unwrap());
+        hosts.transfer(endpoint, 1);
+        assert_eq!(
+            endpoint.paths().messages.unwrap().device,
+            format!("eth{}", 1 - link)
+        );
+        set_delivering(link, true);
+    }
 }
 
 fn a_busy_peer_gets_no_further_lane(target: &Target) {
