@@ -44,8 +44,6 @@
 //! What this crate's documentation shows is the stable API. Hidden items, `testing` features, and
 //! whatever else the `ucrux-*` packages export may change in any release.
 
-#[cfg(feature = "softnic")]
-mod softnic;
 pub mod ucp;
 
 pub use ucrux_config as config;
@@ -65,7 +63,7 @@ pub mod transports {
     pub use ucrux_tcp::Tcp;
 
     #[cfg(feature = "softnic")]
-    pub use crate::softnic::SOFTNIC;
+    pub use ucrux_softnic::SOFTNIC;
 }
 
 /// A builder of a context with every built-in transport, and the environment's settings.

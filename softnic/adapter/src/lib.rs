@@ -15,6 +15,8 @@
 mod address;
 mod card;
 mod device;
+#[cfg(feature = "emulator")]
+mod emulator;
 mod events;
 mod layout;
 mod locked;
@@ -38,6 +40,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use address::LinkLayer;
 #[cfg(feature = "testing")]
 pub use card::Usage;
+#[cfg(feature = "emulator")]
+pub use emulator::SOFTNIC;
 pub use model::{Model, Models};
 #[cfg(feature = "settings")]
 #[doc(hidden)]

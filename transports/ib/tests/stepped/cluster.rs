@@ -3,22 +3,10 @@
 
 use std::{rc::Rc, time::Duration};
 
-use ucrux_config::{Config, Settings as _};
-use ucrux_ib::{DcMlx5, Emulator, RcMlx5, RcVerbs, testing::Internals};
-use ucrux_softnic::{Adapter, Fabric, LinkLayer, MLX5DV, Settings, VERBS, active_ports, configure};
+use ucrux_config::Config;
+use ucrux_ib::{DcMlx5, RcMlx5, RcVerbs, testing::Internals};
+use ucrux_softnic::{Adapter, Fabric, LinkLayer, SOFTNIC};
 use ucrux_uct::{Capabilities, Context, Endpoint, Iface, Md, SetupError, Worker};
-
-#[allow(unsafe_code)]
-// SAFETY: the software adapter implements the two libraries.
-static SOFTNIC: Emulator = unsafe {
-    Emulator::new(
-        |config| config.read().map(|settings| active_ports(&settings)),
-        &VERBS,
-        &MLX5DV,
-        Settings::GROUP,
-        |config| config.read().map(|settings| configure(&settings)),
-    )
-};
 
 pub(crate) const TRANSPORTS: [&str; 3] = ["dc_mlx5", "rc_mlx5", "rc_verbs"];
 

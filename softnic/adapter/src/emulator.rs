@@ -2,7 +2,8 @@
 
 use ucrux_config::Settings as _;
 use ucrux_ib::Emulator;
-use ucrux_softnic::{MLX5DV, Settings, VERBS, active_ports, configure};
+
+use crate::{MLX5DV, Settings, VERBS, active_ports, configure};
 
 /// The software adapter, whose first port is `softnic0:1`, for an RDMA transport's `with_emulator`.
 #[allow(unsafe_code)]
