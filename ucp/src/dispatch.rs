@@ -12,7 +12,7 @@ use std::{
 
 use scopeguard::ScopeGuard;
 use ucrux_config::Config;
-use ucrux_uct::{self as uct, Error};
+use ucrux_uct::{self as uct, Error, transport::LoneMessage};
 
 use crate::{
     ActiveMessage, Buffer, Claim, Envelope, Notify, Operation, PeerId, Rejected, WorkerRef,
@@ -187,6 +187,15 @@ impl Core {
             }
         }
         (1, true)
+    }
+
+    /// Handles what a card has brought alone. A tagged message is spared the call of its handler.
+    #[inline(always)]
+    pub(crate) fn on_lone_message(self: &Rc<Self>, message: LoneMessage<'_>) {
+        match message.id == Kind::Tagged.id() {
+            true => self.on_message(Kind::Tagged, ResourceId(message.label()), message.bytes),
+            false => message.deliver(),
+        }
     }
 
     /// Whether this progress call should not poll, since the program is working through its unexpected

@@ -125,9 +125,23 @@ impl Worker {
             true => work,
             false => {
                 cold_path();
-                work + self.progress_fully(transports)
+                work + match transports.is_restless() {
+                    true => self.progress_restless(transports),
+                    false => self.progress_fully(transports),
+                }
             }
         }
+    }
+
+    /// A progress call of a worker that has a card.
+    #[inline(never)]
+    fn progress_restless(&self, mut transports: uct::Progress<'_>) -> usize {
+        let core = &self.handle.0;
+        let work = match core.should_skip_poll() && !transports.check_slow_work() {
+            true => SKIPPED_POLL,
+            false => transports.poll_restless(|message| core.on_lone_message(message)),
+        };
+        core.finish_progress(work, &Instant::now)
     }
 
     #[inline(never)]

@@ -23,6 +23,8 @@ const RATES: [(u16, u8, u8); 6] = [
 pub struct Model {
     is_connectx_4: bool,
     pub(crate) has_dc: bool,
+    /// Whether its responders apply masked atomics.
+    pub(crate) has_masked_atomics: bool,
     /// Whether its DCIs can have stream channels.
     pub(crate) has_streams: bool,
     /// Whether regions hold their pages, and not only their addresses.
@@ -42,6 +44,7 @@ impl Default for Model {
         Self {
             is_connectx_4: false,
             has_dc: true,
+            has_masked_atomics: true,
             has_streams: false,
             pins: false,
             has_odp: false,
@@ -92,6 +95,7 @@ impl Model {
                     model.rate = RATES.into_iter().find(|it| rate.parse() == Ok(it.0))?;
                 }
                 ("no_dc", "") => model.has_dc = false,
+                ("no_masked", "") => model.has_masked_atomics = false,
                 ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
                 ("streams", "") if !model.is_connectx_4 => model.has_streams = true,
                 ("pin", "") => model.pins = true,
@@ -130,8 +134,8 @@ pub struct Models {
 
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
-        then any of +rate=10|25|50|100|200|400, +no_dc, +pin, +odp, +subnet=N, \
-        +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
+        then any of +rate=10|25|50|100|200|400, +no_dc, +no_masked, +pin, +odp, \
+        +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
 }
 
 impl Default for Models {

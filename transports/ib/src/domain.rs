@@ -37,6 +37,7 @@ pub(crate) struct Domain<S: Scheme> {
     pub(crate) path: Arc<Path>,
     pub(crate) settings: S::Settings,
     pub(crate) memory_types: Vec<MemoryType>,
+    pub(crate) has_masked_atomics: bool,
     /// `None` if the cache is turned off.
     pub(crate) cache_methods: Option<Methods>,
 }
@@ -46,10 +47,10 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
     fn attributes(&self) -> Attributes {
         let Path { port, reliable, .. } = &*self.path;
         let (shape, segment) = (S::shape(&self.path), self.path.ib.seg_size.0);
-        let atomics = match (port.has_atomics(), shape.masked_atomics) {
+        let atomics = match (port.has_atomics(), self.has_masked_atomics) {
             (false, _) => Capabilities::empty(),
-            (true, true) if reliable.masked_atomics => Capabilities::ATOMICS,
-            (true, _) => Capabilities::ADD64 | Capabilities::CSWAP64,
+            (true, true) => Capabilities::ATOMICS,
+            (true, false) => Capabilities::ADD64 | Capabilities::CSWAP64,
         };
         let remote_memory = Capabilities::PUT | Capabilities::GET | atomics;
         let reach = Capabilities::INTER_PROCESS | Capabilities::INTER_HOST;

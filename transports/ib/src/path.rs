@@ -97,6 +97,10 @@ impl PortAddress {
         })
     }
 
+    pub(crate) fn is_full_member(&self) -> bool {
+        self.pkey & FULL_MEMBER != 0
+    }
+
     pub(crate) fn mtu_bytes(&self) -> usize {
         128 << self.mtu
     }

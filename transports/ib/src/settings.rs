@@ -206,8 +206,8 @@ ucrux_config::settings! {
             allow(linger.unwrap_or(Duration::ZERO).as_secs() <= 86_400, "at most 86400s")
         };
         /// Offer 32-bit atomics, and 64-bit and, or, xor and swap, through mlx5's masked work
-        /// requests. Whether a card accepts those from a queue made through verbs is unconfirmed.
-        masked_atomics: bool = "n";
+        /// requests. With try, only if they work from the port to itself when it is opened.
+        masked_atomics: Ternary = "try";
     }
 
     /// Reliable connections (RC)

@@ -16,7 +16,7 @@ use crate::{
     domain::Domain,
     driver::Scheme,
     gpu_direct,
-    mlx5::{Mlx5, has_dc_odp, try_dc},
+    mlx5::{Mlx5, has_dc_odp, try_dc, try_masked_atomics},
     path::Path,
     plain::{self, Plain},
     rc::{self, Rc},
@@ -218,11 +218,21 @@ fn open<S: Scheme>(
         path.max_inline = plain::find_inline_limit(&path)?;
     }
     Ok(Box::new(Domain::<S> {
+        has_masked_atomics: S::shape(&path).masked_atomics && has_masked_atomics(&path, needs),
         path: Arc::new(path),
         settings,
         memory_types,
         cache_methods,
     }))
+}
+
+fn has_masked_atomics(path: &Path, needs: Needs) -> bool {
+    match path.reliable.masked_atomics {
+        Ternary::Try if path.port.has_atomics() => try_masked_atomics(path, needs == Needs::Dc)
+            .inspect_err(|why| tracing::debug!("{} has no masked atomics: {why}", path.port.name))
+            .is_ok(),
+        wish => wish == Ternary::Yes,
+    }
 }
 
 /// `None` if the cache is turned off.

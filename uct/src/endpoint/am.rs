@@ -2,14 +2,10 @@
 
 use std::task::Poll;
 
-use std::mem::MaybeUninit;
-
-use ucrux_ucs::join;
-
-use crate::{AmId, Capabilities, Completion, EndpointRef, Iov, Result, Writer, transport::Holds};
-
-/// The longest message that is put together on the stack, to be sent in the short layout.
-const MAX_JOINED: usize = 512;
+use crate::{
+    AmId, Capabilities, Completion, EndpointRef, Iov, Result, Writer,
+    transport::{Holds, MAX_JOINED, am_short_joined},
+};
 
 impl EndpointRef {
     /// Sends `header` and a copy of `payload` to the peer's handler `id`. This is the fastest way
@@ -33,7 +29,19 @@ impl EndpointRef {
         if self.try_am_copy(id, head, payload) {
             return Ok(());
         }
-        self.am_copy_by_driver(id, head, payload)
+        match head.try_into() {
+            Ok(header) if self.fits_short(head, payload) => self
+                .submit(&self.iface.counters.am_sent, |driver| {
+                    driver.am_short_16(self.id, id, header, payload)
+                }),
+            _ => self.am_copy_by_driver(id, head, payload),
+        }
+    }
+
+    #[inline(always)]
+    fn fits_short(&self, head: &[u8], payload: &[u8]) -> bool {
+        let len = head.len() + payload.len();
+        head.len() >= size_of::<u64>() && len <= self.iface.am_limits.max_short && len <= MAX_JOINED
     }
 
     /// Does [`am_copy`](Self::am_copy) if that needs no call to the driver, and tells whether it did.
@@ -60,22 +68,17 @@ impl EndpointRef {
 
     #[inline(never)]
     fn am_copy_by_driver(&self, id: AmId, head: &[u8], payload: &[u8]) -> Result<()> {
-        let longest = self.iface.am_limits.max_short.min(MAX_JOINED);
-        match head.split_first_chunk() {
-            Some((&header, rest)) if head.len() + payload.len() <= longest => {
-                let mut room = [MaybeUninit::uninit(); MAX_JOINED];
-                let joined = join(rest, payload, &mut room);
-                self.am_short_by_driver(id, u64::from_le_bytes(header), joined)
-            }
-            _ => {
-                let pack = |writer: &mut Writer<'_>| {
-                    writer.put(head);
-                    writer.put(payload);
-                };
-                let limit = (head.len() + payload.len()).min(self.iface.am_limits.max_bcopy);
-                self.am_packed(id, limit, pack).map(drop)
-            }
+        if self.fits_short(head, payload) {
+            return self.submit(&self.iface.counters.am_sent, |driver| {
+                am_short_joined(driver, self.id, id, head, payload)
+            });
         }
+        let pack = |writer: &mut Writer<'_>| {
+            writer.put(head);
+            writer.put(payload);
+        };
+        let limit = (head.len() + payload.len()).min(self.iface.am_limits.max_bcopy);
+        self.am_packed(id, limit, pack).map(drop)
     }
 
     #[cold]

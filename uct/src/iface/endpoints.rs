@@ -54,8 +54,10 @@ impl IfaceCore {
     /// Whether the endpoint is alive and has no pending requests.
     #[inline]
     pub(crate) fn is_gate_open(&self, id: EndpointId) -> bool {
-        // An exclusive borrow has no count to keep.
-        let endpoints = self.endpoints.borrow_mut();
+        #[allow(unsafe_code)]
+        // SAFETY: nothing can borrow it again before this returns.
+        let endpoints = unsafe { self.endpoints.try_borrow_unguarded() };
+        let endpoints = endpoints.expect("no slot is being changed");
         let slot = endpoints.slots.get(id.index as usize);
         slot.is_some_and(|slot| slot.gate == id.generation.get())
     }

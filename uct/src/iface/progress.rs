@@ -7,7 +7,7 @@ use scopeguard::ScopeGuard;
 use super::{IfaceCore, state::Event};
 use crate::{
     AmId, EndpointState, Error, Message, Result,
-    transport::{EndpointId, Inbox},
+    transport::{EndpointId, Inbox, LoneMessage, Polled},
 };
 
 impl IfaceCore {
@@ -26,6 +26,34 @@ impl IfaceCore {
         left.is_some()
     }
 
+    /// Like [`poll`](Self::poll), if that brings at most one message, which `handle` gets.
+    ///
+    /// # Safety
+    ///
+    /// It [polls one](Self::polls_one), and the worker is busy.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn poll_one(
+        self: &Rc<Self>,
+        handle: impl FnOnce(LoneMessage<'_>),
+    ) -> Option<usize> {
+        let polled = (self.borrow_driver()).map_or(Polled::NEEDS_POLL, |mut it| it.poll_one());
+        // SAFETY: the worker is busy.
+        let work = unsafe { polled.deliver(self, handle) }?;
+        Some(match self.has_deferred_work() {
+            true => self.do_deferred_work(work),
+            false => work,
+        })
+    }
+
+    /// A [`poll`](Self::poll) in a worker that never rests, after which it may poll one again.
+    #[inline(never)]
+    pub(crate) fn poll_batch(self: &Rc<Self>) -> usize {
+        let work = self.poll();
+        (self.polls_one).set(self.is_restless.get() && self.inbox.borrow().is_empty());
+        work
+    }
+
     /// Messages come first, so that what a peer sent is delivered before its failure. Pending
     /// requests come last, so that they find the resources that completions freed.
     #[inline(always)]
@@ -42,7 +70,8 @@ impl IfaceCore {
                 .map_or(0, |mut driver| driver.poll(inbox));
         }
         if !inbox.is_empty() {
-            // What is left of the batch must come before anything that the driver has announced.
+            // What is left of the batch must come before anything else that the driver has.
+            self.polls_one.set(false);
             let if_unfinished = scopeguard::guard((), |()| self.end_rest());
             work += self.deliver(inbox);
             if !inbox.is_empty() {

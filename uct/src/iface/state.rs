@@ -98,6 +98,10 @@ pub(crate) struct IfaceCore {
     pub(crate) explanations: RefCell<VecDeque<(EndpointId, String)>>,
     closed: Cell<bool>,
     pub(super) needs_finish_poll: Cell<bool>,
+    /// Whether its driver has `poll_one`. Its worker then never rests.
+    pub(crate) is_restless: Cell<bool>,
+    /// The same, unless the inbox has a batch, which comes first.
+    pub(crate) polls_one: Cell<bool>,
     /// Whether the worker's descriptor includes the driver's.
     pub(super) watched: Cell<bool>,
     /// Copied from the attributes, to spare sends a pointer chase.
@@ -137,6 +141,8 @@ impl IfaceCore {
             explanations: RefCell::default(),
             closed: Cell::new(false),
             needs_finish_poll: Cell::new(true),
+            is_restless: Cell::new(false),
+            polls_one: Cell::new(false),
             watched: Cell::new(false),
             am_limits: md.attributes().am,
             counters: IfaceCounters::default(),
@@ -160,13 +166,16 @@ impl IfaceCore {
 
     pub(super) fn install(&self, driver: Box<dyn IfaceDriver>) {
         self.needs_finish_poll.set(driver.needs_finish_poll());
+        self.is_restless.set(driver.has_poll_one());
         self.driver.replace(Some(driver));
     }
 
     /// The driver: `NoResource` inside a packing callback, `Closed` after teardown.
     #[inline]
     pub(crate) fn driver(&self) -> Result<RefMut<'_, dyn IfaceDriver>> {
-        self.end_rest();
+        if !self.is_restless.get() {
+            self.end_rest();
+        }
         self.borrow_driver()
     }
 

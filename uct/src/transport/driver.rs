@@ -11,7 +11,9 @@ use std::{
 
 use ucrux_ucs::sys::Mapping;
 
-use super::{Atomic, CrossMemory, EndpointId, Inbox, Packer, Reader, Ticket};
+use super::{
+    Atomic, CrossMemory, EndpointId, Inbox, Packer, Polled, Reader, Ticket, am_short_joined,
+};
 use crate::{
     Access, AmId, Capabilities, Counters, Error, Iov, Piece, Remote, Result, SetupError, Span,
 };
@@ -159,6 +161,19 @@ pub unsafe trait IfaceDriver: Any {
         payload: &[u8],
     ) -> Result<()> {
         Err(Error::Unsupported)
+    }
+
+    /// Like [`am_short`](Self::am_short), with a header as long as a tagged message's. The whole has
+    /// at most 512 bytes.
+    #[doc(hidden)]
+    fn am_short_16(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: &[u8; 16],
+        payload: &[u8],
+    ) -> Result<()> {
+        am_short_joined(self, endpoint, id, header, payload)
     }
 
     /// The [`Commit`](super::Commit) of the endpoint's send window has asked for this call.
@@ -367,6 +382,20 @@ pub unsafe trait IfaceDriver: Any {
     /// Ends a progress call in which anything happened: the inbox's messages are no longer needed,
     /// and the callbacks have made their sends.
     fn finish_poll(&mut self) {}
+
+    /// Whether it has [`poll_one`](Self::poll_one). It is asked once. Such a driver is polled in every
+    /// progress call, so it never rests and is never watched, and it has no `finish_poll`.
+    #[doc(hidden)]
+    fn has_poll_one(&self) -> bool {
+        false
+    }
+
+    /// Does a [`poll`](Self::poll)'s work if that brings at most one message. The message must stay
+    /// valid as for [`Inbox::push`].
+    #[doc(hidden)]
+    fn poll_one(&mut self) -> Polled {
+        Polled::NEEDS_POLL
+    }
 
     /// Whether [`finish_poll`](Self::finish_poll) does anything. It is asked once, and false
     /// spares most of those calls.

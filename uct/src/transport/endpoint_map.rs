@@ -42,7 +42,30 @@ impl EndpointId {
 /// Indexing panics for an endpoint that is not in the map, so it suits ids that the core passes
 /// in. Use [`get_mut`](Self::get_mut) for ids that were stored or received.
 #[derive(Debug)]
-pub struct EndpointMap<T>(Vec<Option<(NonZeroU32, T)>>);
+pub struct EndpointMap<T>(Vec<Slot<T>>);
+
+/// The generation is `None` exactly if the state is, so a lookup compares only that.
+#[derive(Debug)]
+struct Slot<T> {
+    generation: Option<NonZeroU32>,
+    state: Option<T>,
+}
+
+impl<T> Slot<T> {
+    const VACANT: Self = Self {
+        generation: None,
+        state: None,
+    };
+
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn is_of(&self, id: EndpointId) -> bool {
+        let matches = self.generation == Some(id.generation);
+        // SAFETY: the two fields are only ever set together.
+        unsafe { std::hint::assert_unchecked(!matches || self.state.is_some()) };
+        matches
+    }
+}
 
 impl<T> Default for EndpointMap<T> {
     fn default() -> Self {
@@ -55,48 +78,51 @@ impl<T> EndpointMap<T> {
     pub fn insert(&mut self, id: EndpointId, state: T) {
         let index = id.index as usize;
         if self.0.len() <= index {
-            self.0.resize_with(index + 1, || None);
+            self.0.resize_with(index + 1, || Slot::VACANT);
         }
-        self.0[index] = Some((id.generation, state));
+        let (generation, state) = (Some(id.generation), Some(state));
+        self.0[index] = Slot { generation, state };
     }
 
     /// Takes an endpoint's state out.
     pub fn remove(&mut self, id: EndpointId) -> Option<T> {
-        let slot = self.0.get_mut(id.index as usize)?;
-        let (_, state) = slot.take_if(|(generation, _)| *generation == id.generation)?;
-        Some(state)
+        let slot = self
+            .0
+            .get_mut(id.index as usize)
+            .filter(|it| it.is_of(id))?;
+        std::mem::replace(slot, Slot::VACANT).state
     }
 
     /// An endpoint's state, unless it was removed.
     #[inline]
     pub fn get(&self, id: EndpointId) -> Option<&T> {
-        let (generation, state) = self.0.get(id.index as usize)?.as_ref()?;
-        (*generation == id.generation).then_some(state)
+        let slot = self.0.get(id.index as usize)?;
+        slot.is_of(id).then_some(&slot.state)?.as_ref()
     }
 
     /// An endpoint's state, unless it was removed.
     #[inline]
     pub fn get_mut(&mut self, id: EndpointId) -> Option<&mut T> {
-        let (generation, state) = self.0.get_mut(id.index as usize)?.as_mut()?;
-        (*generation == id.generation).then_some(state)
+        let slot = self.0.get_mut(id.index as usize)?;
+        slot.is_of(id).then_some(&mut slot.state)?.as_mut()
     }
 
     /// The endpoint that has `index` now.
     #[inline]
     pub fn id_at(&self, index: u32) -> Option<EndpointId> {
-        let &(generation, _) = self.0.get(index as usize)?.as_ref()?;
+        let generation = self.0.get(index as usize)?.generation?;
         Some(EndpointId { index, generation })
     }
 
     /// Every endpoint's state.
     pub fn values(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().flatten().map(|(_, state)| state)
+        self.0.iter().filter_map(|slot| slot.state.as_ref())
     }
 
     /// Every endpoint, with its state.
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (EndpointId, &mut T)> {
         (0..).zip(&mut self.0).filter_map(|(index, slot)| {
-            let &mut (generation, ref mut state) = slot.as_mut()?;
+            let (generation, state) = (slot.generation?, slot.state.as_mut()?);
             Some((EndpointId { index, generation }, state))
         })
     }

@@ -20,6 +20,7 @@ mod inbox;
 mod key_table;
 mod packer;
 mod setup;
+mod short;
 mod ticket;
 mod watch;
 mod window;
@@ -38,11 +39,14 @@ pub use key_table::{Grant, KeyTable};
 pub use packer::{Packer, gather, gather_short, gather_streaming};
 pub(crate) use setup::ContextState;
 pub use setup::{Setup, check_ucx_segment};
+pub(crate) use short::MAX_JOINED;
+#[doc(hidden)]
+pub use short::am_short_joined;
 pub(crate) use ticket::Holds;
 pub use ticket::{Operation, Ticket};
 pub(crate) use watch::Watch;
 #[doc(hidden)]
-pub use watch::{Arrival, LoneMessage, Take, Watched};
+pub use watch::{Arrival, LoneMessage, Polled, Take, Watched};
 #[doc(hidden)]
 pub use window::{Commit, SendWindow};
 pub(crate) use window::{SendWindows, Window};

@@ -26,6 +26,57 @@ pub struct Arrival {
     pub len_and_id: usize,
 }
 
+/// What [`IfaceDriver::poll_one`](super::IfaceDriver::poll_one) found. It fits in two registers.
+#[derive(Debug)]
+#[doc(hidden)]
+pub struct Polled {
+    start: Option<NonNull<u8>>,
+    /// As in an [`Arrival`]. Without a message, how many other things happened.
+    len_and_id: usize,
+}
+
+impl Polled {
+    /// The driver did nothing, and has work for a full poll.
+    pub const NEEDS_POLL: Self = Self::work(usize::MAX);
+
+    /// No message has arrived, and so many other things happened.
+    #[inline(always)]
+    pub const fn work(count: usize) -> Self {
+        let (start, len_and_id) = (None, count);
+        Self { start, len_and_id }
+    }
+
+    /// One message has arrived.
+    #[inline(always)]
+    pub fn message(id: AmId, bytes: NonNull<[u8]>) -> Self {
+        Self {
+            start: Some(bytes.cast()),
+            len_and_id: bytes.len() << u8::BITS | usize::from(id.get()),
+        }
+    }
+
+    /// Has `handle` take the message if there is one. Tells how many things happened, or gives `None`
+    /// if a poll is needed.
+    ///
+    /// # Safety
+    ///
+    /// The driver of `iface` has just given it, and `handle` cannot poll, tick or drop a driver.
+    #[inline(always)]
+    pub(crate) unsafe fn deliver(
+        self,
+        iface: &IfaceCore,
+        handle: impl FnOnce(LoneMessage<'_>),
+    ) -> Option<usize> {
+        let Self { start, len_and_id } = self;
+        let Some(start) = start else {
+            return (len_and_id != Self::NEEDS_POLL.len_and_id).then_some(len_and_id);
+        };
+        // SAFETY: the driver vouches for the bytes until then.
+        handle(unsafe { LoneMessage::new(Arrival { start, len_and_id }, iface) });
+        Some(1)
+    }
+}
+
 /// Takes the message that the word at `next` announces, if it does, and moves `next` to the word for the one
 /// after it. Gives `None`, and changes nothing, to leave the work to a poll.
 #[doc(hidden)]
@@ -145,14 +196,8 @@ impl Watch {
                 return None;
             }
             let (take, context) = self.take.get();
-            let Arrival { start, len_and_id } = take(context, &self.next)?;
-            let iface = &*self.iface.get();
-            iface.counters.am_received.add(1);
-            Some(LoneMessage {
-                id: AmId::new(len_and_id as u8 % AmId::COUNT),
-                bytes: std::slice::from_raw_parts(start.as_ptr(), len_and_id >> u8::BITS),
-                iface,
-            })
+            let arrival = take(context, &self.next)?;
+            Some(LoneMessage::new(arrival, &*self.iface.get()))
         }
     }
 }
@@ -167,7 +212,23 @@ pub struct LoneMessage<'a> {
     iface: &'a IfaceCore,
 }
 
-impl LoneMessage<'_> {
+impl<'a> LoneMessage<'a> {
+    /// Counts it as received.
+    ///
+    /// # Safety
+    ///
+    /// Its bytes stay valid and unchanged during `'a`.
+    #[inline(always)]
+    unsafe fn new(Arrival { start, len_and_id }: Arrival, iface: &'a IfaceCore) -> Self {
+        iface.counters.am_received.add(1);
+        Self {
+            id: AmId::new(len_and_id as u8 % AmId::COUNT),
+            // SAFETY: the caller vouches for them.
+            bytes: unsafe { std::slice::from_raw_parts(start.as_ptr(), len_and_id >> u8::BITS) },
+            iface,
+        }
+    }
+
     /// The [label](crate::Iface::set_label) of its interface.
     #[inline(always)]
     pub fn label(&self) -> u8 {

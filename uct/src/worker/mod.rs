@@ -53,6 +53,8 @@ pub(crate) struct WorkerCore {
     /// Set while the list lacks a newcomer, or has a closed interface.
     untidy: Cell<bool>,
     closed: Cell<bool>,
+    /// Whether it has an interface that is polled in every call, so that no rest can start.
+    is_restless: Cell<bool>,
     last_tick: Cell<u64>,
     /// The shortest that any interface has asked for, in nanoseconds.
     tick_period: Cell<u64>,
@@ -76,6 +78,7 @@ impl Worker {
             busy: Cell::new(false),
             untidy: Cell::new(false),
             closed: Cell::new(false),
+            is_restless: Cell::new(false),
             last_tick: Cell::new(TICK_NOW),
             tick_period: Cell::new(MAX_TICK_PERIOD.as_nanos() as u64),
             clock_reads: Cell::new(0),
@@ -107,7 +110,10 @@ impl Worker {
         let Some(_section) = self.0.enter() else {
             return 0;
         };
-        self.0.poll()
+        match self.0.is_restless.get() {
+            true => self.0.poll_restless(|message| message.deliver()),
+            false => self.0.poll(),
+        }
     }
 
     /// Whether one of its callbacks is running.
@@ -240,6 +246,19 @@ impl Progress<'_> {
         self.0.poll()
     }
 
+    /// Whether the worker never rests, so that [`poll_restless`](Self::poll_restless) is faster.
+    #[inline(always)]
+    pub fn is_restless(&self) -> bool {
+        self.0.is_restless.get()
+    }
+
+    /// Like [`poll`](Self::poll), and gives `handle` the messages that come alone.
+    #[inline(always)]
+    pub fn poll_restless(&mut self, handle: impl FnMut(LoneMessage<'_>)) -> usize {
+        self.0.rest.forget_call();
+        self.0.poll_restless(handle)
+    }
+
     /// Like [`poll`](Self::poll), without the slow work, for which it would read the clock.
     pub fn poll_without_clock(&mut self) -> usize {
         self.0.poll_ifaces(self.0.rest.finish())
@@ -351,10 +370,7 @@ impl WorkerCore {
     fn poll_fully(&self) -> usize {
         let calls = self.rest.finish();
         let mut work = self.poll_ifaces(calls);
-        match self.calls_to_clock.get().checked_sub(calls) {
-            Some(left) => self.calls_to_clock.set(left),
-            None => work += self.tick_if_due(work),
-        }
+        work += self.tick_after(calls, work);
         let mut shortest = u32::MAX;
         for iface in self.ifaces().iter().filter(|it| !self.watch.is_on(it)) {
             match iface.rest.get() {
@@ -367,21 +383,52 @@ impl WorkerCore {
         work
     }
 
+    /// Polls the interfaces and does the slow work if it is due, with no account of a common rest.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    fn poll_restless(&self, mut handle: impl FnMut(LoneMessage<'_>)) -> usize {
+        let mut work = 0;
+        for iface in self.ifaces() {
+            let spared = match iface.polls_one.get() {
+                // SAFETY: the worker is busy.
+                true => unsafe { iface.poll_one(&mut handle) },
+                false => self.spare_poll(iface, 1),
+            };
+            work += spared.unwrap_or_else(|| iface.poll_batch());
+        }
+        work + self.tick_after(1, work)
+    }
+
     /// `calls` is how many progress calls there were since the last time, counting this one.
     #[inline(always)]
     fn poll_ifaces(&self, calls: u32) -> usize {
         let mut work = 0;
         for iface in self.ifaces() {
-            let spared = match self.watch.is_on(iface) {
-                true => self.look(),
-                false => iface.rests_for(calls).then_some(0),
-            };
-            work += match spared {
+            work += match self.spare_poll(iface, calls) {
                 Some(work) => work,
                 None => iface.poll(),
             };
         }
         work
+    }
+
+    /// Does an interface's share of a progress call if it is watched or resting, and needs no poll.
+    #[inline(always)]
+    fn spare_poll(&self, iface: &IfaceCore, calls: u32) -> Option<usize> {
+        match self.watch.is_on(iface) {
+            true => self.look(),
+            false => iface.rests_for(calls).then_some(0),
+        }
+    }
+
+    /// Counts `calls`, of which the last did `work`, and does the slow work if it is due.
+    #[inline(always)]
+    fn tick_after(&self, calls: u32, work: usize) -> usize {
+        let Some(left) = self.calls_to_clock.get().checked_sub(calls) else {
+            return self.tick_if_due(work);
+        };
+        self.calls_to_clock.set(left);
+        0
     }
 
     /// The worker must be busy for as long as they are used.
@@ -440,6 +487,8 @@ impl WorkerCore {
             ifaces.append(&mut self.newcomers.borrow_mut());
             self.ifaces.replace(ifaces.clone());
             self.rest.end();
+            let is_restless = |it: &Rc<IfaceCore>| it.is_restless.get() && !it.is_closed();
+            self.is_restless.set(ifaces.iter().any(is_restless));
             if self.closed.get() {
                 ifaces.iter().for_each(|iface| iface.close());
             }

@@ -46,6 +46,12 @@ impl Rest {
         self.more.set(0);
     }
 
+    /// Forgets the call that it did not cover, in a worker that never starts one.
+    #[inline(always)]
+    pub(super) fn forget_call(&self) {
+        self.left.set(0);
+    }
+
     /// Ends it, and returns how many calls it has counted, which is at least this one.
     #[inline]
     pub(super) fn finish(&self) -> u32 {

@@ -7,7 +7,7 @@ use std::{
     task::Poll,
 };
 
-use ucrux::uct::{EndpointState, Error};
+use ucrux::uct::{Capabilities, EndpointState, Error};
 use ucrux_gtest::{Pair, Progress, Target, cases, logged};
 
 use super::scene::send;
@@ -22,6 +22,31 @@ fn new_directory(purpose: &str) -> PathBuf {
 fn assert_delivers(pair: &Pair) {
     pair.retry(|| send(&pair.endpoint)).unwrap();
     pair.wait_until(|| pair.endpoint.flush(None).unwrap() == Poll::Ready(()));
+}
+
+#[test]
+fn masked_atomics_are_offered_where_a_trial_succeeds() {
+    let plain = Capabilities::ADD64 | Capabilities::CSWAP64;
+    for transport in ["dc_mlx5", "rc_mlx5"] {
+        for (model, wish, expected) in [
+            ("cx5", "try", Capabilities::ATOMICS),
+            ("cx5", "n", plain),
+            ("cx5+no_masked", "try", plain),
+            ("cx5+no_masked", "y", Capabilities::ATOMICS),
+            ("cx5+pkeys=0x7fff", "try", plain),
+        ] {
+            let target = Target::new(transport, "softnic0:1").with("SOFTNIC_DEVICES", model);
+            let offered = target
+                .with("RC_MASKED_ATOMICS", wish)
+                .attributes()
+                .capabilities;
+            assert_eq!(
+                offered & Capabilities::ATOMICS,
+                expected,
+                "{transport} {model} {wish}"
+            );
+        }
+    }
 }
 
 fn one_port_fails_alone_and_returns(transport: &str) {

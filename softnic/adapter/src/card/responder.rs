@@ -198,6 +198,9 @@ impl QueuePair {
 
     /// Returns the old value, big-endian.
     fn apply_atomic(&self, request: &Request, shared: &Shared) -> Result<Vec<u8>, Reply> {
+        if opcode::is_masked(request.opcode) && !shared.port.model.has_masked_atomics {
+            return Err(INVALID);
+        }
         let word = self
             .remote_memory(request, IBV_ACCESS_REMOTE_ATOMIC, shared)?
             .ok_or(INVALID)?;

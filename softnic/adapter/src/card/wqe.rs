@@ -48,6 +48,10 @@ pub(crate) mod opcode {
         matches!(opcode, SEND | SEND_IMM)
     }
 
+    pub(crate) fn is_masked(opcode: u8) -> bool {
+        matches!(opcode, MASKED_COMPARE_SWAP | MASKED_FETCH_ADD)
+    }
+
     pub(crate) fn is_atomic(opcode: u8) -> bool {
         matches!(
             opcode,
@@ -253,11 +257,11 @@ fn check_control(control: &Control, bytes: &[u8], spec: &Spec) -> Result<(), Vio
         bytes.be16(ctrl::INDEX),
         bytes.be32(ctrl::QPN) >> 8,
     );
-    let is_masked = matches!(
-        opcode,
-        opcode::MASKED_COMPARE_SWAP | opcode::MASKED_FETCH_ADD
-    );
-    let modifiers = if is_masked { 8..=9 } else { 0..=0 };
+    let modifiers = if opcode::is_masked(opcode) {
+        8..=9
+    } else {
+        0..=0
+    };
     ensure!(
         index == position,
         "ctrl.index",

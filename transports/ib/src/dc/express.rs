@@ -4,22 +4,25 @@
 use ucrux_uct::{AmId, transport::EndpointId};
 
 use super::{Dc, pool::NO_DCI};
-use crate::{mlx5::MAX_SMALL_PAYLOAD, wire::Tag};
+use crate::{
+    mlx5::{Entry, MAX_SMALL_MESSAGE},
+    wire::Tag,
+};
 
 impl Dc {
     #[inline(always)]
-    pub(super) fn post_small(
+    pub(super) fn post_small<const N: usize>(
         &mut self,
         id: EndpointId,
         am: AmId,
-        header: u64,
+        header: &[u8; N],
         payload: &[u8],
     ) -> Option<()> {
         let Self {
             pool, resources, ..
         } = self;
         let endpoint = &mut self.endpoints[id];
-        if payload.len() > MAX_SMALL_PAYLOAD
+        if payload.len() > MAX_SMALL_MESSAGE - N
             || self.backlog
             || !resources.may_send()
             || !endpoint.flags.is_empty()
@@ -62,9 +65,7 @@ impl Dc {
     pub(super) fn retire_plain(&mut self) -> (usize, bool) {
         let mut count = 0;
         while let Some(entry) = self.adapter.peek_completion() {
-            if !entry.is_bare_success()
-                || self.retire_if_plain(entry.qpn(), entry.index()).is_none()
-            {
+            if self.retire_if_plain(entry).is_none() {
                 return (count, true);
             }
             self.adapter.skip_completion();
@@ -74,14 +75,15 @@ impl Dc {
     }
 
     #[inline(always)]
-    fn retire_if_plain(&mut self, qpn: u32, newest: u16) -> Option<()> {
+    pub(super) fn retire_if_plain(&mut self, entry: Entry) -> Option<()> {
+        let qpn = entry.is_bare_success().then(|| entry.qpn())?;
         let index = self.pool.guess(qpn);
         let dci = self.pool.dcis.get_mut(usize::from(index))?;
         let (owner, queue) = (dci.owner?, &mut dci.initiator);
         if queue.qpn != qpn || queue.broken || queue.sq.holds_anything() {
             return None;
         }
-        if queue.sq.advance(newest) {
+        if queue.sq.advance(entry.index()) {
             dci.owner = None;
             if let Some(endpoint) = self.endpoints.get_mut(owner) {
                 endpoint.dci = NO_DCI;

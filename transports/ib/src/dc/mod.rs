@@ -265,7 +265,13 @@ impl Scheme for Dc {
     }
 
     #[inline(always)]
-    fn send_at_once(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> bool {
+    fn send_at_once<const N: usize>(
+        &mut self,
+        id: EndpointId,
+        am: AmId,
+        header: &[u8; N],
+        payload: &[u8],
+    ) -> bool {
         self.post_small(id, am, header, payload).is_some()
     }
 
@@ -276,6 +282,19 @@ impl Scheme for Dc {
             self.adapter.hand_back_completions();
         }
         (count, has_more || self.backlog)
+    }
+
+    #[inline(always)]
+    fn reap_one(&mut self) -> (usize, bool) {
+        let Some(entry) = self.adapter.peek_completion() else {
+            return (0, self.backlog);
+        };
+        if self.retire_if_plain(entry).is_none() {
+            return (0, true);
+        }
+        self.adapter.skip_completion();
+        self.adapter.hand_back_completions();
+        (1, self.backlog || self.adapter.peek_completion().is_some())
     }
 
     fn prepare_post(&mut self, id: EndpointId, traffic: Traffic) -> Result<()> {

@@ -5,7 +5,7 @@ use std::{
     ops::{Index, IndexMut},
 };
 
-use ucrux_rdma_core_sys::{IBV_QP_AV, IBV_QP_PATH_MTU, IBV_QPS_RTR, ibv_qp_attr};
+use ucrux_rdma_core_sys::ibv_qp_attr;
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{SetupError, transport::EndpointId};
 
@@ -51,10 +51,7 @@ impl Initiator {
     }
 
     fn start(&self, attributes: ibv_qp_attr) -> Result<(), SetupError> {
-        let qp = self.sq.ring.qp();
-        qp.initialize(attributes, 0)?;
-        qp.enter(IBV_QPS_RTR, attributes, IBV_QP_AV | IBV_QP_PATH_MTU)?;
-        qp.start_sending(attributes)
+        self.sq.ring.qp().start_dci(attributes)
     }
 
     pub(super) fn mark_broken(&mut self) {

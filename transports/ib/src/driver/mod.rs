@@ -15,7 +15,10 @@ use progress::PollState;
 pub(crate) use scheme::{Permit, Resources, Scheme, Traffic};
 use ucrux_uct::{
     AmId, Counters, Error, Iov, Remote, Result, SetupError, Span,
-    transport::{Atomic, EndpointId, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
+    transport::{
+        Atomic, EndpointId, IfaceDriver, Inbox, Packer, Polled, Reader, Readiness, Ticket,
+        am_short_joined,
+    },
 };
 
 use crate::{
@@ -56,7 +59,10 @@ impl<S: Scheme> Driver<S> {
         header: u64,
         payload: &[u8],
     ) -> Result<()> {
-        if self.scheme.send_at_once(endpoint, id, header, payload) {
+        if self
+            .scheme
+            .send_at_once(endpoint, id, &header.to_le_bytes(), payload)
+        {
             return Ok(());
         }
         self.send_short(endpoint, id, header, payload)
@@ -71,6 +77,17 @@ impl<S: Scheme> Driver<S> {
         payload: &[u8],
     ) -> Result<()> {
         self.send_small(endpoint, id, header, payload)
+    }
+
+    #[inline(never)]
+    fn send_joined(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: &[u8; 16],
+        payload: &[u8],
+    ) -> Result<()> {
+        am_short_joined(self, endpoint, id, header, payload)
     }
 
     #[inline(never)]
@@ -201,6 +218,19 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
             return self.send_with_payload(endpoint, id, header, payload);
         }
         self.send_small(endpoint, id, header, &[])
+    }
+
+    fn am_short_16(
+        &mut self,
+        endpoint: EndpointId,
+        id: AmId,
+        header: &[u8; 16],
+        payload: &[u8],
+    ) -> Result<()> {
+        if self.scheme.send_at_once(endpoint, id, header, payload) {
+            return Ok(());
+        }
+        self.send_joined(endpoint, id, header, payload)
     }
 
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
@@ -397,6 +427,14 @@ unsafe impl<S: Scheme> IfaceDriver for Driver<S> {
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
         self.poll_into(Some(inbox))
+    }
+
+    fn has_poll_one(&self) -> bool {
+        S::Adapter::TAKES_LONE_MESSAGES
+    }
+
+    fn poll_one(&mut self) -> Polled {
+        self.poll_at_most_one()
     }
 
     fn needs_finish_poll(&self) -> bool {

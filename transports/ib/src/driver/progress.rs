@@ -1,8 +1,14 @@
 //! Polling, sleeping and closing.
 
-use std::time::{Duration, Instant};
+use std::{
+    ptr::NonNull,
+    time::{Duration, Instant},
+};
 
-use ucrux_uct::{Error, Result, SetupError, transport::Inbox};
+use ucrux_uct::{
+    Error, Result, SetupError,
+    transport::{Inbox, Polled},
+};
 
 use super::{Driver, Resources, Scheme};
 use crate::queue::{Adapter, Completed, Fault};
@@ -31,7 +37,11 @@ enum Deferred {
 pub(super) struct PollState {
     /// Set when the next poll has more to do than look at the two queues.
     unfinished: bool,
-    skipped_completions: bool,
+    /// Skipping the send completion queue gets a message to its handler sooner. This says whether a
+    /// poll ever does, which it does not before the interface is in use.
+    skips_completions: bool,
+    /// No two polls in a row skip it.
+    may_skip_completions: bool,
     deferred: Option<Deferred>,
     /// The most polls for which `deferred` still waits. By then every earlier arrival has been
     /// read, even if new ones never stop coming.
@@ -46,7 +56,8 @@ impl PollState {
     pub(super) fn new(resources: &Resources) -> Self {
         Self {
             unfinished: false,
-            skipped_completions: false,
+            skips_completions: false,
+            may_skip_completions: false,
             deferred: None,
             polls_left: 0,
             next_health_check: resources.now,
@@ -75,6 +86,11 @@ impl<S: Scheme> Driver<S> {
     #[cold]
     fn enter_use(&mut self) {
         self.poll_state.is_in_use = true;
+        let skips = !self.resources().path.reliable.tx_poll_always;
+        (
+            self.poll_state.skips_completions,
+            self.poll_state.may_skip_completions,
+        ) = (skips, skips);
         let (resources, adapter) = self.scheme.shared_mut();
         let buffers = (resources.buffers).take_many(adapter.missing_receive_buffers());
         adapter.add_receive_buffers(buffers);
@@ -108,6 +124,58 @@ impl<S: Scheme> Driver<S> {
             return self.receive_and_reap(inbox);
         }
         self.reap()
+    }
+
+    /// A poll that finds no arrival, or one plain message and nothing unusual.
+    #[inline(always)]
+    pub(super) fn poll_at_most_one(&mut self) -> Polled {
+        if self.poll_state.unfinished {
+            return self.poll_after_batch();
+        }
+        if self.adapter().has_arrival() {
+            return self.receive_one();
+        }
+        self.poll_state.may_skip_completions = self.poll_state.skips_completions;
+        match self.scheme.reap_one() {
+            (work, false) => Polled::work(work),
+            (work, true) => self.reap_more(work),
+        }
+    }
+
+    /// Spares a full poll if that would only give back the buffers of the last arrivals.
+    #[cold]
+    #[inline(never)]
+    fn poll_after_batch(&mut self) -> Polled {
+        if self.poll_state.dead || self.poll_state.deferred.is_some() {
+            return Polled::NEEDS_POLL;
+        }
+        self.adapter().recycle();
+        self.poll_state.unfinished = false;
+        self.poll_at_most_one()
+    }
+
+    #[inline(never)]
+    fn reap_more(&mut self, work: usize) -> Polled {
+        Polled::work(work + self.reap())
+    }
+
+    #[inline(never)]
+    fn receive_one(&mut self) -> Polled {
+        if self.poll_state.may_skip_completions
+            && let Some((arrival, must_recycle)) = self.adapter().take_lone_message()
+            && let (Some(id), Some(bytes)) = (
+                arrival.tag.as_message(),
+                NonNull::new(arrival.bytes.cast_mut()),
+            )
+        {
+            (
+                self.poll_state.may_skip_completions,
+                self.poll_state.unfinished,
+            ) = (false, must_recycle);
+            self.scheme.on_arrival(arrival.qpn);
+            return Polled::message(id, bytes);
+        }
+        Polled::NEEDS_POLL
     }
 
     #[inline(always)]
@@ -157,11 +225,9 @@ impl<S: Scheme> Driver<S> {
             self.report_deferred(failure);
             work += 1;
         }
-        // Skipping the send completion queue gets a message to its handler sooner. No two polls in
-        // a row skip it.
-        let may_skip = !self.resources().path.reliable.tx_poll_always && arrivals > work;
-        self.poll_state.skipped_completions = may_skip && !self.poll_state.skipped_completions;
-        work + if self.poll_state.skipped_completions {
+        let skips = self.poll_state.may_skip_completions && arrivals > work;
+        self.poll_state.may_skip_completions = self.poll_state.skips_completions && !skips;
+        work + if skips {
             self.scheme.serve()
         } else {
             self.reap()

@@ -139,7 +139,13 @@ pub(crate) trait Scheme: Sized + 'static {
 
     /// Sends a short message if nothing about it is unusual, and tells whether it did.
     #[inline(always)]
-    fn send_at_once(&mut self, id: EndpointId, am: AmId, header: u64, payload: &[u8]) -> bool {
+    fn send_at_once<const N: usize>(
+        &mut self,
+        id: EndpointId,
+        am: AmId,
+        header: &[u8; N],
+        payload: &[u8],
+    ) -> bool {
         false
     }
 
@@ -147,6 +153,12 @@ pub(crate) trait Scheme: Sized + 'static {
     /// there may be more to take in or to [`serve`](Self::serve).
     #[inline(always)]
     fn reap_at_once(&mut self) -> (usize, bool) {
+        (0, true)
+    }
+
+    /// The same for at most one completion, which needs no loop.
+    #[inline(always)]
+    fn reap_one(&mut self) -> (usize, bool) {
         (0, true)
     }
 

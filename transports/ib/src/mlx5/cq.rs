@@ -176,10 +176,24 @@ impl CompletionQueue {
 
     #[inline(always)]
     pub(super) fn peek(&self) -> Option<Entry> {
-        let raw = self.next.cast::<mlx5_cqe64>();
+        self.peek_at(self.next)
+    }
+
+    /// `entry` is in the ring, and not before the next on this lap.
+    #[inline(always)]
+    fn peek_at(&self, entry: *const u8) -> Option<Entry> {
+        let raw = entry.cast::<mlx5_cqe64>();
         // SAFETY: the entry is in the ring. The device writes this byte last.
         let op_own = unsafe { ptr::read_volatile(&raw const (*raw).op_own) };
         ((op_own ^ self.lap) & MLX5_CQE_OWNER_MASK == 0).then_some(Entry { raw, op_own })
+    }
+
+    /// The next entry, ready to be read, if there is none behind it. The ring's last never counts.
+    #[inline(always)]
+    pub(super) fn peek_last(&self) -> Option<Entry> {
+        let (entry, behind) = (self.peek()?, self.next.wrapping_add(self.stride));
+        barrier::observe();
+        (behind != self.end && self.peek_at(behind).is_none()).then_some(entry)
     }
 
     #[inline(always)]

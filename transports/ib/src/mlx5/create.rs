@@ -131,7 +131,7 @@ impl Mlx5 {
 
     /// A DC target that accepts `key`, ready to receive.
     pub(crate) fn create_dct(&self, path: &Path, key: u64) -> Result<Qp, SetupError> {
-        let mut attributes = self.qp_attributes(path.port.pd().as_ptr(), IBV_QPT_DRIVER);
+        let mut attributes = self.qp_attributes(path.port.pd().as_ptr());
         attributes.send_cq = attributes.recv_cq;
         let vendor = scatter_flags(path.ib.rx_inline.0 > 0, false);
         create_dct(&path.port, (attributes, vendor), key, path.qp_attributes())
@@ -150,62 +150,77 @@ impl Mlx5 {
             .private
             .as_ref()
             .map_or(port.pd(), |(pd, _)| pd);
-        let mut attributes = self.qp_attributes(pd.as_ptr(), IBV_QPT_RC);
-        // The library allows four blocks for each of these, whatever their layout.
-        (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (len, 1);
-        let mut vendor = scatter_flags(is_dci || ib.rx_inline.0 > 0, ib.tx_inline_resp.0 > 0);
-        if is_dci {
-            (attributes.qp_type, attributes.srq) = (IBV_QPT_DRIVER, null_mut());
-            vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
-            vendor.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
-        }
-        if let Some(it) = streams {
-            vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS;
-            // `dci_streams` shares a union with the key.
-            let union = [it.log_concurrent, it.log_errored, 0, 0, 0, 0, 0, 0];
-            vendor.dc_init_attr.dct_access_key = u64::from_ne_bytes(union);
-        }
-        let qp = create_qp(port, "create a send queue", attributes, vendor)?;
-        let mut layout = mlx5dv_qp::default();
-        let objects = mlx5dv_obj {
-            qp_in: qp.0.as_ptr(),
-            qp_out: &mut layout,
-            ..Default::default()
-        };
-        // SAFETY: the queue pair is live, and the layout is then its own.
-        unsafe {
-            query_layout(port, objects, MLX5DV_OBJ_QP)?;
-            let register = self.doorbells.find(layout.bf);
-            Mlx5Ring::new(
-                qp,
-                &layout,
-                register,
-                len * MAX_BLOCKS,
-                is_dci,
-                wqe::Fence::of(port),
-            )
-        }
+        let attributes = self.qp_attributes(pd.as_ptr());
+        let vendor = scatter_flags(is_dci || ib.rx_inline.0 > 0, ib.tx_inline_resp.0 > 0);
+        let register = |it| self.doorbells.find(it);
+        create_ring(port, (attributes, vendor), (len, is_dci, streams), register)
     }
 
-    fn qp_attributes(&self, pd: *mut ibv_pd, qp_type: u32) -> ibv_qp_init_attr_ex {
-        ibv_qp_init_attr_ex {
-            send_cq: self.completions.as_ptr(),
-            recv_cq: self.arrivals.as_ptr(),
-            srq: self.receive_queue.as_ptr(),
-            qp_type,
-            comp_mask: IBV_QP_INIT_ATTR_PD,
-            pd,
-            ..Default::default()
-        }
+    fn qp_attributes(&self, pd: *mut ibv_pd) -> ibv_qp_init_attr_ex {
+        let cqs = [self.completions.as_ptr(), self.arrivals.as_ptr()];
+        qp_attributes(pd, cqs, self.receive_queue.as_ptr())
     }
 }
 
-fn create_dct(
+/// Those of a reliable connection on these queues.
+pub(super) fn qp_attributes(
+    pd: *mut ibv_pd,
+    [send_cq, recv_cq]: [*mut ibv_cq; 2],
+    srq: *mut ibv_srq,
+) -> ibv_qp_init_attr_ex {
+    ibv_qp_init_attr_ex {
+        send_cq,
+        recv_cq,
+        srq,
+        qp_type: IBV_QPT_RC,
+        comp_mask: IBV_QP_INIT_ATTR_PD,
+        pd,
+        ..Default::default()
+    }
+}
+
+/// A send queue for `len` work requests, in the state RESET.
+pub(super) fn create_ring(
     port: &Port,
-    (queues, mut vendor): (ibv_qp_init_attr_ex, mlx5dv_qp_init_attr),
+    (mut attributes, mut vendor): (ibv_qp_init_attr_ex, mlx5dv_qp_init_attr),
+    (len, is_dci, streams): (u32, bool, Option<Streams>),
+    register: impl FnOnce(mlx5dv_qp_register) -> Rc<Register>,
+) -> Result<Mlx5Ring, SetupError> {
+    // The library allows four blocks for each of these, whatever their layout.
+    (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (len, 1);
+    if is_dci {
+        (attributes.qp_type, attributes.srq) = (IBV_QPT_DRIVER, null_mut());
+        vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
+        vendor.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCI;
+    }
+    if let Some(it) = streams {
+        vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS;
+        // `dci_streams` shares a union with the key.
+        let union = [it.log_concurrent, it.log_errored, 0, 0, 0, 0, 0, 0];
+        vendor.dc_init_attr.dct_access_key = u64::from_ne_bytes(union);
+    }
+    let qp = create_qp(port, "create a send queue", attributes, vendor)?;
+    let mut layout = mlx5dv_qp::default();
+    let objects = mlx5dv_obj {
+        qp_in: qp.0.as_ptr(),
+        qp_out: &mut layout,
+        ..Default::default()
+    };
+    // SAFETY: the queue pair is live, and the layout is then its own.
+    unsafe {
+        query_layout(port, objects, MLX5DV_OBJ_QP)?;
+        let (register, fence) = (register(layout.bf), wqe::Fence::of(port));
+        Mlx5Ring::new(qp, &layout, register, len * MAX_BLOCKS, is_dci, fence)
+    }
+}
+
+pub(super) fn create_dct(
+    port: &Port,
+    (mut queues, mut vendor): (ibv_qp_init_attr_ex, mlx5dv_qp_init_attr),
     key: u64,
     attributes: ibv_qp_attr,
 ) -> Result<Qp, SetupError> {
+    queues.qp_type = IBV_QPT_DRIVER;
     vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DC;
     vendor.dc_init_attr = mlx5dv_dc_init_attr {
         dc_type: MLX5DV_DCTYPE_DCT,
@@ -229,15 +244,7 @@ pub(crate) fn try_dc(port: &Port) -> Result<(), SetupError> {
         context.own("create a completion queue", cq, verbs.destroy_cq)?
     };
     let srq = port.create_srq(1)?;
-    let queues = ibv_qp_init_attr_ex {
-        send_cq: cq.as_ptr(),
-        recv_cq: cq.as_ptr(),
-        srq: srq.as_ptr(),
-        qp_type: IBV_QPT_DRIVER,
-        comp_mask: IBV_QP_INIT_ATTR_PD,
-        pd: port.pd().as_ptr(),
-        ..Default::default()
-    };
+    let queues = qp_attributes(port.pd().as_ptr(), [cq.as_ptr(); 2], srq.as_ptr());
     let mut attributes = ibv_qp_attr {
         port_num: port.number,
         path_mtu: port.attributes.active_mtu,
@@ -258,7 +265,7 @@ pub(crate) fn try_dc(port: &Port) -> Result<(), SetupError> {
 }
 
 /// Which data may arrive inside completions. Replies can only if messages can.
-fn scatter_flags(messages: bool, replies: bool) -> mlx5dv_qp_init_attr {
+pub(super) fn scatter_flags(messages: bool, replies: bool) -> mlx5dv_qp_init_attr {
     let create_flags = match (messages, replies) {
         (false, _) => MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
         (true, true) => MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE,

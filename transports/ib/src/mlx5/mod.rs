@@ -5,6 +5,7 @@
 mod barrier;
 mod cq;
 mod create;
+mod masked_atomics;
 mod ring;
 mod srq;
 #[cfg(test)]
@@ -16,14 +17,16 @@ use std::{
     ptr::slice_from_raw_parts,
 };
 
-use cq::{CompletionQueue, Entry};
+use cq::CompletionQueue;
+pub(crate) use cq::Entry;
 use create::Doorbells;
 pub(crate) use create::{Streams, Vector, has_dc_odp, try_dc};
+pub(crate) use masked_atomics::try_masked_atomics;
 pub(crate) use ring::Mlx5Ring;
 use srq::ReceiveQueue;
 use ucrux_mlx5_sys::*;
 use ucrux_uct::{Error, Result, SetupError};
-pub(crate) use wqe::{MAX_SMALL_PAYLOAD, shape};
+pub(crate) use wqe::{MAX_SMALL_MESSAGE, shape};
 
 use crate::{
     domain::Shape,
@@ -65,6 +68,8 @@ impl Mlx5 {
 // completion's place cannot come round again before its own work request's credits are used.
 unsafe impl Adapter for Mlx5 {
     type Ring = Mlx5Ring;
+
+    const TAKES_LONE_MESSAGES: bool = true;
 
     fn rc_shape(_: &Path) -> Shape {
         shape(false)
@@ -124,6 +129,21 @@ unsafe impl Adapter for Mlx5 {
         };
         let bytes = slice_from_raw_parts(room.cast(), len);
         Some(Arrival { tag, bytes, qpn })
+    }
+
+    #[inline(always)]
+    fn take_lone_message(&mut self) -> Option<(Arrival, bool)> {
+        let entry = self.arrivals.peek_last()?;
+        let (tag, len) = (Tag::from_immediate(entry.immediate()), entry.len());
+        let room =
+            (entry.inline_data()).unwrap_or_else(|| self.receive_queue.buffer(entry.index()));
+        if entry.opcode() != MLX5_CQE_RESP_SEND_IMM || !tag.is_plain() || len > room.len() {
+            return None;
+        }
+        self.arrivals.skip();
+        self.receive_queue.reclaim(entry.index());
+        let (bytes, qpn) = (slice_from_raw_parts(room.cast(), len), entry.qpn());
+        Some((Arrival { tag, bytes, qpn }, self.receive_queue.has_batch()))
     }
 
     #[inline(always)]

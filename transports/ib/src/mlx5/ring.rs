@@ -168,17 +168,21 @@ impl Mlx5Ring {
 impl SendQueue<Mlx5Ring> {
     /// Posts a small message on a DCI that has room and no fence due.
     #[inline(always)]
-    pub(crate) fn post_small(&mut self, to: &Destination, tag: Tag, header: u64, payload: &[u8]) {
-        assert!(payload.len() <= wqe::MAX_SMALL_PAYLOAD);
+    pub(crate) fn post_small<const N: usize>(
+        &mut self,
+        to: &Destination,
+        tag: Tag,
+        header: &[u8; N],
+        payload: &[u8],
+    ) {
+        assert!(payload.len() <= wqe::MAX_SMALL_MESSAGE - N);
         let (ring, index) = (&self.ring, self.next());
         let blocks = [0, BLOCK / UNIT].map(|unit| ring.unit(index, unit));
         let qpn = ring.qpn;
         self.spend(index, 2);
         // SAFETY: both blocks are in the ring, and the credit says that they are free.
         unsafe {
-            wqe::encode_small(blocks, (index, qpn), to, (tag, header, payload));
-            // Read before the barriers, the first block is still in registers.
-            let first = blocks[0].cast::<Block>().read();
+            let first = wqe::encode_small(blocks, (index, qpn), to, (tag, header, payload));
             let block = |number| {
                 if number == 0 {
                     first

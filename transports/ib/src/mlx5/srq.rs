@@ -128,9 +128,14 @@ impl ReceiveQueue {
     /// Takes back a finished entry, and gives its buffer. That stays untouched until [`post`](Self::post).
     #[inline(always)]
     pub(super) fn reclaim(&mut self, index: u16) -> *const [u8] {
-        let buffer = self.buffers[usize::from(index)].as_ptr();
+        let buffer = self.buffer(index);
         self.link(index);
-        slice_from_raw_parts(buffer, self.buffer_size)
+        buffer
+    }
+
+    #[inline(always)]
+    pub(super) fn buffer(&self, index: u16) -> *const [u8] {
+        slice_from_raw_parts(self.buffers[usize::from(index)].as_ptr(), self.buffer_size)
     }
 
     #[inline(always)]

@@ -94,7 +94,7 @@ fn encode(request: Request<'_>, addressed: bool, signal: bool, fence: bool) -> S
         true,
         false,
     ) = (request, addressed, fence)
-        && inline.len() <= wqe::MAX_SMALL_PAYLOAD
+        && 8 + inline.len() <= wqe::MAX_SMALL_MESSAGE
     {
         let mut small = Room([0; MAX_WQE]);
         let start = small.0.as_mut_ptr();
@@ -103,7 +103,14 @@ fn encode(request: Request<'_>, addressed: bool, signal: bool, fence: bool) -> S
             (0xfedc, QpnField::new(0x12_3456)),
         );
         // SAFETY: the room holds two aligned blocks.
-        unsafe { wqe::encode_small(blocks, place, &destination, (tag, word, inline)) };
+        unsafe {
+            wqe::encode_small(
+                blocks,
+                place,
+                &destination,
+                (tag, &word.to_le_bytes(), inline),
+            )
+        };
         assert_eq!(small.0, room.0);
     }
     room.0[..units * UNIT]

@@ -17,8 +17,8 @@ pub(super) const UNIT: usize = 16;
 pub(super) const MAX_WQE: usize = 4 * MLX5_SEND_WQE_BB;
 
 const INLINE_HEADER: usize = size_of::<mlx5_wqe_inl_data_seg>();
-/// What a message of two blocks can carry after its 8-byte header.
-pub(crate) const MAX_SMALL_PAYLOAD: usize = MLX5_SEND_WQE_BB - INLINE_HEADER - 8;
+/// What a message of two blocks can carry.
+pub(crate) const MAX_SMALL_MESSAGE: usize = MLX5_SEND_WQE_BB - INLINE_HEADER;
 const AM_IOV: usize = 3;
 /// Operation modifiers of the masked atomics, by operand size.
 const MASKED_32: u8 = 0x08;
@@ -143,18 +143,19 @@ pub(super) unsafe fn encode(
 }
 
 /// Writes a signalled DC message of two blocks, which need not be adjacent: what [`encode`] would.
+/// Gives the first block, which is then still in registers.
 ///
 /// # Safety
 ///
-/// The blocks are aligned and writable, and `payload` has at most [`MAX_SMALL_PAYLOAD`] bytes.
+/// The blocks are aligned and writable, and the message has at most [`MAX_SMALL_MESSAGE`] bytes.
 #[inline(always)]
-pub(super) unsafe fn encode_small(
+pub(super) unsafe fn encode_small<const N: usize>(
     [first, second]: [*mut u8; 2],
     (index, qpn): (u16, QpnField),
     destination: &Destination,
-    (tag, word, payload): (Tag, u64, &[u8]),
-) {
-    let units = (MLX5_SEND_WQE_BB + INLINE_HEADER + 8 + payload.len() + UNIT - 1) >> UNIT.ilog2();
+    (tag, header, payload): (Tag, &[u8; N], &[u8]),
+) -> [Wide; 4] {
+    let units = (MLX5_SEND_WQE_BB + INLINE_HEADER + N + payload.len() + UNIT - 1) >> UNIT.ilog2();
     let (opcode, flags) = ((MLX5_OPCODE_SEND_IMM, 0), MLX5_WQE_CTRL_CQ_UPDATE);
     // SAFETY: a control segment and a destination fill a block, and the rest fits in one.
     unsafe {
@@ -166,11 +167,10 @@ pub(super) unsafe fn encode_small(
             (0, flags),
             tag.to_immediate(),
         ));
-        write_inline(second, Some(word), payload);
-        first
-            .add(UNIT)
-            .cast::<[Wide; 3]>()
-            .write(std::ptr::from_ref(destination).cast::<[Wide; 3]>().read());
+        write_inline(second, Some(*header), payload);
+        let [a, b, c] = std::ptr::from_ref(destination).cast::<[Wide; 3]>().read();
+        first.add(UNIT).cast::<[Wide; 3]>().write([a, b, c]);
+        [first.cast::<Wide>().read(), a, b, c]
     }
 }
 
@@ -197,19 +197,19 @@ fn control(
 
 /// # Safety
 ///
-/// `at` is aligned to a unit, and has room for the length, the word and the bytes.
+/// `at` is aligned to a unit, and has room for the length, the header and the bytes.
 #[inline(always)]
-unsafe fn write_inline(at: *mut u8, word: Option<u64>, bytes: &[u8]) {
-    let word_len = if word.is_some() { 8 } else { 0 };
+unsafe fn write_inline<const N: usize>(at: *mut u8, header: Option<[u8; N]>, bytes: &[u8]) {
+    let header_len = if header.is_some() { N } else { 0 };
     // SAFETY: the caller vouches for the room.
     unsafe {
         at.cast::<u32>()
-            .write(((word_len + bytes.len()) as u32 | MLX5_INLINE_SEG).to_be());
+            .write(((header_len + bytes.len()) as u32 | MLX5_INLINE_SEG).to_be());
         let data = at.add(INLINE_HEADER);
-        if let Some(word) = word {
-            data.cast::<u64>().write_unaligned(word.to_le());
+        if let Some(header) = header {
+            data.cast::<[u8; N]>().write(header);
         }
-        copy_short(bytes, data.add(word_len));
+        copy_short(bytes, data.add(header_len));
     }
 }
 
@@ -262,7 +262,7 @@ impl Cursor {
         if len > 0 {
             let at = self.advance(INLINE_HEADER + len);
             // SAFETY: `advance` found the room.
-            unsafe { write_inline(at, payload.word, payload.inline) };
+            unsafe { write_inline(at, payload.word.map(u64::to_le_bytes), payload.inline) };
         }
         payload.for_each_segment(
             #[inline(always)]

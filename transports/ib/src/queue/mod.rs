@@ -85,6 +85,9 @@ pub(crate) unsafe trait Adapter: Sized + 'static {
     /// Whether one work request can have both copied bytes and registered segments.
     const MIXES_INLINE: bool = true;
 
+    /// Whether it has [`take_lone_message`](Self::take_lone_message).
+    const TAKES_LONE_MESSAGES: bool = false;
+
     /// What fits in a work request of a connected queue pair.
     fn rc_shape(path: &Path) -> Shape;
 
@@ -107,6 +110,13 @@ pub(crate) unsafe trait Adapter: Sized + 'static {
     fn has_arrival(&mut self) -> bool;
 
     fn next_arrival(&mut self) -> Option<Arrival>;
+
+    /// Takes the next arrival if it is a plain message, and no other follows. After it, the next poll
+    /// must [`recycle`](Self::recycle) if this says so.
+    #[inline(always)]
+    fn take_lone_message(&mut self) -> Option<(Arrival, bool)> {
+        None
+    }
 
     fn next_completion(&mut self) -> Option<Completed>;
 

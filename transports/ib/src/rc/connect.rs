@@ -112,11 +112,7 @@ impl<A: Adapter> Rc<A> {
             sq_psn: link.psn,
             ..path.qp_attributes()
         };
-        let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
-        let receiver = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        let qp = link.sq.ring.qp();
-        qp.enter(IBV_QPS_RTR, attributes, route | receiver)?;
-        qp.start_sending(attributes)?;
+        link.sq.ring.qp().connect(attributes)?;
         link.state = State::Open;
         link.probes_from = Some(self.resources.read_clock() + CONNECT_WINDOW);
         self.unconfirmed += 1;

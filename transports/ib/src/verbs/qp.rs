@@ -54,8 +54,23 @@ impl Qp {
         )
     }
 
+    /// Takes a reliable connection from INIT to RTS.
+    pub(crate) fn connect(&self, attributes: ibv_qp_attr) -> Result<(), SetupError> {
+        let route = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        let receiver = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        self.enter(IBV_QPS_RTR, attributes, route | receiver)?;
+        self.start_sending(attributes)
+    }
+
+    /// Takes a DC initiator from RESET to RTS.
+    pub(crate) fn start_dci(&self, attributes: ibv_qp_attr) -> Result<(), SetupError> {
+        self.initialize(attributes, 0)?;
+        self.enter(IBV_QPS_RTR, attributes, IBV_QP_AV | IBV_QP_PATH_MTU)?;
+        self.start_sending(attributes)
+    }
+
     /// Takes the last step, to RTS.
-    pub(crate) fn start_sending(&self, attributes: ibv_qp_attr) -> Result<(), SetupError> {
+    fn start_sending(&self, attributes: ibv_qp_attr) -> Result<(), SetupError> {
         let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         let mask = IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | retries;
         self.enter(IBV_QPS_RTS, attributes, mask)

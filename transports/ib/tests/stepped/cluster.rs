@@ -61,6 +61,8 @@ impl Cluster {
     pub(crate) fn new(transport: &'static str, seed: u64, settings: &str) -> Self {
         let mut config = Config::default();
         config.set("DC_RAND_DCI_SEED", seed | 1 << 63);
+        // Nothing steps the fabric while a domain opens, so a trial would get no answer.
+        config.set("RC_MASKED_ATOMICS", "n");
         for setting in settings.split_whitespace() {
             let (name, value) = setting.split_once('=').unwrap();
             config.set(name, value);
