@@ -59,8 +59,12 @@ fn main() -> Result<()> {
     let failed = |error| Failure::os("run the client", error);
     let mut client = Command::new(env::current_exe().map_err(failed)?);
     let mut client = (client.args(&arguments).env(PORT_VARIABLE, port).spawn()).map_err(failed)?;
-    let served =
-        pin(&[server_cpu]).and_then(|()| server.serve(&context, params.libucp, |_| Ok(())));
+    let served = pin(&[server_cpu]).and_then(|()| {
+        server.serve(&context, |asked| {
+            asked.libucp.clone_from(&params.libucp);
+            Ok(())
+        })
+    });
     match client.wait().map_err(failed)?.success() {
         true => served,
         false => served.and(Err(Failure::new("the client failed"))),

@@ -33,7 +33,7 @@ enum Command {
     /// Measure every transport that works here, or compare with UCX
     Bench(bench::Args),
     /// Run one test between a server and a client, with ucx_perftest's flags
-    Perf(perf::Args),
+    Perf(Box<perf::Args>),
     /// Show a running process's peers, paths, traffic and what is waiting for what
     Stat(stat::Args),
     /// Try each transport and device, alone or against a second host, and say what to fix

@@ -109,7 +109,7 @@ impl FromStr for Layout {
             "zcopy" => Ok(Self::Zcopy),
             // In the protocol layer's tests, several sizes make a list.
             _ if name.split(',').all(|it| matches!(it, "contig" | "iov")) => Ok(Self::Short),
-            _ => Err("choose from: short, shortiov, bcopy, zcopy, contig, iov"),
+            _ => Err("choose from: short, bcopy, zcopy, shortiov, contig, iov"),
         }
     }
 }

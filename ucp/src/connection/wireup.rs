@@ -175,10 +175,15 @@ impl Wireup {
         if !self.candidates.pass_over(local, &error, shared) {
             return false;
         }
-        [self.trial.take(), self.auxiliary.take()]
-            .iter()
+        // Otherwise the worker's close would wait out the link for that `Hello`.
+        for lane in [self.trial.take(), self.auxiliary.take()]
+            .into_iter()
             .flatten()
-            .for_each(Lane::cancel);
+        {
+            lane.endpoint.set_lingering(false);
+            let _ = lane.endpoint.cancel(None);
+            self.pairs.fail(&lane.endpoint);
+        }
         self.owes_hello = true;
         true
     }

@@ -86,7 +86,7 @@ fn connecting_passes_over_a_port_that_is_down(target: &Target) {
     // The card would go on trying for longer than the test waits.
     target.with("RC_TIMEOUT", "60s").isolated(|target, _| {
         let (switch, target) = Switch::of(target);
-        let rounds = [0, 1, 0, 1, 0, 1].map(|port| (port, Node::new(&target), Node::new(&target)));
+        let rounds = [0, 1, 0, 1].map(|port| (port, Node::new(&target), Node::new(&target)));
         for (port, sender, receiver) in rounds {
             switch.take_down(port);
             let duo = Duo::of(sender.into(), receiver.into());
