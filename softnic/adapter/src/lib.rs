@@ -15,6 +15,7 @@
 mod address;
 mod card;
 mod device;
+mod dma_buf;
 #[cfg(feature = "emulator")]
 mod emulator;
 mod events;

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use crate::lock;
 use crate::os::{ENOMEM, Errno};
 
-const PAGE: usize = 4096;
+pub(crate) const PAGE: usize = 4096;
 
 /// One process's account, which all its devices share.
 #[derive(Debug, Default)]

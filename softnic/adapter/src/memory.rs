@@ -8,6 +8,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
+use crate::dma_buf::Attachment;
 use crate::os::{self, ENOMEM, Errno};
 use crate::pinned::Pinned;
 
@@ -181,6 +182,8 @@ pub(crate) struct Dma {
     start: usize,
     len: usize,
     pinned: Option<Arc<Pinned>>,
+    /// Keeps the range mapped, if it is a dma-buf's.
+    _attachment: Option<Arc<Attachment>>,
 }
 
 impl Dma {
@@ -192,6 +195,17 @@ impl Dma {
             start,
             len,
             pinned: None,
+            _attachment: None,
+        }
+    }
+
+    /// All of a dma-buf that is attached.
+    pub(crate) fn of_dma_buf(attachment: Attachment) -> Self {
+        Self {
+            start: attachment.start,
+            len: attachment.len,
+            pinned: None,
+            _attachment: Some(Arc::new(attachment)),
         }
     }
 
@@ -210,7 +224,7 @@ impl Dma {
         (offset.checked_add(len)? <= self.len).then(|| Self {
             start: self.start + offset,
             len,
-            pinned: self.pinned.clone(),
+            ..self.clone()
         })
     }
 

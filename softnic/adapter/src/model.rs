@@ -29,6 +29,8 @@ pub struct Model {
     pub(crate) has_streams: bool,
     /// Whether regions hold their pages, and not only their addresses.
     pub(crate) pins: bool,
+    /// Whether it registers dma-bufs.
+    pub(crate) has_dma_buf: bool,
     /// Whether it has on-demand paging.
     pub(crate) has_odp: bool,
     /// Whether writes are placed out of order, as under adaptive routing.
@@ -47,6 +49,7 @@ impl Default for Model {
             has_masked_atomics: true,
             has_streams: false,
             pins: false,
+            has_dma_buf: false,
             has_odp: false,
             reorders: false,
             subnet: 0,
@@ -99,6 +102,7 @@ impl Model {
                 ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
                 ("streams", "") if !model.is_connectx_4 => model.has_streams = true,
                 ("pin", "") => model.pins = true,
+                ("dmabuf", "") => model.has_dma_buf = true,
                 ("odp", "") => model.has_odp = true,
                 ("subnet", number) => model.subnet = number.parse().ok()?,
                 ("pkeys", keys) => model.pkeys = parse_pkeys(keys)?,
@@ -135,7 +139,7 @@ pub struct Models {
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
         then any of +rate=10|25|50|100|200|400, +no_dc, +no_masked, +pin, +odp, \
-        +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
+        +dmabuf, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
 }
 
 impl Default for Models {

@@ -14,6 +14,7 @@ use std::time::Duration;
 pub(crate) type Errno = i32;
 
 pub(crate) const EIO: Errno = 5;
+pub(crate) const EBADF: Errno = 9;
 pub(crate) const ENOMEM: Errno = 12;
 pub(crate) const EFAULT: Errno = 14;
 pub(crate) const EBUSY: Errno = 16;
@@ -57,6 +58,15 @@ unsafe extern "C" {
         remote_count: c_ulong,
         flags: c_ulong,
     ) -> isize;
+    pub(crate) fn mmap(
+        at: *mut c_void,
+        len: usize,
+        rights: i32,
+        flags: i32,
+        fd: RawFd,
+        offset: i64,
+    ) -> *mut c_void;
+    pub(crate) fn munmap(at: *mut c_void, len: usize) -> i32;
     pub(crate) fn close(fd: RawFd) -> i32;
 }
 

@@ -4,12 +4,12 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{c_long, c_void};
+use std::ffi::c_long;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::os::{self, Errno, syscall};
+use crate::os::{self, Errno, mmap, munmap, syscall};
 
 const SETUP: c_long = 425;
 const ENTER: c_long = 426;
@@ -28,18 +28,6 @@ const CQ_HEAD: usize = 20;
 const CQ_TAIL: usize = 21;
 const CQ_MASK: usize = 22;
 const CQ_ENTRIES: usize = 25;
-
-unsafe extern "C" {
-    fn mmap(
-        at: *mut c_void,
-        len: usize,
-        rights: i32,
-        flags: i32,
-        fd: RawFd,
-        offset: i64,
-    ) -> *mut c_void;
-    fn munmap(at: *mut c_void, len: usize) -> i32;
-}
 
 /// `IORING_OP_READ_FIXED` and `IORING_OP_WRITE_FIXED`.
 #[derive(Clone, Copy)]

@@ -62,6 +62,9 @@ export! {
     ibv_reg_mr_iova2 = VERBS.reg_mr_iova2(
         pd: *mut ibv_pd, start: *mut c_void, len: usize, base: u64, rights: u32
     ) -> *mut ibv_mr;
+    ibv_reg_dmabuf_mr = VERBS.reg_dmabuf_mr(
+        pd: *mut ibv_pd, offset: u64, len: usize, base: u64, descriptor: i32, rights: u32
+    ) -> *mut ibv_mr;
     ibv_dereg_mr = VERBS.dereg_mr(mr: *mut ibv_mr) -> i32;
     ibv_create_comp_channel = VERBS.create_comp_channel(context: Context) -> *mut ibv_comp_channel;
     ibv_destroy_comp_channel = VERBS.destroy_comp_channel(channel: *mut ibv_comp_channel) -> i32;

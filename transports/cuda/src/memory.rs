@@ -1,13 +1,19 @@
 //! Device memory.
 #![allow(unsafe_code)]
 
-use std::{fmt, ptr::NonNull};
+use std::{
+    fmt,
+    ops::Range,
+    os::fd::{FromRawFd, OwnedFd},
+    ptr::NonNull,
+};
 
+use ucrux_ucs::sys::page_size;
 use ucrux_uct::{Error, Memory, MemoryType, Result, SetupError, transport::Allocation};
 
 use crate::driver::{
     Context, Facts, Runtime, Source,
-    api::{Handle, MEMORY_DEVICE, Status, attribute, output},
+    api::{Handle, MEMORY_DEVICE, RANGE_AS_DMA_BUF, Status, attribute, output},
 };
 
 /// The CUDA driver, as a source of device [`Memory`].
@@ -217,6 +223,27 @@ unsafe impl Allocation for DeviceBytes {
 
     fn memory_type(&self) -> MemoryType {
         MemoryType::Cuda
+    }
+
+    fn export_dma_buf(&self, range: Range<usize>) -> Result<(OwnedFd, u64), SetupError> {
+        let (api, first) = (self.runtime.api, self.address + range.start as u64);
+        // The driver exports whole pages of the host's size.
+        let offset = first % page_size() as u64;
+        let len = (offset as usize + range.len()).next_multiple_of(page_size());
+        let exported = self.runtime.enter(self.gpu).and_then(|_entered| {
+            // SAFETY: the call stores one descriptor.
+            output(|file| unsafe {
+                (api.export_range)(file, first - offset, len, RANGE_AS_DMA_BUF, 0)
+            })
+        });
+        let descriptor = exported.map_err(|status| {
+            let cause = api.error("export GPU memory as a dma-buf", status);
+            let fix = "use memory that is not managed, with NVIDIA's open kernel modules and CUDA \
+                       11.7, or load nvidia_peermem";
+            SetupError::new(Error::Unsupported, format_args!("{cause}; {fix}"))
+        })?;
+        // SAFETY: the descriptor is new, and the caller's to close.
+        Ok((unsafe { OwnedFd::from_raw_fd(descriptor) }, offset))
     }
 
     fn read_device(&self, offset: usize, into: &mut [u8]) -> Result<()> {

@@ -13,6 +13,7 @@ use ucrux_uct::{
 use crate::{
     cache::{Entry, Extent, Methods},
     driver::{Driver, Resources, Scheme},
+    gpu_direct::GpuDirect,
     path::Path,
     registration::Keys,
     verbs::{MemoryRegion, Paging},
@@ -36,7 +37,7 @@ pub(crate) struct Shape {
 pub(crate) struct Domain<S: Scheme> {
     pub(crate) path: Arc<Path>,
     pub(crate) settings: S::Settings,
-    pub(crate) memory_types: Vec<MemoryType>,
+    pub(crate) gpu_direct: GpuDirect,
     pub(crate) has_masked_atomics: bool,
     /// `None` if the cache is turned off.
     pub(crate) cache_methods: Option<Methods>,
@@ -66,7 +67,7 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
             attributes.capabilities -= Capabilities::AM_SHORT | Capabilities::PUT_SHORT;
         }
         attributes.on_registered_memory = remote_memory & attributes.capabilities;
-        attributes.memory_types = self.memory_types.clone();
+        attributes.memory_types = self.gpu_direct.memory_types();
         attributes.am = Limits::new(shape.am_short, segment, segment, shape.am_iov);
         attributes.max_am_header = shape.am_header;
         attributes.put = Limits::new(shape.put_short, segment, max_put, shape.rma_iov);
@@ -160,9 +161,15 @@ impl<S: Scheme> Domain<S> {
         let (port, len) = (&self.path.port, memory.len());
         let start = NonNull::new(memory.as_ptr()).expect("it was made from a non-null pointer");
         let bytes = NonNull::slice_from_raw_parts(start, len);
+        let rights = rights & port.remote_rights();
         // SAFETY: the memory is mapped, and a clone keeps it from lending a slice. Without rights to
         // change it, only operations write it, and they hold it.
-        let region = unsafe { port.register(bytes, rights & port.remote_rights(), paging) }?;
+        let region = unsafe {
+            match memory.memory_type() {
+                MemoryType::Host => port.register(bytes, rights, paging)?,
+                _ => self.gpu_direct.register(port, (memory, bytes), rights)?,
+            }
+        };
         tracing::debug!("registered {len} bytes with {}", port.name);
         Ok(region)
     }

@@ -1,8 +1,11 @@
-//! Whether a card can reach a GPU's memory by itself.
+//! How a card reaches a GPU's memory by itself.
+#![allow(unsafe_code)]
 
-use std::path::Path;
+use std::{os::fd::AsFd, path::Path, ptr::NonNull};
 
-use ucrux_uct::{Device, Error, Iov, MemoryType, Result};
+use ucrux_uct::{Device, Error, Iov, Memory, MemoryType, Result, SetupError};
+
+use crate::verbs::{MemoryRegion, Paging, Port};
 
 /// Either shows that the kernel lets cards pin NVIDIA's memory.
 const PEER_MEMORY_MODULES: [&str; 2] = [
@@ -12,13 +15,56 @@ const PEER_MEMORY_MODULES: [&str; 2] = [
 /// A reply of up to this size may arrive inside its completion, for the processor to copy out.
 const MAX_INLINE_REPLY: usize = 64;
 
-/// The kinds of memory that `device` can register.
-pub(crate) fn memory_types(device: &Device, allowed: bool) -> Vec<MemoryType> {
-    let has_module = || PEER_MEMORY_MODULES.iter().any(|it| Path::new(it).exists());
-    // A software device copies with the processor.
-    match allowed && !device.emulated && device.name.starts_with("mlx") && has_module() {
-        true => vec![MemoryType::Host, MemoryType::Cuda],
-        false => vec![MemoryType::Host],
+/// The ways in which a card registers a GPU's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct GpuDirect {
+    has_dma_buf: bool,
+    has_peer_memory: bool,
+}
+
+impl GpuDirect {
+    pub(crate) fn new(device: &Device, port: &Port, is_allowed: bool) -> Self {
+        let has_module = || PEER_MEMORY_MODULES.iter().any(|it| Path::new(it).exists());
+        // A software device copies with the processor.
+        let takes_module = !device.emulated && device.name.starts_with("mlx");
+        Self {
+            has_dma_buf: is_allowed && port.has_dma_buf(),
+            has_peer_memory: is_allowed && takes_module && has_module(),
+        }
+    }
+
+    /// The kinds of memory that the card can register.
+    pub(crate) fn memory_types(self) -> Vec<MemoryType> {
+        match self.has_dma_buf || self.has_peer_memory {
+            true => vec![MemoryType::Host, MemoryType::Cuda],
+            false => vec![MemoryType::Host],
+        }
+    }
+
+    /// Registers a GPU's `memory`, which is `bytes`: as a dma-buf, or else by its address.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Port::register`].
+    pub(crate) unsafe fn register(
+        self,
+        port: &Port,
+        (memory, bytes): (&Memory, NonNull<[u8]>),
+        rights: u32,
+    ) -> Result<MemoryRegion, SetupError> {
+        if self.has_dma_buf {
+            let registered = memory
+                .export_dma_buf(0..memory.len())
+                .and_then(|(file, offset)| {
+                    // SAFETY: the caller's.
+                    unsafe { port.register_dma_buf(bytes, (file.as_fd(), offset), rights) }
+                });
+            if registered.is_ok() || !self.has_peer_memory {
+                return registered;
+            }
+        }
+        // SAFETY: the caller's.
+        unsafe { port.register(bytes, rights, Paging::Pinned) }
     }
 }
 

@@ -137,7 +137,7 @@ ucrux_config::settings! {
         /// Replies to gets and atomics of up to this size arrive inside their completion: 0, 32
         /// or 64.
         tx_inline_resp: Bytes = "64";
-        /// Whether to register CUDA memory, where the kernel module nvidia_peermem allows that.
+        /// Whether to register CUDA memory, as a dma-buf or through the kernel module nvidia_peermem.
         /// `y` is the same as `try`.
         gpu_direct_rdma: Ternary = "try";
         /// The service level; auto is 0.

@@ -15,7 +15,7 @@ use crate::{
     dc::Dc,
     domain::Domain,
     driver::Scheme,
-    gpu_direct,
+    gpu_direct::GpuDirect,
     mlx5::{Mlx5, has_dc_odp, try_dc, try_masked_atomics},
     path::Path,
     plain::{self, Plain},
@@ -211,7 +211,7 @@ fn open<S: Scheme>(
     if needs == Needs::Dc {
         try_dc(&port)?;
     }
-    let memory_types = gpu_direct::memory_types(device, ib.gpu_direct_rdma != Ternary::No);
+    let gpu_direct = GpuDirect::new(device, &port, ib.gpu_direct_rdma != Ternary::No);
     let cache_methods = cache_methods(&port, needs, setup.config())?;
     let mut path = Path::new(port, ib, reliable, setup)?;
     if needs == Needs::Verbs {
@@ -221,7 +221,7 @@ fn open<S: Scheme>(
         has_masked_atomics: S::shape(&path).masked_atomics && has_masked_atomics(&path, needs),
         path: Arc::new(path),
         settings,
-        memory_types,
+        gpu_direct,
         cache_methods,
     }))
 }

@@ -1,6 +1,6 @@
 //! How the engine and the transports reach a buffer's bytes.
 
-use std::{mem, ops::Range, ptr::NonNull, sync::Arc};
+use std::{mem, ops::Range, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
 use ucrux_uct::{
     self as uct, Access, Error, Md, Memory, MemoryType, Result, SetupError, Span,
@@ -255,6 +255,11 @@ unsafe impl Allocation for Part {
 
     fn memory_type(&self) -> MemoryType {
         self.whole.memory_type()
+    }
+
+    fn export_dma_buf(&self, range: Range<usize>) -> Result<(OwnedFd, u64), SetupError> {
+        let start = self.range.start;
+        (self.whole).export_dma_buf(start + range.start..start + range.end)
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     fmt,
     num::NonZeroUsize,
     ops::{Range, RangeBounds},
-    os::fd::BorrowedFd,
+    os::fd::{BorrowedFd, OwnedFd},
     ptr::NonNull,
     sync::{Arc, OnceLock},
 };
@@ -72,6 +72,13 @@ pub unsafe trait Allocation: Any + Send + Sync {
     /// For device memory: copies `bytes` to `offset` and waits for that, or gives `OutOfRange`.
     fn write_device(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         Err(Error::Unsupported)
+    }
+
+    /// For device memory: a dma-buf with the bytes in `range`, which is inside and not empty, and the
+    /// offset of the first one there. The dma-buf starts at a page boundary.
+    #[doc(hidden)]
+    fn export_dma_buf(&self, range: Range<usize>) -> Result<(OwnedFd, u64), SetupError> {
+        Err(Error::Unsupported.into())
     }
 }
 
@@ -236,6 +243,15 @@ impl Memory {
     /// For transports: what [`Allocation::file`] gives.
     pub fn file(&self) -> Option<(BorrowedFd<'_>, u64)> {
         self.owner.allocation.file()
+    }
+
+    /// For transports: what [`Allocation::export_dma_buf`] gives.
+    #[doc(hidden)]
+    pub fn export_dma_buf(&self, range: Range<usize>) -> Result<(OwnedFd, u64), SetupError> {
+        if range.is_empty() || range.end > self.len() {
+            return Err(Error::OutOfRange.into());
+        }
+        self.owner.allocation.export_dma_buf(range)
     }
 
     /// The bytes in `range`; `OutOfRange` if it is not inside, and `Unsupported` on a device.

@@ -129,5 +129,21 @@ macro_rules! on_driver {
     };
 }
 
+macro_rules! across_softnic {
+    ($($transport:ident)+) => {$(
+        mod $transport {
+            ucrux_gtest::cases!(
+                crate::cuda::stand_in("cuda_copy")
+                    .with("TLS", concat!(stringify!($transport), ",cuda_copy"))
+                    .with("NET_DEVICES", "softnic0:1")
+                    .with("SOFTNIC_DEVICES", "cx5+dmabuf"),
+                crate::cuda::protocols:
+                a_card_moves_dma_bufs, what_a_card_cannot_register_is_staged,
+            );
+        }
+    )+};
+}
+
+across_softnic!(dc_mlx5 rc_verbs);
 on_driver!(stand_in);
 on_driver!(gpu);

@@ -310,6 +310,69 @@ pub(crate) fn puts_gets_and_pages(target: &Target) {
     );
 }
 
+pub(crate) fn a_card_moves_dma_bufs(target: &Target) {
+    const LEN: usize = 300_000;
+    /// Neither is at the start of a page.
+    const SENT_FROM: usize = 5000;
+    const RECEIVED_AT: usize = 9001;
+    between!(
+        target,
+        |side, endpoint, link| {
+            for (from, _) in PAIRINGS {
+                let part = Buffer::from(side.memory(from, 1, LEN)).slice(SENT_FROM..);
+                side.succeed(|done| endpoint.send(1, part.unwrap(), done));
+            }
+            let key = endpoint.unpack_key(&link.receive(side)).unwrap();
+            let memory = side.memory(Cuda, 2, LEN);
+            assert_eq!(endpoint.path_from(&memory).unwrap().method, Method::Direct);
+            side.succeed(|done| endpoint.put(memory, key.at(0), done.at(Level::Delivered)));
+            let got = side.succeed(|done| endpoint.get(side.memory(Cuda, 0, 99), key.at(7), done));
+            assert!(got.into_vec() == payload(2, LEN)[7..][..99]);
+            assert_eq!(["staged", "emulated"].map(|it| side.counter(it)), [0, 0]);
+            link.meet(side);
+        },
+        |side, _, link| {
+            for (from, to) in PAIRINGS {
+                let memory = side.memory(to, 9, 2 * LEN);
+                let part = Buffer::from(memory.clone()).slice(RECEIVED_AT..);
+                side.succeed(|done| side.worker.recv(1, part.unwrap(), done));
+                let (sent, mut expected) = (&payload(1, LEN)[SENT_FROM..], payload(9, 2 * LEN));
+                expected[RECEIVED_AT..][..sent.len()].copy_from_slice(sent);
+                assert!(contents(&memory) == expected, "{from} to {to}");
+            }
+            let region = side.context.register(side.memory(Cuda, 0, LEN), READ_WRITE);
+            let region = region.unwrap();
+            link.send(&region.pack_key());
+            link.meet(side);
+            assert!(contents(&region) == payload(2, LEN));
+            assert_eq!(side.counter("staged"), 0);
+        }
+    );
+}
+
+pub(crate) fn what_a_card_cannot_register_is_staged(target: &Target) {
+    const LEN: usize = 300_000;
+    for (target, reason) in [
+        (target.clone(), "cannot export GPU memory as a dma-buf"),
+        (target.with("IB_GPU_DIRECT_RDMA", "n"), "no transport"),
+        (target.with("SOFTNIC_DEVICES", "cx5"), "no transport"),
+    ] {
+        let sides @ [near, far] = &[(); 2].map(|()| Side::new(&target));
+        let endpoint = near.worker.connect(&far.worker.address()).unwrap();
+        let managed = testing::allocate_unexportable(near.cuda, LEN);
+        managed.write(0, &payload(1, LEN)).unwrap();
+        (far.worker
+            .recv(1, far.memory(Cuda, 0, LEN), far.queue.notify(0)))
+        .unwrap();
+        endpoint.send(1, managed.clone(), Notify::none()).unwrap();
+        let got = (near, far).wait_for(|| far.queue.pop());
+        assert!(got.into_vec().unwrap() == payload(1, LEN));
+        assert_eq!(sides.each_ref().map(|it| it.counter("staged")), [1, 1]);
+        let path = endpoint.path_from(&managed).unwrap();
+        assert!(path.to_string().contains(reason), "{path}");
+    }
+}
+
 pub(crate) fn to_itself(target: &Target) {
     let side = Side::new(target);
     let endpoint = side.worker.connect(&side.worker.address()).unwrap();

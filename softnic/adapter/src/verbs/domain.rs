@@ -11,7 +11,8 @@ use super::{object, status};
 use crate::address::VECTOR_LEN;
 use crate::card::REGISTER_HALF;
 use crate::card::keys::Region;
-use crate::locked::Charge;
+use crate::dma_buf::Attachment;
+use crate::locked::{Charge, PAGE};
 use crate::memory::{Dma, QueueMemory};
 use crate::os::{self, EFAULT, EINVAL, EOPNOTSUPP, Errno};
 use crate::pinned::Pinned;
@@ -181,35 +182,23 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
     base: u64,
     rights: u32,
 ) -> *mut ibv_mr {
-    const REMOTE_CHANGE: u32 = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
-    const SUPPORTED: u32 = IBV_ACCESS_LOCAL_WRITE
-        | IBV_ACCESS_REMOTE_READ
-        | REMOTE_CHANGE
-        | IBV_ACCESS_MW_BIND
-        | IBV_ACCESS_ON_DEMAND
-        | IBV_ACCESS_HUGETLB
-        | IBV_ACCESS_OPTIONAL_RANGE;
     // SAFETY: the verb's contract.
     let domain = unsafe { Handle::<Domain>::share(pd) };
     object(|| {
         let context = domain.context.clone();
-        let refuse = |field, rule| Err(context.refuse("ibv_reg_mr", Violation::new(field, rule)));
         let (start, writable) = (
             addr.expose_provenance(),
             rights & IBV_ACCESS_LOCAL_WRITE != 0,
         );
+        check_region(&context, length, rights)?;
         let is_locked = rights & IBV_ACCESS_ON_DEMAND == 0;
-        if rights & !SUPPORTED != 0 || !(is_locked || context.port.model.has_odp) {
+        if !is_locked && !context.port.model.has_odp {
             return Err(EOPNOTSUPP);
-        } else if rights & REMOTE_CHANGE != 0 && !writable {
-            return refuse("access", "remote write and atomic rights need local write");
-        } else if length == 0 {
-            return refuse("length", "an empty range cannot be registered");
         } else if is_locked && !os::could_pin(start, length, writable) {
             return Err(EFAULT);
         }
         let charge = is_locked.then(|| context.device.lock_pages(start, length));
-        let _charge = charge.transpose()?;
+        let charge = charge.transpose()?;
         let mut pinned = None;
         if is_locked && context.port.model.pins {
             let table = context.device.card()?.shared.pin_table()?;
@@ -223,34 +212,93 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
         // SAFETY: the program gives the card these addresses, which it uses only while the key
         // exists and with the rights given here.
         let memory = unsafe { Dma::new(start, length) }.with_pages(pinned);
-        let region = Region {
-            owner: context.owner,
-            domain: domain.number,
-            base,
-            memory,
-            rights,
-        };
-        let shared = &mut context.device.card()?.shared;
-        let key = shared.keys.insert(region, &mut shared.random);
-        let raw = ibv_mr {
-            context: context.ibv(),
-            pd,
-            addr,
-            length,
-            handle: key,
-            lkey: key,
-            rkey: key,
-        };
-        Ok(Handle::new(
-            raw,
-            Registration {
-                domain,
-                key,
-                _charge,
-            },
-        )
-        .publish())
+        publish_region(domain, (addr, base), memory, rights, charge)
     })
+}
+
+pub(super) unsafe extern "C" fn reg_dmabuf_mr(
+    pd: *mut ibv_pd,
+    offset: u64,
+    length: usize,
+    base: u64,
+    descriptor: i32,
+    rights: u32,
+) -> *mut ibv_mr {
+    // SAFETY: the verb's contract.
+    let domain = unsafe { Handle::<Domain>::share(pd) };
+    object(|| {
+        let context = &domain.context;
+        if !context.port.model.has_dma_buf {
+            return Err(EOPNOTSUPP);
+        }
+        check_region(context, length, rights)?;
+        if offset % PAGE as u64 != base % PAGE as u64 {
+            let violation = Violation::new("iova", "it must lie in its page as the offset does");
+            return Err(context.refuse("ibv_reg_dmabuf_mr", violation));
+        }
+        let end = length.checked_add(offset as usize).ok_or(EINVAL)?;
+        // SAFETY: the verb's contract.
+        let whole = Dma::of_dma_buf(unsafe { Attachment::new(descriptor, end) }?);
+        let memory = whole.part(offset, length).ok_or(EINVAL)?;
+        let addr = std::ptr::without_provenance_mut(offset as usize);
+        publish_region(domain, (addr, base), memory, rights, None)
+    })
+}
+
+fn check_region(context: &SharedContext, length: usize, rights: u32) -> Result<(), Errno> {
+    const REMOTE_CHANGE: u32 = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+    const SUPPORTED: u32 = IBV_ACCESS_LOCAL_WRITE
+        | IBV_ACCESS_REMOTE_READ
+        | REMOTE_CHANGE
+        | IBV_ACCESS_MW_BIND
+        | IBV_ACCESS_ON_DEMAND
+        | IBV_ACCESS_HUGETLB
+        | IBV_ACCESS_OPTIONAL_RANGE;
+    let refuse = |field, rule| Err(context.refuse("ibv_reg_mr", Violation::new(field, rule)));
+    if rights & !SUPPORTED != 0 {
+        Err(EOPNOTSUPP)
+    } else if rights & REMOTE_CHANGE != 0 && rights & IBV_ACCESS_LOCAL_WRITE == 0 {
+        refuse("access", "remote write and atomic rights need local write")
+    } else if length == 0 {
+        refuse("length", "an empty range cannot be registered")
+    } else {
+        Ok(())
+    }
+}
+
+/// Gives `memory` a key. Work requests name its first byte `base`.
+fn publish_region(
+    domain: Arc<Handle<Domain>>,
+    (addr, base): (*mut c_void, u64),
+    memory: Dma,
+    rights: u32,
+    _charge: Option<Charge>,
+) -> Result<*mut ibv_mr, Errno> {
+    let (context, length) = (domain.context.clone(), memory.len());
+    let region = Region {
+        owner: context.owner,
+        domain: domain.number,
+        base,
+        memory,
+        rights,
+    };
+    let shared = &mut context.device.card()?.shared;
+    let key = shared.keys.insert(region, &mut shared.random);
+    let raw = ibv_mr {
+        context: context.ibv(),
+        pd: domain.raw(),
+        addr,
+        length,
+        handle: key,
+        lkey: key,
+        rkey: key,
+    };
+    let registration = Registration {
+        domain,
+        key,
+        _charge,
+    };
+    Ok(Handle::new(raw, registration).publish())
 }
 
 pub(super) unsafe extern "C" fn dereg_mr(registration: *mut ibv_mr) -> i32 {

@@ -44,6 +44,7 @@ pub static VERBS: Verbs = Verbs {
     dealloc_pd: domain::dealloc_pd,
     reg_mr: domain::reg_mr,
     reg_mr_iova2: domain::reg_mr_iova2,
+    reg_dmabuf_mr: domain::reg_dmabuf_mr,
     dereg_mr: domain::dereg_mr,
     create_comp_channel: cq::create_comp_channel,
     destroy_comp_channel: cq::destroy_comp_channel,

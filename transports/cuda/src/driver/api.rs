@@ -23,6 +23,7 @@ impl Status {
     pub(crate) const OUT_OF_MEMORY: Self = Self(2);
     pub(crate) const ALREADY_MAPPED: Self = Self(208);
     pub(crate) const NOT_READY: Self = Self(600);
+    pub(crate) const NOT_SUPPORTED: Self = Self(801);
 
     pub(crate) fn ok(self) -> Result<(), Self> {
         (self == Self::SUCCESS).then_some(()).ok_or(self)
@@ -44,6 +45,7 @@ pub(crate) const EVENT_DISABLE_TIMING: u32 = 2;
 /// Host memory that every context can use, and that kernels can address.
 pub(crate) const HOST_PORTABLE_AND_MAPPED: u32 = 1 | 2;
 pub(crate) const IPC_LAZY_PEER_ACCESS: u32 = 1;
+pub(crate) const RANGE_AS_DMA_BUF: u32 = 1;
 pub(crate) const CAPTURE_RELAXED: u32 = 2;
 pub(crate) const MEMORY_HOST: u64 = 1;
 pub(crate) const MEMORY_DEVICE: u64 = 2;
@@ -108,6 +110,7 @@ functions! {
     export = c"cuIpcGetMemHandle": fn(*mut IpcHandle, u64);
     import = c"cuIpcOpenMemHandle_v2": fn(*mut u64, IpcHandle, u32);
     close_import = c"cuIpcCloseMemHandle": fn(u64);
+    export_range = c"cuMemGetHandleForAddressRange": fn(*mut i32, u64, usize, u32, u64), or no_dma_buf;
     create_stream = c"cuStreamCreate": fn(*mut Handle, u32);
     destroy_stream = c"cuStreamDestroy_v2": fn(Handle);
     wait_for_stream = c"cuStreamSynchronize": fn(Handle);
@@ -128,6 +131,11 @@ functions! {
 /// Before CUDA 12 contexts have no ids, so a reset goes unnoticed.
 extern "C" fn no_context_id(_: Handle, _: *mut u64) -> Status {
     Status::SUCCESS
+}
+
+/// Before CUDA 11.7 nothing is exported as a dma-buf.
+extern "C" fn no_dma_buf(_: *mut i32, _: u64, _: usize, _: u32, _: u64) -> Status {
+    Status::NOT_SUPPORTED
 }
 
 impl Api {

@@ -1,8 +1,13 @@
 //! Registering memory.
 
-use std::{io, ptr::NonNull};
+use std::{
+    io,
+    os::fd::{AsRawFd, BorrowedFd},
+    ptr::NonNull,
+};
 
 use ucrux_rdma_core_sys::*;
+use ucrux_ucs::sys::page_size;
 use ucrux_uct::{Result, SetupError};
 
 use super::{Owned, Port, with_room};
@@ -89,6 +94,48 @@ impl Port {
             self.prefetch(&region, bytes, rights);
         }
         Ok(region)
+    }
+
+    /// Registers a device's `bytes`, which start at `offset` of a dma-buf. That may be closed then.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub(crate) unsafe fn register_dma_buf(
+        &self,
+        bytes: NonNull<[u8]>,
+        (file, offset): (BorrowedFd<'_>, u64),
+        rights: u32,
+    ) -> Result<MemoryRegion, SetupError> {
+        let (verbs, pd, len) = (self.context.verbs, self.pd().as_ptr(), bytes.len());
+        let access = rights | IBV_ACCESS_LOCAL_WRITE | self.ordering.flag(rights);
+        let (address, action) = (
+            bytes.addr().get() as u64,
+            format!("register {len} bytes of a dma-buf"),
+        );
+        // SAFETY: the domain and the descriptor are live, and the caller vouches for the range.
+        let raw = unsafe {
+            let mr = (verbs.reg_dmabuf_mr)(pd, offset, len, address, file.as_raw_fd(), access);
+            self.context.own(&action, mr, verbs.dereg_mr)?
+        };
+        Ok(MemoryRegion::new(raw, bytes, true))
+    }
+
+    /// Whether the card registers dma-bufs. Only then does the kernel look at a bad descriptor.
+    pub(crate) fn has_dma_buf(&self) -> bool {
+        let register = self.context.verbs.reg_dmabuf_mr;
+        // SAFETY: the domain is live, and no region can come of this.
+        let mr = unsafe {
+            register(
+                self.pd().as_ptr(),
+                0,
+                page_size(),
+                0,
+                -1,
+                IBV_ACCESS_LOCAL_WRITE,
+            )
+        };
+        mr.is_null() && io::Error::last_os_error().raw_os_error() == Some(libc::EBADF)
     }
 
     /// Spares the first transfer the card's page faults. A failure costs only time.

@@ -80,11 +80,13 @@ macro_rules! c_constants {
 }
 
 /// Declares a table of a library's functions, each pinned to a symbol version, and its loader.
+/// `or` names what stands in for a function that older releases lack.
 #[macro_export]
 #[doc(hidden)]
 macro_rules! c_functions {
     ($(#[$meta:meta])* $table:ident from $soname:literal, package $package:literal {
-        $($(#[$doc:meta])* $field:ident = $symbol:literal @ $version:literal:
+        $($(#[$doc:meta])* $field:ident = $symbol:literal @ $version:literal
+            $(or $stand_in:ident)?:
             fn($($arg:ty),*) $(-> $ret:ty)?,)*
     }) => {
         $(#[$meta])*
@@ -109,8 +111,7 @@ macro_rules! c_functions {
                 let load = || {
                     let library = $crate::library::Library::open($soname, $package)?;
                     Ok($table {$(
-                        $field: {
-                            let address = library.symbol($symbol, $version)?;
+                        $field: library.symbol($symbol, $version).map(|address| {
                             // SAFETY: the symbol version fixes the function's signature.
                             unsafe {
                                 ::std::mem::transmute::<
@@ -118,7 +119,7 @@ macro_rules! c_functions {
                                     unsafe extern "C" fn($($arg),*) $(-> $ret)?,
                                 >(address)
                             }
-                        },
+                        })$(.or(Ok::<_, String>($stand_in)))??,
                     )*})
                 };
                 TABLE.get_or_init(load).as_ref().map_err(String::as_str)

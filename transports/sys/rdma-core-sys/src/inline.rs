@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use crate::*;
 
-const EOPNOTSUPP: i32 = 95;
+pub(crate) const EOPNOTSUPP: i32 = 95;
 
 unsafe extern "C" {
     safe fn __errno_location() -> *mut i32;

@@ -44,6 +44,10 @@ crate::c_functions! {
         /// Needed for optional rights such as `IBV_ACCESS_RELAXED_ORDERING`.
         reg_mr_iova2 = "ibv_reg_mr_iova2" @ "IBVERBS_1.8":
             fn(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr,
+        /// Takes the offset in the dma-buf, the length, the address for the first byte, the
+        /// descriptor and the rights.
+        reg_dmabuf_mr = "ibv_reg_dmabuf_mr" @ "IBVERBS_1.12" or no_dmabuf:
+            fn(*mut ibv_pd, u64, usize, u64, i32, u32) -> *mut ibv_mr,
         dereg_mr = "ibv_dereg_mr" @ "IBVERBS_1.1": fn(*mut ibv_mr) -> i32,
         create_comp_channel = "ibv_create_comp_channel" @ "IBVERBS_1.0":
             fn(*mut ibv_context) -> *mut ibv_comp_channel,
@@ -69,4 +73,11 @@ crate::c_functions! {
             fn(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah,
         destroy_ah = "ibv_destroy_ah" @ "IBVERBS_1.1": fn(*mut ibv_ah) -> i32,
     }
+}
+
+/// Before rdma-core 34 there is no such verb.
+#[cfg(feature = "system")]
+extern "C" fn no_dmabuf(_: *mut ibv_pd, _: u64, _: usize, _: u64, _: i32, _: u32) -> *mut ibv_mr {
+    set_errno(inline::EOPNOTSUPP);
+    std::ptr::null_mut()
 }

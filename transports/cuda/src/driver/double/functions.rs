@@ -7,17 +7,19 @@ use std::{
     collections::VecDeque,
     ffi::{CStr, c_char, c_void},
     fs::File,
-    os::fd::AsRawFd,
+    io::{Seek, SeekFrom},
+    os::fd::{AsRawFd, IntoRawFd},
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use ucrux_ucs::sys::Mapping;
+use ucrux_ucs::sys::{Mapping, page_size};
 
 use super::machine::{Event, Kind, Range, Work, machine};
 use crate::{
     driver::api::{
-        Api, CAPTURE_RELAXED, Handle, IpcHandle, MEMORY_DEVICE, MEMORY_HOST, Status, attribute,
+        Api, CAPTURE_RELAXED, Handle, IpcHandle, MEMORY_DEVICE, MEMORY_HOST, RANGE_AS_DMA_BUF,
+        Status, attribute,
     },
     queue::Transfer,
 };
@@ -258,6 +260,25 @@ stand_in! {
             device.file.unlock().expect("a file unlocks");
             machine.remove(address, current_gpu());
         }
+    }
+    // For the dma-buf stands the memory's file, positioned at the range, as softnic takes it.
+    "cuMemGetHandleForAddressRange" fn export_range(
+        descriptor: *mut i32, address: u64, len: usize, kind: u32, flags: u64
+    ) {
+        assert_eq!((kind, flags), (RANGE_AS_DMA_BUF, 0));
+        let mut machine = machine();
+        let (start, range) = machine.find(address).ok_or(INVALID_VALUE)?;
+        assert_eq!(range.gpu, current_gpu(), "the memory is of another context");
+        let offset = (address - start) as usize;
+        let fits = offset + len <= range.len.next_multiple_of(page_size());
+        let device = machine.device(start);
+        if !fits || !(offset | len).is_multiple_of(page_size()) || device.kind == Kind::Managed {
+            return Err(INVALID_VALUE);
+        }
+        let path = format!("/proc/self/fd/{}", device.file.as_raw_fd());
+        let mut file = File::options().read(true).write(true).open(path).or(Err(INVALID_VALUE))?;
+        file.seek(SeekFrom::Start(offset as u64)).expect("a memory file seeks");
+        *descriptor = file.into_raw_fd();
     }
     "cuStreamCreate" fn create_stream(stream: *mut Handle, _: u32) {
         let mut machine = machine();
