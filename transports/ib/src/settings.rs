@@ -9,6 +9,7 @@ use crate::cache::check_methods;
 
 /// Buffers are whole cache lines.
 pub(crate) const SEG_UNIT: usize = 64;
+pub(crate) const MAX_DCIS: u16 = 1024;
 
 type Verdict = Result<(), &'static str>;
 
@@ -227,7 +228,7 @@ ucrux_config::settings! {
     pub(crate) struct DcSettings in ["DC_MLX5_", "DC_"] {
         /// Most initiator queues (DCIs) that an interface's endpoints share. Those beyond 8 are
         /// made when they are needed.
-        num_dci: u16 = "32", check = |count: &u16| allow((1..=1024).contains(count), "1 to 1024");
+        num_dci: u16 = "32", check = |count: &u16| allow((1..=MAX_DCIS).contains(count), "1 to 1024");
         /// How endpoints share them.
         tx_policy: Policy = "dcs_quota";
         /// The stream channels of the shared initiator of hw_dcs and dcs_hybrid. It is rounded up to

@@ -68,7 +68,7 @@ impl Exposed for Dc {
         for sq in self.pool.dcis.iter_mut().map(|dci| &mut dci.initiator.sq) {
             sq.available = if blocked { 0 } else { sq.capacity };
         }
-        self.pool.top = if blocked { self.pool.stack.len() } else { 0 };
+        self.pool.stack.top = if blocked { self.pool.stack.len() } else { 0 };
         self.pool.limit = self.pool.stack.len() as u16;
     }
 
@@ -230,12 +230,12 @@ impl Internals<'_> {
 
     /// DC: the stack, whose free DCIs start at [`stack_top`](Self::stack_top).
     pub fn stack(self) -> Vec<u16> {
-        self.dc(|dc| dc.pool.stack.to_vec())
+        self.dc(|dc| dc.pool.stack.places().to_vec())
     }
 
     /// DC: how many DCIs are held.
     pub fn stack_top(self) -> usize {
-        self.dc(|dc| dc.pool.top)
+        self.dc(|dc| dc.pool.stack.top)
     }
 
     /// DC: a DCI's queue.

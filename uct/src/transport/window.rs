@@ -168,7 +168,8 @@ fn prefetch_lines(start: *const u8, len: usize) {
 pub(crate) struct SendWindows {
     /// How many reasons there are for no endpoint to use its window.
     blocks: Cell<u32>,
-    /// A message that is shorter than this may use a window. It is zero while they are blocked.
+    /// A message that is shorter than this may use a window. It is zero while they are blocked, and
+    /// for a driver that has none.
     limit: Cell<usize>,
     max_short: usize,
     is_enabled: Cell<bool>,
@@ -180,8 +181,8 @@ pub(crate) struct SendWindows {
 impl SendWindows {
     pub(crate) fn new(max_short: usize) -> Self {
         Self {
-            blocks: Cell::new(0),
-            limit: Cell::new(max_short + 1),
+            blocks: Cell::new(1),
+            limit: Cell::new(0),
             max_short,
             is_enabled: Cell::new(false),
             by_index: RefCell::default(),
@@ -190,7 +191,9 @@ impl SendWindows {
     }
 
     pub(super) fn enable(&self) {
-        self.is_enabled.set(true);
+        if !self.is_enabled.replace(true) {
+            self.set_blocked(false);
+        }
     }
 
     /// Makes the window of a new endpoint, if the driver uses windows.

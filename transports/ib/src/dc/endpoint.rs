@@ -7,6 +7,7 @@ use ucrux_uct::{AmId, Error, transport::EndpointId};
 use super::{
     peers::Route,
     pool::{Dci, NO_DCI},
+    stack::Stack,
 };
 use crate::{
     driver::{Permit, Resources},
@@ -49,7 +50,7 @@ pub(crate) struct DciPermit<'a> {
     pub(super) endpoint: &'a mut Endpoint,
     pub(super) index: u16,
     pub(super) dci: &'a mut Dci,
-    pub(super) stack_top: &'a mut usize,
+    pub(super) stack: &'a mut Stack,
     pub(super) resources: &'a mut Resources,
 }
 
@@ -74,7 +75,7 @@ impl Permit for DciPermit<'_> {
             (endpoint.dci, endpoint.last) = (self.index, dci.initiator.sq.next());
         } else if endpoint.dci == NO_DCI {
             endpoint.dci = self.index;
-            *self.stack_top += 1;
+            self.stack.pop();
             dci.begin_turn(Some(id));
         }
         let channel = dci.admit(Some(id), self.resources);

@@ -32,11 +32,12 @@ impl Dc {
         }
         let window = endpoint.window - 1;
         let dci = if endpoint.dci == NO_DCI {
-            let index = pool.next_free()?;
+            // With none free, this is out of bounds.
+            let index = pool.stack.peek();
             let dci = pool.dcis.get_mut(usize::from(index))?;
             // An idle queue has nothing for a fence to wait for.
             dci.initiator.sq.fence_beat = resources.fence_beat;
-            pool.top += 1;
+            pool.stack.pop();
             endpoint.dci = index;
             dci.begin_turn(Some(id));
             dci
@@ -88,7 +89,7 @@ impl Dc {
             if let Some(endpoint) = self.endpoints.get_mut(owner) {
                 endpoint.dci = NO_DCI;
             }
-            self.pool.push_free(index);
+            self.pool.stack.push(index);
         }
         Some(())
     }

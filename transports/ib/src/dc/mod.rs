@@ -17,6 +17,7 @@ mod peers;
 mod plan;
 mod pool;
 mod schedule;
+mod stack;
 mod stalls;
 
 use std::{
@@ -314,7 +315,7 @@ impl Scheme for Dc {
             id,
             index,
             dci: &mut self.pool.dcis[usize::from(index)],
-            stack_top: &mut self.pool.top,
+            stack: &mut self.pool.stack,
             endpoint,
             resources: &mut self.resources,
         }
@@ -468,7 +469,7 @@ impl Scheme for Dc {
                     "dci_channels",
                     self.pool[0].channels.as_ref().map_or(1, |it| it.len()) as u64,
                 ),
-                ("dcis_held", self.pool.top as u64),
+                ("dcis_held", self.pool.stack.top as u64),
                 ("dci_resets", self.resets),
                 ("suspected", self.monitor.suspected),
                 ("peers", self.peers.len() as u64),

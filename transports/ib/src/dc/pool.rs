@@ -9,7 +9,7 @@ use ucrux_rdma_core_sys::ibv_qp_attr;
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{SetupError, transport::EndpointId};
 
-use super::{channels::Channels, plan::Plan};
+use super::{channels::Channels, plan::Plan, stack::Stack};
 use crate::{
     driver::Resources,
     mlx5::{Mlx5, Mlx5Ring, Streams},
@@ -107,10 +107,7 @@ pub(crate) struct Dci {
 pub(crate) struct Pool {
     /// The shared ones come first, and are never on the stack.
     pub(crate) dcis: Vec<Dci>,
-    /// The free DCIs are those from `top` on. The last one released is the next one taken, which
-    /// keeps few of them warm, in this cache and in the card's.
-    pub(crate) stack: Vec<u16>,
-    pub(crate) top: usize,
+    pub(crate) stack: Stack,
     /// The most DCIs that the stack may grow to.
     pub(crate) limit: u16,
     is_short: bool,
@@ -130,8 +127,7 @@ impl Pool {
     ) -> Result<Self, SetupError> {
         let mut pool = Self {
             dcis: Vec::new(),
-            stack: Vec::new(),
-            top: 0,
+            stack: Stack::default(),
             limit: plan.exclusive,
             is_short: false,
             hints: [0; 256],
@@ -174,7 +170,7 @@ impl Pool {
 
     fn add_exclusive(&mut self, adapter: &mut Mlx5, path: &Path) -> Result<(), SetupError> {
         self.add(adapter, path, None)
-            .map(|index| self.stack.push(index))
+            .map(|index| self.stack.add(index))
     }
 
     fn add_shared(
@@ -238,21 +234,14 @@ impl Pool {
     /// The DCI that [`take`](Self::take) would give.
     #[inline(always)]
     pub(super) fn next_free(&self) -> Option<u16> {
-        self.stack.get(self.top).copied()
+        Some(self.stack.peek()).filter(|&index| index != NO_DCI)
     }
 
     pub(super) fn take(&mut self, owner: Option<EndpointId>) -> Option<u16> {
         let index = self.next_free()?;
-        self.top += 1;
+        self.stack.pop();
         self[index].begin_turn(owner);
         Some(index)
-    }
-
-    /// Frees a DCI that has no owner any more.
-    #[inline(always)]
-    pub(super) fn push_free(&mut self, index: u16) {
-        self.top -= 1;
-        self.stack[self.top] = index;
     }
 
     /// The DCI with queue pair number `qpn`, unless another's has the same low byte.

@@ -152,7 +152,7 @@ impl Dc {
         if let Some(endpoint) = owner.and_then(|id| self.endpoints.get_mut(id)) {
             endpoint.dci = NO_DCI;
         }
-        self.pool.push_free(index);
+        self.pool.stack.push(index);
     }
 
     #[cold]
