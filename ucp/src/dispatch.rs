@@ -219,9 +219,12 @@ impl Core {
         work: usize,
         now: &dyn Fn() -> Instant,
     ) -> usize {
-        if self.engine.borrow_mut().shared.deferred.needs_turn(now) {
+        let engine = self.engine.borrow_mut();
+        if engine.shared.deferred.needs_turn(now) {
+            drop(engine);
             work + self.do_deferred(now, work == 0)
-        } else if self.has_due() {
+        } else if engine.shared.requests.has_due() {
+            drop(engine);
             work + self.call_back_due()
         } else {
             work
