@@ -79,8 +79,7 @@ pub(crate) struct Args {
     /// Run each line of this file: a name, and flags that are added to these
     #[arg(short = 'b', value_name = "FILE")]
     batch: Option<PathBuf>,
-    #[command(flatten)]
-    _accepted: Accepted,
+
     /// How tag and ucp tests wait
     #[arg(short = 'E', default_value = "poll", value_parser = ["poll", "sleep"])]
     wait_mode: String,
@@ -122,6 +121,8 @@ pub(crate) struct Args {
     /// As the server, listen at this host name or address only
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["server", "loopback"])]
     listen: Option<Box<str>>,
+    #[command(flatten)]
+    _accepted: Accepted,
 }
 
 /// Flags of `ucx_perftest` that change nothing here.
@@ -143,6 +144,9 @@ struct Accepted {
     /// An error is one line
     #[arg(short = 'q')]
     _quiet: bool,
+    /// The server always calls progress, which some transports need
+    #[arg(short = 'o')]
+    _one_sided: bool,
     /// There is no progress thread
     #[arg(short = 'A', value_name = "MODE")]
     _async_mode: Option<String>,
@@ -169,7 +173,7 @@ impl Args {
             return self.serve(&crate::context()?);
         }
         let tests = match &self.batch {
-            Some(file) => Self::read_batch(file)?,
+            Some(file) => self.read_batch(file)?,
             None => vec![(None, self)],
         };
         tests
@@ -185,7 +189,7 @@ impl Args {
     }
 
     /// Each line's name, and the command's flags with its own.
-    fn read_batch(file: &Path) -> Result<Vec<(Option<String>, Self)>> {
+    fn read_batch(&self, file: &Path) -> Result<Vec<(Option<String>, Self)>> {
         let text = fs::read_to_string(file)
             .map_err(|error| Failure::os(format_args!("read {file:?}"), error))?;
         let mut tests = Vec::new();
@@ -208,6 +212,11 @@ impl Args {
                             .trim_start_matches("error: ")
                     ))
                 })?;
+            if (&test.cpus, &test.batch, test.csv) != (&self.cpus, &self.batch, self.csv) {
+                return Err(Failure::usage(format_args!(
+                    "line {number} of {file:?}: give -b, -c and -v on the command line"
+                )));
+            }
             tests.push((Some(name.escape_default().to_string()), test));
         }
         match tests.is_empty() {

@@ -17,7 +17,7 @@ use crate::output::{print, print_line, print_table};
 const JSON_VERSION: u32 = 1;
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 
-/// A report that is older than this is of a worker that has stopped calling progress.
+/// A report that is overdue by this much is of a worker that has stopped calling progress.
 const STALE: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
@@ -36,12 +36,13 @@ pub(crate) struct Args {
 struct Process {
     pid: u32,
     command: String,
+    is_stopped: bool,
     reports: Vec<Report>,
 }
 
 impl Args {
     pub(crate) fn run(self) -> Result<()> {
-        let (mut processes, mut earlier) = (self.read()?, Vec::new());
+        let (mut processes, mut earlier) = (self.read()?, Vec::<Report>::new());
         loop {
             self.show(&processes, &earlier)?;
             if !self.watch {
@@ -49,9 +50,28 @@ impl Args {
             }
             thread::sleep(WATCH_PERIOD);
             let Ok(later) = self.read() else {
-                return Ok(());
+                return if self.json {
+                    Ok(())
+                } else {
+                    print_line("\nits workers have ended")
+                };
             };
-            earlier = std::mem::replace(&mut processes, later);
+            // A worker with much to report does so less often than this refreshes.
+            for report in std::mem::replace(&mut processes, later)
+                .into_iter()
+                .flat_map(|it| it.reports)
+            {
+                if !processes.iter().any(|it| it.reports.contains(&report)) {
+                    earlier.retain(|it| it.worker != report.worker);
+                    earlier.push(report);
+                }
+            }
+            earlier.retain(|old| {
+                processes
+                    .iter()
+                    .flat_map(|it| &it.reports)
+                    .any(|it| it.worker == old.worker)
+            });
         }
     }
 
@@ -71,7 +91,7 @@ impl Args {
         )))
     }
 
-    fn show(&self, processes: &[Process], earlier: &[Process]) -> Result<()> {
+    fn show(&self, processes: &[Process], earlier: &[Report]) -> Result<()> {
         if self.json {
             let processes: Vec<_> = processes.iter().map(Process::to_json).collect();
             return print_line(json!({ "format": JSON_VERSION, "processes": processes }));
@@ -80,7 +100,7 @@ impl Args {
             print(CLEAR_SCREEN)?;
         }
         match (self.pid, processes) {
-            (Some(_), [process]) => process.print(earlier.first().map_or(&[], |it| &it.reports)),
+            (Some(_), [process]) => process.print(earlier),
             (_, []) => print_line("none of this user's processes has a ucrux worker"),
             _ => print_list(processes),
         }
@@ -121,6 +141,10 @@ impl Process {
         Ok(Self {
             pid,
             reports: files.filter_map(|it| read_report(&it)).collect(),
+            is_stopped: (fs::read_to_string(folder.join("status"))
+                .unwrap_or_default()
+                .to_lowercase())
+            .contains("\nstate:\tt"),
             // Its arguments may hold secrets.
             command: fs::read(folder.join("comm"))?
                 .trim_ascii()
@@ -130,12 +154,25 @@ impl Process {
     }
 
     fn print(&self, earlier: &[Report]) -> Result<()> {
-        print_line(format_args!("process {} ({})", self.pid, self.command))?;
+        let state = if self.is_stopped {
+            " is stopped, by a signal or a debugger"
+        } else {
+            ""
+        };
+        print_line(format_args!(
+            "process {} ({}){state}",
+            self.pid, self.command
+        ))?;
         for report in &self.reports {
             let age = age_of(report);
-            let note = match (report.is_asleep, age > STALE) {
+            let note = match (
+                report.is_asleep,
+                age > Duration::from_millis(report.interval_ms) + STALE,
+            ) {
                 (true, _) => ", when it went to sleep",
-                (false, true) => "; it has not called progress since, and may have started more",
+                (false, true) => {
+                    "; it has not called progress since, so newer operations are not shown"
+                }
                 (false, false) => "",
             };
             let earlier = earlier.iter().find(|it| it.worker == report.worker);
@@ -149,7 +186,7 @@ impl Process {
     }
 
     fn to_json(&self) -> serde_json::Value {
-        json!({ "pid": self.pid, "command": self.command, "workers": self.reports })
+        json!({ "pid": self.pid, "command": self.command, "is_stopped": self.is_stopped, "workers": self.reports })
     }
 }
 

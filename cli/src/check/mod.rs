@@ -16,7 +16,7 @@ use control::{Control, Device};
 pub(crate) use server::serve_parent;
 use trial::Trial;
 use ucrux::{
-    config::{AllowList, Config},
+    config::{AllowList, Config, Value},
     ucp::{self, Error, MemoryType, SetupError},
     uct::{Capabilities, Context},
 };
@@ -45,7 +45,9 @@ pub(crate) struct Args {
 ucrux::config::settings! {
     /// What `ucrux check` shares with the protocol layer.
     struct Choice in [""] {
-        /// The network devices to check.
+        /// The transports to check.
+tls: AllowList = "all";
+/// The network devices to check.
         net_devices: AllowList = "all";
     }
 }
@@ -99,8 +101,9 @@ fn check_alone(context: &Context) -> Result<()> {
 fn check(context: &Context, control: &Control, is_remote: bool) -> Result<()> {
     let devices = devices(context, is_remote)?;
     let time = DEVICE_TIME.min(WHOLE_TIME / devices.len() as u32);
-    let mut lines = Vec::new();
-    let mut failures = 0;
+    let mut lines = missing_devices(context)?;
+    let (mut failures, count) = (lines.len(), lines.len() + devices.len());
+    lines.iter().try_for_each(print_line)?;
     for (device, is_emulated) in &devices {
         let label = format!("{device}{}", if *is_emulated { " (emulated)" } else { "" });
         lines.push(match Trial::run(context.config(), device, control, time) {
@@ -127,22 +130,53 @@ fn check(context: &Context, control: &Control, is_remote: bool) -> Result<()> {
     match failures {
         0 => Ok(()),
         _ => Err(Failure::new(format_args!(
-            "{failures} of {} checks have failed",
-            devices.len()
+            "{failures} of {count} checks have failed"
         ))),
     }
 }
 
-/// Those that `NET_DEVICES` allows and that carry messages to such a peer, each with whether it is emulated.
+/// A failure for each name in `NET_DEVICES` that is no device's.
+fn missing_devices(context: &Context) -> Result<Vec<String>> {
+    let Choice { net_devices, .. } = context.config().read()?;
+    let devices: Vec<_> = context
+        .discover()
+        .into_iter()
+        .flat_map(|it| it.devices)
+        .flatten()
+        .collect();
+    let is_missing = |name: &&str| {
+        AllowList::parse(name).is_some_and(|name| !devices.iter().any(|it| name.allows(&it.name)))
+    };
+    let missing = net_devices
+        .names()
+        .filter(|_| !net_devices.excludes())
+        .filter(is_missing);
+    let fix =
+        "bring it up, load its driver, or correct NET_DEVICES; `ucrux info` lists the devices";
+    Ok(missing
+        .map(|it| {
+            format!(
+                "FAILED  {}: no such device is up\n        likely fix: {fix}",
+                it.escape_debug()
+            )
+        })
+        .collect())
+}
+
+/// Those that `TLS` and `NET_DEVICES` allow and that carry messages to such a peer, each with whether it is emulated.
 fn devices(context: &Context, is_remote: bool) -> Result<Vec<(Device, bool)>> {
-    let Choice { net_devices } = context.config().read()?;
+    let Choice { tls, net_devices } = context.config().read()?;
     let reach = if is_remote {
         Capabilities::INTER_HOST
     } else {
         Capabilities::INTER_PROCESS
     };
     let mut devices = Vec::new();
-    for found in context.discover() {
+    for found in context
+        .discover()
+        .into_iter()
+        .filter(|it| tls.allows_any(&[&[it.transport], it.aliases].concat()))
+    {
         for it in found.devices.iter().flatten() {
             let is_allowed = match it.emulated {
                 true => net_devices.requests(&it.name),
@@ -164,7 +198,7 @@ fn devices(context: &Context, is_remote: bool) -> Result<Vec<(Device, bool)>> {
     }
     match devices.is_empty() {
         true => Err(Failure::new(
-            "no device that NET_DEVICES allows reaches such a peer; `ucrux info` lists them",
+            "no device that TLS and NET_DEVICES allow reaches such a peer; `ucrux info` lists them",
         )),
         false => Ok(devices),
     }

@@ -13,6 +13,7 @@ use ucrux::{
 use ucrux_bench::{Failure, Result};
 
 use super::{
+    Choice,
     control::{Control, Device, Line, Offer},
     open_worker,
     trial::{LONGEST, TAG},
@@ -67,17 +68,16 @@ struct Server {
 }
 
 impl Server {
-    /// A host that has no device of that name uses all that it has.
+    /// Unless its own `NET_DEVICES` allows a device of that name, it uses all that that allows.
     fn open(context: &Context, device: &Device) -> Result<(Self, Offer), SetupError> {
         let found = context
             .discover()
             .into_iter()
             .filter(|it| it.transport == device.transport);
         let mut names = found.flat_map(|it| it.devices).flatten().map(|it| it.name);
-        let name = device
-            .name
-            .clone()
-            .filter(|name| names.any(|it| it == *name));
+        let Choice { net_devices, .. } = context.config().read()?;
+        let name = (device.name.clone())
+            .filter(|name| net_devices.allows(name) && names.any(|it| it == *name));
         let worker = open_worker(
             context.config(),
             &Device {

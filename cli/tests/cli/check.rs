@@ -46,6 +46,25 @@ fn against_a_second_host_it_tries_what_leaves_a_host() {
 }
 
 #[test]
+fn tls_is_obeyed_and_a_named_card_that_is_missing_fails() {
+    let output = check("")
+        .env("UCRUX_TLS", "tcp")
+        .env("UCRUX_NET_DEVICES", "lo,mlx5_9:1")
+        .output()
+        .unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(
+        (output.status.code(), passed(&text)),
+        (Some(1), vec!["tcp/lo:"]),
+        "{text}"
+    );
+    assert!(
+        text.contains("FAILED  mlx5_9:1: no such device is up"),
+        "{text}"
+    );
+}
+
+#[test]
 fn a_dead_link_is_named_with_a_fix() {
     let (mut server, down) = (check(""), scratch("down"));
     fs::create_dir_all(&down).unwrap();

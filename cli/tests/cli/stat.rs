@@ -7,7 +7,7 @@ use ucrux::{
     ucp::{Context, Level, Notify, Worker},
 };
 
-use crate::process::{HOST, Running, run, ucrux, wait_until};
+use crate::process::{HOST, Running, UCRUX, command, run, ucrux, wait_until};
 
 fn worker() -> Worker {
     let mut config = Config::default();
@@ -36,7 +36,7 @@ fn a_receive_with_the_wrong_tag_is_shown_beside_the_message() {
         ),
         "send of 4194304 bytes with tag 0x2c waits for a matching receive".into(),
         format!(
-            "peer {}: connected\n    lane shm/memory: up\n    sent 2 messages, 4194312 bytes",
+            "peer {}: connected\n    lane shm/memory: open\n    sent 2 messages, 4194312 bytes",
             receiver.address()
         ),
         "received 2 messages, 4194312 bytes".into(),
@@ -86,6 +86,16 @@ fn watching_shows_rates_until_the_process_ends() {
     wait_until("a rate", || watcher.line().contains("MiB/s"));
     drop((client, server));
     watcher.finish().succeeded();
+}
+
+#[test]
+fn a_limit_on_file_sizes_does_not_end_the_process() {
+    let mut limited = command("prlimit", "--fsize=0");
+    run(limited
+        .arg(UCRUX)
+        .args("perf -l -t tag_lat -n 10 -w 0".split(' '))
+        .env("UCRUX_TLS", "self"))
+    .succeeded();
 }
 
 #[test]

@@ -28,7 +28,7 @@ use crate::{
     credit::{Charge, ReceiveCredit, SendCredit},
     engine::{Shared, aborts::Retry},
     protocol::{Holds, Order},
-    report::Tally,
+    report::{self, Tally},
     wire::{self, AbortReason, Header, Hello, Kind, MESSAGE_COST, WireId},
 };
 
@@ -151,10 +151,16 @@ impl Connection {
     }
 
     fn log_opening(&self, shared: &Shared) {
+        let reasons = || {
+            report::fallbacks(self, shared)
+                .into_iter()
+                .map(|it| format!("; {it}"))
+        };
         tracing::info!(
-            "connected to {} over {}",
+            "connected to {} over {}{}",
             self.name(),
-            self.link.describe(shared)
+            self.link.describe(shared),
+            reasons().collect::<String>()
         );
     }
 

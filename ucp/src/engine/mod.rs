@@ -100,6 +100,10 @@ impl Engine {
             // A handler is told only the error, which says little about a path.
             Some(failure) if !has_connected => shared.warn(format_args!("{failure}")),
             Some(failure) => tracing::info!("{failure}"),
+            None if shared.is_closed => tracing::info!(
+                "the connection to {} has ended with this worker",
+                peer.connection.name()
+            ),
             None => tracing::info!(
                 "the connection to {} has ended: {cause}",
                 peer.connection.name()

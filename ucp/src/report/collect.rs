@@ -28,6 +28,7 @@ pub(crate) fn of_worker(engine: &Engine) -> Report {
     Report {
         worker: shared.address.name(),
         time_ms: since_1970.as_millis() as u64,
+        interval_ms: 0,
         is_asleep: false,
         devices: (shared
             .resource_ids()
@@ -125,7 +126,7 @@ fn lanes(connection: &Connection, shared: &Shared) -> Vec<Lane> {
     let Some(rails) = &connection.link.rails else {
         let lanes = connection.link.lanes().map(|(_, it)| Lane {
             name: it.name(shared),
-            state: "up".into(),
+            state: "open".into(),
             bytes: None,
         });
         return lanes.collect();
@@ -144,7 +145,7 @@ fn lanes(connection: &Connection, shared: &Shared) -> Vec<Lane> {
 }
 
 /// Why each faster transport that might reach the peer is not its main one, and why copies are slow.
-fn fallbacks(connection: &Connection, shared: &Shared) -> Vec<String> {
+pub(crate) fn fallbacks(connection: &Connection, shared: &Shared) -> Vec<String> {
     let (Some(main), Some(address)) = (connection.link.main(), connection.address()) else {
         return Vec::new();
     };

@@ -9,7 +9,7 @@ mod text;
 
 use std::collections::BTreeMap;
 
-pub(crate) use collect::{of_peer, of_worker};
+pub(crate) use collect::{fallbacks, of_peer, of_worker};
 pub(crate) use publisher::Publisher;
 use serde::{Deserialize, Serialize};
 pub use text::Rates;
@@ -26,6 +26,8 @@ pub struct Report {
     pub worker: WorkerName,
     /// When it was made, in milliseconds since 1970.
     pub time_ms: u64,
+    /// How long after that the next is due, if the worker keeps it for `ucrux stat`.
+    pub interval_ms: u64,
     /// Whether the worker was about to sleep, so that nothing changes until it wakes.
     pub is_asleep: bool,
     /// Its transports and devices, as `tcp/eth0`.
@@ -93,7 +95,7 @@ pub struct Peer {
 pub struct Lane {
     /// Its transport and device, as `tcp/eth0`.
     pub name: String,
-    /// `up`, `down` or `unused`.
+    /// `up`, `down` or `unused` if the peer has several lanes, and otherwise `open`. At its end, `closed`.
     pub state: String,
     /// As in [`LaneUse`](crate::LaneUse), if the peer has several lanes.
     pub bytes: Option<u64>,

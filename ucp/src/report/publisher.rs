@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 use rustix::{
     fs::{MemfdFlags, memfd_create},
     io::pwrite,
+    process::{Resource, getrlimit},
 };
 use ucrux_ucs::sys::Descriptor;
 
 use super::{FILE_NAME, Report};
 
-/// Reports take at most this part of a worker's time, however many peers and queued messages it has.
-const TIME_SHARE: u32 = 500;
+/// Making reports takes at most this part of a worker's time, however many peers and queued messages it has.
+const TIME_SHARE: u32 = 1000;
+const MAX_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Publisher {
     /// Only processes that may trace this one can open it, and it goes with the process.
@@ -29,7 +31,7 @@ impl Publisher {
         let now = Instant::now();
         Some(Self {
             file,
-            interval,
+            interval: interval.min(MAX_INTERVAL),
             due: now,
             due_before_sleep: now,
         })
@@ -60,10 +62,14 @@ impl Publisher {
     /// Gives the time of the next.
     fn publish(&mut self, report: impl FnOnce() -> Report) -> Instant {
         let start = Instant::now();
-        let mut bytes = Vec::new();
-        ciborium::into_writer(&report(), &mut bytes).expect("a vector takes any bytes");
-        // Without memory for it, the last report stands.
-        let _ = pwrite(&self.file, &bytes, 0);
-        start + self.interval.max(start.elapsed() * TIME_SHARE)
+        let (mut report, mut bytes) = (report(), Vec::new());
+        let interval = self.interval.max(start.elapsed() * TIME_SHARE);
+        report.interval_ms = interval.as_millis() as u64;
+        ciborium::into_writer(&report, &mut bytes).expect("a vector takes any bytes");
+        // Writing past `ulimit -f` would raise SIGXFSZ. Then, or without memory, the last report stands.
+        if (getrlimit(Resource::Fsize).current).is_none_or(|limit| bytes.len() as u64 <= limit) {
+            let _ = pwrite(&self.file, &bytes, 0);
+        }
+        start + interval
     }
 }

@@ -53,9 +53,7 @@ impl Display for Rates<'_> {
         let report = self.report;
         writeln!(f, "{}", report.worker)?;
         writeln!(f, "  devices: {}", report.devices.join(", "))?;
-        for reason in &report.left_out {
-            writeln!(f, "  left out: {reason}")?;
-        }
+
         let counters = report.counters.iter().filter(|it| *it.1 > 0);
         let counters: Vec<_> = counters
             .map(|(name, value)| format!("{name} {value}"))
@@ -97,7 +95,8 @@ impl Display for Rates<'_> {
                     report.name_of(it.source)
                 )
             },
-        )
+        )?;
+        (report.left_out.iter()).try_for_each(|reason| writeln!(f, "  left out: {reason}"))
     }
 }
 

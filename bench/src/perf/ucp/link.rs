@@ -1,8 +1,10 @@
 //! One side's connection to the other.
 
-use std::time::Duration;
+use std::{cell::OnceCell, time::Duration};
 
-use ucrux::ucp::{CompletionQueue, Context, Endpoint, Error, Hints, Worker, WorkerAddress};
+use ucrux::ucp::{
+    CompletionQueue, Context, Endpoint, Error, Hints, Operation, RemoteKey, Worker, WorkerAddress,
+};
 
 use crate::{
     Failure, Result,
@@ -14,6 +16,8 @@ pub(in crate::perf) struct Link<'a> {
     pub(in crate::perf) endpoint: Endpoint,
     pub(in crate::perf) worker: Worker,
     sleeps: bool,
+    /// The peer's region and what is done to it, in a test of remote memory.
+    pub(super) accessed: OnceCell<(RemoteKey, Operation)>,
 }
 
 impl<'a> Link<'a> {
@@ -29,6 +33,7 @@ impl<'a> Link<'a> {
             endpoint: worker.connect(&WorkerAddress::from_bytes(&theirs)?)?,
             worker,
             sleeps: session.params.sleep,
+            accessed: OnceCell::new(),
         })
     }
 
@@ -118,6 +123,10 @@ impl Engine for Link<'_> {
     fn probe(&self) {}
 
     fn path(&self) -> Option<String> {
+        if let Some((key, operation)) = self.accessed.get() {
+            return (self.endpoint.path_to(key, *operation))
+                .map(|it| format!("remote memory: {it}"));
+        }
         let mut paths = self.endpoint.paths();
         paths.unused.clear();
         Some(paths.to_string())

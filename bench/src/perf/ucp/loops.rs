@@ -7,7 +7,8 @@ use std::{
 };
 
 use ucrux::ucp::{
-    Access, AtomicOp, Buffer, Completion, Error, Level, Notify, Region, RemoteKey, Selector,
+    Access, AtomicOp, Buffer, Completion, EndpointState, Error, Level, Notify, Operation, Region,
+    RemoteKey, Selector,
 };
 
 use super::{
@@ -73,6 +74,14 @@ impl<'a> Side<'a> {
             let theirs = link
                 .endpoint
                 .unpack_key(&session.exchange(&ours.pack_key())?)?;
+            let operation = match kind {
+                Kind::Put => Operation::Put,
+                Kind::Get => Operation::Get,
+                _ => Operation::Atomic,
+            };
+            let _ = link.accessed.set((theirs.clone(), operation));
+            // An access to mapped memory does not wait for the connection, whose path is reported.
+            link.wait(|| link.endpoint.state() != EndpointState::Connecting)?;
             memory = Some((ours, theirs));
         }
         let arrivals = Rc::new((Cell::new(0), OnceCell::new()));

@@ -115,11 +115,13 @@ fn a_fall_back_to_tcp_is_explained(target: &Target) {
     assert_says(
         duo.sender.report(),
         &[
-            "lane tcp/lo: up",
+            "lane tcp/lo: open",
             "fall-back: shm/memory is not used",
             "see its TLS",
         ],
     );
+    let log = logged_from(tracing::Level::INFO, || drop(duo.separate()));
+    assert_says(log, &["over tcp/lo; shm/memory is not used"]);
     let left_out = duo.receiver.report().left_out.join("\n");
     assert!(
         left_out

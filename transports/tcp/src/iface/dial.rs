@@ -26,6 +26,9 @@ const ADOPTION_DELAY: Duration = Duration::from_secs(3);
 /// An attempt that times out sooner than this was told that the host cannot be reached.
 const SILENCE: Duration = Duration::from_secs(10);
 
+/// A dial that no host has answered for this long is logged.
+const WARN_AFTER: Duration = Duration::from_secs(10);
+
 /// How often a route is dialled again after the peer hung up. A peer does that when our hello is
 /// late, which happens if this side does not call progress for a while.
 const REDIALS: u8 = 8;
@@ -54,6 +57,8 @@ pub(super) struct Dial {
     /// Silent routes are given up at this time.
     deadline: Option<Instant>,
     next_attempt: Instant,
+    /// `None` once its silence is logged.
+    warn_at: Option<Instant>,
     /// What to report if no route works.
     cause: Error,
     /// How the last attempt on each route has failed.
@@ -134,6 +139,7 @@ impl Driver {
             untried: (paths.into_iter().map(|path| Route { path, redials })).collect(),
             deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
             next_attempt: now,
+            warn_at: Some(now + WARN_AFTER),
             cause: Error::Unreachable,
             failures: BTreeMap::new(),
         }));
@@ -167,7 +173,11 @@ impl Driver {
             |it: &Handshake| is_late && is_connecting(it) && now >= it.started + 4 * ATTEMPT_DELAY;
         let silent = self.handshakes_with(peer).find(|(_, it)| is_silent(it));
         let (last_resort, silent) = (last_resort.map(|it| it.0), silent.map(|it| it.0));
-        if has_more && now >= dial.next_attempt {
+        let next_attempt = dial.next_attempt;
+        if !has_answer {
+            self.warn_of_silence(key, now);
+        }
+        if has_more && now >= next_attempt {
             self.continue_dial(key);
         } else if (last_resort.is_some() || silent.is_some()) && !self.catch_up(peer) {
             match (last_resort, silent) {
@@ -177,6 +187,22 @@ impl Driver {
             }
         }
         waits
+    }
+
+    fn warn_of_silence(&mut self, key: usize, now: Instant) {
+        let dial = self.connections[key].dial.as_mut();
+        if dial.is_some_and(|it| it.warn_at.take_if(|time| now >= *time).is_some())
+            && let Some(why) = self.explain_dial(key)
+        {
+            self.silent_dials += 1;
+            // A blocked port silences every peer at once.
+            if self.silent_dials.is_power_of_two() {
+                tracing::warn!(
+                    "still connecting after {WARN_AFTER:?}: {why} ({} such peers so far)",
+                    self.silent_dials
+                );
+            }
+        }
     }
 
     /// Looks at the handshakes with `peer`, which may have got on while this side made no calls.

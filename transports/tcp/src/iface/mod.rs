@@ -134,6 +134,8 @@ pub(crate) struct Driver {
     poll_policy: PollPolicy,
     /// Something may need a timer.
     needs_sweep: bool,
+    /// How many dials have gone unanswered for long.
+    silent_dials: u64,
     last_sweep: Instant,
     counters: IfaceCounters,
 }
@@ -184,6 +186,7 @@ impl Driver {
             polls: 0,
             poll_policy: PollPolicy::default(),
             needs_sweep: false,
+            silent_dials: 0,
             last_sweep: Instant::now(),
             counters: IfaceCounters::default(),
         })
