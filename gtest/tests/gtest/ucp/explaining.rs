@@ -120,7 +120,10 @@ fn a_fall_back_to_tcp_is_explained(target: &Target) {
             "see its TLS",
         ],
     );
-    let log = logged_from(tracing::Level::INFO, || drop(duo.separate()));
+    let log = logged_from(tracing::Level::INFO, || {
+        let endpoint = duo.separate();
+        duo.wait_until(|| endpoint.paths().messages.is_some());
+    });
     assert_says(log, &["over tcp/lo; shm/memory is not used"]);
     let left_out = duo.receiver.report().left_out.join("\n");
     assert!(
