@@ -146,13 +146,17 @@ impl Mappings {
         let base = base.map_err(failed)?;
         self.opened += 1;
         let end = runtime.facts(base).map(|facts| facts.base + facts.size);
-        Ok(Mapped {
+        let mapped = Mapped {
             runtime,
             context: entered.context,
             base,
             size: end.unwrap_or(0).saturating_sub(base),
             _claim: claim,
-        })
+        };
+        // Without its size no access could be checked, so the protocol layer stages them.
+        (mapped.size > 0)
+            .then_some(mapped)
+            .ok_or(Error::Unsupported)
     }
 
     pub(super) fn forget_peer(&mut self, name: u64) {

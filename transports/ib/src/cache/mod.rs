@@ -26,6 +26,11 @@ use crate::{
     verbs::{MemoryRegion, Paging},
 };
 
+const TOO_LARGE: &str = "a buffer that the registration cache has no room for is registered anew for each \
+    long transfer; register it once, or raise RCACHE_MAX_SIZE";
+const READ_ONLY: &str =
+    "a read-only buffer is registered anew for each long transfer; register it once";
+
 /// A registration, which lasts while the cache or a transfer holds it.
 pub(crate) struct Entry {
     pub(crate) region: MemoryRegion,
@@ -119,7 +124,10 @@ impl Cache {
                     (self.is_refusing).fetch_or(matches!(refusal, Refusal::AllMemory(_)), Relaxed);
                     None
                 }
-                None => None,
+                None => {
+                    setup.fall_back(TOO_LARGE)?;
+                    None
+                }
             };
         // The lock is not held, since registering may evict.
         let region = register(match invalidation {
@@ -127,6 +135,9 @@ impl Cache {
             _ => Paging::Pinned,
         })?;
         // A later write may move pages that were pinned only for reading, and nothing reports that.
+        if invalidation.is_some() && !region.is_writable() {
+            setup.fall_back(READ_ONLY)?;
+        }
         let invalidation = invalidation.filter(|_| region.is_writable());
         let entry = Arc::new(Entry {
             region,

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::{
     areas::private_areas,
-    log::{EVERYTHING, Log},
+    log::{EVERYTHING, Log, report_unmap},
     userfaultfd::{Status, Userfaultfd},
 };
 use crate::sys::{Mapping, page_size};
@@ -126,6 +126,10 @@ impl Watch {
             _ => private_areas(pages.clone()).ok_or(Unwatchable::Memory)?,
         };
         let register = |area: Range<usize>| {
+            // It may have replaced a watched one with no event, and would now pass for that.
+            if events.status(&area) != Status::Registered {
+                report_unmap(area.clone());
+            }
             events.register(&area).map_err(|_| Unwatchable::Memory)?;
             Ok(area.start.max(pages.start)..area.end.min(pages.end))
         };

@@ -20,7 +20,7 @@ pub(super) type Replacement = (&'static str, fn(Pages));
 
 /// Each is sound, since it touches only the test's own pages.
 #[allow(clippy::undocumented_unsafe_blocks)]
-pub(super) const REPLACEMENTS: [Replacement; 8] = [
+pub(super) const REPLACEMENTS: [Replacement; 9] = [
     ("munmap", |it| {
         it.unmap();
         assert!(it.try_to_map_again());
@@ -46,6 +46,19 @@ pub(super) const REPLACEMENTS: [Replacement; 8] = [
         libc::shmctl(segment, libc::IPC_RMID, null_mut());
         assert_eq!(attached, it.0);
     }),
+    // SAFETY: as above.
+    (
+        "shmat, and then private memory that a neighbour has watched",
+        |it| unsafe {
+            let segment = libc::shmget(libc::IPC_PRIVATE, LEN, 0o600);
+            assert_eq!(libc::shmat(segment, it.0, libc::SHM_REMAP), it.0);
+            libc::shmctl(segment, libc::IPC_RMID, null_mut());
+            map(it.0, LEN, PRIVATE | MAP_FIXED, -1).unwrap();
+            if super::reuse::monitors() > 0 {
+                ucrux_ucs::sys::unmaps::Watch::new(it.addresses()).unwrap();
+            }
+        },
+    ),
 ];
 
 const PRIVATE: i32 = MAP_PRIVATE | MAP_ANONYMOUS;
