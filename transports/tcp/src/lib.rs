@@ -1,7 +1,7 @@
 //! The transport `tcp`: messages, puts, gets and atomics between any hosts that IP joins.
 //!
 //! Its devices are the network interfaces. Each [`Iface`](ucrux_uct::Iface) listens on one port and
-//! keeps one connection to each peer. `docs/tcp.md` describes the behaviour and the wire format.
+//! keeps one connection to each peer. See `docs/tcp.md`, and `docs/wire-formats.md` for the format.
 //!
 //! | Module | Job |
 //! |---|---|

@@ -1,4 +1,4 @@
-//! The wire format, version 3. `docs/ucp.md` specifies it.
+//! The wire format, version 4. `docs/wire-formats.md` specifies it.
 //!
 //! A packet is one active message of the transport layer, whose id is the packet's [`Kind`]. It
 //! holds a [`Prefix`], the kind's header, and a payload. All integers are little-endian.

@@ -28,7 +28,7 @@ fn on(device: &str) -> Target {
 conformance!(over_loopback: on("lo"));
 conformance!(between_namespaces: namespaces::across_the_link());
 
-/// Where the fields of an address lie, as `docs/tcp.md` gives them.
+/// Where the fields of an address lie, as `docs/wire-formats.md` gives them.
 const VERSION_AT: usize = 9;
 const IDENTITY_AT: usize = 11;
 const SECRET_AT: usize = 19;

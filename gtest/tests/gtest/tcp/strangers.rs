@@ -1,4 +1,4 @@
-//! Plain sockets on the port, and in a peer's place. They speak the format in `docs/tcp.md`.
+//! Plain sockets on the port, and in a peer's place. They speak `docs/wire-formats.md`.
 
 use std::{
     io::{ErrorKind, Read, Write},

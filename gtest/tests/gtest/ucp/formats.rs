@@ -1,4 +1,4 @@
-//! Golden samples of the formats in `docs/ucp.md`. A release that changes one changes the version.
+//! Golden samples of `docs/wire-formats.md`. A release that changes one changes the version.
 
 use std::{
     io::{Read, Write},

@@ -1,4 +1,4 @@
-//! A peer that speaks the wire format by hand, as `docs/ucp.md` gives it.
+//! A peer that speaks the wire format by hand, as `docs/wire-formats.md` gives it.
 
 use std::cell::Cell;
 
