@@ -47,7 +47,7 @@ pub(crate) struct PortAddress {
     pkey: u16,
     pub(crate) has_first_dc: bool,
     seg_size: usize,
-    /// A short hash, which hosts of a large job share by chance.
+    /// A hash. Two hosts with the same one give each other up as soon as they would a local peer.
     host: u16,
     pub(crate) mtu: u8,
     gid_type: u8,
@@ -222,16 +222,14 @@ impl Path {
     /// Checks that a RoCE peer can be routed to. That takes system calls, so connecting leaves it out.
     pub(crate) fn check_route(&self, peer: &PortAddress) -> Result<(), SetupError> {
         // The tables route this host's own addresses through the loopback interface.
-        if self.ib.roce_reachability_mode == Reachability::All || self.address.host == peer.host {
+        if self.ib.roce_reachability_mode == Reachability::All || self.is_on_this_host(peer) {
             return Ok(());
         }
         check_route(&self.port.gid, peer.location.gid)
     }
 
-    /// Whether no link lies between them. A wrong yes would fail a live peer in a short outage, so a peer
-    /// on another of this host's ports counts as remote.
     pub(crate) fn is_on_this_host(&self, peer: &PortAddress) -> bool {
-        self.address.host == peer.host && self.address.location.gid == peer.location.gid
+        self.address.host == peer.host
     }
 
     /// The way to the port at `to`.

@@ -36,6 +36,8 @@ use crate::{
 /// as a card's registration and a copy between processes do.
 const RENDEZVOUS_FROM: usize = 128 << 10;
 const PINNING_RENDEZVOUS_FROM: usize = 256 << 10;
+/// The same where a card's registrations are cached.
+const CACHED_RENDEZVOUS_FROM: usize = 64 << 10;
 
 /// Answers a `Hello` for a connection that has ended, or has another peer. Its sender would
 /// otherwise wait for ever.
@@ -571,6 +573,7 @@ impl Connection {
         let resource = shared.resource(main.local);
 
         let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
+            true if resource.md.has_cache() => CACHED_RENDEZVOUS_FROM,
             true => PINNING_RENDEZVOUS_FROM,
             false => RENDEZVOUS_FROM,
         };

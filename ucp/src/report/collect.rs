@@ -166,6 +166,7 @@ pub(crate) fn fallbacks(connection: &Connection, shared: &Shared) -> Vec<String>
     let refusals = [&connection.loan_refusal, &connection.key_refusal];
     (unused.map(|it| format!("{}/{} is not used: {}", it.transport, it.device, it.reason)))
         .chain(refusals.into_iter().flatten().map(ToString::to_string))
+        .chain(main.md.fallbacks())
         .collect()
 }
 
