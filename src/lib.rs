@@ -105,8 +105,6 @@ mod manual {
     #[cfg(feature = "cuda")]
     #[doc = include_str!("../docs/gpu.md")]
     struct Gpu;
-    #[doc = include_str!("../docs/from-ucx.md")]
-    struct FromUcx;
     #[doc = include_str!("../docs/writing-a-transport.md")]
     struct WritingATransport;
 }

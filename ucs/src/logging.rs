@@ -172,6 +172,7 @@ mod subscriber {
         // Reporting a failed write would go to standard error, and panic if that failed too.
         let subscriber = tracing_subscriber::fmt()
             .log_internal_errors(false)
+            .with_ansi(false)
             .with_max_level(level)
             .with_writer(writer);
         let _ = tracing::subscriber::set_global_default(subscriber.finish());
