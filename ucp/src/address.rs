@@ -2,8 +2,9 @@
 //!
 //! Both forms start with a byte that holds the form and the version, and the worker's 56-bit id.
 //! The full form continues with its length, its process's id and its host's name. Then each interface has its
-//! flags, device and address; one that failed to open has flags alone. The compact form continues with some addresses in their
-//! terse form, each followed by its place among the interfaces, and is padded with zeros.
+//! flags, device and address; one that failed to open has flags alone. The compact form continues with
+//! some addresses in their terse form, each followed by its place among the interfaces, and is
+//! padded with zeros.
 
 use std::fmt;
 

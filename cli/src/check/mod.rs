@@ -78,9 +78,14 @@ impl Args {
 
     fn dial(&self, host: &str) -> Result<Control> {
         let address = resolve_host(host, self.port)?;
-        Control::new(TcpStream::connect_timeout(&address, DEVICE_TIME).map_err(|error| {
-            Failure::new(format_args!("cannot connect to {address}: {error}; run `ucrux check --listen` there, and open that port"))
-        })?)
+        Control::new(
+            TcpStream::connect_timeout(&address, DEVICE_TIME).map_err(|error| {
+                Failure::new(format_args!(
+                    "cannot connect to {address}: {error}; run `ucrux check --listen` there, \
+                 and open that port"
+                ))
+            })?,
+        )
     }
 }
 
