@@ -196,10 +196,15 @@ impl Candidates {
     pub(super) fn fail(&mut self, local: ResourceId, error: SetupError) {
         self.failures.push((local, error));
         if self.remaining().next().is_none() {
-            let passed_over = std::mem::take(&mut self.passed_over);
-            self.failures.retain(|it| !passed_over.contains(&it.0));
+            self.restore_passed_over();
             self.may_pass_over = false;
         }
+    }
+
+    /// Makes the ways that were only silent count again.
+    pub(super) fn restore_passed_over(&mut self) {
+        let passed_over = std::mem::take(&mut self.passed_over);
+        self.failures.retain(|it| !passed_over.contains(&it.0));
     }
 
     /// Gives up the ways on the device of `local` for being silent, if another device has one that can

@@ -35,6 +35,9 @@ use crate::{
 const MAX_RESTARTS: u8 = 16;
 /// After so many ticks of 10 ms without a sign of the peer's host, another device is tried.
 const SILENT_TICKS: u32 = 40;
+/// Once all were silent they are tried again, each for twice as long. After so many rounds, the transports'
+/// own time-outs decide.
+const SILENT_ROUNDS: u32 = 4;
 
 pub(crate) struct Wireup {
     pub(crate) candidates: Candidates,
@@ -61,6 +64,8 @@ pub(crate) struct Wireup {
 /// For how many ticks the peer's host has not acknowledged the lane of `Hello`.
 struct Silence {
     ticks: u32,
+    /// How often every device has been silent.
+    rounds: u32,
     request: Request,
 }
 
@@ -129,6 +134,7 @@ impl Wireup {
         if is_wiring && self.candidates.count_rails(shared) > 1 && !shared.is_strict() {
             let new = || Silence {
                 ticks: 0,
+                rounds: 0,
                 request: shared.deferred.ticks.request(),
             };
             self.silence.get_or_insert_with(new).request.make(link.peer);
@@ -162,7 +168,7 @@ impl Wireup {
             return false;
         };
         silence.ticks += 1;
-        if silence.ticks < SILENT_TICKS {
+        if silence.ticks < SILENT_TICKS << silence.rounds {
             silence.request.make(peer);
             return false;
         }
@@ -172,7 +178,14 @@ impl Wireup {
             Error::TimedOut,
             why.as_deref().unwrap_or("its link is silent"),
         );
-        if !self.candidates.pass_over(local, &error, shared) {
+        let mut passes = self.candidates.pass_over(local, &error, shared);
+        // A pair that is passed over cannot be used again, so the last one stays.
+        if !passes && lane.is_owned() && silence.rounds < SILENT_ROUNDS {
+            silence.rounds += 1;
+            self.candidates.restore_passed_over();
+            passes = self.candidates.pass_over(local, &error, shared);
+        }
+        if !passes {
             return false;
         }
         // Otherwise the worker's close would wait out the link for that `Hello`.
