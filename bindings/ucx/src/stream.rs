@@ -19,7 +19,7 @@ use crate::{
 /// The most that `ucp_stream_recv_data_nb` gives at once.
 const PIECE_LEN: usize = 8 << 10;
 /// No transport needs a rendezvous for this many bytes.
-const EAGER_LEN: usize = 64 << 10;
+const EAGER_LEN: usize = 63 << 10;
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_stream_send_nbx(
