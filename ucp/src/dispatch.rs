@@ -179,7 +179,7 @@ impl Core {
             return (0, false);
         };
         let resource = ResourceId(message.label());
-        if message.id != Kind::Tagged.id() || !self.receive(Kind::Tagged, resource, message.bytes) {
+        if message.id != Kind::Tagged.id() || !self.receive(cell.borrow_mut(), Kind::Tagged, resource, message.bytes) {
             cold_path();
             match message.id == Kind::Active.id() {
                 true => self.on_active(ResourceId(message.label()), message.bytes),
@@ -234,8 +234,11 @@ impl Core {
     /// Handles a packet that is a whole message for a receive.
     #[inline(always)]
     fn on_message(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
+ let core: &Self = self;
+ let engine = core.engine.borrow_mut();
         // Callbacks that are due already come first.
-        if self.has_due() || !self.receive(kind, resource, packet) {
+        let is_next = Some(engine).filter(|it| !it.shared.requests.has_due());
+        if !is_next.is_some_and(#[inline(always)] |engine| core.receive(engine, kind, resource, packet)) {
             self.on_any_packet(kind, resource, packet);
         }
     }
@@ -265,9 +268,8 @@ impl Core {
 
     /// Handles a whole message's packet if the engine [accepts](Engine::accept) it, and tells whether it did.
     #[inline(always)]
-    fn receive(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) -> bool {
-        let cell = &self.engine;
-        let mut engine = cell.borrow_mut();
+    fn receive(&self, mut engine: RefMut<'_, Engine>, kind: Kind, resource: ResourceId, packet: &[u8]) -> bool {
+ let cell = &self.engine;
         let Some((
             Whole {
                 envelope,
@@ -309,7 +311,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn match_tagged(self: &Rc<Self>, tag: u64, source: PeerId, payload: &[u8]) {
+    fn match_tagged(&self, tag: u64, source: PeerId, payload: &[u8]) {
         let (envelope, ack) = (Envelope::tagged(tag), None);
         self.match_whole(
             Whole {
@@ -322,7 +324,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn match_any(self: &Rc<Self>, whole: Whole<'_>, source: PeerId) {
+    fn match_any(&self, whole: Whole<'_>, source: PeerId) {
         self.match_whole(whole, source);
     }
 

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    mem::MaybeUninit,
+ hint::cold_path, mem::MaybeUninit,
     ptr::copy_nonoverlapping,
     sync::atomic::{Ordering, compiler_fence},
 };
@@ -30,6 +30,8 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
         if (8..=16).contains(&len) {
             return both_ends::<8>(bytes, to);
         }
+        // Not rare, but this lets the commonest lengths fall through.
+        cold_path();
         match len {
             0 => {}
             1..4 => {
@@ -41,7 +43,7 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
             33..=64 => both_ends::<32>(bytes, to),
             _ => {
                 // The call's cost in saved registers then falls on this branch alone.
-                std::hint::cold_path();
+                cold_path();
                 copy_long(bytes, to);
             }
         }

@@ -211,7 +211,8 @@ impl Request {
         if self.status() != IN_PROGRESS {
             return worker.requests.pool.give_back(self);
         }
-        header.is_released.set(true);
+        std::hint::cold_path();
+ header.is_released.set(true);
         header.callback.update(|it| it.filter(|_| keeps_callback));
     }
 }

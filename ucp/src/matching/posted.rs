@@ -236,10 +236,19 @@ impl PostedQueue {
     /// one shape. Otherwise use [`find`](Self::find).
     #[inline(always)]
     pub(crate) fn fill(&mut self, tag: u64, source: PeerId, bytes: &[u8]) -> Option<Slot> {
+        // Without a source in its key, the lookup need not wait for the peer's.
+        if self.uniform.source_mask == 0 {
+            return self.fill_by((tag & self.uniform.mask, 0), bytes);
+        }
         if !self.is_uniform() {
+            cold_path();
             return None;
         }
-        let key = self.uniform.key(tag, source);
+        self.fill_by(self.uniform.key(tag, source), bytes)
+    }
+
+    #[inline(always)]
+    fn fill_by(&mut self, key: Key, bytes: &[u8]) -> Option<Slot> {
         let slot = self.list_mut(self.bucket_of(key)).remove_first_if(
             |it| Shape::of(&it.receive.selector).1 == key,
             #[inline(always)]

@@ -196,11 +196,15 @@ impl<T> List<T> {
         let mut place = self.first?;
         // SAFETY: the nodes are this list's, which is borrowed.
         unsafe {
-            while !is_match(place.as_ref()) {
+            if !is_match(place.as_ref()) {
                 cold_path();
-                place = place.as_ref().next?;
+                (place, _) = self.iter().skip(1).find(|(_, it)| is_match(it))?;
             }
-            accept(place.as_mut()).then(|| self.remove(place))
+            if !accept(place.as_mut()) {
+                cold_path();
+                return None;
+            }
+            Some(self.remove(place))
         }
     }
 
