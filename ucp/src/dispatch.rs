@@ -163,9 +163,11 @@ impl Core {
         if !transports.is_resting() {
             return (0, false);
         }
-        let cell = &self.engine;
-        if cell.borrow_mut().shared.requests.has_due() {
-            let mut engine = cell.borrow_mut();
+        // Through `self`, the pointer would be read again after every store.
+        let core: &Self = self;
+        let cell = &core.engine;
+        let mut engine = cell.borrow_mut();
+        if engine.shared.requests.has_due() {
             let Some(sent) = engine.shared.requests.take_lone_sent() else {
                 return (0, false);
             };
@@ -179,12 +181,16 @@ impl Core {
             return (0, false);
         };
         let resource = ResourceId(message.label());
-        if message.id != Kind::Tagged.id() || !self.receive(cell.borrow_mut(), Kind::Tagged, resource, message.bytes) {
+        if message.id != Kind::Tagged.id() {
             cold_path();
+            drop(engine);
             match message.id == Kind::Active.id() {
-                true => self.on_active(ResourceId(message.label()), message.bytes),
+                true => self.on_active(resource, message.bytes),
                 false => message.deliver(),
             }
+        } else if !core.receive(engine, Kind::Tagged, resource, message.bytes) {
+            cold_path();
+            message.deliver();
         }
         (1, true)
     }
@@ -234,13 +240,15 @@ impl Core {
     /// Handles a packet that is a whole message for a receive.
     #[inline(always)]
     fn on_message(self: &Rc<Self>, kind: Kind, resource: ResourceId, packet: &[u8]) {
- let core: &Self = self;
- let engine = core.engine.borrow_mut();
+        let core: &Self = self;
+        let engine = core.engine.borrow_mut();
         // Callbacks that are due already come first.
-        let is_next = Some(engine).filter(|it| !it.shared.requests.has_due());
-        if !is_next.is_some_and(#[inline(always)] |engine| core.receive(engine, kind, resource, packet)) {
-            self.on_any_packet(kind, resource, packet);
+        if engine.shared.requests.has_due() {
+            drop(engine);
+        } else if core.receive(engine, kind, resource, packet) {
+            return;
         }
+        self.on_any_packet(kind, resource, packet);
     }
 
     #[inline(never)]
@@ -267,9 +275,16 @@ impl Core {
     }
 
     /// Handles a whole message's packet if the engine [accepts](Engine::accept) it, and tells whether it did.
+    /// `engine` is the borrow of its own.
     #[inline(always)]
-    fn receive(&self, mut engine: RefMut<'_, Engine>, kind: Kind, resource: ResourceId, packet: &[u8]) -> bool {
- let cell = &self.engine;
+    fn receive(
+        &self,
+        mut engine: RefMut<'_, Engine>,
+        kind: Kind,
+        resource: ResourceId,
+        packet: &[u8],
+    ) -> bool {
+        let cell = &self.engine;
         let Some((
             Whole {
                 envelope,

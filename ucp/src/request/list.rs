@@ -196,9 +196,13 @@ impl<T> List<T> {
         let mut place = self.first?;
         // SAFETY: the nodes are this list's, which is borrowed.
         unsafe {
+            // The first is tried apart, so that a match with it takes no jump.
             if !is_match(place.as_ref()) {
                 cold_path();
-                (place, _) = self.iter().skip(1).find(|(_, it)| is_match(it))?;
+                place = place.as_ref().next?;
+                while !is_match(place.as_ref()) {
+                    place = place.as_ref().next?;
+                }
             }
             if !accept(place.as_mut()) {
                 cold_path();

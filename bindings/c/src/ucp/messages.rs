@@ -1,8 +1,8 @@
 //! Tagged and untagged messages.
 
-use std::{ffi::c_void, mem::MaybeUninit, ptr, task::Poll};
+use std::{ffi::c_void, hint::cold_path, mem::MaybeUninit, ptr, task::Poll};
 
-use ucrux::ucp::{Claim, PeerId};
+use ucrux::ucp::{Buffer, Claim, PeerId};
 
 use super::{
     endpoint::ucrux_ucp_ep,
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     arguments::{fill, given, invalid},
     engine::running,
-    status::{call, destroy, ucrux_status},
+    status::{Success, call, destroy, ucrux_status},
 };
 
 /// A message that a probe took out of matching, or the body of an active message.
@@ -68,11 +68,33 @@ pub unsafe extern "C" fn ucrux_ucp_recv(
     len: usize,
     params: *const ucrux_ucp_params,
 ) -> ucrux_status {
-    specialized!([0] 0, worker: ucrux_ucp_worker, tag, into, len, params => {
-        let worker = &given(worker, "worker")?.0.worker;
-        worker.recv(params.selector(tag), params.buffer(into, len)?, params.notify())?;
-        Ok(())
-    })
+    /// `extern "C"` cannot unwind, so a receive that only waits can jump here and needs no frame.
+    #[inline(never)]
+    unsafe extern "C" fn recv_any(
+        worker: Option<&ucrux_ucp_worker>,
+        tag: u64,
+        into: *mut c_void,
+        len: usize,
+        params: *const ucrux_ucp_params,
+    ) -> ucrux_status {
+        specialized!([0] 0, worker: ucrux_ucp_worker, tag, into, len, params => {
+            let worker = &given(worker, "worker")?.0.worker;
+            worker.recv(params.selector(tag), params.buffer(into, len)?, params.notify())?;
+            Ok(())
+        })
+    }
+    // SAFETY: the header's contract on pointers.
+    unsafe {
+        if let (Some(usual), Some(handle)) = (Params::usual(params, 0, into, len), worker)
+            && let Some((callback, context)) = usual.callback()
+            && let buffer = Buffer::from_raw(into.cast(), len)
+            && (handle.0.worker).try_post(usual.selector(tag), buffer, callback, context)
+        {
+            return ().status();
+        }
+        cold_path();
+        recv_any(worker, tag, into, len, params)
+    }
 }
 
 /// Receives messages one after another into the buffer, until less than `least` bytes are left. Each

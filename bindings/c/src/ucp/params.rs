@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, mem, ptr};
 
-use ucrux::ucp::{AmProtocol, Buffer, Envelope, Level, Notify, PeerId, Selector};
+use ucrux::ucp::{AmProtocol, Buffer, Callback, Envelope, Level, Notify, PeerId, Selector};
 
 use super::{generic::Generic, memory::ucrux_ucp_region, sink::ucrux_ucp_sink};
 use crate::{
@@ -196,12 +196,18 @@ impl Params {
         self.0.flags & flag != 0
     }
 
+    /// The sink's callback, and the operation's context.
+    #[inline(always)]
+    pub(super) fn callback(&self) -> Option<(&Callback, u64)> {
+        // SAFETY: `read` demands valid pointers.
+        let sink = unsafe { self.0.sink.as_ref() }?;
+        Some((&sink.callback, self.0.context.expose_provenance() as u64))
+    }
+
     #[inline(always)]
     pub(super) fn notify(&self) -> Notify {
-        let context = self.0.context.expose_provenance() as u64;
-        // SAFETY: `read` demands valid pointers.
-        let sink = unsafe { self.0.sink.as_ref() };
-        let mut notify = sink.map_or_else(Notify::none, |sink| sink.callback.notify(context));
+        let mut notify =
+            (self.callback()).map_or_else(Notify::none, |(to, context)| to.notify(context));
         if let Ok(Some(level)) = level(self.0.level) {
             notify = notify.at(level);
         }
