@@ -95,7 +95,8 @@ impl Sink {
     #[inline(always)]
     pub(crate) fn report(&self, slot: &mut Completion, outcome: Outcome) -> bool {
         let Ok(mut closure) = self.closure.try_borrow_mut() else {
- std::hint::cold_path(); return false;
+            std::hint::cold_path();
+            return false;
         };
         match (outcome, slot.as_raw()) {
             (Outcome::Sent, Some(raw)) => closure.sent_raw(raw),

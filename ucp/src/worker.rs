@@ -48,6 +48,9 @@ pub struct WorkerOptions {
     /// `AccessDenied` until it is [trusted](crate::EndpointRef::set_trusted). Set it where anyone may
     /// connect, and ids can be guessed.
     pub guards_memory: bool,
+    /// Whether a stream send from host memory is eager whatever `RNDV_THRESH` says, and so does not wait
+    /// for its receive. One of more than half the peer's `EAGER_WINDOW` still does.
+    pub eager_streams: bool,
 }
 
 impl Default for WorkerOptions {
@@ -57,6 +60,7 @@ impl Default for WorkerOptions {
             receive_queue: MAX_QUEUE,
             receives_outlast_close: false,
             guards_memory: false,
+            eager_streams: false,
         }
     }
 }

@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use std::{
- hint::cold_path, mem::MaybeUninit,
+    hint::cold_path,
+    mem::MaybeUninit,
     ptr::copy_nonoverlapping,
     sync::atomic::{Ordering, compiler_fence},
 };

@@ -212,7 +212,7 @@ impl Request {
             return worker.requests.pool.give_back(self);
         }
         std::hint::cold_path();
- header.is_released.set(true);
+        header.is_released.set(true);
         header.callback.update(|it| it.filter(|_| keeps_callback));
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{cell::Cell, ffi::c_uint, ops::Deref};
 
-use ucrux::ucp::{self, Error, MAX_AM_HEADER, SetupError, WorkerAddress};
+use ucrux::ucp::{self, Error, MAX_AM_HEADER, SetupError, WorkerAddress, WorkerOptions};
 
 use crate::{
     abi::*,
@@ -133,7 +133,10 @@ extern "C" fn ucp_worker_create(
 ) -> Status {
     status_of(|| {
         let thread_mode = (params.thread_mode().get()).unwrap_or(UCS_THREAD_MODE_SINGLE);
-        let ucp = ucp::Worker::new(&context.ucp)?;
+        let mut options = WorkerOptions::default();
+        // On UCX no stream send waits for its receive, so two peers may both send before they receive.
+        options.eager_streams = true;
+        let ucp = ucp::Worker::with_options(&context.ucp, &options)?;
         let worker = c::give(Worker {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(Lock::new),
             is_simple: thread_mode != UCS_THREAD_MODE_MULTI && context.gpu.is_none(),

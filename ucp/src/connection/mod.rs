@@ -87,6 +87,8 @@ pub(crate) struct Connection {
     /// The same, or zero if the lane gathers messages.
     pub(crate) at_once_below: usize,
     pub(crate) rendezvous_from: usize,
+    /// The length from which the peer's credit is too little for an eager message.
+    pub(crate) eager_below: usize,
     /// The longest eager active message that the peer takes.
     pub(crate) am_max_size: usize,
     pub(crate) sending: SendCredit,
@@ -122,6 +124,7 @@ impl Connection {
             short_below: 0,
             at_once_below: 0,
             rendezvous_from: 0,
+            eager_below: 0,
             am_max_size: 0,
             sending: SendCredit::default(),
             receiving: ReceiveCredit::default(),
@@ -571,16 +574,14 @@ impl Connection {
 
     fn obey(&mut self, limits: wire::Limits, main: Ends, shared: &Shared) {
         let resource = shared.resource(main.local);
-
         let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
             true if resource.md.has_cache() => CACHED_RENDEZVOUS_FROM,
             true => PINNING_RENDEZVOUS_FROM,
             false => RENDEZVOUS_FROM,
         };
         let stated = shared.settings().rndv_thresh.on(resource);
-        self.rendezvous_from = stated
-            .unwrap_or(usual)
-            .min(limits.window / 2 - MESSAGE_COST);
+        self.eager_below = limits.window / 2 - MESSAGE_COST;
+        self.rendezvous_from = stated.unwrap_or(usual).min(self.eager_below);
         self.set_closing(self.is_closing);
         self.am_max_size = limits.am_max_size;
     }

@@ -124,7 +124,13 @@ impl Send {
         if connection.is_in_message {
             return Ok(false);
         }
-        let is_long = len > 0 && len >= Sender::threshold(buffer, connection, turn.shared);
+        let threshold = match self.channel {
+            Channel::Stream if turn.shared.eager_streams && !buffer.is_on_device() => {
+                connection.eager_below
+            }
+            _ => Sender::threshold(buffer, connection, turn.shared),
+        };
+        let is_long = len > 0 && len >= threshold;
         let has_credit = !self.channel.takes_credit() || connection.sending.covers(len);
         let by_rendezvous = match self.channel {
             Channel::Active { protocol, .. } if protocol != AmProtocol::Auto => {

@@ -35,6 +35,14 @@ fn rules_hold_over_shared_memory() {
 }
 
 #[test]
+fn rules_hold_with_the_least_threshold_and_window() {
+    if let (Some(program), Some(mut command)) = (build("rules.c", "rules-least"), on_ucrux(SHM)) {
+        command.envs([("UCX_RNDV_THRESH", "16k"), ("UCX_EAGER_WINDOW", "64k")]);
+        assert!(output_of(command.arg(program)).contains("kept: a_stream_keeps_no_bounds"));
+    }
+}
+
+#[test]
 fn rules_hold_over_tcp() {
     rules_hold_as_on_ucx(TCP);
 }
