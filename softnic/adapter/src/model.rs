@@ -35,6 +35,8 @@ pub struct Model {
     pub(crate) has_odp: bool,
     /// Whether writes are placed out of order, as under adaptive routing.
     pub(crate) reorders: bool,
+    /// Whether writes are acknowledged before they are in memory.
+    pub(crate) posts_writes: bool,
     pub(crate) subnet: u8,
     /// The partition table. Unused entries are zero.
     pub(crate) pkeys: [u16; 4],
@@ -52,6 +54,7 @@ impl Default for Model {
             has_dma_buf: false,
             has_odp: false,
             reorders: false,
+            posts_writes: false,
             subnet: 0,
             pkeys: [0xffff, 0, 0, 0],
             rate: RATES[3],
@@ -101,6 +104,7 @@ impl Model {
                 ("no_masked", "") => model.has_masked_atomics = false,
                 ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
                 ("streams", "") if !model.is_connectx_4 => model.has_streams = true,
+                ("posted", "") => model.posts_writes = true,
                 ("pin", "") => model.pins = true,
                 ("dmabuf", "") => model.has_dma_buf = true,
                 ("odp", "") => model.has_odp = true,
@@ -139,7 +143,7 @@ pub struct Models {
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
         then any of +rate=10|25|50|100|200|400, +no_dc, +no_masked, +pin, +odp, \
-        +dmabuf, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
+        +dmabuf, +posted, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
 }
 
 impl Default for Models {

@@ -7,6 +7,7 @@ pub(crate) mod completion;
 pub(crate) mod keys;
 mod late_writes;
 pub(crate) mod packet;
+mod posted_writes;
 pub(crate) mod queue_pair;
 pub(crate) mod receive_queue;
 mod reorder;
@@ -28,6 +29,7 @@ use self::completion::{Completion, CompletionQueue};
 use self::keys::Keys;
 use self::late_writes::LateWrites;
 use self::packet::{Body, Packet, Reply};
+use self::posted_writes::PostedWrites;
 use self::queue_pair::QueuePair;
 use self::receive_queue::ReceiveQueue;
 pub(crate) use self::responder::Injected;
@@ -85,12 +87,19 @@ pub(crate) struct Shared {
     /// Counts completions and accepted packets, so that a runner can tell work from waiting.
     pub(crate) progress_count: u64,
     late_writes: LateWrites,
+    posted_writes: PostedWrites,
     last_epoch: u64,
 }
 
 impl Shared {
     fn place_writes(&mut self) {
         self.late_writes.place(&mut self.outbox);
+        self.posted_writes.place_if_due(self.now);
+    }
+
+    fn place_all_writes(&mut self) {
+        self.place_writes();
+        self.posted_writes.place();
     }
 
     pub(crate) fn pin_table(&mut self) -> Result<Arc<Mutex<PinTable>>, Errno> {
@@ -100,7 +109,7 @@ impl Shared {
 
     /// Once this returns, the card no longer touches the key's memory.
     pub(crate) fn remove_key(&mut self, key: u32) {
-        self.place_writes();
+        self.place_all_writes();
         self.keys.remove(key);
     }
 
@@ -176,6 +185,7 @@ impl Card {
                 outbox: Vec::new(),
                 progress_count: 0,
                 late_writes: LateWrites::default(),
+                posted_writes: PostedWrites::default(),
             },
             queue_pairs: BTreeMap::new(),
             registers: Vec::new(),
@@ -297,7 +307,7 @@ impl Card {
         self.shared
             .shared_queues
             .retain(|_, queue| queue.owner != owner);
-        self.shared.place_writes();
+        self.shared.place_all_writes();
         self.shared.keys.remove_owner(owner);
         self.contexts.remove(&owner);
     }
@@ -405,6 +415,9 @@ impl Card {
         };
         if self.refused.get(&source) == Some(&packet.epoch) {
             return;
+        }
+        if request.opcode != opcode::WRITE {
+            self.shared.posted_writes.place();
         }
         // A message's completion still follows the writes before it.
         if request.opcode != opcode::WRITE && !opcode::fetches(request.opcode) {

@@ -187,6 +187,9 @@ impl QueuePair {
             Some(part) if shared.port.model.reorders && request.opcode == opcode::WRITE => {
                 shared.late_writes.add(part, payload);
             }
+            Some(part) if shared.port.model.posts_writes && request.opcode == opcode::WRITE => {
+                shared.posted_writes.add(part, payload, shared.now);
+            }
             Some(part) => part.write(payload),
             None => {}
         }

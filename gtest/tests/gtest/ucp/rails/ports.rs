@@ -5,9 +5,9 @@ use std::{fs, path::PathBuf};
 use ucrux::ucp::{
     AtomicOp, Error,
     LaneState::{Down, Unused, Up},
-    Notify,
+    Notify, Page,
 };
-use ucrux_gtest::{Progress, Target};
+use ucrux_gtest::{Progress, Target, payload};
 
 use super::{bytes_on, states, traffic::Traffic};
 use crate::{
@@ -21,7 +21,7 @@ macro_rules! on {
             ucrux_gtest::cases!(super::two_ports(stringify!($transport)), super:
                 either_port_may_go_down, a_slow_port_carries_nothing, connections_spread_over_equal_ports,
                 a_lost_atomic_fails_alone, the_peer_fails_when_both_stay_down, connecting_passes_over_a_port_that_is_down,
-                a_full_queue_of_short_puts_moves_too,
+                a_full_queue_of_short_puts_moves_too, a_striped_put_is_in_memory_before_its_notice,
             );
         }
     )+};
@@ -123,6 +123,28 @@ fn a_full_queue_of_short_puts_moves_too(target: &Target) {
         let mut landed = vec![0; expected.len()];
         traffic.region.read(0, &mut landed).unwrap();
         assert!(landed == expected);
+    });
+}
+
+fn a_striped_put_is_in_memory_before_its_notice(target: &Target) {
+    const LEN: usize = 1 << 20;
+    (target.with("SOFTNIC_DEVICES", "cx5+posted,cx5+posted")).isolated(|target, _| {
+        let nodes = (&Node::new(target), &Node::new(target));
+        let mut traffic = Traffic::new(&nodes, nodes.0, nodes.1);
+        traffic.rounds_until(|it| states(&it.endpoint) == [Up, Up]);
+        let carried = || ["softnic0:1", "softnic1:1"].map(|it| bytes_on(&traffic.endpoint, it));
+        let before = carried();
+        for round in 0..20 {
+            let (bytes, mut landed) = (payload(round, LEN), vec![0; LEN]);
+            let (to, pages) = (traffic.key.at(0), vec![Page::new(0, 0, LEN)]);
+            (traffic.endpoint)
+                .put_pages(bytes.clone(), to, pages, Some(round.into()), Notify::none())
+                .unwrap();
+            nodes.wait_for(|| nodes.1.try_recv(round, &mut []));
+            traffic.region.read(0, &mut landed).unwrap();
+            assert!(landed == bytes);
+        }
+        assert!((0..2).all(|port| carried()[port] > before[port] + LEN as u64));
     });
 }
 
