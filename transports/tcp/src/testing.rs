@@ -13,7 +13,7 @@ use ucrux_uct::{
 use crate::{
     Tcp,
     iface::Driver,
-    session::{Destination, Mailbox, Session, Stream, until_complete},
+    session::{Destination, Input, Mailbox, Session, Stream, until_complete},
     wire::{
         frame::{Frame, MAX_BODY, Place},
         greeting::{self, Greeting},
@@ -126,7 +126,8 @@ impl Harness {
         };
         let destination = Memory::from(vec![0; 12_000]);
         let run = |driver: &mut Driver| {
-            let (shared, mut session) = (&mut driver.shared, Session::default());
+            let (shared, mut session) = (&mut driver.traffic.shared, Session::default());
+            let mut input = Input::default();
             let endpoint = EndpointId::from_bits(1 << 32).unwrap();
             session.attach(endpoint);
             for size in [8, 64, 100, 12_000]
@@ -142,7 +143,8 @@ impl Harness {
             let _ = session.flush(None, shared);
             let cause = loop {
                 // SAFETY: the mailbox keeps no message.
-                if let Err(cause) = unsafe { session.receive(&pipe, &mut Room(3), shared) } {
+                let taken = unsafe { input.receive(&pipe, &mut Room(3), &mut session, shared) };
+                if let Err(cause) = taken {
                     break cause;
                 }
                 shared.buffers.recycle();
@@ -150,6 +152,7 @@ impl Harness {
             };
             let ran_dry = cause == Error::ConnectionReset && pipe.is_drained.get();
             assert!(ran_dry || matches!(cause, Error::Protocol | Error::PeerClosed));
+            input.abandon(&mut shared.buffers);
             session.end(cause, shared);
             shared.buffers.recycle();
             assert_eq!(shared.buffers.in_use, 0);

@@ -3,16 +3,17 @@
 use ucrux_ucs::sys::Interest;
 use ucrux_uct::{Error, Result};
 
-use super::{dial::Dial, nagle::Nagle, room::Room, timers::AckTimer};
+use super::{ack_timer::AckTimer, dial::Dial, nagle::Nagle, room::Room};
 use crate::{
     net::Socket,
-    session::{Session, Shared},
+    session::{Input, Session, Shared},
     settings::TcpSettings,
 };
 
 #[derive(Default)]
 pub(super) struct Connection {
     pub(super) session: Session,
+    pub(super) input: Input,
     /// `None` until a handshake succeeds; `dial` is set until then.
     pub(super) socket: Option<Socket>,
     pub(super) dial: Option<Box<Dial>>,

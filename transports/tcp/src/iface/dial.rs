@@ -1,23 +1,16 @@
-//! Connecting to a peer. Routes are tried in turn, without waiting long for one that is silent.
+//! The routes to a peer, which are tried in turn, without waiting long for one that is silent.
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    io::ErrorKind,
+    io::{self, ErrorKind},
     net::SocketAddr,
-    task::Poll,
     time::{Duration, Instant},
 };
 
-use ucrux_uct::{Error, Routing, SetupError, transport::EndpointId};
+use ucrux_uct::{Error, Routing};
 
-use super::{
-    Driver,
-    handshake::{Handshake, Stage},
-};
-use crate::{
-    net::{Path, Socket},
-    wire::{address::IfaceAddress, greeting::Greeting},
-};
+use super::handshake::{Handshake, Handshakes, Stage};
+use crate::{net::Path, wire::address::IfaceAddress};
 
 /// How long an attempt has before the next one starts beside it.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
@@ -27,7 +20,7 @@ const ADOPTION_DELAY: Duration = Duration::from_secs(3);
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// A dial that no host has answered for this long is logged.
-const WARN_AFTER: Duration = Duration::from_secs(10);
+pub(super) const WARN_AFTER: Duration = Duration::from_secs(10);
 
 /// How often a route is dialled again after the peer hung up. A peer does that when our hello is
 /// late, which happens if this side does not call progress for a while.
@@ -51,8 +44,9 @@ impl Route {
 }
 
 pub(super) struct Dial {
-    secret: u64,
-    routing: Routing,
+    peer: u64,
+    pub(super) secret: u64,
+    pub(super) routing: Routing,
     untried: VecDeque<Route>,
     /// Silent routes are given up at this time.
     deadline: Option<Instant>,
@@ -60,7 +54,7 @@ pub(super) struct Dial {
     /// `None` once its silence is logged.
     warn_at: Option<Instant>,
     /// What to report if no route works.
-    cause: Error,
+    pub(super) cause: Error,
     /// How the last attempt on each route has failed.
     failures: BTreeMap<SocketAddr, String>,
 }
@@ -78,250 +72,131 @@ fn meaning(cause: Error) -> String {
     }
 }
 
-impl Driver {
-    pub(super) fn connect_endpoint(
-        &mut self,
-        endpoint: EndpointId,
-        peer: &IfaceAddress,
-        routing: Routing,
-    ) -> Result<Poll<()>, SetupError> {
-        let known = self.peers.get(&peer.identity).copied();
-        let key = known.map_or_else(|| self.prepare_dial(peer, routing), Ok)?;
-        let connection = &mut self.connections[key];
-        if let Some(dial) = connection
-            .dial
-            .as_mut()
-            .filter(|it| routing == Routing::Any && it.routing != routing)
-        {
-            let paths = self.domain.network.paths_to(peer, routing)?;
-            dial.untried.extend(paths.into_iter().map(|path| Route {
-                path,
-                redials: REDIALS,
-            }));
-            (dial.routing, self.needs_sweep) = (routing, true);
-        }
-        connection.session.attach(endpoint);
-        self.endpoints.insert(endpoint, key);
-        if let Some(socket) = &connection.socket {
-            connection.lingering.restore(socket);
-            self.endpoint_count += 1;
-            return Ok(Poll::Ready(()));
-        }
-        if known.is_none()
-            && let Err(error) = self.try_next_route(key)
-        {
-            self.connections[key]
-                .session
-                .detach(endpoint, Error::Canceled, &self.shared);
-            self.endpoints.remove(endpoint);
-            self.end_connection(key, error.kind());
-            return Err(error);
-        }
-        self.endpoint_count += 1;
-        Ok(Poll::Pending)
-    }
+/// What time has made due on a dial. The keys are those of handshakes.
+pub(super) enum Due {
+    NextRoute,
+    /// No route has done better than the socket that the program offered.
+    Adopt(usize),
+    GiveUp(usize),
+}
 
-    fn prepare_dial(&mut self, peer: &IfaceAddress, routing: Routing) -> Result<usize, SetupError> {
-        let paths = match self.domain.network.paths_to(peer, routing) {
-            Err(_) if self.adopted(peer.identity).is_some() => Vec::new(),
-            paths => paths?,
-        };
-        let (now, redials) = (Instant::now(), REDIALS);
-        // This host answers its own calls, unless the peer's queue of callers is full.
-        let is_local = peer.stack == self.address.stack;
-        let is_home = |it: &Path| self.domain.network.owns(it.candidate.socket.ip());
-        let timeout =
-            (self.domain.dial_timeout).filter(|_| !(is_local && paths.iter().any(is_home)));
-        let key = self.add_connection(peer.identity);
-        self.connections[key].dial = Some(Box::new(Dial {
+fn is_connecting(handshake: &Handshake) -> bool {
+    matches!(handshake.stage, Stage::Connecting(_))
+}
+
+impl Dial {
+    pub(super) fn new(
+        peer: &IfaceAddress,
+        paths: Vec<Path>,
+        routing: Routing,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let now = Instant::now();
+        let mut dial = Self {
+            peer: peer.identity,
             secret: peer.secret,
             routing,
-            untried: (paths.into_iter().map(|path| Route { path, redials })).collect(),
+            untried: VecDeque::new(),
             deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
             next_attempt: now,
             warn_at: Some(now + WARN_AFTER),
             cause: Error::Unreachable,
             failures: BTreeMap::new(),
-        }));
-        self.peers.insert(peer.identity, key);
-        Ok(key)
+        };
+        dial.add_paths(paths);
+        dial
     }
 
-    /// Does what time has made due on a connection that is being made. Tells whether a later sweep
-    /// is needed.
-    pub(super) fn sweep_dial(&mut self, key: usize, now: Instant) -> bool {
-        let connection = &self.connections[key];
-        let (peer, Some(dial)) = (connection.peer, &connection.dial) else {
-            return false;
-        };
-        let has_more = !dial.untried.is_empty();
-        let is_late = dial.deadline.is_some_and(|deadline| now >= deadline);
-        let is_connecting = |it: &Handshake| matches!(it.stage, Stage::Connecting(_));
-        let adopted = self.adopted(peer).filter(|_| self.address.identity < peer);
-        let waits = has_more
-            || adopted.is_some()
-            || self.handshakes_with(peer).any(|it| is_connecting(it.1));
-        let has_answer =
-            (self.handshakes_with(peer)).any(|(_, it)| !it.is_adopted && !is_connecting(it));
-        let delay = if has_answer {
-            ADOPTION_DELAY
-        } else {
-            ATTEMPT_DELAY
-        };
-        let last_resort = adopted.filter(|(_, it)| now >= it.started + delay);
-        let is_silent =
-            |it: &Handshake| is_late && is_connecting(it) && now >= it.started + 4 * ATTEMPT_DELAY;
-        let silent = self.handshakes_with(peer).find(|(_, it)| is_silent(it));
-        let (last_resort, silent) = (last_resort.map(|it| it.0), silent.map(|it| it.0));
-        let next_attempt = dial.next_attempt;
-        if !has_answer {
-            self.warn_of_silence(key, now);
-        }
-        if has_more && now >= next_attempt {
-            self.continue_dial(key);
-        } else if (last_resort.is_some() || silent.is_some()) && !self.catch_up(peer) {
-            match (last_resort, silent) {
-                (Some(adopted), _) => self.establish(adopted),
-                (_, Some(silent)) => self.fail_handshake(silent, Error::TimedOut),
-                _ => {}
-            }
-        }
-        waits
+    pub(super) fn add_paths(&mut self, paths: Vec<Path>) {
+        let redials = REDIALS;
+        (self.untried).extend(paths.into_iter().map(|path| Route { path, redials }));
     }
 
-    fn warn_of_silence(&mut self, key: usize, now: Instant) {
-        let dial = self.connections[key].dial.as_mut();
-        if dial.is_some_and(|it| it.warn_at.take_if(|time| now >= *time).is_some())
-            && let Some(why) = self.explain_dial(key)
+    /// The route for an attempt that starts now.
+    pub(super) fn next_route(&mut self) -> Option<Route> {
+        (self.untried.pop_front()).inspect(|_| self.next_attempt = Instant::now() + ATTEMPT_DELAY)
+    }
+
+    /// Only the side that chooses among the sockets can fall back on an adopted one.
+    fn adopted<'a>(&self, own: u64, handshakes: &'a Handshakes) -> Option<(usize, &'a Handshake)> {
+        handshakes.adopted(self.peer).filter(|_| own < self.peer)
+    }
+
+    fn has_answer(&self, handshakes: &Handshakes) -> bool {
+        (handshakes.with(self.peer)).any(|(_, it)| !it.is_adopted && !is_connecting(it))
+    }
+
+    /// Whether anything may become due. `own` is this side's identity.
+    pub(super) fn has_timers(&self, own: u64, handshakes: &Handshakes) -> bool {
+        !self.untried.is_empty()
+            || self.adopted(own, handshakes).is_some()
+            || handshakes.with(self.peer).any(|it| is_connecting(it.1))
+    }
+
+    pub(super) fn due(&self, own: u64, handshakes: &Handshakes, now: Instant) -> Option<Due> {
+        if !self.untried.is_empty() && now >= self.next_attempt {
+            return Some(Due::NextRoute);
+        }
+        let delay = match self.has_answer(handshakes) {
+            true => ADOPTION_DELAY,
+            false => ATTEMPT_DELAY,
+        };
+        if let Some((key, adopted)) = self.adopted(own, handshakes)
+            && now >= adopted.started + delay
         {
-            self.silent_dials += 1;
-            // A blocked port silences every peer at once.
-            if self.silent_dials.is_power_of_two() {
-                tracing::warn!(
-                    "still connecting after {WARN_AFTER:?}: {why} ({} such peers so far)",
-                    self.silent_dials
-                );
-            }
+            return Some(Due::Adopt(key));
         }
+        self.deadline.filter(|&deadline| now >= deadline)?;
+        let is_silent = |it: &Handshake| is_connecting(it) && now >= it.started + 4 * ATTEMPT_DELAY;
+        let silent = handshakes.with(self.peer).find(|(_, it)| is_silent(it));
+        silent.map(|(key, _)| Due::GiveUp(key))
     }
 
-    /// Looks at the handshakes with `peer`, which may have got on while this side made no calls.
-    /// Tells whether any had.
-    fn catch_up(&mut self, peer: u64) -> bool {
-        let stages = |driver: &Self| -> Vec<_> {
-            (driver
-                .handshakes_with(peer)
-                .map(|(key, it)| (key, it.stage)))
-            .collect()
+    /// Explains, once, that no host has answered for [`WARN_AFTER`].
+    pub(super) fn take_warning(&mut self, handshakes: &Handshakes, now: Instant) -> Option<String> {
+        if self.has_answer(handshakes) {
+            return None;
+        }
+        self.warn_at.take_if(|time| now >= *time)?;
+        self.explain(handshakes)
+    }
+
+    /// An attempt could not even start.
+    pub(super) fn note_error(&mut self, to: SocketAddr, error: &io::Error) {
+        let why = match error.kind() {
+            ErrorKind::ConnectionRefused => meaning(Error::Unreachable),
+            _ => format!("fails: {error}"),
         };
-        let before = stages(self);
-        self.accept();
-        before
-            .iter()
-            .for_each(|&(key, _)| _ = self.continue_handshake(key));
-        stages(self) != before
+        self.failures.insert(to, why);
     }
 
-    /// Dials the next route, and ends the connection if none is left.
-    pub(super) fn continue_dial(&mut self, key: usize) {
-        if let Err(error) = self.try_next_route(key) {
-            tracing::warn!("{error}");
-            self.end_connection(key, error.kind());
-        }
-    }
-
-    /// Fails if a local limit prevents dialling, and no other handshake with the peer is under way.
-    fn try_next_route(&mut self, key: usize) -> Result<(), SetupError> {
-        let (now, peer) = (Instant::now(), self.connections[key].peer);
-        while let Some(dial) = &mut self.connections[key].dial {
-            let is_last_attempt = !self.handshakes_by_peer.contains_key(&peer);
-            let Some(route) = dial.untried.pop_front() else {
-                if is_last_attempt {
-                    let cause = dial.cause;
-                    if let Some(why) = self.explain_dial(key) {
-                        for endpoint in self.connections[key].session.endpoints() {
-                            self.shared.host.explain(endpoint, why.clone());
-                        }
-                    }
-                    self.end_connection(key, cause);
-                }
-                break;
-            };
-            dial.next_attempt = now + ATTEMPT_DELAY;
-            let hello = Greeting::Hello {
-                identity: self.address.identity,
-                secret: dial.secret,
-            };
-            let (to, device) = (
-                route.path.candidate.socket,
-                self.domain.network.device_of(route.path),
-            );
-            let socket = Socket::dial(to, device, &self.domain.settings).map_err(Into::into);
-            let handshake = socket.map(|socket| Handshake::new(socket, Stage::Connecting(hello)));
-            match handshake.and_then(|handshake| self.add_handshake(handshake)) {
-                Ok(attempt) => {
-                    self.handshakes[attempt].route = Some(route);
-                    self.assign_handshake(attempt, peer);
-                    self.continue_handshake(attempt);
-                    break;
-                }
-                Err(error) => {
-                    let why = match error.kind() {
-                        ErrorKind::ConnectionRefused => meaning(Error::Unreachable),
-                        _ => format!("fails: {error}"),
-                    };
-                    (self.connections[key].dial.as_mut()).map(|it| it.failures.insert(to, why));
-                    let error = SetupError::os(format_args!("connect to {to}"), error);
-                    if error.kind() != Error::Io && is_last_attempt {
-                        return Err(error);
-                    }
-                    tracing::debug!("{error}");
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// A handshake with `peer` is gone; it was this side's attempt if it had a `route`.
-    pub(super) fn on_attempt_failed(
+    /// An attempt has failed after `elapsed`. Its route is queued again if that may help.
+    pub(super) fn note_failure(
         &mut self,
-        peer: u64,
-        route: Option<Route>,
-        started: Instant,
+        mut route: Route,
         cause: Error,
+        elapsed: Duration,
+        peer_timeout: Duration,
     ) {
-        let Some(&key) = self.peers.get(&peer) else {
-            return;
-        };
-        let Some(dial) = &mut self.connections[key].dial else {
-            return;
-        };
-        if let Some(mut route) = route {
-            tracing::debug!("cannot connect to {}: {cause}", route.path.candidate.socket);
-            dial.failures
-                .insert(route.path.candidate.socket, meaning(cause));
-            let was_silent =
-                started.elapsed() >= SILENCE.min(self.domain.settings.peer_timeout / 2);
-            let has_time = dial
-                .deadline
-                .is_none_or(|deadline| Instant::now() < deadline);
-            if cause == Error::ConnectionReset && route.redials > 0 {
-                route.redials -= 1;
-                dial.untried.push_back(route);
-            } else if cause == Error::TimedOut && was_silent && has_time {
-                dial.untried.push_back(route);
-            } else if matches!(cause, Error::VersionMismatch | Error::LimitReached) {
-                dial.cause = cause;
-            }
+        let to = route.path.candidate.socket;
+        tracing::debug!("cannot connect to {to}: {cause}");
+        self.failures.insert(to, meaning(cause));
+        let was_silent = elapsed >= SILENCE.min(peer_timeout / 2);
+        let has_time = self.deadline.is_none_or(|it| Instant::now() < it);
+        if cause == Error::ConnectionReset && route.redials > 0 {
+            route.redials -= 1;
+            self.untried.push_back(route);
+        } else if cause == Error::TimedOut && was_silent && has_time {
+            self.untried.push_back(route);
+        } else if matches!(cause, Error::VersionMismatch | Error::LimitReached) {
+            self.cause = cause;
         }
-        self.continue_dial(key);
     }
 
-    /// What has become of each route, if the connection is being made.
-    pub(super) fn explain_dial(&self, key: usize) -> Option<String> {
-        let connection = &self.connections[key];
-        let mut routes = connection.dial.as_ref()?.failures.clone();
-        for (_, attempt) in self.handshakes_with(connection.peer) {
+    /// What has become of each route.
+    pub(super) fn explain(&self, handshakes: &Handshakes) -> Option<String> {
+        let mut routes = self.failures.clone();
+        for (_, attempt) in handshakes.with(self.peer) {
             match (attempt.stage, attempt.route) {
                 (Stage::Connecting(_), Some(_)) if attempt.started.elapsed() < ATTEMPT_DELAY => {}
                 (Stage::Connecting(_), Some(route)) => {
@@ -340,24 +215,5 @@ impl Driver {
             .map(|(to, why)| format!("{to} {why}"))
             .collect();
         (!routes.is_empty()).then(|| routes.join("; "))
-    }
-
-    /// Closes this side's other sockets to a peer that it now has a connection to.
-    pub(super) fn abandon_attempts(&mut self, peer: u64) {
-        let attempts = self
-            .handshakes_with(peer)
-            .filter(|(_, it)| it.route.is_some() || it.is_adopted);
-        for key in attempts.map(|(key, _)| key).collect::<Vec<_>>() {
-            self.remove_handshake(key);
-        }
-    }
-
-    pub(super) fn may_take_detour(&self) -> bool {
-        let reason = "a tcp peer did not answer on the device that it opened, and was reached \
-                      through another; open it on a device that its peers can reach";
-        let allowed = self.domain.setup.fall_back(reason);
-        allowed
-            .inspect_err(|error| tracing::warn!("{error}"))
-            .is_ok()
     }
 }

@@ -3,18 +3,22 @@
 
 use std::{
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
     task::Poll,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use ucrux_ucs::sys::Poller;
 use ucrux_uct::{
     AmId, Counters, Error, Iov, Remote, Result, Routing, SetupError, Span,
-    transport::{Atomic, EndpointId, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
+    transport::{Atomic, EndpointId, Host, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
 };
 
-use super::{Driver, handshake::Stage};
+use super::{Token, close::close, connector::Connector, handshake::Stage, traffic::Traffic};
 use crate::{
-    net::Health,
+    Domain,
+    buffer::Buffers,
+    net::{Health, Linger},
     session::{
         COPY_BELOW, Destination, MAX_COPIED_FRAME, Session, Shared, total_len, until_complete,
     },
@@ -23,6 +27,15 @@ use crate::{
         frame::{Frame, HEADER, MAX_CONTROL, PUT_LEN, Place},
     },
 };
+
+const SWEEP_PERIOD: Duration = Duration::from_millis(50);
+
+pub(crate) struct Driver {
+    pub(crate) traffic: Traffic,
+    connector: Connector,
+    endpoint_count: usize,
+    last_sweep: Instant,
+}
 
 #[inline]
 fn place(endpoint: EndpointId, remote: Remote<'_>, size: usize) -> Place {
@@ -53,6 +66,85 @@ fn atomic_frame(endpoint: EndpointId, atomic: Atomic, at: Remote<'_>, fetch: boo
 }
 
 impl Driver {
+    pub(crate) fn open(domain: Domain, host: Host) -> Result<Self, SetupError> {
+        let shared = Shared {
+            host,
+            keys: domain.keys.clone(),
+            buffers: Buffers::new(Arc::clone(&domain.pool)),
+            refusals: 0,
+        };
+        let traffic = Traffic::new(shared, domain.settings.clone(), Poller::new()?);
+        let connector = Connector::open(domain, &traffic.poller)?;
+        Linger::new(&connector.domain.settings).apply_at_exit();
+        Ok(Self {
+            traffic,
+            connector,
+            endpoint_count: 0,
+            last_sweep: Instant::now(),
+        })
+    }
+
+    fn connect_endpoint(
+        &mut self,
+        endpoint: EndpointId,
+        peer: Reader<'_>,
+        routing: Routing,
+    ) -> Result<Poll<()>, SetupError> {
+        let (traffic, peer) = (&mut self.traffic, &IfaceAddress::decode(peer)?);
+        let connected = (self.connector).connect_endpoint(traffic, endpoint, peer, routing)?;
+        self.endpoint_count += 1;
+        Ok(connected)
+    }
+
+    #[inline(never)]
+    fn poll_sockets(&mut self, inbox: &mut Inbox) -> usize {
+        let sockets = self.traffic.connections.len() + self.connector.handshakes.all.len();
+        let mut work = self.traffic.poll_known(inbox);
+        self.connector.fill_vacancies(&mut self.traffic);
+        if self.traffic.poll_policy.asks_epoll(sockets) {
+            work += self.poll_all(inbox);
+        }
+        self.traffic.note_poll(work);
+        work
+    }
+
+    #[inline(never)]
+    fn poll_all(&mut self, inbox: &mut Inbox) -> usize {
+        let (connector, traffic) = (&mut self.connector, &mut self.traffic);
+        let ready = traffic.poller.ready();
+        ready
+            .map(|ready| match Token::from_bits(ready.token) {
+                Token::Listener => connector.accept(traffic),
+                Token::Handshake(key) => connector.continue_handshake(traffic, key),
+                Token::Connection(key) => {
+                    let work = traffic.serve(key, ready.readable, ready.writable, inbox);
+                    connector.fill_vacancies(traffic);
+                    work
+                }
+            })
+            .sum()
+    }
+
+    fn next_sweep(&self) -> Option<Instant> {
+        (self.traffic.needs_sweep).then(|| self.last_sweep + SWEEP_PERIOD)
+    }
+
+    /// Runs the timers: dialling further routes, flushes that the kernel's acknowledgements settle,
+    /// and timeouts.
+    fn sweep_if_due(&mut self, now: Instant) {
+        if self.next_sweep().is_none_or(|due| now < due) {
+            return;
+        }
+        let (connector, traffic) = (&mut self.connector, &mut self.traffic);
+        (self.last_sweep, traffic.needs_sweep) = (now, false);
+        let mut again = connector.sweep_listener(traffic, now);
+        connector.sweep_adopted(traffic);
+        for key in 0..traffic.connections.capacity() {
+            again |= traffic.sweep(key, now) | connector.sweep_dial(traffic, key, now);
+        }
+        traffic.needs_sweep |= again;
+    }
+
     /// Sends a request that is answered with `size` bytes.
     fn read_remote<T>(
         &mut self,
@@ -62,7 +154,7 @@ impl Driver {
         into: Destination,
         ticket: Ticket<'_>,
     ) -> Result<Poll<T>> {
-        self.submit(endpoint, |session, shared| {
+        self.traffic.submit(endpoint, |session, shared| {
             session.request(request, shared);
             session.expect(endpoint, size, into, Some(ticket.accept()));
             Ok(Poll::Pending)
@@ -87,15 +179,15 @@ impl Driver {
     /// Removes `endpoint` from connection `key`. The key may be stale; a newer connection under it
     /// does not have the endpoint, and ignores the call.
     fn detach(&mut self, key: usize, endpoint: EndpointId) {
-        if self.connections.contains(key) {
-            self.transmit(key);
-            let connection = &mut self.connections[key];
+        if self.traffic.connections.contains(key) {
+            self.traffic.transmit(key);
+            let connection = &mut self.traffic.connections[key];
             if connection.socket.is_some()
                 && connection.session.endpoints().any(|it| it == endpoint)
             {
                 connection.lingering.note_departure(endpoint);
             }
-            (connection.session).detach(endpoint, Error::Canceled, &self.shared);
+            (connection.session).detach(endpoint, Error::Canceled, &self.traffic.shared);
         }
     }
 
@@ -114,8 +206,10 @@ impl Driver {
             session.payload(endpoint, pieces, ticket, shared)
         };
         match total_len(pieces) {
-            len @ ..=COPY_BELOW => self.submit_copy(endpoint, head_len + len, operation),
-            _ => self.submit(endpoint, operation),
+            len @ ..=COPY_BELOW => self
+                .traffic
+                .submit_copy(endpoint, head_len + len, operation),
+            _ => self.traffic.submit(endpoint, operation),
         }
     }
 
@@ -124,10 +218,17 @@ impl Driver {
         key: usize,
         waiter: Option<(EndpointId, Ticket<'_>)>,
     ) -> Poll<()> {
-        let flushed = (self.connections[key].session).flush(waiter, &mut self.shared);
-        self.needs_sweep |= flushed.is_pending();
-        self.transmit(key);
+        let flushed =
+            (self.traffic.connections[key].session).flush(waiter, &mut self.traffic.shared);
+        self.traffic.needs_sweep |= flushed.is_pending();
+        self.traffic.transmit(key);
         flushed
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        close(&mut self.connector, &mut self.traffic);
     }
 }
 
@@ -135,29 +236,34 @@ impl Driver {
 // replace their spans before the next such call once they have completed the operation.
 unsafe impl IfaceDriver for Driver {
     fn pack_address(&self, address: &mut Vec<u8>) {
-        self.address.encode(address);
+        self.connector.address.encode(address);
     }
 
     fn pack_short_address(&self, address: &mut Vec<u8>) {
-        let mut short = self.address.clone();
+        let mut short = self.connector.address.clone();
         short.candidates.truncate(1);
         short.encode(address);
     }
 
     fn check_reachable(&self, peer: Reader<'_>) -> Result<(), SetupError> {
         let peer = IfaceAddress::decode(peer)?;
-        if !self.peers.contains_key(&peer.identity) && self.adopted(peer.identity).is_none() {
-            self.domain.network.paths_to(&peer, Routing::Any)?;
+        if !self.traffic.peers.contains_key(&peer.identity)
+            && self.connector.handshakes.adopted(peer.identity).is_none()
+        {
+            self.connector
+                .domain
+                .network
+                .paths_to(&peer, Routing::Any)?;
         }
         Ok(())
     }
 
     fn stays_in_host(&self, peer: Reader<'_>) -> bool {
-        IfaceAddress::decode(peer).is_ok_and(|peer| peer.stack == self.address.stack)
+        IfaceAddress::decode(peer).is_ok_and(|peer| peer.stack == self.connector.address.stack)
     }
 
     fn connect(&mut self, endpoint: EndpointId, peer: Reader<'_>) -> Result<Poll<()>, SetupError> {
-        self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?, Routing::Any)
+        self.connect_endpoint(endpoint, peer, Routing::Any)
     }
 
     fn connect_on_own_device(
@@ -165,19 +271,26 @@ unsafe impl IfaceDriver for Driver {
         endpoint: EndpointId,
         peer: Reader<'_>,
     ) -> Result<Poll<()>, SetupError> {
-        self.connect_endpoint(endpoint, &IfaceAddress::decode(peer)?, Routing::OwnDevice)
+        self.connect_endpoint(endpoint, peer, Routing::OwnDevice)
     }
 
     fn detour(&self, endpoint: EndpointId) -> Option<String> {
-        let socket = self.connections[self.endpoints[endpoint]].socket.as_ref()?;
+        let socket = self.traffic.connection_of(endpoint).socket.as_ref()?;
         let source = (socket.local_address()).filter(|_| !socket.status().is_local())?;
-        self.domain.network.other_owner(source.ip()).map(Into::into)
+        self.connector
+            .domain
+            .network
+            .other_owner(source.ip())
+            .map(Into::into)
     }
 
     fn explain(&self, endpoint: EndpointId) -> Option<String> {
-        let key = self.endpoints[endpoint];
-        let Some(socket) = &self.connections[key].socket else {
-            return self.explain_dial(key);
+        let connection = self.traffic.connection_of(endpoint);
+        let Some(socket) = &connection.socket else {
+            return connection
+                .dial
+                .as_ref()?
+                .explain(&self.connector.handshakes);
         };
         match socket.status().health() {
             Health::Full => Some(
@@ -192,14 +305,14 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn is_answered(&self, endpoint: EndpointId) -> bool {
-        let connection = &self.connections[self.endpoints[endpoint]];
-        let mut attempts = self.handshakes_with(connection.peer);
+        let connection = self.traffic.connection_of(endpoint);
+        let mut attempts = self.connector.handshakes.with(connection.peer);
         connection.socket.is_some()
             || attempts.any(|(_, it)| !matches!(it.stage, Stage::Connecting(_)))
     }
 
     fn is_delivered(&self, endpoint: EndpointId) -> bool {
-        let connection = &self.connections[self.endpoints[endpoint]];
+        let connection = self.traffic.connection_of(endpoint);
         let socket = connection.socket.as_ref();
         !connection.session.has_output()
             && socket.is_some_and(|it| it.status().unacknowledged() == Some(0))
@@ -210,11 +323,15 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn adopt(&mut self, socket: BorrowedFd<'_>, peer: Reader<'_>) -> Result<(), SetupError> {
-        self.adopt_socket(socket, IfaceAddress::decode(peer)?.identity)
+        self.connector.adopt_socket(
+            &mut self.traffic,
+            socket,
+            IfaceAddress::decode(peer)?.identity,
+        )
     }
 
     fn disconnect(&mut self, endpoint: EndpointId) {
-        if let Some(key) = self.endpoints.remove(endpoint) {
+        if let Some(key) = self.traffic.endpoints.remove(endpoint) {
             self.endpoint_count -= 1;
             self.detach(key, endpoint);
         }
@@ -228,17 +345,20 @@ unsafe impl IfaceDriver for Driver {
         payload: &[u8],
     ) -> Result<()> {
         let len = HEADER + size_of::<u64>() + payload.len();
-        self.submit_copy(endpoint, len, |session, shared| {
+        self.traffic.submit_copy(endpoint, len, |session, shared| {
             session.message_short(id, header, payload, shared)
         })
     }
 
     fn expect_more(&mut self, endpoint: EndpointId) {
-        self.agenda.due.insert(self.endpoints[endpoint]);
+        self.traffic
+            .agenda
+            .due
+            .insert(self.traffic.endpoints[endpoint]);
     }
 
     fn set_lingering(&mut self, endpoint: EndpointId, lingers: bool) {
-        let connection = &mut self.connections[self.endpoints[endpoint]];
+        let connection = &mut self.traffic.connections[self.traffic.endpoints[endpoint]];
         let is_alone = connection.session.endpoints().eq([endpoint]);
         match &connection.socket {
             Some(socket) if lingers => connection.lingering.restore(socket),
@@ -252,13 +372,14 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn push(&mut self, endpoint: EndpointId) {
-        self.transmit(self.endpoints[endpoint]);
+        self.traffic.transmit(self.traffic.endpoints[endpoint]);
     }
 
     fn am_bcopy(&mut self, endpoint: EndpointId, id: AmId, packer: Packer<'_>) -> Result<usize> {
-        self.submit_copy(endpoint, HEADER + packer.limit(), |session, shared| {
-            session.message(id, packer.limit(), 0, |room| packer.pack(room), shared)
-        })
+        self.traffic
+            .submit_copy(endpoint, HEADER + packer.limit(), |session, shared| {
+                session.message(id, packer.limit(), 0, |room| packer.pack(room), shared)
+            })
     }
 
     fn am_zcopy(
@@ -276,10 +397,11 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn put_short(&mut self, endpoint: EndpointId, bytes: &[u8], to: Remote<'_>) -> Result<()> {
-        self.submit_copy(endpoint, PUT_LEN + bytes.len(), |session, shared| {
-            let put = session.put(place(endpoint, to, 0), bytes.len(), copy_of(bytes), shared);
-            put.map(drop)
-        })
+        self.traffic
+            .submit_copy(endpoint, PUT_LEN + bytes.len(), |session, shared| {
+                let put = session.put(place(endpoint, to, 0), bytes.len(), copy_of(bytes), shared);
+                put.map(drop)
+            })
     }
 
     fn put_bcopy(
@@ -288,10 +410,11 @@ unsafe impl IfaceDriver for Driver {
         packer: Packer<'_>,
         to: Remote<'_>,
     ) -> Result<usize> {
-        self.submit_copy(endpoint, PUT_LEN + packer.limit(), |session, shared| {
-            let place = place(endpoint, to, 0);
-            session.put(place, packer.limit(), |room| packer.pack(room), shared)
-        })
+        self.traffic
+            .submit_copy(endpoint, PUT_LEN + packer.limit(), |session, shared| {
+                let place = place(endpoint, to, 0);
+                session.put(place, packer.limit(), |room| packer.pack(room), shared)
+            })
     }
 
     fn put_zcopy(
@@ -339,10 +462,11 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn atomic(&mut self, endpoint: EndpointId, atomic: Atomic, at: Remote<'_>) -> Result<()> {
-        self.submit_copy(endpoint, MAX_CONTROL, |session, shared| {
-            session.request(atomic_frame(endpoint, atomic, at, false), shared);
-            Ok(())
-        })
+        self.traffic
+            .submit_copy(endpoint, MAX_CONTROL, |session, shared| {
+                session.request(atomic_frame(endpoint, atomic, at, false), shared);
+                Ok(())
+            })
     }
 
     fn atomic_fetch(
@@ -357,13 +481,15 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn flush(&mut self, endpoint: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>> {
-        Ok(self.flush_connection(self.endpoints[endpoint], Some((endpoint, ticket))))
+        Ok(self.flush_connection(self.traffic.endpoints[endpoint], Some((endpoint, ticket))))
     }
 
     fn flush_iface(&mut self) -> Result<Poll<()>> {
         let mut flushed = Poll::Ready(());
-        for key in 0..self.connections.capacity() {
-            if self.connections.contains(key) && self.flush_connection(key, None).is_pending() {
+        for key in 0..self.traffic.connections.capacity() {
+            if self.traffic.connections.contains(key)
+                && self.flush_connection(key, None).is_pending()
+            {
                 flushed = Poll::Pending;
             }
         }
@@ -371,69 +497,75 @@ unsafe impl IfaceDriver for Driver {
     }
 
     fn cancel(&mut self, endpoint: EndpointId, _: Ticket<'_>) -> Result<()> {
-        self.detach(self.endpoints[endpoint], endpoint);
+        self.detach(self.traffic.endpoints[endpoint], endpoint);
         Ok(())
     }
 
     fn fence(&mut self, endpoint: Option<EndpointId>) -> Result<()> {
         match endpoint {
-            Some(endpoint) => self.connections[self.endpoints[endpoint]].session.fence(),
-            None => (self.connections.iter_mut()).for_each(|(_, it)| it.session.fence()),
+            Some(endpoint) => self.traffic.connections[self.traffic.endpoints[endpoint]]
+                .session
+                .fence(),
+            None => (self.traffic.connections.iter_mut()).for_each(|(_, it)| it.session.fence()),
         }
         Ok(())
     }
 
     fn check(&mut self, endpoint: EndpointId) -> Result<()> {
-        self.probe(self.endpoints[endpoint]);
+        self.traffic.probe(self.traffic.endpoints[endpoint]);
         Ok(())
     }
 
     fn readiness(&mut self, endpoint: EndpointId) -> Readiness {
-        match self.admits_copy(self.endpoints[endpoint], MAX_COPIED_FRAME) {
+        match self
+            .traffic
+            .admits_copy(self.traffic.endpoints[endpoint], MAX_COPIED_FRAME)
+        {
             true => Readiness::Ready,
             false => Readiness::EndpointBusy,
         }
     }
 
     fn poll(&mut self, inbox: &mut Inbox) -> usize {
-        if !self.agenda.due.is_empty() || self.is_deferring {
+        if !self.traffic.agenda.due.is_empty() || self.traffic.is_deferring {
             self.finish_poll();
         }
         let work = self.poll_sockets(inbox);
-        self.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
-        if !self.is_deferring && self.agenda.due.is_empty() {
-            (self.shared.host).rest(self.poll_policy.rest(self.endpoint_count > 0));
+        self.traffic.is_deferring = work > 0 || inbox.room() < Inbox::CAPACITY;
+        if !self.traffic.is_deferring && self.traffic.agenda.due.is_empty() {
+            (self.traffic.shared.host).rest(self.traffic.poll_policy.rest(self.endpoint_count > 0));
         }
         work
     }
 
     #[inline]
     fn finish_poll(&mut self) {
-        self.transmit_due();
-        self.shared.buffers.recycle();
-        self.is_deferring = false;
+        self.traffic.transmit_due();
+        self.traffic.shared.buffers.recycle();
+        self.traffic.is_deferring = false;
     }
 
     fn tick(&mut self, now: Instant) -> usize {
-        self.poll_policy.tick();
-        self.acknowledge();
+        self.traffic.poll_policy.tick();
+        self.traffic.acknowledge();
         self.sweep_if_due(now);
         0
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.poller.as_fd())
+        Some(self.traffic.poller.as_fd())
     }
 
     fn arm(&mut self) -> Result<Option<Instant>> {
-        self.transmit_due();
-        self.end_streams(true);
-        if !self.agenda.backlog.is_empty() {
+        self.traffic.transmit_due();
+        self.traffic.end_streams(true);
+        if !self.traffic.agenda.backlog.is_empty() {
             return Err(Error::Busy);
         }
-        self.acknowledge();
-        self.poll_policy.break_streak();
-        self.set_hot(None);
+        self.traffic.acknowledge();
+        self.traffic.poll_policy.break_streak();
+        self.traffic.set_hot(None);
+        self.connector.fill_vacancies(&mut self.traffic);
         Ok(self.next_sweep())
     }
 
@@ -441,17 +573,20 @@ unsafe impl IfaceDriver for Driver {
         if endpoint.is_some() {
             return;
         }
-        let (own, buffers) = (&self.counters, &self.shared.buffers);
+        let (connector, buffers) = (&self.connector, &self.traffic.shared.buffers);
         for (name, value) in [
-            ("connections", self.connections.len() as u64),
-            ("handshakes", self.handshakes.len() as u64),
+            ("connections", self.traffic.connections.len() as u64),
+            ("handshakes", connector.handshakes.all.len() as u64),
             ("buffers_in_use", buffers.in_use),
             ("buffers_unpooled", buffers.unpooled),
-            ("writes", own.writes),
-            ("accesses_refused", self.shared.refusals),
-            ("strangers_dropped", own.strangers_dropped),
-            ("version_mismatches", own.version_mismatches),
-            ("accept_failures", own.accept_failures),
+            ("writes", self.traffic.writes),
+            ("accesses_refused", self.traffic.shared.refusals),
+            ("strangers_dropped", connector.strangers_dropped),
+            (
+                "version_mismatches",
+                connector.handshakes.version_mismatches,
+            ),
+            ("accept_failures", connector.acceptor.failures),
         ] {
             counters.push(name, value);
         }

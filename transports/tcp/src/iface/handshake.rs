@@ -6,16 +6,25 @@
 //!
 //! A socket that the program offers at both ends needs no greetings, and is chosen last.
 
-use std::{collections::hash_map::Entry, os::fd::BorrowedFd, time::Instant};
+use std::{
+    collections::{HashMap, VecDeque, hash_map::Entry},
+    time::Instant,
+};
 
-use ucrux_ucs::sys::Interest;
-use ucrux_uct::{Error, Result, SetupError};
+use slab::Slab;
+use smallvec::SmallVec;
+use ucrux_ucs::sys::{Interest, Poller};
+use ucrux_uct::{Error, Result};
 
-use super::{Driver, Token, dial::Route};
+use super::{Token, dial::Route};
 use crate::{
     net::Socket,
     session::Stream,
-    wire::greeting::{self, BadGreeting, Greeting},
+    settings::TcpSettings,
+    wire::{
+        address::IfaceAddress,
+        greeting::{self, BadGreeting, Greeting},
+    },
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +66,7 @@ impl Handshake {
     }
 
     /// A fresh socket takes a greeting whole, once it is connected.
-    pub(super) fn greet(&self, greeting: Greeting) -> Result<bool> {
+    fn greet(&self, greeting: Greeting) -> Result<bool> {
         match self.socket.write(&greeting.encode())? {
             0 => Ok(false),
             greeting::LEN => Ok(true),
@@ -66,80 +75,74 @@ impl Handshake {
     }
 }
 
-impl Driver {
-    pub(super) fn add_handshake(&mut self, handshake: Handshake) -> std::io::Result<usize> {
-        let entry = self.handshakes.vacant_entry();
+/// What a step of a handshake has led to.
+pub(super) enum Step {
+    Waiting,
+    Proven {
+        peer: u64,
+    },
+    /// The peer has sent a frame on the socket.
+    Chosen,
+}
+
+/// The handshakes of one interface.
+#[derive(Default)]
+pub(super) struct Handshakes {
+    pub(super) all: Slab<Handshake>,
+    /// The keys of the handshakes with each peer identity.
+    by_peer: HashMap<u64, SmallVec<[usize; 2]>>,
+    /// Those of clients that have not presented the secret, oldest first.
+    pub(super) unauthenticated: VecDeque<(usize, Instant)>,
+    pub(super) version_mismatches: u64,
+}
+
+impl Handshakes {
+    pub(super) fn add(&mut self, handshake: Handshake, poller: &Poller) -> std::io::Result<usize> {
+        let entry = self.all.vacant_entry();
         let key = entry.key();
         let interest = match handshake.stage {
             Stage::Connecting(_) => Interest::Write,
             Stage::Greeting | Stage::Proven => Interest::Read,
         };
-        (self.poller).add(&handshake.socket, Token::Handshake(key).to_bits(), interest)?;
+        poller.add(&handshake.socket, Token::Handshake(key).to_bits(), interest)?;
+        let (is_caller, started) = (handshake.stage == Stage::Greeting, handshake.started);
         entry.insert(handshake);
-        self.needs_sweep = true;
-        self.poll_policy.note_traffic();
+        if is_caller {
+            self.unauthenticated.push_back((key, started));
+        }
         Ok(key)
     }
 
-    pub(super) fn assign_handshake(&mut self, key: usize, peer: u64) {
-        self.handshakes[key].peer = Some(peer);
-        self.handshakes_by_peer.entry(peer).or_default().push(key);
+    pub(super) fn assign(&mut self, key: usize, peer: u64) {
+        self.all[key].peer = Some(peer);
+        self.by_peer.entry(peer).or_default().push(key);
     }
 
     /// The handshakes with `peer`, oldest first.
-    pub(super) fn handshakes_with(&self, peer: u64) -> impl Iterator<Item = (usize, &Handshake)> {
-        let keys = self.handshakes_by_peer.get(&peer).into_iter().flatten();
-        keys.map(|&key| (key, &self.handshakes[key]))
-    }
-
-    /// Keeps a copy of `socket` as a way to `peer`, unless it has a better one.
-    pub(super) fn adopt_socket(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        peer: u64,
-    ) -> Result<(), SetupError> {
-        let known = self.peers.get(&peer).map(|&key| &self.connections[key]);
-        if peer == self.address.identity || known.is_some_and(|it| it.socket.is_some()) {
-            return Ok(());
-        }
-        let failed = |error: std::io::Error| SetupError::os("keep a socket to a peer", error);
-        let socket =
-            Socket::adopt(socket, &self.domain.settings).map_err(|it| failed(it.into()))?;
-        if !(socket.local_address()).is_some_and(|it| self.domain.network.allows(it.ip())) {
-            let message = "the socket to the peer takes a device that NET_DEVICES leaves out";
-            return Err(SetupError::new(Error::Unreachable, message));
-        }
-        let mut handshake = Handshake::new(socket, Stage::Proven);
-        handshake.is_adopted = true;
-        let key = self.add_handshake(handshake).map_err(failed)?;
-        self.assign_handshake(key, peer);
-        Ok(())
+    pub(super) fn with(&self, peer: u64) -> impl Iterator<Item = (usize, &Handshake)> {
+        let keys = self.by_peer.get(&peer).into_iter().flatten();
+        keys.map(|&key| (key, &self.all[key]))
     }
 
     /// The oldest socket to `peer` that the program offered.
     pub(super) fn adopted(&self, peer: u64) -> Option<(usize, &Handshake)> {
-        self.handshakes_with(peer).find(|(_, it)| it.is_adopted)
+        self.with(peer).find(|(_, it)| it.is_adopted)
     }
 
-    /// Closes the adopted sockets that no endpoint waits for.
-    pub(super) fn sweep_adopted(&mut self) {
-        for key in 0..self.handshakes.capacity() {
-            let adopted = self.handshakes.get(key).filter(|it| it.is_adopted);
-            if let Some(peer) = adopted.and_then(|it| it.peer)
-                && (self.peers.get(&peer)).is_none_or(|&it| self.connections[it].dial.is_none())
-            {
-                self.remove_handshake(key);
-            }
-        }
+    /// The proven socket to `peer` that this side chooses, if the choice is its own.
+    pub(super) fn choice(&self, own: u64, peer: u64) -> Option<usize> {
+        // An interface that connects to itself chooses at the connecting end.
+        let choice = self.with(peer).find(|(_, handshake)| {
+            (handshake.stage == Stage::Proven && !handshake.is_adopted)
+                && (own < peer || own == peer && handshake.route.is_some())
+        });
+        choice.map(|(key, _)| key)
     }
 
-    pub(super) fn remove_handshake(&mut self, key: usize) -> Handshake {
-        let handshake = self.handshakes.remove(key);
-        self.poller.remove(&handshake.socket);
-        match handshake
-            .peer
-            .map(|peer| self.handshakes_by_peer.entry(peer))
-        {
+    pub(super) fn remove(&mut self, key: usize, poller: &Poller) -> Handshake {
+        let handshake = self.all.remove(key);
+        poller.remove(&handshake.socket);
+        match handshake.peer.map(|peer| self.by_peer.entry(peer)) {
             Some(Entry::Occupied(mut keys)) => {
                 keys.get_mut().retain(|other| *other != key);
                 if keys.get().is_empty() {
@@ -151,32 +154,15 @@ impl Driver {
         handshake
     }
 
-    /// Takes a handshake as far as it can go now. The key may be stale.
-    pub(super) fn continue_handshake(&mut self, key: usize) -> usize {
-        if !self.handshakes.contains(key) {
-            return 0;
-        }
-        if let Err(cause) = self.step_handshake(key) {
-            self.fail_handshake(key, cause);
-        }
-        1
-    }
-
-    pub(super) fn fail_handshake(&mut self, key: usize, cause: Error) {
-        let Handshake {
-            peer,
-            route,
-            started,
-            ..
-        } = self.remove_handshake(key);
-        match peer {
-            Some(peer) => self.on_attempt_failed(peer, route, started, cause),
-            None => self.counters.strangers_dropped += 1,
-        }
-    }
-
-    fn step_handshake(&mut self, key: usize) -> Result<()> {
-        let handshake = &mut self.handshakes[key];
+    /// Takes a handshake as far as its socket allows.
+    pub(super) fn step(
+        &mut self,
+        key: usize,
+        own: &IfaceAddress,
+        settings: &TcpSettings,
+        poller: &Poller,
+    ) -> Result<Step> {
+        let handshake = &mut self.all[key];
         match handshake.stage {
             Stage::Connecting(hello) => {
                 if let Some(route) = &mut handshake.route {
@@ -185,7 +171,7 @@ impl Driver {
                 if handshake.greet(hello)? {
                     handshake.stage = Stage::Greeting;
                     let token = Token::Handshake(key).to_bits();
-                    let watched = self.poller.modify(&handshake.socket, token, Interest::Read);
+                    let watched = poller.modify(&handshake.socket, token, Interest::Read);
                     watched.map_err(|_| Error::Io)?;
                 }
             }
@@ -194,44 +180,50 @@ impl Driver {
                 handshake.filled += handshake.socket.read(room)?;
                 let greeting = Greeting::decode(&handshake.received[..handshake.filled]);
                 if let Some(greeting) = greeting.transpose() {
-                    let peer = self.check_greeting(key, greeting)?;
-                    self.handshakes[key].stage = Stage::Proven;
-                    self.choose_socket(peer);
+                    let peer = self.check_greeting(key, greeting, own, settings)?;
+                    self.all[key].stage = Stage::Proven;
+                    return Ok(Step::Proven { peer });
                 }
             }
             Stage::Proven => {
                 if handshake.socket.has_input()? {
-                    self.establish(key);
+                    return Ok(Step::Chosen);
                 }
             }
         }
-        Ok(())
+        Ok(Step::Waiting)
     }
 
     /// Answers a greeting if that is due, and returns whose it is.
-    fn check_greeting(&mut self, key: usize, got: Result<Greeting, BadGreeting>) -> Result<u64> {
-        let handshake = &self.handshakes[key];
+    fn check_greeting(
+        &mut self,
+        key: usize,
+        got: Result<Greeting, BadGreeting>,
+        own: &IfaceAddress,
+        settings: &TcpSettings,
+    ) -> Result<u64> {
+        let handshake = &self.all[key];
         let cause = match (handshake.peer, got) {
             (Some(peer), Ok(Greeting::Welcome { identity })) if identity == peer => {
                 return Ok(peer);
             }
-            (None, Ok(Greeting::Hello { identity, secret })) if secret == self.address.secret => {
+            (None, Ok(Greeting::Hello { identity, secret })) if secret == own.secret => {
                 let welcome = Greeting::Welcome {
-                    identity: self.address.identity,
+                    identity: own.identity,
                 };
-                (handshake.socket).set_user_timeout(self.domain.settings.peer_timeout);
+                (handshake.socket).set_user_timeout(settings.peer_timeout);
                 // A peer that has closed since may have left messages behind its hello.
                 let _ = handshake.greet(welcome);
                 self.unauthenticated.retain(|&(other, _)| other != key);
-                self.assign_handshake(key, identity);
+                self.assign(key, identity);
                 return Ok(identity);
             }
             (Some(_), Ok(Greeting::Exhausted)) => Error::LimitReached,
             (_, Err(BadGreeting::Malformed)) => return Err(Error::Unreachable),
             (_, Err(BadGreeting::Version(mismatch))) => {
-                self.counters.version_mismatches += 1;
+                self.version_mismatches += 1;
                 // Anybody can cause this, so it must not flood the log.
-                if handshake.peer.is_some() || self.counters.version_mismatches.is_power_of_two() {
+                if handshake.peer.is_some() || self.version_mismatches.is_power_of_two() {
                     tracing::warn!("{mismatch}");
                 }
                 Error::VersionMismatch
@@ -242,64 +234,5 @@ impl Driver {
             let _ = handshake.greet(Greeting::Refusal);
         }
         Err(cause)
-    }
-
-    /// Chooses among the proven sockets to `peer`, if there are any and the choice is this side's.
-    pub(super) fn choose_socket(&mut self, peer: u64) {
-        let own = self.address.identity;
-        // An interface that connects to itself chooses at the connecting end.
-        let choice = self.handshakes_with(peer).find(|(_, handshake)| {
-            (handshake.stage == Stage::Proven && !handshake.is_adopted)
-                && (own < peer || own == peer && handshake.route.is_some())
-        });
-        let Some((key, _)) = choice else {
-            return;
-        };
-        match self.peers.get(&peer) {
-            // The peer has a connection already, so either it will drop the new socket or it has
-            // lost the old one. A ping on the old one finds out which.
-            Some(&old) if self.connections[old].socket.is_some() => self.probe(old),
-            _ => self.establish(key),
-        }
-    }
-
-    /// Makes a handshake's socket the connection to its peer.
-    pub(super) fn establish(&mut self, handshake: usize) {
-        let Handshake {
-            socket,
-            peer: Some(peer),
-            route,
-            ..
-        } = self.remove_handshake(handshake)
-        else {
-            return;
-        };
-        let key = match self.peers.get(&peer).copied() {
-            _ if peer == self.address.identity && route.is_none() => self.add_connection(peer),
-            Some(dialing) if self.connections[dialing].socket.is_none() => dialing,
-            old => {
-                old.into_iter().for_each(|old| self.probe(old));
-                let key = self.add_connection(peer);
-                self.peers.insert(peer, key);
-                key
-            }
-        };
-        if self.connections[key].dial.take().is_some() {
-            self.abandon_attempts(peer);
-        }
-        if route.is_some_and(|route| route.path.candidate.is_detour) && !self.may_take_detour() {
-            return self.end_connection(key, Error::Unsupported);
-        }
-        let connection = &mut self.connections[key];
-        socket.prepare_for_traffic();
-        connection.socket = Some(socket);
-        connection
-            .session
-            .endpoints()
-            .for_each(|it| self.shared.host.connected(it));
-        self.watch_socket(key);
-        if self.connections.contains(key) {
-            self.probe(key);
-        }
     }
 }

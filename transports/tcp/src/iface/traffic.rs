@@ -1,11 +1,239 @@
-//! Moving the bytes of established connections.
+//! Moving the bytes of an interface's connections.
+//!
+//! An operation that is over when its call returns is written in that call. Only those whose
+//! completions are open, here or in the caller, are gathered.
 #![allow(unsafe_code)]
 
-use ucrux_uct::{Error, transport::Inbox};
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
 
-use super::{Driver, Token};
+use slab::Slab;
+use smallvec::SmallVec;
+use ucrux_ucs::sys::Poller;
+use ucrux_uct::{
+    Error, Result,
+    transport::{EndpointId, EndpointMap, Inbox},
+};
 
-impl Driver {
+use super::{Token, agenda::Agenda, connection::Connection, poll_policy::PollPolicy};
+use crate::{
+    session::{Session, Shared},
+    settings::TcpSettings,
+};
+
+/// This many operations between two progress calls make a burst. An operation within `BURST_GAP`
+/// after it is gathered too, so a streaming sender pays one write for each progress call instead of
+/// two.
+const BURST: u64 = 4;
+const BURST_GAP: Duration = Duration::from_micros(20);
+
+pub(crate) struct Traffic {
+    pub(crate) shared: Shared,
+    settings: TcpSettings,
+    pub(super) poller: Poller,
+    pub(super) connections: Slab<Connection>,
+    pub(super) endpoints: EndpointMap<usize>,
+    /// The connection that a new endpoint to each identity would use.
+    pub(super) peers: HashMap<u64, usize>,
+    /// The peers that have just lost that connection. A proven socket may be waiting for its place.
+    pub(super) vacated: SmallVec<[u64; 4]>,
+    pub(super) agenda: Agenda,
+    /// A progress call is under way, and will write at its end.
+    pub(super) is_deferring: bool,
+    /// The connection that last had a burst, and when a progress call wrote that.
+    burst: Option<(usize, Instant)>,
+    polls: u64,
+    pub(super) poll_policy: PollPolicy,
+    /// Something may need a timer.
+    pub(super) needs_sweep: bool,
+    pub(super) writes: u64,
+}
+
+impl Traffic {
+    pub(super) fn new(shared: Shared, settings: TcpSettings, poller: Poller) -> Self {
+        Self {
+            shared,
+            settings,
+            poller,
+            connections: Slab::new(),
+            endpoints: EndpointMap::default(),
+            peers: HashMap::new(),
+            vacated: SmallVec::new(),
+            agenda: Agenda::default(),
+            is_deferring: false,
+            burst: None,
+            polls: 0,
+            poll_policy: PollPolicy::default(),
+            needs_sweep: false,
+            writes: 0,
+        }
+    }
+
+    /// The connection of an open endpoint.
+    pub(super) fn connection_of(&self, endpoint: EndpointId) -> &Connection {
+        &self.connections[self.endpoints[endpoint]]
+    }
+
+    pub(super) fn add_connection(&mut self, peer: u64) -> usize {
+        let key = self.connections.insert(Connection::new(peer));
+        self.agenda
+            .lists()
+            .into_iter()
+            .for_each(|it| it.reserve(key));
+        key
+    }
+
+    /// Closes a connection, and ends its endpoints.
+    #[cold]
+    pub(super) fn end_connection(&mut self, key: usize, cause: Error) {
+        let connection = self.connections.remove(key);
+        let peer = connection.peer;
+        if let Some(socket) = &connection.socket {
+            self.poller.remove(socket);
+            if cause != Error::PeerClosed {
+                socket.abort();
+            }
+        }
+        self.poll_policy.forget(key);
+        self.agenda
+            .lists()
+            .into_iter()
+            .for_each(|it| it.remove(key));
+        connection.input.abandon(&mut self.shared.buffers);
+        connection.session.end(cause, &mut self.shared);
+        if self.peers.get(&peer) == Some(&key) {
+            self.peers.remove(&peer);
+            self.vacated.push(peer);
+        }
+    }
+
+    /// Gives the endpoint's session an operation that completes later.
+    #[inline(always)]
+    pub(super) fn submit<T>(
+        &mut self,
+        endpoint: EndpointId,
+        operation: impl FnOnce(&mut Session, &mut Shared) -> Result<T>,
+    ) -> Result<T> {
+        let key = self.endpoints[endpoint];
+        let connection = &mut self.connections[key];
+        if !connection.admits() {
+            self.refuse(key);
+            return Err(Error::NoResource);
+        }
+        let outcome = operation(&mut connection.session, &mut self.shared);
+        self.gather(key);
+        outcome
+    }
+
+    /// Gives the endpoint's session an operation of up to `len` bytes that has no completion.
+    #[inline(always)]
+    pub(super) fn submit_copy<T>(
+        &mut self,
+        endpoint: EndpointId,
+        len: usize,
+        operation: impl FnOnce(&mut Session, &mut Shared) -> Result<T>,
+    ) -> Result<T> {
+        let key = self.endpoints[endpoint];
+        if !self.admits_copy(key, len) {
+            return Err(Error::NoResource);
+        }
+        let connection = &mut self.connections[key];
+        let outcome = operation(&mut connection.session, &mut self.shared);
+        connection.promise();
+        if !self.shared.host.may_gather() {
+            self.write_through(key);
+        } else if self.gather(key) {
+            self.shared.host.gathered();
+        }
+        outcome
+    }
+
+    /// After a no, the endpoints hear when that changes.
+    #[inline]
+    pub(super) fn admits_copy(&mut self, key: usize, len: usize) -> bool {
+        self.connections[key].admits_copy(len) || self.find_room(key)
+    }
+
+    #[cold]
+    fn find_room(&mut self, key: usize) -> bool {
+        if self.connections[key].is_starved() {
+            return false;
+        }
+        self.transmit(key);
+        let has_room = self.connections[key].has_room();
+        if !has_room {
+            self.refuse(key);
+        }
+        has_room
+    }
+
+    #[cold]
+    fn refuse(&mut self, key: usize) {
+        self.connections[key].starve();
+        self.agenda.due.insert(key);
+    }
+
+    #[inline]
+    fn write_through(&mut self, key: usize) {
+        self.write(key);
+        let connection = &mut self.connections[key];
+        if let (Some(socket), true) = (&connection.socket, self.settings.nodelay)
+            && connection.nagle.note_write(self.polls, socket)
+        {
+            self.agenda.streaming.insert(key);
+        }
+        if connection.needs_review() {
+            self.review(key);
+        }
+    }
+
+    /// Writes a lone operation at once, and leaves others for a full write or for progress. Tells
+    /// whether it left this one.
+    #[inline]
+    fn gather(&mut self, key: usize) -> bool {
+        let is_lone =
+            self.agenda.due.insert(key) && !self.is_deferring && !self.continues_burst(key);
+        let connection = &mut self.connections[key];
+        connection.operations += 1;
+        let writes = is_lone || connection.session.has_full_write();
+        if writes {
+            self.transmit(key);
+        }
+        !writes
+    }
+
+    fn continues_burst(&mut self, key: usize) -> bool {
+        let burst = self.burst.take_if(|(bursting, _)| *bursting == key);
+        burst.is_some_and(|(_, written)| written.elapsed() < BURST_GAP)
+    }
+
+    #[inline]
+    pub(super) fn transmit_due(&mut self) {
+        while let Some(key) = self.agenda.due.pop() {
+            self.transmit(key);
+            if std::mem::take(&mut self.connections[key].operations) >= BURST {
+                self.burst = Some((key, Instant::now()));
+            }
+        }
+    }
+
+    /// Sends what the kernel holds of the streams that are over, or of `all`.
+    pub(super) fn end_streams(&mut self, all: bool) {
+        for _ in 0..self.agenda.streaming.len() {
+            let Some(key) = self.agenda.streaming.pop() else {
+                return;
+            };
+            let connection = &mut self.connections[key];
+            if !all && connection.nagle.is_on() && connection.nagle.continues_after(self.polls) {
+                self.agenda.streaming.insert(key);
+            } else if let Some(socket) = &connection.socket {
+                connection.nagle.turn_off(socket);
+            }
+        }
+    }
+
     /// Sends a connection's output, unless its socket is known to be full.
     #[inline]
     pub(super) fn transmit(&mut self, key: usize) {
@@ -29,16 +257,16 @@ impl Driver {
     }
 
     /// Tells whether the output is all gone.
-    pub(super) fn write(&mut self, key: usize) -> bool {
+    fn write(&mut self, key: usize) -> bool {
         let connection = &mut self.connections[key];
         if connection.broken.is_some() {
             return false;
         }
-        let mut outcome = connection.write(&mut self.shared, &self.domain.settings);
+        let mut outcome = connection.write(&mut self.shared, &self.settings);
         let Some(socket) = &connection.socket else {
             return false;
         };
-        self.counters.writes += 1;
+        self.writes += 1;
         self.poll_policy.note_traffic();
         self.needs_sweep = true;
         let is_blocked = connection.session.has_output();
@@ -56,7 +284,7 @@ impl Driver {
     }
 
     /// Looks after what waits for room on a connection.
-    pub(super) fn review(&mut self, key: usize) {
+    fn review(&mut self, key: usize) {
         let connection = &mut self.connections[key];
         let had_output = connection.session.has_output();
         if connection.review(&mut self.shared) {
@@ -79,9 +307,9 @@ impl Driver {
         }
     }
 
-    #[inline(never)]
-    pub(super) fn poll_sockets(&mut self, inbox: &mut Inbox) -> usize {
-        let sockets = self.connections.len() + self.handshakes.len();
+    /// Starts a poll, and serves the connections that need no word from epoll.
+    #[inline]
+    pub(super) fn poll_known(&mut self, inbox: &mut Inbox) -> usize {
         if !self.agenda.streaming.is_empty() {
             self.end_streams(false);
         }
@@ -101,37 +329,33 @@ impl Driver {
             let is_blocked = self.connections[key].is_blocked;
             work += self.serve(key, true, is_blocked, inbox);
         }
-        if self.poll_policy.asks_epoll(sockets) {
-            work += self.poll_all(inbox);
-        }
+        work
+    }
+
+    /// Ends a poll in which `work` things happened.
+    #[inline]
+    pub(super) fn note_poll(&mut self, work: usize) {
         if work > 0 {
             self.poll_policy.note_traffic();
         } else if self.poll_policy.note_empty_poll() {
             self.acknowledge();
         }
-        work
-    }
-
-    #[inline(never)]
-    fn poll_all(&mut self, inbox: &mut Inbox) -> usize {
-        let ready = self.poller.ready();
-        ready
-            .map(|ready| match Token::from_bits(ready.token) {
-                Token::Listener => self.accept(),
-                Token::Handshake(key) => self.continue_handshake(key),
-                Token::Connection(key) => self.serve(key, ready.readable, ready.writable, inbox),
-            })
-            .sum()
     }
 
     /// The key may be stale, and then name no connection or a newer one.
     #[inline]
-    fn serve(&mut self, key: usize, readable: bool, writable: bool, inbox: &mut Inbox) -> usize {
+    pub(super) fn serve(
+        &mut self,
+        key: usize,
+        readable: bool,
+        writable: bool,
+        inbox: &mut Inbox,
+    ) -> usize {
         let Some(connection) = self.connections.get(key) else {
             return 0;
         };
         // A connection with a backlog is read from that list, in its turn.
-        let readable = readable && !connection.session.has_backlog();
+        let readable = readable && !connection.input.has_backlog();
         let mut work = usize::from(writable && self.write_and_push(key));
         let connection = &self.connections[key];
         if writable && connection.needs_review() || connection.awaits_pause() {
@@ -154,13 +378,13 @@ impl Driver {
         if std::mem::replace(&mut connection.read_in, self.polls) == self.polls {
             return 0;
         }
-        let room = inbox.room();
+        let (input, session, room) = (&mut connection.input, &mut connection.session, inbox.room());
         // SAFETY: a connection is read once in a poll, and buffers are recycled only at the start
         // of a poll and in `finish_poll`.
-        match unsafe { connection.session.receive(socket, inbox, &mut self.shared) } {
+        match unsafe { input.receive(socket, inbox, session, &mut self.shared) } {
             Ok(false) => return 0,
             Ok(true) => {
-                if connection.session.has_backlog() {
+                if connection.input.has_backlog() {
                     self.agenda.backlog.insert(key);
                 }
                 if connection.session.has_output() {
@@ -216,5 +440,39 @@ impl Driver {
             connection.session.ping(&mut self.shared);
             self.transmit(key);
         }
+    }
+
+    /// Does what time has made due on a connection. Tells whether a later sweep is needed.
+    pub(super) fn sweep(&mut self, key: usize, now: Instant) -> bool {
+        if self
+            .connections
+            .get(key)
+            .is_some_and(|it| it.needs_review())
+        {
+            self.review(key);
+        }
+        let Some(connection) = self.connections.get_mut(key) else {
+            return false;
+        };
+        let Some(socket) = &connection.socket else {
+            return false;
+        };
+        let (session, ack_timer) = (&mut connection.session, &mut connection.ack_timer);
+        if session.awaits_only_delivery() && socket.status().unacknowledged() == Some(0) {
+            session.on_delivered(&self.shared);
+            session
+                .endpoints()
+                .for_each(|it| self.shared.host.writable(it));
+        }
+        if ack_timer.is_due(now) {
+            if ack_timer.has_expired(socket.status().health(), now, self.settings.peer_timeout) {
+                // The connection ends when the input that had already arrived has been read.
+                connection.broken.get_or_insert(Error::TimedOut);
+                socket.shut_down();
+            } else if !ack_timer.is_on() {
+                session.trim();
+            }
+        }
+        ack_timer.is_on() || session.awaits_only_delivery()
     }
 }

@@ -7,7 +7,7 @@ use ucrux_uct::{
     transport::{EndpointId, Operation, Ticket},
 };
 
-use super::{MAX_OPEN_FLUSHES, Session, Shared};
+use super::{MAX_OPEN_FLUSHES, Shared, output::Output};
 use crate::wire::frame::{Frame, MAX_CONTROL};
 
 struct Waiter {
@@ -77,91 +77,87 @@ impl Flushes {
     pub(super) fn trim(&mut self) {
         self.waiters.shrink_to_fit();
     }
-}
 
-impl Session {
     /// The peer says that it has taken in `count` operations.
-    pub(super) fn settle(&mut self, count: u64, shared: &Shared) -> Result<()> {
-        let flushes = &mut self.flushes;
-        if count > flushes.sent {
+    pub(super) fn settle(
+        &mut self,
+        count: u64,
+        output: &mut Output,
+        shared: &Shared,
+    ) -> Result<()> {
+        if count > self.sent {
             return Err(Error::Protocol);
         }
-        self.output.complete_up_to(0, count, shared);
-        flushes.settled = flushes.settled.max(count);
-        while let Some(waiter) = (flushes.waiters).pop_front_if(|waiter| waiter.count <= count) {
+        output.complete_up_to(0, count, shared);
+        self.settled = self.settled.max(count);
+        while let Some(waiter) = self.waiters.pop_front_if(|waiter| waiter.count <= count) {
             shared.complete(waiter.operation, Ok(()));
         }
         Ok(())
     }
 
-    /// Ready if everything sent is settled. Otherwise it asks the peer, for `waiter` if given.
-    pub(crate) fn flush(
+    pub(super) fn flush(
         &mut self,
         waiter: Option<(EndpointId, Ticket<'_>)>,
+        output: &mut Output,
         shared: &mut Shared,
     ) -> Poll<()> {
-        let flushes = &mut self.flushes;
-        if flushes.settled == flushes.sent {
+        if self.settled == self.sent {
             return Poll::Ready(());
         }
-        flushes.wanted = flushes.sent;
+        self.wanted = self.sent;
         if let Some((endpoint, ticket)) = waiter.filter(|(_, ticket)| ticket.is_watched()) {
-            flushes.waiters.push_back(Waiter {
-                count: flushes.sent,
+            self.waiters.push_back(Waiter {
+                count: self.sent,
                 endpoint,
                 operation: Some(ticket.accept()),
             });
         }
-        self.request_ack_if_wanted(shared);
+        self.request_ack_if_wanted(output, shared);
         Poll::Pending
     }
 
-    fn request_ack_if_wanted(&mut self, shared: &mut Shared) {
-        let flushes = &self.flushes;
-        if flushes.wanted > flushes.asked && flushes.open_flushes < MAX_OPEN_FLUSHES {
-            self.request_ack(shared);
+    fn request_ack_if_wanted(&mut self, output: &mut Output, shared: &mut Shared) {
+        if self.wanted > self.asked && self.open_flushes < MAX_OPEN_FLUSHES {
+            self.request_ack(output, shared);
         }
     }
 
-    fn request_ack(&mut self, shared: &mut Shared) {
-        let flushes = &mut self.flushes;
-        flushes.asked = flushes.sent;
-        flushes.asked_at = self.output.is_empty().then(|| self.output.written());
-        flushes.open_flushes += 1;
-        self.output.push(&mut shared.buffers, Frame::Flush);
+    fn request_ack(&mut self, output: &mut Output, shared: &mut Shared) {
+        self.asked = self.sent;
+        self.asked_at = output.is_empty().then(|| output.written());
+        self.open_flushes += 1;
+        output.push(&mut shared.buffers, Frame::Flush);
     }
 
-    /// Sees that the peer will send something once it has read what is written.
-    pub(crate) fn ask_for_ack(&mut self, shared: &mut Shared) {
-        if self.flushes.open_flushes == 0 {
-            self.request_ack(shared);
+    pub(super) fn ask_for_ack(&mut self, output: &mut Output, shared: &mut Shared) {
+        if self.open_flushes == 0 {
+            self.request_ack(output, shared);
         }
     }
 
-    /// Whether the peer has said that it has read everything but a few control frames.
-    pub(crate) fn is_drained(&self) -> bool {
-        let is_recent = |asked_at| self.output.written() - asked_at <= MAX_CONTROL as u64;
-        self.flushes.open_flushes == 0 && self.flushes.asked_at.is_some_and(is_recent)
+    pub(super) fn is_drained(&self, output: &Output) -> bool {
+        let is_recent = |asked_at| output.written() - asked_at <= MAX_CONTROL as u64;
+        self.open_flushes == 0 && self.asked_at.is_some_and(is_recent)
     }
 
-    pub(super) fn on_ack(&mut self, count: u64, shared: &mut Shared) -> Result<()> {
-        let flushes = &mut self.flushes;
-        flushes.open_flushes = flushes.open_flushes.checked_sub(1).ok_or(Error::Protocol)?;
-        self.settle(count, shared)?;
-        self.request_ack_if_wanted(shared);
+    pub(super) fn on_ack(
+        &mut self,
+        count: u64,
+        output: &mut Output,
+        shared: &mut Shared,
+    ) -> Result<()> {
+        self.open_flushes = self.open_flushes.checked_sub(1).ok_or(Error::Protocol)?;
+        self.settle(count, output, shared)?;
+        self.request_ack_if_wanted(output, shared);
         Ok(())
     }
 
-    /// Whether a flush waits only for written messages. For those it is enough that the peer's
-    /// kernel has them, so the flush need not depend on the peer calling progress.
-    pub(crate) fn awaits_only_delivery(&self) -> bool {
-        let flushes = &self.flushes;
-        (flushes.last_access..flushes.wanted).contains(&flushes.settled) && !self.has_output()
+    pub(super) fn awaits_only_delivery(&self, output: &Output) -> bool {
+        (self.last_access..self.wanted).contains(&self.settled) && output.is_empty()
     }
 
-    /// The peer's kernel has all that was written. Call it only if
-    /// [`awaits_only_delivery`](Self::awaits_only_delivery).
-    pub(crate) fn on_delivered(&mut self, shared: &Shared) {
-        let _ = self.settle(self.flushes.sent, shared);
+    pub(super) fn on_delivered(&mut self, output: &mut Output, shared: &Shared) {
+        let _ = self.settle(self.sent, output, shared);
     }
 }

@@ -8,26 +8,28 @@ mod flush;
 mod input;
 mod output;
 mod reads;
-mod send;
 mod target;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    ptr,
-};
+use std::{collections::BTreeMap, ptr, task::Poll};
 
+use ucrux_ucs::copy_short;
 use ucrux_uct::{
-    Error, Result, Span,
-    transport::{EndpointId, Host, KeyTable, Operation},
+    AmId, Error, Iov, Result, Span,
+    transport::{EndpointId, Host, KeyTable, Operation, Ticket},
 };
 
 #[cfg(any(test, feature = "testing"))]
 pub(crate) use self::input::Mailbox;
-use self::{flush::Flushes, input::Input, output::Output, reads::Read, target::Target};
-pub(crate) use self::{reads::Destination, send::total_len};
+use self::{
+    flush::Flushes,
+    output::{Output, Source},
+    reads::{Read, Reads},
+    target::Target,
+};
+pub(crate) use self::{input::Input, reads::Destination};
 use crate::{
     buffer::{Buffers, CAPACITY},
-    wire::frame::{Frame, MAX_CONTROL, PUT_LEN},
+    wire::frame::{Frame, HEADER, MAX_CONTROL, PUT_LEN, Place, message_header},
 };
 
 /// A burst is written once it is this long, and operations are refused while this much is buffered.
@@ -85,14 +87,11 @@ impl Shared {
     }
 }
 
+/// Its operations may be called only after [`has_room`](Self::has_room). An [`Input`] feeds it.
 #[derive(Default)]
 pub(crate) struct Session {
     output: Output,
-    input: Input,
-    /// Oldest first, which is the order of their answers.
-    reads: VecDeque<Read>,
-    /// Operations wait until the reads are done.
-    fenced: bool,
+    reads: Reads,
     flushes: Flushes,
     target: Target,
     /// By their indices.
@@ -120,8 +119,7 @@ impl Session {
         }
         self.endpoints.remove(&endpoint.index());
         self.output.detach(endpoint, cause, shared);
-        let reads = self.reads.iter_mut();
-        (reads.filter(|read| read.endpoint == endpoint)).for_each(|read| read.fail(cause, shared));
+        self.reads.fail(Some(endpoint), cause, shared);
         self.flushes.fail(Some(endpoint), cause, shared);
     }
 
@@ -136,8 +134,7 @@ impl Session {
     /// Fails what is unfinished, and then ends the endpoints.
     pub(crate) fn end(mut self, cause: Error, shared: &mut Shared) {
         self.output.abandon(cause, shared);
-        self.input.abandon(&mut shared.buffers);
-        (self.reads.iter_mut()).for_each(|read| read.fail(cause, shared));
+        self.reads.fail(None, cause, shared);
         self.flushes.fail(None, cause, shared);
         for endpoint in self.endpoints.into_values() {
             match cause {
@@ -152,8 +149,7 @@ impl Session {
     pub(crate) fn has_room(&self) -> bool {
         self.output.buffered() < GATHER
             && self.output.own_payload() < MAX_OWN_PAYLOAD
-            && self.reads.len() < MAX_READS
-            && !self.fenced
+            && self.reads.admits()
     }
 
     #[inline]
@@ -211,9 +207,215 @@ impl Session {
     /// Frees what only a busy session needs.
     pub(crate) fn trim(&mut self) {
         self.output.trim();
-        self.reads.shrink_to_fit();
+        self.reads.trim();
         self.flushes.trim();
     }
+
+    #[inline]
+    pub(crate) fn message_short(
+        &mut self,
+        id: AmId,
+        header: u64,
+        payload: &[u8],
+        shared: &mut Shared,
+    ) -> Result<()> {
+        let len = size_of::<u64>() + payload.len();
+        let fill = |body: &mut [u8]| {
+            let (first, rest) = body.split_at_mut(size_of::<u64>());
+            first.copy_from_slice(&header.to_le_bytes());
+            // SAFETY: `rest` is as long as the payload, and exclusively borrowed.
+            unsafe { copy_short(payload, rest.as_mut_ptr()) };
+            Ok(len)
+        };
+        self.message(id, len, 0, fill, shared).map(drop)
+    }
+
+    /// Sends what `fill` writes to `room` bytes, and announces `following` bytes more.
+    #[inline]
+    pub(crate) fn message(
+        &mut self,
+        id: AmId,
+        room: usize,
+        following: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<usize>,
+        shared: &mut Shared,
+    ) -> Result<usize> {
+        let mut len = 0;
+        (self.output).append(&mut shared.buffers, HEADER + room, |frame| {
+            len = fill(&mut frame[HEADER..])?;
+            frame[..HEADER].copy_from_slice(&message_header(id, len + following));
+            Ok(HEADER + len)
+        })?;
+        self.flushes.count_message();
+        Ok(len)
+    }
+
+    /// Puts what `fill` writes to `room` bytes, and announces `place.size` bytes more.
+    #[inline]
+    pub(crate) fn put(
+        &mut self,
+        place: Place,
+        room: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<usize>,
+        shared: &mut Shared,
+    ) -> Result<usize> {
+        let mut len = 0;
+        (self.output).append(&mut shared.buffers, PUT_LEN + room, |frame| {
+            len = fill(&mut frame[PUT_LEN..])?;
+            let size = len + place.size;
+            Ok(Frame::Put(Place { size, ..place }).encode(frame) + len)
+        })?;
+        self.flushes.count_access();
+        Ok(len)
+    }
+
+    /// Appends `pieces`, as the frame before announced.
+    pub(crate) fn payload(
+        &mut self,
+        endpoint: EndpointId,
+        pieces: &[Iov<'_>],
+        ticket: Ticket<'_>,
+        shared: &mut Shared,
+    ) -> Result<Poll<()>> {
+        let mut left = total_len(pieces);
+        let spans = pieces.iter().map(Iov::span).filter(|span| !span.is_empty());
+        if left <= COPY_BELOW {
+            for span in spans {
+                let copy = |room: &mut [u8]| span.read(room).map(|()| span.len());
+                self.output.append(&mut shared.buffers, span.len(), copy)?;
+            }
+            return Ok(Poll::Ready(()));
+        }
+        let mut operation = Some(ticket.accept());
+        for span in spans {
+            left -= span.len();
+            let source = Source::User {
+                // SAFETY: the output completes the operation only when it is done with its pieces.
+                bytes: unsafe { until_complete(span) },
+                endpoint,
+                operation: operation.take_if(|_| left == 0),
+                count: self.flushes.sent(),
+            };
+            self.output.insert(span.len(), source, shared);
+        }
+        Ok(Poll::Pending)
+    }
+
+    /// Sends a get or an atomic.
+    #[inline]
+    pub(crate) fn request(&mut self, frame: Frame<'_>, shared: &mut Shared) {
+        self.output.push(&mut shared.buffers, frame);
+        self.flushes.count_access();
+    }
+
+    /// Expects `size` bytes in answer to the request before.
+    #[inline]
+    pub(crate) fn expect(
+        &mut self,
+        endpoint: EndpointId,
+        size: usize,
+        into: Destination,
+        operation: Option<Operation>,
+    ) {
+        self.reads.push(Read::new(endpoint, size, into, operation));
+        self.flushes.note_read();
+    }
+
+    /// Asks the peer to stop getting for a moment, if answers to it are waiting. Otherwise they
+    /// could fill the stream for ever. Tells whether it did.
+    pub(crate) fn ask_for_pause(&mut self, shared: &mut Shared) -> bool {
+        let is_answering = self.output.has_regions();
+        if is_answering {
+            self.output.push(&mut shared.buffers, Frame::Pause);
+        }
+        is_answering
+    }
+
+    /// Holds later operations back until the long gets have finished. The target applies everything
+    /// in order, but reads a long get's bytes only as it sends them.
+    pub(crate) fn fence(&mut self) {
+        self.reads.fence();
+    }
+
+    /// Ready if everything sent is settled. Otherwise it asks the peer, for `waiter` if given.
+    pub(crate) fn flush(
+        &mut self,
+        waiter: Option<(EndpointId, Ticket<'_>)>,
+        shared: &mut Shared,
+    ) -> Poll<()> {
+        self.flushes.flush(waiter, &mut self.output, shared)
+    }
+
+    /// Sees that the peer will send something once it has read what is written.
+    pub(crate) fn ask_for_ack(&mut self, shared: &mut Shared) {
+        self.flushes.ask_for_ack(&mut self.output, shared);
+    }
+
+    /// Whether the peer has said that it has read everything but a few control frames.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.flushes.is_drained(&self.output)
+    }
+
+    /// Whether a flush waits only for written messages. For those it is enough that the peer's
+    /// kernel has them, so the flush need not depend on the peer calling progress.
+    pub(crate) fn awaits_only_delivery(&self) -> bool {
+        self.flushes.awaits_only_delivery(&self.output)
+    }
+
+    /// The peer's kernel has all that was written. Call it only if
+    /// [`awaits_only_delivery`](Self::awaits_only_delivery).
+    pub(crate) fn on_delivered(&mut self, shared: &Shared) {
+        self.flushes.on_delivered(&mut self.output, shared);
+    }
+
+    /// Acts on a frame that has no payload.
+    fn on_control(&mut self, frame: Frame<'_>, shared: &mut Shared) -> Result<()> {
+        let Self {
+            output,
+            reads,
+            flushes,
+            target,
+            ..
+        } = self;
+        match frame {
+            Frame::Get(place) => {
+                target.taken += 1;
+                target.on_get(place, output, shared)?;
+            }
+            Frame::Atomic {
+                place,
+                atomic,
+                fetch,
+            } => {
+                target.taken += 1;
+                target.on_atomic(place, atomic, fetch, output, shared)?;
+            }
+            Frame::Value(bytes) => reads.on_value(bytes, flushes, shared)?,
+            Frame::Done(result) => {
+                let endpoint = reads.on_done(result, flushes, shared)?;
+                if let Err(cause) = result {
+                    self.fail_endpoint(endpoint, cause, shared);
+                }
+            }
+            Frame::Refused { endpoint, cause } => {
+                let endpoint = EndpointId::from_bits(endpoint).ok_or(Error::Protocol)?;
+                self.fail_endpoint(endpoint, cause, shared);
+            }
+            Frame::Flush => target::reply(Frame::Ack(target.taken), output, shared)?,
+            Frame::Ack(count) => flushes.on_ack(count, output, shared)?,
+            Frame::Bye(count) => {
+                flushes.settle(count, output, shared)?;
+                return Err(Error::PeerClosed);
+            }
+            Frame::Pause => reads.fence(),
+            Frame::Ping | Frame::Message(..) | Frame::Put(_) | Frame::Data(_) => {}
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn total_len(pieces: &[Iov<'_>]) -> usize {
+    pieces.iter().map(|piece| piece.span().len()).sum()
 }
 
 /// # Safety

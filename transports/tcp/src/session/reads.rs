@@ -1,12 +1,14 @@
 //! Gets and fetching atomics that await their answers.
 
+use std::collections::VecDeque;
+
 use smallvec::SmallVec;
 use ucrux_uct::{
     Error, Result, Span,
     transport::{EndpointId, Operation},
 };
 
-use super::{Session, Shared};
+use super::{MAX_READS, Shared, flush::Flushes};
 use crate::wire::frame::MAX_VALUE;
 
 /// Where an answer goes.
@@ -20,8 +22,8 @@ pub(crate) enum Destination {
 }
 
 pub(super) struct Read {
-    pub(super) endpoint: EndpointId,
-    pub(super) size: usize,
+    endpoint: EndpointId,
+    size: usize,
     into: Destination,
     /// `None` once it has failed. Its answer still comes.
     operation: Option<Operation>,
@@ -45,7 +47,7 @@ impl Read {
         }
     }
 
-    pub(super) fn fail(&mut self, cause: Error, shared: &Shared) {
+    fn fail(&mut self, cause: Error, shared: &Shared) {
         self.into = Destination::Pieces(SmallVec::new());
         shared.complete(self.operation.take(), Err(cause));
     }
@@ -82,14 +84,59 @@ impl Read {
     }
 }
 
-impl Session {
+#[derive(Default)]
+pub(super) struct Reads {
+    /// Oldest first, which is the order of their answers.
+    queue: VecDeque<Read>,
+    /// Operations wait until the reads are done.
+    fenced: bool,
+}
+
+impl Reads {
+    /// Whether any operation may start.
+    #[inline]
+    pub(super) fn admits(&self) -> bool {
+        self.queue.len() < MAX_READS && !self.fenced
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, read: Read) {
+        self.queue.push_back(read);
+    }
+
+    pub(super) fn oldest(&mut self) -> Option<&mut Read> {
+        self.queue.front_mut()
+    }
+
+    pub(super) fn fence(&mut self) {
+        self.fenced = self.queue.iter().any(|read| read.size > MAX_VALUE);
+    }
+
+    /// Fails the reads of one endpoint, or of all.
+    pub(super) fn fail(&mut self, endpoint: Option<EndpointId>, cause: Error, shared: &Shared) {
+        for read in &mut self.queue {
+            if endpoint.is_none_or(|endpoint| endpoint == read.endpoint) {
+                read.fail(cause, shared);
+            }
+        }
+    }
+
+    pub(super) fn trim(&mut self) {
+        self.queue.shrink_to_fit();
+    }
+
     /// The oldest read, if an answer of `size` bytes may start now.
     fn answerable(&mut self, size: usize) -> Result<&mut Read> {
-        let read = self.reads.front_mut();
+        let read = self.queue.front_mut();
         (read.filter(|read| read.size == size && !read.has_data)).ok_or(Error::Protocol)
     }
 
-    pub(super) fn on_value(&mut self, bytes: &[u8], shared: &Shared) -> Result<()> {
+    pub(super) fn on_value(
+        &mut self,
+        bytes: &[u8],
+        flushes: &mut Flushes,
+        shared: &Shared,
+    ) -> Result<()> {
         let read = self.answerable(bytes.len())?;
         read.fill(bytes)?;
         if let Some(operation) = read.operation.take() {
@@ -104,7 +151,7 @@ impl Session {
                 Destination::Pieces(_) => shared.host.complete(operation, Ok(())),
             }
         }
-        self.retire_read();
+        self.retire(flushes);
         Ok(())
     }
 
@@ -116,23 +163,26 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn on_done(&mut self, result: Result<()>, shared: &Shared) -> Result<()> {
-        let read = self.reads.front_mut();
+    /// Ends the oldest read, and tells whose it was.
+    pub(super) fn on_done(
+        &mut self,
+        result: Result<()>,
+        flushes: &mut Flushes,
+        shared: &Shared,
+    ) -> Result<EndpointId> {
+        let read = self.queue.front_mut();
         let read = (read.filter(|read| read.has_data || result.is_err())).ok_or(Error::Protocol)?;
         shared.complete(read.operation.take(), result);
         let endpoint = read.endpoint;
-        self.retire_read();
-        if let Err(cause) = result {
-            self.fail_endpoint(endpoint, cause, shared);
-        }
-        Ok(())
+        self.retire(flushes);
+        Ok(endpoint)
     }
 
-    fn retire_read(&mut self) {
-        self.reads.pop_front();
-        if self.reads.is_empty() {
+    fn retire(&mut self, flushes: &mut Flushes) {
+        self.queue.pop_front();
+        if self.queue.is_empty() {
             self.fenced = false;
-            self.flushes.on_all_reads_answered();
+            flushes.on_all_reads_answered();
         }
     }
 }

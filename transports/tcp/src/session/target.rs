@@ -5,7 +5,10 @@ use ucrux_uct::{
     transport::{Atomic, Grant, KeyTable},
 };
 
-use super::{COPY_BELOW, GATHER, MAX_REFUSALS, REPLY_LIMIT, Session, Shared, output::Source};
+use super::{
+    COPY_BELOW, GATHER, MAX_REFUSALS, REPLY_LIMIT, Shared,
+    output::{Output, Source},
+};
 use crate::wire::frame::{Frame, MAX_CONTROL, MAX_VALUE, Place};
 
 #[derive(Default)]
@@ -40,25 +43,20 @@ impl Target {
             action(region.slice(place.offset..)?.slice(..place.size)?)
         })
     }
-}
-
-impl Session {
-    /// Queues a reply. Only a peer that exceeds `MAX_READS` or `MAX_OPEN_FLUSHES` can find no room.
-    pub(super) fn reply(&mut self, frame: Frame<'_>, shared: &mut Shared) -> Result<()> {
-        if self.output.buffered() > REPLY_LIMIT {
-            return Err(Error::Protocol);
-        }
-        self.output.push(&mut shared.buffers, frame);
-        Ok(())
-    }
 
     /// Refuses an access that expects no answer. The peer does not count those, so a refusal must
     /// not take the room that is reserved for answers.
     #[cold]
-    pub(super) fn refuse(&mut self, place: Place, cause: Error, shared: &mut Shared) -> Result<()> {
+    pub(super) fn refuse(
+        &mut self,
+        place: Place,
+        cause: Error,
+        output: &mut Output,
+        shared: &mut Shared,
+    ) -> Result<()> {
         shared.refusals += 1;
-        let (endpoint, refused) = (place.endpoint, &mut self.target.refused);
-        if self.output.is_empty() || refused.len() == 256 {
+        let (endpoint, refused) = (place.endpoint, &mut self.refused);
+        if output.is_empty() || refused.len() == 256 {
             refused.clear();
         }
         if refused.contains(&endpoint) {
@@ -66,52 +64,50 @@ impl Session {
         }
         refused.push(endpoint);
         let frame = Frame::Refused { endpoint, cause };
-        if self.output.buffered() < GATHER {
-            return self.reply(frame, shared);
+        if output.buffered() < GATHER {
+            return reply(frame, output, shared);
         }
-        if self.output.insert_count() >= MAX_REFUSALS {
+        if output.insert_count() >= MAX_REFUSALS {
             return Err(Error::Protocol);
         }
         let mut bytes = Vec::new();
         (bytes.try_reserve_exact(MAX_CONTROL)).map_err(|_| Error::OutOfMemory)?;
         bytes.resize(MAX_CONTROL, 0);
         let len = frame.encode(&mut bytes);
-        self.output.insert(len, Source::Copy(bytes.into()), shared);
+        output.insert(len, Source::Copy(bytes.into()), shared);
         Ok(())
     }
 
-    fn answer(&mut self, value: Result<&[u8]>, shared: &mut Shared) -> Result<()> {
-        shared.refusals += u64::from(value.is_err());
-        let frame = value.map_or_else(|cause| Frame::Done(Err(cause)), Frame::Value);
-        self.reply(frame, shared)
-    }
-
-    pub(super) fn on_get(&mut self, place: Place, shared: &mut Shared) -> Result<()> {
+    pub(super) fn on_get(
+        &mut self,
+        place: Place,
+        output: &mut Output,
+        shared: &mut Shared,
+    ) -> Result<()> {
         let Place { offset, size, .. } = place;
-        let (target, keys) = (&mut self.target, &shared.keys);
+        let keys = &shared.keys;
         if size <= MAX_VALUE {
             let value = &mut [0; MAX_VALUE][..size];
-            let read = target.access(place, Access::READ, keys, |bytes| bytes.read(value));
-            return self.answer(read.map(|()| &*value), shared);
+            let read = self.access(place, Access::READ, keys, |bytes| bytes.read(value));
+            return answer(read.map(|()| &*value), output, shared);
         }
-        if let Err(cause) = target.access(place, Access::READ, keys, |_| Ok(())) {
-            return self.answer(Err(cause), shared);
+        if let Err(cause) = self.access(place, Access::READ, keys, |_| Ok(())) {
+            return answer(Err(cause), output, shared);
         }
-        self.reply(Frame::Data(size), shared)?;
-        let (target, keys) = (&mut self.target, &shared.keys);
-        let copied = size <= COPY_BELOW && self.output.buffered() < GATHER / 2 && {
+        reply(Frame::Data(size), output, shared)?;
+        let keys = &shared.keys;
+        let copied = size <= COPY_BELOW && output.buffered() < GATHER / 2 && {
             let copy = |room: &mut [u8]| {
-                target.access(place, Access::READ, keys, |bytes| bytes.read(room))?;
+                self.access(place, Access::READ, keys, |bytes| bytes.read(room))?;
                 Ok(size)
             };
-            self.output.append(&mut shared.buffers, size, copy).is_ok()
+            output.append(&mut shared.buffers, size, copy).is_ok()
         };
         if !copied {
-            let grant = target.grant(place.key, keys)?.clone();
-            self.output
-                .insert(size, Source::Region { grant, offset }, shared);
+            let grant = self.grant(place.key, keys)?.clone();
+            output.insert(size, Source::Region { grant, offset }, shared);
         }
-        self.output.push(&mut shared.buffers, Frame::Done(Ok(())));
+        output.push(&mut shared.buffers, Frame::Done(Ok(())));
         Ok(())
     }
 
@@ -120,14 +116,30 @@ impl Session {
         place: Place,
         atomic: Atomic,
         fetch: bool,
+        output: &mut Output,
         shared: &mut Shared,
     ) -> Result<()> {
         let apply = |word: Span<'_>| word.atomic(atomic);
-        match (self.target).access(place, Access::ATOMIC, &shared.keys, apply) {
-            Ok(old) if fetch => self.answer(Ok(&old.to_le_bytes()[..place.size]), shared),
-            Err(cause) if fetch => self.answer(Err(cause), shared),
+        match self.access(place, Access::ATOMIC, &shared.keys, apply) {
+            Ok(old) if fetch => answer(Ok(&old.to_le_bytes()[..place.size]), output, shared),
+            Err(cause) if fetch => answer(Err(cause), output, shared),
             Ok(_) => Ok(()),
-            Err(cause) => self.refuse(place, cause, shared),
+            Err(cause) => self.refuse(place, cause, output, shared),
         }
     }
+}
+
+/// Queues a reply. Only a peer that exceeds `MAX_READS` or `MAX_OPEN_FLUSHES` can find no room.
+pub(super) fn reply(frame: Frame<'_>, output: &mut Output, shared: &mut Shared) -> Result<()> {
+    if output.buffered() > REPLY_LIMIT {
+        return Err(Error::Protocol);
+    }
+    output.push(&mut shared.buffers, frame);
+    Ok(())
+}
+
+fn answer(value: Result<&[u8]>, output: &mut Output, shared: &mut Shared) -> Result<()> {
+    shared.refusals += u64::from(value.is_err());
+    let frame = value.map_or_else(|cause| Frame::Done(Err(cause)), Frame::Value);
+    reply(frame, output, shared)
 }

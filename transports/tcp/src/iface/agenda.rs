@@ -49,3 +49,31 @@ impl KeyList {
         }
     }
 }
+
+/// The connections that need attention.
+#[derive(Default)]
+pub(super) struct Agenda {
+    /// They were given output since the last progress call.
+    pub(super) due: KeyList,
+    /// Their input waits for handlers to run.
+    pub(super) backlog: KeyList,
+    /// They wait for their peers' windows.
+    pub(super) cramped: KeyList,
+    /// They may have Nagle's algorithm on.
+    pub(super) streaming: KeyList,
+    /// They may owe their peers an acknowledgement.
+    pub(super) unacknowledged: KeyList,
+}
+
+impl Agenda {
+    pub(super) fn lists(&mut self) -> [&mut KeyList; 5] {
+        let Self {
+            due,
+            backlog,
+            cramped,
+            streaming,
+            unacknowledged,
+        } = self;
+        [due, backlog, cramped, streaming, unacknowledged]
+    }
+}

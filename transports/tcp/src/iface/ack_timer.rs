@@ -1,5 +1,4 @@
-//! Timers: dialling further routes, flushes that the kernel's acknowledgements settle, and
-//! timeouts.
+//! Noticing that a peer's host has stopped answering.
 //!
 //! The kernel's keep-alive watches an idle connection. Its timeout for a busy one would also end a
 //! connection to a peer that is merely paused, so that case is judged here, by whether the peer's
@@ -7,12 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use ucrux_uct::Error;
-
-use super::Driver;
 use crate::net::Health;
-
-const SWEEP_PERIOD: Duration = Duration::from_millis(50);
 
 /// The timeout on one connection's unacknowledged bytes.
 #[derive(Default)]
@@ -29,8 +23,16 @@ impl AckTimer {
         self.is_on = true;
     }
 
+    pub(super) fn is_on(&self) -> bool {
+        self.is_on
+    }
+
+    pub(super) fn is_due(&self, now: Instant) -> bool {
+        self.is_on && self.next_check.is_none_or(|due| now >= due)
+    }
+
     /// Whether the peer's host has timed out. A silence counts only while an answer is owed.
-    fn has_expired(&mut self, health: Health, now: Instant, timeout: Duration) -> bool {
+    pub(super) fn has_expired(&mut self, health: Health, now: Instant, timeout: Duration) -> bool {
         self.is_on = health != Health::Settled;
         self.next_check = self.is_on.then(|| now + timeout / 80);
         let Health::Awaited(silence) = health else {
@@ -39,63 +41,6 @@ impl AckTimer {
         };
         let awaited = now - *self.awaited_since.get_or_insert(now);
         silence.min(awaited) >= timeout * 7 / 8
-    }
-}
-
-impl Driver {
-    pub(super) fn next_sweep(&self) -> Option<Instant> {
-        self.needs_sweep.then(|| self.last_sweep + SWEEP_PERIOD)
-    }
-
-    pub(super) fn sweep_if_due(&mut self, now: Instant) {
-        if self.next_sweep().is_none_or(|due| now < due) {
-            return;
-        }
-        (self.last_sweep, self.needs_sweep) = (now, false);
-        let mut again = self.sweep_listener(now);
-        self.sweep_adopted();
-        for key in 0..self.connections.capacity() {
-            again |= self.sweep_connection(key, now);
-        }
-        self.needs_sweep |= again;
-    }
-
-    /// Tells whether a later sweep is needed.
-    fn sweep_connection(&mut self, key: usize, now: Instant) -> bool {
-        if self
-            .connections
-            .get(key)
-            .is_some_and(|it| it.needs_review())
-        {
-            self.review(key);
-        }
-        let Some(connection) = self.connections.get_mut(key) else {
-            return false;
-        };
-        let Some(socket) = &connection.socket else {
-            return self.sweep_dial(key, now);
-        };
-        let (session, ack_timer) = (&mut connection.session, &mut connection.ack_timer);
-        if session.awaits_only_delivery() && socket.status().unacknowledged() == Some(0) {
-            session.on_delivered(&self.shared);
-            session
-                .endpoints()
-                .for_each(|it| self.shared.host.writable(it));
-        }
-        if ack_timer.is_on && ack_timer.next_check.is_none_or(|due| now >= due) {
-            if ack_timer.has_expired(
-                socket.status().health(),
-                now,
-                self.domain.settings.peer_timeout,
-            ) {
-                // The connection ends when the input that had already arrived has been read.
-                connection.broken.get_or_insert(Error::TimedOut);
-                socket.shut_down();
-            } else if !ack_timer.is_on {
-                session.trim();
-            }
-        }
-        ack_timer.is_on || session.awaits_only_delivery()
     }
 }
 
