@@ -49,7 +49,8 @@ pub struct WorkerOptions {
     /// connect, and ids can be guessed.
     pub guards_memory: bool,
     /// Whether a stream send from host memory is eager whatever `RNDV_THRESH` says, and so does not wait
-    /// for its receive. One of more than half the peer's `EAGER_WINDOW` still does.
+    /// for its receive. One of more than half the peer's `EAGER_WINDOW` still does, and so does
+    /// any to a peer that is over its `UNEXPECTED_BUDGET`.
     pub eager_streams: bool,
 }
 

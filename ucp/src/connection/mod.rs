@@ -8,6 +8,7 @@ pub(crate) mod paths;
 pub(crate) mod rails;
 mod route;
 mod select;
+mod silence;
 mod wireup;
 
 pub(crate) use abort::UnsentAbort;
@@ -87,7 +88,7 @@ pub(crate) struct Connection {
     /// The same, or zero if the lane gathers messages.
     pub(crate) at_once_below: usize,
     pub(crate) rendezvous_from: usize,
-    /// The length from which the peer's credit is too little for an eager message.
+    /// An eager message must be shorter than this, which is half of the peer's window.
     pub(crate) eager_below: usize,
     /// The longest eager active message that the peer takes.
     pub(crate) am_max_size: usize,

@@ -208,7 +208,7 @@ impl Candidates {
     }
 
     /// Gives up the ways on the device of `local` for being silent, if another device has one that can
-    /// carry a first packet. Tells whether it did.
+    /// carry a first packet. Tells whether it did. Either way, every rail is a candidate from now on.
     pub(super) fn pass_over(
         &mut self,
         local: ResourceId,
@@ -232,9 +232,11 @@ impl Candidates {
         };
         let passes =
             self.may_pass_over && others.iter().any(is_way) && others.iter().any(introduces);
-        for it in silent.into_iter().filter(|_| passes) {
-            self.passed_over.push(it.ends.local);
-            self.failures.push((it.ends.local, error.clone()));
+        if passes {
+            for it in silent {
+                self.passed_over.push(it.ends.local);
+                self.failures.push((it.ends.local, error.clone()));
+            }
         }
         passes
     }

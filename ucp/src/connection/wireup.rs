@@ -12,8 +12,6 @@
 //! best candidate is a pair of endpoints that are not connected yet, `Hello` takes an *auxiliary*
 //! lane, which is any that reaches the peer.
 
-use std::task::Poll;
-
 use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, SetupError};
 
 use super::{
@@ -21,8 +19,9 @@ use super::{
     link::{Lane, Link, State},
     meeting::Meeting,
     pairs::Pairs,
-    rails::{RailSet, Rails, Request, plan::plan},
+    rails::{RailSet, Rails, plan::plan},
     select::{Candidates, Ends},
+    silence::Silence,
 };
 use crate::{
     PeerId,
@@ -33,11 +32,6 @@ use crate::{
 
 /// How often a wire-up starts over, so that a peer which refuses every one is not tried for ever.
 const MAX_RESTARTS: u8 = 16;
-/// After so many ticks of 10 ms without a sign of the peer's host, another device is tried.
-const SILENT_TICKS: u32 = 40;
-/// Once all were silent they are tried again, each for twice as long. After so many rounds, the transports'
-/// own time-outs decide.
-const SILENT_ROUNDS: u32 = 4;
 
 pub(crate) struct Wireup {
     pub(crate) candidates: Candidates,
@@ -59,14 +53,6 @@ pub(crate) struct Wireup {
     pub(super) restarts_left: u8,
     /// Present if another device may reach the peer.
     silence: Option<Silence>,
-}
-
-/// For how many ticks the peer's host has not acknowledged the lane of `Hello`.
-struct Silence {
-    ticks: u32,
-    /// How often every device has been silent.
-    rounds: u32,
-    request: Request,
 }
 
 /// A lane that the wire-up hands over.
@@ -132,12 +118,8 @@ impl Wireup {
     ) -> Result<bool, SetupError> {
         let is_wiring = link.state == State::Wiring;
         if is_wiring && self.candidates.count_rails(shared) > 1 && !shared.is_strict() {
-            let new = || Silence {
-                ticks: 0,
-                rounds: 0,
-                request: shared.deferred.ticks.request(),
-            };
-            self.silence.get_or_insert_with(new).request.make(link.peer);
+            let new = || Silence::new(shared.deferred.ticks.request());
+            self.silence.get_or_insert_with(new).ask_for_tick(link.peer);
         }
         loop {
             let chosen = match is_wiring && self.trial.is_none() {
@@ -157,31 +139,19 @@ impl Wireup {
         let Some(silence) = &mut self.silence else {
             return false;
         };
-        silence.request.is_made = false;
-        let is_silent = |it: &&Lane| match it.endpoint.state() {
-            EndpointState::Connecting => !it.endpoint.is_answered(),
-            _ => it.endpoint.flush(None) != Ok(Poll::Ready(())),
-        };
-        // A peer whose host has the `Hello` may be as busy as it likes.
-        let Some(lane) = (self.trial.as_ref().or(self.auxiliary.as_ref())).filter(is_silent) else {
-            silence.ticks = 0;
+        let lane = self.trial.as_ref().or(self.auxiliary.as_ref());
+        let is_silent = silence.tick(lane.map(|it| &it.endpoint), peer);
+        let Some(lane) = lane.filter(|_| is_silent) else {
             return false;
         };
-        silence.ticks += 1;
-        if silence.ticks < SILENT_TICKS << silence.rounds {
-            silence.request.make(peer);
-            return false;
-        }
-        silence.ticks = 0;
         let (local, why) = (lane.ends.local, lane.endpoint.explain());
         let error = SetupError::new(
             Error::TimedOut,
             why.as_deref().unwrap_or("its link is silent"),
         );
         let mut passes = self.candidates.pass_over(local, &error, shared);
-        // A pair that is passed over cannot be used again, so the last one stays.
-        if !passes && lane.is_owned() && silence.rounds < SILENT_ROUNDS {
-            silence.rounds += 1;
+        // If all were silent, it goes round again. A pair cannot be used twice, though, so the last stays.
+        if !passes && lane.is_owned() && silence.next_round() {
             self.candidates.restore_passed_over();
             passes = self.candidates.pass_over(local, &error, shared);
         }

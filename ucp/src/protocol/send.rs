@@ -5,7 +5,7 @@ use ucrux_uct::{Error, Result};
 
 use super::{Step, Turn, eager::Channel, flush::Confirmation, rendezvous::Sender};
 use crate::{
-    AmProtocol, Envelope, Level,
+    AmProtocol, Buffer, Envelope, Level,
     connection::{Connection, LaneId, Stop, rails::Traffic},
     datatype::Pack,
     engine::Shared,
@@ -93,10 +93,27 @@ impl Send {
         }
     }
 
-    /// Whether it has not started, and the credit does not cover its `len` bytes.
-    pub(crate) fn lacks_credit(&self, len: usize, connection: &Connection) -> bool {
-        let is_eager = self.channel.takes_credit() && len < connection.rendezvous_from;
+    /// Whether it has not started, and the credit does not cover its `buffer`.
+    pub(crate) fn lacks_credit(
+        &self,
+        buffer: &Buffer,
+        connection: &Connection,
+        shared: &Shared,
+    ) -> bool {
+        let len = buffer.len();
+        let is_eager =
+            self.channel.takes_credit() && len < self.threshold(buffer, connection, shared);
         matches!(self.phase, Phase::Start) && is_eager && !connection.sending.covers(len)
+    }
+
+    /// The length from which `buffer` is sent by rendezvous.
+    fn threshold(&self, buffer: &Buffer, connection: &Connection, shared: &Shared) -> usize {
+        match self.channel {
+            Channel::Stream if shared.eager_streams && !buffer.is_on_device() => {
+                connection.eager_below
+            }
+            _ => Sender::threshold(buffer, connection, shared),
+        }
     }
 
     fn end_sending(&mut self, confirmation: Confirmation, connection: &mut Connection) {
@@ -124,13 +141,7 @@ impl Send {
         if connection.is_in_message {
             return Ok(false);
         }
-        let threshold = match self.channel {
-            Channel::Stream if turn.shared.eager_streams && !buffer.is_on_device() => {
-                connection.eager_below
-            }
-            _ => Sender::threshold(buffer, connection, turn.shared),
-        };
-        let is_long = len > 0 && len >= threshold;
+        let is_long = len > 0 && len >= self.threshold(buffer, connection, turn.shared);
         let has_credit = !self.channel.takes_credit() || connection.sending.covers(len);
         let by_rendezvous = match self.channel {
             Channel::Active { protocol, .. } if protocol != AmProtocol::Auto => {

@@ -118,7 +118,7 @@ pub(crate) fn of_peer(peer: &engine::Peer, shared: &Shared) -> Peer {
         accesses: connection.tallies.accesses,
         fallbacks: fallbacks(connection, shared),
         waits: waits(peer, shared),
-        operations: oldest(unfinished, |it| operation(it, connection)),
+        operations: oldest(unfinished, |it| operation(it, connection, shared)),
     }
 }
 
@@ -200,8 +200,8 @@ fn waits(peer: &engine::Peer, shared: &Shared) -> Vec<String> {
     waits
 }
 
-fn operation(it: Unfinished<'_>, connection: &Connection) -> Operation {
-    let len = it.request.completion.buffer.len();
+fn operation(it: Unfinished<'_>, connection: &Connection, shared: &Shared) -> Operation {
+    let buffer = &it.request.completion.buffer;
     let send = match it.protocol {
         Some(Protocol::Send(send)) => Some(send),
         _ => None,
@@ -216,7 +216,7 @@ fn operation(it: Unfinished<'_>, connection: &Connection) -> Operation {
         }
         _ if connection.link.state != State::Open => "the connection",
         _ if it.is_in_transport => "the transport",
-        (_, Some(send)) if send.lacks_credit(len, connection) => "credit",
+        (_, Some(send)) if send.lacks_credit(buffer, connection, shared) => "credit",
         (Some(Protocol::Close(_) | Protocol::Flush(_) | Protocol::Barrier), _) => {
             "earlier operations and the peer"
         }
@@ -230,7 +230,7 @@ fn operation(it: Unfinished<'_>, connection: &Connection) -> Operation {
     Operation {
         kind: format!("{:?}", it.request.completion.operation).to_lowercase(),
         tag: envelope.and_then(tag_of),
-        len,
+        len: buffer.len(),
         waits_for: waits_for.into(),
     }
 }

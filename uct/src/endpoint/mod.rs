@@ -255,6 +255,12 @@ impl EndpointRef {
         self.control(|driver| Ok(driver.is_delivered(self.id))) == Ok(true)
     }
 
+    /// Whether what is unsent waits for the peer's process to make room, while its host answers.
+    #[doc(hidden)]
+    pub fn is_held_up_by_peer(&self) -> bool {
+        self.control(|driver| Ok(driver.is_held_up_by_peer(self.id))) == Ok(true)
+    }
+
     /// How many of its accepted operations have not completed.
     pub fn in_flight(&self) -> usize {
         self.iface.in_flight_on(self.id) as usize

@@ -113,6 +113,12 @@ pub unsafe trait IfaceDriver: Any {
         false
     }
 
+    /// Whether what is unsent waits for the peer's process to make room, while its host answers.
+    #[doc(hidden)]
+    fn is_held_up_by_peer(&self, endpoint: EndpointId) -> bool {
+        false
+    }
+
     /// Whether it can [`adopt`](Self::adopt) a socket.
     #[doc(hidden)]
     fn can_adopt(&self) -> bool {

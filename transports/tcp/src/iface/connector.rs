@@ -398,7 +398,7 @@ impl Connector {
             return self.end_connection(traffic, key, Error::Unsupported);
         }
         let connection = &mut traffic.connections[key];
-        socket.prepare_for_traffic();
+        socket.prepare_for_traffic(&self.domain.settings);
         connection.socket = Some(socket);
         connection
             .session

@@ -14,7 +14,7 @@ use ucrux_uct::{
     transport::{Atomic, EndpointId, Host, IfaceDriver, Inbox, Packer, Reader, Readiness, Ticket},
 };
 
-use super::{Token, close::close, connector::Connector, handshake::Stage, traffic::Traffic};
+use super::{Token, close::close, connector::Connector, traffic::Traffic};
 use crate::{
     Domain,
     buffer::Buffers,
@@ -307,8 +307,12 @@ unsafe impl IfaceDriver for Driver {
     fn is_answered(&self, endpoint: EndpointId) -> bool {
         let connection = self.traffic.connection_of(endpoint);
         let mut attempts = self.connector.handshakes.with(connection.peer);
-        connection.socket.is_some()
-            || attempts.any(|(_, it)| !matches!(it.stage, Stage::Connecting(_)))
+        connection.socket.is_some() || attempts.any(|(_, it)| it.is_answered())
+    }
+
+    fn is_held_up_by_peer(&self, endpoint: EndpointId) -> bool {
+        let socket = self.traffic.connection_of(endpoint).socket.as_ref();
+        socket.is_some_and(|it| !it.status().awaits_answer())
     }
 
     fn is_delivered(&self, endpoint: EndpointId) -> bool {

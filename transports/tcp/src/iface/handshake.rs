@@ -65,6 +65,11 @@ impl Handshake {
         }
     }
 
+    /// Whether the peer's host has accepted it, and has not gone silent since.
+    pub(super) fn is_answered(&self) -> bool {
+        !matches!(self.stage, Stage::Connecting(_)) && !self.socket.status().awaits_answer()
+    }
+
     /// A fresh socket takes a greeting whole, once it is connected.
     fn greet(&self, greeting: Greeting) -> Result<bool> {
         match self.socket.write(&greeting.encode())? {
@@ -211,7 +216,7 @@ impl Handshakes {
                 let welcome = Greeting::Welcome {
                     identity: own.identity,
                 };
-                (handshake.socket).set_user_timeout(settings.peer_timeout);
+                (handshake.socket).watch_handshake(settings.peer_timeout);
                 // A peer that has closed since may have left messages behind its hello.
                 let _ = handshake.greet(welcome);
                 self.unauthenticated.retain(|&(other, _)| other != key);

@@ -41,6 +41,12 @@ pub(super) fn family_of(address: SocketAddr) -> AddressFamily {
     }
 }
 
+/// How long the kernel's keepalive waits in all, and before its first probe. It runs late.
+fn keepalive_seconds(settings: &TcpSettings) -> (u64, u64) {
+    let seconds = settings.peer_timeout.as_secs() * 7 / 8;
+    (seconds, (seconds / 7).max(1))
+}
+
 impl Socket {
     /// With a `device`, it sends and receives only through that one.
     pub(super) fn new(
@@ -60,8 +66,9 @@ impl Socket {
     /// A copy of a connected socket that does not block.
     pub(crate) fn adopt(socket: BorrowedFd<'_>, settings: &TcpSettings) -> Result<Self, Errno> {
         let socket = Self(Descriptor::open(|| fcntl_dupfd_cloexec(socket, 0))?);
-        socket.set_user_timeout(settings.peer_timeout);
-        socket.configure(settings)
+        let socket = socket.configure(settings)?;
+        socket.watch_handshake(settings.peer_timeout);
+        Ok(socket)
     }
 
     fn configure(self, settings: &TcpSettings) -> Result<Self, Errno> {
@@ -73,9 +80,9 @@ impl Socket {
         }
         self.set_longest_pause(settings.peer_timeout / 10);
 
-        // The kernel watches an idle connection by itself. It counts in seconds, and runs late.
-        let seconds = settings.peer_timeout.as_secs() * 7 / 8;
-        let (idle, interval) = ((seconds / 7).max(1), (seconds / 14).max(1));
+        // The kernel watches an idle connection by itself.
+        let (seconds, idle) = keepalive_seconds(settings);
+        let interval = (seconds / 14).max(1);
         sockopt::set_socket_keepalive(&self, true)?;
         sockopt::set_tcp_keepidle(&self, Duration::from_secs(idle))?;
         sockopt::set_tcp_keepintvl(&self, Duration::from_secs(interval))?;
@@ -97,7 +104,7 @@ impl Socket {
         settings: &TcpSettings,
     ) -> Result<Self, Errno> {
         let socket = Self::new(to, device, settings)?;
-        socket.set_user_timeout(settings.peer_timeout * 7 / 8);
+        socket.watch_handshake(settings.peer_timeout * 7 / 8);
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
             Err(error) => Err(error),
@@ -112,9 +119,11 @@ impl Socket {
         net::getsockname(self).ok()?.try_into().ok()
     }
 
-    /// This suits only a handshake: later the kernel would apply it to a paused peer too.
-    pub(crate) fn set_user_timeout(&self, timeout: Duration) {
+    /// Has the kernel give up after `timeout`, which later it would apply to a paused peer too. It also
+    /// probes every second, since nothing else shows that the link fails while the peer computes.
+    pub(crate) fn watch_handshake(&self, timeout: Duration) {
         let _ = sockopt::set_tcp_user_timeout(self, timeout.as_millis() as u32);
+        let _ = sockopt::set_tcp_keepidle(self, Duration::from_secs(1));
     }
 
     /// The wait at an exit has only the socket to look at, so this is kept as its send timeout, which
@@ -124,8 +133,10 @@ impl Socket {
         let _ = sockopt::set_socket_timeout(self, sockopt::Timeout::Send, mark);
     }
 
-    pub(crate) fn prepare_for_traffic(&self) {
-        self.set_user_timeout(Duration::ZERO);
+    /// Undoes [`watch_handshake`](Self::watch_handshake).
+    pub(crate) fn prepare_for_traffic(&self, settings: &TcpSettings) {
+        let _ = sockopt::set_tcp_user_timeout(self, 0);
+        let _ = sockopt::set_tcp_keepidle(self, Duration::from_secs(keepalive_seconds(settings).1));
         if self.status().is_local() {
             // There is no network to congest, and the default algorithm may pace its sends.
             let _ = sockopt::set_tcp_congestion(self, "reno");

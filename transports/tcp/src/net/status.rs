@@ -44,6 +44,12 @@ struct TcpInfo {
     snd_wnd: u32,
 }
 
+impl TcpInfo {
+    fn awaits_answer(&self) -> bool {
+        self.unacked > 0 || self.probes > 0
+    }
+}
+
 /// An answer of `None` means that the kernel does not say.
 #[derive(Clone, Copy)]
 pub(crate) struct Status<'a>(pub(super) BorrowedFd<'a>);
@@ -105,12 +111,17 @@ impl Status<'_> {
         (status == 0).then_some(len as usize)
     }
 
+    /// Whether a segment or a probe is unacknowledged.
+    pub(crate) fn awaits_answer(self) -> bool {
+        self.info().0.awaits_answer()
+    }
+
     pub(crate) fn health(self) -> Health {
         if self.unacknowledged() == Some(0) {
             return Health::Settled;
         }
         let (info, _) = self.info();
-        if info.unacked == 0 && info.probes == 0 {
+        if !info.awaits_answer() {
             return Health::Full;
         }
         let silence = info.last_ack_recv.min(info.last_data_recv);

@@ -30,7 +30,8 @@ mod case {
         a_peer_that_seldom_calls_progress_loses_no_link, a_busy_peer_gets_no_further_lane,
         connections_spread_over_equal_links, the_nearer_card_comes_first,
         a_lane_does_not_come_back_on_another_link, a_detour_is_shown_by_its_device,
-        connecting_passes_over_a_silent_link, a_vlan_on_a_fast_card_beats_a_slow_card_and_a_tunnel_carries_nothing,
+        connecting_passes_over_a_silent_link, a_link_may_fail_while_the_peer_computes_before_its_first_call,
+        a_vlan_on_a_fast_card_beats_a_slow_card_and_a_tunnel_carries_nothing,
     );
 }
 
@@ -208,13 +209,17 @@ fn connections_spread_over_equal_links(target: &Target) {
     assert_eq!(devices_chosen(target).len(), 2);
 }
 
-fn the_nearer_card_comes_first(target: &Target) {
-    add_second_link();
+fn make_eth1_the_nearer() {
     for (device, processors) in [("eth0", "100000"), ("eth1", "0-1023")] {
         let card = format!("/sys/class/net/{device}/device");
         fs::create_dir_all(&card).unwrap();
         fs::write(card + "/local_cpulist", processors).unwrap();
     }
+}
+
+fn the_nearer_card_comes_first(target: &Target) {
+    add_second_link();
+    make_eth1_the_nearer();
     assert_eq!(Vec::from_iter(devices_chosen(target)), ["eth1"]);
 }
 
@@ -257,6 +262,21 @@ fn connecting_passes_over_a_silent_link(target: &Target) {
             format!("eth{}", 1 - link)
         );
         set_delivering(link, true);
+    }
+}
+
+fn a_link_may_fail_while_the_peer_computes_before_its_first_call(target: &Target) {
+    add_second_link();
+    wait_for_carriers();
+    make_eth1_the_nearer();
+    // The workers draw which of them chooses the socket.
+    for _ in 0..3 {
+        let hosts = Hosts::new(&target.with("NET_DEVICES", "eth0,eth1"));
+        let endpoint = (hosts.near.connect(&hosts.far.as_ref().unwrap().address())).unwrap();
+        hosts.leave_far_alone(Duration::from_millis(400));
+        set_delivering(1, false);
+        hosts.transfer(&endpoint, 1);
+        set_delivering(1, true);
     }
 }
 
