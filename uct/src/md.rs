@@ -127,7 +127,8 @@ impl Md {
     }
 
     /// Like [`register`](Self::register), for one transfer: a transport that pins memory may keep
-    /// the registration for the next. `owner` is what `memory` is a part of, if that outlasts it.
+    /// the registration for the next, but the key ends with the region. `owner` is what `memory` is a
+    /// part of, if that outlasts it.
     #[doc(hidden)]
     pub fn register_cached(
         &self,

@@ -33,6 +33,8 @@ pub struct Model {
     pub(crate) has_dma_buf: bool,
     /// Whether it has on-demand paging.
     pub(crate) has_odp: bool,
+    /// Whether it has memory windows.
+    pub(crate) has_windows: bool,
     /// Whether writes are placed out of order, as under adaptive routing.
     pub(crate) reorders: bool,
     /// Whether writes are acknowledged before they are in memory.
@@ -53,6 +55,7 @@ impl Default for Model {
             pins: false,
             has_dma_buf: false,
             has_odp: false,
+            has_windows: true,
             reorders: false,
             posts_writes: false,
             subnet: 0,
@@ -102,6 +105,7 @@ impl Model {
                 }
                 ("no_dc", "") => model.has_dc = false,
                 ("no_masked", "") => model.has_masked_atomics = false,
+                ("no_mw", "") => model.has_windows = false,
                 ("reorder", "") if !model.is_connectx_4 => model.reorders = true,
                 ("streams", "") if !model.is_connectx_4 => model.has_streams = true,
                 ("posted", "") => model.posts_writes = true,
@@ -142,7 +146,7 @@ pub struct Models {
 
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
-        then any of +rate=10|25|50|100|200|400, +no_dc, +no_masked, +pin, +odp, \
+        then any of +rate=10|25|50|100|200|400, +no_dc, +no_masked, +no_mw, +pin, +odp, \
         +dmabuf, +posted, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
 }
 

@@ -11,7 +11,7 @@ use ucrux_uct::{
 };
 
 use crate::{
-    cache::{Entry, Extent, Methods},
+    cache::{Entry, Extent, Methods, Windows},
     driver::{Driver, Resources, Scheme},
     gpu_direct::GpuDirect,
     path::Path,
@@ -41,6 +41,7 @@ pub(crate) struct Domain<S: Scheme> {
     pub(crate) has_masked_atomics: bool,
     /// `None` if the cache is turned off.
     pub(crate) cache_methods: Option<Methods>,
+    pub(crate) windows: Arc<Windows>,
 }
 
 // SAFETY: the attributes, keys and interfaces are those of one domain.
@@ -83,16 +84,23 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
         memory: &Memory,
         access: Access,
     ) -> Result<Box<dyn Registration>, SetupError> {
+        let right = |wanted, bit| if access.contains(wanted) { bit } else { 0 };
+        let rights = right(Access::READ, IBV_ACCESS_REMOTE_READ)
+            | right(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
+            | right(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC);
+        let rights = rights & self.path.port.remote_rights();
         // Devices refuse an empty range, and an empty transfer needs no key.
         // SAFETY: the keys hold a clone.
-        let register = || unsafe { self.register_with_card(memory, access, Paging::Pinned) };
+        let register = || unsafe { self.register_with_card(memory, rights, Paging::Pinned) };
         let region = (!memory.is_empty()).then(register).transpose()?;
         let entry = region.map(|region| Arc::new(region.into()));
         Ok(Box::new(self.keys(entry, memory, access)))
     }
 
     fn has_cache(&self) -> bool {
-        self.cache_methods.is_some() && !self.path.port.shared.cache.is_refusing()
+        self.cache_methods.is_some()
+            && self.windows.work()
+            && !self.path.port.shared.cache.is_refusing()
     }
 
     fn register_cached(
@@ -108,23 +116,39 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
         let Some(methods) = self.cache_methods.as_ref().filter(|_| is_cacheable) else {
             return self.register(memory, access);
         };
-        let cache = &self.path.port.shared.cache;
-        let wanted = Extent::new(memory.addresses(), access == Access::READ);
+        let is_read = access == Access::READ;
+        if is_read && let Err(why) = self.windows.check(memory.len()) {
+            return self.register_without_window(memory, &why);
+        }
+        let (port, setup) = (&self.path.port, &self.path.setup);
+        let (cache, wanted) = (&port.shared.cache, Extent::from(memory.addresses()));
         let found = cache.find(wanted, methods);
         let is_reused = found.is_some();
-        // SAFETY: peers may at most read.
-        let register = |paging| unsafe { self.register_with_card(memory, access, paging) };
+        let register = |paging| {
+            // SAFETY: peers get no rights but through windows, which are for reading.
+            let region =
+                unsafe { self.register_with_card(memory, self.windows.region_rights(), paging) }?;
+            if paging == Paging::OnDemand {
+                port.prefetch(&region, memory.addresses(), is_read);
+            }
+            Ok(region)
+        };
         let entry = match found {
             Some(entry) => entry,
-            None => cache.add(
-                (memory, wanted),
-                is_reported,
-                (methods, &self.path.setup),
-                register,
-            )?,
+            None => cache.add(memory, is_reported, (methods, setup), register)?,
         };
-        let keys = self.keys(Some(entry), memory, access);
-        Ok(Box::new(keys.for_cached(wanted, is_reused)))
+        let opening = is_read.then(|| self.windows.open(&entry.region, memory.addresses()));
+        match opening.transpose() {
+            Ok(opening) => {
+                let keys = self.keys(Some(entry), memory, access);
+                Ok(Box::new(keys.for_cached(opening, is_reused)))
+            }
+            Err(why) => {
+                // The cache may have to give it up for the new one.
+                drop(entry);
+                self.register_without_window(memory, &why)
+            }
+        }
     }
 
     fn share(&self, registration: &dyn Registration) -> Option<Box<dyn Registration>> {
@@ -143,25 +167,33 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
 }
 
 impl<S: Scheme> Domain<S> {
+    /// A registration's own key ends only with it, so one that a peer reads cannot be cached.
+    fn register_without_window(
+        &self,
+        memory: &Memory,
+        why: &SetupError,
+    ) -> Result<Box<dyn Registration>, SetupError> {
+        self.path.setup.fall_back(&format!(
+            "a long message's buffer is registered anew for each send ({why}); register those that \
+             you reuse, or set RCACHE_ENABLE=n to accept that"
+        ))?;
+        self.register(memory, Access::READ)
+    }
+
     /// Registers memory that is not empty.
     ///
     /// # Safety
     ///
-    /// If `access` lets peers change the memory, a clone of it must outlive the result.
+    /// If `rights` let peers change the memory, a clone of it must outlive the result.
     unsafe fn register_with_card(
         &self,
         memory: &Memory,
-        access: Access,
+        rights: u32,
         paging: Paging,
     ) -> Result<MemoryRegion, SetupError> {
-        let right = |wanted, bit| if access.contains(wanted) { bit } else { 0 };
-        let rights = right(Access::READ, IBV_ACCESS_REMOTE_READ)
-            | right(Access::WRITE, IBV_ACCESS_REMOTE_WRITE)
-            | right(Access::ATOMIC, IBV_ACCESS_REMOTE_ATOMIC);
         let (port, len) = (&self.path.port, memory.len());
         let start = NonNull::new(memory.as_ptr()).expect("it was made from a non-null pointer");
         let bytes = NonNull::slice_from_raw_parts(start, len);
-        let rights = rights & port.remote_rights();
         // SAFETY: the memory is mapped, and a clone keeps it from lending a slice. Without rights to
         // change it, only operations write it, and they hold it.
         let region = unsafe {

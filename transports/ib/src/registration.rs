@@ -1,29 +1,22 @@
 //! A region's or a transfer's hold on a registration.
 #![allow(unsafe_code)]
 
-use std::{
-    any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::{any::Any, sync::Arc};
 
 use ucrux_uct::{Memory, Result, transport::Registration};
 
 use crate::{
-    cache::{Entry, Extent},
+    cache::{Entry, Opening},
     verbs::Device,
 };
 
 pub(crate) struct Keys {
+    /// What peers get in place of the entry's key. It is dropped before the entry.
+    opening: Option<Opening>,
     /// `None` for no bytes, and once revoked. The last holder deregisters it.
     entry: Option<Arc<Entry>>,
     /// Held while peers have rights, and dropped after the entry.
     memory: Option<Memory>,
-    /// Where the cache may have the entry, if a peer gets its key.
-    exposed: Option<Extent>,
-    stays_cached: AtomicBool,
     is_reused: bool,
     device: Arc<Device>,
 }
@@ -36,49 +29,45 @@ impl Keys {
         exposed: Option<&Memory>,
     ) -> Self {
         Self {
+            opening: None,
             entry,
             memory: exposed.cloned(),
-            exposed: None,
-            stays_cached: AtomicBool::new(false),
             is_reused: false,
             device: Arc::clone(device),
         }
     }
 
-    /// The same for a transfer that has `wanted` an extent of the cache.
-    pub(crate) fn for_cached(mut self, wanted: Extent, is_reused: bool) -> Self {
-        self.exposed = wanted.is_readable().then_some(wanted);
-        self.is_reused = is_reused;
+    /// The same for a transfer whose entry is the cache's.
+    pub(crate) fn for_cached(mut self, opening: Option<Opening>, is_reused: bool) -> Self {
+        (self.opening, self.is_reused) = (opening, is_reused);
         self
     }
 
     /// Another hold on the same, if it is of this protection domain.
     pub(crate) fn share(&self, device: &Arc<Device>) -> Option<Self> {
-        Arc::ptr_eq(&self.device, device)
+        (Arc::ptr_eq(&self.device, device) && self.opening.is_none())
             .then(|| Self::new(device, self.entry.clone(), self.memory.as_ref()))
     }
 }
 
-// SAFETY: the device enforces the rights, and deregistering returns only once it has let go. Other
-// holders that let peers write hold the memory too. The cache does not, but lets peers only read.
+// SAFETY: the device enforces the rights, and unbinding or deregistering returns only once it has
+// let go. Other holders that give peers rights hold the memory too. The cache gives them none.
 unsafe impl Registration for Keys {
     fn local_key(&self) -> u64 {
         self.entry.as_ref().map_or(0, |it| it.region.lkey.into())
     }
 
     fn pack_key(&self, key: &mut Vec<u8>) {
-        let rkey = self.entry.as_ref().map_or(0, |it| it.region.rkey);
+        let of_entry = self.entry.as_ref().map_or(0, |it| it.region.rkey);
+        let rkey = self.opening.as_ref().map_or(of_entry, Opening::key);
         key.extend(rkey.to_le_bytes());
     }
 
     fn revoke(&mut self) -> Result<()> {
-        let Some(entry) = self.entry.take() else {
-            return Ok(());
-        };
-        if let Some(extent) = self.exposed.filter(|_| !self.stays_cached.load(Relaxed)) {
-            self.device.cache.remove(extent, &entry);
+        if let (Some(opening), Some(entry)) = (&mut self.opening, &self.entry) {
+            opening.close(&entry.region)?;
         }
-        let Some(mut last) = Arc::into_inner(entry) else {
+        let Some(mut last) = self.entry.take().and_then(Arc::into_inner) else {
             return Ok(());
         };
         (last.region.destroy()).inspect_err(|_| self.entry = Some(Arc::new(last)))
@@ -86,10 +75,6 @@ unsafe impl Registration for Keys {
 
     fn is_reused(&self) -> bool {
         self.is_reused
-    }
-
-    fn leave_cached(&self) {
-        self.stays_cached.store(true, Relaxed);
     }
 
     fn as_any(&self) -> Option<&dyn Any> {

@@ -11,7 +11,7 @@ use ucrux_uct::{
 
 use crate::{
     Emulator,
-    cache::Methods,
+    cache::{Methods, Windows},
     dc::Dc,
     domain::Domain,
     driver::Scheme,
@@ -217,9 +217,11 @@ fn open<S: Scheme>(
     if needs == Needs::Verbs {
         path.max_inline = plain::find_inline_limit(&path)?;
     }
+    let path = Arc::new(path);
     Ok(Box::new(Domain::<S> {
         has_masked_atomics: S::shape(&path).masked_atomics && has_masked_atomics(&path, needs),
-        path: Arc::new(path),
+        windows: Windows::new(&path),
+        path,
         settings,
         gpu_direct,
         cache_methods,

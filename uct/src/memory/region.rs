@@ -112,13 +112,6 @@ impl Region {
         self.registration().is_reused()
     }
 
-    /// Says that the peer has finished reading. If the registration is cached, its key then outlives
-    /// this region. Otherwise it ends with the last region that uses it.
-    #[doc(hidden)]
-    pub fn leave_cached(&self) {
-        self.registration().leave_cached();
-    }
-
     pub(crate) fn registration(&self) -> &dyn Registration {
         (self.0.registration.as_deref()).expect("a revoked region is consumed")
     }

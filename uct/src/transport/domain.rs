@@ -148,10 +148,6 @@ pub unsafe trait Registration: Send + Sync {
         false
     }
 
-    /// Serves [`Region::leave_cached`](crate::Region::leave_cached).
-    #[doc(hidden)]
-    fn leave_cached(&self) {}
-
     /// Itself, for [`MdDriver::share`] to recognize.
     #[doc(hidden)]
     fn as_any(&self) -> Option<&dyn Any> {

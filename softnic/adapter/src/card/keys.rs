@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use ucrux_rdma_core_sys::{IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_MW_BIND};
+
 use super::Owner;
 use crate::memory::{BigEndian, Dma};
 use crate::random::Random;
@@ -47,36 +49,95 @@ pub(crate) struct Region {
     pub(crate) rights: u32,
 }
 
+#[derive(Debug)]
+struct Window {
+    owner: Owner,
+    /// Bindings that the card has not reached, by their keys. `None` unbinds.
+    posted: BTreeMap<u32, Option<Region>>,
+}
+
+/// The keys that differ from `key` only in the low byte. A window has them all in turn.
+fn variants(key: u32) -> std::ops::RangeInclusive<u32> {
+    key & !0xff..=key | 0xff
+}
+
 #[derive(Debug, Default)]
-pub(crate) struct Keys(BTreeMap<u32, Region>);
+pub(crate) struct Keys {
+    /// What a bound window opens is among them.
+    regions: BTreeMap<u32, Region>,
+    /// By their keys without the low byte.
+    windows: BTreeMap<u32, Window>,
+}
 
 impl Keys {
     /// Keys are random, so that a stale or guessed one finds nothing.
-    pub(crate) fn insert(&mut self, region: Region, random: &mut Random) -> u32 {
+    fn unused_key(&self, random: &mut Random) -> u32 {
         loop {
             let key = random.next() as u32;
-            if (0x1000..0xffff_0000).contains(&key) && !self.0.contains_key(&key) {
-                self.0.insert(key, region);
+            if (0x1000..0xffff_0000).contains(&key)
+                && self.regions.range(variants(key)).next().is_none()
+                && !self.windows.contains_key(&(key >> 8))
+            {
                 return key;
             }
         }
     }
 
+    pub(crate) fn insert(&mut self, region: Region, random: &mut Random) -> u32 {
+        let key = self.unused_key(random);
+        self.regions.insert(key, region);
+        key
+    }
+
+    pub(crate) fn add_window(&mut self, owner: Owner, random: &mut Random) -> u32 {
+        let (key, posted) = (self.unused_key(random), BTreeMap::new());
+        self.windows.insert(key >> 8, Window { owner, posted });
+        key
+    }
+
+    /// Records what a window will open once [`bind`](Self::bind) gives it this `key`.
+    pub(crate) fn prepare_binding(&mut self, key: u32, region: Option<Region>) {
+        if let Some(window) = self.windows.get_mut(&(key >> 8)) {
+            window.posted.insert(key, region);
+        }
+    }
+
+    pub(super) fn bind(&mut self, key: u32) {
+        let window = self.windows.get_mut(&(key >> 8));
+        if let Some(region) = window.and_then(|it| it.posted.remove(&key)) {
+            self.close(key);
+            self.regions.extend(region.map(|it| (key, it)));
+        }
+    }
+
+    /// Ends whichever variant of `key` works.
+    fn close(&mut self, key: u32) {
+        if let Some((&current, _)) = self.regions.range(variants(key)).next() {
+            self.regions.remove(&current);
+        }
+    }
+
+    /// Removes a region or a window.
     pub(crate) fn remove(&mut self, key: u32) {
-        self.0.remove(&key);
+        self.close(key);
+        self.windows.remove(&(key >> 8));
     }
 
     /// How many regions have this access flag.
     #[cfg(feature = "testing")]
     pub(crate) fn count_with(&self, flag: u32) -> usize {
-        self.0.values().filter(|it| it.rights & flag != 0).count()
+        self.regions
+            .values()
+            .filter(|it| it.rights & flag != 0)
+            .count()
     }
 
     pub(super) fn remove_owner(&mut self, owner: Owner) {
-        self.0.retain(|_, region| region.owner != owner);
+        self.regions.retain(|_, region| region.owner != owner);
+        self.windows.retain(|_, window| window.owner != owner);
     }
 
-    pub(super) fn resolve(
+    pub(crate) fn resolve(
         &self,
         domain: u32,
         buffer: Buffer,
@@ -84,7 +145,13 @@ impl Keys {
     ) -> Result<Dma, Violation> {
         let Buffer { len, key, address } = buffer;
         let unknown = || Violation::new("key", format!("{key:#x} is not registered"));
-        let region = self.0.get(&key).ok_or_else(unknown)?;
+        let region = self.regions.get(&key).ok_or_else(unknown)?;
+        let is_local = rights & !(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND) == 0;
+        ensure!(
+            !is_local || !self.windows.contains_key(&(key >> 8)),
+            "key",
+            "{key:#x} is a window's, which only peers may use"
+        );
         ensure!(
             region.domain == domain,
             "key",

@@ -101,6 +101,10 @@ impl QueuePair {
                 if state.unanswered > 0 {
                     return;
                 }
+                if work.fault.is_none() && work.control.immediate != 0 {
+                    shared.place_writes();
+                    shared.keys.bind(work.control.immediate);
+                }
                 self.finish(channel, work.fault, &[], shared);
                 continue;
             }

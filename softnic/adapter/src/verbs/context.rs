@@ -126,6 +126,9 @@ pub(super) unsafe extern "C" fn open_device(raw: *mut ibv_device) -> *mut ibv_co
         let (queue, object) = (events.clone(), PORT.into());
         device.card()?.add_owner(owner, Notifier { queue, object });
         let ops = ibv_context_ops {
+            alloc_mw: Some(super::window::alloc_mw),
+            bind_mw: Some(super::window::bind_mw),
+            dealloc_mw: Some(super::window::dealloc_mw),
             poll_cq: Some(poll::poll_cq),
             req_notify_cq: Some(cq::req_notify_cq),
             post_srq_recv: Some(post::post_srq_recv),
@@ -198,7 +201,10 @@ pub(super) unsafe extern "C" fn query_device(
         vendor_part_id: model.part_id(),
         max_qp: 1 << 17,
         max_qp_wr: qp_attributes::MAX_BLOCKS as i32,
-        device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
+        device_cap_flags: IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_RC_RNR_NAK_GEN
+            | (u32::from(model.has_windows) * IBV_DEVICE_MEM_WINDOW),
+        max_mw: i32::from(model.has_windows) * many,
         max_sge: 30,
         max_sge_rd: 30,
         max_cq: many,

@@ -52,9 +52,9 @@ impl Object for ThreadDomain {
     type Raw = ibv_td;
 }
 
-struct Registration {
+pub(super) struct Registration {
     domain: Arc<Handle<Domain>>,
-    key: u32,
+    pub(super) key: u32,
     _charge: Option<Charge>,
 }
 
@@ -305,13 +305,11 @@ pub(super) unsafe extern "C" fn dereg_mr(registration: *mut ibv_mr) -> i32 {
     // SAFETY: the verb's contract.
     status(|| unsafe {
         let registration = Handle::<Registration>::share(registration);
-        registration
-            .domain
-            .context
-            .device
-            .card()?
-            .shared
-            .remove_key(registration.key);
+        let context = &registration.domain.context;
+        // A forked child could not unbind the windows.
+        drop(context.device.card()?);
+        context.check_unused(Name("mr", registration.key), &registration)?;
+        context.device.card()?.shared.remove_key(registration.key);
         registration.release();
         Ok(())
     })

@@ -16,6 +16,7 @@ mod post;
 mod qp;
 mod qp_attributes;
 mod srq;
+mod window;
 
 use std::ptr::null_mut;
 

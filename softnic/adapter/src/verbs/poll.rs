@@ -133,6 +133,7 @@ fn describe(entry: &[u8]) -> ibv_wc {
         (kind::SENT, opcode::READ) => IBV_WC_RDMA_READ,
         (kind::SENT, opcode::COMPARE_SWAP) => IBV_WC_COMP_SWAP,
         (kind::SENT, opcode::FETCH_ADD) => IBV_WC_FETCH_ADD,
+        (kind::SENT, opcode::NOP) => IBV_WC_BIND_MW,
         (kind::SENT, _) => IBV_WC_SEND,
         (kind::WRITTEN_WITH_IMMEDIATE, _) => IBV_WC_RECV_RDMA_WITH_IMM,
         _ => IBV_WC_RECV,

@@ -81,9 +81,6 @@ impl Sender {
         buffers: Vec<Buffer>,
         is_datagram: bool,
     ) -> Result<(), Errno> {
-        if self.posted.len() >= self.cap.max_send_wr as usize {
-            return Err(ENOMEM);
-        }
         let mut wqe = Vec::with_capacity(MAX_WQE);
         wqe.resize(16, 0);
         if is_datagram {
@@ -112,7 +109,36 @@ impl Sender {
             }
             wqe.resize(wqe.len().next_multiple_of(16), 0);
         }
-        let asked = wr.send_flags
+        if matches!(opcode, opcode::SEND_IMM | opcode::WRITE_IMM) {
+            wqe.set_be32(ctrl::IMMEDIATE, u32::from_be(wr.imm_data));
+        }
+        self.submit(wqe, opcode, (wr.wr_id, wr.send_flags), buffers)
+    }
+
+    /// A `NOP` that names the window's new `key` stands for a card's UMR request.
+    pub(super) fn post_binding(&mut self, request: &ibv_mw_bind, key: u32) -> Result<(), Errno> {
+        let mut wqe = vec![0; 16];
+        wqe.set_be32(ctrl::IMMEDIATE, key);
+        self.submit(
+            wqe,
+            opcode::NOP,
+            (request.wr_id, request.send_flags),
+            Vec::new(),
+        )
+    }
+
+    /// Completes the control segment of `wqe`, and gives it to the card.
+    fn submit(
+        &mut self,
+        mut wqe: Vec<u8>,
+        opcode: u8,
+        (id, flags): (u64, u32),
+        buffers: Vec<Buffer>,
+    ) -> Result<(), Errno> {
+        if self.posted.len() >= self.cap.max_send_wr as usize {
+            return Err(ENOMEM);
+        }
+        let asked = flags
             | if self.signals_all {
                 IBV_SEND_SIGNALED
             } else {
@@ -128,9 +154,6 @@ impl Sender {
         wqe[ctrl::FLAGS] = flag(IBV_SEND_SIGNALED, flag::SIGNALLED)
             | flag(IBV_SEND_SOLICITED, flag::SOLICITED)
             | flag(IBV_SEND_FENCE, flag::FENCE);
-        if matches!(opcode, opcode::SEND_IMM | opcode::WRITE_IMM) {
-            wqe.set_be32(ctrl::IMMEDIATE, u32::from_be(wr.imm_data));
-        }
         let reply_buffers = if opcode::fetches(opcode) {
             buffers
         } else {
@@ -138,7 +161,7 @@ impl Sender {
         };
         self.posted.push_back(Posted {
             position: self.produced,
-            id: wr.wr_id,
+            id,
             reply_buffers,
         });
         self.ring

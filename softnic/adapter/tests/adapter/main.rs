@@ -11,3 +11,4 @@ mod processes;
 mod rules;
 mod streams;
 mod unmapped;
+mod windows;

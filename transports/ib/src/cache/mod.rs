@@ -1,10 +1,12 @@
 //! The registration cache, which a protection domain's transports share.
 //!
 //! A registration stays after its transfer only if it has an [`Invalidation`], so that none is
-//! found after its addresses have lost their pages. Peers may at most read what is cached.
+//! found after its addresses have lost their pages. It gives peers no rights: one that must
+//! read it gets one of the [`Windows`] for that transfer.
 
 mod invalidation;
 mod table;
+mod windows;
 
 use std::sync::{
     Arc, Mutex, MutexGuard,
@@ -20,6 +22,7 @@ use ucrux_ucs::{
     sys::{memory_limit, unmaps::Unmaps},
 };
 use ucrux_uct::{Memory, SetupError, transport::Setup};
+pub(crate) use windows::{Opening, Windows};
 
 use crate::{
     settings::CacheSettings,
@@ -106,15 +109,16 @@ impl Cache {
         (contents.table.has(extent, &entry)).then_some(entry)
     }
 
-    /// After [`find`](Self::find) has failed, has `register` make a registration of `memory`, which
-    /// has that `extent`. It is kept if that is safe and there is room.
+    /// After [`find`](Self::find) has failed, has `register` make a registration of `memory`. It is
+    /// kept if that is safe and there is room.
     pub(crate) fn add(
         &self,
-        (memory, extent): (&Memory, Extent),
+        memory: &Memory,
         is_reported: bool,
         (methods, setup): (&Methods, &Setup),
         register: impl FnOnce(Paging) -> Result<MemoryRegion, SetupError>,
     ) -> Result<Arc<Entry>, SetupError> {
+        let extent = Extent::from(memory.addresses());
         let is_admitted = self.contents().table.admits(extent);
         let invalidation =
             match is_admitted.then(|| methods.choose(memory.addresses(), is_reported)) {
@@ -147,14 +151,6 @@ impl Cache {
             self.contents().table.insert(extent, &entry);
         }
         Ok(entry)
-    }
-
-    /// Has `entry` end with the last transfer that holds it.
-    pub(crate) fn remove(&self, extent: Extent, entry: &Arc<Entry>) {
-        let table = &mut self.contents().table;
-        if table.has(extent, entry) {
-            table.remove(extent);
-        }
     }
 
     /// Unpins the pages that the program has given up, unless another thread is in the cache.

@@ -2,37 +2,26 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-/// The exact bytes of a registration, and whether peers may read them.
+/// The exact bytes of a registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Extent {
     start: usize,
     end: usize,
-    is_readable: bool,
+}
+
+impl From<Range<usize>> for Extent {
+    fn from(Range { start, end }: Range<usize>) -> Self {
+        Self { start, end }
+    }
 }
 
 impl Extent {
-    pub(crate) fn new(Range { start, end }: Range<usize>, is_readable: bool) -> Self {
-        Self {
-            start,
-            end,
-            is_readable,
-        }
-    }
-
-    pub(crate) fn is_readable(self) -> bool {
-        self.is_readable
-    }
-
     fn len(self) -> usize {
         self.end - self.start
     }
 
-    /// A key that goes to a peer must open the transfer's bytes and no others.
     fn serves(self, wanted: Self) -> bool {
-        match wanted.is_readable {
-            true => self == wanted,
-            false => self.start <= wanted.start && wanted.end <= self.end,
-        }
+        self.start <= wanted.start && wanted.end <= self.end
     }
 }
 
@@ -68,7 +57,7 @@ impl<T> Table<T> {
 
     /// The entries with a byte in `range`, the highest first.
     fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = (Extent, &Arc<T>)> {
-        let at = |start| Extent::new(start..start, false);
+        let at = |start| Extent::from(start..start);
         let lowest = range.start.saturating_sub(self.longest).min(range.end);
         let candidates = self.entries.range(at(lowest)..at(range.end)).rev();
         (candidates.map(|(extent, (value, _))| (*extent, value)))
@@ -147,44 +136,39 @@ impl<T> Table<T> {
 mod tests {
     use super::*;
 
-    fn found(table: &mut Table<()>, range: Range<usize>, is_readable: bool) -> Option<Arc<()>> {
-        let found = table.find(Extent::new(range, is_readable), |()| true);
-        found.map(|(_, value)| value)
+    fn found(table: &mut Table<()>, range: Range<usize>) -> Option<Arc<()>> {
+        table.find(range.into(), |()| true).map(|(_, value)| value)
     }
 
     #[test]
-    fn a_peer_gets_a_key_only_to_exactly_its_bytes() {
+    fn an_entry_serves_for_any_part_of_it() {
         let mut table = Table::new(9, 999);
-        table.insert(Extent::new(10..90, false), &Arc::new(()));
-        assert!(found(&mut table, 10..90, true).is_none());
-        table.insert(Extent::new(10..90, true), &Arc::new(()));
+        table.insert((20..30).into(), &Arc::new(()));
+        table.insert((10..90).into(), &Arc::new(()));
         assert_eq!(table.len(), 1, "the second serves for the first");
-        let mut serves = |range: Range<usize>| {
-            [false, true].map(|is_readable| found(&mut table, range.clone(), is_readable).is_some())
-        };
-        assert_eq!(serves(10..90), [true, true]);
-        assert_eq!([serves(10..89), serves(11..90)], [[true, false]; 2]);
-        assert_eq!([serves(9..90), serves(10..91)], [[false, false]; 2]);
+        let served =
+            [10..90, 10..89, 11..90, 9..90, 10..91].map(|it| found(&mut table, it).is_some());
+        assert_eq!(served, [true, true, true, false, false]);
     }
 
     #[test]
     fn the_oldest_idle_entry_makes_room_under_either_bound() {
         for mut table in [Table::new(3, 999), Table::new(9, 30)] {
             let ranges = [0..10, 10..20, 20..30, 30..40];
-            let extents = ranges.clone().map(|it| Extent::new(it, false));
+            let extents = ranges.clone().map(|it| Extent::from(it));
             let in_use = Arc::new(());
             table.insert(extents[0], &in_use);
             table.insert(extents[1], &Arc::new(()));
             table.insert(extents[2], &Arc::new(()));
-            found(&mut table, 10..20, false).unwrap();
+            found(&mut table, 10..20).unwrap();
             table.insert(extents[3], &Arc::new(()));
-            let held = ranges.map(|it| found(&mut table, it, false));
+            let held = ranges.map(|it| found(&mut table, it));
             assert_eq!(
                 held.each_ref().map(Option::is_some),
                 [true, true, false, true]
             );
             table.insert(extents[2], &Arc::new(()));
-            assert!(found(&mut table, 20..30, false).is_none(), "all are in use");
+            assert!(found(&mut table, 20..30).is_none(), "all are in use");
         }
     }
 
@@ -199,10 +183,10 @@ mod tests {
                 table.invalidate(range.clone());
                 model.retain(|it: &Extent| it.end <= range.start || range.end <= it.start);
             } else {
-                table.insert(Extent::new(range.clone(), true), &Arc::new(()));
-                model.push(Extent::new(range, true));
+                table.insert(Extent::from(range.clone()), &Arc::new(()));
+                model.retain(|it| it.start < range.start || range.end < it.end);
+                model.push(Extent::from(range));
                 model.sort();
-                model.dedup();
             }
             assert!(table.entries.keys().eq(&model));
         }

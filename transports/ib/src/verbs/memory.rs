@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    ops::Range,
     os::fd::{AsRawFd, BorrowedFd},
     ptr::NonNull,
 };
@@ -44,6 +45,10 @@ impl MemoryRegion {
         }
     }
 
+    pub(super) fn as_ptr(&self) -> *mut ibv_mr {
+        self.raw.as_ptr()
+    }
+
     pub(crate) fn is_writable(&self) -> bool {
         self.is_writable
     }
@@ -82,18 +87,14 @@ impl Port {
         let mut mr = register(rights | on_demand | IBV_ACCESS_LOCAL_WRITE);
         // Pages that cannot be pinned for writing may still be a source.
         let is_read_only = mr.is_null()
-            && rights & !IBV_ACCESS_REMOTE_READ == 0
+            && rights & !(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND) == 0
             && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT);
         if is_read_only {
             mr = register(rights);
         }
         // SAFETY: it is null or new.
         let raw = unsafe { self.context.own(&action, mr, verbs.dereg_mr) }?;
-        let region = MemoryRegion::new(raw, bytes, !is_read_only);
-        if paging == Paging::OnDemand {
-            self.prefetch(&region, bytes, rights);
-        }
-        Ok(region)
+        Ok(MemoryRegion::new(raw, bytes, !is_read_only))
     }
 
     /// Registers a device's `bytes`, which start at `offset` of a dma-buf. That may be closed then.
@@ -139,13 +140,13 @@ impl Port {
     }
 
     /// Spares the first transfer the card's page faults. A failure costs only time.
-    fn prefetch(&self, region: &MemoryRegion, bytes: NonNull<[u8]>, rights: u32) {
-        let advice = match rights {
-            IBV_ACCESS_REMOTE_READ => IBV_ADVISE_MR_ADVICE_PREFETCH,
-            _ => IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE,
+    pub(crate) fn prefetch(&self, region: &MemoryRegion, bytes: Range<usize>, is_source: bool) {
+        let advice = match is_source {
+            true => IBV_ADVISE_MR_ADVICE_PREFETCH,
+            false => IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE,
         };
         let range = ibv_sge {
-            addr: bytes.addr().get() as u64,
+            addr: bytes.start as u64,
             length: bytes.len().try_into().unwrap_or(u32::MAX),
             lkey: region.lkey,
         };

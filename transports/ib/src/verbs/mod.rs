@@ -13,6 +13,7 @@ mod port;
 mod qp;
 mod route;
 mod sysfs;
+mod window;
 
 use std::{
     fmt::Display,
@@ -35,6 +36,7 @@ pub(crate) use qp::Qp;
 pub(crate) use route::check_route;
 use ucrux_rdma_core_sys::{Verbs, ibv_context};
 use ucrux_uct::{Error, SetupError};
+pub(crate) use window::{Binder, Window};
 
 /// An open device.
 pub(crate) struct Context {

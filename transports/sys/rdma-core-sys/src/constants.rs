@@ -24,6 +24,7 @@ crate::c_constants! {
     u32 {
         IBV_DEVICE_SYS_IMAGE_GUID = 1 << 11,
         IBV_DEVICE_RC_RNR_NAK_GEN = 1 << 12,
+        IBV_DEVICE_MEM_WINDOW = 1 << 17,
     }
     u32 {
         IBV_MTU_256 = 1,
@@ -93,6 +94,7 @@ crate::c_constants! {
         IBV_WC_RDMA_READ = 2,
         IBV_WC_COMP_SWAP = 3,
         IBV_WC_FETCH_ADD = 4,
+        IBV_WC_BIND_MW = 5,
         IBV_WC_RECV = 128,
         IBV_WC_RECV_RDMA_WITH_IMM = 129,
     }
@@ -114,6 +116,7 @@ crate::c_constants! {
         IBV_ACCESS_HUGETLB = 1 << 7,
         IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_ACCESS_OPTIONAL_RANGE = 0x3ff << 20,
+        IBV_MW_TYPE_1 = 1,
     }
     u64 {
         IBV_ODP_SUPPORT = 1 << 0,

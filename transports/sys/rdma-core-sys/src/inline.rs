@@ -37,8 +37,33 @@ data_path! {
     ibv_post_recv => post_recv(qp: ibv_qp, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr);
     ibv_post_srq_recv =>
         post_srq_recv(srq: ibv_srq, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr);
+    ibv_bind_mw => bind_mw(qp: ibv_qp, mw: *mut ibv_mw, bind: *mut ibv_mw_bind);
     ibv_poll_cq => poll_cq(cq: ibv_cq, capacity: i32, completions: *mut ibv_wc);
     ibv_req_notify_cq => req_notify_cq(cq: ibv_cq, solicited_only: i32);
+}
+
+/// C's `ibv_alloc_mw`; `EOPNOTSUPP` if the provider lacks it.
+///
+/// # Safety
+/// The protection domain must be live.
+pub unsafe fn ibv_alloc_mw(pd: *mut ibv_pd, kind: u32) -> *mut ibv_mw {
+    // SAFETY: a live handle points to its live context.
+    unsafe {
+        let Some(allocate) = (*(*pd).context).ops.alloc_mw else {
+            set_errno(EOPNOTSUPP);
+            return null_mut();
+        };
+        allocate(pd, kind)
+    }
+}
+
+/// C's `ibv_dealloc_mw`.
+///
+/// # Safety
+/// The window must be live, and is not to be used again after success.
+pub unsafe extern "C" fn ibv_dealloc_mw(mw: *mut ibv_mw) -> i32 {
+    // SAFETY: a live handle points to its live context.
+    unsafe { ((*(*mw).context).ops.dealloc_mw).map_or(EOPNOTSUPP, |dealloc| dealloc(mw)) }
 }
 
 /// Reads a slot of the `verbs_context` that precedes `$context`, if the library has that slot.

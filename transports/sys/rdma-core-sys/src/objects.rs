@@ -38,9 +38,9 @@ crate::c_types! {
         _compat_reg_mr: UnusedOp,
         _compat_rereg_mr: UnusedOp,
         _compat_dereg_mr: UnusedOp,
-        alloc_mw: UnusedOp,
-        bind_mw: UnusedOp,
-        dealloc_mw: UnusedOp,
+        alloc_mw: Option<unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw>,
+        bind_mw: Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_mw, *mut ibv_mw_bind) -> i32>,
+        dealloc_mw: Option<unsafe extern "C" fn(*mut ibv_mw) -> i32>,
         _compat_create_cq: UnusedOp,
         poll_cq: Option<unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32>,
         req_notify_cq: Option<unsafe extern "C" fn(*mut ibv_cq, i32) -> i32>,
@@ -137,6 +137,27 @@ crate::c_types! {
         handle: u32,
         lkey: u32,
         rkey: u32,
+    }
+
+    struct ibv_mw {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        rkey: u32,
+        handle: u32,
+        kind = "type": u32,
+    }
+
+    struct ibv_mw_bind_info {
+        mr: *mut ibv_mr,
+        addr: u64,
+        length: u64,
+        mw_access_flags: u32,
+    }
+
+    struct ibv_mw_bind {
+        wr_id: u64,
+        send_flags: u32,
+        bind_info: ibv_mw_bind_info,
     }
 
     struct ibv_ah {

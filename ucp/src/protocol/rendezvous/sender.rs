@@ -167,7 +167,6 @@ impl Sender {
                     (false, _) => return Ok(Step::Again),
                     (true, false) => self.state = State::Waiting,
                     (true, true) => {
-                        leave_cached(&self.exposure);
                         let question =
                             (turn.level() >= Level::Delivered).then_some(Question::Delivery);
                         let flushes = turn.level() == Level::Transmitted;
@@ -241,9 +240,6 @@ impl Sender {
             State::Sent(confirmation) if result.is_ok() => confirmation.on_ack(turn),
             State::Sending { .. } | State::Writing { .. } if result.is_ok() => Err(Error::Protocol),
             _ => {
-                if result.is_ok() {
-                    leave_cached(&self.exposure);
-                }
                 self.state = State::Sent(Confirmation::new(None, false));
                 result
             }
@@ -275,14 +271,6 @@ impl Sender {
         if let (State::Sending { to, .. }, Err(_)) = (self.state, result) {
             connection.send_control(wire::Ack::new(to, result), shared);
         }
-    }
-}
-
-/// The peer has read all that it will. Any other end of a rendezvous takes its keys from the cache,
-/// since the peer may still be reading.
-fn leave_cached(exposure: &Option<Exposure>) {
-    if let Some(Exposure::Regions(regions)) = exposure {
-        regions.iter().for_each(uct::Region::leave_cached);
     }
 }
 

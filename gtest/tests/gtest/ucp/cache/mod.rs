@@ -78,22 +78,28 @@ macro_rules! on_any_card {
             a_files_pages_are_not_cached, read_only_pages_are_not_cached,
             without_invalidation_only_own_memory_is_cached);
         ucrux_gtest::cases!($target, keys: a_key_opens_only_its_bytes_for_reading,
-            an_unfinished_transfer_revokes_its_key, an_aborted_send_leaves_nothing_cached);
+            a_key_ends_with_its_transfer, an_aborted_send_leaves_no_key);
         ucrux_gtest::cases!($target, limits: the_bounds_evict_the_oldest);
     };
 }
 
+macro_rules! on_softnic {
+    ($target:expr) => {
+        on_any_card!($target);
+        ucrux_gtest::cases!($target, limits: softnics_limit_evicts);
+        ucrux_gtest::cases!($target, unmapping: on_demand_paging_needs_no_events);
+        ucrux_gtest::cases!($target, keys: an_on_demand_key_does_not_open_what_is_mapped_next,
+            without_windows_a_source_is_not_cached);
+    };
+}
+
 mod dc_mlx5 {
-    on_any_card!(softnic("dc_mlx5"));
-    ucrux_gtest::cases!(softnic("dc_mlx5"), limits: softnics_limit_evicts);
-    ucrux_gtest::cases!(softnic("dc_mlx5"), unmapping: on_demand_paging_needs_no_events);
+    on_softnic!(softnic("dc_mlx5"));
 }
 
 mod rc_verbs {
     mod softnic {
-        on_any_card!(softnic("rc_verbs"));
-        ucrux_gtest::cases!(softnic("rc_verbs"), limits: softnics_limit_evicts);
-        ucrux_gtest::cases!(softnic("rc_verbs"), unmapping: on_demand_paging_needs_no_events);
+        on_softnic!(softnic("rc_verbs"));
     }
 
     mod device {

@@ -1,10 +1,14 @@
 //! Memory that a test maps and unmaps as a C program would.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_void, ops::Range, ptr::null_mut};
+use std::{
+    ffi::c_void,
+    ops::Range,
+    ptr::{NonNull, null_mut},
+};
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, PROT_READ, PROT_WRITE};
-use ucrux::ucp::Buffer;
+use ucrux::ucp::{Buffer, Memory};
 
 use super::LEN;
 
@@ -129,6 +133,12 @@ impl Pages {
     pub(super) fn buffer(self) -> Buffer {
         // SAFETY: the test leaves them alone until the operation is over.
         unsafe { Buffer::from_raw(self.0.cast(), LEN) }
+    }
+
+    pub(super) fn memory(self) -> Memory {
+        let start = NonNull::new(self.0.cast()).unwrap();
+        // SAFETY: the test leaves them alone until the memory is dropped.
+        unsafe { Memory::from_raw(NonNull::slice_from_raw_parts(start, LEN)) }
     }
 
     pub(super) fn read(self) -> Vec<u8> {
