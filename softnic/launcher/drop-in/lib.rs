@@ -40,6 +40,7 @@ export! {
     ibv_free_device_list = VERBS.free_device_list(list: *mut *mut ibv_device);
     ibv_get_device_guid = VERBS.get_device_guid(device: *mut ibv_device) -> u64;
     ibv_fork_init = VERBS.fork_init() -> i32;
+    ibv_is_fork_initialized = VERBS.is_fork_initialized() -> u32;
     ibv_open_device = VERBS.open_device(device: *mut ibv_device) -> Context;
     ibv_close_device = VERBS.close_device(context: Context) -> i32;
     ibv_query_device = VERBS.query_device(context: Context, out: *mut ibv_device_attr) -> i32;
@@ -232,13 +233,6 @@ unsafe extern "C" fn ibv_reg_buf_mr(
 unsafe extern "C" fn mlx5dv_dci_stream_id_reset(qp: *mut ibv_qp, stream: u16) -> i32 {
     // SAFETY: the contract is passed on.
     unsafe { ucrux_softnic::dci_stream_id_reset(qp, stream) }
-}
-
-/// No page is pinned, so a fork needs no preparation.
-#[unsafe(no_mangle)]
-extern "C" fn ibv_is_fork_initialized() -> u32 {
-    const IBV_FORK_UNNEEDED: u32 = 2;
-    IBV_FORK_UNNEEDED
 }
 
 #[unsafe(no_mangle)]

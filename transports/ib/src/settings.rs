@@ -89,8 +89,8 @@ ucrux_config::settings! {
     pub(crate) struct DeviceSettings in ["IB_"] {
         /// The source GID's index. With auto, a routable RoCE v2 GID is preferred.
         gid_index: Auto<u8> = "auto";
-        /// Protect registered memory from fork with ibv_fork_init. With try, only on kernels before
-        /// 5.12; later ones need no help.
+        /// Protect registered memory from fork with ibv_fork_init. With try, only if the kernel does
+        /// not, as it does from 5.12 on.
         fork_init: Ternary = "try";
         /// Use the direct verbs of mlx5 cards. With n, rc_mlx5 and dc_mlx5 have no devices.
         mlx5_dv: Ternary = "try";
@@ -103,10 +103,10 @@ ucrux_config::settings! {
     pub(crate) struct CacheSettings in [""] {
         /// Keep a buffer registered after its transfer, for the next. `y` is the same as `try`.
         rcache_enable: Ternary = "try";
-        /// Most registrations that are kept for one card.
+        /// Most registrations that the process keeps, for all its cards and contexts.
         rcache_max_regions: Limit<usize> = "4096";
-        /// Most bytes that are kept registered for one card; auto is a quarter of the memory that
-        /// the process may use.
+        /// Most bytes that the process keeps registered; auto is a quarter of the memory that it
+        /// may use.
         rcache_max_size: Auto<Limit<Bytes>> = "auto";
         /// What may keep the cache right when the program unmaps memory: `userfaultfd`, which takes
         /// a thread; an MPI's `notices`; and the card's on-demand paging, `odp`. With `none`, only

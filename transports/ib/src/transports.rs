@@ -21,7 +21,7 @@ use crate::{
     plain::{self, Plain},
     rc::{self, Rc},
     settings::*,
-    verbs::{Needs, Port, discover, open_port},
+    verbs::{ForkSafety, Needs, Port, discover, open_port},
     wire,
 };
 
@@ -246,6 +246,7 @@ fn cache_methods(
     let (cache, device): (CacheSettings, DeviceSettings) = (config.read()?, config.read()?);
     Ok((cache.rcache_enable != Ternary::No).then(|| {
         let has_odp = port.has_rc_odp() && (needs != Needs::Dc || has_dc_odp(port));
-        Methods::new(&cache.rcache_invalidation, device.fork_init, has_odp)
+        let fork = ForkSafety::of(port.context.verbs, device.fork_init);
+        Methods::new(&cache.rcache_invalidation, fork, has_odp)
     }))
 }

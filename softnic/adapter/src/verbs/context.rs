@@ -109,6 +109,11 @@ pub(super) extern "C" fn fork_init() -> i32 {
     0
 }
 
+/// Pages are pinned only on kernels that copy them for a child.
+pub(super) extern "C" fn is_fork_initialized() -> u32 {
+    IBV_FORK_UNNEEDED
+}
+
 pub(super) unsafe extern "C" fn open_device(raw: *mut ibv_device) -> *mut ibv_context {
     // SAFETY: the verb's contract; every listed device is the start of an `Arc<Device>`.
     let device = unsafe {

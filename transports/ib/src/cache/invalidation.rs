@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use ucrux_config::{AllowList, Ternary};
+use ucrux_config::AllowList;
 use ucrux_ucs::sys::unmaps::{
     Unwatchable, Watch, are_all_unmaps_reported, is_private_and_anonymous,
 };
 
-use crate::verbs::kernel_copies_pinned_pages;
+use crate::verbs::ForkSafety;
 
 const USERFAULTFD: &str = "userfaultfd";
 const NOTICES: &str = "notices";
@@ -66,21 +66,16 @@ pub(crate) struct Methods {
     userfaultfd: bool,
     notices: bool,
     pub(super) on_demand: bool,
-    /// Whether a fork leaves pinned pages to the parent, with the kernel's care or `ibv_fork_init`'s.
-    /// The latter hides them from the child, and so will not do for a heap that is in use again.
-    fork_spares_all: bool,
-    fork_spares_own: bool,
+    fork: ForkSafety,
 }
 
 impl Methods {
-    pub(crate) fn new(allowed: &AllowList, fork_init: Ternary, has_odp: bool) -> Self {
-        let fork_spares_all = kernel_copies_pinned_pages();
+    pub(crate) fn new(allowed: &AllowList, fork: ForkSafety, has_odp: bool) -> Self {
         Self {
             userfaultfd: allowed.allows(USERFAULTFD),
             notices: allowed.allows(NOTICES),
             on_demand: has_odp && allowed.allows(ODP),
-            fork_spares_all,
-            fork_spares_own: fork_spares_all || fork_init != Ternary::No,
+            fork,
         }
     }
 
@@ -97,12 +92,15 @@ impl Methods {
     }
 
     fn for_pinned(&self, bytes: Range<usize>, is_reported: bool) -> Result<Invalidation, Refusal> {
-        if is_reported && self.fork_spares_own {
-            return Ok(Invalidation::Reported);
-        }
-        if !self.fork_spares_all {
-            let why = "before Linux 5.12 a fork can take their pages away";
-            return Err(Refusal::AllMemory(why.into()));
+        let refuse = |why: &str| Err(Refusal::AllMemory(why.into()));
+        match self.fork {
+            ForkSafety::Absent => return refuse("on this kernel a fork can take their pages away"),
+            _ if is_reported => return Ok(Invalidation::Reported),
+            // A freed buffer's pages may be the heap's again while they are still cached.
+            ForkSafety::Hidden => {
+                return refuse("ibv_fork_init would hide them from a forked child");
+            }
+            ForkSafety::Copied => {}
         }
         let why = match self.userfaultfd.then(|| Watch::new(bytes.clone())) {
             Some(Ok(watch)) => return Ok(Invalidation::Watched(watch)),
@@ -116,5 +114,28 @@ impl Methods {
         }
         (is_private_and_anonymous(bytes).then_some(Invalidation::Reported))
             .ok_or(Refusal::ThisMemory)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_stays_pinned_that_a_fork_would_harm() {
+        let caches = |fork, is_own| {
+            let methods = Methods {
+                userfaultfd: true,
+                notices: true,
+                on_demand: false,
+                fork,
+            };
+            let buffer = [0_u8; 64];
+            let start = buffer.as_ptr().addr();
+            methods.choose(start..start + buffer.len(), is_own).is_ok()
+        };
+        assert!(caches(ForkSafety::Copied, true) && caches(ForkSafety::Hidden, true));
+        assert!(!caches(ForkSafety::Hidden, false));
+        assert!(!caches(ForkSafety::Absent, true) && !caches(ForkSafety::Absent, false));
     }
 }

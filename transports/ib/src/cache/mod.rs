@@ -4,22 +4,24 @@
 //! found after its addresses have lost their pages. It gives peers no rights: one that must
 //! read it gets one of the [`Windows`] for that transfer.
 
+mod bounds;
 mod invalidation;
 mod table;
 mod windows;
 
 use std::sync::{
-    Arc, Mutex, MutexGuard,
+    Arc, Mutex, MutexGuard, PoisonError,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use bounds::Bounds;
 use invalidation::{Invalidation, Refusal};
 pub(crate) use invalidation::{Methods, check_methods};
 pub(crate) use table::Extent;
 use table::Table;
 use ucrux_ucs::{
     lock,
-    sys::{memory_limit, unmaps::Unmaps},
+    sys::unmaps::{Unmaps, end_unused_watches},
 };
 use ucrux_uct::{Memory, SetupError, transport::Setup};
 pub(crate) use windows::{Opening, Windows};
@@ -53,6 +55,7 @@ impl From<MemoryRegion> for Entry {
 
 pub(crate) struct Cache {
     contents: Mutex<Contents>,
+    bounds: Bounds,
     /// Set once it is known to take none of the program's own memory.
     is_refusing: AtomicBool,
 }
@@ -71,14 +74,10 @@ impl Contents {
 
 impl Cache {
     pub(crate) fn new(settings: &CacheSettings) -> Self {
-        let max_bytes = (settings.rcache_max_size.value()).map_or_else(
-            || memory_limit() / 4,
-            |limit| limit.value().map_or(usize::MAX, |bytes| bytes.0),
-        );
-        let table = Table::new(settings.rcache_max_regions.unwrap_or(usize::MAX), max_bytes);
-        let unmaps = None;
+        let (table, unmaps) = (Table::new(), None);
         Self {
             contents: Mutex::new(Contents { table, unmaps }),
+            bounds: Bounds::new(settings),
             is_refusing: AtomicBool::new(false),
         }
     }
@@ -118,8 +117,7 @@ impl Cache {
         (methods, setup): (&Methods, &Setup),
         register: impl FnOnce(Paging) -> Result<MemoryRegion, SetupError>,
     ) -> Result<Arc<Entry>, SetupError> {
-        let extent = Extent::from(memory.addresses());
-        let is_admitted = self.contents().table.admits(extent);
+        let is_admitted = self.bounds.admit(memory.len());
         let invalidation =
             match is_admitted.then(|| methods.choose(memory.addresses(), is_reported)) {
                 Some(Ok(invalidation)) => Some(invalidation),
@@ -148,16 +146,29 @@ impl Cache {
             invalidation,
         });
         if entry.invalidation.is_some() {
-            self.contents().table.insert(extent, &entry);
+            self.keep(memory.addresses().into(), &entry);
         }
         Ok(entry)
     }
 
-    /// Unpins the pages that the program has given up, unless another thread is in the cache.
+    /// Adds an entry, unless those in use leave no room for it.
+    fn keep(&self, extent: Extent, entry: &Arc<Entry>) {
+        self.contents().table.insert(extent, entry);
+        if !self.bounds.enforce() {
+            let table = &mut self.contents().table;
+            if table.has(extent, entry) {
+                table.remove(extent);
+            }
+        }
+    }
+
+    /// Unpins the pages that the program has given up, unless another thread is in the cache, and
+    /// stops watching what has left it.
     pub(crate) fn tidy(&self) {
         if let Ok(mut contents) = self.contents.try_lock() {
             contents.drop_unmapped();
         }
+        end_unused_watches();
     }
 
     /// Gives up something that is not in use, and tells whether there was any.
@@ -166,5 +177,13 @@ impl Cache {
         let before = contents.table.len();
         contents.drop_unmapped();
         contents.table.len() < before || contents.table.evict()
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        let contents = self.contents.get_mut();
+        contents.unwrap_or_else(PoisonError::into_inner).table = Table::new();
+        end_unused_watches();
     }
 }

@@ -1,6 +1,19 @@
 //! Cached registrations by address and by age.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+/// One for all tables, so that the ages of their entries compare.
+fn now() -> u64 {
+    static CLOCK: AtomicU64 = AtomicU64::new(0);
+    CLOCK.fetch_add(1, Relaxed)
+}
 
 /// The exact bytes of a registration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,29 +43,27 @@ pub(super) struct Table<T> {
     /// With the time of each one's last use.
     entries: BTreeMap<Extent, (Arc<T>, u64)>,
     by_last_use: BTreeMap<u64, Extent>,
-    clock: u64,
     bytes: usize,
     /// No entry is longer, which bounds a search.
     longest: usize,
-    max_entries: usize,
-    max_bytes: usize,
 }
 
 impl<T> Table<T> {
-    pub(super) fn new(max_entries: usize, max_bytes: usize) -> Self {
+    pub(super) fn new() -> Self {
         Self {
             entries: BTreeMap::new(),
             by_last_use: BTreeMap::new(),
-            clock: 0,
             bytes: 0,
             longest: 0,
-            max_entries,
-            max_bytes,
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// The entries with a byte in `range`, the highest first.
@@ -74,9 +85,8 @@ impl<T> Table<T> {
             .find(|(extent, value)| extent.serves(wanted) && suits(value))?;
         let (value, last_use) = self.entries.get_mut(&extent)?;
         self.by_last_use.remove(last_use);
-        self.clock += 1;
-        *last_use = self.clock;
-        self.by_last_use.insert(self.clock, extent);
+        *last_use = now();
+        self.by_last_use.insert(*last_use, extent);
         Some((extent, Arc::clone(value)))
     }
 
@@ -84,22 +94,12 @@ impl<T> Table<T> {
         (self.entries.get(&extent)).is_some_and(|(known, _)| Arc::ptr_eq(known, value))
     }
 
-    /// Whether the bounds could ever allow such an entry.
-    pub(super) fn admits(&self, extent: Extent) -> bool {
-        self.max_entries > 0 && extent.len() <= self.max_bytes
-    }
-
-    /// Adds an entry in place of those that it serves for, unless those in use leave no room.
+    /// Adds an entry in place of those that it serves for.
     pub(super) fn insert(&mut self, extent: Extent, value: &Arc<T>) {
         self.remove_where(extent.start..extent.end, |old| extent.serves(old));
-        while self.len() >= self.max_entries || self.bytes + extent.len() > self.max_bytes {
-            if !self.evict() {
-                return;
-            }
-        }
-        self.clock += 1;
-        self.entries.insert(extent, (Arc::clone(value), self.clock));
-        self.by_last_use.insert(self.clock, extent);
+        let now = now();
+        self.entries.insert(extent, (Arc::clone(value), now));
+        self.by_last_use.insert(now, extent);
         self.bytes += extent.len();
         self.longest = self.longest.max(extent.len());
     }
@@ -124,11 +124,20 @@ impl<T> Table<T> {
         }
     }
 
-    /// Removes the idle entry that was used longest ago, if there is one.
+    /// The idle entry that was used longest ago, and when.
+    pub(super) fn oldest_idle(&self) -> Option<(u64, Extent)> {
+        let mut entries = self
+            .by_last_use
+            .iter()
+            .map(|(&when, &extent)| (when, extent));
+        entries.find(|(_, extent)| Arc::strong_count(&self.entries[extent].0) == 1)
+    }
+
+    /// Removes that entry, if there is one.
     pub(super) fn evict(&mut self) -> bool {
-        let is_idle = |extent: &Extent| Arc::strong_count(&self.entries[extent].0) == 1;
-        let oldest = self.by_last_use.values().copied().find(is_idle);
-        oldest.map(|extent| self.remove(extent)).is_some()
+        self.oldest_idle()
+            .map(|(_, extent)| self.remove(extent))
+            .is_some()
     }
 }
 
@@ -142,7 +151,7 @@ mod tests {
 
     #[test]
     fn an_entry_serves_for_any_part_of_it() {
-        let mut table = Table::new(9, 999);
+        let mut table = Table::new();
         table.insert((20..30).into(), &Arc::new(()));
         table.insert((10..90).into(), &Arc::new(()));
         assert_eq!(table.len(), 1, "the second serves for the first");
@@ -152,30 +161,23 @@ mod tests {
     }
 
     #[test]
-    fn the_oldest_idle_entry_makes_room_under_either_bound() {
-        for mut table in [Table::new(3, 999), Table::new(9, 30)] {
-            let ranges = [0..10, 10..20, 20..30, 30..40];
-            let extents = ranges.clone().map(|it| Extent::from(it));
-            let in_use = Arc::new(());
-            table.insert(extents[0], &in_use);
-            table.insert(extents[1], &Arc::new(()));
-            table.insert(extents[2], &Arc::new(()));
-            found(&mut table, 10..20).unwrap();
-            table.insert(extents[3], &Arc::new(()));
-            let held = ranges.map(|it| found(&mut table, it));
-            assert_eq!(
-                held.each_ref().map(Option::is_some),
-                [true, true, false, true]
-            );
-            table.insert(extents[2], &Arc::new(()));
-            assert!(found(&mut table, 20..30).is_none(), "all are in use");
-        }
+    fn the_oldest_idle_entry_is_evicted() {
+        let (mut table, ranges, in_use) = (Table::new(), [0..10, 10..20, 20..30], Arc::new(()));
+        table.insert((0..10).into(), &in_use);
+        table.insert((10..20).into(), &Arc::new(()));
+        table.insert((20..30).into(), &Arc::new(()));
+        found(&mut table, 10..20).unwrap();
+        assert!(table.evict());
+        let held = ranges.map(|it| found(&mut table, it));
+        assert_eq!(held.each_ref().map(Option::is_some), [true, true, false]);
+        assert!(!table.evict(), "all are in use");
+        assert_eq!((table.len(), table.bytes()), (2, 20));
     }
 
     #[test]
     fn invalidation_removes_exactly_what_overlaps() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut table, mut model) = (Table::new(9999, 99_999), Vec::new());
+        let (mut table, mut model) = (Table::new(), Vec::new());
         for _ in 0..2000 {
             let start = random.usize(..300);
             let range = start..start + random.usize(1..60);

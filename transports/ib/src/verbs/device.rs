@@ -36,9 +36,7 @@ pub(crate) fn with_room<T>(mut verb: impl FnMut() -> *mut T) -> *mut T {
         if !object.is_null() || error != Some(libc::ENOMEM) {
             return object;
         }
-        let devices: Vec<_> = lock(&DEVICES).iter().filter_map(Weak::upgrade).collect();
-        let ours = devices.into_iter().filter(|it| !it.origin.is_inherited());
-        if ours.filter(|it| it.cache.shrink()).count() == 0 {
+        if Device::all().iter().filter(|it| it.cache.shrink()).count() == 0 {
             set_errno(libc::ENOMEM);
             return object;
         }
@@ -46,6 +44,14 @@ pub(crate) fn with_room<T>(mut verb: impl FnMut() -> *mut T) -> *mut T {
 }
 
 impl Device {
+    /// Those that this process has opened.
+    pub(crate) fn all() -> Vec<Arc<Self>> {
+        let mut devices: Vec<_> = lock(&DEVICES).iter().filter_map(Weak::upgrade).collect();
+        let here = Origin::current();
+        devices.retain(|it| it.origin == here);
+        devices
+    }
+
     /// Gives a newly opened device a protection domain.
     pub(super) fn new(
         context: Arc<Context>,

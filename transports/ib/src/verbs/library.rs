@@ -13,7 +13,7 @@ use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
 use ucrux_ucs::logging::warn_once;
 use ucrux_uct::{Device, Error, SetupError, transport::Setup};
 
-use super::{Context, ForkGuard, Port, check, openings::Openings};
+use super::{Context, ForkGuard, ForkSafety, Port, openings::Openings};
 use crate::{Emulator, mlx5::try_dc, settings::DeviceSettings};
 
 /// What a transport needs of a device.
@@ -111,7 +111,7 @@ pub(crate) fn discover(
     let (mut names, mut without_dc) = (Vec::new(), Vec::new());
     match Library::system(needs) {
         Ok(library) => {
-            prepare_for_fork(library, settings.fork_init)?;
+            ForkSafety::prepare(library.verbs, settings.fork_init)?;
             let cache = config.read()?;
             for (name, context) in library.open(|_| true) {
                 let lacks_dc = |context: &Arc<Context>, port: &str, number| {
@@ -203,29 +203,4 @@ pub(crate) fn open_port(
         }
     }
     Err(absent())
-}
-
-/// `ibv_fork_init` keeps whole pages from a child, its heap's included, so it is a last resort.
-fn prepare_for_fork(library: Library, wish: Ternary) -> Result<(), SetupError> {
-    if wish == Ternary::No || (wish == Ternary::Try && kernel_copies_pinned_pages()) {
-        return Ok(());
-    }
-    // SAFETY: it takes no arguments.
-    let outcome = check("prepare for fork, as IB_FORK_INIT asks", unsafe {
-        (library.verbs.fork_init)()
-    });
-    if wish == Ternary::Yes {
-        outcome
-    } else {
-        Ok(())
-    }
-}
-
-pub(crate) fn kernel_copies_pinned_pages() -> bool {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let mut numbers = release.split(['.', '-']).map(|part| part.parse().ok());
-    match (numbers.next().flatten(), numbers.next().flatten()) {
-        (Some(major), Some(minor)) => (major, minor) >= (5_u32, 12_u32),
-        _ => true,
-    }
 }

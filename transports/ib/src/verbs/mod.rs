@@ -4,6 +4,7 @@
 mod channel;
 mod device;
 mod fork;
+mod fork_safety;
 mod gid;
 mod library;
 mod memory;
@@ -29,7 +30,8 @@ use std::{
 pub(crate) use channel::Channel;
 pub(crate) use device::{Device, with_room};
 use fork::ForkGuard;
-pub(crate) use library::{Library, Needs, discover, kernel_copies_pinned_pages, open_port};
+pub(crate) use fork_safety::ForkSafety;
+pub(crate) use library::{Library, Needs, discover, open_port};
 pub(crate) use memory::{MemoryRegion, ODP_OPERATIONS, Paging};
 pub(crate) use port::{FULL_MEMBER, Port};
 pub(crate) use qp::Qp;

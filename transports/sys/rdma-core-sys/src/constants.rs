@@ -117,6 +117,9 @@ crate::c_constants! {
         IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_ACCESS_OPTIONAL_RANGE = 0x3ff << 20,
         IBV_MW_TYPE_1 = 1,
+        IBV_FORK_DISABLED = 0,
+        IBV_FORK_ENABLED = 1,
+        IBV_FORK_UNNEEDED = 2,
     }
     u64 {
         IBV_ODP_SUPPORT = 1 << 0,

@@ -16,6 +16,8 @@ crate::c_functions! {
         /// The result is big-endian.
         get_device_guid = "ibv_get_device_guid" @ "IBVERBS_1.1": fn(*mut ibv_device) -> u64,
         fork_init = "ibv_fork_init" @ "IBVERBS_1.1": fn() -> i32,
+        is_fork_initialized = "ibv_is_fork_initialized" @ "IBVERBS_1.13" or no_fork_status:
+            fn() -> u32,
         open_device = "ibv_open_device" @ "IBVERBS_1.1": fn(*mut ibv_device) -> *mut ibv_context,
         /// Fails with -1.
         close_device = "ibv_close_device" @ "IBVERBS_1.1": fn(*mut ibv_context) -> i32,
@@ -80,4 +82,10 @@ crate::c_functions! {
 extern "C" fn no_dmabuf(_: *mut ibv_pd, _: u64, _: usize, _: u64, _: i32, _: u32) -> *mut ibv_mr {
     set_errno(inline::EOPNOTSUPP);
     std::ptr::null_mut()
+}
+
+/// Before rdma-core 35 there is no such verb. The result is none of the `IBV_FORK_` values.
+#[cfg(feature = "system")]
+extern "C" fn no_fork_status() -> u32 {
+    u32::MAX
 }

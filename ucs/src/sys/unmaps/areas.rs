@@ -14,26 +14,37 @@ pub fn is_private_and_anonymous(range: Range<usize>) -> bool {
 
 /// The areas that make up `range`, if they are all private and anonymous.
 pub(super) fn private_areas(range: Range<usize>) -> Option<Vec<Range<usize>>> {
-    find(BufReader::new(File::open("/proc/self/maps").ok()?), range)
+    find(all_private_areas()?, range)
 }
 
-fn find(mut maps: impl BufRead, mut range: Range<usize>) -> Option<Vec<Range<usize>>> {
-    let (mut areas, mut line) = (Vec::new(), Vec::new());
-    while !range.is_empty() {
-        line.clear();
-        maps.read_until(b'\n', &mut line).ok()?;
+/// Every private, anonymous area, the lowest first.
+pub(super) fn all_private_areas() -> Option<impl Iterator<Item = Range<usize>>> {
+    Some(parse(BufReader::new(File::open("/proc/self/maps").ok()?)))
+}
+
+fn parse(maps: impl BufRead) -> impl Iterator<Item = Range<usize>> {
+    maps.split(b'\n').map_while(Result::ok).filter_map(|line| {
         // The addresses, the rights, the offset, the device and the inode. A name need not be text.
         let mut words = line.split(u8::is_ascii_whitespace);
         let (start, end) = str::from_utf8(words.next()?).ok()?.split_once('-')?;
         let [start, end] = [start, end].map(|it| usize::from_str_radix(it, 16).ok());
-        let area = start?..end?;
-        if area.end > range.start {
-            let is_private = words.next()?.ends_with(b"p");
-            let has_no_file = words.nth(1)? == b"00:00" && words.next()? == b"0";
-            (area.start <= range.start && is_private && has_no_file).then_some(())?;
-            range.start = area.end;
-            areas.push(area);
-        }
+        let is_private = words.next()?.ends_with(b"p");
+        let has_no_file = words.nth(1)? == b"00:00" && words.next()? == b"0";
+        (is_private && has_no_file).then_some(start?..end?)
+    })
+}
+
+fn find(
+    mut all: impl Iterator<Item = Range<usize>>,
+    mut range: Range<usize>,
+) -> Option<Vec<Range<usize>>> {
+    let mut areas = Vec::new();
+    while !range.is_empty() {
+        let area = all
+            .find(|it| it.end > range.start)
+            .filter(|it| it.start <= range.start)?;
+        range.start = area.end;
+        areas.push(area);
     }
     Some(areas)
 }
@@ -49,7 +60,7 @@ mod tests {
                      4000-5000 rw-p 00000000 00:00 0\n\
                      6000-7000 rw-p 00000000 00:00 0 \n\
                      7000-8000 rw-s 00000000 00:01 0      /SYSV00000000 (deleted)\n";
-        let find = |range| find(&maps[..], range);
+        let find = |range| find(parse(&maps[..]), range);
         let both = vec![0x2000..0x4000, 0x4000..0x5000];
         assert_eq!(find(0x3000..0x5000), Some(both));
         for refused in [

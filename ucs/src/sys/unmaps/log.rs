@@ -45,7 +45,7 @@ impl Ring {
 }
 
 impl Log {
-    fn existing() -> Option<&'static Self> {
+    pub(super) fn existing() -> Option<&'static Self> {
         // SAFETY: a log is never freed.
         unsafe { CURRENT.load(SeqCst).as_ref() }.filter(|it| !it.generation.is_inherited())
     }

@@ -7,7 +7,8 @@ mod areas;
 mod log;
 mod monitor;
 mod userfaultfd;
+mod watch;
 
 pub use areas::is_private_and_anonymous;
 pub use log::{Unmaps, are_all_unmaps_reported, promise_to_report_unmaps, report_unmap};
-pub use monitor::{Unwatchable, Watch};
+pub use watch::{Unwatchable, Watch, end_unused_watches};

@@ -1,11 +1,10 @@
-//! The thread that copies the kernel's events to the log, and the ranges that it watches.
+//! The thread that copies the kernel's events to the log.
 //!
 //! It lasts as long as the process. Closing its descriptor would not be enough to stop the events,
 //! since a child may hold a copy, and then every `munmap` of a watched range would wait for ever.
 
 use std::{
     mem::MaybeUninit,
-    ops::Range,
     sync::{Arc, Barrier},
     thread,
 };
@@ -13,20 +12,21 @@ use std::{
 use rustix::io::Errno;
 
 use super::{
-    areas::private_areas,
-    log::{EVERYTHING, Log, report_unmap},
+    log::{EVERYTHING, Log},
     userfaultfd::{Status, Userfaultfd},
+    watch::Watches,
 };
 use crate::sys::{Mapping, page_size};
 
-/// How often a check gives way to a thread that is unmapping something, before it fails.
-const PATIENCE: usize = 1000;
-
 #[derive(Debug)]
-pub(super) struct Monitor(Arc<Userfaultfd>);
+pub(super) struct Monitor {
+    pub(super) events: Arc<Userfaultfd>,
+    /// The thread has no part in them.
+    pub(super) watches: Watches,
+}
 
 impl Monitor {
-    fn start(log: &'static Log) -> Result<Self, String> {
+    pub(super) fn start(log: &'static Log) -> Result<Self, String> {
         let events = Arc::new(open_and_try()?);
         let started = Arc::new(Barrier::new(2));
         let theirs = (Arc::clone(&events), Arc::clone(&started));
@@ -40,7 +40,8 @@ impl Monitor {
         spawned.map_err(|error| format!("its thread cannot start: {error}"))?;
         // A thread allocates as it starts, and must be past that before anything is watched.
         started.wait();
-        Ok(Self(events))
+        let watches = Watches::default();
+        Ok(Self { events, watches })
     }
 }
 
@@ -92,64 +93,5 @@ fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
         let spawned = spawn();
         libc::pthread_sigmask(libc::SIG_SETMASK, old.as_ptr(), std::ptr::null_mut());
         spawned
-    }
-}
-
-/// Why there is no [`Watch`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Unwatchable {
-    /// This process cannot use userfaultfd, for this reason.
-    Anything(&'static str),
-    /// The memory is shared, a file's, or registered with another userfaultfd.
-    Memory,
-}
-
-/// Memory whose unmapping, moving or discarding the kernel reports to the log. The first one starts a
-/// thread.
-#[derive(Debug)]
-pub struct Watch {
-    events: &'static Userfaultfd,
-    /// Its pages in each area.
-    parts: Vec<Range<usize>>,
-}
-
-impl Watch {
-    /// Watches `bytes`, which must be mapped.
-    pub fn new(bytes: Range<usize>) -> Result<Self, Unwatchable> {
-        let log = Log::current();
-        let monitor = log.monitor.get_or_init(|| Monitor::start(log));
-        let Monitor(events) = monitor.as_ref().map_err(|why| Unwatchable::Anything(why))?;
-        let pages = bytes.start & !(page_size() - 1)..bytes.end.next_multiple_of(page_size());
-        // Whole areas are registered. A part would split its area, which `mremap` then refuses.
-        let areas = match events.status(&pages) {
-            Status::Registered => vec![pages.clone()],
-            _ => private_areas(pages.clone()).ok_or(Unwatchable::Memory)?,
-        };
-        let register = |area: Range<usize>| {
-            // It may have replaced a watched one with no event, and would now pass for that.
-            if events.status(&area) != Status::Registered {
-                report_unmap(area.clone());
-            }
-            events.register(&area).map_err(|_| Unwatchable::Memory)?;
-            Ok(area.start.max(pages.start)..area.end.min(pages.end))
-        };
-        let parts = areas.into_iter().map(register).collect::<Result<_, _>>()?;
-        Ok(Self { events, parts })
-    }
-
-    /// Whether the memory has kept its pages, unless the log says otherwise after this call.
-    ///
-    /// The log alone is not enough. The kernel frees an address before it sends the event, so another
-    /// thread can map and use it meanwhile. And `shmat` replaces memory with no event.
-    pub fn holds(&self) -> bool {
-        self.parts.iter().all(|pages| {
-            for _ in 0..PATIENCE {
-                match self.events.status(pages) {
-                    Status::Changing => thread::yield_now(),
-                    status => return status == Status::Registered,
-                }
-            }
-            false
-        })
     }
 }

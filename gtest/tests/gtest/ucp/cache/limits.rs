@@ -6,16 +6,18 @@ use rustix::process::{Resource, Rlimit, getuid, setrlimit};
 use ucrux::{
     config::Config,
     ucp::{Access, Context, Worker},
+    uct::{Md, Memory},
 };
 use ucrux_gtest::{Progress, Target};
 
-use super::{LEN, Pages, assert_carries, duo, registrations};
+use super::{LEN, Pages, assert_carries, duo, registrations, require};
 use crate::ucp::fixture::{Duo, Node, only};
 
 const MIB: usize = 1 << 20;
 
+/// The sender and the receiver have a context each.
 pub(super) fn the_bounds_evict_the_oldest(target: &Target) {
-    for (name, bound) in [("RCACHE_MAX_REGIONS", 2), ("RCACHE_MAX_SIZE", 3 * LEN - 1)] {
+    for (name, bound) in [("RCACHE_MAX_REGIONS", 4), ("RCACHE_MAX_SIZE", 5 * LEN - 1)] {
         let (duo, pages) = (
             duo(&target.with(name, bound)),
             [(); 3].map(|()| Pages::pair()),
@@ -25,6 +27,22 @@ pub(super) fn the_bounds_evict_the_oldest(target: &Target) {
             assert_eq!(registrations(&duo), [expected; 2], "{name}");
         }
     }
+}
+
+pub(super) fn a_context_evicts_anothers_registrations_but_none_in_use(target: &Target) {
+    let target = require(target).with("RCACHE_MAX_REGIONS", 1);
+    let [first, other] = [(); 2].map(|()| target.entity());
+    let memory = Memory::new(4096).unwrap();
+    let register = |md: &Md| {
+        md.register_cached(memory.clone(), Access::empty(), Some(&memory))
+            .unwrap()
+    };
+    let in_use = register(&first.md);
+    assert!((0..2).all(|_| !register(&other.md).is_reused()));
+    drop(in_use);
+    assert!(register(&first.md).is_reused());
+    assert!(!register(&other.md).is_reused() && register(&other.md).is_reused());
+    assert!(!register(&first.md).is_reused());
 }
 
 /// Sends from and to more buffers than 8 MiB hold, and then locks memory in other ways.

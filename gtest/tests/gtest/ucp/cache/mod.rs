@@ -72,14 +72,16 @@ macro_rules! on_any_card {
         use crate::ucp::cache::*;
         ucrux_gtest::cases!($target, reuse: a_buffer_of_any_kind_is_registered_once,
             messages_in_flight_share_a_registration, puts_and_gets_use_the_cache,
-            only_the_programs_memory_takes_a_thread, it_can_be_turned_off);
+            only_the_programs_memory_takes_a_thread, a_watch_ends_with_its_registration,
+            it_can_be_turned_off);
         ucrux_gtest::cases!($target, unmapping: new_pages_at_the_same_address_are_used,
             a_heap_that_shrinks_and_grows_is_followed, a_fork_harms_neither_side,
             a_files_pages_are_not_cached, read_only_pages_are_not_cached,
             without_invalidation_only_own_memory_is_cached);
         ucrux_gtest::cases!($target, keys: a_key_opens_only_its_bytes_for_reading,
             a_key_ends_with_its_transfer, an_aborted_send_leaves_no_key);
-        ucrux_gtest::cases!($target, limits: the_bounds_evict_the_oldest);
+        ucrux_gtest::cases!($target, limits: the_bounds_evict_the_oldest,
+            a_context_evicts_anothers_registrations_but_none_in_use);
     };
 }
 

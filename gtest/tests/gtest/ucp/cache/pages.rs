@@ -109,6 +109,25 @@ impl Pages {
         self.0.addr()..self.0.addr() + LEN
     }
 
+    /// Between inaccessible neighbours, so that the kernel joins them with no other mapping.
+    pub(super) fn apart() -> Self {
+        let all = map(null_mut(), 3 * LEN, PRIVATE, -1).unwrap().0;
+        // SAFETY: they are the test's own.
+        assert_eq!(unsafe { libc::mprotect(all, 3 * LEN, libc::PROT_NONE) }, 0);
+        map(all.wrapping_add(LEN), LEN, MAP_FIXED | PRIVATE, -1).unwrap()
+    }
+
+    /// Whether the kernel has them registered with a userfaultfd.
+    pub(super) fn are_watched(self) -> bool {
+        let areas = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let start = format!("{:08x}-", self.0.addr());
+        let mut lines = areas.lines().skip_while(|it| !it.starts_with(&start));
+        lines
+            .find(|it| it.starts_with("VmFlags:"))
+            .unwrap()
+            .contains(" uw")
+    }
+
     pub(super) fn unmap(self) {
         // SAFETY: they are the test's own.
         assert_eq!(unsafe { libc::munmap(self.0, LEN) }, 0);
@@ -122,6 +141,16 @@ impl Pages {
         let flags = flags | libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         // SAFETY: both are the test's own.
         assert_eq!(unsafe { libc::mremap(self.0, LEN, LEN, flags, to.0) }, to.0);
+    }
+
+    /// Discards them with a guard region, which sends no event. False before Linux 6.13.
+    pub(super) fn guard_and_unguard(self) -> bool {
+        const MADV_GUARD_INSTALL: i32 = 102;
+        const MADV_GUARD_REMOVE: i32 = 103;
+        // SAFETY: they are the test's own.
+        [MADV_GUARD_INSTALL, MADV_GUARD_REMOVE]
+            .iter()
+            .all(|&it| unsafe { libc::madvise(self.0, LEN, it) } == 0)
     }
 
     pub(super) fn set_writable(self, is_writable: bool) {

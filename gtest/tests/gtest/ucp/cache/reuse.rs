@@ -3,7 +3,7 @@
 use std::fs;
 
 use ucrux::ucp::{Buffer, Memory};
-use ucrux_gtest::{Target, contents, payload};
+use ucrux_gtest::{Progress, Target, contents, payload};
 
 use super::{LEN, Pages, assert_carries, duo, registrations, transfer};
 
@@ -72,6 +72,18 @@ pub(super) fn only_the_programs_memory_takes_a_thread(target: &Target) {
     assert_eq!((registrations(&duo), monitors()), ([1, 1], 0));
     assert_carries(&duo, &Pages::pair(), 0);
     assert_eq!(monitors(), 1);
+}
+
+pub(super) fn a_watch_ends_with_its_registration(target: &Target) {
+    let duo = duo(&target.with("RCACHE_MAX_REGIONS", 2));
+    let [evicted, kept] = [(); 2].map(|()| [Pages::apart(), Pages::apart()]);
+    assert_carries(&duo, &evicted, 0);
+    assert!(evicted.iter().all(|it| it.are_watched()));
+    assert_carries(&duo, &kept, 1);
+    duo.wait_until(|| !evicted.iter().any(|it| it.are_watched()));
+    assert!(kept.iter().all(|it| it.are_watched()));
+    drop(duo);
+    assert!(!kept.iter().any(|it| it.are_watched()));
 }
 
 pub(super) fn it_can_be_turned_off(target: &Target) {

@@ -149,5 +149,8 @@ pub(super) fn on_demand_paging_needs_no_events(target: &Target) {
         renew(&file);
         replace(pages[1]);
     }
+    if pages[1].guard_and_unguard() {
+        assert_carries(&duo, &pages, u64::MAX);
+    }
     assert_eq!((registrations(&duo), monitors()), ([1, 1], 0));
 }

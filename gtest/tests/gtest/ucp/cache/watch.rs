@@ -4,7 +4,7 @@ use std::thread;
 
 use ucrux_gtest::Target;
 use ucrux_testkit::{check_pinning_and_watching, skip};
-use ucrux_ucs::sys::unmaps::{Unmaps, Watch};
+use ucrux_ucs::sys::unmaps::{Unmaps, Watch, end_unused_watches};
 
 use super::Pages;
 
@@ -42,5 +42,25 @@ fn watching_a_part_of_a_mapping_does_not_split_it() {
         let watch = Watch::new(start..start + 1).unwrap();
         pages.move_to(Pages::new(), 0);
         assert!(!watch.holds());
+    });
+}
+
+#[test]
+fn a_mapping_is_watched_until_its_last_watch_is_gone_wherever_it_has_moved() {
+    isolated(|_, _| {
+        let [pages, elsewhere] = [(); 2].map(|()| Pages::apart());
+        let start = pages.addresses().start;
+        let [first, twin, last] =
+            [0, 0, super::LEN / 2].map(|it| Watch::new(start + it..start + it + 1).unwrap());
+        for gone in [first, last] {
+            drop(gone);
+            end_unused_watches();
+            assert!(pages.are_watched() && twin.holds());
+        }
+        pages.move_to(elsewhere, 0);
+        assert!(elsewhere.are_watched());
+        drop(twin);
+        end_unused_watches();
+        assert!(!elsewhere.are_watched());
     });
 }
