@@ -122,7 +122,8 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
         }
         let (port, setup) = (&self.path.port, &self.path.setup);
         let (cache, wanted) = (&port.shared.cache, Extent::from(memory.addresses()));
-        let found = cache.find(wanted, methods);
+        let is_exact = is_read && !port.checks_window_bounds();
+        let found = cache.find(wanted, is_exact, methods);
         let is_reused = found.is_some();
         let register = |paging| {
             // SAFETY: peers get no rights but through windows, which are for reading.

@@ -92,10 +92,16 @@ impl Cache {
         contents
     }
 
-    /// A good registration that serves for `wanted`.
-    pub(crate) fn find(&self, wanted: Extent, methods: &Methods) -> Option<Arc<Entry>> {
-        let suits = |it: &Entry| {
-            methods.on_demand || !matches!(it.invalidation, Some(Invalidation::OnDemand))
+    /// A good registration that serves for `wanted`, and has no other bytes if it `is_exact`.
+    pub(crate) fn find(
+        &self,
+        wanted: Extent,
+        is_exact: bool,
+        methods: &Methods,
+    ) -> Option<Arc<Entry>> {
+        let suits = |extent, it: &Entry| {
+            (!is_exact || extent == wanted)
+                && (methods.on_demand || !matches!(it.invalidation, Some(Invalidation::OnDemand)))
         };
         let mut contents = self.contents();
         contents.unmaps.get_or_insert_default();

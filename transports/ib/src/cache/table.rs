@@ -79,10 +79,10 @@ impl<T> Table<T> {
     pub(super) fn find(
         &mut self,
         wanted: Extent,
-        suits: impl Fn(&T) -> bool,
+        suits: impl Fn(Extent, &T) -> bool,
     ) -> Option<(Extent, Arc<T>)> {
         let (extent, _) = (self.overlapping(wanted.start..wanted.start + 1))
-            .find(|(extent, value)| extent.serves(wanted) && suits(value))?;
+            .find(|(extent, value)| extent.serves(wanted) && suits(*extent, value))?;
         let (value, last_use) = self.entries.get_mut(&extent)?;
         self.by_last_use.remove(last_use);
         *last_use = now();
@@ -146,7 +146,9 @@ mod tests {
     use super::*;
 
     fn found(table: &mut Table<()>, range: Range<usize>) -> Option<Arc<()>> {
-        table.find(range.into(), |()| true).map(|(_, value)| value)
+        table
+            .find(range.into(), |_, ()| true)
+            .map(|(_, value)| value)
     }
 
     #[test]

@@ -109,6 +109,11 @@ impl Port {
         }
     }
 
+    /// Soft-RoCE lets a window's key open all of the window's region.
+    pub(crate) fn checks_window_bounds(&self) -> bool {
+        self.device.vendor_id != SOFT_ROCE_VENDOR
+    }
+
     /// Every right that peers can have here.
     pub(crate) fn remote_rights(&self) -> u32 {
         let atomics = u32::from(self.has_atomics()) * IBV_ACCESS_REMOTE_ATOMIC;
