@@ -27,6 +27,9 @@ ucrux_config::settings! {
             1..=1024 => Ok(()),
             _ => Err("from 1 to 1024"),
         };
+        /// Whether a kernel copies lists. Without it each piece is a driver call, which is slower
+        /// but needs no room beside the program's kernels.
+        list_kernel: bool = "y";
     }
 }
 
@@ -42,6 +45,7 @@ pub(crate) struct Domain {
     pub(crate) runtime: &'static Runtime,
     pub(crate) setup: Setup,
     pub(crate) queue_len: usize,
+    pub(crate) has_list_kernel: bool,
 }
 
 /// Memory that is ready for copies.
@@ -57,6 +61,7 @@ impl Domain {
             runtime: source.start()?,
             setup: setup.clone(),
             queue_len: settings.tx_queue_len as usize,
+            has_list_kernel: settings.list_kernel,
         })
     }
 

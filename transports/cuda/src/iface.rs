@@ -66,7 +66,7 @@ struct Route<H> {
 impl<P: Peers> Driver<P> {
     pub(crate) fn new(domain: &Domain, peers: P, host: Host) -> Self {
         Self {
-            queue: Queue::new(domain.runtime, domain.setup.clone(), domain.queue_len),
+            queue: Queue::new(domain),
             peers,
             runtime: domain.runtime,
             host,
@@ -95,7 +95,7 @@ impl<P: Peers> Driver<P> {
     }
 
     /// Starts the copies of `pieces`, whose local offsets count from `base`, and whose remote ones
-    /// end at `extent`.
+    /// end at `extent`. Each comes with the place of its local bytes.
     ///
     /// # Safety
     ///
@@ -105,7 +105,7 @@ impl<P: Peers> Driver<P> {
         route: Route<P::Hold>,
         addressable: bool,
         (base, extent): (u64, usize),
-        pieces: impl ExactSizeIterator<Item = Piece>,
+        pieces: impl ExactSizeIterator<Item = (Piece, Place)>,
         finish: impl FnOnce() -> Finish,
     ) -> Result<Poll<()>> {
         let Route {
@@ -120,14 +120,14 @@ impl<P: Peers> Driver<P> {
             return Ok(Poll::Ready(()));
         }
         let addressable = addressable && far.place.is_addressable_by(gpu);
-        let copies = pieces.map(|Piece { local, remote, len }| {
-            let (near, far) = (base + local as u64, far.address + remote as u64);
-            let (to, from) = if right == Access::WRITE {
-                (far, near)
-            } else {
-                (near, far)
+        let copies = pieces.map(|(Piece { local, remote, len }, place)| {
+            let near = (base + local as u64, place);
+            let far = (far.address + remote as u64, far.place);
+            let [(to, target), (from, source)] = match right == Access::WRITE {
+                true => [far, near],
+                false => [near, far],
             };
-            Transfer { to, from, len }
+            (Transfer { to, from, len }, [target, source])
         });
         let job = || Job {
             endpoint,
@@ -153,11 +153,8 @@ impl<P: Peers> Driver<P> {
         let buffer = self.queue.buffer(route.gpu, room)?;
         let len = fill(buffer)?;
         let start = buffer.as_mut_ptr().cast::<u8>();
-        let whole = iter::once(Piece {
-            local: 0,
-            remote: 0,
-            len,
-        });
+        let (local, remote) = (0, 0);
+        let whole = iter::once((Piece { local, remote, len }, Place::Pinned));
         // SAFETY: the bytes are the queue's buffer. The span is used only as the job is retired.
         let started = unsafe {
             let finish = || finish(Span::from_raw(start, len));
@@ -183,7 +180,10 @@ impl<P: Peers> Driver<P> {
         let pieces = pieces.iter().map(|piece| {
             let (local, remote, len) = (address_of(piece.as_ptr()) as usize, end, piece.len());
             end += len;
-            Piece { local, remote, len }
+            (
+                Piece { local, remote, len },
+                Place::from_bits(piece.local_key()),
+            )
         });
         let finish = || Finish::Operation(ticket.accept());
         // SAFETY: the ticket holds the pieces' regions.
@@ -328,8 +328,9 @@ unsafe impl<P: Peers> IfaceDriver for Driver<P> {
         let addressable = place.is_addressable_by(route.gpu);
         let bounds = (address_of(local.as_ptr()), extent);
         let finish = || Finish::Operation(ticket.accept());
+        let pieces = pieces.iter().map(|&piece| (piece, place));
         // SAFETY: the ticket holds the region, and the core has checked that the pieces lie in it.
-        unsafe { self.start(route, addressable, bounds, pieces.iter().copied(), finish) }
+        unsafe { self.start(route, addressable, bounds, pieces, finish) }
     }
 
     fn flush(&mut self, endpoint: EndpointId, ticket: Ticket<'_>) -> Result<Poll<()>> {

@@ -39,7 +39,7 @@ pub use memory::Cuda;
 #[doc(hidden)]
 pub mod testing {
     pub use crate::driver::{
-        double::{allocate_unexportable, allocate_unmappable, copy, cuda, ipc},
+        double::{Occupancy, allocate_unexportable, allocate_unmappable, copy, cuda, ipc, occupy},
         program::{activate, active_gpus, allocate_plainly, memset, reset},
     };
 }

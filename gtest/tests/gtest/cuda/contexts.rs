@@ -7,7 +7,10 @@ use ucrux::uct::{
     MemoryType::{Cuda, Host},
     Region,
 };
-use ucrux_cuda::{plain::Plain, testing};
+use ucrux_cuda::{
+    plain::Plain,
+    testing::{self, Occupancy},
+};
 use ucrux_gtest::{Link, Pair, Progress, Target, contents, payload, skip};
 
 use super::{READ_WRITE, driver, filled};
@@ -147,5 +150,31 @@ pub(crate) fn kernel_is_loaded_once_there_is_room(target: &Target) {
         assert_eq!(pair.sender.counter("kernel_launches"), 0);
         drop(rest);
         put_by_kernel(target, &pair, &source, 0);
+    });
+}
+
+pub(crate) fn a_list_reaches_a_kernel_that_waits_for_it(target: &Target) {
+    if driver(target).gpus().next() != Some("stand-in") {
+        skip("only the stand-in tells a deadlock from a delay");
+    }
+    target.with("STRICT", "y").isolated(|target, _| {
+        testing::activate(driver(target), 0);
+        for (setting, occupancy, launches) in
+            [("y", Occupancy::Partial, 1), ("n", Occupancy::Full, 0)]
+        {
+            let pair = target.with("CUDA_LIST_KERNEL", setting).pair();
+            let source = filled(&pair.sender.md, Host, 1, LEN, Access::empty());
+            let window = pair.window(LEN);
+            let thirds = [0, 1, 2].map(|it| source.iov(it << 16..(it + 1) << 16).unwrap());
+            testing::occupy(occupancy);
+            pair.complete(|done| {
+                pair.endpoint
+                    .put_zcopy(&thirds, window.key.at(0), Some(done))
+            })
+            .unwrap();
+            testing::occupy(Occupancy::Idle);
+            assert_eq!(pair.sender.counter("kernel_launches"), launches);
+            assert!(contents(&window.region) == payload(1, LEN));
+        }
     });
 }

@@ -23,14 +23,14 @@ pub(crate) fn host_is_not_exported(target: &Target) {
     assert!(refused.to_string().contains("use `shm`"), "{refused}");
 }
 
-/// Version 1 of the address and the key, as later releases must read them.
+/// Version 2 of the address and the key, as later releases must read them.
 pub(crate) fn golden_formats(target: &Target) {
     let words = |words: &[u64]| words.iter().flat_map(|it| it.to_le_bytes()).collect();
-    let address = |body: Vec<u8>| [&b"ui\x01\x08cuda_ipc\x38\0"[..], &body].concat();
+    let address = |body: Vec<u8>| [&b"ui\x02\x08cuda_ipc\x38\0"[..], &body].concat();
     // Its address and length; READ, in CUDA memory, allocated; its label and secret.
     let key = |start: u64, secret: u64| {
         let (head, label): (Vec<u8>, Vec<u8>) = (words(&[start, 99]), words(&[1, secret]));
-        [&b"uk\x01\x08cuda_ipc\x23\0"[..], &head, &[1, 1, 1], &label].concat()
+        [&b"uk\x02\x08cuda_ipc\x23\0"[..], &head, &[1, 1, 1], &label].concat()
     };
     let word = |bytes: &[u8], at: usize| u64::from_le_bytes(*bytes[at..].first_chunk().unwrap());
 
@@ -62,6 +62,11 @@ pub(crate) fn golden_formats(target: &Target) {
         (0x7000, 99, Access::READ, Cuda)
     );
     assert_eq!(read.at(0).key_words(), [1, 5]);
+
+    let mut old = key(0x7000, 5);
+    old[2] = 1;
+    let refused = entity.md.unpack_key(&old).unwrap_err();
+    assert_eq!(refused.kind(), Error::VersionMismatch);
 }
 
 pub(crate) fn processes_in_every_pairing(target: &Target) {

@@ -105,7 +105,7 @@ macro_rules! on_driver {
                 ucrux_gtest::cases!(
                     crate::cuda::$driver("cuda_copy"), crate::cuda::contexts:
                     pinning_makes_no_context, memset_has_finished, reset_is_survived,
-                    kernel_is_loaded_once_there_is_room,
+                    kernel_is_loaded_once_there_is_room, a_list_reaches_a_kernel_that_waits_for_it,
                 );
             }
 

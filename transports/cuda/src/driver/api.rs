@@ -120,6 +120,7 @@ functions! {
     record_event = c"cuEventRecord": fn(Handle, Handle);
     query_event = c"cuEventQuery": fn(Handle);
     copy = c"cuMemcpyAsync": fn(u64, u64, usize, Handle);
+    copy_between = c"cuMemcpyPeerAsync": fn(u64, Handle, u64, Handle, usize, Handle);
     fill = c"cuMemsetD8Async": fn(u64, u8, usize, Handle);
     fill_by_default = c"cuMemsetD8_v2": fn(u64, u8, usize);
     load_module = c"cuModuleLoadData": fn(*mut Handle, *const c_char);

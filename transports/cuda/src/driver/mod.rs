@@ -187,6 +187,23 @@ impl Runtime {
         Ok(())
     }
 
+    /// Enqueues a copy from the second of `gpus` to the first. Without peer access, a plain copy does
+    /// not reach pools and mapped ranges on another GPU.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    pub(crate) unsafe fn copy_between(
+        &self,
+        gpus: [usize; 2],
+        (to, from, len): (u64, u64, usize),
+        stream: Handle,
+    ) -> Result<(), Status> {
+        let [target, source] = [self.context(gpus[0])?, self.context(gpus[1])?];
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { (self.api.copy_between)(to, target.handle, from, source.handle, len, stream) }.ok()
+    }
+
     fn attributes<const N: usize>(
         &self,
         asked: [u32; N],

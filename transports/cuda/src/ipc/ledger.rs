@@ -11,7 +11,10 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::*},
 };
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::{
+    fs::{self, MemfdFlags, SealFlags},
+    process::{Pid, PidfdFlags, pidfd_open},
+};
 use ucrux_ucs::sys::Mapping;
 use ucrux_ucs::sys::ProcessWatch;
 use ucrux_uct::{Access, Error, SetupError};
@@ -21,8 +24,26 @@ use crate::driver::api::IpcHandle;
 
 pub(super) const LABELS: usize = 1 << 16;
 const CLAIMS: usize = 1 << 16;
-/// A claim is a process id above this many bits of subject. Process ids have 22 bits.
-const SUBJECT_BITS: u32 = 41;
+/// A claim is a process id of 22 bits, then that process's [`birthmark`], and then its subject. Two
+/// allocations with the same bits only keep each other longer.
+const MARK_BITS: u32 = 18;
+const SUBJECT_BITS: u32 = 24;
+
+/// Tells a process from earlier ones with its id; zero if unknown. From Linux 6.9 on a pidfd's inode
+/// is the process's own, and before that all have the same.
+fn birthmark(pid: u64) -> u64 {
+    let descriptor =
+        Pid::from_raw(pid as i32).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
+    let status = descriptor.and_then(|it| fs::fstat(it).ok());
+    status.map_or(0, |it| 1 + it.st_ino % ((1 << MARK_BITS) - 1))
+}
+
+/// Whether the process runs that a claim names, in the bits above its subject.
+fn is_running(claimant: u64) -> bool {
+    let (pid, mark) = (claimant >> MARK_BITS, claimant % (1 << MARK_BITS));
+    ProcessWatch::watch(pid).is_some_and(|it| it.is_running())
+        && (mark == 0 || [0, mark].contains(&birthmark(pid)))
+}
 
 #[repr(C)]
 struct Layout {
@@ -87,7 +108,8 @@ impl Subject {
 
 pub(super) struct Ledger {
     mapping: Mapping,
-    own_pid: u64,
+    /// This process, as its claims name it.
+    claimant: u64,
 }
 
 impl Ledger {
@@ -115,10 +137,10 @@ impl Ledger {
             let message = "the peer's cuda_ipc ledger is not sealed, or has the wrong size";
             return Err(SetupError::new(Error::Protocol, message));
         }
-        let mapping = Mapping::shared(file, 0, size);
+        let (mapping, pid) = (Mapping::shared(file, 0, size), std::process::id().into());
         Ok(Self {
             mapping: mapping.map_err(|error| SetupError::os("map shared memory", error))?,
-            own_pid: std::process::id().into(),
+            claimant: pid << MARK_BITS | birthmark(pid),
         })
     }
 
@@ -158,7 +180,7 @@ impl Ledger {
     pub(super) fn claim(self: &Rc<Self>, subject: Subject) -> Result<Claim, Error> {
         let (layout, claim) = (
             self.layout(),
-            self.own_pid << SUBJECT_BITS | subject.to_bits(),
+            self.claimant << SUBJECT_BITS | subject.to_bits(),
         );
         let take = |place: &AtomicU64| {
             place.load(Relaxed) == 0 && place.compare_exchange(0, claim, SeqCst, Relaxed).is_ok()
@@ -179,8 +201,7 @@ impl Ledger {
             if claim == 0 || claim % (1 << SUBJECT_BITS) != subject.to_bits() {
                 return false;
             }
-            let owner = ProcessWatch::watch(claim >> SUBJECT_BITS);
-            let running = owner.is_some_and(|owner| owner.is_running());
+            let running = is_running(claim >> SUBJECT_BITS);
             if !running {
                 let _ = place.compare_exchange(claim, 0, SeqCst, Relaxed);
             }
@@ -228,9 +249,25 @@ mod tests {
             file.read_exact_at(&mut bytes, index * 8).unwrap();
             u64::from_ne_bytes(bytes)
         };
-        let pid = u64::from(std::process::id()) << 41;
-        assert_eq!([0, 1, 2].map(word), [2, pid | 2, pid | 15]);
+        let pid = u64::from(std::process::id());
+        let claimant = pid << 42 | birthmark(pid) << 24;
+        assert_eq!([0, 1, 2].map(word), [2, claimant | 2, claimant | 15]);
         assert!((65_553..65_569).map(word).eq(2..18));
         assert_eq!(file.metadata().unwrap().len(), 8_912_904);
+    }
+
+    #[test]
+    fn a_claim_does_not_pass_to_the_next_process_with_its_id() {
+        let (pid, subject) = (u64::from(std::process::id()), Subject::Buffer(7));
+        let own = birthmark(pid);
+        let earlier = if own == 1 { 2 } else { 1 };
+        // A mark that either side cannot find leaves only the id to go by.
+        for (mark, holds) in [(own, true), (0, true), (earlier, own == 0)] {
+            let (mut ledger, _file) = Ledger::create("reused").unwrap();
+            ledger.claimant = pid << MARK_BITS | mark;
+            let ledger = Rc::new(ledger);
+            let _claim = ledger.claim(subject).unwrap();
+            assert_eq!(ledger.is_claimed(subject), holds);
+        }
     }
 }

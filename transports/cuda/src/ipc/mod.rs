@@ -59,6 +59,10 @@ impl Transport for CudaIpc {
         "cuda_ipc"
     }
 
+    fn format_version(&self) -> u8 {
+        2
+    }
+
     fn aliases(&self) -> &'static [&'static str] {
         &["cuda"]
     }

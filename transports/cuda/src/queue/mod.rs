@@ -9,9 +9,12 @@ use std::{collections::VecDeque, mem::MaybeUninit};
 use scratch::Scratch;
 use ucrux_uct::{Counters, Error, Result, transport::Setup};
 
-use crate::driver::{
-    Context, Entered, Runtime,
-    api::{EVENT_DISABLE_TIMING, Handle, Status, output},
+use crate::{
+    domain::Domain,
+    driver::{
+        Context, Entered, Runtime,
+        api::{EVENT_DISABLE_TIMING, Handle, Status, output},
+    },
 };
 
 /// The most pieces in one operation.
@@ -84,6 +87,7 @@ pub(crate) struct Queue<T> {
     runtime: &'static Runtime,
     setup: Setup,
     limit: usize,
+    has_kernel: bool,
     lanes: Vec<Option<Lane>>,
     entries: VecDeque<Entry<T>>,
     scratch: Scratch,
@@ -94,18 +98,35 @@ pub(crate) struct Queue<T> {
 }
 
 impl<T> Queue<T> {
-    pub(crate) fn new(runtime: &'static Runtime, setup: Setup, limit: usize) -> Self {
-        Self {
+    pub(crate) fn new(domain: &Domain) -> Self {
+        let (runtime, limit) = (domain.runtime, domain.queue_len);
+        let mut queue = Self {
             runtime,
-            setup,
+            setup: domain.setup.clone(),
             limit,
+            has_kernel: domain.has_list_kernel,
             lanes: runtime.gpus.iter().map(|_| None).collect(),
             entries: VecDeque::with_capacity(limit),
             scratch: Scratch::new(runtime),
             scratch_used: 0,
             copy_calls: 0,
             kernel_launches: 0,
+        };
+        for gpu in (0..runtime.gpus.len()).filter(|&gpu| runtime.is_active(gpu)) {
+            // What fails is tried again, and reported, at its first use.
+            let _ = queue.warm_up(gpu);
         }
+        queue
+    }
+
+    /// Loading a kernel and pinning memory may wait for the program's kernels, and later one of those
+    /// may be waiting for a copy.
+    fn warm_up(&mut self, gpu: usize) -> Result<(), Status> {
+        self.scratch.take(gpu, 0)?;
+        if self.has_kernel {
+            kernel::load(self.runtime, &self.runtime.enter(gpu)?)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -126,7 +147,7 @@ impl<T> Queue<T> {
     }
 
     /// Starts `copies` on `gpu`: by the kernel, if there are several and it can address them all.
-    /// `job` is called if that succeeds.
+    /// Each comes with the places of its target and its source. `job` is called if that succeeds.
     ///
     /// # Safety
     ///
@@ -135,7 +156,7 @@ impl<T> Queue<T> {
         &mut self,
         gpu: usize,
         addressable: bool,
-        copies: impl ExactSizeIterator<Item = Transfer>,
+        copies: impl ExactSizeIterator<Item = (Transfer, [Place; 2])>,
         job: impl FnOnce() -> T,
     ) -> Result<()> {
         let runtime = self.runtime;
@@ -143,8 +164,8 @@ impl<T> Queue<T> {
         let entered = runtime.enter(gpu).map_err(failed)?;
         let is_pinned = runtime.pins.renew(runtime, &entered);
         let kernel = match copies.len() {
-            ..=2 => None,
-            _ => self.kernel(addressable && is_pinned, &entered)?,
+            3.. if self.has_kernel => self.kernel(addressable && is_pinned, &entered)?,
+            _ => None,
         };
         let (stream, event) = self.prepare(gpu, &entered).map_err(failed)?;
         // SAFETY: the caller vouches for the ranges, and the handles are this GPU's.
@@ -208,13 +229,21 @@ impl<T> Queue<T> {
         gpu: usize,
         stream: Handle,
         kernel: Option<Handle>,
-        copies: impl ExactSizeIterator<Item = Transfer>,
+        copies: impl ExactSizeIterator<Item = (Transfer, [Place; 2])>,
     ) -> Result<(), Status> {
         let Some(kernel) = kernel else {
-            return copies.filter(|copy| copy.len > 0).try_for_each(|copy| {
+            let mut copies = copies.filter(|(copy, _)| copy.len > 0);
+            return copies.try_for_each(|(Transfer { to, from, len }, places)| {
                 self.copy_calls += 1;
                 // SAFETY: as for `start`.
-                unsafe { self.runtime.copy((copy.to, copy.from, copy.len), stream) }
+                unsafe {
+                    match places {
+                        [Place::Gpu(target), Place::Gpu(source)] if target != source => {
+                            (self.runtime).copy_between([target, source], (to, from, len), stream)
+                        }
+                        _ => self.runtime.copy((to, from, len), stream),
+                    }
+                }
             });
         };
         self.kernel_launches += 1;
@@ -226,7 +255,7 @@ impl<T> Queue<T> {
         let written = list
             .iter_mut()
             .zip(copies)
-            .map(|(entry, copy)| entry.write(copy));
+            .map(|(entry, (copy, _))| entry.write(copy));
         let count = written.count();
         // SAFETY: that many entries were written. They are pinned, and kept until the job is over.
         unsafe {

@@ -15,7 +15,7 @@ use std::{
 use rustix::fs::{MemfdFlags, memfd_create};
 use ucrux_ucs::sys::{Mapping, page_size};
 
-use super::machine::{Event, Kind, Range, Work, machine};
+use super::machine::{Event, Kind, Occupancy, Range, Work, machine};
 use crate::{
     driver::api::{
         Api, CAPTURE_RELAXED, Handle, IpcHandle, MEMORY_DEVICE, MEMORY_HOST, RANGE_AS_DMA_BUF,
@@ -50,6 +50,14 @@ thread_local! {
 fn assert_relaxed() {
     let mode = CAPTURE_MODE.get();
     assert_eq!(mode, CAPTURE_RELAXED, "the call may spoil a graph capture");
+}
+
+fn assert_idle() {
+    assert_eq!(
+        machine().occupancy,
+        Occupancy::Idle,
+        "the call waits for the program's kernel"
+    );
 }
 
 /// The GPU of the current context, for a call that needs one.
@@ -183,6 +191,7 @@ stand_in! {
         assert!(device.file.try_lock().is_ok(), "freed while a peer has it mapped");
     }
     "cuMemHostAlloc" fn allocate_host(address: *mut u64, len: usize, _: u32) {
+        assert_idle();
         let (pages, mut machine) = (Mapping::anonymous(len).expect("host memory"), machine());
         *address = pages.start().as_ptr().expose_provenance() as u64;
         machine.add(*address, len, current_gpu(), None);
@@ -194,6 +203,7 @@ stand_in! {
         machine.host_allocations.remove(&address).expect("the driver allocated it");
     }
     "cuMemHostRegister_v2" fn register_host(address: u64, len: usize, _: u32) {
+        assert_idle();
         let mut machine = machine();
         if machine.touches(address, len) {
             return Err(ALREADY_REGISTERED);
@@ -325,7 +335,19 @@ stand_in! {
         machine.reach(event);
     }
     "cuMemcpyAsync" fn copy(to: u64, from: u64, len: usize, stream: Handle) {
-        machine().stream(stream, current_gpu()).push_back(Work::Copy(Transfer { to, from, len }));
+        let mut machine = machine();
+        // The driver has only some kinds of memory reach another GPU that way.
+        if let [Some(target), Some(source)] = [to, from].map(|it| machine.gpu_of(it)) {
+            assert_eq!(target, source, "a plain copy went between two GPUs");
+        }
+        machine.stream(stream, current_gpu()).push_back(Work::Copy(Transfer { to, from, len }));
+    }
+    "cuMemcpyPeerAsync" fn copy_between(
+        to: u64, target: Handle, from: u64, source: Handle, len: usize, stream: Handle
+    ) {
+        let (mut machine, named) = (machine(), [target, source].map(|it| Some(it.0 - 1)));
+        assert_eq!([to, from].map(|it| machine.gpu_of(it)), named, "it is of another context");
+        machine.stream(stream, current_gpu()).push_back(Work::Copy(Transfer { to, from, len }));
     }
     "cuMemsetD8Async" fn fill(address: u64, value: u8, len: usize, stream: Handle) {
         let mut machine = machine();
@@ -342,6 +364,7 @@ stand_in! {
         }
     }
     "cuModuleLoadData" fn load_module(module: *mut Handle, _: *const c_char) {
+        assert_idle();
         if machine().used(current_gpu()) >= CAPACITY {
             return Err(Status::OUT_OF_MEMORY);
         }
@@ -356,6 +379,7 @@ stand_in! {
     ) {
         let (list, count, gpu) = (**arguments, count as usize, current_gpu());
         assert_eq!(kernel.0, PRIMARY[gpu].load(SeqCst), "the kernel is of another context");
+        assert_ne!(machine().occupancy, Occupancy::Full, "the kernel finds no room to run");
         if count == 0 || !(1..=65_535).contains(&shares) || !(1..=1024).contains(&threads) {
             return Err(INVALID_VALUE);
         }

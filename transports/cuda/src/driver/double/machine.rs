@@ -47,6 +47,17 @@ pub(super) enum Kind {
     },
 }
 
+/// How much of the GPUs a kernel of the program's takes, which waits for a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occupancy {
+    /// There is no such kernel.
+    Idle,
+    /// Other kernels run beside it, but a call that waits for the GPU never returns.
+    Partial,
+    /// Only copies run.
+    Full,
+}
+
 pub(super) enum Work {
     Copy(Transfer),
     Kernel { list: u64, count: usize, gpu: usize },
@@ -66,6 +77,7 @@ pub(super) struct Machine {
     pub(super) streams: BTreeMap<usize, (usize, VecDeque<Work>)>,
     pub(super) events: BTreeMap<usize, Event>,
     pub(super) host_allocations: BTreeMap<u64, Mapping>,
+    pub(super) occupancy: Occupancy,
     last_id: usize,
 }
 
@@ -75,6 +87,7 @@ pub(super) fn machine() -> MutexGuard<'static, Machine> {
         streams: BTreeMap::new(),
         events: BTreeMap::new(),
         host_allocations: BTreeMap::new(),
+        occupancy: Occupancy::Idle,
         last_id: 0,
     });
     lock(&MACHINE)
@@ -89,6 +102,12 @@ impl Machine {
     pub(super) fn find(&self, address: u64) -> Option<(u64, &Range)> {
         let (&start, range) = self.ranges.range(..=address).next_back()?;
         (address - start < range.len as u64).then_some((start, range))
+    }
+
+    /// The GPU of device memory.
+    pub(super) fn gpu_of(&self, address: u64) -> Option<usize> {
+        let (_, range) = self.find(address)?;
+        range.device.as_ref().map(|_| range.gpu)
     }
 
     /// Whether any of the `len` bytes at `address` is in a range.
@@ -227,7 +246,8 @@ impl Machine {
             Some(Work::Copy(copy)) => self.transfer(copy, None),
             Some(Work::Kernel { list, count, gpu }) => {
                 let list = self.resolve(list, count * size_of::<Transfer>(), Some(gpu));
-                for index in 0..count {
+                // A GPU takes them in any order, and the first to last would hide that.
+                for index in (0..count).rev() {
                     // SAFETY: whoever launched the kernel vouched for the list.
                     let copy = unsafe { list.cast::<Transfer>().add(index).read() };
                     self.transfer(copy, Some(gpu));

@@ -4,11 +4,12 @@
 //! a few times. Whatever the driver would refuse or leave undefined aborts the process: a call
 //! without the right context, a copy across the edge of an allocation, a kernel's access to
 //! pageable memory, freeing what is in use, using what a reset has destroyed, a call
-//! that would spoil a graph capture.
+//! that would spoil a graph capture or wait for the program's kernel, a plain copy between GPUs.
 
 pub(super) mod functions;
 mod machine;
 
+pub use machine::Occupancy;
 use ucrux_uct::Memory;
 
 use super::Source;
@@ -40,4 +41,9 @@ pub fn allocate_unmappable(len: usize) -> Memory {
     let address = memory.as_ptr().addr() as u64;
     machine::machine().device(address).kind = machine::Kind::Unmappable;
     memory
+}
+
+/// Starts or ends a kernel of the program's on the stand-in.
+pub fn occupy(occupancy: Occupancy) {
+    machine::machine().occupancy = occupancy;
 }
