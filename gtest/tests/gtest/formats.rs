@@ -9,8 +9,8 @@ use ucrux::uct::{Access, Address, Error};
 use ucrux_gtest::{Entity, Target};
 use ucrux_ib::testing::Internals;
 
-/// softnic's InfiniBand port: LID, GID, partition, segment size, and host with MTU and GID type.
-const PORT: &str = "*3412 fe80000000000000 *0002c90300001234 ffff 7f00 *1400";
+/// softnic's InfiniBand port: LID, GID, partition, segment size, MTU with GID type, and host.
+const PORT: &str = "*3412 fe80000000000000 *0002c90300001234 ffff 7f00 14 *1100000000000000";
 const PORT_VERSION_1: &str = "3412 fe80000000000000 0002c90300001234 ff7f 8000 1400";
 const PROCESS: &str = "*00000000 *0000000000000000";
 
@@ -43,7 +43,7 @@ fn compare(written: &[u8], kind: u8, entity: &Entity, body: &str) -> Vec<u8> {
         transport,
         match transport {
             "shm" => 3,
-            "dc_mlx5" | "rc_mlx5" | "rc_verbs" => 2,
+            "dc_mlx5" | "rc_mlx5" | "rc_verbs" => 3,
             _ => 1,
         },
         body,

@@ -12,7 +12,10 @@ use ucrux_uct::{
     Error, SetupError,
     transport::{Reader, Setup},
 };
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, little_endian::U16};
+use zerocopy::{
+    FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned,
+    little_endian::{U16, U64},
+};
 
 use crate::{
     keepalive::Locality,
@@ -47,8 +50,9 @@ pub(crate) struct PortAddress {
     pkey: u16,
     pub(crate) has_first_dc: bool,
     seg_size: usize,
-    /// A hash. Two hosts with the same one give each other up as soon as they would a local peer.
-    host: u16,
+    /// The boot id. A GID would not do, since a host has one for each port. It is whole because a
+    /// host that is taken for this one does not outlast an outage.
+    host: u64,
     pub(crate) mtu: u8,
     gid_type: u8,
 }
@@ -61,13 +65,13 @@ struct WirePort {
     pkey: U16,
     /// The segment size in units of 64 bytes, less one, and [`FIRST_DC`].
     seg_units: U16,
-    /// From the top: the host in 11 bits, the MTU in 3 and the GID's type in 2.
-    bits: U16,
+    /// The MTU, above the GID's type in 2 bits.
+    bits: u8,
+    host: U64,
 }
 
 impl PortAddress {
     pub(crate) fn pack(&self, address: &mut Vec<u8>) {
-        let bits = self.host << 5 | u16::from(self.mtu << 2 | self.gid_type);
         let port = WirePort {
             location: self.location,
             pkey: self.pkey.into(),
@@ -75,15 +79,15 @@ impl PortAddress {
                 (self.seg_size / SEG_UNIT - 1) as u16
                     | if self.has_first_dc { FIRST_DC } else { 0 },
             ),
-            bits: bits.into(),
+            bits: self.mtu << 2 | self.gid_type,
+            host: self.host.into(),
         };
         address.extend(port.as_bytes());
     }
 
     fn unpack(reader: &mut Reader<'_>) -> Result<Self, SetupError> {
         let port: WirePort = wire::read(reader)?;
-        let bits = port.bits.get();
-        let (mtu @ 1..=5, gid_type @ 0..=2) = ((bits >> 2) as u8 & 7, bits as u8 & 3) else {
+        let (mtu @ 1..=5, gid_type @ 0..=2) = (port.bits >> 2, port.bits & 3) else {
             return Err(reader.invalid("describes no possible port"));
         };
         Ok(Self {
@@ -91,7 +95,7 @@ impl PortAddress {
             pkey: port.pkey.get(),
             has_first_dc: port.seg_units.get() & FIRST_DC != 0,
             seg_size: (usize::from(port.seg_units.get() & !FIRST_DC) + 1) * SEG_UNIT,
-            host: bits >> 5,
+            host: port.host.get(),
             mtu,
             gid_type,
         })
@@ -176,7 +180,7 @@ impl Path {
             mtu: mtu as u8,
             seg_size: ib.seg_size.0,
             // Without `/proc`, peers count as remote.
-            host: boot_id().or_else(|_| random_secret())? as u16 >> 5,
+            host: boot_id().or_else(|_| random_secret())?,
         };
         Ok(Self {
             port,
@@ -339,7 +343,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_two_keeps_its_bytes() {
+    fn version_three_keeps_its_bytes() {
         let address = PortAddress {
             location: Location {
                 lid: 0x0201.into(),
@@ -348,7 +352,7 @@ mod tests {
             pkey: 0x8001,
             has_first_dc: true,
             seg_size: 8192,
-            host: 0x401,
+            host: u64::from_le_bytes(*b"the host"),
             mtu: 5,
             gid_type: 2,
         };
@@ -356,7 +360,13 @@ mod tests {
         address.pack(&mut bytes);
         assert_eq!(
             bytes,
-            [&[1, 2][..], &[3; 16], &[1, 0x80, 0x7f, 0x80, 0x36, 0x80]].concat()
+            [
+                &[1, 2][..],
+                &[3; 16],
+                &[1, 0x80, 0x7f, 0x80, 0x16],
+                b"the host"
+            ]
+            .concat()
         );
     }
 

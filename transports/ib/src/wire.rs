@@ -7,7 +7,7 @@ use ucrux_uct::{AmId, SetupError, transport::Reader};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// The version of the addresses, keys and notices.
-pub(crate) const VERSION: u8 = 2;
+pub(crate) const VERSION: u8 = 3;
 
 /// Takes the next part of an address.
 pub(crate) fn read<T: FromBytes + IntoBytes>(address: &mut Reader<'_>) -> Result<T, SetupError> {
@@ -96,7 +96,7 @@ mod tests {
     use super::{Notice::*, *};
 
     #[test]
-    fn version_two_keeps_its_bytes() {
+    fn version_three_keeps_its_bytes() {
         let bytes = |tag: Tag| tag.to_immediate().to_ne_bytes();
         let flags = [0, Tag::SOFT_REQUEST, Tag::HARD_REQUEST, Tag::GRANT];
         let messages = flags.map(|flag| bytes(Tag::message(AmId::new(31), flag)));

@@ -104,7 +104,7 @@ mod tests {
     }
 
     #[test]
-    fn version_two_keeps_its_bytes() {
+    fn version_three_keeps_its_bytes() {
         let sent = request(0x0b_0a09);
         let (id, from) = (sent.id, sent.from);
         let golden_contact = [

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ucrux_softnic::Adapter;
-use ucrux_uct::{Endpoint, EndpointState, Error};
+use ucrux_uct::{Address, Endpoint, EndpointState, Error};
 
 use crate::{
     cluster::{Cluster, Node},
@@ -134,4 +134,24 @@ fn an_rc_partner_that_never_connects_is_given_up() {
         cluster.run_for(seconds(9), &[&a]);
         assert_eq!(early.state(), expected);
     }
+}
+
+/// The host takes the last 8 bytes of the port's part of an address, and 11 more follow.
+#[test]
+fn a_host_whose_id_differs_in_any_one_bit_is_not_taken_for_this_one() {
+    let (cluster, [a, ..]) = dc(SMALL);
+    let adapter = cluster.fabric.add_adapter();
+    let ranks: Vec<_> = (0..64).map(|_| cluster.node_on(&adapter)).collect();
+    let connect = |(bit, rank): (usize, &Node)| {
+        let mut bytes = rank.iface.address().as_bytes().to_vec();
+        *bytes.iter_mut().nth_back(11 + bit / 8).unwrap() ^= 1 << (bit % 8);
+        a.iface
+            .connect(&Address::from_bytes(&bytes).unwrap())
+            .unwrap()
+    };
+    let endpoints: Vec<_> = ranks.iter().enumerate().map(connect).collect();
+    cluster.settle(&[&a]);
+    adapter.set_port_down(true);
+    cluster.run_for(seconds(20), &[&a]);
+    assert_eq!(count(&endpoints, EndpointState::Connected), 64);
 }

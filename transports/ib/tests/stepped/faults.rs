@@ -495,7 +495,7 @@ fn work_in_flight_survives_the_wrap_of_the_queues_indices() {
     }
 }
 
-/// `address` with another hash of the host. `after_port` bytes follow the port's part.
+/// `address` with another host, which differs only in its highest bit. `after_port` bytes follow the port's part.
 pub(crate) fn on_another_host(address: &Address, after_port: usize) -> Address {
     let mut bytes = address.as_bytes().to_vec();
     *bytes.iter_mut().nth_back(after_port).unwrap() ^= 0x80;
