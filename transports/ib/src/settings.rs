@@ -232,7 +232,7 @@ ucrux_config::settings! {
         /// How endpoints share them.
         tx_policy: Policy = "dcs_quota";
         /// The stream channels of the shared initiator of hw_dcs and dcs_hybrid. It is rounded up to
-        /// a power of two, within the card's limit and 256.
+        /// a power of two, within 256 and as many as the card lets fail.
         num_dci_channels: u32 = "32", check = |count: &u32| allow(*count > 0, "at least 1");
         /// The 64-byte blocks that an endpoint may post in one turn while others wait.
         quota: u16 = "32", check = |quota: &u16| allow((1..=16384).contains(quota), "1 to 16384");

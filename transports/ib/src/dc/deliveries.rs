@@ -44,6 +44,11 @@ impl Deliveries {
         self.closed.get(&id).copied()
     }
 
+    /// The closed endpoint has lost work, so the rest must not arrive.
+    pub(super) fn forget(&mut self, id: EndpointId) -> Option<Contact> {
+        self.closed.remove(&id)
+    }
+
     /// The work for `peer` will never be answered.
     pub(super) fn give_up(&mut self, peer: Contact) {
         self.closed.retain(|_, it| *it != peer);

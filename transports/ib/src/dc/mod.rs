@@ -7,6 +7,7 @@
 mod channels;
 mod complete;
 mod deliveries;
+mod drain;
 mod endpoint;
 mod express;
 mod grants;
@@ -422,12 +423,7 @@ impl Scheme for Dc {
     }
 
     fn is_delivering(&self) -> bool {
-        let peer_of = |id| match self.endpoints.get(id) {
-            Some(open) if open.ended.is_none() => Some(self.peers[open.route.peer].contact),
-            Some(_) => None,
-            None => self.deliveries.peer_of_closed(id),
-        };
-        let mut peers = self.pool.senders().filter_map(peer_of);
+        let mut peers = self.pool.senders().filter_map(|id| self.peer_awaiting(id));
         peers.any(|peer| !Deliveries::is_in_this_process(peer))
     }
 

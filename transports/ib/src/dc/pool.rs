@@ -9,7 +9,7 @@ use ucrux_rdma_core_sys::ibv_qp_attr;
 use ucrux_ucs::sys::random_secret;
 use ucrux_uct::{SetupError, transport::EndpointId};
 
-use super::{channels::Channels, plan::Plan, stack::Stack};
+use super::{channels::Channels, drain::Drain, plan::Plan, stack::Stack};
 use crate::{
     driver::Resources,
     mlx5::{Mlx5, Mlx5Ring, Streams},
@@ -100,6 +100,8 @@ pub(crate) struct Dci {
     pub(super) channels: Option<Channels>,
     /// When it is shared: whose each work request in flight is, oldest first; `None` for a grant.
     pub(super) senders: VecDeque<Option<EndpointId>>,
+    /// When it is shared and broken: what is known of the work on it.
+    pub(super) drain: Option<Box<Drain>>,
     /// Endpoints that wait for its credits.
     pub(super) parked: VecDeque<EndpointId>,
 }
@@ -163,6 +165,7 @@ impl Pool {
             taken_at: 0,
             channels: None,
             senders: VecDeque::new(),
+            drain: None,
             parked: VecDeque::new(),
         });
         Ok(index)

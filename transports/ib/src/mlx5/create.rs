@@ -86,28 +86,25 @@ pub(crate) fn has_dc_odp(port: &Port) -> bool {
         .is_some_and(|device| device.dc_odp_caps & ODP_OPERATIONS == ODP_OPERATIONS)
 }
 
-/// The stream channels of a DCI, as powers of two.
+/// The stream channels of a DCI.
 #[derive(Clone, Copy)]
 pub(crate) struct Streams {
-    log_concurrent: u8,
-    /// The DCI fails as a whole once so many channels have.
-    log_errored: u8,
+    log_count: u8,
 }
 
 impl Streams {
-    /// At least `wanted` channels, or as many as the card has, if it has any.
+    /// At least `wanted` channels, or as many as the card allows to fail. With more, a dead host
+    /// could stop the whole DCI, and nobody would know what became of the other channels' work.
     pub(crate) fn fit(port: &Port, wanted: u32) -> Option<Self> {
         let device = query_device(port, MLX5DV_CONTEXT_MASK_DCI_STREAMS)?;
         let [max_concurrent, max_errored] = device.dci_streams_caps;
-        let log_concurrent = max_concurrent.min(wanted.min(256).next_power_of_two().ilog2() as u8);
-        (log_concurrent > 0).then_some(Self {
-            log_concurrent,
-            log_errored: max_errored.min(log_concurrent),
-        })
+        let wanted = wanted.min(256).next_power_of_two().ilog2() as u8;
+        let log_count = wanted.min(max_concurrent).min(max_errored);
+        (log_count > 0).then_some(Self { log_count })
     }
 
     pub(crate) fn count(self) -> usize {
-        1 << self.log_concurrent
+        1 << self.log_count
     }
 }
 
@@ -196,7 +193,7 @@ pub(super) fn create_ring(
     if let Some(it) = streams {
         vendor.comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_DCI_STREAMS;
         // `dci_streams` shares a union with the key.
-        let union = [it.log_concurrent, it.log_errored, 0, 0, 0, 0, 0, 0];
+        let union = [it.log_count, it.log_count, 0, 0, 0, 0, 0, 0];
         vendor.dc_init_attr.dct_access_key = u64::from_ne_bytes(union);
     }
     let qp = create_qp(port, "create a send queue", attributes, vendor)?;

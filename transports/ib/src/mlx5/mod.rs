@@ -26,7 +26,7 @@ pub(crate) use ring::Mlx5Ring;
 use srq::ReceiveQueue;
 use ucrux_mlx5_sys::*;
 use ucrux_uct::{Error, Result, SetupError};
-pub(crate) use wqe::{MAX_SMALL_MESSAGE, shape};
+pub(crate) use wqe::{MAX_SMALL_MESSAGE, Summary, shape};
 
 use crate::{
     domain::Shape,

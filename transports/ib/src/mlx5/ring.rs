@@ -7,10 +7,11 @@ use ucrux_uct::{Error, SetupError, Span};
 
 use super::{
     barrier::{self, Wide},
-    wqe::{self, Fence, MAX_WQE, QpnField, ReplyLayout, UNIT},
+    wqe::{self, Encoded, Fence, MAX_WQE, QpnField, ReplyLayout, Summary, UNIT},
 };
 use crate::{
-    queue::{Destination, Ring, SendQueue, Work},
+    driver::Resources,
+    queue::{Destination, Record, Ring, SendQueue, Work},
     verbs::Qp,
     wire::Tag,
 };
@@ -154,6 +155,22 @@ impl Mlx5Ring {
         }
     }
 
+    fn read(&self, index: u16) -> Encoded {
+        let block = |number| {
+            self.unit(index, number * BLOCK / UNIT)
+                .cast::<[u8; BLOCK]>()
+        };
+        // SAFETY: the blocks are in the ring, which the device only reads.
+        Encoded(std::array::from_fn(|number| unsafe {
+            block(number).read()
+        }))
+    }
+
+    /// The DC work request at `index`, whose credits have not returned.
+    pub(crate) fn summary(&self, index: u16) -> Summary {
+        self.read(index).summary()
+    }
+
     #[cold]
     #[inline(never)]
     fn copy_from_scratch(&mut self, index: u16, blocks: usize) {
@@ -165,7 +182,46 @@ impl Mlx5Ring {
     }
 }
 
+/// A work request that was taken out of its queue unfinished, with what it holds.
+#[must_use]
+pub(crate) struct Withdrawn {
+    wqe: Encoded,
+    records: Vec<Record>,
+}
+
+impl Withdrawn {
+    pub(crate) fn fail(self, error: Error, resources: &mut Resources) {
+        for record in self.records {
+            record.settle(Err(error), resources);
+        }
+    }
+}
+
 impl SendQueue<Mlx5Ring> {
+    /// Takes out the oldest work request, at `index`, which the device has flushed.
+    pub(crate) fn withdraw(&mut self, index: u16) -> Withdrawn {
+        self.advance(index);
+        Withdrawn {
+            wqe: self.ring.read(index),
+            records: std::iter::from_fn(|| self.take_finished()).collect(),
+        }
+    }
+
+    /// Posts work that was withdrawn from this queue before its reset, and gives its new index. There
+    /// is room, since all such work was in the ring at once.
+    pub(crate) fn post_again(&mut self, Withdrawn { mut wqe, records }: Withdrawn) -> u16 {
+        let (index, blocks, ring) = (self.next(), wqe.blocks(), &mut self.ring);
+        wqe.set_index(index);
+        ring.scratch.0.copy_from_slice(wqe.0.as_flattened());
+        ring.copy_from_scratch(index, blocks);
+        let start = ring.scratch.0.as_ptr().cast::<Block>();
+        // SAFETY: it is in the ring and the scratch, and the records still keep its memory alive.
+        unsafe { ring.announce(index, blocks, |block| start.add(block).read()) };
+        self.spend(index, blocks as u16);
+        records.into_iter().for_each(|it| self.keep(index, it));
+        index
+    }
+
     /// Posts a small message on a DCI that has room and no fence due.
     #[inline(always)]
     pub(crate) fn post_small<const N: usize>(

@@ -333,3 +333,34 @@ impl ReplyLayout {
         })
     }
 }
+
+/// What recovery needs to know of a DC work request.
+#[derive(Clone, Copy)]
+pub(crate) struct Summary {
+    pub(crate) channel: u8,
+    /// It is random, and so tells targets apart.
+    pub(crate) dc_key: u64,
+    pub(crate) is_read: bool,
+}
+
+/// A DC work request's bytes, out of its ring.
+pub(super) struct Encoded(pub(super) [[u8; MLX5_SEND_WQE_BB]; MAX_WQE / MLX5_SEND_WQE_BB]);
+
+impl Encoded {
+    pub(super) fn blocks(&self) -> usize {
+        (usize::from(self.0[0][7]) * UNIT).div_ceil(MLX5_SEND_WQE_BB)
+    }
+
+    pub(super) fn set_index(&mut self, index: u16) {
+        self.0[0][1..3].copy_from_slice(&index.to_be_bytes());
+    }
+
+    pub(super) fn summary(&self) -> Summary {
+        let (control, vector) = self.0[0].split_at(UNIT);
+        Summary {
+            channel: control[10],
+            dc_key: u64::from_be_bytes(*vector.first_chunk().expect("it starts with the key")),
+            is_read: control[3] == MLX5_OPCODE_RDMA_READ,
+        }
+    }
+}

@@ -44,7 +44,7 @@ impl Record {
         resources.reads_left -= len as isize;
     }
 
-    fn settle(self, result: Result<()>, resources: &mut Resources) {
+    pub(crate) fn settle(self, result: Result<()>, resources: &mut Resources) {
         resources.reads_left += self.read as isize;
         let filled = self.buffer.as_ref().filter(|_| result.is_ok());
         // SAFETY: the device has finished with the buffer, and replies are no longer than it.
@@ -183,8 +183,14 @@ impl<R: Ring> SendQueue<R> {
         let slots = unsafe { self.ring.post(index, work) };
         self.spend(index, slots);
         if let Some(record) = record {
-            self.records.push_back((index, record));
+            self.keep(index, record);
         }
+    }
+
+    /// Keeps `record` until the newest work request, at `index`, completes.
+    #[inline(always)]
+    pub(crate) fn keep(&mut self, index: u16, record: Record) {
+        self.records.push_back((index, record));
     }
 
     #[inline(always)]
@@ -218,14 +224,21 @@ impl<R: Ring> SendQueue<R> {
         result: Result<()>,
         resources: &mut Resources,
     ) {
-        if let Some(reply) = done.inline_reply {
-            // SAFETY: the completion is this ring's, and nothing was posted since it was read.
-            unsafe { self.ring.deliver_reply(done.index, reply) };
-        }
+        self.deliver_reply(done);
         self.advance(done.index);
         if self.holds_anything() {
             self.settle(result, resources);
         }
+    }
+
+    /// Moves a reply out of its completion, which can then be retired at any later time.
+    #[inline(always)]
+    pub(crate) fn deliver_reply(&mut self, mut done: Completed) -> Completed {
+        if let Some(reply) = done.inline_reply.take() {
+            // SAFETY: the completion is this ring's, and nothing was posted since it was read.
+            unsafe { self.ring.deliver_reply(done.index, reply) };
+        }
+        done
     }
 
     #[inline(always)]
@@ -248,14 +261,19 @@ impl<R: Ring> SendQueue<R> {
 
     #[inline(never)]
     fn settle(&mut self, result: Result<()>, resources: &mut Resources) {
-        while self
-            .records
-            .front()
-            .is_some_and(|(index, _)| !self.is_pending(*index))
-        {
-            let (_, record) = self.records.pop_front().expect("there is a front");
+        while let Some(record) = self.take_finished() {
             record.settle(result, resources);
         }
+    }
+
+    /// The oldest record, if its work request is no longer in flight.
+    #[inline]
+    pub(crate) fn take_finished(&mut self) -> Option<Record> {
+        let &(index, _) = self.records.front()?;
+        if self.is_pending(index) {
+            return None;
+        }
+        self.records.pop_front().map(|(_, record)| record)
     }
 
     /// Starts again from slot zero, as the device does after a reset.

@@ -73,7 +73,7 @@ fn a_failed_dci_is_drained_reset_and_reused() {
 }
 
 #[test]
-fn on_a_shared_dci_only_endpoints_that_lose_work_fail() {
+fn on_a_shared_dci_work_behind_a_dead_peer_s_is_posted_again() {
     let (cluster, [a, dead, live]) = dc("DC_NUM_DCI=1 DC_TX_POLICY=rand");
     let [before, doomed, behind, idle] = [&live, &dead, &live, &live].map(|peer| a.connect(peer).0);
     let received = count_messages(&live);
@@ -88,10 +88,10 @@ fn on_a_shared_dci_only_endpoints_that_lose_work_fail() {
     cluster.settle(&[&a, &live]);
     assert_eq!(flushed.status(), Poll::Ready(Ok(())));
     assert_eq!(doomed.state(), EndpointState::Failed(Error::TimedOut));
-    assert_eq!(behind.state(), EndpointState::Failed(Error::Io));
+    assert_eq!(behind.state(), EndpointState::Connected);
     assert_eq!((send(&before), send(&idle)), (Ok(()), Ok(())));
     cluster.settle(&[&a, &live]);
-    assert_eq!((a.counter("dci_resets"), received.get()), (1, 3));
+    assert_eq!((a.counter("dci_resets"), received.get()), (1, 4));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod deaths;
 mod faults;
 mod locked_memory;
 mod ports;
+mod sharing;
 mod simulation;
 mod strangers;
 mod streams;

@@ -17,15 +17,16 @@ fn nodes(model: &str, settings: &str) -> (Cluster, [Node; 3]) {
 
 #[test]
 fn the_channels_fit_the_card_and_without_any_the_policy_is_dcs_quota() {
+    // The card has 64 channels, and lets 16 fail.
     for (model, settings, expected) in [
-        ("cx5+streams", "hw_dcs", [1, 32]),
+        ("cx5+streams", "hw_dcs", [1, 16]),
         ("cx5+streams", "hw_dcs DC_NUM_DCI_CHANNELS=5", [1, 8]),
         (
             "cx5+streams",
             "hw_dcs DC_NUM_DCI_CHANNELS=4000000000",
-            [1, 64],
+            [1, 16],
         ),
-        ("cx5+streams", "dcs_hybrid", [9, 32]),
+        ("cx5+streams", "dcs_hybrid", [9, 16]),
         ("cx5", "hw_dcs DC_NUM_DCI_CHANNELS=1", [1, 1]),
         ("cx5", "hw_dcs", [8, 1]),
         ("cx5", "dcs_hybrid", [8, 1]),

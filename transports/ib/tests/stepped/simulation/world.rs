@@ -32,7 +32,6 @@ pub(super) struct World {
     open: Vec<(Rc<Line>, Endpoint, Option<Endpoint>)>,
     members: Vec<Member>,
     is_dc: bool,
-    shares_dcis: bool,
     has_faults: bool,
     settings: String,
     cluster: Cluster,
@@ -81,10 +80,6 @@ impl World {
             open: Vec::new(),
             members: Vec::new(),
             is_dc,
-            shares_dcis: is_dc
-                && ["=rand", "=hw_dcs", "=dcs_hybrid"]
-                    .iter()
-                    .any(|it| settings.contains(it)),
             has_faults: random.usize(..3) > 0,
             settings,
             random,
@@ -178,12 +173,9 @@ impl World {
         self.expose(|line| line.from == member);
     }
 
-    /// Work for a member that is gone breaks the DCI that it is on, whoever else uses that.
+    /// No other line may suffer, although it shares a DCI with these.
     fn lose_member(&mut self, member: usize) {
         self.expose(|line| line.to == member);
-        if self.shares_dcis {
-            (0..self.members.len()).for_each(|other| self.shake(other));
-        }
     }
 
     fn random_action(&mut self) -> Action {
@@ -287,9 +279,6 @@ impl World {
                     let _ =
                         endpoint.put_short(&[0xff; 8], node.md.unpack_key(&forged).unwrap().at(0));
                 }
-                if self.shares_dcis {
-                    self.shake(line.from);
-                }
             }
         }
     }
@@ -327,10 +316,8 @@ impl World {
         });
         drop((iface, worker));
         self.nodes().for_each(Node::progress);
-        if !self.shares_dcis {
-            heard
-                .iter()
-                .for_each(|endpoint| assert_eq!(endpoint.state(), EndpointState::PeerClosed));
+        for endpoint in heard {
+            assert_eq!(endpoint.state(), EndpointState::PeerClosed);
         }
     }
 
