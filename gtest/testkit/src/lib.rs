@@ -54,6 +54,24 @@ pub fn check_pinning_and_watching() -> Result<(), String> {
     is_allowed(libc::SYS_userfaultfd, "userfaultfd")
 }
 
+/// Whether softnic's `pin` can hold any number of pages. The kernel charges them to the user, so
+/// tests that run side by side would otherwise use up each other's limit.
+pub fn can_pin_freely() -> bool {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let field = |file: &str, name: &str| {
+        let text = std::fs::read_to_string(format!("/proc/self/{file}")).ok()?;
+        let rest = text.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(rest.split_whitespace().collect::<Vec<_>>().join(" "))
+    };
+    let is_unlimited =
+        field("limits", "Max locked memory").is_some_and(|it| it.starts_with("unlimited"));
+    let capabilities = field("status", "CapEff:").and_then(|it| u64::from_str_radix(&it, 16).ok());
+    // A capability counts only in the first user namespace.
+    let is_exempt = capabilities.is_some_and(|it| it & CAP_IPC_LOCK != 0)
+        && field("uid_map", "").as_deref() == Some("0 0 4294967295");
+    (is_unlimited || is_exempt) && check_pinning_and_watching().is_ok()
+}
+
 /// Runs `command`, which must succeed, and returns what it printed.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {

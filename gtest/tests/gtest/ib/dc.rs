@@ -7,12 +7,12 @@ use ucrux_gtest::{Progress, Target, cases};
 use ucrux_ib::testing::Internals;
 
 use super::{
-    dc_with, flow, on_device, queues,
+    dc_with, flow, queues,
     scene::{Scene, counted, exhaust, send, uncallable},
 };
 
 fn target() -> Target {
-    on_device("dc_mlx5")
+    dc_with("dcs_quota")
 }
 
 mod test_dc {

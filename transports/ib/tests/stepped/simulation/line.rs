@@ -45,6 +45,10 @@ pub(super) struct Books {
     pub(super) received: Cell<u64>,
     adds: Cell<u64>,
     stamp: Cell<u64>,
+    /// The oldest stamp that the window may be left with, since later puts may have overtaken it.
+    oldest_stamp: Cell<u64>,
+    /// Whether there was a put since the last fence.
+    is_unfenced: Cell<bool>,
     /// Operations and requests that were accepted and have not ended.
     pub(super) open: Cell<u32>,
     queued: Cell<u32>,
@@ -61,6 +65,8 @@ pub(super) struct Line {
     pub(super) from: usize,
     pub(super) to: usize,
     pub(super) books: Books,
+    /// Whether the target's card lets puts overtake each other.
+    pub(super) reorders: bool,
     /// At the target.
     pub(super) window: Region,
     pub(super) key: RemoteKey,
@@ -85,8 +91,10 @@ impl Line {
 
     /// Checks that every accepted put and add was applied, once.
     pub(super) fn assert_applied(&self) {
-        let expected = (self.books.adds.get(), self.books.stamp.get());
-        assert_eq!((self.word(COUNTER), self.word(STAMP)), expected);
+        let (books, stamp) = (&self.books, self.word(STAMP));
+        assert_eq!(self.word(COUNTER), books.adds.get());
+        let allowed = books.oldest_stamp.get()..=books.stamp.get();
+        assert!(allowed.contains(&stamp), "{stamp} is not in {allowed:?}");
     }
 
     #[track_caller]
@@ -173,8 +181,9 @@ impl Line {
             Action::Flush => {
                 // After a cancel, a flush only waits for the operations to end.
                 let is_canceled = !endpoint.state().is_alive();
+                let oldest = books.oldest_stamp.get();
                 let verify = move |line: &Self, _: &Completion| {
-                    let applied = line.word(COUNTER) >= adds && line.word(STAMP) >= stamp - 1;
+                    let applied = line.word(COUNTER) >= adds && line.word(STAMP) >= oldest;
                     assert!(applied || is_canceled, "a flush finished early");
                 };
                 self.watch(|done| endpoint.flush(Some(done)), verify)
@@ -187,7 +196,13 @@ impl Line {
             (_, Action::Short(_) | Action::Buffered(_) | Action::InPlace(_)) => {
                 books.sent.update(|n| n + 1)
             }
-            (_, Action::Put | Action::PutBuffered) => books.stamp.set(stamp),
+            (_, Action::Put | Action::PutBuffered) => {
+                books.stamp.set(stamp);
+                if !books.is_unfenced.replace(self.reorders) {
+                    books.oldest_stamp.set(stamp);
+                }
+            }
+            (_, Action::Fence) => books.is_unfenced.set(false),
             (_, Action::Add | Action::FetchAdd) => books.adds.set(adds + 1),
             _ => {}
         }

@@ -1,6 +1,6 @@
 //! One seed's cluster, its random moves, and the checks at the end.
 
-use std::{cell::RefCell, rc::Rc, task::Poll, time::Duration};
+use std::{cell::RefCell, rc::Rc, sync::LazyLock, task::Poll, time::Duration};
 
 use fastrand::Rng;
 use ucrux_softnic::Chaos;
@@ -22,7 +22,17 @@ struct Member {
     is_dead: bool,
     /// Whether any of its endpoints may fail, since one of its queues was broken.
     is_shaken: bool,
+    /// Whether it can lock no more memory, except to open a line.
+    is_at_limit: bool,
     reads: isize,
+}
+
+impl Member {
+    fn impose_limit(&self) {
+        if let Some(Node { adapter, .. }) = self.node.as_ref().filter(|_| self.is_at_limit) {
+            adapter.limit_locking(Some(adapter.locked()));
+        }
+    }
 }
 
 pub(super) struct World {
@@ -32,6 +42,7 @@ pub(super) struct World {
     open: Vec<(Rc<Line>, Endpoint, Option<Endpoint>)>,
     members: Vec<Member>,
     is_dc: bool,
+    reorders: bool,
     has_faults: bool,
     settings: String,
     cluster: Cluster,
@@ -80,6 +91,7 @@ impl World {
             open: Vec::new(),
             members: Vec::new(),
             is_dc,
+            reorders: random.usize(..4) > 0,
             has_faults: random.usize(..3) > 0,
             settings,
             random,
@@ -91,7 +103,16 @@ impl World {
     }
 
     fn add_member(&mut self) {
-        let (node, lines) = (self.cluster.node_of("cx5+streams"), Rc::clone(&self.lines));
+        static CAN_PIN: LazyLock<bool> = LazyLock::new(ucrux_testkit::can_pin_freely);
+        let reorder = if self.reorders { "+reorder" } else { "" };
+        // Pinning is slow. The number is drawn in any case, so that a seed means the same everywhere.
+        let pin = if self.random.usize(..8) == 0 && *CAN_PIN {
+            "+pin"
+        } else {
+            ""
+        };
+        let node = self.cluster.node_of(&format!("cx5+streams{reorder}{pin}"));
+        let lines = Rc::clone(&self.lines);
         node.iface.set_am_handler(ID, move |message| {
             let (header, bytes) = message.split_header().unwrap();
             lines.borrow()[(header >> 32) as usize].receive(header, bytes);
@@ -117,6 +138,7 @@ impl World {
             node,
             is_dead: false,
             is_shaken: false,
+            is_at_limit: self.random.usize(..3) == 0,
             reads,
         });
     }
@@ -137,6 +159,9 @@ impl World {
         let (Some(near), Some(far)) = (&sender.node, &receiver.node) else {
             return;
         };
+        [near, far]
+            .iter()
+            .for_each(|it| it.adapter.limit_locking(None));
         let memory = [&[0; CONSTANT], &PATTERN[..]].concat().into();
         let window = far.md.register(memory, Access::READ_WRITE_ATOMIC).unwrap();
         let line = Rc::new(Line {
@@ -144,6 +169,7 @@ impl World {
             from,
             to,
             books: Books::default(),
+            reorders: self.reorders,
             key: near.md.unpack_key(&window.pack_key()).unwrap(),
             window,
             source: near
@@ -155,6 +181,9 @@ impl World {
             .exposed
             .set(sender.is_dead || sender.is_shaken || receiver.is_dead);
         let (endpoint, partner) = near.connect(far);
+        [sender, receiver]
+            .into_iter()
+            .for_each(Member::impose_limit);
         endpoint.set_user_data(line.number + 1);
         self.lines.borrow_mut().push(Rc::clone(&line));
         self.open.push((line, endpoint, partner));
@@ -211,7 +240,11 @@ impl World {
             (self.open.get(chosen)).map(|(line, endpoint, _)| (Rc::clone(line), endpoint.handle()));
         match (self.random.usize(..100), line) {
             (0..8, Some((line, endpoint))) => drop(line.attempt(&endpoint, self.random_action())),
-            (8..35, Some((line, endpoint))) => {
+            (8..10, Some((line, endpoint))) => {
+                let steps = [Action::Put, Action::Fence, Action::PutBuffered];
+                steps.into_iter().for_each(|it| line.submit(&endpoint, it));
+            }
+            (10..35, Some((line, endpoint))) => {
                 (0..=self.random.usize(..4))
                     .for_each(|_| line.submit(&endpoint, self.random_action()));
             }
