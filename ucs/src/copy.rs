@@ -41,7 +41,8 @@ pub unsafe fn copy_short(bytes: &[u8], to: *mut u8) {
             }
             4..8 => both_ends::<4>(bytes, to),
             17..=32 => both_ends::<16>(bytes, to),
-            33..=64 => both_ends::<32>(bytes, to),
+            // With no lower bound, a caller that knows the length is smaller loses the last branch.
+            _ if len <= 64 => both_ends::<32>(bytes, to),
             _ => {
                 // The call's cost in saved registers then falls on this branch alone.
                 cold_path();

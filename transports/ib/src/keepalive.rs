@@ -115,10 +115,15 @@ impl Keepalive {
                 round.next_start = None;
                 continue;
             };
-            let period = period * round.count.div_ceil(per_interval);
-            if now >= *round.next_start.get_or_insert(now + period) && round.left == 0 {
-                (round.left, round.next_start) = (round.count, Some(now + period));
+            match round.next_start {
+                Some(start) if now < start || round.left > 0 => continue,
+                Some(_) => round.left = round.count,
+                None => {}
             }
+            round.next_start = Some(match round.count.div_ceil(per_interval) {
+                1 => now + period,
+                intervals => now + period * intervals,
+            });
         }
     }
 

@@ -85,6 +85,9 @@ impl LocalPeers {
 
     /// Asks the kernel about each process, and tells whether any peer is dead.
     pub(crate) fn poll(&mut self) -> bool {
+        if self.processes.is_empty() {
+            return !self.dead.is_empty();
+        }
         let exited = (self.processes).extract_if(|_, (process, _)| !process.is_running());
         self.dead.extend(exited.flat_map(|(_, (_, peers))| peers));
         !self.dead.is_empty()

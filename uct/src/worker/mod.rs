@@ -396,7 +396,14 @@ impl WorkerCore {
             };
             work += spared.unwrap_or_else(|| iface.poll_batch());
         }
-        work + self.tick_after(1, work)
+        // Storing the count even if it has wrapped makes this one subtraction in memory.
+        let (left, is_over) = self.calls_to_clock.get().overflowing_sub(1);
+        self.calls_to_clock.set(left);
+        if is_over {
+            std::hint::cold_path();
+            work += self.tick_if_due(work);
+        }
+        work
     }
 
     /// `calls` is how many progress calls there were since the last time, counting this one.

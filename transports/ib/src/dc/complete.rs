@@ -18,12 +18,13 @@ use crate::queue::{Completed, Fault};
 impl Dc {
     /// Returns false for the monitor's completions.
     pub(super) fn complete(&mut self, done: Completed) -> bool {
-        let index = self.pool.find(done.qpn);
-        match index {
-            Some(index) => self.complete_on(index, done),
-            None => self.on_control_done(done),
+        if self.monitor.has_queue(done.qpn) {
+            self.on_control_done(done);
+            return done.fault.is_some();
         }
-        index.is_some() || done.fault.is_some()
+        let index = self.pool.find(done.qpn).expect("it is one of the DCIs");
+        self.complete_on(index, done);
+        true
     }
 
     fn complete_on(&mut self, index: u16, done: Completed) {

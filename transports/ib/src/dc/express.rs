@@ -1,9 +1,14 @@
 //! The two commonest events, done without a call: a small message, and the completion of work that
 //! holds nothing. Anything unusual is left untouched for the general code, which does the same.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use ucrux_uct::{AmId, transport::EndpointId};
 
-use super::{Dc, pool::NO_DCI};
+use super::{
+    Dc,
+    pool::{Dci, NO_DCI},
+};
 use crate::{
     mlx5::{Entry, MAX_SMALL_MESSAGE},
     wire::Tag,
@@ -30,27 +35,28 @@ impl Dc {
         {
             return None;
         }
-        let window = endpoint.window - 1;
+        // Reading values again is cheaper than keeping them in registers that must be saved.
+        compiler_fence(Ordering::SeqCst);
         let dci = if endpoint.dci == NO_DCI {
             // With none free, this is out of bounds.
             let index = pool.stack.peek();
-            let dci = pool.dcis.get_mut(usize::from(index))?;
+            let dci: &mut Dci = pool.dcis.get_mut(usize::from(index))?;
+            endpoint.dci = index;
+            pool.stack.pop();
             // An idle queue has nothing for a fence to wait for.
             dci.initiator.sq.fence_beat = resources.fence_beat;
-            pool.stack.pop();
-            endpoint.dci = index;
             dci.begin_turn(Some(id));
             dci
         } else {
             // A shared DCI has no owner.
-            let dci = pool.dcis.get_mut(usize::from(endpoint.dci))?;
+            let dci: &mut Dci = pool.dcis.get_mut(usize::from(endpoint.dci))?;
             let sq = &dci.initiator.sq;
             if dci.owner.is_none() || !sq.has_room() || sq.is_fenced(resources) {
                 return None;
             }
             dci
         };
-        endpoint.window = window;
+        endpoint.window -= 1;
         (dci.initiator.sq).post_small(
             &endpoint.route.destination,
             Tag::message(am, 0),
@@ -69,7 +75,7 @@ impl Dc {
             if self.retire_if_plain(entry).is_none() {
                 return (count, true);
             }
-            self.adapter.skip_completion();
+            self.adapter.skip_completion(entry);
             count += 1;
         }
         (count, false)
@@ -79,7 +85,7 @@ impl Dc {
     pub(super) fn retire_if_plain(&mut self, entry: Entry) -> Option<()> {
         let qpn = entry.is_bare_success().then(|| entry.qpn())?;
         let index = self.pool.guess(qpn);
-        let dci = self.pool.dcis.get_mut(usize::from(index))?;
+        let dci: &mut Dci = self.pool.dcis.get_mut(usize::from(index))?;
         let (owner, queue) = (dci.owner?, &mut dci.initiator);
         if queue.qpn != qpn || queue.broken || queue.sq.holds_anything() {
             return None;

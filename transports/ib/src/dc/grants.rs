@@ -144,6 +144,9 @@ impl Dc {
     /// Sends timed-out requests again, except for an endpoint with work in flight: its request may
     /// be among that work, held up by a slow peer.
     pub(super) fn repeat_overdue_requests(&mut self) {
+        if self.requests.open.is_empty() {
+            return;
+        }
         for id in self.requests.take_overdue(self.resources.now) {
             if self.newest_work(id).is_none() {
                 self.endpoints[id].flags.insert(Flags::RESEND);

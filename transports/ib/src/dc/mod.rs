@@ -294,7 +294,7 @@ impl Scheme for Dc {
         if self.retire_if_plain(entry).is_none() {
             return (0, true);
         }
-        self.adapter.skip_completion();
+        self.adapter.skip_completion(entry);
         self.adapter.hand_back_completions();
         (1, self.backlog || self.adapter.peek_completion().is_some())
     }

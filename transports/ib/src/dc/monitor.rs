@@ -149,6 +149,10 @@ impl Monitor {
         [&mut self.quick.initiator, &mut self.patient.initiator]
     }
 
+    pub(super) fn has_queue(&self, qpn: u32) -> bool {
+        qpn == self.quick.initiator.qpn || qpn == self.patient.initiator.qpn
+    }
+
     /// The patient DCI's retry time.
     fn patience(&self) -> Duration {
         retry_time(&self.patient.attributes)
@@ -216,6 +220,13 @@ impl Dc {
                 self.post_attempt(key, Pace::Quick);
             }
         }
+        if !self.monitor.suspects.is_empty() {
+            self.try_suspects();
+        }
+    }
+
+    #[cold]
+    fn try_suspects(&mut self) {
         if self.monitor.patient.is_free()
             && let Some(key) = self.monitor.suspects.front()
             && self.has_time_for_patience(key)
@@ -277,6 +288,14 @@ impl Dc {
             peer.silence = None;
         }
         let is_greeted = peer.greeted;
+        // An answered probe changes nothing, unless the peer's state did meanwhile.
+        if (done.fault, attempt.notice) == (None, None)
+            && peer.is_connected()
+            && self.owed_notice(key).is_none()
+        {
+            return self.post_control();
+        }
+        let peer = &mut self.peers[key];
         let failure = |fault: Fault| {
             if is_greeted {
                 fault.into()

@@ -108,7 +108,11 @@ pub(crate) struct Dci {
 
 pub(crate) struct Pool {
     /// The shared ones come first, and are never on the stack.
-    pub(crate) dcis: Vec<Dci>,
+    #[allow(
+        clippy::vec_box,
+        reason = "a send then needs one register for its DCI, not two"
+    )]
+    pub(crate) dcis: Vec<Box<Dci>>,
     pub(crate) stack: Stack,
     /// The most DCIs that the stack may grow to.
     pub(crate) limit: u16,
@@ -159,7 +163,7 @@ impl Pool {
         let (len, index) = (path.ib.tx_queue_len, self.dcis.len() as u16);
         let initiator = Initiator::new(adapter, path, len, streams, path.qp_attributes())?;
         self.hints[usize::from(initiator.qpn as u8)] = index;
-        self.dcis.push(Dci {
+        self.dcis.push(Box::new(Dci {
             initiator,
             owner: None,
             taken_at: 0,
@@ -167,7 +171,7 @@ impl Pool {
             senders: VecDeque::new(),
             drain: None,
             parked: VecDeque::new(),
-        });
+        }));
         Ok(index)
     }
 

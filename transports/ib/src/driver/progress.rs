@@ -11,7 +11,7 @@ use ucrux_uct::{
 };
 
 use super::{Driver, Resources, Scheme};
-use crate::queue::{Adapter, Completed, Fault};
+use crate::queue::{Adapter, Arrival, Completed, Fault, Lone};
 
 /// Arrivals, and completions, that one poll takes at most.
 const BATCH: usize = 64;
@@ -132,10 +132,17 @@ impl<S: Scheme> Driver<S> {
         if self.poll_state.unfinished {
             return self.poll_after_batch();
         }
-        if self.adapter().has_arrival() {
-            return self.receive_one();
+        if self.poll_state.may_skip_completions {
+            match self.adapter().take_lone_message::<true>() {
+                Lone::Nothing => {}
+                Lone::Message(arrival, must_recycle) => return self.pass_on(arrival, must_recycle),
+                Lone::Other => return self.receive_one(),
+            }
+        } else if self.adapter().has_arrival() {
+            return Polled::NEEDS_POLL;
+        } else {
+            self.poll_state.may_skip_completions = self.poll_state.skips_completions;
         }
-        self.poll_state.may_skip_completions = self.poll_state.skips_completions;
         match self.scheme.reap_one() {
             (work, false) => Polled::work(work),
             (work, true) => self.reap_more(work),
@@ -161,21 +168,22 @@ impl<S: Scheme> Driver<S> {
 
     #[inline(never)]
     fn receive_one(&mut self) -> Polled {
-        if self.poll_state.may_skip_completions
-            && let Some((arrival, must_recycle)) = self.adapter().take_lone_message()
-            && let (Some(id), Some(bytes)) = (
-                arrival.tag.as_message(),
-                NonNull::new(arrival.bytes.cast_mut()),
-            )
-        {
-            (
-                self.poll_state.may_skip_completions,
-                self.poll_state.unfinished,
-            ) = (false, must_recycle);
-            self.scheme.on_arrival(arrival.qpn);
-            return Polled::message(id, bytes);
+        match self.adapter().take_lone_message::<false>() {
+            Lone::Message(arrival, must_recycle) => self.pass_on(arrival, must_recycle),
+            Lone::Nothing | Lone::Other => Polled::NEEDS_POLL,
         }
-        Polled::NEEDS_POLL
+    }
+
+    #[inline(always)]
+    fn pass_on(&mut self, arrival: Arrival, must_recycle: bool) -> Polled {
+        self.poll_state.may_skip_completions = false;
+        self.poll_state.unfinished = must_recycle;
+        self.scheme.on_arrival(arrival.qpn);
+        let id = arrival.tag.as_message().expect("it is a plain message");
+        // SAFETY: the bytes are in one of the adapter's buffers or entries.
+        Polled::message(id, unsafe {
+            NonNull::new_unchecked(arrival.bytes.cast_mut())
+        })
     }
 
     #[inline(always)]

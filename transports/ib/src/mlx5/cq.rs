@@ -22,6 +22,7 @@ const ARMED: usize = 1;
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
     raw: *const mlx5_cqe64,
+    /// Without the owner bit, so that one comparison tells its kind.
     op_own: u8,
 }
 
@@ -41,6 +42,13 @@ impl Entry {
     #[inline(always)]
     pub(crate) fn is_bare_success(self) -> bool {
         self.op_own < MLX5_INLINE_SCATTER_32
+    }
+
+    /// The room at its start, if that holds a send with an immediate.
+    #[inline(always)]
+    pub(super) fn short_message(self) -> Option<*const [u8]> {
+        (self.op_own == MLX5_CQE_RESP_SEND_IMM << 4 | MLX5_INLINE_SCATTER_32)
+            .then_some(slice_from_raw_parts(self.raw.cast(), 32))
     }
 
     #[inline(always)]
@@ -97,6 +105,9 @@ impl Entry {
         fault
     }
 }
+
+/// A place in the ring where the device has written nothing yet.
+pub(super) struct Gap(*const u8);
 
 pub(super) struct CompletionQueue {
     next: *const u8,
@@ -184,34 +195,39 @@ impl CompletionQueue {
     fn peek_at(&self, entry: *const u8) -> Option<Entry> {
         let raw = entry.cast::<mlx5_cqe64>();
         // SAFETY: the entry is in the ring. The device writes this byte last.
-        let op_own = unsafe { ptr::read_volatile(&raw const (*raw).op_own) };
-        ((op_own ^ self.lap) & MLX5_CQE_OWNER_MASK == 0).then_some(Entry { raw, op_own })
+        let op_own = unsafe { ptr::read_volatile(&raw const (*raw).op_own) } ^ self.lap;
+        (op_own & MLX5_CQE_OWNER_MASK == 0).then_some(Entry { raw, op_own })
     }
 
-    /// The next entry, ready to be read, if there is none behind it. The ring's last never counts.
+    /// The place behind `entry`, the next one, if that is empty. The ring's last never has one.
     #[inline(always)]
-    pub(super) fn peek_last(&self) -> Option<Entry> {
-        let (entry, behind) = (self.peek()?, self.next.wrapping_add(self.stride));
-        barrier::observe();
-        (behind != self.end && self.peek_at(behind).is_none()).then_some(entry)
+    pub(super) fn gap_behind(&self, entry: Entry) -> Option<Gap> {
+        let behind = entry.raw.cast::<u8>().wrapping_add(self.stride);
+        (behind != self.end && self.peek_at(behind).is_none()).then_some(Gap(behind))
+    }
+
+    /// Moves past the entry before `gap`.
+    #[inline(always)]
+    pub(super) fn skip_to(&mut self, gap: Gap) {
+        (self.consumed, self.next) = (self.consumed.wrapping_add(1), gap.0);
     }
 
     #[inline(always)]
     pub(super) fn take(&mut self) -> Option<Entry> {
         let entry = self.peek()?;
         barrier::observe();
-        self.skip();
+        self.skip(entry);
         Some(entry)
     }
 
     /// Moves past the entry that [`peek`](Self::peek) gave.
     #[inline(always)]
-    pub(super) fn skip(&mut self) {
+    pub(super) fn skip(&mut self, entry: Entry) {
         self.consumed = self.consumed.wrapping_add(1);
-        self.next = self.next.wrapping_add(self.stride);
+        self.next = entry.raw.cast::<u8>().wrapping_add(self.stride);
         if self.next == self.end {
             std::hint::cold_path();
-            (self.next, self.lap) = (self.first, !self.lap);
+            (self.next, self.lap) = (self.first, self.lap ^ MLX5_CQE_OWNER_MASK);
         }
     }
 

@@ -32,7 +32,7 @@ use crate::{
     domain::Shape,
     driver::Resources,
     path::Path,
-    queue::{Adapter, Arrival, Buffer, Completed},
+    queue::{Adapter, Arrival, Buffer, Completed, Lone},
     verbs::{Channel, Port, check},
     wire::Tag,
 };
@@ -53,14 +53,30 @@ impl Mlx5 {
     }
 
     #[inline(always)]
-    pub(crate) fn skip_completion(&mut self) {
-        self.completions.skip();
+    pub(crate) fn skip_completion(&mut self, entry: Entry) {
+        self.completions.skip(entry);
     }
 
     /// This must come between skipping completions and using the credits that they brought.
     #[inline(always)]
     pub(crate) fn hand_back_completions(&mut self) {
         self.completions.hand_back();
+    }
+
+    #[inline(always)]
+    fn take_if_lone<const IS_SHORT: bool>(&mut self, entry: Entry) -> Option<Arrival> {
+        let room = match IS_SHORT {
+            true => entry.short_message()?,
+            false if entry.opcode() != MLX5_CQE_RESP_SEND_IMM => return None,
+            false => (entry.inline_data()).or(self.receive_queue.buffer(entry.index()))?,
+        };
+        let gap = self.arrivals.gap_behind(entry)?;
+        let tag = Some(Tag::from_immediate(entry.immediate())).filter(|it| it.is_plain())?;
+        let len = Some(entry.len()).filter(|&it| it <= room.len())?;
+        let (bytes, qpn) = (slice_from_raw_parts(room.cast(), len), entry.qpn());
+        self.receive_queue.reclaim(entry.index())?;
+        self.arrivals.skip_to(gap);
+        Some(Arrival { tag, bytes, qpn })
     }
 }
 
@@ -120,6 +136,7 @@ unsafe impl Adapter for Mlx5 {
     fn next_arrival(&mut self) -> Option<Arrival> {
         let entry = self.arrivals.take()?;
         let buffer = self.receive_queue.reclaim(entry.index());
+        let buffer = buffer.expect("the device was given that entry");
         let (room, qpn) = (entry.inline_data().unwrap_or(buffer), entry.qpn());
         let (tag, len) = match entry.len() {
             len if entry.opcode() == MLX5_CQE_RESP_SEND_IMM && len <= room.len() => {
@@ -132,18 +149,15 @@ unsafe impl Adapter for Mlx5 {
     }
 
     #[inline(always)]
-    fn take_lone_message(&mut self) -> Option<(Arrival, bool)> {
-        let entry = self.arrivals.peek_last()?;
-        let (tag, len) = (Tag::from_immediate(entry.immediate()), entry.len());
-        let room =
-            (entry.inline_data()).unwrap_or_else(|| self.receive_queue.buffer(entry.index()));
-        if entry.opcode() != MLX5_CQE_RESP_SEND_IMM || !tag.is_plain() || len > room.len() {
-            return None;
+    fn take_lone_message<const IS_SHORT: bool>(&mut self) -> Lone {
+        let Some(entry) = self.arrivals.peek() else {
+            return Lone::Nothing;
+        };
+        barrier::observe();
+        match self.take_if_lone::<IS_SHORT>(entry) {
+            Some(arrival) => Lone::Message(arrival, self.receive_queue.has_batch()),
+            None => Lone::Other,
         }
-        self.arrivals.skip();
-        self.receive_queue.reclaim(entry.index());
-        let (bytes, qpn) = (slice_from_raw_parts(room.cast(), len), entry.qpn());
-        Some((Arrival { tag, bytes, qpn }, self.receive_queue.has_batch()))
     }
 
     #[inline(always)]

@@ -56,13 +56,13 @@ impl Register {
     /// `block` gives the `count` blocks of a work request, and a queue pair of this register is alive.
     #[inline(always)]
     unsafe fn write(&self, count: usize, block: impl Fn(usize) -> Block) {
-        let (half, blueflame) = (self.half.get(), self.blueflame);
+        let half = self.half.get();
         self.half
             .set(half.map_addr(|address| address ^ self.toggle));
         barrier::flush();
         // SAFETY: a half holds eight bytes, or with BlueFlame the longest work request.
         unsafe {
-            if blueflame {
+            if self.blueflame {
                 for index in 0..count {
                     barrier::store_line(half.cast::<Block>().add(index), block(index));
                 }

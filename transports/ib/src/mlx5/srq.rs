@@ -16,10 +16,10 @@ pub(super) struct ReceiveQueue {
     start: *mut u8,
     stride: usize,
     len: u16,
-    tail: u16,
-    /// The running count of entries linked, and the part of it that the device was told.
-    linked: u16,
-    posted: u16,
+    tail: *mut mlx5_wqe_srq_next_seg,
+    /// The running count of entries linked, once `short_of_batch` more are.
+    batch_end: u16,
+    short_of_batch: i32,
     batch: u16,
     max_batch: u16,
     record: *mut u32,
@@ -46,9 +46,9 @@ impl ReceiveQueue {
             start: layout.buf.cast(),
             stride: layout.stride as usize,
             len: wanted.min(layout.tail) as u16,
-            tail: 0,
-            linked: 0,
-            posted: 0,
+            tail: layout.buf.cast(),
+            batch_end: 0,
+            short_of_batch: 0,
             batch: 1,
             max_batch: path.ib.rx_max_batch,
             record: layout.dbrec,
@@ -120,35 +120,38 @@ impl ReceiveQueue {
     #[inline(always)]
     fn link(&mut self, index: u16) {
         // SAFETY: the tail is in the ring, and not the device's.
-        unsafe { (*self.entry(self.tail)).next_wqe_index = index.to_be() };
-        self.tail = index;
-        self.linked = self.linked.wrapping_add(1);
+        unsafe { (*self.tail).next_wqe_index = index.to_be() };
+        self.tail = self.entry(index);
+        self.short_of_batch -= 1;
     }
 
     /// Takes back a finished entry, and gives its buffer. That stays untouched until [`post`](Self::post).
     #[inline(always)]
-    pub(super) fn reclaim(&mut self, index: u16) -> *const [u8] {
-        let buffer = self.buffer(index);
+    pub(super) fn reclaim(&mut self, index: u16) -> Option<*const [u8]> {
+        let buffer = self.buffer(index)?;
         self.link(index);
-        buffer
+        Some(buffer)
     }
 
     #[inline(always)]
-    pub(super) fn buffer(&self, index: u16) -> *const [u8] {
-        slice_from_raw_parts(self.buffers[usize::from(index)].as_ptr(), self.buffer_size)
+    pub(super) fn buffer(&self, index: u16) -> Option<*const [u8]> {
+        let buffer = self.buffers.get(usize::from(index))?;
+        Some(slice_from_raw_parts(buffer.as_ptr(), self.buffer_size))
     }
 
     #[inline(always)]
     pub(super) fn has_batch(&self) -> bool {
-        self.linked.wrapping_sub(self.posted) >= self.batch
+        self.short_of_batch <= 0
     }
 
     /// Gives the linked entries to the device.
     #[inline]
     pub(super) fn post(&mut self) {
-        self.posted = self.linked;
+        let linked = self.batch_end.wrapping_sub(self.short_of_batch as u16);
+        (self.batch_end, self.short_of_batch) =
+            (linked.wrapping_add(self.batch), self.batch.into());
         barrier::hand_back();
         // SAFETY: the record lives as long as the queue.
-        unsafe { self.record.write_volatile(u32::from(self.posted).to_be()) };
+        unsafe { self.record.write_volatile(u32::from(linked).to_be()) };
     }
 }

@@ -167,10 +167,12 @@ pub(super) unsafe fn encode_small<const N: usize>(
             (0, flags),
             tag.to_immediate(),
         ));
-        write_inline(second, Some(*header), payload);
         let [a, b, c] = std::ptr::from_ref(destination).cast::<[Wide; 3]>().read();
         first.add(UNIT).cast::<[Wide; 3]>().write([a, b, c]);
-        [first.cast::<Wide>().read(), a, b, c]
+        let block = [first.cast::<Wide>().read(), a, b, c];
+        // The copy comes last, when it finds enough registers that need not be saved.
+        write_inline(second, Some(*header), payload);
+        block
     }
 }
 

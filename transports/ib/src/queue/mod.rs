@@ -27,6 +27,15 @@ pub(crate) struct Arrival {
     pub(crate) qpn: u32,
 }
 
+/// What [`Adapter::take_lone_message`] found.
+pub(crate) enum Lone {
+    Nothing,
+    /// With whether the next poll must [`recycle`](Adapter::recycle).
+    Message(Arrival, bool),
+    /// An arrival that it left.
+    Other,
+}
+
 /// Why a work request failed. Any fault breaks its queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -111,11 +120,11 @@ pub(crate) unsafe trait Adapter: Sized + 'static {
 
     fn next_arrival(&mut self) -> Option<Arrival>;
 
-    /// Takes the next arrival if it is a plain message, and no other follows. After it, the next poll
-    /// must [`recycle`](Self::recycle) if this says so.
+    /// Takes the next arrival if it is a plain message, and no other follows. With `IS_SHORT` it takes
+    /// only the shortest kind, which needs less code.
     #[inline(always)]
-    fn take_lone_message(&mut self) -> Option<(Arrival, bool)> {
-        None
+    fn take_lone_message<const IS_SHORT: bool>(&mut self) -> Lone {
+        Lone::Other
     }
 
     fn next_completion(&mut self) -> Option<Completed>;
