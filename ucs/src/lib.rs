@@ -15,6 +15,8 @@ pub use error::{Error, Result, SetupError};
 #[doc(hidden)]
 pub mod arbiter;
 #[doc(hidden)]
+pub mod ffi;
+#[doc(hidden)]
 pub mod logging;
 #[doc(hidden)]
 pub mod racy;

@@ -1,7 +1,7 @@
 //! Checking what C passes in, and writing what it gets back.
 
 use std::{
-    ffi::{CStr, c_char, c_void},
+    ffi::{c_char, c_void},
     fmt::Display,
     mem::{self, MaybeUninit},
     ops::Range,
@@ -86,9 +86,8 @@ pub(crate) fn range_in(
 }
 
 pub(crate) unsafe fn text<'a>(string: *const c_char, name: &str) -> Result<&'a str, Failure> {
-    let string = given(NonNull::new(string.cast_mut()), name)?;
     // SAFETY: the caller vouches that it is terminated.
-    let string = unsafe { CStr::from_ptr(string.as_ptr()) };
+    let string = given(unsafe { ucrux_ucs::ffi::text(string) }, name)?;
     string
         .to_str()
         .map_err(|_| invalid(format_args!("`{name}` is not UTF-8")))

@@ -1,15 +1,14 @@
 //! Status codes and their messages, and the guard round every call.
 
 use std::{
-    any::Any,
     cell::RefCell,
     ffi::{CString, c_char},
-    panic::{self, AssertUnwindSafe},
     sync::LazyLock,
     task::Poll,
 };
 
 use ucrux::uct::{Error, SetupError};
+use ucrux_ucs::ffi::guard;
 
 /// The outcome of a call: negative for a failure.
 pub type ucrux_status = i32;
@@ -181,18 +180,18 @@ impl Success for Result<(), Error> {
 /// Runs the body of an entry point, so that neither a failure nor a panic gets past it.
 #[inline(always)]
 pub(crate) fn call<T: Success>(body: impl FnOnce() -> Result<T, Failure>) -> ucrux_status {
-    panic::catch_unwind(AssertUnwindSafe(
+    guard(
         #[inline(always)]
         || match body() {
             Ok(success) => success.status(),
             Err(failure) => record(failure),
         },
-    ))
-    .unwrap_or_else(record_panic)
+        record_panic,
+    )
 }
 
 #[cold]
-fn record_panic(_: Box<dyn Any + Send>) -> ucrux_status {
+fn record_panic() -> ucrux_status {
     let message = c"ucrux panicked, which is a bug; standard error has the details";
     record(Failure::Explained(Box::new((
         UCRUX_ERR_INTERNAL,

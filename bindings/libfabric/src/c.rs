@@ -8,18 +8,15 @@ use std::{
     ffi::{CStr, c_char},
     marker::PhantomData,
     mem::MaybeUninit,
-    ops::Deref,
-    ptr::NonNull,
     slice,
 };
+
+pub(crate) use ucrux_ucs::ffi::{Closing, Out, text};
 
 use crate::error::{INVALID, Result, ensure};
 
 /// More than any release's structures need, so that members added since 1.17 read as zero.
 const ALLOCATION: usize = 1024;
-
-/// Where a call leaves a result.
-pub(crate) type Out<'a, T> = &'a mut MaybeUninit<T>;
 
 /// A string, or null.
 #[derive(Clone, Copy)]
@@ -33,37 +30,9 @@ impl<'a> Text<'a> {
     }
 }
 
-/// The argument of `fi_close`.
-#[repr(transparent)]
-pub(crate) struct Closing<T>(NonNull<T>);
-
-impl<T> Closing<T> {
-    pub(crate) fn free(self) {
-        // SAFETY: `give` boxed it, and nothing uses an object during or after its close.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
-    }
-}
-
-impl<T> Deref for Closing<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        // SAFETY: the object is open until `free` consumes this.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-/// Gives C a new object, which it owns until [`Closing::free`].
+/// Gives C a new object, which it owns until [`Closing::take`].
 pub(crate) fn give<T>(out: Out<*mut T>, object: T) -> *const T {
     *out.write(Box::into_raw(Box::new(object)))
-}
-
-/// # Safety
-///
-/// `start` must be null, or a string that stays unchanged for `'a`.
-pub(crate) unsafe fn text<'a>(start: *const c_char) -> Option<&'a CStr> {
-    // SAFETY: it is not null, so the caller vouches for it.
-    (!start.is_null()).then(|| unsafe { CStr::from_ptr(start) })
 }
 
 /// An array to read. `FI_EINVAL` if it is null but not empty.

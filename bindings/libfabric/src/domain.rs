@@ -179,7 +179,7 @@ extern "C" fn close(this: Closing<DomainHandle>) -> c_int {
         ensure(Rc::strong_count(state) == 1, BUSY)?;
         drop(turn);
         OPEN.remove(&*this);
-        this.free();
+        drop(this.take());
         Ok(())
     }) as c_int
 }

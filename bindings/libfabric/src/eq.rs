@@ -98,7 +98,7 @@ pub(crate) extern "C" fn open(
 
 extern "C" fn close(this: Closing<EventQueue>) -> c_int {
     guard(|| {
-        this.free();
+        drop(this.take());
         Ok(())
     }) as c_int
 }

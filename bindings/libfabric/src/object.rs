@@ -4,7 +4,6 @@
 use std::{
     ffi::{c_int, c_void},
     marker::PhantomData,
-    panic::{AssertUnwindSafe, catch_unwind},
     rc::Rc,
 };
 
@@ -41,11 +40,11 @@ impl Success for usize {
 /// Runs `call`, and gives its result as C expects it. A panic becomes `FI_EOTHER`.
 #[inline(always)]
 pub(crate) fn guard<S: Success>(call: impl FnOnce() -> Result<S>) -> isize {
-    let answer = catch_unwind(AssertUnwindSafe(
+    ucrux_ucs::ffi::guard(
         #[inline(always)]
         || call().map_or_else(|Errno(number)| -(number as isize), S::value),
-    ));
-    answer.unwrap_or(-(FI_EOTHER as isize))
+        || -(FI_EOTHER as isize),
+    )
 }
 
 /// The state of one class of a domain's objects.
@@ -120,7 +119,7 @@ impl<T: Class> Handle<T> {
             let _turn = domain.take_control();
             T::detach(&this.state, domain)?;
             ensure(Rc::strong_count(&this.state) == 1, BUSY)?;
-            this.free();
+            drop(this.take());
             Ok(())
         }) as c_int
     }

@@ -101,7 +101,7 @@ extern "C" fn close(fabric: Closing<Fabric>) -> c_int {
     guard(|| {
         ensure(Arc::strong_count(&fabric.users) == 1, BUSY)?;
         OPEN.remove(&*fabric);
-        fabric.free();
+        drop(fabric.take());
         Ok(())
     }) as c_int
 }

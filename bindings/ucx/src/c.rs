@@ -6,24 +6,22 @@
 
 use std::{
     borrow::Cow,
-    ffi::{CStr, c_char, c_void},
+    ffi::{c_char, c_void},
     fmt::Display,
-    mem::{self, MaybeUninit},
+    mem,
     net::SocketAddr,
-    ops::Deref,
     ptr::{self, NonNull},
     slice,
 };
 
 use rustix::net::SocketAddrAny;
+use ucrux_ucs::ffi;
+pub(crate) use ucrux_ucs::ffi::{Closing, Out};
 
 use crate::{
     abi::Name,
     status::{Result, invalid},
 };
-
-/// Where a call leaves a result.
-pub(crate) type Out<'a, T> = &'a mut MaybeUninit<T>;
 
 /// The program's own pointer, which is only passed back to it.
 #[derive(Clone, Copy, Default)]
@@ -38,7 +36,7 @@ pub(crate) struct Text(*const c_char);
 impl Text {
     pub(crate) fn get(&self) -> Option<Cow<'_, str>> {
         // SAFETY: a string argument ends in NUL, and lasts as long as the call.
-        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_string_lossy())
+        unsafe { ffi::text(self.0) }.map(|it| it.to_string_lossy())
     }
 }
 
@@ -124,26 +122,6 @@ pub(crate) fn storage_of(address: SocketAddr) -> libc::sockaddr_storage {
 pub(crate) fn give<T>(object: T) -> &'static T {
     // SAFETY: the box is new.
     unsafe { &*Box::into_raw(Box::new(object)) }
-}
-
-/// The handle that a call destroys.
-#[repr(transparent)]
-pub(crate) struct Closing<T>(NonNull<T>);
-
-impl<T> Closing<T> {
-    pub(crate) fn take(self) -> Box<T> {
-        // SAFETY: it was boxed, and nothing uses an object after its end.
-        unsafe { Box::from_raw(self.0.as_ptr()) }
-    }
-}
-
-impl<T> Deref for Closing<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        // SAFETY: the object lives until `take` consumes this.
-        unsafe { self.0.as_ref() }
-    }
 }
 
 /// A copy of `bytes`, which C gives back as [`Copied`].
