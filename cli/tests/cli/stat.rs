@@ -1,6 +1,9 @@
 //! `ucrux stat`, on the test's own workers and on a server of `ucrux perf`.
 
-use std::process;
+use std::{
+    net::{TcpListener, TcpStream},
+    process,
+};
 
 use ucrux::{
     config::Config,
@@ -67,6 +70,34 @@ fn a_receive_with_the_wrong_tag_is_shown_beside_the_message() {
             .any(|it| it.split_whitespace().next() == Some(&pid.to_string())),
         "{list}"
     );
+}
+
+#[test]
+fn a_process_shows_its_own_listening_ports() {
+    let (worker, pid) = (worker(), process::id());
+    let listen = |address: &str| worker.listen(address.parse().unwrap(), &Default::default(), drop);
+    let listener = listen("127.0.0.1:0").unwrap();
+    let ipv6 = TcpListener::bind("[::1]:0").and_then(|it| Ok((it.local_addr()?, it)));
+    let caller = TcpStream::connect(listener.address()).unwrap();
+    let (_other_process, others_port) = Running::server(&mut ucrux("perf"));
+
+    let text = run(&mut ucrux(&format!("stat {pid}"))).succeeded();
+    let line = text
+        .lines()
+        .find_map(|it| it.strip_prefix("  listens on: "));
+    let shown: Vec<_> = line.expect(&text).split(", ").collect();
+    let json = run(&mut ucrux(&format!("stat {pid} --json"))).json();
+    let listed = json["processes"][0]["listens_on"].as_array().unwrap();
+    for address in ipv6.iter().map(|it| it.0).chain([listener.address()]) {
+        assert!(shown.contains(&&*address.to_string()), "{text}");
+        assert!(listed.contains(&address.to_string().into()), "{json}");
+    }
+    for absent in [
+        caller.local_addr().unwrap().to_string(),
+        format!("{HOST}:{others_port}"),
+    ] {
+        assert!(!shown.contains(&&*absent), "{text}");
+    }
 }
 
 #[test]

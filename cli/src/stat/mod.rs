@@ -1,8 +1,12 @@
 //! `ucrux stat`: reads the reports that workers keep among their processes' descriptors.
 
+mod ports;
+
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, BufReader, IsTerminal},
+    net::SocketAddr,
     path::{Path, PathBuf},
     thread,
     time::{Duration, SystemTime},
@@ -37,6 +41,7 @@ struct Process {
     pid: u32,
     command: String,
     is_stopped: bool,
+    listens_on: BTreeSet<SocketAddr>,
     reports: Vec<Report>,
 }
 
@@ -137,10 +142,22 @@ impl Process {
         let folder = PathBuf::from(format!("/proc/{pid}"));
         let name = format!("/memfd:{FILE_NAME} (deleted)");
         let descriptors = fs::read_dir(folder.join("fd"))?.filter_map(|it| Some(it.ok()?.path()));
-        let files = descriptors.filter(|it| fs::read_link(it).is_ok_and(|it| it == *name));
+        let (mut reports, mut sockets) = (Vec::new(), BTreeSet::new());
+        for descriptor in descriptors {
+            match fs::read_link(&descriptor) {
+                Ok(link) if link == *name => reports.extend(read_report(&descriptor)),
+                Ok(link) => sockets.extend(ports::socket_inode(&link)),
+                Err(_) => {}
+            }
+        }
         Ok(Self {
             pid,
-            reports: files.filter_map(|it| read_report(&it)).collect(),
+            // The kernel's tables are long, and a list passes many processes without workers.
+            listens_on: match reports.is_empty() {
+                true => BTreeSet::new(),
+                false => ports::listening(&folder, &sockets),
+            },
+            reports,
             is_stopped: (fs::read_to_string(folder.join("status"))
                 .unwrap_or_default()
                 .to_lowercase())
@@ -163,6 +180,10 @@ impl Process {
             "process {} ({}){state}",
             self.pid, self.command
         ))?;
+        if !self.listens_on.is_empty() {
+            let addresses: Vec<_> = self.listens_on.iter().map(ToString::to_string).collect();
+            print_line(format_args!("  listens on: {}", addresses.join(", ")))?;
+        }
         for report in &self.reports {
             let age = age_of(report);
             let note = match (
@@ -186,7 +207,13 @@ impl Process {
     }
 
     fn to_json(&self) -> serde_json::Value {
-        json!({ "pid": self.pid, "command": self.command, "is_stopped": self.is_stopped, "workers": self.reports })
+        json!({
+            "pid": self.pid,
+            "command": self.command,
+            "is_stopped": self.is_stopped,
+            "listens_on": self.listens_on,
+            "workers": self.reports,
+        })
     }
 }
 
