@@ -308,3 +308,8 @@ fn the_client_hears_why_the_server_cannot_run_the_test() {
     run(&mut ucrux(&flags)).failed(1, "the peer failed: shm takes at most 4096 bytes");
     server.finish().failed(1, "shm takes at most 4096 bytes");
 }
+
+#[test]
+fn more_threads_are_refused_with_the_alternative() {
+    run(&mut ucrux("perf -l -t tag_bw -T 2")).failed(2, "use `ucrux run ucx_perftest -T`");
+}

@@ -1,5 +1,7 @@
 //! `ucrux perf`.
 
+mod format;
+
 use std::{
     env, fs,
     io::{self, Write},
@@ -15,12 +17,8 @@ use ucrux_bench::{
 };
 use ucrux_ucs::sys::resolve_host;
 
+use self::format::{Format, INJECT_NOTE, describe};
 use crate::output::print_line;
-
-/// `ucx_perftest` calls this a megabyte.
-const MIB: f64 = (1 << 20) as f64;
-const MICROSECONDS: f64 = 1e6;
-const INJECT_NOTE: &str = "with special calls that have no completions (--inject)";
 
 #[derive(Clone, clap::Parser)]
 #[command(after_help = list_tests(), args_override_self = true, about = None, long_about = None)]
@@ -93,21 +91,8 @@ pub(crate) struct Args {
     /// Connect this process to itself
     #[arg(short = 'l')]
     loopback: bool,
-    /// The percentile of the latency to print
-    #[arg(short = 'R', default_value_t = 50.0, value_parser = parse_rank)]
-    rank: f64,
-    /// Print only the final figures
-    #[arg(short = 'f')]
-    final_only: bool,
-    /// Separate thousands with commas
-    #[arg(short = 'N')]
-    separators: bool,
-    /// With -v, print the path on standard error
-    #[arg(short = 'X')]
-    extra: bool,
-    /// Print CSV
-    #[arg(short = 'v')]
-    csv: bool,
+    #[command(flatten)]
+    format: Format,
     /// Check the data that arrives, which slows the test
     #[arg(long)]
     verify: bool,
@@ -153,9 +138,9 @@ struct Accepted {
     /// One thread drives the worker; for more, use `ucrux run ucx_perftest`
     #[arg(short = 'M', value_name = "MODE", value_parser = ["single", "serialized"])]
     _thread_mode: Option<String>,
-    /// Likewise
-    #[arg(short = 'T', value_name = "THREADS", value_parser = ["1"])]
-    _threads: Option<String>,
+    /// Only 1, likewise
+    #[arg(short = 'T', value_name = "THREADS", value_parser = parse_threads)]
+    _threads: Option<u32>,
     /// A stream is received into the test's buffer
     #[arg(short = 'r', value_name = "MODE", value_parser = ["recv"])]
     _receive_mode: Option<String>,
@@ -212,7 +197,9 @@ impl Args {
                             .trim_start_matches("error: ")
                     ))
                 })?;
-            if (&test.cpus, &test.batch, test.csv) != (&self.cpus, &self.batch, self.csv) {
+            if (&test.cpus, &test.batch, test.format.csv)
+                != (&self.cpus, &self.batch, self.format.csv)
+            {
                 return Err(Failure::usage(format_args!(
                     "line {number} of {file:?}: give -b, -c and -v on the command line"
                 )));
@@ -236,12 +223,12 @@ impl Args {
         is_first: bool,
     ) -> Result<()> {
         // The CSV is `ucx_perftest`'s, and has no place for this.
-        if self.csv && self.inject {
+        if self.format.csv && self.inject {
             let _ = writeln!(io::stderr(), "note: these figures are {INJECT_NOTE}");
         }
         // The heading waits for the first figures, so that a failed set-up prints only its error.
-        let heading = self.heading(context, params);
-        let (mut heading, column) = match (name, self.csv) {
+        let heading = self.format.heading(context, params);
+        let (mut heading, column) = match (name, self.format.csv) {
             (Some(name), true) => (
                 is_first.then(|| format!("test,{heading}")),
                 format!("\"{}\",", name.replace('"', "\"\"")),
@@ -256,14 +243,14 @@ impl Args {
             (None, _) => (Some(heading), String::new()),
         };
         let observer = &mut |report: &Report<'_>| {
-            if self.final_only && !report.is_final {
+            if self.format.final_only && !report.is_final {
                 return Ok(());
             }
             heading.take().map_or(Ok(()), print_line)?;
-            print_line(format_args!("{column}{}", self.figures(report)))?;
-            match (&report.path, self.csv) {
+            print_line(format_args!("{column}{}", self.format.figures(report)))?;
+            match (&report.path, self.format.csv) {
                 (Some(path), false) => print_line(format_args!("\n{path}")),
-                (Some(path), true) if self.extra => writeln!(io::stderr(), "{path}")
+                (Some(path), true) if self.format.extra => writeln!(io::stderr(), "{path}")
                     .map_err(|error| Failure::os("write to standard error", error)),
                 _ => Ok(()),
             }
@@ -315,100 +302,6 @@ impl Args {
         params.libucp = self.libucp.clone();
         Ok(params)
     }
-
-    fn heading(&self, context: &Context, params: &Params) -> String {
-        if self.csv {
-            let columns = "avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr";
-            return format!("iterations,{:.1}_percentile_lat,{columns}", self.rank);
-        }
-        format!(
-            "{}\n\n{:20}{:>30}{:>24}{:>24}\n{:>20}{:>10}{:>10}{:>10}{:>12}{:>12}{:>12}{:>12}",
-            describe(context, params),
-            "",
-            "time per message (us)",
-            "bandwidth (MiB/s)",
-            "rate (messages/s)",
-            "iterations",
-            format!("p{}", self.rank),
-            "recent",
-            "overall",
-            "recent",
-            "overall",
-            "recent",
-            "overall",
-        )
-    }
-
-    fn whole(&self, number: u64) -> String {
-        match self.separators && !self.csv && number >= 1000 {
-            true => format!("{},{:03}", self.whole(number / 1000), number % 1000),
-            false => number.to_string(),
-        }
-    }
-
-    fn figures(&self, report: &Report<'_>) -> String {
-        let (recent, overall) = (report.recent, report.overall);
-        let micros = |seconds: f64| format!("{:.3}", seconds * MICROSECONDS);
-        let count = self.whole(report.iterations);
-        let times = [
-            report.percentile(self.rank),
-            recent.latency,
-            overall.latency,
-        ]
-        .map(micros);
-        let bandwidths = [recent, overall].map(|speed| format!("{:.2}", speed.bandwidth / MIB));
-        let rates = [recent, overall].map(|speed| self.whole(speed.rate.round() as u64));
-        if self.csv {
-            return format!(
-                "{count},{}",
-                [&times[..], &bandwidths, &rates].concat().join(",")
-            );
-        }
-        let stage = if report.is_final { "Final:" } else { "" };
-        let mut line = format!("{stage:6}{count:>14}");
-        line.extend(times.map(|time| format!(" {time:>9}")));
-        line.extend(
-            bandwidths
-                .iter()
-                .chain(&rates)
-                .map(|cell| format!(" {cell:>11}")),
-        );
-        if report.is_final && !self.final_only {
-            line.push_str("\n\nPercentiles (us):");
-            let ranks = [0.0, 50.0, 90.0, 99.0, 99.9, 100.0];
-            line.extend(ranks.map(|rank| format!("  p{rank} {}", micros(report.percentile(rank)))));
-        }
-        line
-    }
-}
-
-fn describe(context: &Context, params: &Params) -> String {
-    let mut text = format!("{}, {} bytes", params.test, params.size());
-    if let (Some(transport), Some(device)) = (&params.transport, &params.device) {
-        let mut devices = context
-            .discover()
-            .into_iter()
-            .flat_map(|found| found.devices)
-            .flatten();
-        let is_emulated = devices.any(|known| known.name == *device && known.emulated);
-        text += &format!(
-            ", {}, over {} on {}{}",
-            params.layout,
-            transport.escape_debug(),
-            device.escape_debug(),
-            if is_emulated { " (emulated)" } else { "" },
-        );
-    }
-    if let Some(memory) = params.memory {
-        text += &format!(", memory {memory}");
-    }
-    if params.inject {
-        text += &format!(", {INJECT_NOTE}");
-    }
-    if let Some(path) = &params.libucp {
-        text += &format!(", on the UCX in {}", path.display());
-    }
-    text + if params.verify { ", verified" } else { "" }
 }
 
 fn list_tests() -> String {
@@ -438,10 +331,7 @@ fn parse_sizes(list: &str) -> Result<Sizes, String> {
     Ok(Sizes(sizes))
 }
 
-fn parse_rank(text: &str) -> Result<f64, &'static str> {
-    let rank = text
-        .parse()
-        .ok()
-        .filter(|rank| (0.0..=100.0).contains(rank));
-    rank.ok_or("give a number from 0 to 100")
+fn parse_threads(text: &str) -> Result<u32, &'static str> {
+    let threads = text.parse().ok().filter(|&it| it == 1);
+    threads.ok_or("a test has one thread; for more, use `ucrux run ucx_perftest -T`")
 }
