@@ -14,6 +14,7 @@ use ucrux_testkit::{assert_needs_only_the_c_runtime, assert_promises_kept, outpu
 
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 const SHARED: &str = "$(pkg-config --cflags --libs ucrux)";
+const STATIC: &str = "$(pkg-config --static --cflags --libs ucrux | sed s/-lucrux/-l:libucrux.a/)";
 
 /// Whether every program is installed. If not, the test is skipped, which in CI is a failure.
 fn have(programs: &[&str]) -> bool {
@@ -59,10 +60,9 @@ fn declarations() -> Vec<String> {
     found
 }
 
-/// Installs the library under a prefix of its own, and builds `source` as a user would.
-fn build(source: &str, link: &str) -> PathBuf {
-    let prefix =
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join(Path::new(source).file_stem().unwrap());
+/// Installs the library under a test's own `prefix`, and builds `source` as a user would.
+fn build(prefix: &str, source: &str, link: &str) -> PathBuf {
+    let prefix = Path::new(env!("CARGO_TARGET_TMPDIR")).join(prefix);
     output(
         Command::new(Path::new(CRATE).join("install"))
             .arg(&prefix)
@@ -180,12 +180,17 @@ fn the_example_runs_on_the_shared_library() {
     if !have(&["pkg-config"]) {
         return;
     }
-    let program = build("examples/two_processes.c", SHARED);
+    let program = build("example", "examples/two_processes.c", SHARED);
     assert_eq!(
         output(&mut bounded(&program)),
         "the client wrote: hello from C\n"
     );
-    if have(&["valgrind"]) {
+}
+
+#[test]
+fn the_example_is_clean_under_valgrind() {
+    if have(&["pkg-config", "valgrind"]) {
+        let program = build("example-valgrind", "examples/two_processes.c", SHARED);
         assert_eq!(
             output(&mut under_valgrind(&program)),
             "the client wrote: hello from C\n"
@@ -202,7 +207,7 @@ fn the_program_in_the_manual_runs() {
     let code = page.split("```").find_map(|it| it.strip_prefix("c\n"));
     let source = concat!(env!("CARGO_TARGET_TMPDIR"), "/manual.c");
     fs::write(source, code.unwrap()).unwrap();
-    let program = build(source, SHARED);
+    let program = build("manual", source, SHARED);
     assert_eq!(output(&mut bounded(&program)), "hello\n");
 }
 
@@ -211,12 +216,19 @@ fn the_api_works_on_the_static_library() {
     if !have(&["pkg-config"]) {
         return;
     }
-    let link = "$(pkg-config --static --cflags --libs ucrux | sed s/-lucrux/-l:libucrux.a/)";
-    let program = build("tests/api.c", link);
-    assert_needs_only_the_c_runtime(&program);
+    let program = build("api", "tests/api.c", STATIC);
     for target in [["shm", "memory"], ["tcp", "lo"], ["rc_mlx5", "softnic0:1"]] {
         output(Command::new(&program).args(target));
     }
+}
+
+#[test]
+fn the_static_library_links_no_driver_and_is_clean_under_valgrind() {
+    if !have(&["pkg-config"]) {
+        return;
+    }
+    let program = build("api-valgrind", "tests/api.c", STATIC);
+    assert_needs_only_the_c_runtime(&program);
     if have(&["valgrind"]) {
         output(under_valgrind(&program).args(["shm", "memory"]));
     }
