@@ -2,12 +2,17 @@
 
 #include "cases.h"
 
-void *__libc_realloc(void *block, size_t len);
+#ifdef __SANITIZE_ADDRESS__
+#define usual_realloc __interceptor_realloc
+#else
+#define usual_realloc __libc_realloc
+#endif
+void *usual_realloc(void *block, size_t len);
 
 static size_t longest = SIZE_MAX;
 
 /* Takes the C library's place in the whole process. */
-void *realloc(void *block, size_t len) { return len > longest ? NULL : __libc_realloc(block, len); }
+void *realloc(void *block, size_t len) { return len > longest ? NULL : usual_realloc(block, len); }
 
 static struct node a, b;
 
