@@ -75,8 +75,8 @@ ucrux_config::settings! {
         /// How often a worker updates the report that `ucrux stat` shows. It does so less often if that would
         /// take over 0.2% of its time. With `inf` it keeps none.
         stat_interval: Limit<Duration> = "500ms";
-        /// The file to which a worker appends its report when it closes, or `stdout` or `stderr`. In a
-        /// file's name, `%p` stands for the process id and `%h` for the host's name.
+        /// The file to which a worker appends its report when it closes or the process exits, or `stdout` or
+        /// `stderr`. In a file's name, `%p` stands for the process id and `%h` for the host's name.
         stat_file: String = "";
     }
 }

@@ -12,7 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ucrux_ucs::{logging, sys::Origin};
+use ucrux_ucs::sys::Origin;
 use ucrux_uct::{self as uct, Counters, Error, Result, SetupError, WakeHandle};
 
 use crate::{
@@ -98,6 +98,7 @@ impl Worker {
         }
         let transports = uct::Worker::new(context.transports())?;
         let core = Core::new(Shared::new(context, &transports, options)?);
+        report::last::on_open(&core);
         core.tick(Instant::now());
         let ticked = Rc::downgrade(&core);
         transports
@@ -186,12 +187,7 @@ impl Worker {
     fn write_last_report(&self) {
         let engine = self.handle.0.engine.borrow();
         engine.shared.warnings.summarise();
-        let file = &engine.shared.settings().stat_file;
-        if !file.is_empty()
-            && let Err(error) = logging::append(file, &report::of_worker(&engine).to_string())
-        {
-            tracing::warn!("{error}; see STAT_FILE");
-        }
+        report::last::on_close(&engine);
     }
 
     /// Whether one of its callbacks is running.

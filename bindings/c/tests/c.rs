@@ -233,3 +233,18 @@ fn the_static_library_links_no_driver_and_is_clean_under_valgrind() {
         output(under_valgrind(&program).args(["shm", "memory"]));
     }
 }
+
+#[test]
+fn the_stat_file_gets_one_report_however_the_program_exits() {
+    if !have(&["pkg-config"]) {
+        return;
+    }
+    let program = build("exit", "tests/exit.c", &format!("-pthread {SHARED}"));
+    for case in ["alone", "thread", "fork", "close"] {
+        let text = output(bounded(&program).arg(case).env("UCRUX_STAT_FILE", "stdout"));
+        assert_eq!(text.matches("tag 0x2a,").count(), 1, "{case}: {text}");
+        assert_eq!(text.matches("devices: ").count(), 1, "{case}: {text}");
+        let is_earlier = text.contains("s before the exit");
+        assert_eq!(is_earlier, case == "thread", "{case}: {text}");
+    }
+}

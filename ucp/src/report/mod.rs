@@ -4,6 +4,7 @@
 //! as CBOR, in a nameless file of its process, where `ucrux stat` finds it.
 
 mod collect;
+pub(crate) mod last;
 mod publisher;
 mod text;
 

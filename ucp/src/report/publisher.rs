@@ -1,13 +1,16 @@
 //! Keeping a worker's last report where `ucrux stat` finds it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
 use rustix::{
     fs::{MemfdFlags, memfd_create},
     io::pwrite,
     process::{Resource, getrlimit},
 };
-use ucrux_ucs::sys::Descriptor;
+use ucrux_ucs::{lock, sys::Descriptor};
 
 use super::{FILE_NAME, Report};
 
@@ -22,6 +25,7 @@ pub(crate) struct Publisher {
     /// When the next report is due, and the next before a sleep.
     due: Instant,
     due_before_sleep: Instant,
+    copy: Option<Arc<Mutex<Report>>>,
 }
 
 impl Publisher {
@@ -34,7 +38,13 @@ impl Publisher {
             interval: interval.min(MAX_INTERVAL),
             due: now,
             due_before_sleep: now,
+            copy: None,
         })
+    }
+
+    /// Also leaves each report in `copy`, for another thread.
+    pub(super) fn copy_to(&mut self, copy: Arc<Mutex<Report>>) {
+        self.copy = Some(copy);
     }
 
     pub(crate) fn publish_if_due(&mut self, now: Instant, report: impl FnOnce() -> Report) {
@@ -69,6 +79,9 @@ impl Publisher {
         // Writing past `ulimit -f` would raise SIGXFSZ. Then, or without memory, the last report stands.
         if (getrlimit(Resource::Fsize).current).is_none_or(|limit| bytes.len() as u64 <= limit) {
             let _ = pwrite(&self.file, &bytes, 0);
+        }
+        if let Some(copy) = &self.copy {
+            *lock(copy) = report;
         }
         start + interval
     }
