@@ -9,6 +9,7 @@ use std::{
     fmt::{self, Display},
     fs::File,
     io::{self, Write},
+    os::fd::AsFd,
     panic::Location,
     process,
     sync::Mutex,
@@ -119,12 +120,15 @@ impl Warnings {
 }
 
 /// Appends `text` to `stdout`, `stderr` or a file that is named as in `LOG_FILE`.
+///
+/// It takes no lock of the standard streams, which another thread may hold while this one exits.
 pub fn append(name: &str, text: &str) -> Result<(), SetupError> {
-    let written = match name {
-        "stdout" => io::stdout().write_all(text.as_bytes()),
-        "stderr" => io::stderr().write_all(text.as_bytes()),
-        _ => open_to_append(name)?.write_all(text.as_bytes()),
+    let file = match name {
+        "stdout" => io::stdout().as_fd().try_clone_to_owned().map(File::from),
+        "stderr" => io::stderr().as_fd().try_clone_to_owned().map(File::from),
+        _ => Ok(open_to_append(name)?),
     };
+    let written = file.and_then(|mut file| file.write_all(text.as_bytes()));
     written.map_err(|error| SetupError::os(format_args!("write to {name:?}"), error))
 }
 

@@ -240,7 +240,7 @@ fn the_stat_file_gets_one_report_however_the_program_exits() {
         return;
     }
     let program = build("exit", "tests/exit.c", &format!("-pthread {SHARED}"));
-    for case in ["alone", "thread", "fork", "close"] {
+    for case in ["alone", "thread", "fork", "close", "handler"] {
         let text = output(bounded(&program).arg(case).env("UCRUX_STAT_FILE", "stdout"));
         assert_eq!(text.matches("tag 0x2a,").count(), 1, "{case}: {text}");
         assert_eq!(text.matches("devices: ").count(), 1, "{case}: {text}");

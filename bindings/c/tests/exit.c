@@ -13,6 +13,13 @@ static void check(ucrux_status status)
         abort();
 }
 
+static ucrux_ucp_worker *worker;
+
+static void close_worker(void)
+{
+    ucrux_ucp_worker_destroy(worker);
+}
+
 static void *idle(void *unused)
 {
     for (;;)
@@ -24,12 +31,14 @@ int main(int count, char **arguments)
 {
     ucrux_context *context;
     ucrux_ucp_context *ucp;
-    ucrux_ucp_worker *worker;
     pthread_t thread;
     static char room[16];
 
     if (count != 2)
         return 2;
+    /* Handlers run in reverse, so this one follows the library's. */
+    if (strcmp(arguments[1], "handler") == 0)
+        atexit(close_worker);
     check(ucrux_context_create(NULL, &context));
     check(ucrux_ucp_context_create(context, NULL, &ucp));
     check(ucrux_ucp_worker_create(ucp, NULL, &worker));
@@ -45,7 +54,7 @@ int main(int count, char **arguments)
         if (fork() != 0)
             wait(NULL);
     } else if (strcmp(arguments[1], "close") == 0) {
-        ucrux_ucp_worker_destroy(worker);
+        close_worker();
     }
     exit(0);
 }

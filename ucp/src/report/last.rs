@@ -4,6 +4,7 @@
 use std::{
     collections::BTreeMap,
     fs,
+    mem::{self, ManuallyDrop},
     rc::{Rc, Weak},
     sync::{
         Arc, Mutex, MutexGuard,
@@ -29,7 +30,7 @@ struct Open {
 }
 
 // SAFETY: `core` is made and dropped in calls on its worker, and otherwise touched only while the
-// process has one thread.
+// process has one thread. `on_exit` never drops it.
 unsafe impl Send for Open {}
 
 unsafe extern "C" {
@@ -62,16 +63,18 @@ pub(crate) fn on_open(core: &Rc<Core>) {
 
 pub(crate) fn on_close(engine: &Engine) {
     let file = &engine.shared.settings().stat_file;
-    if !file.is_empty() {
-        lock(&OPEN).remove(&engine.shared.address.worker_id());
+    let id = engine.shared.address.worker_id();
+    if !file.is_empty() && lock(&OPEN).remove(&id).is_some() {
         write(file, &of_worker(engine).to_string());
     }
 }
 
 extern "C" fn on_exit() {
-    let Some(workers) = lock_briefly(&OPEN) else {
+    // Taken out, since a later exit handler may yet close them.
+    let Some(workers) = lock_briefly(&OPEN).map(|mut it| mem::take(&mut *it)) else {
         return;
     };
+    let workers = ManuallyDrop::new(workers);
     for open in workers.values().filter(|it| !it.origin.is_inherited()) {
         // `exit` may be called from anywhere, even while a transport is borrowed.
         let current = guard(|| open.current(), || None);
@@ -93,8 +96,10 @@ impl Open {
     fn published(&self) -> Option<String> {
         let report = lock_briefly(&self.published)?;
         let time = SystemTime::UNIX_EPOCH + Duration::from_millis(report.time_ms);
-        let age = time.elapsed().unwrap_or_default().as_secs_f64();
-        Some(format!("{report}  as of {age:.1} s before the exit\n"))
+        let age = time.elapsed().unwrap_or_default().as_millis();
+        Some(format!(
+            "{report}  as of {age} ms before the exit; close the worker to see later traffic\n"
+        ))
     }
 }
 
