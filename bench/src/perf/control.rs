@@ -75,8 +75,12 @@ impl Channel {
                 Err(error) => last_error = error,
             }
         }
+        let advice = match last_error.kind() {
+            io::ErrorKind::ConnectionRefused => "start `ucrux perf` there first",
+            _ => "check the address, and that no firewall blocks the port",
+        };
         Err(Failure::new(format_args!(
-            "cannot connect to {host} port {port}: {last_error}; start `ucrux perf` there first"
+            "cannot connect to {host} port {port}: {last_error}; {advice}"
         )))
     }
 

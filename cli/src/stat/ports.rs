@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
+    fs::File,
+    io::{BufRead, BufReader},
     net::{IpAddr, SocketAddr},
     path::Path,
 };
@@ -12,14 +13,20 @@ const LISTENING: &str = "0A";
 
 /// `folder` is the process's in `/proc`, and `sockets` has the inodes of its sockets.
 pub(super) fn listening(folder: &Path, sockets: &BTreeSet<u64>) -> BTreeSet<SocketAddr> {
-    let tables = ["net/tcp", "net/tcp6"].map(|it| fs::read_to_string(folder.join(it)));
-    let rows = tables.iter().flatten().flat_map(|it| it.lines());
-    rows.filter_map(|row| {
+    let tables = ["net/tcp", "net/tcp6"].map(|it| File::open(folder.join(it)));
+    (tables.into_iter().flatten().flat_map(listeners))
+        .filter_map(|(inode, address)| sockets.contains(&inode).then_some(address))
+        .collect()
+}
+
+/// Listeners come first in a table, so a busy host's many connections are never read.
+fn listeners(table: File) -> impl Iterator<Item = (u64, SocketAddr)> {
+    BufReader::new(table).lines().skip(1).map_while(|row| {
+        let row = row.ok()?;
         let columns: Vec<_> = row.split_whitespace().collect();
         let inode = columns.get(9)?.parse().ok()?;
-        (columns[3] == LISTENING && sockets.contains(&inode)).then(|| parse(columns[1]))?
+        (columns[3] == LISTENING).then_some((inode, parse(columns[1])?))
     })
-    .collect()
 }
 
 /// The inode that a descriptor's link names, if it is a socket's.

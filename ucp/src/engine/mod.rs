@@ -194,7 +194,7 @@ impl Engine {
             let tried: Vec<_> = wireup.describe(&connection.link, shared).collect();
             let silence = format!("{} has not answered in {patience:?}", connection.name());
             let advice = format!(
-                "check TLS and NET_DEVICES there, and its log ({})",
+                "{}. Check TLS and NET_DEVICES there, and its log",
                 tried.join("; ")
             );
             if timeout.is_none() {
