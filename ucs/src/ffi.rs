@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::{
+    borrow::Cow,
     ffi::{CStr, c_char},
     mem::MaybeUninit,
     ops::Deref,
@@ -39,6 +40,29 @@ impl<T> Deref for Closing<T> {
         // SAFETY: the object lives until `take` consumes this.
         unsafe { self.0.as_ref() }
     }
+}
+
+/// A string argument, or null. It has no constructor, so it always comes from C.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Text(*const c_char);
+
+impl Text {
+    /// The string, with what is not UTF-8 replaced.
+    pub fn get(&self) -> Option<Cow<'_, str>> {
+        // SAFETY: a string argument ends in NUL, and lasts as long as the call.
+        unsafe { text(self.0) }.map(CStr::to_string_lossy)
+    }
+}
+
+/// Copies `text`, which ends in NUL even where it is cut short. Returns the room that it needs.
+pub fn copy_text(text: &str, to: &mut [MaybeUninit<u8>]) -> usize {
+    if let Some(room) = to.len().checked_sub(1) {
+        let len = text.len().min(room);
+        to[..len].write_copy_of_slice(&text.as_bytes()[..len]);
+        to[len].write(0);
+    }
+    text.len() + 1
 }
 
 /// A string argument, unless it is null.

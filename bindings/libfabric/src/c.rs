@@ -1,34 +1,14 @@
 //! What C passes by pointer.
-//!
-//! The wrappers here have no constructor. A value of one is always an argument of a libfabric call,
-//! and so is what that call's manual page says it is.
 #![allow(unsafe_code)]
 
-use std::{
-    ffi::{CStr, c_char},
-    marker::PhantomData,
-    mem::MaybeUninit,
-    slice,
-};
+use std::{mem::MaybeUninit, slice};
 
-pub(crate) use ucrux_ucs::ffi::{Closing, Out, text};
+pub(crate) use ucrux_ucs::ffi::{Closing, Out, Text, copy_text, text};
 
 use crate::error::{INVALID, Result, ensure};
 
 /// More than any release's structures need, so that members added since 1.17 read as zero.
 const ALLOCATION: usize = 1024;
-
-/// A string, or null.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub(crate) struct Text<'a>(*const c_char, PhantomData<&'a CStr>);
-
-impl<'a> Text<'a> {
-    pub(crate) fn get(self) -> Option<&'a CStr> {
-        // SAFETY: a string argument ends in NUL, and lasts as long as the call.
-        unsafe { text(self.0) }
-    }
-}
 
 /// Gives C a new object, which it owns until [`Closing::take`].
 pub(crate) fn give<T>(out: Out<*mut T>, object: T) -> *const T {
@@ -69,13 +49,6 @@ pub(crate) fn copy_out(bytes: &[u8], to: &mut [MaybeUninit<u8>]) -> bool {
     let count = bytes.len().min(to.len());
     to[..count].write_copy_of_slice(&bytes[..count]);
     count == bytes.len()
-}
-
-/// Copies `text`, which ends in NUL even where it is cut short. Returns the room that it needs.
-pub(crate) fn copy_text(text: &str, to: &mut [MaybeUninit<u8>]) -> usize {
-    let kept = &text.as_bytes()[..text.len().min(to.len().saturating_sub(1))];
-    copy_out(&[kept, &[0]].concat(), to);
-    text.len() + 1
 }
 
 /// A copy of `items`, followed by zeros, that C may free.

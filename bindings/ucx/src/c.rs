@@ -5,8 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::{
-    borrow::Cow,
-    ffi::{c_char, c_void},
+    ffi::c_void,
     fmt::Display,
     mem,
     net::SocketAddr,
@@ -15,8 +14,7 @@ use std::{
 };
 
 use rustix::net::SocketAddrAny;
-use ucrux_ucs::ffi;
-pub(crate) use ucrux_ucs::ffi::{Closing, Out};
+pub(crate) use ucrux_ucs::ffi::{Closing, Out, Text, copy_text};
 
 use crate::{
     abi::Name,
@@ -28,33 +26,15 @@ use crate::{
 #[repr(transparent)]
 pub(crate) struct Opaque(pub(crate) *mut c_void);
 
-/// A string, or null.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub(crate) struct Text(*const c_char);
-
-impl Text {
-    pub(crate) fn get(&self) -> Option<Cow<'_, str>> {
-        // SAFETY: a string argument ends in NUL, and lasts as long as the call.
-        unsafe { ffi::text(self.0) }.map(|it| it.to_string_lossy())
-    }
-}
-
 /// An object's name: the one that was `given`, or else `kind`.
 pub(crate) fn name(given: Option<Text>, kind: &str) -> Name {
     let mut name = Name::default();
     let given = given.as_ref().and_then(Text::get);
-    copy_text(given.as_deref().unwrap_or(kind), &mut name);
+    let text = given.as_deref().unwrap_or(kind).as_bytes();
+    // The last byte stays NUL.
+    let len = text.len().min(name.len() - 1);
+    name[..len].copy_from_slice(&text[..len]);
     name
-}
-
-/// Copies `text`, which ends in NUL even where it is cut short.
-pub(crate) fn copy_text(text: &str, to: &mut [u8]) {
-    if let Some(room) = to.len().checked_sub(1) {
-        let len = text.len().min(room);
-        to[..len].copy_from_slice(&text.as_bytes()[..len]);
-        to[len] = 0;
-    }
 }
 
 /// A `FILE *`.

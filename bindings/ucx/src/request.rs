@@ -445,7 +445,7 @@ extern "C" fn ucp_request_query(request: Request, attr: Masked<ucp_request_attr_
             return invalid("ucp_request_query needs debug_string_size beside debug_string");
         };
         // SAFETY: the program gives that much room.
-        c::copy_text(DEBUG_STRING, unsafe { c::array_mut(start, len) });
+        c::copy_text(DEBUG_STRING, unsafe { c::array_mut(start.cast(), len) });
     }
     attr.status().set(request.status());
     attr.mem_type().set(UCS_MEMORY_TYPE_UNKNOWN);

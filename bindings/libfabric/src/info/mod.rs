@@ -283,15 +283,15 @@ pub(crate) fn or<T: Default + PartialEq>(asked: T, default: T) -> T {
 }
 
 /// The name for a node and a service, either of which may be null.
-pub(crate) fn resolve<'a>(node: Text<'a>, service: Text<'a>, flags: u64) -> Option<Name> {
-    let text = |text: Text<'a>, default| text.get().map_or(Some(default), |it| it.to_str().ok());
+pub(crate) fn resolve(node: Text, service: Text, flags: u64) -> Option<Name> {
     let host = if flags & FI_SOURCE == 0 {
         "127.0.0.1"
     } else {
         "0.0.0.0"
     };
     let numeric = flags & FI_NUMERICHOST != 0;
-    Name::resolve(text(node, host)?, text(service, "0")?, numeric)
+    let node = node.get().unwrap_or(host.into());
+    Name::resolve(&node, &service.get().unwrap_or("0".into()), numeric)
 }
 
 /// A C program has no subscriber of its own, so the `LOG_` settings apply.
