@@ -198,7 +198,7 @@ impl Worker {
     /// Like [`progress`](Self::progress) at the time `now`, without the transports' own timers. It
     /// reads no clock, so that a simulation can run on a virtual one. So nothing limits how many
     /// calls in a row skip their poll.
-    #[doc(hidden)]
+    #[cfg(feature = "testing")]
     pub fn progress_at(&self, now: Instant) -> usize {
         let Some(mut transports) = self.transports.begin_progress() else {
             return 0;

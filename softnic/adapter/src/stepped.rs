@@ -54,16 +54,6 @@ impl Message<'_> {
     pub fn payload(&self) -> &[u8] {
         &self.packet.payload
     }
-
-    /// The number of the sending DCI or queue pair.
-    pub fn source_qp(&self) -> u32 {
-        self.packet.requester
-    }
-
-    /// The number of the receiving DCT or queue pair.
-    pub fn target_qp(&self) -> u32 {
-        self.request.target
-    }
 }
 
 type Matcher = Box<dyn FnMut(&Message<'_>) -> bool + Send>;
@@ -258,11 +248,6 @@ impl Adapter {
         }
         let _restore = Restore(SUBSTITUTE.replace(Some(self.device.clone())));
         open()
-    }
-
-    /// Prints this card's work requests and completions on standard error.
-    pub fn set_trace(&self, trace: bool) {
-        self.device.card_to_run().shared.trace = trace;
     }
 
     /// The bytes of the regions and queues on this card.

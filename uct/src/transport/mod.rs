@@ -7,7 +7,7 @@
 //! care about re-entry.
 //!
 //! The traits grow only by methods that have defaults. Items that the documentation hides are fast
-//! paths and test hooks of the built-in transports, and may change in any release.
+//! paths of the built-in transports, and may change in any release.
 
 mod attached;
 mod cross_memory;
@@ -21,11 +21,11 @@ mod key_table;
 mod packer;
 mod setup;
 mod short;
+#[cfg(feature = "testing")]
+mod testing;
 mod ticket;
 mod watch;
 mod window;
-
-use std::any::Any;
 
 pub use attached::AttachedRegion;
 pub use cross_memory::{CrossMemory, Lent};
@@ -42,6 +42,8 @@ pub use setup::{Setup, check_ucx_segment};
 pub(crate) use short::MAX_JOINED;
 #[doc(hidden)]
 pub use short::am_short_joined;
+#[cfg(feature = "testing")]
+pub use testing::{endpoint_id, with_driver};
 pub(crate) use ticket::Holds;
 pub use ticket::{Operation, Ticket};
 pub(crate) use watch::Watch;
@@ -51,25 +53,4 @@ pub use watch::{Arrival, LoneMessage, Polled, Take, Watched};
 pub use window::{Commit, SendWindow};
 pub(crate) use window::{SendWindows, Window};
 
-use crate::{EndpointRef, Iface};
 pub use crate::{atomic::Atomic, memory::Allocation};
-
-/// Lends an interface's driver to `inspect`, if it is a `D`: the way to a transport's own
-/// extensions and test hooks. Gives `None` while the driver is in use or closed.
-#[doc(hidden)]
-pub fn with_driver<D: IfaceDriver, R>(
-    iface: &Iface,
-    inspect: impl FnOnce(&mut D) -> R,
-) -> Option<R> {
-    let _section = iface.core().worker.enter();
-    let _block = iface.core().windows.block();
-    let mut driver = iface.core().driver().ok()?;
-    let driver: &mut dyn Any = &mut *driver;
-    driver.downcast_mut().map(inspect)
-}
-
-/// The id by which its driver knows `endpoint`.
-#[doc(hidden)]
-pub fn endpoint_id(endpoint: &EndpointRef) -> EndpointId {
-    endpoint.id
-}

@@ -260,6 +260,7 @@ impl Progress<'_> {
     }
 
     /// Like [`poll`](Self::poll), without the slow work, for which it would read the clock.
+    #[cfg(feature = "testing")]
     pub fn poll_without_clock(&mut self) -> usize {
         self.0.poll_ifaces(self.0.rest.finish())
     }
