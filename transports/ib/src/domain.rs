@@ -99,7 +99,7 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
 
     fn has_cache(&self) -> bool {
         self.cache_methods.is_some()
-            && self.windows.work()
+            && self.windows.is_usable()
             && !self.path.port.shared.cache.is_refusing()
     }
 
@@ -138,6 +138,11 @@ unsafe impl<S: Scheme> MdDriver for Domain<S> {
             Some(entry) => entry,
             None => cache.add(memory, is_reported, (methods, setup), register)?,
         };
+        if is_read && !entry.region.is_writable() {
+            // It takes no window, and the cache has not kept it.
+            drop(entry);
+            return self.register(memory, access);
+        }
         let opening = is_read.then(|| self.windows.open(&entry.region, memory.addresses()));
         match opening.transpose() {
             Ok(opening) => {

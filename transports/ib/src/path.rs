@@ -50,8 +50,8 @@ pub(crate) struct PortAddress {
     pkey: u16,
     pub(crate) has_first_dc: bool,
     seg_size: usize,
-    /// The boot id. A GID would not do, since a host has one for each port. It is whole because a
-    /// host that is taken for this one does not outlast an outage.
+    /// 64 bits of the boot id, since a host that is taken for this one does not outlast an outage. A
+    /// GID would not do: a host has one for each port.
     host: u64,
     pub(crate) mtu: u8,
     gid_type: u8,

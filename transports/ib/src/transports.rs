@@ -243,10 +243,10 @@ fn cache_methods(
     needs: Needs,
     config: &Config,
 ) -> Result<Option<Methods>, SetupError> {
-    let (cache, device): (CacheSettings, DeviceSettings) = (config.read()?, config.read()?);
+    let cache: CacheSettings = config.read()?;
     Ok((cache.rcache_enable != Ternary::No).then(|| {
         let has_odp = port.has_rc_odp() && (needs != Needs::Dc || has_dc_odp(port));
-        let fork = ForkSafety::of(port.context.verbs, device.fork_init);
+        let fork = ForkSafety::of(port.context.verbs);
         Methods::new(&cache.rcache_invalidation, fork, has_odp)
     }))
 }

@@ -109,6 +109,10 @@ pub(super) extern "C" fn fork_init() -> i32 {
     0
 }
 
+pub(super) extern "C" fn dontfork_range(_start: *mut std::ffi::c_void, _len: usize) -> i32 {
+    0
+}
+
 /// Pages are pinned only on kernels that copy them for a child.
 pub(super) extern "C" fn is_fork_initialized() -> u32 {
     IBV_FORK_UNNEEDED

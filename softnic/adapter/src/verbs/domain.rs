@@ -186,10 +186,9 @@ pub(super) unsafe extern "C" fn reg_mr_iova2(
     let domain = unsafe { Handle::<Domain>::share(pd) };
     object(|| {
         let context = domain.context.clone();
-        let (start, writable) = (
-            addr.expose_provenance(),
-            rights & IBV_ACCESS_LOCAL_WRITE != 0,
-        );
+        let start = addr.expose_provenance();
+        // As in Linux, since a window could allow writes.
+        let writable = rights & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND) != 0;
         check_region(&context, length, rights)?;
         let is_locked = rights & IBV_ACCESS_ON_DEMAND == 0;
         if !is_locked && !context.port.model.has_odp {

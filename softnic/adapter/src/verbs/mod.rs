@@ -32,6 +32,7 @@ pub static VERBS: Verbs = Verbs {
     free_device_list: context::free_device_list,
     get_device_guid: context::get_device_guid,
     fork_init: context::fork_init,
+    dontfork_range: context::dontfork_range,
     is_fork_initialized: context::is_fork_initialized,
     open_device: context::open_device,
     close_device: context::close_device,

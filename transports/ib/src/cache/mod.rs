@@ -9,9 +9,12 @@ mod invalidation;
 mod table;
 mod windows;
 
-use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Instant,
 };
 
 use bounds::Bounds;
@@ -32,9 +35,12 @@ use crate::{
 };
 
 const TOO_LARGE: &str = "a buffer that the registration cache has no room for is registered anew for each \
-    long transfer; register it once, or raise RCACHE_MAX_SIZE";
+    long transfer; register it once, or raise RCACHE_MAX_SIZE and RCACHE_MAX_REGIONS";
 const READ_ONLY: &str =
     "a read-only buffer is registered anew for each long transfer; register it once";
+
+/// Ending watches scans the address space, which may be vast. It gets one part in this many of the time.
+const SCAN_SPACING: u32 = 100;
 
 /// A registration, which lasts while the cache or a transfer holds it.
 pub(crate) struct Entry {
@@ -58,6 +64,7 @@ pub(crate) struct Cache {
     bounds: Bounds,
     /// Set once it is known to take none of the program's own memory.
     is_refusing: AtomicBool,
+    next_scan: Mutex<Instant>,
 }
 
 struct Contents {
@@ -79,6 +86,7 @@ impl Cache {
             contents: Mutex::new(Contents { table, unmaps }),
             bounds: Bounds::new(settings),
             is_refusing: AtomicBool::new(false),
+            next_scan: Mutex::new(Instant::now()),
         }
     }
 
@@ -151,21 +159,23 @@ impl Cache {
             region,
             invalidation,
         });
-        if entry.invalidation.is_some() {
-            self.keep(memory.addresses().into(), &entry);
+        if entry.invalidation.is_some() && !self.keep(memory.addresses().into(), &entry) {
+            setup.fall_back(TOO_LARGE)?;
         }
         Ok(entry)
     }
 
-    /// Adds an entry, unless those in use leave no room for it.
-    fn keep(&self, extent: Extent, entry: &Arc<Entry>) {
+    /// Adds an entry, unless those in use leave no room for it. Tells whether there was.
+    fn keep(&self, extent: Extent, entry: &Arc<Entry>) -> bool {
         self.contents().table.insert(extent, entry);
-        if !self.bounds.enforce() {
+        let has_room = self.bounds.enforce();
+        if !has_room {
             let table = &mut self.contents().table;
             if table.has(extent, entry) {
                 table.remove(extent);
             }
         }
+        has_room
     }
 
     /// Unpins the pages that the program has given up, unless another thread is in the cache, and
@@ -174,7 +184,13 @@ impl Cache {
         if let Ok(mut contents) = self.contents.try_lock() {
             contents.drop_unmapped();
         }
-        end_unused_watches();
+        let began = Instant::now();
+        if let Ok(mut next_scan) = self.next_scan.try_lock()
+            && began >= *next_scan
+        {
+            end_unused_watches();
+            *next_scan = began + began.elapsed() * SCAN_SPACING;
+        }
     }
 
     /// Gives up something that is not in use, and tells whether there was any.

@@ -28,7 +28,7 @@ pub(crate) struct Windows {
 struct Pool {
     /// `None` until the first transfer, and after a failure.
     binder: Option<Binder>,
-    /// Allocating one takes the card's firmware. They take turns, since each has only 256 keys.
+    /// Allocating one takes the card's firmware.
     unbound: VecDeque<Window>,
 }
 
@@ -62,7 +62,7 @@ impl Windows {
     }
 
     /// Whether the card binds windows, as far as is known.
-    pub(crate) fn work(&self) -> bool {
+    pub(crate) fn is_usable(&self) -> bool {
         self.refusal.get().is_none()
     }
 
@@ -77,6 +77,10 @@ impl Windows {
         self.bind(&mut window, region, bytes)?;
         let (window, windows) = (Some(window), Arc::clone(self));
         Ok(Opening { window, windows })
+    }
+
+    fn unbind(&self, window: &mut Window, region: &MemoryRegion) -> Result<(), SetupError> {
+        self.bind(window, region, 0..0)
     }
 
     fn bind(
@@ -112,7 +116,7 @@ impl Opening {
         let Some(mut window) = self.window.take() else {
             return Ok(());
         };
-        if self.windows.bind(&mut window, region, 0..0).is_err() {
+        if window.is_worn_out() || self.windows.unbind(&mut window, region).is_err() {
             return window.destroy().inspect_err(|_| self.window = Some(window));
         }
         lock(&self.windows.pool).unbound.push_back(window);

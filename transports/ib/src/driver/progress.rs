@@ -133,7 +133,8 @@ impl<S: Scheme> Driver<S> {
             return self.poll_after_batch();
         }
         if self.poll_state.may_skip_completions {
-            match self.adapter().take_lone_message::<true>() {
+            const ONLY_SHORT: bool = true;
+            match self.adapter().take_lone_message::<ONLY_SHORT>() {
                 Lone::Nothing => {}
                 Lone::Message(arrival, must_recycle) => return self.pass_on(arrival, must_recycle),
                 Lone::Other => return self.receive_one(),

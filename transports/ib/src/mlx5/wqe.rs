@@ -1,5 +1,7 @@
 //! The encoding of work requests: 16-byte units, whose fields are big-endian.
 
+use std::mem::offset_of;
+
 use ucrux_mlx5_sys::*;
 use ucrux_ucs::copy_short;
 use ucrux_uct::{AtomicOp, transport::Atomic};
@@ -349,20 +351,25 @@ pub(crate) struct Summary {
 pub(super) struct Encoded(pub(super) [[u8; MLX5_SEND_WQE_BB]; MAX_WQE / MLX5_SEND_WQE_BB]);
 
 impl Encoded {
+    // Bytes of the control segment. Each is the last of a big-endian field.
+    const OPCODE: usize = offset_of!(mlx5_wqe_ctrl_seg, opmod_idx_opcode) + 3;
+    const UNITS: usize = offset_of!(mlx5_wqe_ctrl_seg, qpn_ds) + 3;
+    const CHANNEL: usize = offset_of!(mlx5_wqe_ctrl_seg, dci_stream_channel_id) + 1;
+
     pub(super) fn blocks(&self) -> usize {
-        (usize::from(self.0[0][7]) * UNIT).div_ceil(MLX5_SEND_WQE_BB)
+        (usize::from(self.0[0][Self::UNITS]) * UNIT).div_ceil(MLX5_SEND_WQE_BB)
     }
 
     pub(super) fn set_index(&mut self, index: u16) {
-        self.0[0][1..3].copy_from_slice(&index.to_be_bytes());
+        self.0[0][1..Self::OPCODE].copy_from_slice(&index.to_be_bytes());
     }
 
     pub(super) fn summary(&self) -> Summary {
         let (control, vector) = self.0[0].split_at(UNIT);
         Summary {
-            channel: control[10],
+            channel: control[Self::CHANNEL],
             dc_key: u64::from_be_bytes(*vector.first_chunk().expect("it starts with the key")),
-            is_read: control[3] == MLX5_OPCODE_RDMA_READ,
+            is_read: control[Self::OPCODE] == MLX5_OPCODE_RDMA_READ,
         }
     }
 }

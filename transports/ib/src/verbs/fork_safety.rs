@@ -1,7 +1,9 @@
 //! What a fork does to registered pages.
 
+use std::ptr;
+
 use ucrux_config::Ternary;
-use ucrux_rdma_core_sys::{IBV_FORK_DISABLED, IBV_FORK_ENABLED, IBV_FORK_UNNEEDED, Verbs};
+use ucrux_rdma_core_sys::{IBV_FORK_UNNEEDED, Verbs};
 use ucrux_uct::SetupError;
 
 use super::check;
@@ -23,89 +25,82 @@ impl ForkSafety {
         let initialize = || unsafe { (verbs.fork_init)() };
         match wish {
             Ternary::Yes => return check("prepare for fork, as IB_FORK_INIT asks", initialize()),
-            Ternary::Try if Self::of(verbs, wish) == Self::Absent => _ = initialize(),
+            Ternary::Try if !is_copying(&release(), verbs) => _ = initialize(),
             Ternary::Try | Ternary::No => {}
         }
         Ok(())
     }
 
-    /// What holds after [`prepare`](Self::prepare) with this `wish`.
-    pub(crate) fn of(verbs: &Verbs, wish: Ternary) -> Self {
-        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-        Self::on(&release, verbs, wish)
+    /// What holds from now on, since `ibv_fork_init` comes too late after this.
+    pub(crate) fn of(verbs: &Verbs) -> Self {
+        Self::on(&release(), verbs)
     }
 
-    /// The library knows of kernels that had the copying ported back, and whether the program has
-    /// called `ibv_fork_init`, or ucrux too late. But it needs netlink to ask the kernel.
-    fn on(release: &str, verbs: &Verbs, wish: Ternary) -> Self {
-        let mut numbers = release.split(['.', '-']).map(str::parse::<u32>);
-        let is_copying = match (numbers.next(), numbers.next()) {
-            (Some(Ok(major)), Some(Ok(minor))) => (major, minor) >= (5, 12),
-            _ => true,
-        };
-        // SAFETY: neither takes arguments.
-        let (status, initialize) =
-            unsafe { ((verbs.is_fork_initialized)(), || (verbs.fork_init)() == 0) };
-        match status {
-            IBV_FORK_UNNEEDED => Self::Copied,
-            IBV_FORK_ENABLED => Self::Hidden,
-            IBV_FORK_DISABLED if is_copying => Self::Copied,
-            IBV_FORK_DISABLED => Self::Absent,
-            // An older library cannot tell, but a second `ibv_fork_init` succeeds if the first did.
-            _ => match wish {
-                Ternary::Try | Ternary::No if is_copying => Self::Copied,
-                Ternary::Try | Ternary::Yes if initialize() => Self::Hidden,
-                _ => Self::Absent,
-            },
+    fn on(release: &str, verbs: &Verbs) -> Self {
+        // `ibv_is_fork_initialized` may say "unneeded" although somebody has called `ibv_fork_init`.
+        // Only then does the library try to hide a range, which fails for one that is not mapped.
+        // The first page would not do: the library's count for it is wrong after a failure.
+        let unmapped = ptr::without_provenance_mut(usize::MAX / 2);
+        // SAFETY: no process can map that address, so nothing changes.
+        let is_hiding = unsafe { (verbs.dontfork_range)(unmapped, 1) } != 0;
+        match (is_hiding, is_copying(release, verbs)) {
+            (true, _) => Self::Hidden,
+            (false, true) => Self::Copied,
+            (false, false) => Self::Absent,
         }
     }
 }
 
+fn release() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default()
+}
+
+/// The library knows of kernels that had the copying ported back, but needs netlink to ask.
+fn is_copying(release: &str, verbs: &Verbs) -> bool {
+    let mut numbers = release.split(['.', '-']).map(str::parse::<u32>);
+    let is_new = match (numbers.next(), numbers.next()) {
+        (Some(Ok(major)), Some(Ok(minor))) => (major, minor) >= (5, 12),
+        _ => true,
+    };
+    // SAFETY: it takes no arguments.
+    is_new || unsafe { (verbs.is_fork_initialized)() } == IBV_FORK_UNNEEDED
+}
+
 #[cfg(test)]
 mod tests {
+    use std::ffi::c_void;
+
+    use ucrux_rdma_core_sys::{IBV_FORK_DISABLED, IBV_FORK_ENABLED};
+
     use super::{ForkSafety::*, *};
 
     const OLD: &str = "4.18.0-553.el8_10.x86_64";
     const NEW: &str = "5.12.0";
-    const UNKNOWN: u32 = u32::MAX;
 
-    fn library<const STATUS: u32, const INIT_ERROR: i32>() -> Verbs {
+    fn library<const STATUS: u32, const IS_INITIALIZED: bool>() -> Verbs {
         extern "C" fn status<const STATUS: u32>() -> u32 {
             STATUS
         }
-        extern "C" fn initialize<const ERROR: i32>() -> i32 {
-            ERROR
+        extern "C" fn hide<const IS_INITIALIZED: bool>(_: *mut c_void, _: usize) -> i32 {
+            -i32::from(IS_INITIALIZED)
         }
         Verbs {
             is_fork_initialized: status::<STATUS>,
-            fork_init: initialize::<INIT_ERROR>,
+            dontfork_range: hide::<IS_INITIALIZED>,
             ..ucrux_softnic::VERBS
         }
     }
 
     #[test]
-    fn the_librarys_word_comes_before_the_kernels_release() {
-        for (release, verbs, wish, expected) in [
-            (OLD, library::<IBV_FORK_UNNEEDED, 0>(), Ternary::Try, Copied),
-            (NEW, library::<IBV_FORK_ENABLED, 0>(), Ternary::No, Hidden),
-            (NEW, library::<IBV_FORK_DISABLED, 0>(), Ternary::Try, Copied),
-            (
-                OLD,
-                library::<IBV_FORK_DISABLED, 22>(),
-                Ternary::Try,
-                Absent,
-            ),
-            (NEW, library::<UNKNOWN, 0>(), Ternary::Try, Copied),
-            (NEW, library::<UNKNOWN, 0>(), Ternary::Yes, Hidden),
-            (OLD, library::<UNKNOWN, 0>(), Ternary::Try, Hidden),
-            (OLD, library::<UNKNOWN, 22>(), Ternary::Try, Absent),
-            (OLD, library::<UNKNOWN, 0>(), Ternary::No, Absent),
+    fn what_the_library_does_comes_before_what_it_says_and_the_kernels_release() {
+        for (release, verbs, expected) in [
+            (NEW, library::<IBV_FORK_UNNEEDED, true>(), Hidden),
+            (OLD, library::<IBV_FORK_ENABLED, true>(), Hidden),
+            (OLD, library::<IBV_FORK_UNNEEDED, false>(), Copied),
+            (NEW, library::<IBV_FORK_DISABLED, false>(), Copied),
+            (OLD, library::<IBV_FORK_DISABLED, false>(), Absent),
         ] {
-            assert_eq!(
-                ForkSafety::on(release, &verbs, wish),
-                expected,
-                "{release}, {wish:?}"
-            );
+            assert_eq!(ForkSafety::on(release, &verbs), expected, "{release}");
         }
     }
 }

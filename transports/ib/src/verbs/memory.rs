@@ -85,12 +85,12 @@ impl Port {
         };
         let on_demand = u32::from(paging == Paging::OnDemand) * IBV_ACCESS_ON_DEMAND;
         let mut mr = register(rights | on_demand | IBV_ACCESS_LOCAL_WRITE);
-        // Pages that cannot be pinned for writing may still be a source.
+        // Pages that cannot be pinned for writing may still be a source, but take no window.
         let is_read_only = mr.is_null()
             && rights & !(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_MW_BIND) == 0
             && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT);
         if is_read_only {
-            mr = register(rights);
+            mr = register(rights & !IBV_ACCESS_MW_BIND);
         }
         // SAFETY: it is null or new.
         let raw = unsafe { self.context.own(&action, mr, verbs.dereg_mr) }?;

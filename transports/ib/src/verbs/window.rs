@@ -17,7 +17,10 @@ const YIELDS: u32 = 256;
 const SLEEPS: u32 = 100_000;
 const SLEEP: Duration = Duration::from_micros(50);
 
-pub(crate) struct Window(Owned<ibv_mw>);
+pub(crate) struct Window {
+    raw: Owned<ibv_mw>,
+    bindings: u8,
+}
 
 impl Window {
     /// The most that libmlx5 binds.
@@ -25,22 +28,26 @@ impl Window {
 
     pub(crate) fn new(port: &Port) -> Result<Self, SetupError> {
         // SAFETY: the domain is live, and the window is null or new.
-        unsafe {
+        let raw = unsafe {
             let window = ibv_alloc_mw(port.pd().as_ptr(), IBV_MW_TYPE_1);
-            (port.context)
-                .own("allocate a memory window", window, ibv_dealloc_mw)
-                .map(Self)
-        }
+            (port.context).own("allocate a memory window", window, ibv_dealloc_mw)?
+        };
+        Ok(Self { raw, bindings: 0 })
     }
 
     /// Each binding changes it.
     pub(crate) fn key(&self) -> u32 {
         // SAFETY: the window is live.
-        unsafe { (*self.0.as_ptr()).rkey }
+        unsafe { (*self.raw.as_ptr()).rkey }
+    }
+
+    /// Whether its next key would be one that it has had: only eight bits of a key change.
+    pub(crate) fn is_worn_out(&self) -> bool {
+        self.bindings == u8::MAX
     }
 
     pub(crate) fn destroy(&mut self) -> Result<(), Error> {
-        self.0.destroy()
+        self.raw.destroy()
     }
 }
 
@@ -99,8 +106,9 @@ impl Binder {
             },
         };
         // SAFETY: the objects are live, and reading changes no memory.
-        let code = unsafe { ibv_bind_mw(self.qp.0.as_ptr(), window.0.as_ptr(), &mut request) };
+        let code = unsafe { ibv_bind_mw(self.qp.0.as_ptr(), window.raw.as_ptr(), &mut request) };
         check("bind a memory window", code)?;
+        window.bindings += 1;
         let problem = match self.wait() {
             Some(IBV_WC_SUCCESS) => return Ok(()),
             Some(status) => format!("the card reports status {status}"),

@@ -133,9 +133,12 @@ pub fn end_unused_watches() {
     if !watches.may_have_unused.swap(false, Relaxed) {
         return;
     }
+    let Some(areas) = all_private_areas() else {
+        return watches.may_have_unused.store(true, Relaxed);
+    };
     let counts = lock(&watches.counts);
     let (mut watched, mut reach) = (counts.keys().peekable(), 0);
-    for area in all_private_areas().into_iter().flatten() {
+    for area in areas {
         while let Some(&(_, end)) = watched.next_if(|(start, _)| *start < area.end) {
             reach = end.max(reach);
         }

@@ -1,5 +1,7 @@
 //! What a peer can do with the key of a cached registration.
 
+use std::collections::HashSet;
+
 use ucrux::uct::{Access, Error, Memory, Region, Result};
 use ucrux_gtest::{Pair, Progress, Target, logged, payload};
 
@@ -45,6 +47,20 @@ pub(super) fn a_key_opens_only_its_bytes_for_reading(target: &Target) {
     assert!(!register(&pair, &whole, Access::WRITE).is_reused());
 }
 
+pub(super) fn read_only_pages_get_a_key(target: &Target) {
+    let (pair, pages) = (require(target).pair(), Pages::new());
+    pages.set_writable(false);
+    let region = (pair.receiver.md).register_cached(pages.memory(), Access::READ, None);
+    let region = region.unwrap();
+    let key = pair.sender.md.unpack_key(&region.pack_key()).unwrap();
+    let local = pair.sender.buffer(0, LEN);
+    assert_eq!(
+        GetZcopy.perform(&pair, &pair.endpoint, &local, key.at(0)),
+        Ok(())
+    );
+    assert!(pair.receiver.md.has_cache());
+}
+
 pub(super) fn a_key_ends_with_its_transfer(target: &Target) {
     let (pair, memory) = (require(target).pair(), Memory::new(4096).unwrap());
     let works = |key: &[u8]| try_key(&pair, key, &memory, GetZcopy).is_ok();
@@ -59,6 +75,18 @@ pub(super) fn a_key_ends_with_its_transfer(target: &Target) {
     assert!(!works(&keys[0]) && !works(&keys[1]));
     let own = register(&pair, &memory, Access::empty());
     assert!(own.is_reused() && !works(&own.pack_key()));
+}
+
+/// A card may give a new window an old one's number, as it may for a region.
+pub(super) fn a_windows_keys_do_not_repeat(target: &Target) {
+    let (pair, memory) = (require(target).pair(), Memory::new(4096).unwrap());
+    let card_key = |_| {
+        *(register(&pair, &memory, Access::READ)
+            .pack_key()
+            .last_chunk::<4>())
+        .unwrap()
+    };
+    assert_eq!((0..300).map(card_key).collect::<HashSet<_>>().len(), 300);
 }
 
 pub(super) fn an_on_demand_key_does_not_open_what_is_mapped_next(target: &Target) {

@@ -8,7 +8,7 @@ use ucrux::{
     ucp::{Access, Context, Worker},
     uct::{Md, Memory},
 };
-use ucrux_gtest::{Progress, Target};
+use ucrux_gtest::{Progress, Target, logged};
 
 use super::{LEN, Pages, assert_carries, duo, registrations, require};
 use crate::ucp::fixture::{Duo, Node, only};
@@ -38,7 +38,8 @@ pub(super) fn a_context_evicts_anothers_registrations_but_none_in_use(target: &T
             .unwrap()
     };
     let in_use = register(&first.md);
-    assert!((0..2).all(|_| !register(&other.md).is_reused()));
+    let log = logged(|| assert!((0..2).all(|_| !register(&other.md).is_reused())));
+    assert_eq!(log.matches("has no room").count(), 1, "{log}");
     drop(in_use);
     assert!(register(&first.md).is_reused());
     assert!(!register(&other.md).is_reused() && register(&other.md).is_reused());

@@ -79,7 +79,7 @@ macro_rules! on_any_card {
             a_files_pages_are_not_cached, read_only_pages_are_not_cached,
             without_invalidation_only_own_memory_is_cached);
         ucrux_gtest::cases!($target, keys: a_key_opens_only_its_bytes_for_reading,
-            a_key_ends_with_its_transfer, an_aborted_send_leaves_no_key);
+            read_only_pages_get_a_key, a_key_ends_with_its_transfer, an_aborted_send_leaves_no_key);
         ucrux_gtest::cases!($target, limits: the_bounds_evict_the_oldest,
             a_context_evicts_anothers_registrations_but_none_in_use);
     };
@@ -91,7 +91,7 @@ macro_rules! on_softnic {
         ucrux_gtest::cases!($target, limits: softnics_limit_evicts);
         ucrux_gtest::cases!($target, unmapping: on_demand_paging_needs_no_events);
         ucrux_gtest::cases!($target, keys: an_on_demand_key_does_not_open_what_is_mapped_next,
-            without_windows_a_source_is_not_cached);
+            without_windows_a_source_is_not_cached, a_windows_keys_do_not_repeat);
     };
 }
 
