@@ -109,7 +109,7 @@ pub(super) extern "C" fn fork_init() -> i32 {
     0
 }
 
-pub(super) extern "C" fn dontfork_range(_start: *mut std::ffi::c_void, _len: usize) -> i32 {
+pub(super) extern "C" fn advise_fork_range(_start: *mut std::ffi::c_void, _len: usize) -> i32 {
     0
 }
 

@@ -1,9 +1,8 @@
 //! What a fork does to registered pages.
 
-use std::ptr;
-
 use ucrux_config::Ternary;
 use ucrux_rdma_core_sys::{IBV_FORK_UNNEEDED, Verbs};
+use ucrux_ucs::sys::{page_size, unmaps::is_whole_area};
 use ucrux_uct::SetupError;
 
 use super::check;
@@ -37,17 +36,28 @@ impl ForkSafety {
     }
 
     fn on(release: &str, verbs: &Verbs) -> Self {
-        // `ibv_is_fork_initialized` may say "unneeded" although somebody has called `ibv_fork_init`.
-        // Only then does the library try to hide a range, which fails for one that is not mapped.
-        // The first page would not do: the library's count for it is wrong after a failure.
-        let unmapped = ptr::without_provenance_mut(usize::MAX / 2);
-        // SAFETY: no process can map that address, so nothing changes.
-        let is_hiding = unsafe { (verbs.dontfork_range)(unmapped, 1) } != 0;
-        match (is_hiding, is_copying(release, verbs)) {
+        match (is_hiding(verbs), is_copying(release, verbs)) {
             (true, _) => Self::Hidden,
             (false, true) => Self::Copied,
             (false, false) => Self::Absent,
         }
+    }
+}
+
+/// Tries it on a page, which the kernel then makes an area of its own. `ibv_is_fork_initialized` may
+/// say "unneeded" although somebody has called `ibv_fork_init`.
+fn is_hiding(verbs: &Verbs) -> bool {
+    let len = page_size();
+    let mut scratch = Vec::<u8>::with_capacity(2 * len);
+    let page = (scratch.as_mut_ptr()).map_addr(|it| it.next_multiple_of(len));
+    // SAFETY: the page is the vector's, which nothing reads, and is given back as it was.
+    unsafe {
+        if (verbs.dontfork_range)(page.cast(), len) != 0 {
+            return true;
+        }
+        let is_hidden = is_whole_area(page.addr()..page.addr() + len);
+        (verbs.dofork_range)(page.cast(), len);
+        is_hidden
     }
 }
 
@@ -81,12 +91,21 @@ mod tests {
         extern "C" fn status<const STATUS: u32>() -> u32 {
             STATUS
         }
-        extern "C" fn hide<const IS_INITIALIZED: bool>(_: *mut c_void, _: usize) -> i32 {
-            -i32::from(IS_INITIALIZED)
+        extern "C" fn advise<const IS_ON: bool, const ADVICE: i32>(
+            at: *mut c_void,
+            len: usize,
+        ) -> i32 {
+            // SAFETY: this advice matters only to a child.
+            if IS_ON {
+                unsafe { libc::madvise(at, len, ADVICE) }
+            } else {
+                0
+            }
         }
         Verbs {
             is_fork_initialized: status::<STATUS>,
-            dontfork_range: hide::<IS_INITIALIZED>,
+            dontfork_range: advise::<IS_INITIALIZED, { libc::MADV_DONTFORK }>,
+            dofork_range: advise::<IS_INITIALIZED, { libc::MADV_DOFORK }>,
             ..ucrux_softnic::VERBS
         }
     }

@@ -20,6 +20,8 @@ crate::c_functions! {
             fn() -> u32,
         /// Does nothing unless `fork_init` has taken effect. Fails with -1.
         dontfork_range = "ibv_dontfork_range" @ "IBVERBS_1.1": fn(*mut c_void, usize) -> i32,
+        /// Undoes `dontfork_range`.
+        dofork_range = "ibv_dofork_range" @ "IBVERBS_1.1": fn(*mut c_void, usize) -> i32,
         open_device = "ibv_open_device" @ "IBVERBS_1.1": fn(*mut ibv_device) -> *mut ibv_context,
         /// Fails with -1.
         close_device = "ibv_close_device" @ "IBVERBS_1.1": fn(*mut ibv_context) -> i32,

@@ -12,6 +12,11 @@ pub fn is_private_and_anonymous(range: Range<usize>) -> bool {
     private_areas(range).is_some()
 }
 
+/// Whether `range` is exactly one private, anonymous area.
+pub fn is_whole_area(range: Range<usize>) -> bool {
+    private_areas(range.clone()).is_some_and(|areas| areas.first() == Some(&range))
+}
+
 /// The areas that make up `range`, if they are all private and anonymous.
 pub(super) fn private_areas(range: Range<usize>) -> Option<Vec<Range<usize>>> {
     find(all_private_areas()?, range)
