@@ -95,8 +95,8 @@ mod tests {
             at: *mut c_void,
             len: usize,
         ) -> i32 {
-            // SAFETY: this advice matters only to a child.
             if IS_ON {
+                // SAFETY: this advice matters only to a child.
                 unsafe { libc::madvise(at, len, ADVICE) }
             } else {
                 0
