@@ -104,18 +104,39 @@ impl Layout {
         let classes = CLASSES.iter().zip(self.classes);
         let fitting = classes.filter(move |(_, (_, size))| HEADER + len <= *size);
         fitting.flat_map(move |(class, _)| {
-            (0..class.window).map(move |at| class.first + ((window.0 + at) & (class.count - 1)))
+            let start = (usize::from(window.0) * class.count) >> u16::BITS;
+            (0..class.window).map(move |at| class.first + ((start + at) & (class.count - 1)))
         })
     }
 }
 
-/// Which cells a sender uses. The windows of different senders overlap at random.
+/// Which cells a sender uses: where they start in each class, in 65,536ths of the class.
 #[derive(Clone, Copy)]
-pub(crate) struct Window(usize);
+pub(crate) struct Window(u16);
 
 impl Window {
-    /// `name` is that of the sender's interface, and so is random.
-    pub(crate) fn of(name: u64) -> Self {
-        Self(usize::from(name as u16))
+    /// That of a segment's `number`th sender, from 0. Each halves the widest gap between the earlier
+    /// ones, since a sender whose window lies under others' gets only what they leave.
+    pub(super) fn of(number: u64) -> Self {
+        Self((number as u16).reverse_bits())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn windows_are_apart_while_a_class_has_room() {
+        let layout = Layout::new(Geometry::new(256 << 10, 32 << 10).unwrap(), 0).unwrap();
+        for class in &CLASSES {
+            let cells = class.first..class.first + class.count;
+            let senders = 0..(class.count / class.window) as u64;
+            let used = senders.flat_map(|number| layout.cells_for(0, Window::of(number)));
+            let used: HashSet<_> = used.filter(|cell| cells.contains(cell)).collect();
+            assert_eq!(used.len(), class.count);
+        }
     }
 }

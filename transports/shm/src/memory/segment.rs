@@ -79,6 +79,8 @@ struct Head {
     place: Lone<AtomicU64>,
     /// Who has claimed each ring; zero while it is free.
     ring_owners: [AtomicU64; Layout::MAX_RINGS],
+    /// How many senders have taken a window.
+    senders: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Identity>() <= 256 && size_of::<Head>() <= OWNERS);
@@ -131,6 +133,11 @@ impl Segment {
 
     pub(crate) fn is_closed(&self) -> bool {
         self.head().closed.0.load(Acquire) != 0
+    }
+
+    /// The cells for a new sender.
+    pub(crate) fn take_window(&self) -> Window {
+        Window::of(self.head().senders.fetch_add(1, Relaxed))
     }
 
     /// The first `len` bytes of a cell's payload, if it has so many.

@@ -114,9 +114,9 @@ impl Peer {
             (local.poller).add(&pipe, Token::Peer(address.name).to_bits(), Interest::HangUp);
         watched.map_err(|error| SetupError::os("watch a peer's pipe", error))?;
         Ok(Self {
+            window: segment.take_window(),
             segment,
             owner,
-            window: Window::of(local.name),
             last_sleep: LastSleep::default(),
             pipe,
             room: Cell::new(Room::Unwatched),
