@@ -28,38 +28,34 @@ impl<T> fmt::Debug for Link<T> {
 /// A first-in, first-out queue. Iterating takes elements from the front.
 #[derive(Debug)]
 pub struct Fifo<T: Element> {
-    front: Option<T>,
+    /// It links to the front, so that a queue takes one word: there may be millions.
     back: Option<T>,
 }
 
 impl<T: Element> Default for Fifo<T> {
     fn default() -> Self {
-        Self {
-            front: None,
-            back: None,
-        }
+        Self { back: None }
     }
 }
 
 impl<T: Element> Fifo<T> {
     /// Whether the queue holds nothing.
     pub fn is_empty(&self) -> bool {
-        self.front.is_none()
+        self.back.is_none()
     }
 
     /// Adds `element` after all others.
     pub fn push_back(&mut self, element: T) {
-        match self.back.replace(element.clone()) {
-            Some(last) => last.link().0.set(Some(element)),
-            None => self.front = Some(element),
-        }
+        self.push_front(element.clone());
+        self.back = Some(element);
     }
 
     /// Adds `element` before all others.
     pub fn push_front(&mut self, element: T) {
-        self.back.get_or_insert_with(|| element.clone());
-        element.link().0.set(self.front.take());
-        self.front = Some(element);
+        let back = self.back.get_or_insert_with(|| element.clone());
+        if let Some(second) = back.link().0.replace(Some(element.clone())) {
+            element.link().0.set(Some(second));
+        }
     }
 }
 
@@ -67,18 +63,20 @@ impl<T: Element> Iterator for Fifo<T> {
     type Item = T;
 
     fn next(&mut self) -> Option<T> {
-        let element = self.front.take()?;
-        self.front = element.link().0.take();
-        if self.front.is_none() {
-            self.back = None;
+        let back = self.back.as_ref()?;
+        let front = back.link().0.take()?;
+        match front.link().0.take() {
+            Some(second) => back.link().0.set(Some(second)),
+            // It was the back too, whose link was just taken.
+            None => self.back = None,
         }
-        Some(element)
+        Some(front)
     }
 }
 
 impl<T: Element> Drop for Fifo<T> {
     fn drop(&mut self) {
-        // Unlinking one by one keeps a long queue from being dropped recursively.
+        // The links form a cycle, which would keep every element alive.
         self.for_each(drop);
     }
 }
