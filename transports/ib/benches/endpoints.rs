@@ -38,7 +38,10 @@ impl Bench {
             .iter()
             .for_each(|endpoint| endpoint.am_short(ID, 0, &[]).unwrap());
         let posting = start.elapsed();
-        while self.cluster.fabric.step() {}
+        // A peer starts with few receives, and a send that finds none is retried until it posts more.
+        while self.cluster.fabric.step() {
+            self.peers.iter().for_each(Node::progress);
+        }
         let start = Instant::now();
         self.sender.worker.progress();
         posting + start.elapsed()
@@ -49,12 +52,10 @@ impl Bench {
     fn cost(&self, endpoints: &[Endpoint], stride: usize) -> f64 {
         let mut next = (0..).map(|turn| &endpoints[turn * stride % endpoints.len()]);
         let stretches = endpoints.len().max(200_000) / 2000;
-        let mut costs: Vec<_> = (0..stretches)
+        let mut costs: Vec<Duration> = (0..stretches)
             .map(|_| {
                 let batches = (0..2000 / DCIS).map(|_| [(); DCIS].map(|()| next.next().unwrap()));
-                let time: Duration = batches.map(|batch| self.post_and_reap(batch)).sum();
-                self.peers.iter().for_each(Node::progress);
-                time
+                batches.map(|batch| self.post_and_reap(batch)).sum()
             })
             .collect();
         costs.sort_unstable();
