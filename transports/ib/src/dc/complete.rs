@@ -97,6 +97,8 @@ impl Dc {
             let dci = &mut self.pool[index];
             let last = dci.initiator.sq.post_again(work);
             dci.senders.push_back(Some(id));
+            // A fence behind it may have been lost with another endpoint's request.
+            dci.fence(id, &self.resources);
             if let Some(endpoint) = self.endpoints.get_mut(id) {
                 endpoint.last = last;
             }

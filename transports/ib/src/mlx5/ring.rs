@@ -212,6 +212,8 @@ impl SendQueue<Mlx5Ring> {
     pub(crate) fn post_again(&mut self, Withdrawn { mut wqe, records }: Withdrawn) -> u16 {
         let (index, blocks, ring) = (self.next(), wqe.blocks(), &mut self.ring);
         wqe.set_index(index);
+        // Its fence may have been a flag of an earlier request, which is not posted again.
+        wqe.set_fence(ring.fence);
         ring.scratch.0.copy_from_slice(wqe.0.as_flattened());
         ring.copy_from_scratch(index, blocks);
         let start = ring.scratch.0.as_ptr().cast::<Block>();

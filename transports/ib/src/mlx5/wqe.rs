@@ -355,6 +355,7 @@ impl Encoded {
     const OPCODE: usize = offset_of!(mlx5_wqe_ctrl_seg, opmod_idx_opcode) + 3;
     const UNITS: usize = offset_of!(mlx5_wqe_ctrl_seg, qpn_ds) + 3;
     const CHANNEL: usize = offset_of!(mlx5_wqe_ctrl_seg, dci_stream_channel_id) + 1;
+    const FLAGS: usize = offset_of!(mlx5_wqe_ctrl_seg, fm_ce_se);
 
     pub(super) fn blocks(&self) -> usize {
         (usize::from(self.0[0][Self::UNITS]) * UNIT).div_ceil(MLX5_SEND_WQE_BB)
@@ -362,6 +363,12 @@ impl Encoded {
 
     pub(super) fn set_index(&mut self, index: u16) {
         self.0[0][1..Self::OPCODE].copy_from_slice(&index.to_be_bytes());
+    }
+
+    pub(super) fn set_fence(&mut self, fence: Fence) {
+        const MODE: u8 = 7 << 5;
+        let flags = &mut self.0[0][Self::FLAGS];
+        *flags = *flags & !MODE | fence.0;
     }
 
     pub(super) fn summary(&self) -> Summary {

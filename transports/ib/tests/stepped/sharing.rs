@@ -90,6 +90,30 @@ fn operations_that_are_posted_again_run_and_complete_once() {
     assert_eq!((a.counter("dci_resets"), a.counter("tx_buffers")), (1, 0));
 }
 
+/// A fence is a flag of the DCI's next work request, which here is dropped with its endpoint.
+#[test]
+fn a_fence_holds_although_another_endpoint_s_request_was_lost_with_it() {
+    for puts_after_reset in [false, true] {
+        let (cluster, [a, _, _dead], doomed) = behind_a_dead_peer();
+        let live = cluster.node_of("cx5+reorder");
+        let (endpoint, _) = a.connect(&live);
+        let region = live.md.allocate(8, Access::READ_WRITE_ATOMIC).unwrap();
+        let key = a.md.unpack_key(&region.pack_key()).unwrap();
+        let put = |word: u64| endpoint.put_short(&word.to_ne_bytes(), key.at(0)).unwrap();
+        put(1);
+        endpoint.fence().unwrap();
+        send(&doomed).unwrap();
+        while puts_after_reset && a.counter("dci_resets") == 0 {
+            assert!(cluster.fabric.step());
+            a.progress();
+        }
+        put(2);
+        cluster.settle(&[&a, &live]);
+        let word = region.atomic(0, AtomicOp::Add(0_u64));
+        assert_eq!(word, Ok(2), "{puts_after_reset}");
+    }
+}
+
 #[test]
 fn a_closed_endpoint_s_messages_are_posted_again_and_a_canceled_one_s_are_not() {
     for (is_canceled, expected) in [(false, 1), (true, 0)] {
