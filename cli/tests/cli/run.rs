@@ -45,6 +45,8 @@ fn the_exit_status_is_the_programs() {
 fn an_installed_command_finds_its_library() {
     let ucrux = install("run-prefix/bin", true);
     let libraries = ucrux.ancestors().nth(2).unwrap().join("lib/ucrux");
+    // Renaming onto an earlier run's link to the same file would do nothing.
+    let _ = fs::remove_dir_all(&libraries);
     fs::create_dir_all(&libraries).unwrap();
     fs::rename(
         ucrux.with_file_name("libucp.so"),
