@@ -204,8 +204,11 @@ pub(crate) fn through_one_domain(target: &Target) {
     let counter = owner.md.allocate(8, Access::ATOMIC).unwrap();
     let (md, key) = (&owner.md, owner.md.unpack_key(&counter.pack_key()).unwrap());
     let context = &owner.context;
+    let opened = std::sync::Barrier::new(3);
     let add = || {
         let entity = target.entity_on(context, md);
+        // Traffic locks more memory, which at the limit leaves none for a later interface.
+        opened.wait();
         let endpoint = entity.connect(&entity);
         for _ in 0..10 * ROUNDS {
             entity
