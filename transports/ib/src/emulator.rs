@@ -2,7 +2,10 @@
 
 use ucrux_config::{Config, ConfigError, Group};
 use ucrux_mlx5_sys::Mlx5dv;
-use ucrux_rdma_core_sys::Verbs;
+use ucrux_rdma_core_sys::{Verbs, ibv_context};
+
+/// The locked-memory limit that an open device is held to.
+pub(crate) type LockableMemory = unsafe fn(*mut ibv_context) -> Option<usize>;
 
 /// A software adapter that an RDMA transport can list beside the system's cards.
 #[derive(Debug)]
@@ -10,6 +13,7 @@ pub struct Emulator {
     pub(crate) ports: fn(&Config) -> Result<Vec<String>, ConfigError>,
     pub(crate) verbs: &'static Verbs,
     pub(crate) mlx5: &'static Mlx5dv,
+    pub(crate) lockable_memory: LockableMemory,
     pub(crate) settings: &'static Group,
     pub(crate) configure: fn(&Config) -> Result<(), ConfigError>,
 }
@@ -27,6 +31,7 @@ impl Emulator {
         ports: fn(&Config) -> Result<Vec<String>, ConfigError>,
         verbs: &'static Verbs,
         mlx5: &'static Mlx5dv,
+        lockable_memory: LockableMemory,
         settings: &'static Group,
         configure: fn(&Config) -> Result<(), ConfigError>,
     ) -> Self {
@@ -34,6 +39,7 @@ impl Emulator {
             ports,
             verbs,
             mlx5,
+            lockable_memory,
             settings,
             configure,
         }

@@ -1,8 +1,11 @@
 //! How much memory this process can count on.
 
-use std::{fs, path::Path};
+use std::{fs, path::Path, ptr};
 
-use rustix::process::{Resource, getrlimit};
+use rustix::{
+    mm::{self, MapFlags, ProtFlags},
+    process::{Resource, getrlimit},
+};
 
 /// The machine's memory, divided among its processors.
 pub fn memory_per_processor() -> usize {
@@ -21,6 +24,21 @@ pub fn memory_limit() -> usize {
     });
     let limits = own.into_iter().chain([of_groups]).flatten();
     limits.fold(machine_memory(), |least, it| least.min(it as usize))
+}
+
+/// `RLIMIT_MEMLOCK`, unless it is infinite or the process is exempt from it.
+pub fn lockable_memory() -> Option<usize> {
+    let limit = getrlimit(Resource::Memlock).current? as usize;
+    // `CAP_IPC_LOCK` exempts only in the first user namespace, so ask the kernel. Pages that cannot
+    // be read take no memory.
+    let (len, flags) = (limit + 1, MapFlags::PRIVATE | MapFlags::LOCKED);
+    #[allow(unsafe_code)]
+    // SAFETY: the mapping is new, and nothing else knows of it.
+    let beyond = unsafe {
+        mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags)
+            .and_then(|start| mm::munmap(start, len))
+    };
+    beyond.is_err().then_some(limit)
 }
 
 fn machine_memory() -> usize {

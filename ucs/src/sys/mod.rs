@@ -19,7 +19,7 @@ pub use descriptor::Descriptor;
 pub use forks::Generation;
 pub use host::{boot_id, namespace_id};
 pub use mapping::{Mapping, page_size};
-pub use memory::{memory_limit, memory_per_processor};
+pub use memory::{lockable_memory, memory_limit, memory_per_processor};
 pub use poller::{Interest, Poller, Ready};
 pub use process::ProcessWatch;
 use rustix::{io::retry_on_intr, process::Pid, rand, time};

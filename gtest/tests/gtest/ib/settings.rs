@@ -86,3 +86,28 @@ fn every_transport_opens_and_works_under_the_usual_locked_memory_limit() {
         pair.wait_until(|| stream.is_delivered());
     }
 }
+
+#[test]
+fn busy_interfaces_leave_later_ones_three_quarters_of_the_limit() {
+    const MIB: usize = 1 << 20;
+    on_device("rc_mlx5")
+        .with("SOFTNIC_MEMLOCK", "32m")
+        .isolated(|target, _| {
+            let entities = [(); 8].map(|()| Rc::new(target.entity()));
+            let allocate = |len| entities[0].md.allocate(len, Access::READ);
+            let room = || (1..32).rev().find(|it| allocate(it * MIB).is_ok());
+            let pairs = entities.each_ref().map(|it| (Rc::clone(it), Rc::clone(it)));
+            let idle = room().unwrap();
+            let _busy = pairs.map(|(sender, receiver)| {
+                let pair = Pair::new(sender, receiver);
+                let stream = Stream::to(&pair.receiver, 0);
+                (0..300).for_each(|_| pair.retry(|| stream.send_large(&pair.endpoint)).unwrap());
+                pair.wait_until(|| stream.is_delivered());
+                pair
+            });
+            // The connections take up to 2 MiB.
+            let taken = idle - room().unwrap_or(0);
+            assert!((4..=8 + 2).contains(&taken), "{taken} MiB of {idle}");
+            target.entity();
+        });
+}

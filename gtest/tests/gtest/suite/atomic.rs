@@ -152,7 +152,6 @@ pub(crate) fn fetches_in_flight(target: &Target) {
 /// Draws numbers from the counter of the entity at the other end, and reports them.
 fn draw_numbers(target: &Target, link: &Link) {
     let entity = target.entity();
-    link.meet(&entity);
     let endpoint = entity.connect_over(link);
     let key = entity.md.unpack_key(&link.receive(&entity)).unwrap();
     let draw = |_| fetch(&entity, &endpoint, AtomicOp::Add(1u64), key.at(0)).to_le_bytes();
@@ -163,8 +162,6 @@ fn draw_numbers(target: &Target, link: &Link) {
 /// No number may be drawn twice, by the peers or, where that is promised, by the owner's processor.
 fn serve_numbers(entity: &Entity, peers: &[&Link]) {
     let counter = entity.md.allocate(8, Access::ATOMIC).unwrap();
-    // All interfaces open first: traffic locks more memory, which at the limit leaves none for them.
-    peers.iter().for_each(|link| link.meet(entity));
     let _endpoints: Vec<_> = peers.iter().map(|link| entity.connect_over(link)).collect();
     peers.iter().for_each(|link| link.send(&counter.pack_key()));
     let mut drawn = Vec::new();
@@ -207,11 +204,8 @@ pub(crate) fn through_one_domain(target: &Target) {
     let counter = owner.md.allocate(8, Access::ATOMIC).unwrap();
     let (md, key) = (&owner.md, owner.md.unpack_key(&counter.pack_key()).unwrap());
     let context = &owner.context;
-    let opened = std::sync::Barrier::new(3);
     let add = || {
         let entity = target.entity_on(context, md);
-        // Traffic locks more memory, which at the limit leaves none for a later interface.
-        opened.wait();
         let endpoint = entity.connect(&entity);
         for _ in 0..10 * ROUNDS {
             entity

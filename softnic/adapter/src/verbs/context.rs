@@ -44,6 +44,17 @@ pub(super) unsafe fn share(raw: *mut ibv_context) -> SharedContext {
     unsafe { Handle::share(raw.byte_sub(offset_of!(verbs_context, context)).cast()) }
 }
 
+/// The limit that stands for `RLIMIT_MEMLOCK`.
+///
+/// # Safety
+/// `raw` is an open context of this crate's.
+#[cfg(feature = "emulator")]
+pub(crate) unsafe fn lockable_memory(raw: *mut ibv_context) -> Option<usize> {
+    // SAFETY: the caller's contract.
+    let context = unsafe { share(raw) };
+    crate::lock(&context.device.card().ok()?.shared.locked).limit
+}
+
 impl Handle<Context> {
     pub(super) fn ibv(self: &Arc<Self>) -> *mut ibv_context {
         self.raw()

@@ -23,6 +23,8 @@ use std::ptr::null_mut;
 use ucrux_mlx5_sys::Mlx5dv;
 use ucrux_rdma_core_sys::{Verbs, set_errno};
 
+#[cfg(feature = "emulator")]
+pub(crate) use self::context::lockable_memory;
 pub use self::qp::dci_stream_id_reset;
 use crate::os::Errno;
 

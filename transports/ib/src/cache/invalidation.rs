@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ucrux_config::AllowList;
 use ucrux_ucs::sys::unmaps::{
-    Unwatchable, Watch, are_all_unmaps_reported, is_private_and_anonymous,
+    Unwatchable, Watch, are_all_unmaps_reported, check_private_and_anonymous,
 };
 
 use crate::verbs::ForkSafety;
@@ -45,6 +45,8 @@ pub(super) enum Refusal {
     /// No memory of the program's can, for this reason.
     AllMemory(String),
     ThisMemory,
+    /// Its kind is unknown.
+    Unlisted,
 }
 
 impl Refusal {
@@ -57,6 +59,21 @@ impl Refusal {
             Self::ThisMemory => "a buffer in shared or file-backed memory is registered anew for \
                 each long transfer; register it once, or use private memory"
                 .into(),
+            Self::Unlisted => "a buffer is registered anew for each long transfer, since \
+                /proc/self/maps cannot be opened; raise `ulimit -n`, or mount /proc"
+                .into(),
+        }
+    }
+}
+
+impl From<Unwatchable> for Refusal {
+    fn from(why: Unwatchable) -> Self {
+        match why {
+            Unwatchable::Anything(why) => Self::AllMemory(format!(
+                "userfaultfd cannot tell when they are unmapped ({why})"
+            )),
+            Unwatchable::Memory => Self::ThisMemory,
+            Unwatchable::Unlisted => Self::Unlisted,
         }
     }
 }
@@ -102,18 +119,17 @@ impl Methods {
             }
             ForkSafety::Copied => {}
         }
-        let why = match self.userfaultfd.then(|| Watch::new(bytes.clone())) {
-            Some(Ok(watch)) => return Ok(Invalidation::Watched(watch)),
-            Some(Err(Unwatchable::Memory)) => return Err(Refusal::ThisMemory),
-            Some(Err(Unwatchable::Anything(why))) => why,
-            None => "RCACHE_INVALIDATION leaves it out",
+        let watch = match self.userfaultfd {
+            true => Watch::new(bytes.clone()),
+            false => Err(Unwatchable::Anything("RCACHE_INVALIDATION leaves it out")),
         };
-        if !(self.notices && are_all_unmaps_reported()) {
-            let why = format!("userfaultfd cannot tell when they are unmapped ({why})");
-            return Err(Refusal::AllMemory(why));
+        match watch {
+            Err(Unwatchable::Anything(_)) if self.notices && are_all_unmaps_reported() => {
+                check_private_and_anonymous(bytes)?;
+                Ok(Invalidation::Reported)
+            }
+            watch => Ok(Invalidation::Watched(watch?)),
         }
-        (is_private_and_anonymous(bytes).then_some(Invalidation::Reported))
-            .ok_or(Refusal::ThisMemory)
     }
 }
 

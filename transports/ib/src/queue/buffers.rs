@@ -74,24 +74,17 @@ impl Buffers {
     /// once the others have finished.
     pub(crate) fn take_permanent(&mut self) -> Result<Buffer, SetupError> {
         while self.free.len() < 2 {
-            self.grow().map_err(explain)?;
+            let count = SMALLEST_GROWTH / self.size;
+            let chunk = Chunk::new(&self.memory.pool, &self.path.port, self.size, count);
+            let buffers = self.keep(chunk.map_err(explain)?);
+            self.free.extend(buffers);
         }
         Ok(self.free.pop().expect("there are two"))
     }
 
-    /// Up to `wanted` buffers that are never given back. If the locked-memory limit does not allow
-    /// them all, it leaves most of what it does allow to sends, queues and the user's memory.
+    /// Up to `wanted` buffers that are never given back, as far as locked memory allows.
     pub(crate) fn take_many(&mut self, wanted: usize) -> Vec<Buffer> {
-        let mut counts = std::iter::successors(Some(wanted), |count| Some(count / 2))
-            .take_while(|&count| count > 0);
-        let chunk = match counts.find_map(|count| Some((count, self.register(count).ok()?))) {
-            Some((count, chunk)) if count < wanted => {
-                drop(chunk);
-                self.register(count / 4).ok()
-            }
-            found => found.map(|(_, chunk)| chunk),
-        };
-        let mut buffers = chunk.map_or_else(Vec::new, |chunk| self.keep(chunk));
+        let mut buffers = self.register_extra(wanted).unwrap_or_default();
         self.free.extend(buffers.drain(wanted.min(buffers.len())..));
         buffers
     }
@@ -123,32 +116,28 @@ impl Buffers {
         self.free.push(buffer);
     }
 
-    /// After a failure it makes do with what it has, rather than ask the kernel at every send.
+    /// Doubles the send buffers, within bounds. After a failure it makes do with what it has, rather
+    /// than ask the kernel at every send.
     #[cold]
     fn grow_for_sends(&mut self) -> bool {
-        let Err(error) = self.grow() else {
-            return true;
-        };
-        self.max_lent = self.lent;
-        tracing::warn!(
-            buffers = self.lent,
-            "sends are throttled: {}",
-            explain(error)
-        );
-        false
-    }
-
-    /// Doubles the send buffers, within bounds.
-    fn grow(&mut self) -> Result<()> {
         let bytes = (self.lent as usize * self.size).clamp(SMALLEST_GROWTH, LARGEST_GROWTH);
-        let chunk = self.register(bytes / self.size)?;
-        let buffers = self.keep(chunk);
-        self.free.extend(buffers);
-        Ok(())
+        match self.register_extra((bytes / self.size).max(1)) {
+            Ok(buffers) => self.free.extend(buffers),
+            Err(error) => {
+                self.max_lent = self.lent;
+                tracing::warn!(
+                    buffers = self.lent,
+                    "sends are throttled: {}",
+                    explain(error)
+                );
+            }
+        }
+        !self.free.is_empty()
     }
 
-    fn register(&self, count: usize) -> Result<Chunk> {
-        Chunk::new(&self.memory.pool, &self.path.port, self.size, count)
+    fn register_extra(&mut self, count: usize) -> Result<Vec<Buffer>> {
+        let chunk = Chunk::extra(&self.memory.pool, &self.path.port, self.size, count)?;
+        Ok(self.keep(chunk))
     }
 
     fn keep(&mut self, mut chunk: Chunk) -> Vec<Buffer> {

@@ -6,9 +6,9 @@
 use std::ptr::NonNull;
 
 use ucrux_ucs::block_pool::{Block, BlockPool, SizeClass};
-use ucrux_uct::Result;
+use ucrux_uct::{Error, Result};
 
-use super::Segment;
+use super::{Segment, budget::Claim};
 use crate::verbs::{MemoryRegion, Paging, Port};
 
 pub(super) struct Chunk {
@@ -16,6 +16,14 @@ pub(super) struct Chunk {
     regions: Vec<MemoryRegion>,
     /// In the order of their addresses.
     blocks: Vec<Block<()>>,
+    /// `None` for buffers that an interface cannot work without.
+    _claim: Option<Claim>,
+}
+
+/// The size of the blocks that hold buffers of `size` bytes, and how many hold `count` of them.
+fn blocks_for(size: usize, count: usize) -> (usize, usize) {
+    let class = SizeClass::fitting(size).expect("a segment fits the largest block");
+    (class.size(), count.div_ceil(class.size() / size))
 }
 
 impl Chunk {
@@ -26,11 +34,41 @@ impl Chunk {
         size: usize,
         count: usize,
     ) -> Result<Self> {
-        let block_size = SizeClass::fitting(size)
-            .expect("a segment fits the largest block")
-            .size();
-        let mut blocks = vec![pool.alloc(size)?];
-        blocks.extend((1..count.div_ceil(block_size / size)).map_while(|_| pool.alloc(size).ok()));
+        Self::register(pool, port, blocks_for(size, count))
+    }
+
+    /// The same for buffers that an interface can work without. It takes fewer if the budget or the
+    /// locked-memory limit allows no more.
+    pub(super) fn extra(
+        pool: &BlockPool<()>,
+        port: &Port,
+        size: usize,
+        count: usize,
+    ) -> Result<Self> {
+        let (block_size, wanted) = blocks_for(size, count);
+        let mut claim = Claim::new(port, wanted * block_size);
+        let mut blocks = claim.bytes() / block_size;
+        while blocks > 0 {
+            match Self::register(pool, port, (block_size, blocks)) {
+                Err(Error::LimitReached) => blocks /= 2,
+                registered => {
+                    let mut chunk = registered?;
+                    claim.shrink_to(chunk.blocks.len() * block_size);
+                    chunk._claim = Some(claim);
+                    return Ok(chunk);
+                }
+            }
+        }
+        Err(Error::LimitReached)
+    }
+
+    fn register(
+        pool: &BlockPool<()>,
+        port: &Port,
+        (block_size, count): (usize, usize),
+    ) -> Result<Self> {
+        let mut blocks = vec![pool.alloc(block_size)?];
+        blocks.extend((1..count).map_while(|_| pool.alloc(block_size).ok()));
         blocks.sort_unstable_by_key(Block::as_ptr);
         let are_adjacent =
             |a: &Block<()>, b: &Block<()>| a.as_ptr().wrapping_add(a.len()) == b.as_ptr();
@@ -44,7 +82,11 @@ impl Chunk {
             .chunk_by_mut(are_adjacent)
             .map(register)
             .collect::<Result<_>>()?;
-        Ok(Self { regions, blocks })
+        Ok(Self {
+            regions,
+            blocks,
+            _claim: None,
+        })
     }
 
     /// Cuts each block into as many buffers of `size` bytes as fit.

@@ -4,6 +4,7 @@
 //! send queue. They differ by how the device is driven; everything else here is shared.
 #![allow(unsafe_code)]
 
+mod budget;
 mod buffers;
 mod chunk;
 mod send_queue;

@@ -4,7 +4,7 @@ use std::{
     os::fd::BorrowedFd,
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
@@ -22,6 +22,8 @@ pub(crate) struct Device {
     /// Dropped before the protection domain.
     pub(crate) cache: Cache,
     pub(crate) pd: Owned<ibv_pd>,
+    /// The bytes that its interfaces have claimed for buffers that they can work without.
+    pub(crate) extra_buffers: AtomicUsize,
     pub(super) context: Arc<Context>,
     pub(super) origin: Origin,
     name: String,
@@ -67,6 +69,7 @@ impl Device {
         let device = Arc::new(Self {
             cache: Cache::new(settings),
             pd,
+            extra_buffers: AtomicUsize::new(0),
             context,
             origin: Origin::current(),
             name: name.into(),

@@ -10,11 +10,11 @@ use std::{
 use ucrux_config::{Config, Ternary};
 use ucrux_mlx5_sys::Mlx5dv;
 use ucrux_rdma_core_sys::{IBV_PORT_ACTIVE, IBV_TRANSPORT_IB, Verbs, ibv_device};
-use ucrux_ucs::logging::warn_once;
+use ucrux_ucs::{logging::warn_once, sys::lockable_memory};
 use ucrux_uct::{Device, Error, SetupError, transport::Setup};
 
 use super::{Context, ForkGuard, ForkSafety, Port, openings::Openings};
-use crate::{Emulator, mlx5::try_dc, settings::DeviceSettings};
+use crate::{Emulator, emulator::LockableMemory, mlx5::try_dc, settings::DeviceSettings};
 
 /// What a transport needs of a device.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +31,7 @@ pub(crate) struct Library {
     pub(crate) verbs: &'static Verbs,
     /// Present if the transport needs it.
     pub(crate) mlx5: Option<&'static Mlx5dv>,
+    pub(super) lockable_memory: LockableMemory,
 }
 
 impl Library {
@@ -39,13 +40,18 @@ impl Library {
         let verbs = Verbs::system().map_err(missing)?;
         let mlx5 = (needs != Needs::Verbs).then(Mlx5dv::system);
         let mlx5 = mlx5.transpose().map_err(missing)?;
-        Ok(Self { verbs, mlx5 })
+        Ok(Self {
+            verbs,
+            mlx5,
+            lockable_memory: |_| lockable_memory(),
+        })
     }
 
     fn emulated(needs: Needs, emulator: &Emulator) -> Self {
         Self {
             verbs: emulator.verbs,
             mlx5: (needs != Needs::Verbs).then_some(emulator.mlx5),
+            lockable_memory: emulator.lockable_memory,
         }
     }
 

@@ -88,6 +88,12 @@ impl Port {
         &self.shared.pd
     }
 
+    /// How many bytes the process may lock, if that is limited.
+    pub(crate) fn lockable_memory(&self) -> Option<usize> {
+        // SAFETY: the context is open, and this library's.
+        unsafe { (self.library.lockable_memory)(self.context.as_ptr()) }
+    }
+
     pub(crate) fn is_roce(&self) -> bool {
         self.attributes.link_layer == IBV_LINK_LAYER_ETHERNET
     }

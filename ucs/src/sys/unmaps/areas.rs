@@ -6,20 +6,22 @@ use std::{
     ops::Range,
 };
 
-/// Whether `range` is all private, anonymous memory. Any other can lose its pages to a change in
+use super::Unwatchable;
+
+/// Checks that `range` is all private, anonymous memory. Any other can lose its pages to a change in
 /// its file, which even another process can make.
-pub fn is_private_and_anonymous(range: Range<usize>) -> bool {
-    private_areas(range).is_some()
+pub fn check_private_and_anonymous(range: Range<usize>) -> Result<(), Unwatchable> {
+    private_areas(range).map(drop)
 }
 
 /// Whether `range` is exactly one private, anonymous area.
 pub fn is_whole_area(range: Range<usize>) -> bool {
-    private_areas(range.clone()).is_some_and(|areas| areas.first() == Some(&range))
+    private_areas(range.clone()).is_ok_and(|areas| areas.first() == Some(&range))
 }
 
 /// The areas that make up `range`, if they are all private and anonymous.
-pub(super) fn private_areas(range: Range<usize>) -> Option<Vec<Range<usize>>> {
-    find(all_private_areas()?, range)
+pub(super) fn private_areas(range: Range<usize>) -> Result<Vec<Range<usize>>, Unwatchable> {
+    find(all_private_areas().ok_or(Unwatchable::Unlisted)?, range).ok_or(Unwatchable::Memory)
 }
 
 /// Every private, anonymous area, the lowest first.

@@ -40,6 +40,8 @@ pub enum Unwatchable {
     Anything(&'static str),
     /// The memory is shared, a file's, or registered with another userfaultfd.
     Memory,
+    /// `/proc/self/maps` cannot be opened now, so the kind of memory is unknown.
+    Unlisted,
 }
 
 /// Memory whose unmapping, moving or discarding the kernel reports to the log. The first one starts a
@@ -73,7 +75,7 @@ impl Watch {
         // Whole areas are registered. A part would split its area, which `mremap` then refuses.
         let areas = match events.status(&pages) {
             Status::Registered => vec![pages.clone()],
-            _ => private_areas(pages.clone()).ok_or(Unwatchable::Memory)?,
+            _ => private_areas(pages.clone())?,
         };
         let register = |area: Range<usize>| {
             // It may have replaced a watched one with no event, and would now pass for that.
