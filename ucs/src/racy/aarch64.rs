@@ -25,6 +25,12 @@ pub(super) unsafe fn stream_lines(from: *const u8, to: *mut u8, lines: usize) {
     unsafe { memmove(from, to, lines * super::LINE) }
 }
 
+#[inline]
+pub(super) unsafe fn zero_words(to: *mut u64, count: usize) {
+    // SAFETY: the caller vouches for the words.
+    unsafe { to.write_bytes(0, count) }
+}
+
 /// Starts to fetch the cache line at `address`. Any address will do.
 #[inline]
 pub fn prefetch_for_read(address: *const u8) {

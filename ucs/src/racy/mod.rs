@@ -77,6 +77,17 @@ pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// Zeroes `count` words that other cores have in their caches, but do not touch now.
+///
+/// # Safety
+///
+/// The words must be aligned and writable.
+#[inline]
+pub unsafe fn zero_words(to: *mut u64, count: usize) {
+    // SAFETY: the caller vouches for them.
+    unsafe { arch::zero_words(to, count) }
+}
+
 #[inline]
 unsafe fn copy_word<W: Word>(from: *const W, to: *mut W) {
     // SAFETY: the caller vouches for both words, and misaligned ones take the general path.

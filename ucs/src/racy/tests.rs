@@ -101,3 +101,14 @@ fn streaming_copies_exactly_the_range_at_any_alignment() {
         assert_eq!(found, wanted);
     }
 }
+
+#[test]
+fn zeroing_keeps_to_its_words() {
+    for count in [0, 1, 9, 600] {
+        let (mut found, mut wanted) = ([7; 602], [7; 602]);
+        wanted[1..][..count].fill(0);
+        // SAFETY: the words lie in the array.
+        unsafe { super::zero_words(found[1..].as_mut_ptr(), count) };
+        assert_eq!(found, wanted);
+    }
+}

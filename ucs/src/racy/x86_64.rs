@@ -39,6 +39,16 @@ pub(super) unsafe fn stream_lines(from: *const u8, to: *mut u8, lines: usize) {
     }
 }
 
+/// A string store takes whole lines without reading them, which `memset` does only above a threshold.
+#[inline]
+pub(super) unsafe fn zero_words(to: *mut u64, count: usize) {
+    // SAFETY: the caller vouches for the words. Later stores are ordered after all of them.
+    unsafe {
+        asm!("rep stosq", inout("rdi") to => _, inout("rcx") count => _, in("rax") 0u64,
+            options(nostack, preserves_flags));
+    }
+}
+
 /// Starts to fetch the cache line at `address`. Any address will do.
 #[inline]
 pub fn prefetch_for_read(address: *const u8) {

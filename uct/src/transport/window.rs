@@ -61,6 +61,11 @@ impl SendWindow {
         }
     }
 
+    /// Tells whether the reader's core shares a cache with this one. Until then it is taken not to.
+    pub fn set_reader_near(&self, is_near: bool) {
+        self.window.is_reader_near.set(is_near);
+    }
+
     /// Whether nothing was written since it was opened.
     #[inline]
     pub fn is_unused(&self) -> bool {
@@ -94,6 +99,7 @@ pub(crate) struct Window {
     start: Cell<*mut u8>,
     /// What `next` was when a reply was last expected.
     last_reply: Cell<*mut u8>,
+    is_reader_near: Cell<bool>,
 }
 
 impl Window {
@@ -105,6 +111,7 @@ impl Window {
             commit: Cell::new((|_, _, _, _| 0, ptr::null())),
             start: Cell::new(ptr::null_mut()),
             last_reply: Cell::new(ptr::null_mut()),
+            is_reader_near: Cell::new(false),
         })
     }
 
@@ -122,9 +129,24 @@ impl Window {
         match next.addr() - self.last_reply.replace(next).addr() {
             0 => return false,
             1..=SURELY_IN_ONE_LINE => racy::prefetch_for_write(next),
-            len => prefetch_lines(next, len),
+            len => self.expect_long_reply(len),
         }
         true
+    }
+
+    #[inline(never)]
+    fn expect_long_reply(&self, len: usize) {
+        let start = self.next.get();
+        if len > MAX_PREFETCHED_REPLY {
+            return racy::prefetch_for_write(start);
+        }
+        // The reader polls the first line. A near one would take it back before the reply is written.
+        if !self.is_reader_near.get() {
+            racy::prefetch_for_write(start);
+        }
+        for end in (racy::LINE..len + racy::LINE).step_by(racy::LINE) {
+            racy::prefetch_for_write(start.wrapping_add(end.min(len - 9)));
+        }
     }
 
     /// Sends `head` and `payload` as one message and adds it to `sent`, if there is room. Tells
@@ -150,16 +172,6 @@ impl Window {
             ptr::copy_nonoverlapping(head.as_ptr(), to, head.len());
             let (commit, context) = self.commit.get();
             Some(commit(&self.next, len, id, context) != 0)
-        }
-    }
-}
-
-#[inline(never)]
-fn prefetch_lines(start: *const u8, len: usize) {
-    racy::prefetch_for_write(start);
-    if len <= MAX_PREFETCHED_REPLY {
-        for end in (racy::LINE..len + racy::LINE).step_by(racy::LINE) {
-            racy::prefetch_for_write(start.wrapping_add(end.min(len - 9)));
         }
     }
 }

@@ -8,7 +8,10 @@ use std::{
     sync::atomic::AtomicU64,
 };
 
-use ucrux_ucs::sys::{Mapping, page_size};
+use ucrux_ucs::{
+    racy::zero_words,
+    sys::{Mapping, page_size},
+};
 use ucrux_uct::SetupError;
 
 use super::file;
@@ -96,7 +99,7 @@ impl Medium for RingMemory {
         for (from, to) in [(from, turn), (turn, to)] {
             let len = (to - from).min(self.geometry.capacity());
             // SAFETY: the stretch lies within one lap, and the consumer has released it.
-            unsafe { self.record(from).write_bytes(0, len as usize) };
+            unsafe { zero_words(self.record(from).cast(), len as usize / size_of::<u64>()) };
         }
     }
 }

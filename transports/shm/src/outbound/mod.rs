@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod call;
+mod distance;
 mod endpoint;
 mod peer;
 mod peers;

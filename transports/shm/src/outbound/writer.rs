@@ -9,7 +9,7 @@ use ucrux_uct::{
     transport::{Commit, SendWindow},
 };
 
-use super::stores::Stores;
+use super::{distance::Distance, stores::Stores};
 use crate::{
     memory::RingMemory,
     ring::{
@@ -30,6 +30,7 @@ pub(super) struct RingWriter {
     window: SendWindow,
     is_window_spaced: bool,
     stores: Stores,
+    distance: Distance,
     /// What the receiver knows it by.
     pub(super) key: usize,
     /// The ring's position at the last sweep.
@@ -44,6 +45,7 @@ impl RingWriter {
             window,
             is_window_spaced: false,
             stores: Stores::default(),
+            distance: Distance::default(),
             key,
             swept_at: u64::MAX,
         }
@@ -75,6 +77,9 @@ impl RingWriter {
             copy_short(payload, to.add(1).cast());
         }
         let signal = ring.publish(id, len);
+        if let Some(is_near) = (self.distance).time(ring.position(), || ring.read_credit()) {
+            self.window.set_reader_near(is_near);
+        }
         self.open_window(false);
         Some(signal)
     }

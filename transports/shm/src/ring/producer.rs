@@ -1,6 +1,9 @@
 //! The writing end of a ring.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::{
+    ops::RangeInclusive,
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+};
 
 use ucrux_ucs::racy::LINE;
 use ucrux_uct::AmId;
@@ -12,8 +15,9 @@ use super::{
 use crate::word::Word;
 
 /// How far ahead headers' places are zeroed. Doing a stretch at once takes its cache lines from the
-/// consumer together, instead of one on the critical path of every fourth message.
-const CLEAR_AHEAD: u64 = 2048;
+/// consumer together, and a long one takes them without their old bytes. A large record would waste
+/// it, so it is long only after many that were not.
+const CLEAR_AHEAD: RangeInclusive<u64> = 2 << 10..=32 << 10;
 
 /// Whether the consumer must be told of a message that was just published.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +39,8 @@ pub(crate) struct Producer<M> {
     limit: u64,
     /// The length of the last message whose length was not known beforehand.
     last_len: usize,
+    /// Where the last record of [`LARGE`] bytes or more ends.
+    last_large: u64,
 }
 
 impl<M: Medium> Producer<M> {
@@ -48,6 +54,7 @@ impl<M: Medium> Producer<M> {
             medium,
             limit,
             last_len: 0,
+            last_large: 0,
         }
     }
 
@@ -69,7 +76,8 @@ impl<M: Medium> Producer<M> {
             return false;
         }
         if end >= self.cleared {
-            self.cleared = (end + CLEAR_AHEAD).min(self.limit);
+            let ahead = (end - self.last_large).clamp(*CLEAR_AHEAD.start(), *CLEAR_AHEAD.end());
+            self.cleared = (end + ahead).min(self.limit);
             self.medium.clear(end, self.cleared);
         }
         true
@@ -89,11 +97,13 @@ impl<M: Medium> Producer<M> {
         }
     }
 
-    fn read_credit(&mut self) {
+    /// Looks at the consumer's credit, and tells whether there is more.
+    pub(crate) fn read_credit(&mut self) -> bool {
         // Credit for what was never sent, or taken back, would break this side's invariants.
         let released = self.medium.control().released.0.load(Acquire);
         let released = released.min(self.position) & !(ALIGNMENT - 1);
-        self.limit = self.limit.max(released + self.medium.geometry().capacity());
+        let limit = self.limit.max(released + self.medium.geometry().capacity());
+        std::mem::replace(&mut self.limit, limit) < limit
     }
 
     /// Publishes the payload written at [`position`](Self::position), which was prepared for.
@@ -166,6 +176,9 @@ impl<M: Medium> Producer<M> {
             true => (geometry.after_spaced(position, len), id.get() | SPACED),
             false => (position + footprint(len), id.get()),
         };
+        if len >= LARGE {
+            self.last_large = end;
+        }
         if end >= cleared {
             self.medium.header(end).store(0, Relaxed);
         }

@@ -63,8 +63,21 @@ pub(crate) unsafe fn commit(
         )
     };
     let attention = publish(place, encode(id.get(), len), attention);
-    racy::prefetch_for_write(payload.wrapping_add(PREFETCH_DISTANCE));
+    match len > racy::LINE - HEADER {
+        true => prefetch_after_long(payload, len),
+        false => racy::prefetch_for_write(payload.wrapping_add(PREFETCH_DISTANCE)),
+    }
     attention
+}
+
+/// Takes every line of the next record but one, if it is like this one.
+#[cold]
+#[inline(never)]
+fn prefetch_after_long(payload: *mut u8, len: usize) {
+    let start = payload.wrapping_add(PREFETCH_DISTANCE.max(2 * footprint(len)));
+    for offset in (0..footprint(len)).step_by(racy::LINE) {
+        racy::prefetch_for_write(start.wrapping_add(offset));
+    }
 }
 
 /// Makes a record, whose payload is written, visible to its reader. Then gives the attention word,
