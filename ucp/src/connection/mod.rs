@@ -9,6 +9,7 @@ pub(crate) mod rails;
 mod route;
 mod select;
 mod silence;
+mod thresholds;
 mod wireup;
 
 pub(crate) use abort::UnsentAbort;
@@ -20,7 +21,8 @@ use std::fmt;
 
 use select::Candidates;
 pub(crate) use select::Ends;
-use ucrux_uct::{self as uct, Capabilities, EndpointState, Error, Result, SetupError};
+use thresholds::Thresholds;
+use ucrux_uct::{self as uct, EndpointState, Error, Result, SetupError};
 use wireup::Wireup;
 
 use crate::{
@@ -30,15 +32,8 @@ use crate::{
     engine::{Shared, aborts::Retry},
     protocol::{Holds, Order},
     report::{self, Tally},
-    wire::{self, AbortReason, Header, Hello, Kind, MESSAGE_COST, WireId},
+    wire::{self, AbortReason, Header, Hello, Kind, WireId},
 };
-
-/// The length from which a rendezvous costs less than copying does: usually, and where it pins pages,
-/// as a card's registration and a copy between processes do.
-const RENDEZVOUS_FROM: usize = 128 << 10;
-const PINNING_RENDEZVOUS_FROM: usize = 256 << 10;
-/// The same where a card's registrations are cached.
-const CACHED_RENDEZVOUS_FROM: usize = 64 << 10;
 
 /// Answers a `Hello` for a connection that has ended, or has another peer. Its sender would
 /// otherwise wait for ever.
@@ -82,16 +77,7 @@ pub(crate) struct Connection {
     /// `AccessDenied` while the peer's emulated accesses are refused.
     pub(crate) trust: Result<()>,
     pub(crate) use_device_rdma: bool,
-    /// Messages shorter than this are eager and fit in one packet. It is zero unless the connection is
-    /// open, and not closing.
-    pub(crate) short_below: usize,
-    /// The same, or zero if the lane gathers messages.
-    pub(crate) at_once_below: usize,
-    pub(crate) rendezvous_from: usize,
-    /// An eager message must be shorter than this, which is half of the peer's window.
-    pub(crate) eager_below: usize,
-    /// The longest eager active message that the peer takes.
-    pub(crate) am_max_size: usize,
+    pub(crate) thresholds: Thresholds,
     pub(crate) sending: SendCredit,
     pub(crate) receiving: ReceiveCredit,
     pub(crate) order: Order,
@@ -122,11 +108,7 @@ impl Connection {
                 .then_some(())
                 .ok_or(Error::AccessDenied),
             use_device_rdma: shared.use_device_rdma,
-            short_below: 0,
-            at_once_below: 0,
-            rendezvous_from: 0,
-            eager_below: 0,
-            am_max_size: 0,
+            thresholds: Thresholds::default(),
             sending: SendCredit::default(),
             receiving: ReceiveCredit::default(),
             order: Order::default(),
@@ -192,15 +174,10 @@ impl Connection {
 
     pub(crate) fn set_closing(&mut self, is_closing: bool) {
         self.is_closing = is_closing;
-        self.short_below = match self.link.state == State::Open && !is_closing {
-            true => (self.rendezvous_from).min(self.link.room::<wire::Message>() + 1),
-            false => 0,
-        };
-        self.at_once_below = if self.link.gathers {
-            0
-        } else {
-            self.short_below
-        };
+        match is_closing {
+            true => self.thresholds.forbid_short(),
+            false => self.thresholds.allow_short(&self.link),
+        }
     }
 
     pub(crate) fn endpoint_state(&self) -> EndpointState {
@@ -574,17 +551,8 @@ impl Connection {
     }
 
     fn obey(&mut self, limits: wire::Limits, main: Ends, shared: &Shared) {
-        let resource = shared.resource(main.local);
-        let usual = match resource.is_rdma_device() || resource.has(Capabilities::LOANS) {
-            true if resource.md.has_cache() => CACHED_RENDEZVOUS_FROM,
-            true => PINNING_RENDEZVOUS_FROM,
-            false => RENDEZVOUS_FROM,
-        };
-        let stated = shared.settings().rndv_thresh.on(resource);
-        self.eager_below = limits.window / 2 - MESSAGE_COST;
-        self.rendezvous_from = stated.unwrap_or(usual).min(self.eager_below);
+        self.thresholds = Thresholds::new(limits, main.local, shared);
         self.set_closing(self.is_closing);
-        self.am_max_size = limits.am_max_size;
     }
 
     /// Takes an `Abort` with this connection's wire id. One that a listener made `is_unique`: no
@@ -693,14 +661,14 @@ impl Connection {
             }
             tracing::debug!("the connection to {} sends no more: {cause}", self.name());
             self.link.state = State::Draining(cause);
-            (self.short_below, self.at_once_below) = (0, 0);
+            self.thresholds.forbid_short();
             shared.deferred.drain(self.peer());
         }
     }
 
     /// Closes the lanes, and sees that the peer hears of it.
     pub(crate) fn end(&mut self, cause: Error, shared: &mut Shared) -> Option<UnsentAbort> {
-        (self.short_below, self.at_once_below) = (0, 0);
+        self.thresholds.forbid_short();
         let Some(wireup) = &mut self.wireup else {
             self.link.end(cause);
             return None;

@@ -109,7 +109,7 @@ pub(crate) fn paths(connection: &Connection, shared: &Shared) -> Paths {
     Paths {
         messages: main.map(|local| path(local, Method::Packets, shared)),
         bulk: main.map(bulk),
-        rendezvous_threshold: main.map_or(0, |_| connection.rendezvous_from),
+        rendezvous_threshold: main.map_or(0, |_| connection.thresholds.rendezvous_from),
         fell_back: (main.zip(candidates)).is_some_and(|(main, it)| it.fallback_to(main).is_some()),
         lanes: (connection.link.rails.as_ref())
             .map_or_else(Vec::new, |it| it.set.table.describe(shared)),

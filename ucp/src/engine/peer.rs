@@ -141,7 +141,7 @@ impl Peer {
         let packet = wire::Synchronous { tag, operation };
         let is_sent = buffer.as_slice().is_some_and(|bytes| {
             self.operations.none_waits()
-                && bytes.len() < connection.short_below
+                && bytes.len() < connection.thresholds.short_below
                 && connection.sending.covers(bytes.len())
                 && connection.link.try_send(packet, bytes).is_ok()
         });

@@ -71,7 +71,7 @@ impl Channel {
     /// Whether a message with these lengths is eager, fits in one packet, and has credit.
     #[inline(always)]
     pub(crate) fn is_short(&self, header_len: usize, len: usize, to: &Connection) -> bool {
-        self.is_below(to.short_below, header_len, len, to)
+        self.is_below(to.thresholds.short_below, header_len, len, to)
     }
 
     #[inline(always)]
@@ -97,7 +97,7 @@ impl Channel {
         let Some(peer) = peers.get_mut(peer) else {
             return false;
         };
-        let limit = peer.connection.at_once_below;
+        let limit = peer.connection.thresholds.at_once_below;
         peer.operations.none_waits()
             && self.is_below(limit, header.len(), bytes.len(), &peer.connection)
             && self.send(header, bytes, &mut peer.connection).is_ok()

@@ -110,7 +110,7 @@ impl Send {
     fn threshold(&self, buffer: &Buffer, connection: &Connection, shared: &Shared) -> usize {
         match self.channel {
             Channel::Stream if shared.eager_streams && !buffer.is_on_device() => {
-                connection.eager_below
+                connection.thresholds.eager_below
             }
             _ => Sender::threshold(buffer, connection, shared),
         }
@@ -199,7 +199,10 @@ impl Send {
         (len, is_one_packet): (usize, bool),
         turn: &mut Turn<'_>,
     ) -> Result<Option<Pack>> {
-        if !self.channel.takes_credit() && !is_one_packet && len > turn.connection.am_max_size {
+        if !self.channel.takes_credit()
+            && !is_one_packet
+            && len > turn.connection.thresholds.am_max_size
+        {
             return Err(Error::TooLong);
         }
         let pack = || Pack::eagerly(turn.request.buffer(), &mut turn.shared.staging);

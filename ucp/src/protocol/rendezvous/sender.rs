@@ -65,8 +65,11 @@ impl Sender {
                 && (connection.serving_resource(MemoryType::Host, shared))
                     .is_some_and(|local| is_unstated(local) && is_registered(local)));
         match is_readable {
-            true => connection.rendezvous_from.min(READ_IN_PLACE_FROM),
-            false => connection.rendezvous_from,
+            true => connection
+                .thresholds
+                .rendezvous_from
+                .min(READ_IN_PLACE_FROM),
+            false => connection.thresholds.rendezvous_from,
         }
     }
 
