@@ -3,6 +3,7 @@
 use std::{fs, path::Path, ptr};
 
 use rustix::{
+    io::Errno,
     mm::{self, MapFlags, ProtFlags},
     process::{Resource, getrlimit},
 };
@@ -38,7 +39,7 @@ pub fn lockable_memory() -> Option<usize> {
         mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags)
             .and_then(|start| mm::munmap(start, len))
     };
-    beyond.is_err().then_some(limit)
+    matches!(beyond, Err(Errno::AGAIN | Errno::PERM)).then_some(limit)
 }
 
 fn machine_memory() -> usize {
@@ -76,5 +77,20 @@ mod tests {
         assert_eq!(group_limit("0::/other\n", read), None);
         assert_eq!(group_limit("0::/job/step\n", read), Some(4096));
         assert_eq!(group_limit("5:cpu:/\n4:memory:/hidden\n", read), Some(1024));
+    }
+
+    /// Capabilities belong to a thread, so this one gives up only its own.
+    #[test]
+    fn an_ordinary_user_is_held_to_the_locked_memory_limit() {
+        use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+        let ordinary = std::thread::spawn(|| {
+            let mut sets = capabilities(None).unwrap();
+            sets.effective -= CapabilitySet::IPC_LOCK;
+            set_capabilities(None, sets).unwrap();
+            lockable_memory()
+        });
+        let limit = getrlimit(Resource::Memlock).current.map(|it| it as usize);
+        assert_eq!(ordinary.join().unwrap(), limit);
     }
 }

@@ -61,7 +61,7 @@ impl SendWindow {
         }
     }
 
-    /// Tells whether the reader's core shares a cache with this one. Until then it is taken not to.
+    /// Records whether the reader's core shares a cache with this one. Until then it is taken not to.
     pub fn set_reader_near(&self, is_near: bool) {
         self.window.is_reader_near.set(is_near);
     }
@@ -144,8 +144,10 @@ impl Window {
         if !self.is_reader_near.get() {
             racy::prefetch_for_write(start);
         }
+        // `len` includes the word that the driver puts before the following message.
+        let last = len - size_of::<u64>() - 1;
         for end in (racy::LINE..len + racy::LINE).step_by(racy::LINE) {
-            racy::prefetch_for_write(start.wrapping_add(end.min(len - 9)));
+            racy::prefetch_for_write(start.wrapping_add(end.min(last)));
         }
     }
 

@@ -105,9 +105,9 @@ fn busy_interfaces_leave_later_ones_three_quarters_of_the_limit() {
                 pair.wait_until(|| stream.is_delivered());
                 pair
             });
-            // The connections take up to 2 MiB.
+            // Each interface may take 512 KiB beyond the quarter, and its connection locks a little.
             let taken = idle - room().unwrap_or(0);
-            assert!((4..=8 + 2).contains(&taken), "{taken} MiB of {idle}");
+            assert!((4..=8 + 4).contains(&taken), "{taken} MiB of {idle}");
             target.entity();
         });
 }

@@ -45,8 +45,8 @@ pub(super) enum Refusal {
     /// No memory of the program's can, for this reason.
     AllMemory(String),
     ThisMemory,
-    /// Its kind is unknown.
-    Unlisted,
+    /// The kernel cannot be asked what kind of memory it is.
+    MapsUnreadable,
 }
 
 impl Refusal {
@@ -59,7 +59,7 @@ impl Refusal {
             Self::ThisMemory => "a buffer in shared or file-backed memory is registered anew for \
                 each long transfer; register it once, or use private memory"
                 .into(),
-            Self::Unlisted => "a buffer is registered anew for each long transfer, since \
+            Self::MapsUnreadable => "a buffer is registered anew for each long transfer, since \
                 /proc/self/maps cannot be opened; raise `ulimit -n`, or mount /proc"
                 .into(),
         }
@@ -73,7 +73,7 @@ impl From<Unwatchable> for Refusal {
                 "userfaultfd cannot tell when they are unmapped ({why})"
             )),
             Unwatchable::Memory => Self::ThisMemory,
-            Unwatchable::Unlisted => Self::Unlisted,
+            Unwatchable::MapsUnreadable => Self::MapsUnreadable,
         }
     }
 }

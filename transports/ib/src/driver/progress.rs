@@ -104,8 +104,8 @@ impl<S: Scheme> Driver<S> {
         }
         let port = &resources.path.port.name;
         resources.path.setup.fall_back(&format!(
-            "not all receive buffers of {port} can be locked, so its senders may have to wait; \
-             raise `ulimit -l` or lower IB_RX_QUEUE_LEN"
+            "the receive queue of {port} is short, since it may lock at most an eighth of `ulimit -l`, \
+             so its senders may have to wait; set `ulimit -l unlimited` or lower IB_RX_QUEUE_LEN"
         ))
     }
 

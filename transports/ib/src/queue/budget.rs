@@ -9,6 +9,9 @@ use crate::verbs::{Device, Port};
 
 /// All of the process's extra buffers take at most one part in this many of the limit.
 const PARTS: usize = 4;
+/// Even beyond that, an interface may have this much for receives, and as much for sends. With one
+/// receive buffer, nearly every message would wait for the sender's retry timer.
+pub(super) const LEAST_SHARE: usize = 256 << 10;
 
 /// Bytes of the budget, which return to it on drop.
 pub(super) struct Claim {
@@ -18,8 +21,9 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    /// Up to `wanted` bytes, but at most half of what is left, so that other interfaces get some.
-    pub(super) fn new(port: &Port, wanted: usize) -> Self {
+    /// Up to `wanted` bytes for a use that `holds` some already. In all it gets at most half of what
+    /// the other uses have left, so that later interfaces get some.
+    pub(super) fn new(port: &Port, wanted: usize, holds: usize) -> Self {
         let Some(limit) = port.lockable_memory() else {
             let (device, bytes) = (None, wanted);
             return Self { device, bytes };
@@ -27,12 +31,13 @@ impl Claim {
         let devices = Device::all();
         let claimed = || -> usize { devices.iter().map(|it| it.extra_buffers.load(SeqCst)).sum() };
         loop {
-            let bytes = wanted.min((limit / PARTS).saturating_sub(claimed()) / 2);
+            let share = (limit / PARTS + holds).saturating_sub(claimed()) / 2;
+            let bytes = wanted.min(share.max(LEAST_SHARE).saturating_sub(holds));
             port.shared.extra_buffers.fetch_add(bytes, SeqCst);
             let device = Some(Arc::clone(&port.shared));
             let claim = Self { device, bytes };
             // Other threads may have claimed the same room meanwhile.
-            if bytes == 0 || claimed() <= limit / PARTS {
+            if share <= LEAST_SHARE || bytes == 0 || claimed() <= limit / PARTS {
                 return claim;
             }
         }

@@ -37,6 +37,7 @@ pub(crate) struct Buffers {
     /// Send buffers that are out.
     lent: u32,
     max_lent: u32,
+    claimed_for_sends: usize,
     size: usize,
     memory: ManuallyDrop<Backing>,
     path: Arc<Path>,
@@ -54,6 +55,7 @@ impl Buffers {
         Ok(Self {
             free: Vec::new(),
             lent: 0,
+            claimed_for_sends: 0,
             max_lent: path.ib.tx_max_bufs.unwrap_or(u32::MAX),
             size: path.ib.seg_size.0,
             memory: ManuallyDrop::new(Backing { chunks, pool }),
@@ -84,7 +86,8 @@ impl Buffers {
 
     /// Up to `wanted` buffers that are never given back, as far as locked memory allows.
     pub(crate) fn take_many(&mut self, wanted: usize) -> Vec<Buffer> {
-        let mut buffers = self.register_extra(wanted).unwrap_or_default();
+        let chunk = self.register_extra(wanted, 0);
+        let mut buffers = chunk.map_or_else(|_| Vec::new(), |chunk| self.keep(chunk));
         self.free.extend(buffers.drain(wanted.min(buffers.len())..));
         buffers
     }
@@ -121,23 +124,28 @@ impl Buffers {
     #[cold]
     fn grow_for_sends(&mut self) -> bool {
         let bytes = (self.lent as usize * self.size).clamp(SMALLEST_GROWTH, LARGEST_GROWTH);
-        match self.register_extra((bytes / self.size).max(1)) {
-            Ok(buffers) => self.free.extend(buffers),
+        match self.register_extra((bytes / self.size).max(1), self.claimed_for_sends) {
+            Ok(chunk) => {
+                self.claimed_for_sends += chunk.claimed();
+                let buffers = self.keep(chunk);
+                self.free.extend(buffers);
+            }
             Err(error) => {
                 self.max_lent = self.lent;
-                tracing::warn!(
-                    buffers = self.lent,
-                    "sends are throttled: {}",
-                    explain(error)
-                );
+                let why = match error {
+                    Error::LimitReached => {
+                        "they have their share of `ulimit -l` (RLIMIT_MEMLOCK); raise it".into()
+                    }
+                    _ => explain(error).to_string(),
+                };
+                tracing::warn!(buffers = self.lent, "sends are throttled: {why}");
             }
         }
         !self.free.is_empty()
     }
 
-    fn register_extra(&mut self, count: usize) -> Result<Vec<Buffer>> {
-        let chunk = Chunk::extra(&self.memory.pool, &self.path.port, self.size, count)?;
-        Ok(self.keep(chunk))
+    fn register_extra(&self, count: usize, holds: usize) -> Result<Chunk> {
+        Chunk::extra(&self.memory.pool, &self.path.port, self.size, count, holds)
     }
 
     fn keep(&mut self, mut chunk: Chunk) -> Vec<Buffer> {

@@ -8,7 +8,10 @@ use std::ptr::NonNull;
 use ucrux_ucs::block_pool::{Block, BlockPool, SizeClass};
 use ucrux_uct::{Error, Result};
 
-use super::{Segment, budget::Claim};
+use super::{
+    Segment,
+    budget::{Claim, LEAST_SHARE},
+};
 use crate::verbs::{MemoryRegion, Paging, Port};
 
 pub(super) struct Chunk {
@@ -17,7 +20,7 @@ pub(super) struct Chunk {
     /// In the order of their addresses.
     blocks: Vec<Block<()>>,
     /// `None` for buffers that an interface cannot work without.
-    _claim: Option<Claim>,
+    claim: Option<Claim>,
 }
 
 /// The size of the blocks that hold buffers of `size` bytes, and how many hold `count` of them.
@@ -38,23 +41,25 @@ impl Chunk {
     }
 
     /// The same for buffers that an interface can work without. It takes fewer if the budget or the
-    /// locked-memory limit allows no more.
+    /// locked-memory limit allows no more. Their use `holds` so many bytes of the budget already.
     pub(super) fn extra(
         pool: &BlockPool<()>,
         port: &Port,
         size: usize,
         count: usize,
+        holds: usize,
     ) -> Result<Self> {
         let (block_size, wanted) = blocks_for(size, count);
-        let mut claim = Claim::new(port, wanted * block_size);
+        let mut claim = Claim::new(port, wanted * block_size, holds);
         let mut blocks = claim.bytes() / block_size;
         while blocks > 0 {
             match Self::register(pool, port, (block_size, blocks)) {
-                Err(Error::LimitReached) => blocks /= 2,
+                // The program holds most of the limit, and may need the rest too.
+                Err(Error::LimitReached) => blocks = (blocks / 2).min(LEAST_SHARE / block_size),
                 registered => {
                     let mut chunk = registered?;
                     claim.shrink_to(chunk.blocks.len() * block_size);
-                    chunk._claim = Some(claim);
+                    chunk.claim = Some(claim);
                     return Ok(chunk);
                 }
             }
@@ -85,8 +90,13 @@ impl Chunk {
         Ok(Self {
             regions,
             blocks,
-            _claim: None,
+            claim: None,
         })
+    }
+
+    /// Its bytes of the budget.
+    pub(super) fn claimed(&self) -> usize {
+        self.claim.as_ref().map_or(0, Claim::bytes)
     }
 
     /// Cuts each block into as many buffers of `size` bytes as fit.

@@ -102,3 +102,23 @@ fn strict_mode_refuses_to_connect_with_a_short_receive_queue() {
     let error = node.iface.create_endpoint().unwrap_err();
     assert!(error.to_string().contains("ulimit -l"), "{error}");
 }
+
+#[test]
+fn the_last_of_many_busy_interfaces_still_gets_receive_buffers() {
+    for transport in TRANSPORTS {
+        let cluster = Cluster::new(transport, 0, "");
+        let (sender, adapter) = (cluster.node(), cluster.fabric.add_adapter());
+        adapter.limit_locking(Some(32 << 20));
+        let _busy = [(); 8].map(|()| {
+            let node = cluster.node_on(&adapter);
+            let idle = adapter.locked();
+            let ends = node.connect(&sender);
+            let grown = adapter.locked() - idle;
+            assert!(
+                (256 << 10..5 << 20).contains(&grown),
+                "{transport}: {grown}"
+            );
+            (ends, node)
+        });
+    }
+}

@@ -103,3 +103,73 @@ impl Medium for RingMemory {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use ucrux_uct::AmId;
+
+    use super::*;
+    use crate::ring::{Consumer, LARGE, Producer, record::HEADER};
+
+    const ID: AmId = AmId::new(3);
+    const MAX_MESSAGE: usize = 1024;
+
+    /// Sends `len` times `byte` as the driver would, if there is room.
+    fn send(producer: &mut Producer<RingMemory>, byte: u8, len: usize) -> bool {
+        let write = |ring: &RingMemory, position, offset| {
+            let payload = ring.payload(position, offset, len);
+            // SAFETY: the producer has found room for it.
+            unsafe { payload.cast::<u8>().write_bytes(byte, len) };
+            Ok::<_, ()>(len)
+        };
+        match len < LARGE {
+            true if producer.prepare_for(len) => {
+                write(producer.medium(), producer.position(), HEADER).unwrap();
+                let _ = producer.publish(ID, len);
+                true
+            }
+            false if producer.has_room_for(len) => producer.publish_with(ID, write).is_ok(),
+            _ => false,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 32,
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
+
+        /// Each burst is a length, a count, and how many messages the consumer leaves unread.
+        #[test]
+        fn clearing_ahead_leaves_no_old_header_and_spares_unread_records(
+            capacity in (12..=17).prop_map(|it| 1usize << it),
+            bursts in prop::collection::vec((0..700usize, 1..600u32, 0..400usize), 20),
+        ) {
+            let geometry = Geometry::new(capacity, MAX_MESSAGE).unwrap();
+            let (memory, file) = RingMemory::create(geometry).unwrap();
+            let mut producer = Producer::new(memory);
+            let mut consumer = Consumer::new(RingMemory::map(file.as_fd(), geometry).unwrap());
+            let mut unread = VecDeque::new();
+            for (len, count, lag) in bursts {
+                for byte in (0..count).map(|it| it as u8 | 1) {
+                    let is_sent = send(&mut producer, byte, len);
+                    unread.extend(is_sent.then(|| vec![byte; len]));
+                    // Half of the bursts are read to the end after each message.
+                    let left = if is_sent { lag * (lag % 2) } else { 0 };
+                    while unread.len() > left {
+                        let run = consumer.take(1).unwrap();
+                        let payload = consumer.medium().payload(run.position, run.offset, run.len);
+                        // SAFETY: the record is not released yet.
+                        prop_assert_eq!(unsafe { &*payload }, unread.pop_front().unwrap());
+                        let _ = consumer.credit_is_due() && consumer.release();
+                    }
+                    prop_assert_eq!(consumer.has_record(), !unread.is_empty());
+                }
+            }
+        }
+    }
+}

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-/// A miss takes less than half of this within one cache, and about twice this between two.
+/// On an AMD Zen 5, a line takes about 25 ns within one cache, and 90 or more from another.
 const NEAR: Duration = Duration::from_nanos(55);
 /// The bytes of records from one timing to the next.
 const INTERVAL: u64 = 32 << 10;
@@ -19,27 +19,50 @@ impl Distance {
     /// Tells whether the receiver is near, if a timing is due at `position`. `read` loads a word that
     /// the receiver writes, and tells whether that has changed; otherwise there was no miss to time.
     #[inline]
-    pub(super) fn time(&mut self, position: u64, read: impl FnOnce() -> bool) -> Option<bool> {
+    pub(super) fn is_near(&mut self, position: u64, read: impl FnOnce() -> bool) -> Option<bool> {
+        self.is_near_by(Instant::now, position, read)
+    }
+
+    #[inline]
+    fn is_near_by(
+        &mut self,
+        now: impl Fn() -> Instant,
+        position: u64,
+        read: impl FnOnce() -> bool,
+    ) -> Option<bool> {
         if position - self.timed_at < INTERVAL {
             return None;
         }
         self.timed_at = position;
-        let (before, start) = (Instant::now(), Instant::now());
-        let clock_cost = || start - before;
-        read().then(|| start.elapsed() < clock_cost() + NEAR)
+        let (before, start) = (now(), now());
+        read().then(|| {
+            let (took, clock_cost) = (now() - start, start - before);
+            took < clock_cost + NEAR
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
 
     #[test]
-    fn only_a_due_read_of_a_new_value_counts() {
-        let mut distance = Distance::default();
-        assert_eq!(distance.time(INTERVAL - 1, || unreachable!()), None);
-        assert_eq!(distance.time(INTERVAL, || false), None);
-        assert_eq!(distance.time(INTERVAL + 1, || unreachable!()), None);
-        assert!(distance.time(2 * INTERVAL, || true).is_some());
+    fn a_due_read_of_a_new_value_is_judged_without_the_clock_s_own_cost() {
+        let (mut distance, time) = (Distance::default(), Cell::new(Instant::now()));
+        let pass = |nanos| time.replace(time.get() + Duration::from_nanos(nanos));
+        let mut judge = |position, nanos, is_new| {
+            let read = || {
+                pass(nanos);
+                is_new
+            };
+            distance.is_near_by(|| pass(100), position, read)
+        };
+        assert_eq!(judge(INTERVAL - 1, 25, true), None);
+        assert_eq!(judge(INTERVAL, 25, true), Some(true));
+        assert_eq!(judge(INTERVAL + 1, 25, true), None);
+        assert_eq!(judge(2 * INTERVAL, 90, true), Some(false));
+        assert_eq!(judge(3 * INTERVAL, 1, false), None);
     }
 }

@@ -54,7 +54,7 @@ impl RingWriter {
     /// The ring, brought up to date with what the core has written in the send window.
     #[inline]
     pub(super) fn ring(&mut self) -> &mut Producer<RingMemory> {
-        self.ring.skip(self.window.close());
+        self.ring.skip(self.window.close(), self.is_window_spaced);
         &mut self.ring
     }
 
@@ -77,7 +77,7 @@ impl RingWriter {
             copy_short(payload, to.add(1).cast());
         }
         let signal = ring.publish(id, len);
-        if let Some(is_near) = (self.distance).time(ring.position(), || ring.read_credit()) {
+        if let Some(is_near) = (self.distance).is_near(ring.position(), || ring.read_credit()) {
             self.window.set_reader_near(is_near);
         }
         self.open_window(false);

@@ -15,8 +15,8 @@ use super::{
 use crate::word::Word;
 
 /// How far ahead headers' places are zeroed. Doing a stretch at once takes its cache lines from the
-/// consumer together, and a long one takes them without their old bytes. A large record would waste
-/// it, so it is long only after many that were not.
+/// consumer together, and the processor skips reading the lines of a long one. A large record overwrites
+/// the zeros unused, so the stretch grows with the bytes sent since the last of those.
 const CLEAR_AHEAD: RangeInclusive<u64> = 2 << 10..=32 << 10;
 
 /// Whether the consumer must be told of a message that was just published.
@@ -39,7 +39,7 @@ pub(crate) struct Producer<M> {
     limit: u64,
     /// The length of the last message whose length was not known beforehand.
     last_len: usize,
-    /// Where the last record of [`LARGE`] bytes or more ends.
+    /// Where the last record ends that was [`LARGE`], as far as this side has seen.
     last_large: u64,
 }
 
@@ -148,8 +148,11 @@ impl<M: Medium> Producer<M> {
 
     /// Moves past `bytes` of the records that somebody else has published.
     #[inline]
-    pub(crate) fn skip(&mut self, bytes: usize) {
+    pub(crate) fn skip(&mut self, bytes: usize, are_spaced: bool) {
         self.position += bytes as u64;
+        if are_spaced && bytes > 0 {
+            self.last_large = self.position;
+        }
         self.cleared = self.cleared.max(self.position + ALIGNMENT);
     }
 

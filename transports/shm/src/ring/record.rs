@@ -70,12 +70,15 @@ pub(crate) unsafe fn commit(
     attention
 }
 
-/// Takes every line of the next record but one, if it is like this one.
+/// Takes as many lines as this record has, at least two records ahead. It is cold only so that the
+/// shortest messages take no jump.
 #[cold]
 #[inline(never)]
 fn prefetch_after_long(payload: *mut u8, len: usize) {
-    let start = payload.wrapping_add(PREFETCH_DISTANCE.max(2 * footprint(len)));
-    for offset in (0..footprint(len)).step_by(racy::LINE) {
+    // The records after a large one will be spaced, and so elsewhere.
+    let stride = footprint(len.min(super::LARGE));
+    let start = payload.wrapping_add(PREFETCH_DISTANCE.max(2 * stride));
+    for offset in (0..stride).step_by(racy::LINE) {
         racy::prefetch_for_write(start.wrapping_add(offset));
     }
 }

@@ -21,7 +21,11 @@ pub fn is_whole_area(range: Range<usize>) -> bool {
 
 /// The areas that make up `range`, if they are all private and anonymous.
 pub(super) fn private_areas(range: Range<usize>) -> Result<Vec<Range<usize>>, Unwatchable> {
-    find(all_private_areas().ok_or(Unwatchable::Unlisted)?, range).ok_or(Unwatchable::Memory)
+    find(
+        all_private_areas().ok_or(Unwatchable::MapsUnreadable)?,
+        range,
+    )
+    .ok_or(Unwatchable::Memory)
 }
 
 /// Every private, anonymous area, the lowest first.

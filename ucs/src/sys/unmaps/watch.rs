@@ -41,7 +41,7 @@ pub enum Unwatchable {
     /// The memory is shared, a file's, or registered with another userfaultfd.
     Memory,
     /// `/proc/self/maps` cannot be opened now, so the kind of memory is unknown.
-    Unlisted,
+    MapsUnreadable,
 }
 
 /// Memory whose unmapping, moving or discarding the kernel reports to the log. The first one starts a
