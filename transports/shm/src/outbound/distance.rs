@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-/// On an AMD Zen 5, a line takes about 25 ns within one cache, and 90 or more from another.
+/// On an AMD Zen 5, a hop of two misses takes about 45 ns within one cache, and 180 between two.
 const NEAR: Duration = Duration::from_nanos(55);
 /// The bytes of records from one timing to the next.
 const INTERVAL: u64 = 32 << 10;
