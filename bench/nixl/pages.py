@@ -1,21 +1,26 @@
 """Writes and reads scattered pages of another process through NIXL, and checks them.
 
-Prints the microseconds for one write, and for one read.
+The argument is the pages' memory: host or cuda. Prints the microseconds for one write, and for one read.
 """
 
 import os
 import random
+import sys
 import time
+from importlib import import_module
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 
-import numpy
 from nixl import nixl_agent, nixl_agent_config
 
 PAGE = 4096
 PAGES = 10_000
 REGION_PAGES = 3 * PAGES
 TRANSFERS = 10
+
+IS_ON_GPU = sys.argv[1] == "cuda"
+MEMORY = "VRAM" if IS_ON_GPU else "DRAM"
+arrays = import_module("cupy" if IS_ON_GPU else "numpy")
 
 # Each has an address, a length and a device.
 Pages = list[tuple[int, int, int]]
@@ -27,15 +32,21 @@ class Side:
     def __init__(self, cpu: int) -> None:
         os.sched_setaffinity(0, {cpu})
         self.agent = nixl_agent(f"cpu{cpu}", nixl_agent_config(enable_prog_thread=False))
-        self.region = numpy.full((REGION_PAGES, PAGE // 8), -1, dtype=numpy.int64)
-        start = self.region.ctypes.data
-        self.agent.register_memory([(start, self.region.nbytes, 0, "")], "DRAM")
+        self.region = arrays.full((REGION_PAGES, PAGE // 8), -1, dtype=arrays.int64)
+        start = self.region.data.ptr if IS_ON_GPU else self.region.ctypes.data
+        self.agent.register_memory([(start, self.region.nbytes, 0, "")], MEMORY)
         self.indices = random.Random(cpu).sample(range(REGION_PAGES), PAGES)
         self.pages = [(start + index * PAGE, PAGE, 0) for index in self.indices]
+        self.fill(-1)
+
+    def fill(self, values: object) -> None:
+        self.region[self.indices] = values
+        if IS_ON_GPU:
+            arrays.cuda.Device().synchronize()
 
     def check(self) -> None:
         """Each page must hold its place in the list."""
-        if (self.region[self.indices] != numpy.arange(PAGES)[:, None]).any():
+        if (self.region[self.indices] != arrays.arange(PAGES)[:, None]).any():
             raise SystemExit("a page has the wrong bytes")
 
 
@@ -49,7 +60,7 @@ def serve(initiator: Connection) -> None:
 
 def time_transfers(side: Side, operation: str, peer: str, pages: Pages) -> float:
     agent = side.agent
-    lists = [agent.get_xfer_descs(it, "DRAM") for it in (side.pages, pages)]
+    lists = [agent.get_xfer_descs(it, MEMORY) for it in (side.pages, pages)]
     handle = agent.initialize_xfer(operation, *lists, peer)
     for count in (2, TRANSFERS):  # The first are a warm-up.
         start = time.perf_counter()
@@ -71,9 +82,9 @@ def main() -> None:
     side = Side(1)
     metadata, pages = ours.recv()
     peer = side.agent.add_remote_agent(metadata)
-    side.region[side.indices] = numpy.arange(PAGES)[:, None]
+    side.fill(arrays.arange(PAGES)[:, None])
     write = time_transfers(side, "WRITE", peer, pages)
-    side.region.fill(-1)
+    side.fill(-1)
     read = time_transfers(side, "READ", peer, pages)
     side.check()
     ours.send(None)

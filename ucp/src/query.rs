@@ -139,7 +139,7 @@ pub(crate) fn offer(resources: &[&Resource], hints: &Hints) -> Result<Offer, Set
     for kind in &hints.memory_types {
         let takes = |it: &&Resource| *kind == MemoryType::Host || it.stages(*kind);
         if !resources.iter().any(takes) {
-            let fix = "its transports are off unless a setting such as CUDA_ENABLE=y turns them on";
+            let fix = "it needs a driver and a device, and for CUDA, `cuda_copy` in TLS and CUDA_ENABLE=y";
             return unmet(format_args!("memory_types = {kind} ({fix})"));
         }
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use ahash::AHashMap;
-use ucrux_ucs::sys::random_secret;
+use ucrux_ucs::{logging::warn_once, sys::random_secret};
 use ucrux_uct::{self as uct, Access, Capabilities, Error, Memory, MemoryType, Result, SetupError};
 
 use crate::{
@@ -164,7 +164,9 @@ impl Context {
                     Ok(region) => Some(region),
                     Err(error) if self.0.strict => return Err(error),
                     Err(error) => {
-                        tracing::warn!("{resource} will copy a region instead: {error}");
+                        warn_once(format_args!(
+                            "{resource} will copy a region instead: {error}"
+                        ));
                         None
                     }
                 },

@@ -13,7 +13,7 @@ use crate::{
     request::{Kind, NO_INFO},
     rkey::Rkey,
     rma::access_at,
-    status::{OK, Result, Status, StatusPtr, invalid},
+    status::{OK, Result, Status, StatusPtr, invalid, unsupported},
 };
 
 #[unsafe(no_mangle)]
@@ -92,6 +92,12 @@ impl Atomic<'_> {
     #[inline(never)]
     fn start_any(self, width: Option<usize>, address: u64, rkey: &Rkey) -> StatusPtr {
         let call = Call::new(self.endpoint.worker, self.params);
+        if let Some(gpu) = &call.entered.worker.context.gpu
+            && (gpu.would_fault(self.operand.as_ptr())
+                || self.reply().is_some_and(|it| gpu.would_fault(it.as_ptr())))
+        {
+            return unsupported("an atomic's operand or reply in GPU memory").into();
+        }
         access_at(self.endpoint, address, rkey, &call, |at| match width {
             Some(4) => self.start::<u32>(at, &call),
             Some(8) => self.start::<u64>(at, &call),

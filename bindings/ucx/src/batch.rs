@@ -1,5 +1,5 @@
-//! Joining a burst of puts or gets into one list of pages, which takes one system call or a few packets
-//! where each would take its own. NIXL moves a cache's pages like that.
+//! Joining a burst of puts or gets into one list of pages, which takes one system call, one kernel
+//! launch or a few packets where each would take its own. NIXL moves a cache's pages like that.
 
 use std::{
     cell::{Cell, RefCell},
@@ -10,7 +10,7 @@ use ucrux::ucp::{Access, Buffer, EndpointRef, Error, Page, Place};
 
 use crate::{
     call::Call,
-    datatype::Plain,
+    datatype::{Start, contiguous_len},
     endpoint::Endpoint,
     memory::Memh,
     request::{Kind, Request, Requests},
@@ -56,7 +56,8 @@ impl Batcher {
     /// one may be alone, and must not wait. With `None`, the access goes by itself, and so gets any error.
     pub(crate) fn add(
         &self,
-        (right, bytes): (Access, Plain),
+        right: Access,
+        (start, count): (Start, usize),
         endpoint: &Endpoint,
         (address, rkey): (u64, &Rkey),
         call: &Call,
@@ -66,8 +67,9 @@ impl Batcher {
             return None;
         }
         // A page that is refused would fail the others too.
-        let local = memh.offset_of(bytes.bytes().as_ptr(), bytes.len)?;
-        let remote = rkey.offset_for(endpoint, right, address, bytes.len)?;
+        let len = contiguous_len(count, call.params)?;
+        let local = memh.offset_of(start.as_ptr(), len)?;
+        let remote = rkey.offset_for(endpoint, right, address, len)?;
         let route = Route {
             right,
             memh: ptr::from_ref(memh),
@@ -91,8 +93,8 @@ impl Batcher {
                 last: None,
             }),
         };
-        batch.pages.push(Page::new(local, remote, bytes.len));
-        batch.len += bytes.len;
+        batch.pages.push(Page::new(local, remote, len));
+        batch.len += len;
         let returned = call.pending(request, Kind::Batched(batch.last.replace(request)));
         let is_full = batch.pages.len() == MAX_PAGES || batch.len >= MAX_LEN;
         drop(open);

@@ -11,6 +11,7 @@ use std::{
 
 use ucrux::{
     config::{self, Bytes, Value},
+    transports::{CudaCopy, CudaIpc},
     ucp::SetupError,
     uct,
 };
@@ -78,7 +79,10 @@ impl Config {
     }
 
     pub(crate) fn transports(&self) -> Result<uct::Context> {
-        Ok(ucrux::builder().config(self.settings()?).build()?)
+        // Starting CUDA for a program that does not use it would cost threads, and break it in children.
+        let builder =
+            (ucrux::builder().transport(CudaCopy::on_demand())).transport(CudaIpc::on_demand());
+        Ok(builder.config(self.settings()?).build()?)
     }
 }
 

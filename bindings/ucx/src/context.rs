@@ -80,7 +80,11 @@ extern "C" fn ucp_cleanup(context: Closing<Context>) {
 extern "C" fn ucp_context_query(context: &Context, attr: Masked<ucp_context_attr_t>) -> Status {
     let memory_types = &context.ucp.offer().provides.memory_types;
     let has_cuda = u64::from(memory_types.contains(&MemoryType::Cuda));
-    (attr.memory_types()).set(1 << UCS_MEMORY_TYPE_HOST | has_cuda << UCS_MEMORY_TYPE_CUDA);
+    (attr.memory_types()).set(
+        1 << UCS_MEMORY_TYPE_HOST
+            | has_cuda << UCS_MEMORY_TYPE_CUDA
+            | has_cuda << UCS_MEMORY_TYPE_CUDA_MANAGED,
+    );
     attr.request_size().set(request::HEADER_LEN);
     attr.thread_mode().set(UCS_THREAD_MODE_MULTI);
     attr.name().set(context.name);

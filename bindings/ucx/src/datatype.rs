@@ -8,7 +8,7 @@ use std::{
     sync::Once,
 };
 
-use ucrux::ucp::{self, Buffer, Error};
+use ucrux::ucp::{self, Buffer, Error, MemoryType};
 
 use crate::{
     abi::*,
@@ -79,10 +79,7 @@ impl Start {
     /// The same in a [usual](Call::usual) call, where no pointer is a GPU's.
     #[inline(always)]
     pub(crate) fn on_host(self, count: usize, params: Params) -> Option<Plain> {
-        let len = match params.datatype().get() {
-            None | Some(Datatype::BYTE) => count,
-            Some(datatype) => count.checked_mul(datatype.element_len()?)?,
-        };
+        let len = contiguous_len(count, params)?;
         Some(Plain { start: self.0, len })
     }
 
@@ -119,10 +116,23 @@ impl Start {
     }
 }
 
+/// The bytes in an operation's `count` elements, if they are one stretch.
+#[inline(always)]
+pub(crate) fn contiguous_len(count: usize, params: Params) -> Option<usize> {
+    match params.datatype().get() {
+        None | Some(Datatype::BYTE) => Some(count),
+        Some(datatype) => count.checked_mul(datatype.element_len()?),
+    }
+}
+
 #[inline(always)]
 fn is_on_gpu(start: *const u8, params: Params, worker: &Worker) -> bool {
     worker.context.gpu.as_ref().is_some_and(|gpu| {
-        params.memory_type().get() != Some(UCS_MEMORY_TYPE_HOST) && gpu.holds(start)
+        let memh = params.memh().get().flatten();
+        match memh.filter(|it| it.offset_of(start, 1).is_some()) {
+            Some(memh) => memh.region.memory_type() != MemoryType::Host,
+            None => params.memory_type().get() != Some(UCS_MEMORY_TYPE_HOST) && gpu.holds(start),
+        }
     })
 }
 

@@ -1,7 +1,10 @@
 //! Telling a GPU's pointers from the host's, as UCX's callers expect.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_uint};
+use std::{
+    ffi::{c_int, c_uint},
+    ops::Range,
+};
 
 use libloading::os::unix::{Library, RTLD_NOW};
 use ucrux::{
@@ -9,9 +12,12 @@ use ucrux::{
     ucp::{Context, Error, Hints, Memory, MemoryType, SetupError},
     uct,
 };
-use ucrux_ucs::logging::warn_once;
+use ucrux_ucs::sys::unmaps::area_around;
 
-use crate::status::Result;
+use crate::{
+    abi::*,
+    status::{Result, unsupported},
+};
 
 const DRIVER: &str = "libcuda.so.1";
 const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: c_int = 2;
@@ -23,48 +29,89 @@ type PointerAttributes =
 pub(crate) struct Gpu {
     /// It starts nothing, and fails at once until the program has started CUDA.
     pointer_attributes: PointerAttributes,
-    /// `None` unless the context is open for CUDA memory.
-    cuda: Option<Cuda>,
+    host: HostRanges,
+    /// Why the context is not open for CUDA memory, if it is not.
+    refusal: Option<SetupError>,
     _driver: Library,
 }
 
+/// Addresses that no GPU's memory can have. Asking the driver takes longer than a short send does.
+struct HostRanges {
+    /// The heap goes from here to the program break.
+    heap_start: usize,
+    main_stack: Range<usize>,
+}
+
+impl HostRanges {
+    fn find() -> Self {
+        // SAFETY: the call has no conditions. The bytes that it names are on the main stack.
+        let on_main_stack = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
+        Self {
+            heap_start: area_around(program_break() - 1).map_or(usize::MAX, |it| it.start),
+            main_stack: area_around(on_main_stack).unwrap_or_default(),
+        }
+    }
+
+    #[inline]
+    fn contains(&self, address: usize) -> bool {
+        self.main_stack.contains(&address) || (self.heap_start..program_break()).contains(&address)
+    }
+}
+
+/// For an address that a GPU [holds](Gpu::holds).
+#[cold]
+pub(crate) fn is_managed(address: *const u8) -> bool {
+    Cuda::get().is_ok_and(|cuda| cuda.is_managed(address.addr() as u64))
+}
+
+fn program_break() -> usize {
+    // SAFETY: adding nothing only reads it.
+    unsafe { libc::sbrk(0) }.addr()
+}
+
 impl Gpu {
-    /// Opens a context, for CUDA memory too if the program has loaded the driver. Starting the driver
-    /// for any other would cost it threads, and break CUDA in its children.
+    /// Opens a context, for CUDA memory too if this host has the driver.
     pub(crate) fn open_context(
         transports: &uct::Context,
         hints: Hints,
     ) -> Result<(Context, Option<Self>)> {
-        // SAFETY: loading the driver runs nothing that depends on this thread's state.
-        let open = |flags| unsafe { Library::open(Some(DRIVER), RTLD_NOW | flags) }.ok();
+        let for_host = || Context::with_hints(transports, &hints);
+        let Some(mut gpu) = Self::load() else {
+            return Ok((for_host()?, None));
+        };
         let mut with_cuda = hints.clone();
         with_cuda.memory_types.push(MemoryType::Cuda);
-        let context = open(libc::RTLD_NOLOAD).and_then(|_| {
-            let opened = Context::with_hints(transports, &with_cuda);
-            (opened.inspect_err(|error| warn_once(format_args!("no GPU memory: {error}")))).ok()
-        });
-        let gpu = open(0).and_then(|driver| {
-            Some(Self {
-                // SAFETY: that is its type, and the library stays loaded beside it.
-                pointer_attributes: *unsafe { driver.get("cuPointerGetAttributes") }.ok()?,
-                cuda: context.as_ref().and_then(|_| Cuda::get().ok()),
-                _driver: driver,
-            })
-        });
-        let context = context.map_or_else(|| Context::with_hints(transports, &hints), Ok)?;
-        Ok((context, gpu))
+        let context = Context::with_hints(transports, &with_cuda).or_else(|error| {
+            gpu.refusal = Some(error);
+            for_host()
+        })?;
+        Ok((context, Some(gpu)))
     }
 
-    #[cold]
+    fn load() -> Option<Self> {
+        // SAFETY: loading the driver runs nothing that depends on this thread's state.
+        let driver = unsafe { Library::open(Some(DRIVER), RTLD_NOW) }.ok()?;
+        Some(Self {
+            // SAFETY: that is its type, and the library stays loaded beside it.
+            pointer_attributes: *unsafe { driver.get("cuPointerGetAttributes") }.ok()?,
+            host: HostRanges::find(),
+            refusal: None,
+            _driver: driver,
+        })
+    }
+
+    #[inline(never)]
     pub(crate) fn holds(&self, address: *const u8) -> bool {
-        let (mut kind, address) = (0, address.addr() as u64);
-        (self.pointer_attributes)(
-            1,
-            &CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-            &mut &mut kind,
-            address,
-        ) == 0
+        let (mut kind, asked) = (0, &CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+        !self.host.contains(address.addr())
+            && (self.pointer_attributes)(1, asked, &mut &mut kind, address.addr() as u64) == 0
             && kind == CU_MEMORYTYPE_DEVICE
+    }
+
+    /// Whether the processor cannot touch `address`.
+    #[inline]
+    pub(crate) fn would_fault(&self, address: *const u8) -> bool {
+        self.holds(address) && !is_managed(address)
     }
 
     /// The bytes at `start`, which a GPU [holds](Self::holds).
@@ -73,12 +120,26 @@ impl Gpu {
     ///
     /// They must stay allocated while the result is in use.
     pub(crate) unsafe fn memory(&self, start: *const u8, len: usize) -> Result<Memory> {
-        let cuda = self.cuda.ok_or_else(|| {
-            let message = "a buffer is in GPU memory, and this context is not open for that; load \
-                           CUDA before ucp_init, set UCRUX_CUDA_ENABLE=y, and let TLS allow cuda_copy";
-            SetupError::new(Error::Unsupported, message)
-        })?;
         // SAFETY: the caller vouches for the bytes.
-        Ok(unsafe { cuda.memory_from_raw(start.addr() as u64, len) }?)
+        Ok(unsafe { (self.cuda()?).memory_from_raw(start.addr() as u64, len) }?)
+    }
+
+    /// `len` bytes of a `ucs_memory_type_t`, on the calling thread's GPU.
+    pub(crate) fn allocate(&self, memory_type: c_uint, len: usize) -> Result<Memory> {
+        let allocate = match memory_type {
+            UCS_MEMORY_TYPE_CUDA => Cuda::allocate,
+            UCS_MEMORY_TYPE_CUDA_MANAGED => Cuda::allocate_managed,
+            _ => return Err(unsupported("memory of devices other than CUDA's")),
+        };
+        let cuda = self.cuda()?;
+        Ok(allocate(cuda, cuda.default_gpu(), len)?)
+    }
+
+    fn cuda(&self) -> Result<Cuda> {
+        if let Some(refusal) = &self.refusal {
+            let message = format!("this context is not open for GPU memory: {refusal}");
+            return Err(SetupError::new(Error::Unsupported, message).into());
+        }
+        Ok(Cuda::get()?)
     }
 }

@@ -9,6 +9,7 @@ use crate::{
     abi::*,
     c::{self, Closing, Opaque, Out},
     context::Context,
+    gpu::is_managed,
     status::{OK, Result, Status, invalid, status_of, unsupported},
 };
 
@@ -51,8 +52,10 @@ fn map(context: &Context, params: Masked<ucp_mem_map_params_t>) -> Result<Region
         };
         return Ok(context.ucp.register(memory, access)?);
     }
-    if memory_type.is_some_and(|it| it != UCS_MEMORY_TYPE_HOST) {
-        return Err(unsupported("allocating a device's memory with ucp_mem_map"));
+    if let Some(memory_type) = memory_type.filter(|&it| it != UCS_MEMORY_TYPE_HOST) {
+        let gpu =
+            (context.gpu.as_ref()).ok_or_else(|| unsupported("device memory without CUDA"))?;
+        return Ok((context.ucp).register(gpu.allocate(memory_type, len)?, access)?);
     }
     match start.filter(|_| flags & UCP_MEM_MAP_FIXED != 0) {
         Some(start) => allocate_in_place_of(context, start, len, access),
@@ -112,6 +115,7 @@ extern "C" fn ucp_mem_query(memh: &Memh, attr: Masked<ucp_mem_attr_t>) -> Status
     attr.length().set(region.len());
     attr.mem_type().set(match region.memory_type() {
         MemoryType::Host => UCS_MEMORY_TYPE_HOST,
+        _ if is_managed(region.as_ptr()) => UCS_MEMORY_TYPE_CUDA_MANAGED,
         _ => UCS_MEMORY_TYPE_CUDA,
     });
     OK

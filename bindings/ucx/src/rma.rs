@@ -50,22 +50,21 @@ fn transfer(
         (Some(rkey), _) => rkey,
     };
     access_at(endpoint, address, rkey, &call, |at| {
-        if let Some(mut plain) = start.plain(count, &call) {
-            let is_over = match is_put {
-                true => endpoint.try_put(plain.bytes(), at),
-                false => endpoint.try_get(plain.bytes_mut(), at),
-            };
-            if is_over {
-                return Ok(call.over(Kind::Plain, OK, NO_INFO));
-            }
-            if let Some(pending) =
-                (call.batcher).add((right, plain), endpoint, (address, rkey), &call)
-            {
-                return Ok(pending);
-            }
-            if is_put && endpoint.put_inject(plain.bytes(), at).is_ok() {
-                return Ok(call.over(Kind::Plain, OK, NO_INFO));
-            }
+        let mut on_host = start.plain(count, &call);
+        let is_over = on_host.as_mut().is_some_and(|plain| match is_put {
+            true => endpoint.try_put(plain.bytes(), at),
+            false => endpoint.try_get(plain.bytes_mut(), at),
+        });
+        if is_over {
+            return Ok(call.over(Kind::Plain, OK, NO_INFO));
+        }
+        if let Some(pending) =
+            (call.batcher).add(right, (start, count), endpoint, (address, rkey), &call)
+        {
+            return Ok(pending);
+        }
+        if is_put && on_host.is_some_and(|plain| endpoint.put_inject(plain.bytes(), at).is_ok()) {
+            return Ok(call.over(Kind::Plain, OK, NO_INFO));
         }
         let direction = if is_put {
             Direction::Pack

@@ -35,6 +35,12 @@ impl CudaCopy {
     pub fn new() -> Self {
         Self::default()
     }
+
+    /// The same for a library that cannot know whether its program will use a GPU. Opening it does
+    /// not start the driver, and so succeeds without a GPU; the program or the first copy starts it.
+    pub fn on_demand() -> Self {
+        Self(Source::OnDemand)
+    }
 }
 
 impl Transport for CudaCopy {
@@ -103,6 +109,18 @@ unsafe impl MdDriver for CopyDomain {
             targets: Some(Arc::clone(&self.targets)),
             target,
         }))
+    }
+
+    fn register_cached(
+        &self,
+        memory: &Memory,
+        access: Access,
+        _: bool,
+    ) -> Result<Box<dyn Registration>, SetupError> {
+        match access.is_empty() {
+            true => Ok(Box::new(self.domain.prepare_once(memory)?)),
+            false => self.register(memory, access),
+        }
     }
 
     fn allocate(

@@ -20,8 +20,8 @@ use crate::{
 ucrux_config::settings! {
     /// The transports `cuda_copy` and `cuda_ipc`.
     pub(crate) struct CudaSettings in ["CUDA_"] {
-        /// Whether to offer them. They have not run on a GPU yet.
-        enable: bool = "n";
+        /// Whether to offer them.
+        enable: bool = "y";
         /// The most operations that one interface has in flight.
         tx_queue_len: u32 = "64", check = |count: &u32| match count {
             1..=1024 => Ok(()),
@@ -54,11 +54,17 @@ pub(crate) struct Prepared {
     _pin: Option<Pin>,
 }
 
+impl Prepared {
+    fn unpinned(place: Place) -> Self {
+        Self { place, _pin: None }
+    }
+}
+
 impl Domain {
     pub(crate) fn open(source: Source, setup: &Setup) -> Result<Self, SetupError> {
         let settings: CudaSettings = setup.config().read()?;
         Ok(Self {
-            runtime: source.start()?,
+            runtime: source.open()?,
             setup: setup.clone(),
             queue_len: settings.tx_queue_len as usize,
             has_list_kernel: settings.list_kernel,
@@ -88,13 +94,11 @@ impl Domain {
         Cuda(self.runtime).allocate(self.runtime.default_gpu(), len)
     }
 
-    /// Finds device memory's GPU, or pins host memory.
-    pub(crate) fn prepare(&self, memory: &Memory) -> Result<Prepared, SetupError> {
+    /// Finds where `memory` is, and pins nothing.
+    fn locate(&self, memory: &Memory) -> Result<Place, SetupError> {
         let (start, len) = (address_of(memory.as_ptr()), memory.len());
-        let unpinned = |place| Prepared { place, _pin: None };
         if memory.memory_type() == MemoryType::Cuda {
-            let gpu = Cuda(self.runtime).locate(start)?.gpu;
-            return Ok(unpinned(Place::Gpu(gpu)));
+            return Ok(Place::Gpu(Cuda(self.runtime).locate(start)?.gpu));
         }
         // Unlike managed memory, this would fault when the processor copies it.
         let is_device = |facts: Facts| facts.memory_type == MEMORY_DEVICE && !facts.managed;
@@ -104,8 +108,25 @@ impl Domain {
             );
             return Err(SetupError::new(Error::InvalidArgument, message));
         }
-        if len == 0 || len < WORTH_PINNING && !start.is_multiple_of(page_size() as u64) {
-            return Ok(unpinned(Place::Pageable));
+        Ok(Place::Pageable)
+    }
+
+    /// Prepares `memory` for one transfer, which is worth neither a pin nor a new context.
+    pub(crate) fn prepare_once(&self, memory: &Memory) -> Result<Prepared, SetupError> {
+        let place = self.locate(memory)?;
+        if place == Place::Pageable && self.runtime.active_gpu().is_none() {
+            let message = "this process uses no GPU; register the memory";
+            return Err(SetupError::new(Error::NoDevice, message));
+        }
+        Ok(Prepared::unpinned(place))
+    }
+
+    /// Finds device memory's GPU, or pins host memory.
+    pub(crate) fn prepare(&self, memory: &Memory) -> Result<Prepared, SetupError> {
+        let (place, len) = (self.locate(memory)?, memory.len());
+        let has_own_pages = memory.as_ptr().addr().is_multiple_of(page_size());
+        if place != Place::Pageable || len == 0 || len < WORTH_PINNING && !has_own_pages {
+            return Ok(Prepared::unpinned(place));
         }
         match Pin::new(self.runtime, memory) {
             Ok(pin) => Ok(Prepared {
@@ -120,7 +141,7 @@ impl Domain {
                 let cause = self.runtime.api.error("pin host memory", status);
                 let reason = format!("{cause}; its copies are slower, and block");
                 let allowed = self.setup.fall_back(&reason);
-                allowed.map(|()| unpinned(Place::Pageable))
+                allowed.map(|()| Prepared::unpinned(Place::Pageable))
             }
         }
     }

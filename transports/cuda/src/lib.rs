@@ -1,8 +1,8 @@
 //! CUDA memory, and the two transports that move it: [`CudaCopy`] within a process and [`CudaIpc`]
 //! between processes on one host.
 //!
-//! The driver is loaded at run time, and started only when one of the transports is opened or
-//! [`Cuda::get`] is called. Copies run on streams of ucrux's own, in each GPU's primary context.
+//! The driver is loaded at run time, and started only by [`Cuda::get`] or by opening one of the
+//! transports; see also [`CudaCopy::on_demand`]. Copies run on streams of ucrux's own, in each GPU's primary context.
 //! Finish the work that touches a buffer before handing it over; once an operation is complete,
 //! work launched on any stream sees its bytes.
 //!
@@ -39,7 +39,7 @@ pub use memory::Cuda;
 #[doc(hidden)]
 pub mod testing {
     pub use crate::driver::{
-        double::{Occupancy, allocate_unexportable, allocate_unmappable, copy, cuda, ipc, occupy},
-        program::{activate, active_gpus, allocate_plainly, memset, reset},
+        double::{Occupancy, allocate_unmappable, copy, cuda, ipc, occupy},
+        program::{activate, active_gpus, allocate_plainly, is_pinned, memset, pin_plainly, reset},
     };
 }

@@ -27,12 +27,17 @@ impl Cuda {
     ///
     /// `NoDevice`, with the reason, if there is no driver or no GPU.
     pub fn get() -> Result<Self, SetupError> {
-        Source::System.start().map(Self)
+        Source::System.open().map(Self)
     }
 
     /// The names of the GPUs, in the order of their numbers.
     pub fn gpus(self) -> impl ExactSizeIterator<Item = &'static str> {
-        self.0.gpus.iter().map(|gpu| gpu.name.as_str())
+        self.0.gpus().iter().map(|gpu| gpu.name.as_str())
+    }
+
+    /// The calling thread's current GPU; without one, a GPU that the process uses, or else the first.
+    pub fn default_gpu(self) -> usize {
+        self.0.default_gpu()
     }
 
     /// `len` zeroed bytes on GPU number `gpu`. They are freed with the last clone, or later if a
@@ -44,12 +49,12 @@ impl Cuda {
         })
     }
 
-    /// Memory that the driver moves between host and GPU, and cannot export.
-    #[cfg(feature = "testing")]
-    pub(crate) fn allocate_managed(self, len: usize) -> Result<Memory, SetupError> {
+    /// The same in managed memory, which the driver moves between host and GPU. It cannot be
+    /// exported, so its transfers are staged.
+    pub fn allocate_managed(self, gpu: usize, len: usize) -> Result<Memory, SetupError> {
         const ATTACH_GLOBAL: u32 = 1;
         // SAFETY: the call stores one address.
-        self.allocate_by(0, len, |address, len| unsafe {
+        self.allocate_by(gpu, len, |address, len| unsafe {
             (self.0.api.allocate_managed)(address, len, ATTACH_GLOBAL)
         })
     }
@@ -61,7 +66,7 @@ impl Cuda {
         allocate: impl FnOnce(*mut u64, usize) -> Status,
     ) -> Result<Memory, SetupError> {
         let (runtime, api) = (self.0, self.0.api);
-        let count = runtime.gpus.len();
+        let count = runtime.start()?.len();
         if gpu >= count {
             let message = format!("there is no GPU {gpu}; this process sees {count}");
             return Err(SetupError::new(Error::NoDevice, message));
@@ -126,6 +131,11 @@ impl Cuda {
         }
     }
 
+    /// Whether `address` is in managed memory.
+    pub fn is_managed(self, address: u64) -> bool {
+        self.0.facts(address).is_ok_and(|facts| facts.managed)
+    }
+
     /// Whether a peer has the allocation around `address` mapped, or could still map it. Until
     /// this is false, NVIDIA leaves `cudaFree` undefined.
     ///
@@ -151,7 +161,7 @@ impl Cuda {
             Err(SetupError::new(Error::InvalidArgument, message))
         };
         let facts = self.0.facts(address).map_err(failed)?;
-        if facts.memory_type != MEMORY_DEVICE || facts.gpu >= self.0.gpus.len() {
+        if facts.memory_type != MEMORY_DEVICE || facts.gpu >= self.0.gpus().len() {
             return invalid("is not in CUDA device memory; pass it as host memory if it is that");
         }
         // Pools and mapped ranges belong to no context.
@@ -266,7 +276,6 @@ unsafe impl Allocation for DeviceBytes {
 impl Drop for DeviceBytes {
     fn drop(&mut self) {
         if let Some(context) = self.owned_in
-            && !self.runtime.origin.is_inherited()
             && let Some(_entered) = self.runtime.reenter(context)
         {
             // SAFETY: operations in flight and peers' mappings hold the memory, so there are none.

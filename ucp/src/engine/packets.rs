@@ -300,7 +300,9 @@ fn route_to_peer(
     match kind {
         Kind::Rtr => {
             let rtr: wire::Rtr = take(&mut payload)?;
-            peer.on_event(id(rtr.sender), shared, |it, turn| it.on_rtr(rtr, turn))?;
+            peer.on_event(id(rtr.sender), shared, |it, turn| {
+                it.on_rtr(rtr, payload, turn)
+            })?;
         }
         Kind::Data => {
             let data: wire::Data = take(&mut payload)?;

@@ -141,16 +141,21 @@ impl Protocol {
         }
     }
 
-    pub(crate) fn on_rtr(&mut self, rtr: wire::Rtr, turn: &mut Turn<'_>) -> Result<()> {
+    pub(crate) fn on_rtr(
+        &mut self,
+        rtr: wire::Rtr,
+        target: &[u8],
+        turn: &mut Turn<'_>,
+    ) -> Result<()> {
         match self {
-            Self::Send(send) => send.on_rtr(rtr, turn),
+            Self::Send(send) => send.on_rtr(rtr, target, turn),
             _ => Err(Error::Protocol),
         }
     }
 
     pub(crate) fn on_data(&mut self, offset: u64, bytes: &[u8], turn: &mut Turn<'_>) -> Result<()> {
         let unpack = match self {
-            Self::Fetch(fetch) => fetch.unpack(),
+            Self::Fetch(fetch) => fetch.unpack(turn)?,
             Self::Transfer(transfer) => transfer.unpack(),
             _ => None,
         };

@@ -248,8 +248,15 @@ impl Send {
         Ok(())
     }
 
-    pub(super) fn on_rtr(&mut self, rtr: wire::Rtr, turn: &mut Turn<'_>) -> Result<()> {
-        self.announced().ok_or(Error::Protocol)?.on_rtr(rtr, turn)
+    pub(super) fn on_rtr(
+        &mut self,
+        rtr: wire::Rtr,
+        target: &[u8],
+        turn: &mut Turn<'_>,
+    ) -> Result<()> {
+        self.announced()
+            .ok_or(Error::Protocol)?
+            .on_rtr(rtr, target, turn)
     }
 
     pub(super) fn try_revoke(&mut self) -> bool {

@@ -107,7 +107,8 @@ packets! {
         padding: u8,
     }
 
-    /// Ready to receive (RTR): asks the sender of a rendezvous for a range of its bytes.
+    /// Ready to receive (RTR): asks the sender of a rendezvous for a range of its bytes. With
+    /// [`rtr::LAST`], the key of a region for exactly that range may follow.
     Rtr = 7 {
         sender: U64,
         receiver: U64,
@@ -309,7 +310,7 @@ pub(crate) mod flags {
 pub(crate) mod rtr {
     /// The sender writes the range into the loan and sends `Ack`, instead of sending `Data`.
     pub(crate) const WRITE: u8 = 1;
-    /// The rendezvous is over with this range, so no `Ack` follows.
+    /// The rendezvous is over with this range, so the receiver sends no `Ack`.
     pub(crate) const LAST: u8 = 2;
     /// The receiver's system refuses single copies.
     pub(crate) const LOANS_REFUSED: u8 = 4;

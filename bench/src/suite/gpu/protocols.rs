@@ -157,7 +157,7 @@ pub(super) fn to_memory(context: &Context, time: Timer<'_>) -> Result<Comparison
     Between::connect(context)?.receive_on_host(time, &ours, || ours.clone().into())
 }
 
-/// Raw bytes, like a vector, pass through a staging buffer.
+/// Raw bytes, like a vector, are not pinned, so the driver stages them.
 pub(super) fn to_raw_bytes(context: &Context, time: Timer<'_>) -> Result<Comparison> {
     let ours = Memory::new(LARGE)?;
     // SAFETY: the memory outlives the worker, and is read only after the last receive.

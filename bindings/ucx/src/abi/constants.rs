@@ -53,6 +53,7 @@ constants! {
         UCS_THREAD_MODE_MULTI = 2,
         UCS_MEMORY_TYPE_HOST = 0,
         UCS_MEMORY_TYPE_CUDA = 1,
+        UCS_MEMORY_TYPE_CUDA_MANAGED = 2,
         UCS_MEMORY_TYPE_UNKNOWN = 10,
         UCS_LOG_LEVEL_WARN = 2,
         UCS_CONFIG_PRINT_CONFIG = 1,

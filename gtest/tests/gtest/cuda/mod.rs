@@ -51,7 +51,7 @@ fn stand_in(transport: &str) -> Target {
 }
 
 fn gpu(transport: &str) -> Target {
-    with_exceptions(Target::hardware(transport).with("CUDA_ENABLE", "y"))
+    with_exceptions(Target::hardware(transport))
 }
 
 /// The driver behind `target`. Finding it makes no context.
@@ -79,7 +79,7 @@ macro_rules! over {
                 crate::cuda::protocols:
                 messages, other_messages, puts_gets_and_pages, to_itself, sender_is_killed,
                 only_when_asked_for, unexportable_memory, unmappable_memory,
-                host_memory_stays_pinned,
+                host_memory_stays_pinned, receiving_makes_no_context,
             );
         }
     };
@@ -99,7 +99,8 @@ macro_rules! on_driver {
                 ucrux_gtest::cases!(
                     crate::cuda::$driver("cuda_copy"), crate::cuda::transports:
                     processor_stays_off, pairings, lists, lists_are_checked, queue_and_cancel,
-                    sleeper_sees_copies_end, pins_are_shared, pins_overlap, foreign_memory,
+                    sleeper_sees_copies_end, pins_are_shared, pins_overlap, programs_own_pins,
+                    foreign_memory,
                     across_gpus, revocation_waits_for_copies, device_pointer_as_host_memory,
                 );
                 ucrux_gtest::cases!(

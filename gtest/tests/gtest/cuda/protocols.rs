@@ -116,7 +116,7 @@ pub(crate) fn messages(target: &Target) {
     between!(
         target,
         |side, endpoint, link| {
-            for ((from, to), len) in PAIRINGS
+            for ((from, _), len) in PAIRINGS
                 .into_iter()
                 .flat_map(|it| SIZES.map(|len| (it, len)))
             {
@@ -124,7 +124,7 @@ pub(crate) fn messages(target: &Target) {
                 let back =
                     side.succeed(|done| endpoint.send(1, side.memory(from, len as u64, len), done));
                 assert_eq!((back.memory_type(), back.len()), (from, len));
-                let is_direct = side.has_ipc() && to == Cuda && len >= 16_384;
+                let is_direct = side.has_ipc() && len >= 16_384;
                 assert_eq!(
                     side.counter("staged") - staged,
                     u64::from(from == Cuda && !is_direct)
@@ -147,7 +147,12 @@ pub(crate) fn messages(target: &Target) {
             {
                 let memory = side.memory(to, 9, len + 10);
                 let inside = Buffer::from(memory.clone()).slice(3..).unwrap();
+                let staged = side.counter("staged");
                 assert_eq!(side.run(|done| side.worker.recv(1, inside, done)).len, len);
+                if len >= 1 << 19 {
+                    let is_staged = to == Cuda && !side.has_ipc();
+                    assert_eq!(side.counter("staged") - staged, u64::from(is_staged));
+                }
                 let mut expected = payload(9, len + 10);
                 expected[3..][..len].copy_from_slice(&payload(len as u64, len));
                 assert!(contents(&memory) == expected, "{len} from {from} to {to}");
@@ -359,7 +364,7 @@ pub(crate) fn what_a_card_cannot_register_is_staged(target: &Target) {
     ] {
         let sides @ [near, far] = &[(); 2].map(|()| Side::new(&target));
         let endpoint = near.worker.connect(&far.worker.address()).unwrap();
-        let managed = testing::allocate_unexportable(near.cuda, LEN);
+        let managed = near.cuda.allocate_managed(0, LEN).unwrap();
         managed.write(0, &payload(1, LEN)).unwrap();
         (far.worker
             .recv(1, far.memory(Cuda, 0, LEN), far.queue.notify(0)))
@@ -448,32 +453,56 @@ fn require_ipc(target: &Target) {
     }
 }
 
-/// A large message goes straight into a `Memory` that it half fills, which stays pinned.
+/// A large message pins a `Memory` that it half fills for good, and no other host memory.
 pub(crate) fn host_memory_stays_pinned(target: &Target) {
-    const LEN: usize = 2 << 20;
+    const LEN: usize = 9 << 20;
     require_ipc(target);
     between!(
         target,
         |side, endpoint, _| {
             let source = side.memory(Cuda, 1, LEN);
-            for staged in [0, 0, 1, 2] {
+            for _ in 0..4 {
                 side.succeed(|done| endpoint.send(1, source.clone(), done));
-                assert_eq!(side.counter("staged"), staged);
             }
+            assert_eq!(side.counter("staged"), 0);
         },
         |side, _, _| {
             let (expected, mut memory) = (payload(1, LEN), Memory::from(vec![0; LEN]));
             let receive = |buffer: Buffer| side.succeed(|done| side.worker.recv(1, buffer, done));
             for _ in 0..2 {
                 receive(memory.clone().into());
+                assert!(testing::is_pinned(side.cuda, memory.as_ptr()));
                 let bytes = memory.as_mut_slice().expect("the pin holds no clone");
                 assert!(*bytes == expected);
                 bytes.fill(0);
             }
-            // It is unpinned by now, and a vector is staged.
-            assert!(receive(memory.into_vec().unwrap().into()).into_vec() == expected);
-            let mostly_idle = receive(Memory::new(3 * LEN).unwrap().into());
-            assert!(mostly_idle.into_vec()[..LEN] == expected);
+            let (vector, mostly_idle) = (memory.into_vec().unwrap(), Memory::new(3 * LEN).unwrap());
+            for (start, buffer) in [
+                (vector.as_ptr(), vector.into()),
+                (mostly_idle.as_ptr(), mostly_idle.into()),
+            ] {
+                let received = receive(buffer);
+                assert!(!testing::is_pinned(side.cuda, start));
+                assert!(received.into_vec()[..LEN] == expected);
+            }
+        }
+    );
+}
+
+/// A process that has not chosen its GPU exchanges messages with a peer's in packets.
+pub(crate) fn receiving_makes_no_context(target: &Target) {
+    const LEN: usize = 600_000;
+    between!(
+        target,
+        |side, endpoint, _| {
+            side.succeed(|done| endpoint.send(1, side.memory(Cuda, 1, LEN), done));
+            let echo = side.succeed(|done| side.worker.recv(1, side.memory(Cuda, 0, LEN), done));
+            assert!(echo.into_vec() == payload(1, LEN));
+        },
+        |side, endpoint, _| {
+            let got = side.succeed(|done| side.worker.recv(1, vec![0; LEN], done));
+            side.succeed(|done| endpoint.send(1, got, done));
+            assert!(!testing::active_gpus(side.cuda).contains(&true));
         }
     );
 }
@@ -521,13 +550,14 @@ pub(crate) fn unexportable_memory(target: &Target) {
     between!(
         target,
         |side, endpoint, link| {
-            let memory = testing::allocate_unexportable(side.cuda, 100_000);
+            let memory = side.cuda.allocate_managed(0, 100_000).unwrap();
             memory.write(0, &payload(1, 100_000)).unwrap();
             let path = endpoint.path_from(&memory).unwrap();
             assert_eq!(path.method, Method::Staged);
             assert!(path.reason.unwrap().contains("cudaMalloc"));
             side.succeed(|done| endpoint.send(1, memory.clone(), done));
-            assert_eq!(side.counter("fallbacks"), 1);
+            // The receiver's memory can be exported, so this side has put the bytes there.
+            assert_eq!(["fallbacks", "staged"].map(|it| side.counter(it)), [1, 0]);
             let region = side.context.register(memory, READ_WRITE).unwrap();
             link.send(&region.pack_key());
             link.meet(side);

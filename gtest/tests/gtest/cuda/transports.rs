@@ -271,6 +271,17 @@ pub(crate) fn pins_overlap(target: &Target) {
     assert!(contents(&window.region)[..300_000] == bytes[1..300_001]);
 }
 
+pub(crate) fn programs_own_pins(target: &Target) {
+    const LEN: usize = 400_000;
+    let (cuda, bytes) = (driver(target), &*payload(1, LEN).leak());
+    testing::pin_plainly(cuda, &bytes[100_001..200_003]);
+    for range in [0..LEN, 150_000..LEN, 0..150_000, 200_002..200_005] {
+        let memory = cuda.allocate(0, range.len()).unwrap();
+        memory.write(0, &bytes[range.clone()]).unwrap();
+        assert!(contents(&memory) == bytes[range]);
+    }
+}
+
 pub(crate) fn foreign_memory(target: &Target) {
     let (cuda, on_host) = (driver(target), [0_u8; 8]);
     let owner = cuda.allocate(0, 100).unwrap();
@@ -314,7 +325,7 @@ pub(crate) fn device_pointer_as_host_memory(target: &Target) {
         assert!(matches!(register(host), (Host, Ok(()))));
     }
     // The processor can use managed memory. Eight bytes within a page are not pinned.
-    let managed = testing::allocate_unexportable(cuda, 64);
+    let managed = cuda.allocate_managed(0, 64).unwrap();
     // SAFETY: the owner outlives the part.
     let part = unsafe { cuda.memory_from_raw(managed.as_ptr().addr() as u64 + 8, 8) };
     assert!(matches!(register(&part.unwrap()), (Cuda, Ok(()))));

@@ -21,6 +21,7 @@ pub(crate) struct Status(pub(crate) u32);
 impl Status {
     pub(crate) const SUCCESS: Self = Self(0);
     pub(crate) const OUT_OF_MEMORY: Self = Self(2);
+    pub(crate) const NOT_INITIALIZED: Self = Self(3);
     pub(crate) const ALREADY_MAPPED: Self = Self(208);
     pub(crate) const NOT_READY: Self = Self(600);
     pub(crate) const NOT_SUPPORTED: Self = Self(801);

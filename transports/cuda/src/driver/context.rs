@@ -33,7 +33,7 @@ impl Runtime {
     /// A GPU that costs no new context, which takes hundreds of megabytes: the calling thread's
     /// current one if possible.
     pub(crate) fn active_gpu(&self) -> Option<usize> {
-        let mut candidates = self.current_gpu().into_iter().chain(0..self.gpus.len());
+        let mut candidates = self.current_gpu().into_iter().chain(0..self.gpus().len());
         candidates.find(|&gpu| self.is_active(gpu))
     }
 
@@ -57,7 +57,7 @@ impl Runtime {
 
     /// The context of `gpu`, which is made if there is none.
     pub(crate) fn context(&self, gpu: usize) -> Result<Context, Status> {
-        let retained = &self.gpus[gpu].retained;
+        let retained = &self.start().or(Err(Status::NOT_INITIALIZED))?[gpu].retained;
         if let handle @ Handle(1..) = Handle(retained.load(Ordering::Acquire))
             && let Ok(context) = self.identify(gpu, handle)
         {
@@ -69,9 +69,9 @@ impl Runtime {
         self.identify(gpu, handle)
     }
 
-    /// Whether `context` has not been reset.
+    /// Whether `context` has not been reset, nor left behind by a fork.
     pub(crate) fn is_alive(&self, context: Context) -> bool {
-        self.identify(context.gpu, context.handle) == Ok(context)
+        !self.gpus().is_empty() && self.identify(context.gpu, context.handle) == Ok(context)
     }
 
     /// Makes `gpu` current on this thread until the result is dropped.

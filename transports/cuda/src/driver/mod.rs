@@ -1,4 +1,4 @@
-//! The started driver and its GPUs.
+//! The driver and its GPUs.
 #![allow(unsafe_code)]
 
 pub(crate) mod api;
@@ -13,7 +13,7 @@ use std::{
     sync::{Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicUsize},
 };
 
-use api::{Api, Handle, Status, attribute, output};
+use api::{Api, Handle, MEMORY_HOST, Status, attribute, output};
 pub(crate) use context::{Context, Entered, PerContext};
 use ucrux_config::Config;
 use ucrux_ucs::sys::Origin;
@@ -26,6 +26,8 @@ use crate::{domain::CudaSettings, ipc::Retired, pin::Pins};
 pub(crate) enum Source {
     #[default]
     System,
+    /// The same, left for the program or the first copy to start.
+    OnDemand,
     #[cfg(feature = "testing")]
     Double,
 }
@@ -36,10 +38,10 @@ impl Source {
         let mut device = Device::local("cuda");
         device.memory_type = MemoryType::Cuda;
         match self {
-            Self::System => {
+            Self::System | Self::OnDemand => {
                 Api::system()?;
                 if !config.read::<CudaSettings>()?.enable {
-                    let message = "CUDA is off; set UCRUX_CUDA_ENABLE=y";
+                    let message = "CUDA_ENABLE=n turns CUDA off; unset it";
                     return Err(SetupError::new(Error::NoDevice, message));
                 }
             }
@@ -49,19 +51,19 @@ impl Source {
         Ok(vec![device])
     }
 
-    pub(crate) fn start(self) -> Result<&'static Runtime, SetupError> {
-        static STARTED: [OnceLock<Result<Runtime, SetupError>>; 2] = [const { OnceLock::new() }; 2];
-        let api = match self {
-            Self::System => Api::system()?,
+    pub(crate) fn open(self) -> Result<&'static Runtime, SetupError> {
+        static SYSTEM: OnceLock<Runtime> = OnceLock::new();
+        let (runtime, api) = match self {
+            Self::System | Self::OnDemand => (&SYSTEM, Api::system()?),
             #[cfg(feature = "testing")]
-            Self::Double => &double::functions::API,
+            Self::Double => {
+                static DOUBLE: OnceLock<Runtime> = OnceLock::new();
+                (&DOUBLE, &double::functions::API)
+            }
         };
-        let started = STARTED[self as usize].get_or_init(|| Runtime::start(api));
-        let runtime = started.as_ref().map_err(Clone::clone)?;
-        if runtime.origin.is_inherited() {
-            let message = "CUDA cannot be used after a fork from a process that has used it; \
-                           fork earlier, or start a new program";
-            return Err(SetupError::new(Error::NoDevice, message));
+        let runtime = runtime.get_or_init(|| Runtime::new(api));
+        if !matches!(self, Self::OnDemand) {
+            runtime.start()?;
         }
         Ok(runtime)
     }
@@ -70,10 +72,14 @@ impl Source {
 /// What a process knows of its driver. It is never torn down.
 pub(crate) struct Runtime {
     pub(crate) api: &'static Api,
-    pub(crate) gpus: Vec<Gpu>,
+    started: OnceLock<Result<Started, SetupError>>,
     pub(crate) pins: Pins,
     pub(crate) retired: Retired,
-    pub(crate) origin: Origin,
+}
+
+struct Started {
+    gpus: Vec<Gpu>,
+    origin: Origin,
 }
 
 pub(crate) struct Gpu {
@@ -110,8 +116,8 @@ impl Facts {
     }
 }
 
-impl Runtime {
-    fn start(api: &'static Api) -> Result<Self, SetupError> {
+impl Started {
+    fn new(api: &'static Api) -> Result<Self, SetupError> {
         // SAFETY: each call gets room for what it stores.
         let describe = |ordinal| unsafe {
             let mut name = [0_u8; 256];
@@ -137,13 +143,41 @@ impl Runtime {
             let fix = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
             SetupError::new(Error::NoDevice, format_args!("{cause}; {fix}"))
         })?;
-        Ok(Self {
+        let origin = Origin::current();
+        Ok(Self { gpus, origin })
+    }
+}
+
+impl Runtime {
+    fn new(api: &'static Api) -> Self {
+        Self {
             api,
-            gpus,
+            started: OnceLock::new(),
             pins: Pins::default(),
             retired: Retired::default(),
-            origin: Origin::current(),
-        })
+        }
+    }
+
+    /// Starts the driver if need be, and gives its GPUs.
+    pub(crate) fn start(&self) -> Result<&[Gpu], SetupError> {
+        let started = self.started.get_or_init(|| Started::new(self.api));
+        let started = started.as_ref().map_err(Clone::clone)?;
+        if started.origin.is_inherited() {
+            let message = "CUDA cannot be used after a fork from a process that has used it; \
+                           fork earlier, or start a new program";
+            return Err(SetupError::new(Error::NoDevice, message));
+        }
+        Ok(&started.gpus)
+    }
+
+    /// The GPUs, or none until something in this process has started the driver.
+    pub(crate) fn gpus(&self) -> &[Gpu] {
+        // SAFETY: the call stores one integer.
+        let has_started = || output(|count| unsafe { (self.api.device_count)(count) }).is_ok();
+        match self.started.get().is_some() || has_started() {
+            true => self.start().unwrap_or_default(),
+            false => &[],
+        }
     }
 
     /// A new stream of the current GPU, which waits for no other.
@@ -159,15 +193,16 @@ impl Runtime {
         enqueue: impl FnOnce(Handle) -> Result<(), Status>,
     ) -> Result<(), Status> {
         let entered = self.enter(gpu)?;
-        let stream = (self.gpus[gpu].stream).get_or_make(&entered, || self.new_stream(&entered))?;
+        let stream =
+            (self.gpus()[gpu].stream).get_or_make(&entered, || self.new_stream(&entered))?;
         // After a failure, a part may have been enqueued.
         let enqueued = enqueue(stream);
         // SAFETY: the stream lives as long as its context.
         enqueued.and(unsafe { (self.api.wait_for_stream)(stream) }.ok())
     }
 
-    /// Enqueues a copy. The driver refuses one that crosses the edge of a pinned range, so such a
-    /// copy is made in parts.
+    /// Enqueues a copy. The driver refuses one that runs out of a pinned range, ucrux's or the
+    /// program's, so such a copy is made in parts.
     ///
     /// # Safety
     ///
@@ -178,13 +213,21 @@ impl Runtime {
         stream: Handle,
     ) -> Result<(), Status> {
         let pins = self.pins.read();
+        let to_edge = |address| pins.to_edge(address).min(self.pinned_room(address));
         while len > 0 {
-            let part = (len as u64).min(pins.to_edge(to)).min(pins.to_edge(from));
+            let part = (len as u64).min(to_edge(to)).min(to_edge(from));
             // SAFETY: the caller vouches for the ranges.
             unsafe { (self.api.copy)(to, from, part as usize, stream) }.ok()?;
             (to, from, len) = (to + part, from + part, len - part as usize);
         }
         Ok(())
+    }
+
+    /// How far it is from `address` to the end of the pinned range that holds it, if one does.
+    fn pinned_room(&self, address: u64) -> u64 {
+        let pinned = (self.facts(address).ok())
+            .filter(|facts| facts.memory_type == MEMORY_HOST && facts.covers(address, 1));
+        pinned.map_or(u64::MAX, |facts| facts.base + facts.size - address)
     }
 
     /// Enqueues a copy from the second of `gpus` to the first. Without peer access, a plain copy does

@@ -3,7 +3,7 @@
 
 use ucrux_uct::Memory;
 
-use super::api::output;
+use super::api::{MEMORY_HOST, output};
 use crate::{Cuda, memory::address_of};
 
 /// Whether this process has a context on each GPU.
@@ -24,6 +24,19 @@ pub fn allocate_plainly(cuda: Cuda, len: usize) -> u64 {
     let _entered = cuda.0.enter(0).expect("the GPU is available");
     // SAFETY: the call stores one address.
     output(|address| unsafe { (cuda.0.api.allocate)(address, len) }).expect("there is room")
+}
+
+/// `cudaHostRegister` on GPU 0. The bytes stay pinned, so they are never freed.
+pub fn pin_plainly(cuda: Cuda, bytes: &'static [u8]) {
+    let _entered = cuda.0.enter(0).expect("the GPU is available");
+    // SAFETY: the bytes last for ever.
+    let status = unsafe { (cuda.0.api.register_host)(address_of(bytes.as_ptr()), bytes.len(), 0) };
+    status.ok().expect("nothing has pinned them");
+}
+
+/// Whether the driver has `address` as pinned host memory.
+pub fn is_pinned(cuda: Cuda, address: *const u8) -> bool {
+    (cuda.0.facts(address_of(address))).is_ok_and(|facts| facts.memory_type == MEMORY_HOST)
 }
 
 /// `cudaMemset` of device memory on GPU 0, which may return before it has finished.

@@ -114,7 +114,7 @@ impl Exports {
             offset: address - facts.base,
             base: facts.base,
             buffer: facts.buffer,
-            gpu_uuid: runtime.gpus[facts.gpu].uuid,
+            gpu_uuid: runtime.gpus()[facts.gpu].uuid,
             handle: handle.map_err(|status| runtime.api.error("export device memory", status))?,
         })?;
         *lock(&runtime.retired.exported)

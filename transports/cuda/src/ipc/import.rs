@@ -132,7 +132,8 @@ unsafe impl Peers for Importer {
         }
         let offset = remote.offset() as u64;
         let room = export.len.checked_sub(offset).ok_or(Error::OutOfRange)?;
-        let home = (self.runtime.gpus.iter()).position(|gpu| gpu.uuid == export.gpu_uuid);
+        let gpus = self.runtime.start().or(Err(Error::Unsupported))?;
+        let home = gpus.iter().position(|gpu| gpu.uuid == export.gpu_uuid);
         // The driver maps nothing into the process that owns it.
         let (gpu, base, mapped) = if peer.process.is_none() {
             (home.ok_or(Error::Protocol)?, export.base, None)

@@ -52,6 +52,11 @@ impl CudaIpc {
     pub fn new() -> Self {
         Self::default()
     }
+
+    /// Like [`CudaCopy::on_demand`](crate::CudaCopy::on_demand).
+    pub fn on_demand() -> Self {
+        Self(Source::OnDemand)
+    }
 }
 
 impl Transport for CudaIpc {
@@ -107,6 +112,18 @@ unsafe impl MdDriver for IpcDomain {
         } else {
             Box::new(self.exports.export(self.domain.runtime, memory, access)?)
         })
+    }
+
+    fn register_cached(
+        &self,
+        memory: &Memory,
+        access: Access,
+        _: bool,
+    ) -> Result<Box<dyn Registration>, SetupError> {
+        match access.is_empty() {
+            true => Ok(Box::new(self.domain.prepare_once(memory)?)),
+            false => self.register(memory, access),
+        }
     }
 
     fn allocate(

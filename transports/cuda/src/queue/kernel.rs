@@ -23,7 +23,7 @@ pub(super) fn load(runtime: &Runtime, entered: &Entered) -> Result<Handle, Statu
         output(|kernel| (api.module_function)(kernel, module, c"copy_list".as_ptr()))
     };
     // Compiling is slow, so a failure is remembered, unless memory that is freed would cure it.
-    let kept = &runtime.gpus[entered.context.gpu].kernel;
+    let kept = &runtime.gpus()[entered.context.gpu].kernel;
     kept.get_or_make(entered, || match compile() {
         Err(Status::OUT_OF_MEMORY) => Err(Status::OUT_OF_MEMORY),
         outcome => Ok(outcome),

@@ -105,14 +105,14 @@ impl<T> Queue<T> {
             setup: domain.setup.clone(),
             limit,
             has_kernel: domain.has_list_kernel,
-            lanes: runtime.gpus.iter().map(|_| None).collect(),
+            lanes: Vec::new(),
             entries: VecDeque::with_capacity(limit),
             scratch: Scratch::new(runtime),
             scratch_used: 0,
             copy_calls: 0,
             kernel_launches: 0,
         };
-        for gpu in (0..runtime.gpus.len()).filter(|&gpu| runtime.is_active(gpu)) {
+        for gpu in (0..runtime.gpus().len()).filter(|&gpu| runtime.is_active(gpu)) {
             // What fails is tried again, and reported, at its first use.
             let _ = queue.warm_up(gpu);
         }
@@ -207,6 +207,7 @@ impl<T> Queue<T> {
     /// The stream of `gpu`, ordered after all earlier operations, and an event.
     fn prepare(&mut self, gpu: usize, entered: &Entered) -> Result<(Handle, Handle), Status> {
         let api = self.runtime.api;
+        self.lanes.resize_with(self.runtime.gpus().len(), || None);
         let lane = match &mut self.lanes[gpu] {
             Some(lane) if lane.context == entered.context => lane,
             absent_or_reset => absent_or_reset.insert(Lane {

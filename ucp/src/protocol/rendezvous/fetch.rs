@@ -1,9 +1,9 @@
 //! The receiving side of a rendezvous.
 
-use ucrux_uct::{Access, Error, Loan, LoanKey, Result};
+use ucrux_uct::{self as uct, Access, Error, Loan, LoanKey, Result};
 use zerocopy::little_endian::U64;
 
-use super::{MAX_SINGLE_COPY, Rts, Source, fall_back, note_refusal};
+use super::{IN_PLACE_FROM, MAX_SINGLE_COPY, Rts, Source, fall_back, note_refusal};
 use crate::{
     Page,
     connection::{Connection, LaneId, Stop},
@@ -34,8 +34,10 @@ pub(crate) struct Fetch {
     pub(crate) is_for_stream: bool,
     /// The part of the buffer that the sender may write.
     loan: Option<Loan>,
-    /// A packet that found no room.
-    unsent: Option<wire::Rtr>,
+    /// The same in a device's memory.
+    region: Option<uct::Region>,
+    /// A packet that found no room, and what follows its head.
+    unsent: Option<(wire::Rtr, Vec<u8>)>,
     method: Method,
 }
 
@@ -48,6 +50,10 @@ enum Method {
         unread: Pages,
         awaits_write: bool,
         has_failed: bool,
+    },
+    /// The sender may put the bytes, or send them in packets.
+    Put {
+        is_done: bool,
     },
     Packets(Unpack),
 }
@@ -62,6 +68,7 @@ impl Fetch {
             is_last: true,
             is_for_stream: false,
             loan: None,
+            region: None,
             unsent: None,
             method: Method::Undecided(rts.source),
         }
@@ -89,18 +96,19 @@ impl Fetch {
             let source = std::mem::take(source);
             self.choose_method(&source, turn)?;
         }
-        if let Some(rtr) = self.unsent {
-            turn.connection.link.send(rtr, &[])?;
+        if let Some((rtr, target)) = &self.unsent {
+            turn.connection.link.send(*rtr, target)?;
             self.unsent = None;
         }
         let is_done = match &mut self.method {
             Method::Undecided(_) => unreachable!("just decided"),
             Method::Packets(unpack) if !unpack.is_done() => return Ok(Step::Wait),
-            Method::Packets(_) => true,
+            Method::Put { is_done: false } => return Ok(Step::Wait),
+            Method::Packets(_) | Method::Put { .. } => true,
             Method::Get(get) => match get.advance(turn)? {
                 Progress::Unfinished(step) => return Ok(step),
                 Progress::Moved => true,
-                Progress::Stranded(_) => self.ask_for_packets(turn).map(|()| false)?,
+                Progress::Stranded(_) => self.ask_for_bytes(turn).map(|()| false)?,
             },
             Method::SingleCopy {
                 source,
@@ -143,15 +151,20 @@ impl Fetch {
                 self.give_up_single_copy(turn)
             }
             Ok(Source::Regions(parts)) if !parts.is_empty() => {
-                match Mover::for_rendezvous(Pages::one(self.page), parts.iter().copied(), turn) {
+                match Mover::for_rendezvous(
+                    Access::READ,
+                    Pages::one(self.page),
+                    parts.iter().copied(),
+                    turn,
+                ) {
                     Some(mover) => {
                         self.method = Method::Get(Box::new(mover));
                         Ok(())
                     }
-                    None => self.ask_for_packets(turn),
+                    None => self.ask_for_bytes(turn),
                 }
             }
-            _ => self.ask_for_packets(turn),
+            _ => self.ask_for_bytes(turn),
         }
     }
 
@@ -166,7 +179,7 @@ impl Fetch {
             if let Ok(loan) = lane.lend(theirs, Access::WRITE) {
                 let mut rtr = self.rtr(rtr::WRITE, turn);
                 (rtr.start, rtr.loan) = (rtr.start + half as u64, loan.key().map(U64::new));
-                (ours.len, self.loan, self.unsent) = (half, Some(loan), Some(rtr));
+                (ours.len, self.loan, self.unsent) = (half, Some(loan), Some((rtr, Vec::new())));
             }
         }
         turn.shared.counters.single_copies += 1;
@@ -183,16 +196,50 @@ impl Fetch {
         if let Some(refusal) = &turn.connection.loan_refusal {
             fall_back(refusal, turn.connection, turn.shared)?;
         }
-        self.ask_for_packets(turn)
+        self.ask_for_bytes(turn)
     }
 
-    fn ask_for_packets(&mut self, turn: &mut Turn<'_>) -> Result<()> {
-        let (buffer, pages) = (turn.request.buffer(), Pages::one(self.page));
-        self.method = Method::Packets(Unpack::new(buffer, pages, &mut turn.shared.staging)?);
+    fn ask_for_bytes(&mut self, turn: &mut Turn<'_>) -> Result<()> {
+        let target = self.expose(turn);
+        self.method = match target {
+            Some(_) => Method::Put { is_done: false },
+            None => self.in_packets(turn)?,
+        };
         let last = if self.is_last { rtr::LAST } else { 0 };
         let refused = (turn.connection.loan_refusal.as_ref()).map_or(0, |_| rtr::LOANS_REFUSED);
-        self.unsent = Some(self.rtr(last | refused, turn));
+        self.unsent = Some((self.rtr(last | refused, turn), target.unwrap_or_default()));
         Ok(())
+    }
+
+    /// Lets the sender put the range, if it is on a device and a device's transport reaches that peer.
+    fn expose(&mut self, turn: &mut Turn<'_>) -> Option<Vec<u8>> {
+        let (buffer, Page { local, len, .. }) = (turn.request.buffer(), self.page);
+        if !(self.is_last
+            && len >= IN_PLACE_FROM
+            && buffer.is_on_device()
+            && buffer.is_contiguous())
+        {
+            return None;
+        }
+        let resource = (turn
+            .connection
+            .serving_resource(buffer.memory_type(), turn.shared))
+        .filter(|&it| turn.shared.resource(it).is_for_device())?;
+        let md = &turn.shared.resource(resource).md;
+        let region = md
+            .register(buffer.share(local..local + len), Access::WRITE)
+            .ok()?;
+        let mut target = Vec::new();
+        Source::add_region(
+            &mut target,
+            (resource, 0, &self.region.insert(region).pack_key()),
+        );
+        Some(target)
+    }
+
+    fn in_packets(&self, turn: &mut Turn<'_>) -> Result<Method> {
+        let (buffer, pages) = (turn.request.buffer(), Pages::one(self.page));
+        Unpack::new(buffer, pages, &mut turn.shared.staging).map(Method::Packets)
     }
 
     /// Asks for the whole range.
@@ -207,11 +254,15 @@ impl Fetch {
         }
     }
 
-    pub(crate) fn unpack(&mut self) -> Option<&mut Unpack> {
-        match &mut self.method {
+    /// Where the sender's packets go, if it may send any.
+    pub(crate) fn unpack(&mut self, turn: &mut Turn<'_>) -> Result<Option<&mut Unpack>> {
+        if let Method::Put { is_done: false } = self.method {
+            self.method = self.in_packets(turn)?;
+        }
+        Ok(match &mut self.method {
             Method::Packets(unpack) => Some(unpack),
             _ => None,
-        }
+        })
     }
 
     pub(crate) fn mover(&mut self) -> Option<&mut Mover> {
@@ -221,7 +272,7 @@ impl Fetch {
         }
     }
 
-    /// The sender has written its half, or cannot send what was asked for.
+    /// The sender has written its half or put the range, or cannot send what was asked for.
     pub(crate) fn on_ack(&mut self, result: Result<()>) -> Result<()> {
         match &mut self.method {
             Method::SingleCopy {
@@ -232,13 +283,15 @@ impl Fetch {
                 (*awaits_write, *has_failed) = (false, *has_failed || result.is_err());
                 Ok(())
             }
+            Method::Put { is_done } => result.map(|()| *is_done = true),
             _ => result.and(Err(Error::Protocol)),
         }
     }
 
     pub(crate) fn try_revoke(&mut self) -> bool {
         self.loan = self.loan.take().and_then(|loan| loan.end().err());
-        self.loan.is_none()
+        self.region = self.region.take().and_then(|region| region.revoke().err());
+        self.loan.is_none() && self.region.is_none()
     }
 
     pub(crate) fn finish(
@@ -249,7 +302,8 @@ impl Fetch {
     ) {
         connection.order.fetches -= 1;
         // A sender that has sent the last byte itself needs no word.
-        let sender_waits = self.is_last && !matches!(self.method, Method::Packets(_));
+        let sender_waits =
+            self.is_last && !matches!(self.method, Method::Packets(_) | Method::Put { .. });
         if sender_waits || result.is_err() {
             connection.send_control(wire::Ack::new(self.sender, result), shared);
         }

@@ -4,7 +4,8 @@
 //! The sender's ready-to-send (RTS) names a [`Source`] if a transport can read its buffer. The
 //! receiver's [`Fetch`] then reads the bytes and sends `Ack`. Otherwise, or if that fails, it sends
 //! ready-to-receive (`Rtr`), and gets them as `Data`. Within a host both processes copy at once: the
-//! receiver reads the first half, and asks by `Rtr` for the second to be written.
+//! receiver reads the first half, and asks by `Rtr` for the second to be written. A receiver on a
+//! device may name its buffer in `Rtr`; a sender that can reach that puts the bytes there and sends `Ack`.
 
 mod fetch;
 mod sender;
@@ -19,6 +20,9 @@ use crate::{connection::Connection, context::ResourceId, engine::Shared, key::Ke
 
 /// The most bytes that a single copy moves in one turn, during which later messages wait.
 const MAX_SINGLE_COPY: usize = 1 << 20;
+/// From here on, leaving a buffer where it is beats copying it through a card, if it is registered
+/// already; and beats staging it, if it is a device's.
+const IN_PLACE_FROM: usize = 16 << 10;
 
 /// A rendezvous that has arrived.
 pub(crate) struct Rts {
@@ -39,7 +43,7 @@ impl Rts {
     }
 }
 
-/// Where a receiver can read a rendezvous from. It holds no address: a transport checks both kinds
+/// Where a receiver can read a rendezvous from, or a sender put it. It holds no address: a transport checks both kinds
 /// against its owner's own record.
 enum Source<'a> {
     Loan(LoanKey),

@@ -5,19 +5,19 @@ use ucrux_uct::{
 };
 use zerocopy::little_endian::U64;
 
-use super::{MAX_SINGLE_COPY, Source, fall_back, note_refusal};
+use super::{IN_PLACE_FROM, MAX_SINGLE_COPY, Source, fall_back, note_refusal};
 use crate::{
     Buffer, Level, Page,
     connection::{Connection, LaneId, Stop, rails::Traffic},
     datatype::{Pack, Pages},
     engine::Shared,
-    protocol::{Step, Turn, flush::Confirmation, rma::send_data},
+    protocol::{
+        Step, Turn,
+        flush::Confirmation,
+        rma::{Mover, Progress, send_data},
+    },
     wire::{self, Question, rtr},
 };
-
-/// From here on, reading a buffer where it is beats copying it through a card, if it is registered
-/// already; and beats staging it, if it is a device's.
-const READ_IN_PLACE_FROM: usize = 16 << 10;
 
 /// Below this length, two copies through a ring are as fast as the kernel's one, and twice as fast between
 /// distant cores. That holds only for a few peers, which each have a ring and a core to spare.
@@ -51,6 +51,11 @@ enum State {
         loan: LoanKey,
         pages: Pages,
     },
+    /// Puts the last range into the receiver's device memory.
+    Putting {
+        to: U64,
+        mover: Box<Mover>,
+    },
     Sent(Confirmation),
 }
 
@@ -61,14 +66,11 @@ impl Sender {
         let is_unstated =
             |local| (shared.settings().rndv_thresh.on(shared.resource(local))).is_none();
         let is_readable = buffer.is_on_device()
-            || (buffer.len() >= READ_IN_PLACE_FROM
+            || (buffer.len() >= IN_PLACE_FROM
                 && (connection.serving_resource(MemoryType::Host, shared))
                     .is_some_and(|local| is_unstated(local) && is_registered(local)));
         match is_readable {
-            true => connection
-                .thresholds
-                .rendezvous_from
-                .min(READ_IN_PLACE_FROM),
+            true => connection.thresholds.rendezvous_from.min(IN_PLACE_FROM),
             false => connection.thresholds.rendezvous_from,
         }
     }
@@ -151,6 +153,13 @@ impl Sender {
         match &mut self.state {
             State::Waiting => return Ok(Step::Wait),
             State::Sent(confirmation) => return confirmation.advance(turn),
+            State::Putting { mover, .. } => {
+                return match mover.advance(turn)? {
+                    Progress::Unfinished(step) => Ok(step),
+                    Progress::Moved => Ok(Step::Done),
+                    Progress::Stranded(_) => unreachable!("only rails strand pages"),
+                };
+            }
             State::Sending {
                 to,
                 pack,
@@ -197,7 +206,13 @@ impl Sender {
         self.advance(turn)
     }
 
-    pub(crate) fn on_rtr(&mut self, rtr: wire::Rtr, turn: &mut Turn<'_>) -> Result<()> {
+    /// `target` is empty, or a [`Source`] for the receiver's buffer.
+    pub(crate) fn on_rtr(
+        &mut self,
+        rtr: wire::Rtr,
+        target: &[u8],
+        turn: &mut Turn<'_>,
+    ) -> Result<()> {
         let has = |flag| rtr.flags & flag != 0;
         let (start, end, to) = (rtr.start.get(), rtr.end.get(), rtr.receiver);
         let is_lent = matches!(self.exposure, Some(Exposure::Loan(_)));
@@ -212,6 +227,16 @@ impl Sender {
         if has(rtr::WRITE) {
             let loan = rtr.loan.map(U64::get);
             self.state = State::Writing { to, loan, pages };
+            return Ok(());
+        }
+        if has(rtr::LAST)
+            && turn.connection.link.rails.is_none()
+            && let Ok(Source::Regions(parts)) = Source::read(target)
+            && let Some(mover) =
+                Mover::for_rendezvous(Access::WRITE, pages.clone(), parts.iter().copied(), turn)
+        {
+            let mover = Box::new(mover);
+            self.state = State::Putting { to, mover };
             return Ok(());
         }
         let packed = Pack::new(turn.request.buffer(), pages, &mut turn.shared.staging);
@@ -241,7 +266,11 @@ impl Sender {
     pub(crate) fn on_ack(&mut self, result: Result<()>, turn: &mut Turn<'_>) -> Result<()> {
         match &mut self.state {
             State::Sent(confirmation) if result.is_ok() => confirmation.on_ack(turn),
-            State::Sending { .. } | State::Writing { .. } if result.is_ok() => Err(Error::Protocol),
+            State::Sending { .. } | State::Writing { .. } | State::Putting { .. }
+                if result.is_ok() =>
+            {
+                Err(Error::Protocol)
+            }
             _ => {
                 self.state = State::Sent(Confirmation::new(None, false));
                 result
@@ -271,7 +300,9 @@ impl Sender {
         shared: &mut Shared,
     ) {
         connection.sending.rendezvous -= 1;
-        if let (State::Sending { to, .. }, Err(_)) = (self.state, result) {
+        if let (State::Sending { to, .. }, Err(_)) | (State::Putting { to, .. }, _) =
+            (self.state, result)
+        {
             connection.send_control(wire::Ack::new(to, result), shared);
         }
     }

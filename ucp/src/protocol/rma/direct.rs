@@ -3,9 +3,7 @@
 use std::{mem, ops::Range, task::Poll};
 
 use smallvec::SmallVec;
-use ucrux_uct::{
-    self as uct, Access, Capabilities, Error, MAX_GET_SHORT, MemoryType, Piece, Result,
-};
+use ucrux_uct::{self as uct, Access, Capabilities, Error, MAX_GET_SHORT, Piece, Result};
 
 use crate::{
     Buffer, Page, connection::Stop, context::ResourceId, datatype::Pages, engine::Shared,
@@ -19,8 +17,8 @@ const MAX_STEP: usize = 4 << 20;
 const ZCOPY_FROM: usize = 16 << 10;
 const CACHED_ZCOPY_FROM: usize = 64 << 10;
 const RDMA_ZCOPY_FROM: usize = 256 << 10;
-/// From here on, a transfer with a device pins its host memory for good. Staging is bound by one
-/// core's copying, which is several times slower than the bus.
+/// From here on, a transfer with a device pins its host memory for good. Pageable memory is bound
+/// by one core's copying, which is several times slower than the bus.
 const KEEP_PINNED_FROM: usize = 2 << 20;
 
 pub(super) struct Direct {
@@ -42,7 +40,8 @@ enum Layout {
     Cheapest,
     /// The same without registering, since that has failed.
     Copying,
-    /// Many pieces of host memory at a time, which spares each a system call or a step.
+    /// Many pieces of host memory at a time, which spares each a system call or a step. The processor
+    /// may copy them, so a list is short.
     Lists,
     /// A device's memory is on one side, so the processor copies nothing.
     ZeroCopy,
@@ -138,15 +137,20 @@ impl Direct {
             .registration(&shared.context, route.resource)
             .is_none()
         {
-            let is_pageable = buffer.memory_type() == MemoryType::Host
-                && !keep_pinned(&resource.md, buffer, self.total);
-            // Pinning for one message costs more than staging does.
-            if is_pageable && !is_one_sided {
-                return Ok(false);
-            }
-            let region = resource
-                .md
-                .register(buffer.share(0..buffer.len()), Access::empty());
+            let (md, len) = (&resource.md, buffer.len());
+            let is_pageable = !buffer.is_on_device() && !keep_pinned(md, buffer, self.total);
+            // A driver copies one stretch of pageable memory about as fast as it pins it.
+            let unpinned = (is_pageable && self.pages.all().len() == 1)
+                .then(|| buffer.register(md, Access::empty()).ok())
+                .flatten();
+            let region = match unpinned {
+                Some(region) => {
+                    self.layout = Layout::Lists;
+                    Ok(region)
+                }
+                None if is_pageable && !is_one_sided => return Ok(false),
+                None => md.register(buffer.share(0..len), Access::empty()),
+            };
             self.registered
                 .push((route.resource, 0, region.map_err(|error| error.kind())?));
         }
@@ -255,6 +259,7 @@ impl Direct {
         let (region, _) = self
             .region_of(buffer, 0, route, turn.shared)
             .expect("registered");
+        turn.connection.has_copied |= left == 0;
         let lane = &turn.connection.link.lane(route.lane).endpoint;
         let started = self.copy_list(lane, region.iov(..)?, route, &pieces, Some(&done));
         started.inspect_err(|_| self.pages.rewind(mark))

@@ -63,19 +63,20 @@ impl Mover {
         Some(Self(Way::ByKey(direct, key.clone())))
     }
 
-    /// For `pages` of a rendezvous, whose sender has made these keys.
+    /// For `pages` of a rendezvous, whose other side has made these keys.
     pub(crate) fn for_rendezvous<'a>(
+        right: Access,
         mut pages: Pages,
         parts: impl Iterator<Item = KeyPart<'a>> + Clone,
         turn: &mut Turn<'_>,
     ) -> Option<Self> {
         let mut plan = |route: &Route, turn: &mut Turn<'_>| {
             let is_allowed = turn.connection.allows(route.resource, turn.shared);
-            is_allowed.then(|| Direct::new(Access::READ, &mut pages, 0, route, false, turn))?
+            is_allowed.then(|| Direct::new(right, &mut pages, 0, route, false, turn))?
         };
         if turn.connection.link.rails.is_some() {
             let routes = turn.connection.find_rail_routes(parts, turn.shared);
-            let direct = plan(Striped::best(&routes, Access::READ, turn)?, turn)?;
+            let direct = plan(Striped::best(&routes, right, turn)?, turn)?;
             return Some(Self(Way::Striped(Striped::new(
                 direct,
                 routes,

@@ -19,6 +19,11 @@ pub fn is_whole_area(range: Range<usize>) -> bool {
     private_areas(range.clone()).is_ok_and(|areas| areas.first() == Some(&range))
 }
 
+/// The private, anonymous area that holds `address`.
+pub fn area_around(address: usize) -> Option<Range<usize>> {
+    all_private_areas()?.find(|it| it.contains(&address))
+}
+
 /// The areas that make up `range`, if they are all private and anonymous.
 pub(super) fn private_areas(range: Range<usize>) -> Result<Vec<Range<usize>>, Unwatchable> {
     find(

@@ -9,6 +9,6 @@ mod monitor;
 mod userfaultfd;
 mod watch;
 
-pub use areas::{check_private_and_anonymous, is_whole_area};
+pub use areas::{area_around, check_private_and_anonymous, is_whole_area};
 pub use log::{Unmaps, are_all_unmaps_reported, promise_to_report_unmaps, report_unmap};
 pub use watch::{Unwatchable, Watch, end_unused_watches};

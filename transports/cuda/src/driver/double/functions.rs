@@ -9,7 +9,7 @@ use std::{
     fs::File,
     io::{Seek, SeekFrom},
     os::fd::{AsRawFd, IntoRawFd},
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
 };
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -39,12 +39,17 @@ const NO_PEER_ACCESS: Status = Status(217);
 const CONTEXT_IS_DESTROYED: Status = Status(709);
 const ALREADY_REGISTERED: Status = Status(712);
 
+static IS_STARTED: AtomicBool = AtomicBool::new(false);
 /// The id of each GPU's primary context; zero while it has none.
 static PRIMARY: [AtomicUsize; GPUS] = [const { AtomicUsize::new(0) }; GPUS];
 
 thread_local! {
     static CONTEXTS: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
     static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
+}
+
+fn require_start() -> Result<(), Status> {
+    (IS_STARTED.load(SeqCst).then_some(())).ok_or(Status::NOT_INITIALIZED)
 }
 
 fn assert_relaxed() {
@@ -138,16 +143,23 @@ macro_rules! stand_in {
 }
 
 stand_in! {
-    "cuInit" fn init(flags: u32) { assert_eq!(flags, 0); }
+    "cuInit" fn init(flags: u32) {
+        assert_eq!(flags, 0);
+        IS_STARTED.store(true, SeqCst);
+    }
     "cuGetErrorString" fn error_string(_: Status, text: *mut *const c_char) {
         *text = c"refused".as_ptr();
     }
-    "cuDeviceGetCount" fn device_count(count: *mut i32) { *count = GPUS as i32; }
+    "cuDeviceGetCount" fn device_count(count: *mut i32) {
+        require_start()?;
+        *count = GPUS as i32;
+    }
     "cuDeviceGetName" fn device_name(name: *mut c_char, room: i32, _: i32) {
         name.copy_from(NAME.as_ptr(), (NAME.count_bytes() + 1).min(room as usize));
     }
     "cuDeviceGetUuid_v2" fn device_uuid(uuid: *mut [u64; 2], gpu: i32) { *uuid = [1, gpu as u64]; }
     "cuDevicePrimaryCtxRetain" fn retain_primary_context(context: *mut Handle, gpu: i32) {
+        require_start()?;
         let _ = PRIMARY[gpu as usize].compare_exchange(0, machine().new_id(), SeqCst, SeqCst);
         *context = Handle(gpu as usize + 1);
     }
@@ -216,6 +228,7 @@ stand_in! {
     "cuPointerGetAttributes" fn pointer_attributes(
         count: u32, asked: *const u32, places: *const *mut u64, address: u64
     ) {
+        require_start()?;
         let machine = machine();
         for index in 0..count as usize {
             let (value, width) = attribute_of(*asked.add(index), address, machine.find(address));

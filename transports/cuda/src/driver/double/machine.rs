@@ -200,7 +200,6 @@ impl Machine {
         let host = ptr::with_exposed_provenance_mut(address as usize);
         let Some((start, range)) = self.find(address) else {
             assert!(kernel_of.is_none(), "a kernel touched pageable memory");
-            assert!(!self.touches(address, len), "a copy ran into pinned memory");
             return host;
         };
         let offset = (address - start) as usize;

@@ -27,12 +27,7 @@ pub fn ipc() -> CudaIpc {
 
 /// The stand-in itself.
 pub fn cuda() -> Cuda {
-    Cuda(Source::Double.start().expect("the stand-in starts"))
-}
-
-/// Zeroed device memory that cannot be exported, from any driver.
-pub fn allocate_unexportable(cuda: Cuda, len: usize) -> Memory {
-    cuda.allocate_managed(len).expect("there is room")
+    Cuda(Source::Double.open().expect("the stand-in starts"))
 }
 
 /// Zeroed memory of the stand-in that no peer can map, as on a GPU that theirs cannot reach.
