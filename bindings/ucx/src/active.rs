@@ -97,7 +97,7 @@ pub(crate) extern "C" fn ucp_am_send_nbx(
     count: usize,
     params: Params,
 ) -> StatusPtr {
-    if let Some(call) = Call::usual(endpoint.worker, params)
+    if let Some(call) = Call::usual(endpoint.worker, &[start], params)
         && (header_len == 0 && !call.has_flag(UCP_AM_SEND_FLAG_RNDV))
         && let Some(plain) = start.on_host(count, params)
         && let Ok(id) = u16::try_from(id)

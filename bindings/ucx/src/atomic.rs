@@ -34,7 +34,7 @@ pub(crate) extern "C" fn ucp_atomic_op_nbx(
         params,
     };
     if (width, count) == (Some(8), 1)
-        && let Some(call) = Call::usual(endpoint.worker, params)
+        && let Some(call) = Call::usual(endpoint.worker, &atomic.buffers(), params)
         && endpoint.has_obeyed_fences(&call)
         && atomic.try_apply::<u64>(rkey.at(address))
     {
@@ -56,6 +56,14 @@ impl Atomic<'_> {
     #[inline(always)]
     fn reply(self) -> Option<NonNull<u8>> {
         self.params.reply_buffer().get().and_then(NonNull::new)
+    }
+
+    /// The operand, and the reply buffer or else the operand again.
+    #[inline(always)]
+    fn buffers(self) -> [Start; 2] {
+        // SAFETY: the reply buffer holds one word.
+        let reply = self.reply().map(|it| unsafe { Start::new(it.as_ptr()) });
+        [self.operand, reply.unwrap_or(self.operand)]
     }
 
     #[inline(always)]
@@ -93,8 +101,7 @@ impl Atomic<'_> {
     fn start_any(self, width: Option<usize>, address: u64, rkey: &Rkey) -> StatusPtr {
         let call = Call::new(self.endpoint.worker, self.params);
         if let Some(gpu) = &call.entered.worker.context.gpu
-            && (gpu.would_fault(self.operand.as_ptr())
-                || self.reply().is_some_and(|it| gpu.would_fault(it.as_ptr())))
+            && self.buffers().iter().any(|it| gpu.would_fault(it.as_ptr()))
         {
             return unsupported("an atomic's operand or reply in GPU memory").into();
         }

@@ -7,6 +7,7 @@ use ucrux::ucp::{Error, Notify};
 
 use crate::{
     abi::*,
+    datatype::Start,
     request::{Kind, Request},
     status::{Result, Status, StatusPtr},
     worker::{Entered, State, Worker},
@@ -30,8 +31,12 @@ impl<'a> Call<'a> {
     /// A call that takes no lock, has only the host's pointers, and may be over without a request. Each
     /// function tries that case first, and leaves all others to a second, which keeps the first short.
     #[inline(always)]
-    pub(crate) fn usual(worker: &'static Worker, params: Params<'a>) -> Option<Self> {
-        let entered = worker.enter_simple()?;
+    pub(crate) fn usual(
+        worker: &'static Worker,
+        buffers: &[Start],
+        params: Params<'a>,
+    ) -> Option<Self> {
+        let entered = worker.enter_simple(buffers)?;
         Some(Self { entered, params }).filter(|it| !it.needs_request())
     }
 

@@ -86,8 +86,19 @@ impl Start {
     /// The `count` elements, of any datatype and in any memory.
     #[inline(always)]
     pub(crate) fn buffer(self, count: usize, direction: Direction, call: &Call) -> Result<Buffer> {
-        let has_no_handle = !call.params.memh().is_there();
-        match has_no_handle.then(|| self.plain(count, call)).flatten() {
+        self.buffer_of(self.plain(count, call), count, direction, call)
+    }
+
+    /// The same for a caller that has asked for them as [`plain`](Self::plain) already.
+    #[inline(always)]
+    pub(crate) fn buffer_of(
+        self,
+        plain: Option<Plain>,
+        count: usize,
+        direction: Direction,
+        call: &Call,
+    ) -> Result<Buffer> {
+        match plain.filter(|_| !call.params.memh().is_there()) {
             Some(plain) => Ok(plain.buffer()),
             None => self.any_buffer(count, direction, call),
         }

@@ -1,10 +1,7 @@
 //! Telling a GPU's pointers from the host's, as UCX's callers expect.
 #![allow(unsafe_code)]
 
-use std::{
-    ffi::{c_int, c_uint},
-    ops::Range,
-};
+use std::ffi::{c_int, c_uint};
 
 use libloading::os::unix::{Library, RTLD_NOW};
 use ucrux::{
@@ -12,10 +9,10 @@ use ucrux::{
     ucp::{Context, Error, Hints, Memory, MemoryType, SetupError},
     uct,
 };
-use ucrux_ucs::sys::unmaps::area_around;
 
 use crate::{
     abi::*,
+    host_ranges::HostRanges,
     status::{Result, unsupported},
 };
 
@@ -29,44 +26,16 @@ type PointerAttributes =
 pub(crate) struct Gpu {
     /// It starts nothing, and fails at once until the program has started CUDA.
     pointer_attributes: PointerAttributes,
-    host: HostRanges,
+    pub(crate) host: HostRanges,
     /// Why the context is not open for CUDA memory, if it is not.
     refusal: Option<SetupError>,
     _driver: Library,
-}
-
-/// Addresses that no GPU's memory can have. Asking the driver takes longer than a short send does.
-struct HostRanges {
-    /// The heap goes from here to the program break.
-    heap_start: usize,
-    main_stack: Range<usize>,
-}
-
-impl HostRanges {
-    fn find() -> Self {
-        // SAFETY: the call has no conditions. The bytes that it names are on the main stack.
-        let on_main_stack = unsafe { libc::getauxval(libc::AT_RANDOM) } as usize;
-        Self {
-            heap_start: area_around(program_break() - 1).map_or(usize::MAX, |it| it.start),
-            main_stack: area_around(on_main_stack).unwrap_or_default(),
-        }
-    }
-
-    #[inline]
-    fn contains(&self, address: usize) -> bool {
-        self.main_stack.contains(&address) || (self.heap_start..program_break()).contains(&address)
-    }
 }
 
 /// For an address that a GPU [holds](Gpu::holds).
 #[cold]
 pub(crate) fn is_managed(address: *const u8) -> bool {
     Cuda::get().is_ok_and(|cuda| cuda.is_managed(address.addr() as u64))
-}
-
-fn program_break() -> usize {
-    // SAFETY: adding nothing only reads it.
-    unsafe { libc::sbrk(0) }.addr()
 }
 
 impl Gpu {
@@ -103,7 +72,7 @@ impl Gpu {
     #[inline(never)]
     pub(crate) fn holds(&self, address: *const u8) -> bool {
         let (mut kind, asked) = (0, &CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
-        !self.host.contains(address.addr())
+        !self.host.contains(address)
             && (self.pointer_attributes)(1, asked, &mut &mut kind, address.addr() as u64) == 0
             && kind == CU_MEMORYTYPE_DEVICE
     }

@@ -20,6 +20,7 @@ mod datatype;
 mod endpoint;
 mod gpu;
 mod held;
+mod host_ranges;
 mod inbox;
 mod listener;
 mod lock;

@@ -71,7 +71,7 @@ fn transfer(
         } else {
             Direction::Unpack
         };
-        let buffer = start.buffer(count, direction, &call)?;
+        let buffer = start.buffer_of(on_host, count, direction, &call)?;
         call.run(Kind::Plain, |notify| match is_put {
             true => endpoint.put(buffer, at, notify),
             false => endpoint.get(buffer, at, notify),
@@ -109,7 +109,7 @@ pub(crate) extern "C" fn ucp_put_nbx(
     rkey: Option<&Rkey>,
     params: Params,
 ) -> StatusPtr {
-    if let Some(call) = Call::usual(endpoint.worker, params)
+    if let Some(call) = Call::usual(endpoint.worker, &[start], params)
         && let (Some(plain), Some(rkey)) = (start.on_host(count, params), rkey)
         && endpoint.has_obeyed_fences(&call)
         && endpoint.try_put(plain.bytes(), rkey.at(address))

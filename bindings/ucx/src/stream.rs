@@ -28,7 +28,7 @@ pub(crate) extern "C" fn ucp_stream_send_nbx(
     count: usize,
     params: Params,
 ) -> StatusPtr {
-    if Call::usual(endpoint.worker, params).is_some()
+    if Call::usual(endpoint.worker, &[start], params).is_some()
         && let Some(plain) = start.on_host(count, params)
         && endpoint.try_stream_send(plain.bytes())
     {

@@ -43,7 +43,7 @@ pub(crate) fn send(
     tag: u64,
     params: Params,
 ) -> StatusPtr {
-    if Call::usual(endpoint.worker, params).is_some()
+    if Call::usual(endpoint.worker, &[start], params).is_some()
         && let Some(plain) = start.on_host(count, params)
         && endpoint.try_send(tag, plain.bytes())
     {
@@ -64,9 +64,11 @@ extern "C" fn send_any(
 ) -> StatusPtr {
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
-        if call.must_not_wait()
-            && let Some(plain) = start.plain(count, &call)
-        {
+        let plain = start.plain(count, &call);
+        if !call.needs_request() && plain.is_some_and(|it| endpoint.try_send(tag, it.bytes())) {
+            return Ok(StatusPtr::DONE);
+        }
+        if let Some(plain) = plain.filter(|_| call.must_not_wait()) {
             endpoint
                 .inject(tag, plain.bytes())
                 .map_err(|error| match error {
@@ -75,7 +77,7 @@ extern "C" fn send_any(
                 })?;
             return Ok(StatusPtr::DONE);
         }
-        let buffer = start.buffer(count, Direction::Pack, &call)?;
+        let buffer = start.buffer_of(plain, count, Direction::Pack, &call)?;
         let request = call.request()?;
         let notify = call.requests.notify(Kind::Plain, request);
         Ok(
@@ -127,7 +129,7 @@ pub(crate) fn receive(
     mask: u64,
     params: Params,
 ) -> StatusPtr {
-    if let Some(entered) = worker.enter_simple()
+    if let Some(entered) = worker.enter_simple(&[start])
         && let Some(plain) = start.on_host(count, params)
         && let call = (Call { entered, params })
         && !(params.memh().is_there() || call.must_not_wait())
@@ -167,10 +169,11 @@ extern "C" fn receive_any(
     params: Params,
 ) -> StatusPtr {
     let (call, selector) = (Call::new(worker, params), Selector::masked(tag, mask));
-    let over = (start.plain(count, &call)).and_then(|it| try_receive(it, selector, &call));
+    let plain = start.plain(count, &call);
+    let over = plain.and_then(|it| try_receive(it, selector, &call));
     over.unwrap_or_else(|| {
         StatusPtr::of(|| {
-            let buffer = start.buffer(count, Direction::Unpack, &call)?;
+            let buffer = start.buffer_of(plain, count, Direction::Unpack, &call)?;
             call.run(
                 Kind::TagReceive,
                 #[inline(always)]

@@ -10,8 +10,10 @@ use crate::{
     batch::Batcher,
     c::{self, Closing, Copied, File, Out, Packed},
     context::Context,
+    datatype::Start,
     endpoint::Endpoints,
     held::Held,
+    host_ranges::HostRanges,
     inbox::Inbox,
     lock::Lock,
     request::{self, Requests},
@@ -24,6 +26,8 @@ pub(crate) struct Worker {
     lock: Option<Lock>,
     /// Whether it has no lock, and no pointer can be a GPU's.
     is_simple: bool,
+    /// Without a lock and beside a GPU, the pointers that are the host's all the same.
+    host: HostRanges,
     state: State,
     pub(crate) wakeup: Wakeup,
     pub(crate) context: &'static Context,
@@ -86,11 +90,12 @@ impl Worker {
         Entered { worker, lock }
     }
 
-    /// Like [`enter_unshared`](Self::enter_unshared), if every pointer is the host's too.
+    /// Like [`enter_unshared`](Self::enter_unshared), if the `buffers` are known to be the host's.
     #[inline(always)]
-    pub(crate) fn enter_simple(&'static self) -> Option<Entered> {
+    pub(crate) fn enter_simple(&'static self, buffers: &[Start]) -> Option<Entered> {
         let (worker, lock) = (self, None);
-        self.is_simple.then_some(Entered { worker, lock })
+        (self.is_simple || buffers.iter().all(|it| self.host.contains(it.as_ptr())))
+            .then_some(Entered { worker, lock })
     }
 
     #[inline(always)]
@@ -140,6 +145,11 @@ extern "C" fn ucp_worker_create(
         let worker = c::give(Worker {
             lock: (thread_mode == UCS_THREAD_MODE_MULTI).then(Lock::new),
             is_simple: thread_mode != UCS_THREAD_MODE_MULTI && context.gpu.is_none(),
+            host: (context
+                .gpu
+                .as_ref()
+                .filter(|_| thread_mode != UCS_THREAD_MODE_MULTI))
+            .map_or(HostRanges::NONE, |it| it.host.clone()),
             wakeup: Wakeup::new(&ucp, params)?,
             state: State {
                 ucp,

@@ -371,6 +371,9 @@ unsafe impl<P: Peers> IfaceDriver for Driver<P> {
             self.retire(job, copied);
             count += 1;
         }
+        if count == 0 && self.queue.is_empty() {
+            self.host.rest(u32::MAX);
+        }
         count
     }
 
