@@ -54,7 +54,7 @@ impl Default for Model {
             has_streams: false,
             pins: false,
             has_dma_buf: false,
-            has_odp: false,
+            has_odp: true,
             has_windows: true,
             reorders: false,
             posts_writes: false,
@@ -111,7 +111,7 @@ impl Model {
                 ("posted", "") => model.posts_writes = true,
                 ("pin", "") => model.pins = true,
                 ("dmabuf", "") => model.has_dma_buf = true,
-                ("odp", "") => model.has_odp = true,
+                ("no_odp", "") => model.has_odp = false,
                 ("subnet", number) => model.subnet = number.parse().ok()?,
                 ("pkeys", keys) => model.pkeys = parse_pkeys(keys)?,
                 _ => return None,
@@ -146,7 +146,7 @@ pub struct Models {
 
 impl Models {
     pub(crate) const SYNTAX: &str = "up to 16 cards with commas between them, each cx4 or cx5 and \
-        then any of +rate=10|25|50|100|200|400, +no_dc, +no_masked, +no_mw, +pin, +odp, \
+        then any of +rate=10|25|50|100|200|400, +no_dc, +no_masked, +no_mw, +no_odp, +pin, \
         +dmabuf, +posted, +subnet=N, +pkeys=0xKEY/0xKEY and, on cx5, +reorder and +streams";
 }
 

@@ -109,8 +109,8 @@ ucrux_config::settings! {
         /// may use.
         rcache_max_size: Auto<Limit<Bytes>> = "auto";
         /// What may keep the cache right when the program unmaps memory: `userfaultfd`, which takes
-        /// a thread; an MPI's `notices`; and the card's on-demand paging, `odp`. With `none`, only
-        /// memory that ucrux owns is cached.
+        /// a thread; an MPI's `notices`; and the card's on-demand paging, `odp`. From Linux 6.13 on,
+        /// the first two count only if named. With `none`, only memory that ucrux owns is cached.
         rcache_invalidation: AllowList = "all", check = check_methods;
     }
 

@@ -66,7 +66,8 @@ fn check_openshmem(mpi: Mpi, transport: Transport) -> Option<()> {
     Some(())
 }
 
-/// Each side must register its buffer once for `count` messages, and once for each of three mappings.
+/// Each side must register its buffer once for `count` messages, and once for each of three mappings
+/// unless the card pages on demand.
 fn check_reuse(mpi: Mpi, invalidation: &str, count: usize) -> Option<()> {
     // The kernel charges what softnic pins to the user, so all such jobs share one `ulimit -l`.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
@@ -86,7 +87,12 @@ fn check_reuse(mpi: Mpi, invalidation: &str, count: usize) -> Option<()> {
     ]);
     let log = passed(command.arg(program).arg(count.to_string()), 2);
     let registrations = log.matches("registered 1048576 bytes").count();
-    assert_eq!(registrations, 2 * (1 + 3), "{log}");
+    let is_on_demand = invalidation == "all" && ucrux_ucs::sys::unmaps::has_guard_regions();
+    assert_eq!(
+        registrations,
+        if is_on_demand { 2 } else { 2 * (1 + 3) },
+        "{log}"
+    );
     Some(())
 }
 
@@ -141,6 +147,7 @@ runs! {
     open_mpi_windows_over_tcp: check(OpenMpi4, "mpi_windows", TCP, 3);
     open_mpi_windows_over_dc_on_softnic: check(OpenMpi4, "mpi_windows", DC, 2);
     open_mpi_registers_a_buffer_once: check_reuse(OpenMpi4, "all", 1000);
+    open_mpi_registers_a_watched_buffer_once: check_reuse(OpenMpi4, "userfaultfd", 1000);
     open_mpi_tells_of_unmapped_buffers: check_reuse(OpenMpi4, "notices", 5);
     open_mpi_5_tells_of_unmapped_buffers: check_reuse(OpenMpi5, "notices", 5);
     mpich_registers_a_buffer_once: check_reuse(Mpich4, "all", 5);

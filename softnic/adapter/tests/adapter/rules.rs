@@ -159,10 +159,7 @@ fn what_cannot_be_pinned_or_addressed_is_refused() {
         register(a.memory, IBV_ACCESS_REMOTE_WRITE),
         Some(libc::EINVAL)
     );
-    assert_eq!(
-        register(a.memory, IBV_ACCESS_ON_DEMAND),
-        Some(libc::EOPNOTSUPP)
-    );
+    assert_eq!(register(a.memory, IBV_ACCESS_ON_DEMAND), None);
 
     // SAFETY: the domain is live.
     let resolve = |mut attr| errno(unsafe { (VERBS.create_ah)(a.pd, &mut attr) }.is_null());

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ucrux_config::AllowList;
 use ucrux_ucs::sys::unmaps::{
-    Unwatchable, Watch, are_all_unmaps_reported, check_private_and_anonymous,
+    Unwatchable, Watch, are_all_unmaps_reported, check_private_and_anonymous, has_guard_regions,
 };
 
 use crate::verbs::ForkSafety;
@@ -12,6 +12,9 @@ use crate::verbs::ForkSafety;
 const USERFAULTFD: &str = "userfaultfd";
 const NOTICES: &str = "notices";
 const ODP: &str = "odp";
+
+const MISSES_GUARDS: &str = "it misses MADV_GUARD_INSTALL; for a program that puts that on no buffer, \
+    set RCACHE_INVALIDATION=userfaultfd";
 
 /// The check of the setting `RCACHE_INVALIDATION`.
 pub(crate) fn check_methods(list: &AllowList) -> Result<(), &'static str> {
@@ -80,7 +83,8 @@ impl From<Unwatchable> for Refusal {
 
 /// The kinds of invalidation that the settings and the system allow a transport.
 pub(crate) struct Methods {
-    userfaultfd: bool,
+    /// Or why not.
+    userfaultfd: Result<(), &'static str>,
     notices: bool,
     pub(super) on_demand: bool,
     fork: ForkSafety,
@@ -88,9 +92,15 @@ pub(crate) struct Methods {
 
 impl Methods {
     pub(crate) fn new(allowed: &AllowList, fork: ForkSafety, has_odp: bool) -> Self {
+        // Both ways miss a guard region, so where a program can make one, its user must name them.
+        let may_use = |name| match allowed.allows(name) {
+            false => Err("RCACHE_INVALIDATION leaves it out"),
+            true if has_guard_regions() && !allowed.requests(name) => Err(MISSES_GUARDS),
+            true => Ok(()),
+        };
         Self {
-            userfaultfd: allowed.allows(USERFAULTFD),
-            notices: allowed.allows(NOTICES),
+            userfaultfd: may_use(USERFAULTFD),
+            notices: may_use(NOTICES).is_ok(),
             on_demand: has_odp && allowed.allows(ODP),
             fork,
         }
@@ -119,11 +129,8 @@ impl Methods {
             }
             ForkSafety::Copied => {}
         }
-        let watch = match self.userfaultfd {
-            true => Watch::new(bytes.clone()),
-            false => Err(Unwatchable::Anything("RCACHE_INVALIDATION leaves it out")),
-        };
-        match watch {
+        let allowed = self.userfaultfd.map_err(Unwatchable::Anything);
+        match allowed.and_then(|()| Watch::new(bytes.clone())) {
             Err(Unwatchable::Anything(_)) if self.notices && are_all_unmaps_reported() => {
                 check_private_and_anonymous(bytes)?;
                 Ok(Invalidation::Reported)
@@ -141,7 +148,7 @@ mod tests {
     fn nothing_stays_pinned_that_a_fork_would_harm() {
         let caches = |fork, is_own| {
             let methods = Methods {
-                userfaultfd: true,
+                userfaultfd: Ok(()),
                 notices: true,
                 on_demand: false,
                 fork,

@@ -90,7 +90,7 @@ pub(super) fn a_windows_keys_do_not_repeat(target: &Target) {
 }
 
 pub(super) fn an_on_demand_key_does_not_open_what_is_mapped_next(target: &Target) {
-    let target = (target.with("SOFTNIC_DEVICES", "cx5+pin+odp")).with("RCACHE_INVALIDATION", "odp");
+    let target = (target.with("SOFTNIC_DEVICES", "cx5+pin")).with("RCACHE_INVALIDATION", "odp");
     let (pair, pages) = (require(&target).pair(), Pages::new());
     let register = || (pair.receiver.md).register_cached(pages.memory(), Access::READ, None);
     let region = register().unwrap();
@@ -122,7 +122,7 @@ pub(super) fn an_aborted_send_leaves_no_key(target: &Target) {
 }
 
 pub(super) fn without_windows_a_source_is_not_cached(target: &Target) {
-    let target = target.with("SOFTNIC_DEVICES", "cx5+pin+no_mw");
+    let target = target.with("SOFTNIC_DEVICES", "cx5+pin+no_odp+no_mw");
     let (duo, pages) = (duo(&target), Pages::pair());
     let log = logged(|| (0..3).for_each(|seed| assert_carries(&duo, &pages, seed)));
     assert_eq!(registrations(&duo), [3, 1]);

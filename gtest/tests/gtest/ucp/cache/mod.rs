@@ -20,17 +20,21 @@ use pages::Pages;
 
 /// Long enough for a rendezvous.
 const LEN: usize = 320 << 10;
+/// The default, on a kernel without guard regions.
+const EVERY_WAY: &str = "userfaultfd,notices,odp";
 
 /// The kernel charges what softnic pins to the user, so its cases pin little, and take turns.
 fn softnic(transport: &str) -> Target {
     let binary = env::current_exe().unwrap();
-    (only(transport, "softnic0:1").with("SOFTNIC_DEVICES", "cx5+pin"))
+    (only(transport, "softnic0:1").with("SOFTNIC_DEVICES", "cx5+pin+no_odp"))
+        .with("RCACHE_INVALIDATION", EVERY_WAY)
         .with("IB_RX_QUEUE_LEN", 63)
         .cases_under(&["flock", "--close", binary.to_str().unwrap()])
 }
 
 fn hardware() -> Target {
     let target = Target::hardware("rc_verbs").with("TLS", "rc_verbs");
+    let target = target.with("RCACHE_INVALIDATION", EVERY_WAY);
     let named = env::var("GTEST_DEVICE").map(|it| target.with("NET_DEVICES", it + ",lo"));
     named.unwrap_or(target).cases_under(&["env"])
 }
@@ -89,7 +93,8 @@ macro_rules! on_softnic {
     ($target:expr) => {
         on_any_card!($target);
         ucrux_gtest::cases!($target, limits: softnics_limit_evicts);
-        ucrux_gtest::cases!($target, unmapping: on_demand_paging_needs_no_events);
+        ucrux_gtest::cases!($target, unmapping: on_demand_paging_needs_no_events,
+            by_default_a_guard_region_leaves_nothing_stale);
         ucrux_gtest::cases!($target, keys: an_on_demand_key_does_not_open_what_is_mapped_next,
             without_windows_a_source_is_not_cached, a_windows_keys_do_not_repeat);
     };

@@ -84,7 +84,7 @@ fn renew(file: &File) {
 }
 
 pub(super) fn a_files_pages_are_not_cached(target: &Target) {
-    let target = target.with("RCACHE_INVALIDATION", "^odp");
+    let target = target.with("RCACHE_INVALIDATION", "userfaultfd");
     let (lenient, (file, shared)) = (duo(&target), memory_file());
     let pages = [shared, Pages::new()];
     let log = logged(|| {
@@ -138,7 +138,7 @@ pub(super) fn without_invalidation_only_own_memory_is_cached(target: &Target) {
 }
 
 pub(super) fn on_demand_paging_needs_no_events(target: &Target) {
-    let target = target.with("SOFTNIC_DEVICES", "cx5+pin+odp");
+    let target = target.with("SOFTNIC_DEVICES", "cx5+pin");
     let (duo, (file, shared)) = (
         duo(&target.with("RCACHE_INVALIDATION", "odp")),
         memory_file(),
@@ -149,8 +149,26 @@ pub(super) fn on_demand_paging_needs_no_events(target: &Target) {
         renew(&file);
         replace(pages[1]);
     }
-    if pages[1].guard_and_unguard() {
-        assert_carries(&duo, &pages, u64::MAX);
-    }
     assert_eq!((registrations(&duo), monitors()), ([1, 1], 0));
+}
+
+/// A kernel without guard regions only has the buffers registered once.
+pub(super) fn by_default_a_guard_region_leaves_nothing_stale(target: &Target) {
+    for (card, has_odp) in [("cx5+pin", true), ("cx5+pin+no_odp", false)] {
+        let target = (target.with("SOFTNIC_DEVICES", card)).with("RCACHE_INVALIDATION", "all");
+        let (duo, pages, mut was_guarded) = (duo(&target), Pages::pair(), false);
+        let log = logged(|| {
+            for seed in 0..3 {
+                assert_carries(&duo, &pages, seed);
+                was_guarded = pages[seed as usize % 2].guard_and_unguard();
+            }
+        });
+        let is_cached = has_odp || !was_guarded;
+        assert_eq!(registrations(&duo), [if is_cached { 1 } else { 3 }; 2]);
+        assert_eq!(
+            log.contains("RCACHE_INVALIDATION=userfaultfd"),
+            !is_cached,
+            "{log}"
+        );
+    }
 }
