@@ -16,7 +16,8 @@ pub(super) struct PollPolicy {
     pub(super) hot: Option<usize>,
     last_read: usize,
     streak: u32,
-    quiet_ticks: u32,
+    /// Zero in a new interface too, which would otherwise slow its worker's first thousands of messages.
+    ticks_to_idle: u32,
     quiet_polls: u32,
     polls_to_epoll: u32,
 }
@@ -26,7 +27,7 @@ impl PollPolicy {
     /// more, since its worker has probably chosen a faster transport.
     #[inline]
     pub(super) fn rest(&self, has_endpoints: bool) -> u32 {
-        match (self.quiet_ticks >= IDLE_TICKS, has_endpoints) {
+        match (self.ticks_to_idle == 0, has_endpoints) {
             (false, _) => 0,
             (true, true) => 255,
             (true, false) => 4095,
@@ -47,7 +48,7 @@ impl PollPolicy {
 
     #[inline]
     pub(super) fn note_traffic(&mut self) {
-        (self.quiet_ticks, self.quiet_polls) = (0, 0);
+        (self.ticks_to_idle, self.quiet_polls) = (IDLE_TICKS, 0);
     }
 
     /// Tells whether this poll starts a lull.
@@ -72,7 +73,7 @@ impl PollPolicy {
 
     /// Counts a tick, and makes the next poll ask epoll.
     pub(super) fn tick(&mut self) {
-        self.quiet_ticks = self.quiet_ticks.saturating_add(1);
+        self.ticks_to_idle = self.ticks_to_idle.saturating_sub(1);
         self.polls_to_epoll = 0;
     }
 
@@ -83,5 +84,22 @@ impl PollPolicy {
     pub(super) fn forget(&mut self, key: usize) {
         self.hot.take_if(|hot| *hot == key);
         self.break_streak();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_interface_rests_until_it_has_traffic_and_again_some_ticks_later() {
+        let mut policy = PollPolicy::default();
+        assert!(policy.rest(false) > policy.rest(true) && policy.rest(true) > 0);
+        policy.note_traffic();
+        for _ in 0..IDLE_TICKS {
+            assert_eq!(policy.rest(true), 0);
+            policy.tick();
+        }
+        assert!(policy.rest(true) > 0);
     }
 }
