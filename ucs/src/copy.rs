@@ -81,8 +81,8 @@ pub unsafe fn copy_end_first(bytes: &[u8], to: *mut u8) {
 /// From just above this length, glibc copies with `rep movsb`. Between the caches of two AMD cores that is
 /// slower than its vector loop, by a tenth of a page's latency.
 const VECTOR_COPY: usize = 2 << 10;
-/// Beyond this, the two are level.
-const MAX_IN_PARTS: usize = 16 << 10;
+/// Beyond this, `rep movsb` wins: on a Zen 5 by a third or more, since it need not read the lines that it fills.
+const MAX_IN_PARTS: usize = 6 << 10;
 
 /// # Safety
 ///

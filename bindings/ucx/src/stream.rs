@@ -19,7 +19,7 @@ use crate::{
 /// The most that `ucp_stream_recv_data_nb` gives at once.
 const PIECE_LEN: usize = 8 << 10;
 /// A longer send goes in parts. This is under half of the least `EAGER_WINDOW`, so each is eager.
-const PART_LEN: usize = 31 << 10;
+const MAX_PART_LEN: usize = 31 << 10;
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_stream_send_nbx(
@@ -43,9 +43,10 @@ fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> 
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
         match start.plain(count, &call) {
-            Some(plain) if plain.len > PART_LEN => {
-                let part = |at: usize| plain.buffer().slice(at..plain.len.min(at + PART_LEN));
-                return send_in_parts(endpoint, (0..plain.len).step_by(PART_LEN).map(part), &call);
+            Some(plain) if plain.len > MAX_PART_LEN => {
+                let step = part_len(plain.len);
+                let part = |at: usize| plain.buffer().slice(at..plain.len.min(at + step));
+                return send_in_parts(endpoint, (0..plain.len).step_by(step).map(part), &call);
             }
             Some(plain) if endpoint.try_stream_send(plain.bytes()) => {
                 return Ok(call.over(Kind::Plain, OK, NO_INFO));
@@ -53,13 +54,20 @@ fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> 
             _ => {}
         }
         let buffer = start.buffer(count, Direction::Pack, &call)?;
-        if buffer.len() > PART_LEN {
+        if buffer.len() > MAX_PART_LEN {
             let packed = buffer.try_into_vec()?;
-            let parts = packed.chunks(PART_LEN).map(|it| Ok(it.to_vec().into()));
+            let parts = packed
+                .chunks(part_len(packed.len()))
+                .map(|it| Ok(it.to_vec().into()));
             return send_in_parts(endpoint, parts, &call);
         }
         call.run(Kind::Plain, |notify| endpoint.stream_send(buffer, notify))
     })
+}
+
+/// Parts are about equal. A reader does not pause after a short one, and so would buffer the next.
+fn part_len(len: usize) -> usize {
+    (len.div_ceil(len.div_ceil(MAX_PART_LEN))).next_multiple_of(1 << 10)
 }
 
 fn send_in_parts(
