@@ -65,6 +65,13 @@ impl EndpointRef {
             .is_none_or(|it| it.stream.has_ended || it.connection.holds.was_released())
     }
 
+    /// With `eager_streams`, a send shorter than this needs no receive. It is zero until the peer answers.
+    #[doc(hidden)]
+    pub fn eager_stream_limit(&self) -> usize {
+        let engine = self.core.engine.borrow();
+        (engine.peers.get(self.peer)).map_or(0, |it| it.connection.thresholds.eager_below)
+    }
+
     fn receive_stream(&self, buffer: Buffer, unit: Unit, notify: Notify) -> Result<(), Rejected> {
         let mut engine = self.core.enter();
         let Engine { peers, shared, .. } = &mut *engine;

@@ -18,8 +18,8 @@ use crate::{
 
 /// The most that `ucp_stream_recv_data_nb` gives at once.
 const PIECE_LEN: usize = 8 << 10;
-/// A longer send goes in parts. This is under half of the least `EAGER_WINDOW`, so each is eager.
-const MAX_PART_LEN: usize = 31 << 10;
+/// A longer send goes in parts that are each eager. This is under half of the least `EAGER_WINDOW`.
+const ALWAYS_EAGER: usize = 31 << 10;
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_stream_send_nbx(
@@ -43,8 +43,8 @@ fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> 
     let call = Call::new(endpoint.worker, params);
     StatusPtr::of(|| {
         match start.plain(count, &call) {
-            Some(plain) if plain.len > MAX_PART_LEN => {
-                let step = part_len(plain.len);
+            Some(plain) if plain.len > ALWAYS_EAGER => {
+                let step = part_len(endpoint, plain.len);
                 let part = |at: usize| plain.buffer().slice(at..plain.len.min(at + step));
                 return send_in_parts(endpoint, (0..plain.len).step_by(step).map(part), &call);
             }
@@ -54,10 +54,10 @@ fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> 
             _ => {}
         }
         let buffer = start.buffer(count, Direction::Pack, &call)?;
-        if buffer.len() > MAX_PART_LEN {
+        if buffer.len() > ALWAYS_EAGER {
             let packed = buffer.try_into_vec()?;
             let parts = packed
-                .chunks(part_len(packed.len()))
+                .chunks(part_len(endpoint, packed.len()))
                 .map(|it| Ok(it.to_vec().into()));
             return send_in_parts(endpoint, parts, &call);
         }
@@ -65,9 +65,11 @@ fn send_any(endpoint: &Endpoint, start: Start, count: usize, params: Params) -> 
     })
 }
 
-/// Parts are about equal. A reader does not pause after a short one, and so would buffer the next.
-fn part_len(len: usize) -> usize {
-    (len.div_ceil(len.div_ceil(MAX_PART_LEN))).next_multiple_of(1 << 10)
+/// Several parts fit in the peer's window, so the sender need not stop for credit. They are about equal:
+/// a reader does not pause after a short one, and so would buffer the next.
+fn part_len(endpoint: &Endpoint, len: usize) -> usize {
+    let longest = (endpoint.eager_stream_limit() / 2).max(ALWAYS_EAGER);
+    len.div_ceil(len.div_ceil(longest))
 }
 
 fn send_in_parts(
