@@ -111,7 +111,8 @@ impl Domain {
         Ok(Place::Pageable)
     }
 
-    /// Prepares `memory` for one transfer, which is worth neither a pin nor a new context.
+    /// Prepares `memory` for one transfer, which is worth neither a pin nor a new context. Something else
+    /// may have it pinned and let go meanwhile, but unpinning waits for copies.
     pub(crate) fn prepare_once(&self, memory: &Memory) -> Result<Prepared, SetupError> {
         let place = self.locate(memory)?;
         if place == Place::Pageable && self.runtime.active_gpu().is_none() {
