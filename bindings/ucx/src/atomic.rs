@@ -100,10 +100,10 @@ impl Atomic<'_> {
     #[inline(never)]
     fn start_any(self, width: Option<usize>, address: u64, rkey: &Rkey) -> StatusPtr {
         let call = Call::new(self.endpoint.worker, self.params);
-        if let Some(gpu) = &call.entered.worker.context.gpu
-            && self.buffers().iter().any(|it| gpu.would_fault(it.as_ptr()))
+        if let Err(status) =
+            (self.buffers().iter()).try_for_each(|it| check_word(self.endpoint, it.as_ptr()))
         {
-            return unsupported("an atomic's operand or reply in GPU memory").into();
+            return status.into();
         }
         access_at(self.endpoint, address, rkey, &call, |at| match width {
             Some(4) => self.start::<u32>(at, &call),
@@ -130,6 +130,17 @@ impl Atomic<'_> {
         }
         let kind = self.reply().map_or(Kind::Plain, Kind::Fetch);
         call.run(kind, |notify| self.endpoint.atomic(op, at, notify))
+    }
+}
+
+/// Refuses an operand or a reply that the processor cannot touch.
+#[inline(always)]
+pub(crate) fn check_word(endpoint: &Endpoint, word: *const u8) -> Result {
+    match &endpoint.worker.context.gpu {
+        Some(gpu) if gpu.would_fault(word) => {
+            Err(unsupported("an atomic's operand or reply in GPU memory"))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -8,7 +8,7 @@ use ucrux::ucp::{Claim, Error};
 use crate::{
     abi::*,
     active::ucp_am_send_nbx,
-    atomic::ucp_atomic_op_nbx,
+    atomic::{check_word, ucp_atomic_op_nbx},
     c::{Closing, Opaque, Out},
     call::Params,
     datatype::{Datatype, Start},
@@ -369,6 +369,9 @@ macro_rules! atomics {
             rkey: &Rkey,
             result: Out<$word>,
         ) -> Status {
+            if let Err(status) = check_word(endpoint, result.as_ptr().cast()) {
+                return status;
+            }
             result.write(new);
             fetch(
                 endpoint,

@@ -2,9 +2,9 @@
 //! between processes on one host.
 //!
 //! The driver is loaded at run time, and started only by [`Cuda::get`] or by opening one of the
-//! transports; see also [`CudaCopy::on_demand`]. Copies run on streams of ucrux's own, in each GPU's primary context.
-//! Finish the work that touches a buffer before handing it over; once an operation is complete,
-//! work launched on any stream sees its bytes.
+//! transports; see also [`CudaCopy::on_demand`]. Copies run on streams of ucrux's own, in each GPU's
+//! primary context. Finish the work that touches a buffer before handing it over; once an operation is
+//! complete, work launched on any stream sees its bytes.
 //!
 //! | Module | Job |
 //! |---|---|

@@ -193,7 +193,8 @@ impl Drop for Pin {
                 continue;
             }
             if let Some(_entered) = range.context.and_then(|it| self.runtime.reenter(it)) {
-                // SAFETY: operations in flight hold a pin, so there are none.
+                // SAFETY: kernels in flight hold a pin, so there are none. A plain copy need not, but the
+                // call waits for those.
                 let _ = unsafe { (self.runtime.api.unregister_host)(*start) };
             }
             pins.out_of_reach -= usize::from(range.out_of_reach);

@@ -449,7 +449,10 @@ impl Peer {
         });
         match (taken, earlier) {
             (Err(_), _) | (_, Some(_)) => self.conclude(id, taken, shared),
-            _ => self.try_finish(id, shared),
+            _ => {
+                self.try_finish(id, shared);
+                self.resume(id, shared);
+            }
         }
         self.send_queued(shared);
     }

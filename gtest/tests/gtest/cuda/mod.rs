@@ -79,7 +79,8 @@ macro_rules! over {
                 crate::cuda::protocols:
                 messages, other_messages, puts_gets_and_pages, to_itself, sender_is_killed,
                 only_when_asked_for, unexportable_memory, unmappable_memory,
-                host_memory_stays_pinned, receiving_makes_no_context,
+                host_memory_stays_pinned, receiving_makes_no_context, part_of_a_region,
+                a_put_message_needs_no_further_call, a_putting_sender_is_killed,
             );
         }
     };

@@ -1,6 +1,6 @@
 //! Device buffers in the protocol layer. The target's settings choose the transports.
 
-use std::cell::Cell;
+use std::{cell::Cell, ops::Range};
 
 use ucrux::ucp::{
     self, Access, Buffer, Completion, CompletionQueue, Context, Endpoint, Envelope, Error, Hints,
@@ -412,6 +412,102 @@ pub(crate) fn sender_is_killed(target: &Target) {
     );
 }
 
+pub(crate) fn part_of_a_region(target: &Target) {
+    const LEN: usize = 1 << 20;
+    const PART: Range<usize> = 500_001..900_000;
+    between!(
+        target,
+        |side, endpoint, _| {
+            for (from, _) in PAIRINGS {
+                let region = side
+                    .context
+                    .register(side.memory(from, 1, LEN), Access::READ);
+                side.succeed(|done| endpoint.send(1, region.unwrap().buffer(PART).unwrap(), done));
+            }
+        },
+        |side, _, _| {
+            for (from, to) in PAIRINGS {
+                let into = side.memory(to, 0, PART.len());
+                let got = side.succeed(|done| side.worker.recv(1, into, done));
+                assert!(got.into_vec() == payload(1, LEN)[PART], "{from} to {to}");
+            }
+        }
+    );
+}
+
+/// Has `side` ask for a long message from the host, and returns once its sender can have heard.
+fn ask_for_put(side: &Side, len: usize) {
+    side.wait_until(|| side.worker.peek(1).is_some());
+    (side
+        .worker
+        .recv(1, side.memory(Cuda, 0, len), side.queue.notify(0)))
+    .unwrap();
+    while side.progress() > 0 {}
+}
+
+/// The lane is full when the put is over, so the word of it must wait for room.
+pub(crate) fn a_put_message_needs_no_further_call(target: &Target) {
+    const LEN: usize = 2 << 20;
+    require_ipc(target);
+    between!(
+        target,
+        |side, endpoint, link| {
+            testing::activate(side.cuda, 0);
+            endpoint
+                .send(1, payload(1, LEN), side.queue.notify(0))
+                .unwrap();
+            link.receive(&());
+            while endpoint.am_inject(9, 0, &[]).is_ok() {}
+            let early = (0..100_000).find_map(|_| {
+                side.progress();
+                side.queue.pop()
+            });
+            link.send(&[]);
+            early
+                .unwrap_or_else(|| side.wait_for(|| side.queue.pop()))
+                .result
+                .unwrap();
+            link.receive(&());
+        },
+        |side, _, link| {
+            side.worker.set_am_handler(9, |_| {});
+            ask_for_put(side, LEN);
+            link.send(&[]);
+            link.receive(&());
+            assert!(side.wait_for(|| side.queue.pop()).into_vec().unwrap() == payload(1, LEN));
+            assert_eq!(side.counter("staged"), 0);
+            link.send(&[]);
+        }
+    );
+}
+
+pub(crate) fn a_putting_sender_is_killed(target: &Target) {
+    const LEN: usize = 64 << 20;
+    require_ipc(target);
+    let mut peer = target.process(|target, link| {
+        let side = Side::new(target);
+        let endpoint = side.connect_over(link);
+        testing::activate(side.cuda, 0);
+        endpoint.send(1, vec![1; LEN], Notify::none()).unwrap();
+        link.receive(&());
+        // This starts the first of many copies.
+        while side.progress() == 0 {}
+        link.send(&[]);
+        link.receive(&());
+    });
+    let side = Side::new(target);
+    let _endpoint = side.connect_over(&peer);
+    ask_for_put(&side, LEN);
+    peer.send(&[]);
+    peer.receive(&());
+    peer.kill();
+    let lost = side.wait_for(|| side.queue.pop());
+    assert_eq!(
+        (lost.result, side.counter("requests")),
+        (Err(Error::ConnectionReset), 0)
+    );
+}
+
 pub(crate) fn only_when_asked_for(target: &Target) {
     let (cuda, transports) = (driver(target), target.context());
     let names_cuda = |offer: &ucp::Offer| offer.devices.iter().any(|(_, device)| device == "cuda");
@@ -467,6 +563,7 @@ pub(crate) fn host_memory_stays_pinned(target: &Target) {
             assert_eq!(side.counter("staged"), 0);
         },
         |side, _, _| {
+            testing::activate(side.cuda, 0);
             let (expected, mut memory) = (payload(1, LEN), Memory::from(vec![0; LEN]));
             let receive = |buffer: Buffer| side.succeed(|done| side.worker.recv(1, buffer, done));
             for _ in 0..2 {
@@ -501,7 +598,8 @@ pub(crate) fn receiving_makes_no_context(target: &Target) {
         },
         |side, endpoint, _| {
             let got = side.succeed(|done| side.worker.recv(1, vec![0; LEN], done));
-            side.succeed(|done| endpoint.send(1, got, done));
+            let region = side.context.register(got.into_vec().into(), Access::READ);
+            side.succeed(|done| endpoint.send(1, region.unwrap().buffer(..).unwrap(), done));
             assert!(!testing::active_gpus(side.cuda).contains(&true));
         }
     );

@@ -201,8 +201,14 @@ fn rc_verbs_opens_beside_rc_mlx5_only_if_it_is_named() {
 fn a_bad_value_matters_only_where_there_is_a_device() {
     let build = |variable| ucrux::builder().config(config(&[(variable, "?")])).build();
     assert!(build("UCX_MM_SEG_SIZE").is_err() && build("UCX_RNDV_THRESH").is_err());
-    let error = build("UCRUX_CUDA_TX_QUEUE_LEN").map(drop);
-    assert_eq!(error, Ok(()), "CUDA is off");
+    let without_cuda = config(&[
+        ("UCRUX_CUDA_ENABLE", "n"),
+        ("UCRUX_CUDA_IPC_CACHE_LINGER", "?"),
+    ]);
+    assert_eq!(
+        ucrux::builder().config(without_cuda).build().map(drop),
+        Ok(())
+    );
     assert_carries(&duo(&[("RC_TIMEOUT", "never"), ("IB_SL", "")]), 8);
 }
 

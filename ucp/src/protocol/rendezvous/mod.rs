@@ -43,8 +43,8 @@ impl Rts {
     }
 }
 
-/// Where a receiver can read a rendezvous from, or a sender put it. It holds no address: a transport checks both kinds
-/// against its owner's own record.
+/// Where a receiver can read a rendezvous from, or a sender put it. It holds no address: a transport
+/// checks both kinds against its owner's own record.
 enum Source<'a> {
     Loan(LoanKey),
     /// One for each of the sender's resources that the message may be fetched through.

@@ -1,5 +1,7 @@
 //! The sending side of a rendezvous.
 
+use std::task::Poll;
+
 use ucrux_uct::{
     self as uct, Access, Capabilities, Error, Loan, LoanKey, MemoryType, Result, SetupError,
 };
@@ -51,12 +53,22 @@ enum State {
         loan: LoanKey,
         pages: Pages,
     },
-    /// Puts the last range into the receiver's device memory.
+    /// Puts the last range into the receiver's device memory. That is never on rails, so no pages are stranded.
     Putting {
         to: U64,
         mover: Box<Mover>,
     },
     Sent(Confirmation),
+}
+
+impl State {
+    fn after_last_packet(turn: &Turn<'_>) -> Self {
+        let question = (turn.level() >= Level::Delivered).then_some(Question::Delivery);
+        Self::Sent(Confirmation::new(
+            question,
+            turn.level() == Level::Transmitted,
+        ))
+    }
 }
 
 impl Sender {
@@ -153,12 +165,18 @@ impl Sender {
         match &mut self.state {
             State::Waiting => return Ok(Step::Wait),
             State::Sent(confirmation) => return confirmation.advance(turn),
-            State::Putting { mover, .. } => {
-                return match mover.advance(turn)? {
-                    Progress::Unfinished(step) => Ok(step),
-                    Progress::Moved => Ok(Step::Done),
-                    Progress::Stranded(_) => unreachable!("only rails strand pages"),
+            State::Putting { to, mover } => {
+                if let Progress::Unfinished(step) = mover.advance(turn)? {
+                    return Ok(step);
+                }
+                let Poll::Ready(result) = turn.completion().status() else {
+                    return Ok(Step::Wait);
                 };
+                // The receive ends with this packet, so the send must not complete without it.
+                turn.connection
+                    .link
+                    .send(wire::Ack::new(*to, Ok(result?)), &[])?;
+                self.state = State::after_last_packet(turn);
             }
             State::Sending {
                 to,
@@ -178,12 +196,7 @@ impl Sender {
                 match (pack.is_done(), *is_last) {
                     (false, _) => return Ok(Step::Again),
                     (true, false) => self.state = State::Waiting,
-                    (true, true) => {
-                        let question =
-                            (turn.level() >= Level::Delivered).then_some(Question::Delivery);
-                        let flushes = turn.level() == Level::Transmitted;
-                        self.state = State::Sent(Confirmation::new(question, flushes));
-                    }
+                    (true, true) => self.state = State::after_last_packet(turn),
                 }
             }
             State::Writing { to, loan, pages } => {
@@ -300,7 +313,7 @@ impl Sender {
         shared: &mut Shared,
     ) {
         connection.sending.rendezvous -= 1;
-        if let (State::Sending { to, .. }, Err(_)) | (State::Putting { to, .. }, _) =
+        if let (State::Sending { to, .. } | State::Putting { to, .. }, Err(_)) =
             (self.state, result)
         {
             connection.send_control(wire::Ack::new(to, result), shared);

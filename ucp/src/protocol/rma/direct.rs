@@ -133,26 +133,26 @@ impl Direct {
         {
             return Ok(false);
         }
-        if buffer
-            .registration(&shared.context, route.resource)
-            .is_none()
-        {
-            let (md, len) = (&resource.md, buffer.len());
-            let is_pageable = !buffer.is_on_device() && !keep_pinned(md, buffer, self.total);
-            // A driver copies one stretch of pageable memory about as fast as it pins it.
-            let unpinned = (is_pageable && self.pages.all().len() == 1)
-                .then(|| buffer.register(md, Access::empty()).ok())
-                .flatten();
+        let md = &resource.md;
+        let is_registered = (buffer.registration(&shared.context, route.resource)).is_some();
+        // Host memory is refused here if this process uses no device. A message is not worth starting
+        // to, unless the program has made a region to receive it.
+        let unpinned = (!buffer.is_on_device()).then(|| buffer.register(md, Access::empty()));
+        if matches!(unpinned, Some(Err(_))) && !is_one_sided && (self.is_put || !is_registered) {
+            return Ok(false);
+        }
+        if !is_registered {
+            let is_pinned = unpinned.is_some() && keep_pinned(md, buffer, self.total);
             let region = match unpinned {
-                Some(region) => {
+                // A driver copies one stretch of pageable memory about as fast as it pins it.
+                Some(Ok(region)) if !is_pinned && self.pages.all().len() == 1 => {
                     self.layout = Layout::Lists;
-                    Ok(region)
+                    region
                 }
-                None if is_pageable && !is_one_sided => return Ok(false),
-                None => md.register(buffer.share(0..len), Access::empty()),
+                _ => (md.register(buffer.share(0..buffer.len()), Access::empty()))
+                    .map_err(|error| error.kind())?,
             };
-            self.registered
-                .push((route.resource, 0, region.map_err(|error| error.kind())?));
+            self.registered.push((route.resource, 0, region));
         }
         if has_lists {
             // An empty list shows whether this side can map the peer's memory.
@@ -191,9 +191,10 @@ impl Direct {
         pieces: &[Piece],
         done: Option<&uct::Completion>,
     ) -> Result<()> {
+        let far = route.at(self.origin, self.origin);
         let started = match self.is_put {
-            true => lane.put_list(near, route.key.at(0), pieces, done),
-            false => lane.get_list(near, route.key.at(0), pieces, done),
+            true => lane.put_list(near, far, pieces, done),
+            false => lane.get_list(near, far, pieces, done),
         };
         started.map(drop)
     }

@@ -35,6 +35,7 @@ static struct fi_info *ask(int minor, uint64_t caps, int mr_mode) {
 CASE(device_memory_is_offered_only_when_asked_for_and_usable) {
     struct fi_info *info;
     struct fid_ep *ep;
+    setenv("UCRUX_CUDA_ENABLE", "n", 1);
     CHECK(!ask(18, FI_MSG | FI_HMEM, FI_MR_HMEM));
     setenv("STAND_IN_FOR_CUDA", "", 1);
     CHECK(info = ask(18, FI_MSG | FI_HMEM, FI_MR_HMEM | FI_MR_LOCAL));

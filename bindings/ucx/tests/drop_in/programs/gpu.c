@@ -98,6 +98,7 @@ static void atomics_are_refused(ucp_mem_h on_host) {
                                             .datatype = ucp_dt_make_contig(8), .reply_buffer = pair[1]);
         CHECK(await(ucp_atomic_op_nbx(out, UCP_ATOMIC_OP_ADD, pair[0], 1, at, rkey, fetch)) == UCS_ERR_UNSUPPORTED);
     }
+    CHECK(ucp_atomic_cswap64(out, 0, 1, at, rkey, first) == UCS_ERR_UNSUPPORTED);
     ucp_rkey_destroy(rkey);
 }
 

@@ -152,7 +152,7 @@ pub(super) fn on_demand_paging_needs_no_events(target: &Target) {
     assert_eq!((registrations(&duo), monitors()), ([1, 1], 0));
 }
 
-/// A kernel without guard regions only has the buffers registered once.
+/// Where the kernel has guard regions, only a card that pages on demand may keep a registration.
 pub(super) fn by_default_a_guard_region_leaves_nothing_stale(target: &Target) {
     for (card, has_odp) in [("cx5+pin", true), ("cx5+pin+no_odp", false)] {
         let target = (target.with("SOFTNIC_DEVICES", card)).with("RCACHE_INVALIDATION", "all");
