@@ -24,7 +24,10 @@ use crate::{WorkerRef, dispatch::Core, engine::Engine, wire};
 
 /// How many clients may be connected without having greeted. More push out the oldest.
 const MAX_CALLERS: usize = 256;
-/// How long a listener rests after failing to accept, as it does at the open-file limit.
+/// Until the oldest has had this long, more wait in the backlog. A busy process that starts a burst of
+/// clients would otherwise have them push each other out until they give up.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long a listener rests when it cannot accept: at the open-file limit, or with too many callers.
 const REST: Duration = Duration::from_millis(100);
 
 pub(super) type OnRequest = dyn FnMut(ConnectionRequest);
@@ -233,9 +236,16 @@ impl Sockets {
     }
 
     fn accept(&mut self, key: usize, now: Instant, engine: &mut Engine) {
+        let callers = self.keys(|entry| matches!(entry, Entry::Caller { .. }));
+        let deadlines = (callers.iter()).filter_map(|&it| Some((self.entries[it].deadline()?, it)));
+        let crowded_out = deadlines.min().filter(|_| callers.len() >= MAX_CALLERS);
         let Entry::Listening(listening) = &mut self.entries[key] else {
             return;
         };
+        if crowded_out.is_some_and(|(deadline, _)| deadline + GRACE > now + GREETING_TIME) {
+            self.poller.remove(&listening.socket);
+            return listening.rests_until = Some(now + REST);
+        }
         let (socket, client) = match socket::accept(&listening.socket) {
             Ok(accepted) => accepted,
             Err(Errno::AGAIN | Errno::CONNABORTED) => return,
@@ -254,11 +264,7 @@ impl Sockets {
             }
         };
         listening.fails_since = None;
-        let callers = self.keys(|entry| matches!(entry, Entry::Caller { .. }));
-        let oldest = callers
-            .iter()
-            .min_by_key(|&&it| self.entries[it].deadline());
-        if let Some(&oldest) = oldest.filter(|_| callers.len() >= MAX_CALLERS) {
+        if let Some((_, oldest)) = crowded_out {
             self.turn_away(oldest, engine);
         }
         let caller = Entry::Caller {

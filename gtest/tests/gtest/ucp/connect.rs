@@ -1,6 +1,11 @@
 //! Addresses, listeners, the choice of paths, hints and options.
 
-use std::{io::Write, net::TcpStream, rc::Rc};
+use std::{
+    io::Write,
+    net::TcpStream,
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use ucrux::{
     config::Config,
@@ -266,4 +271,19 @@ fn a_path_that_fails_to_attach_gives_way_unless_strict() {
     let paths = slow.paths();
     assert!(paths.fell_back && paths.messages.unwrap().transport == "tcp");
     all[..].wait_until(|| refused.state() == EndpointState::Failed(Error::Unsupported));
+}
+
+#[test]
+fn a_silent_client_is_pushed_out_only_after_a_second() {
+    let (server, requests) = (Node::new(&only("shm", "memory")), Log::new());
+    let (address, options) = (([127, 0, 0, 1], 0).into(), ListenerOptions::default());
+    let listener = server.listen(address, &options, requests.sink()).unwrap();
+    let started = Instant::now();
+    let _silent = [(); 257].map(|()| {
+        server.progress();
+        TcpStream::connect(listener.address()).unwrap()
+    });
+    server.wait_until(|| server.count("dropped") > 0);
+    assert!(started.elapsed() >= Duration::from_secs(1));
+    assert!(requests.is_empty());
 }
